@@ -1,0 +1,17 @@
+//! What tenweft's compiler and runtime share. Users import the `tenweft` crate instead.
+
+mod array;
+mod dtype;
+mod element;
+mod error;
+pub mod plan;
+mod scalar;
+mod target;
+
+pub use array::{HostArray, allocate_zeroed, byte_count};
+pub use dtype::DType;
+pub use element::Element;
+pub use error::{Error, ErrorKind, Result, count, list};
+pub use plan::Plan;
+pub use scalar::Scalar;
+pub use target::{Backend, InstructionSet, Target};

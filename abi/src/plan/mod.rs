@@ -1,0 +1,87 @@
+//! A compiled program as data: the compiler writes it and the runtime follows it.
+
+mod formula;
+mod signature;
+
+use serde::{Deserialize, Serialize};
+
+pub use formula::{Formula, floor_div, floor_mod};
+pub use signature::{Check, Port, Signature};
+
+/// Everything needed to run a program. The runtime trusts it as it would a shared library.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    /// What the program takes and gives.
+    pub signature: Signature,
+    /// Sources that can be compiled side by side.
+    pub units: Vec<Unit>,
+    /// The distinct kernels.
+    pub kernels: Vec<Kernel>,
+    /// What runs once, when params are bound.
+    pub bind: Phase,
+    /// What runs on every call.
+    pub call: Phase,
+}
+
+/// One run of the compiler.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unit {
+    /// The text to compile.
+    pub source: String,
+    /// The flags that the source needs.
+    pub flags: Vec<String>,
+}
+
+/// A function `int32_t symbol(void *const *buffers, const int64_t *sizes, int64_t task, char *scratch)`,
+/// which returns 0 when it succeeds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Kernel {
+    /// The function's name.
+    pub symbol: String,
+    /// The unit that defines it.
+    pub unit: usize,
+    /// How many tasks make a launch. They may run in any order, at once.
+    pub tasks: Formula,
+    /// The bytes of scratch that a task uses.
+    pub scratch: Formula,
+}
+
+/// Launches in order, and the memory that they need.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Phase {
+    /// The bytes of each slot in the phase's arena. Buffers whose lifetimes do not overlap share a slot.
+    pub slots: Vec<Formula>,
+    /// The launches.
+    pub launches: Vec<Launch>,
+}
+
+/// All tasks of one kernel.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Launch {
+    /// An index into [`Plan::kernels`].
+    pub kernel: usize,
+    /// The kernel's `buffers`.
+    pub arguments: Vec<Argument>,
+}
+
+/// A pointer that a kernel is given.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Argument {
+    /// The memory that it points into.
+    pub storage: Storage,
+    /// Bytes added to the start. The sum may lie outside the buffer; what the kernel touches does not.
+    pub offset: i64,
+}
+
+/// Where a buffer lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Storage {
+    Input(usize),
+    Param(usize),
+    Output(usize),
+    /// A slot of [`Plan::bind`], which lives as long as the module.
+    Bound(usize),
+    /// A slot of [`Plan::call`].
+    Temporary(usize),
+}

@@ -1,0 +1,124 @@
+//! What a program takes and gives, and the checks that make a call safe.
+
+use serde::{Deserialize, Serialize};
+
+use super::Formula;
+use crate::{DType, Error, HostArray, Result, count, ensure, list};
+
+/// A program's arguments and results.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Signature {
+    /// The names of the run-time sizes. Each is, alone, a dimension of some input or param.
+    pub sizes: Vec<String>,
+    /// What each call is given.
+    pub inputs: Vec<Port>,
+    /// What is bound once.
+    pub params: Vec<Port>,
+    /// What each call gives.
+    pub outputs: Vec<Port>,
+    /// What the sizes must satisfy.
+    pub checks: Vec<Check>,
+}
+
+/// One argument or result.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Port {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<Formula>,
+    /// The type as users write it: `f32[B, 784]`.
+    pub declaration: String,
+}
+
+/// A condition on sizes that a bounds proof or an operator relies on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Check {
+    /// Must not be negative.
+    pub slack: Formula,
+    /// The indices of the sizes involved.
+    pub sizes: Vec<usize>,
+    /// What is wrong when it is.
+    pub message: String,
+}
+
+impl Signature {
+    /// A value for each size, marking it as not known yet.
+    pub fn unknown_sizes(&self) -> Vec<i64> {
+        vec![-1; self.sizes.len()]
+    }
+
+    /// Learns the unknown `sizes` from `arrays`, and checks that the arrays match `ports`.
+    ///
+    /// `role` is `input`, `param` or `output`. Allocates only to report an error.
+    pub fn solve<'a>(
+        &self,
+        role: &str,
+        ports: &[Port],
+        arrays: impl ExactSizeIterator<Item = &'a HostArray> + Clone,
+        sizes: &mut [i64],
+    ) -> Result<()> {
+        let names = || list(ports.iter().map(|port| &port.name));
+        ensure!(arrays.len() == ports.len(), "expected {} ({}), but got {}", count(ports.len(), role), names(), arrays.len());
+        for (port, array) in ports.iter().zip(arrays.clone()) {
+            for (formula, &size) in port.shape.iter().zip(array.shape()) {
+                if let &Formula::Size(index) = formula
+                    && sizes[index] < 0
+                {
+                    sizes[index] = size as i64;
+                }
+            }
+        }
+        for (port, array) in ports.iter().zip(arrays) {
+            let agrees = |(formula, &size): (&Formula, &usize)| formula.evaluate(sizes) == Some(size as i64);
+            let same_rank = array.shape().len() == port.shape.len();
+            if array.dtype() != port.dtype || !same_rank || !port.shape.iter().zip(array.shape()).all(agrees) {
+                let named = |formula: &Formula| if let Formula::Size(index) = formula { Some(*index) } else { None };
+                let known = self.describe(port.shape.iter().filter_map(named).filter(|_| same_rank), sizes);
+                let Port { name, declaration, .. } = port;
+                return Err(Error::invalid(format!("{role} `{name}` must be {declaration}{known}, but is {array:?}")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs every check whose sizes are known.
+    pub fn check(&self, sizes: &[i64]) -> Result<()> {
+        for check in self.checks.iter().filter(|check| check.sizes.iter().all(|&index| sizes[index] >= 0)) {
+            let holds = check.slack.evaluate(sizes).is_some_and(|slack| slack >= 0);
+            ensure!(holds, "{}{}", check.message, self.describe(check.sizes.iter().copied(), sizes));
+        }
+        Ok(())
+    }
+
+    /// The arrays for `params`, in order, picked by name from `given`. Others are ignored.
+    pub fn pick_params<'a>(&self, given: &[(&str, &'a HostArray)]) -> Result<Vec<&'a HostArray>> {
+        let by_name: std::collections::HashMap<_, _> = given.iter().copied().collect();
+        let missing = |name: &str| {
+            Error::invalid(format!("no array was given for param `{name}`")).suggest(name, given.iter().map(|it| it.0))
+        };
+        self.params.iter().map(|port| by_name.get(&*port.name).copied().ok_or_else(|| missing(&port.name))).collect()
+    }
+
+    /// The error for a call that comes before `bind`.
+    pub fn unbound(&self) -> Error {
+        let names = list(self.params.iter().map(|port| &port.name));
+        Error::invalid(format!("the module's params ({names}) have no values")).help("call `bind` first")
+    }
+
+    /// Zeroed arrays for the results of a call with these sizes.
+    pub fn allocate_outputs(&self, sizes: &[i64]) -> Result<Vec<HostArray>> {
+        let allocate = |port: &Port| {
+            let shape = port.shape.iter().map(|size| size.evaluate(sizes).and_then(|size| usize::try_from(size).ok()));
+            let shape: Option<Vec<usize>> = shape.collect();
+            HostArray::zeros(&shape.ok_or_else(|| Error::system("it is larger than any memory"))?, port.dtype)
+        };
+        let outputs = self.outputs.iter();
+        outputs.map(|port| allocate(port).map_err(|error| error.context(format!("output `{}`", port.name)))).collect()
+    }
+
+    fn describe(&self, indices: impl Iterator<Item = usize>, sizes: &[i64]) -> String {
+        let values = list(indices.map(|index| format!("{} = {}", self.sizes[index], sizes[index])));
+        if values.is_empty() { values } else { format!(" (with {values})") }
+    }
+}

@@ -1,0 +1,171 @@
+//! What code is generated for.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, list};
+
+/// A way to run a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Backend {
+    /// Generated C.
+    Cpu,
+    /// The evaluator.
+    Reference,
+}
+
+/// A CPU's vector instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum InstructionSet {
+    /// Whatever the C compiler makes of 128-bit vectors.
+    Portable,
+    Neon,
+    Avx2,
+    Avx512,
+}
+
+impl InstructionSet {
+    const ALL: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
+
+    /// The name that follows `cpu:` in a target.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Neon => "neon",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+        }
+    }
+
+    /// Whether this machine runs it.
+    pub fn is_present(self) -> bool {
+        match self {
+            Self::Portable => true,
+            Self::Neon => cfg!(target_arch = "aarch64"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => {
+                is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+            }
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => {
+                Self::Avx2.is_present()
+                    && is_x86_feature_detected!("avx512dq")
+                    && is_x86_feature_detected!("avx512bw")
+                    && is_x86_feature_detected!("avx512vl")
+            }
+            #[cfg(not(target_arch = "x86_64"))]
+            Self::Avx2 | Self::Avx512 => false,
+        }
+    }
+}
+
+/// A backend and the facts about its hardware that schedules depend on.
+///
+/// Parses from `cpu` (or `llvm`) and `reference`. `cpu:avx2` and the like choose the instruction set.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Target {
+    backend: Backend,
+    instructions: InstructionSet,
+    threads: usize,
+    l2_bytes: usize,
+}
+
+// For tenweft's own crates.
+#[doc(hidden)]
+impl Target {
+    /// Names that are reserved for GPU backends, which parse as unavailable.
+    pub const GPU_NAMES: [&str; 6] = ["cuda", "nvptx", "opencl", "metal", "vulkan", "rocm"];
+
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    pub fn instructions(&self) -> InstructionSet {
+        self.instructions
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    pub fn with_threads(self, threads: usize) -> Self {
+        Self { threads: threads.max(1), ..self }
+    }
+
+    /// The size of the largest cache that a core has to itself.
+    pub fn l2_bytes(&self) -> usize {
+        self.l2_bytes
+    }
+
+    pub fn vector_bytes(&self) -> usize {
+        match self.instructions {
+            InstructionSet::Avx512 => 64,
+            InstructionSet::Avx2 => 32,
+            InstructionSet::Neon | InstructionSet::Portable => 16,
+        }
+    }
+
+    pub fn vector_registers(&self) -> usize {
+        match self.instructions {
+            InstructionSet::Avx512 | InstructionSet::Neon => 32,
+            InstructionSet::Avx2 | InstructionSet::Portable => 16,
+        }
+    }
+}
+
+fn host() -> Target {
+    let l2_kibibytes = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size")
+        .ok()
+        .and_then(|text| text.trim().strip_suffix('K')?.parse::<usize>().ok());
+    Target {
+        backend: Backend::Cpu,
+        instructions: InstructionSet::ALL.into_iter().find(|set| set.is_present()).unwrap_or(InstructionSet::Portable),
+        threads: std::thread::available_parallelism().map_or(1, usize::from),
+        // Larger ones are shared between cores.
+        l2_bytes: l2_kibibytes.unwrap_or(512).clamp(256, 2048) * 1024,
+    }
+}
+
+impl FromStr for Target {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        static HOST: LazyLock<Target> = LazyLock::new(host);
+        let (name, detail) = text.split_once(':').unwrap_or((text, "0"));
+        let backend = match name {
+            "cpu" | "llvm" => Backend::Cpu,
+            "reference" => Backend::Reference,
+            _ if Self::GPU_NAMES.contains(&name) => {
+                return Err(Error::unavailable(format!("this version of tenweft has no {name} backend")));
+            }
+            _ => {
+                let names = ["cpu", "llvm", "reference"].into_iter().chain(Self::GPU_NAMES);
+                let error = Error::invalid(format!("`{name}` is not a target")).help("use `cpu` or `reference`");
+                return Err(error.suggest(name, names));
+            }
+        };
+        let instructions = match (detail.parse::<usize>(), InstructionSet::ALL.iter().find(|set| set.name() == detail)) {
+            (Ok(0), _) => HOST.instructions,
+            (Ok(index), _) => return Err(Error::unavailable(format!("there is no {name} device {index}, only 0"))),
+            (_, Some(&set)) => set,
+            _ => {
+                let names = list(InstructionSet::ALL.map(InstructionSet::name));
+                return Err(Error::invalid(format!("`{detail}` is not an instruction set")).help(format!("use {names}")));
+            }
+        };
+        Ok(Self { backend, instructions, ..HOST.clone() })
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.backend {
+            Backend::Cpu => write!(f, "cpu:{}", self.instructions.name()),
+            Backend::Reference => f.write_str("reference"),
+        }
+    }
+}

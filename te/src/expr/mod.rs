@@ -1,0 +1,202 @@
+//! Expressions as users build them. [`lift`](crate::lift) turns them into stages.
+
+mod methods;
+mod typing;
+
+use std::fmt;
+use std::ops::Range;
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tenweft_abi::{DType, Error, Result, Scalar};
+
+use crate::index::{Index, Var};
+use crate::op::Op;
+use crate::reduction::Reduction;
+use crate::{Size, Tensor};
+
+/// The value of one element, in terms of index variables.
+///
+/// Building one never fails. A fault, such as `&` on floats, is kept in the result and reported by the
+/// enclosing [`compute`](crate::compute). As in Python, `%` takes the sign of the divisor; `/` on integers floors.
+#[derive(Clone)]
+pub struct Expr(pub(crate) Arc<ExprNode>);
+
+/// A variable that ranges over one axis.
+#[derive(Clone, Copy, Debug)]
+pub struct IndexVar(pub(crate) Var);
+
+pub(crate) struct ExprNode {
+    /// For `f16` and `bf16`, the value is held as `f32` until it is stored or cast.
+    pub dtype: DType,
+    pub kind: ExprKind,
+    pub operands: Vec<Expr>,
+    /// The index variables that no reduction inside binds, sorted.
+    pub free: Vec<Var>,
+    /// How deep reductions are nested inside.
+    pub nesting: usize,
+}
+
+pub(crate) enum ExprKind {
+    /// A number that takes the dtype of the other operand.
+    Literal(Scalar),
+    Constant(Scalar),
+    Index(Index),
+    /// Whether an index is at least 0.
+    Holds(Index),
+    Read { tensor: Tensor, indices: Vec<Index>, origin: Origin },
+    Apply(Op),
+    /// A promotion, which unlike a cast does not round to `f16` or `bf16`.
+    Promote,
+    /// One element of a reduction's tuple.
+    Reduce(Arc<Reduction>, usize),
+    /// An argument of a combiner, by position.
+    Argument(usize),
+    Fault(Error),
+}
+
+/// Where a read was written.
+#[derive(Clone)]
+pub(crate) enum Origin {
+    Caller(&'static Location<'static>),
+    Text(Range<usize>),
+}
+
+impl Origin {
+    pub fn blame(&self, error: Error) -> Error {
+        match self {
+            Self::Caller(location) => error.with_place(location),
+            Self::Text(span) => error.with_span(span.clone()),
+        }
+    }
+}
+
+impl IndexVar {
+    pub(crate) fn fresh() -> Self {
+        // Starts above the positions that stages number their axes with.
+        static NEXT: AtomicU64 = AtomicU64::new(1 << 32);
+        Self(Var(NEXT.fetch_add(1, Ordering::Relaxed)))
+    }
+}
+
+impl Expr {
+    pub(crate) fn new(dtype: DType, kind: ExprKind, operands: Vec<Expr>) -> Self {
+        let (mut free, nesting) = match &kind {
+            ExprKind::Index(index) | ExprKind::Holds(index) => (index.vars(), 0),
+            ExprKind::Read { indices, .. } => (indices.iter().flat_map(Index::vars).collect(), 0),
+            ExprKind::Reduce(reduction, _) => (reduction.free(), reduction.nesting()),
+            _ => {
+                let free = operands.iter().flat_map(|operand| &operand.0.free).copied().collect();
+                (free, operands.iter().map(|operand| operand.0.nesting).max().unwrap_or(0))
+            }
+        };
+        free.sort();
+        free.dedup();
+        Self(Arc::new(ExprNode { dtype, kind, operands, free, nesting }))
+    }
+
+    pub(crate) fn leaf(dtype: DType, kind: ExprKind) -> Self {
+        Self::new(dtype, kind, Vec::new())
+    }
+
+    /// The expression, or one that carries the error.
+    pub(crate) fn or_fault(build: impl FnOnce() -> Result<Expr>) -> Self {
+        build().unwrap_or_else(|error| Self::leaf(DType::F32, ExprKind::Fault(error)))
+    }
+
+    pub(crate) fn read(tensor: &Tensor, indices: &[Expr], origin: Origin) -> Self {
+        let as_index = |index: &Expr| {
+            index.check()?;
+            index.as_index().ok_or_else(|| match index.dtype() {
+                dtype if dtype.is_float() || dtype == DType::Bool => {
+                    Error::invalid(format!("an index of `{}` is {dtype}, and must be an integer", tensor.name()))
+                }
+                _ => Error::invalid(format!("an index of `{}` is computed from data", tensor.name()))
+                    .help("an index is made of axes, sizes and numbers, with + - * // % min max"),
+            })
+        };
+        Self::or_fault(|| {
+            if indices.len() != tensor.rank() {
+                let message = format!("{tensor} has rank {}, but the number of indices is {}", tensor.rank(), indices.len());
+                return Err(origin.blame(Error::invalid(message)));
+            }
+            let indices = indices.iter().map(as_index).collect::<Result<_>>().map_err(|error| origin.blame(error))?;
+            Ok(Self::leaf(tensor.dtype(), ExprKind::Read { tensor: tensor.clone(), indices, origin }))
+        })
+    }
+
+    /// The dtype. For a number alone it is `i64` or `f32`.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+}
+
+// For tenweft's own crates.
+#[doc(hidden)]
+impl Expr {
+    /// The fault that the expression carries, if any.
+    pub fn check(&self) -> Result<()> {
+        if let ExprKind::Fault(error) = &self.0.kind { Err(error.clone()) } else { Ok(()) }
+    }
+
+    /// The number, if the expression is one.
+    pub fn as_scalar(&self) -> Option<Scalar> {
+        match &self.0.kind {
+            ExprKind::Literal(value) | ExprKind::Constant(value) => Some(*value),
+            ExprKind::Index(index) => Some(Scalar::Int(index.as_constant()?.try_into().ok()?)),
+            _ => None,
+        }
+    }
+
+    pub fn as_index(&self) -> Option<Index> {
+        match &self.0.kind {
+            ExprKind::Index(index) => Some(index.clone()),
+            ExprKind::Literal(Scalar::Int(value)) => Some((*value).into()),
+            ExprKind::Constant(Scalar::Int(value)) if self.dtype() != DType::Bool => Some((*value).into()),
+            _ => None,
+        }
+    }
+
+    /// The size, if the expression is made of sizes and integers.
+    pub fn as_size(&self) -> Option<Size> {
+        self.as_index().filter(|_| self.0.free.is_empty()).map(Size::from)
+    }
+}
+
+/// A long expression would overflow the stack if each node dropped its operands.
+impl Drop for ExprNode {
+    fn drop(&mut self) {
+        while let Some(operand) = self.operands.pop() {
+            if let Some(mut node) = Arc::into_inner(operand.0) {
+                self.operands.append(&mut node.operands);
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Expr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Expr<{}>", self.dtype())
+    }
+}
+
+macro_rules! conversions {
+    ($($($type:ty),+ => |$value:ident| $expr:expr;)+) => {$($(
+        impl From<$type> for Expr {
+            fn from($value: $type) -> Self { $expr }
+        }
+    )+)+};
+}
+
+conversions! {
+    f32, f64 => |value| Self::leaf(DType::F32, ExprKind::Literal(Scalar::Float(f64::from(value))));
+    i8, i16, i32, i64, u8, u16, u32 => |value| Self::leaf(DType::I64, ExprKind::Literal(Scalar::Int(i64::from(value))));
+    usize, isize, u64 => |value| Self::or_fault(|| {
+        i64::try_from(value).map(Self::from).map_err(|_| Error::invalid(format!("{value} does not fit in i64")))
+    });
+    bool => |value| Self::leaf(DType::Bool, ExprKind::Constant(value.into()));
+    IndexVar, &IndexVar => |axis| Self::leaf(DType::I64, ExprKind::Index(axis.0.into()));
+    Size, &Size => |size| Self::leaf(DType::I64, ExprKind::Index(size.index().clone()));
+    &Expr => |expr| expr.clone();
+}

@@ -1,0 +1,114 @@
+//! A whole program: its stages in order, and what it takes and gives.
+
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashSet};
+use tenweft_abi::plan::{Check, Formula, Port, Signature};
+use tenweft_abi::{Error, Result, bail, ensure};
+
+use crate::Tensor;
+use crate::index::{Atom, Index};
+use crate::stage::Form;
+
+/// The stages that some outputs need, with the order in which inputs are given.
+#[derive(Clone)]
+pub struct Graph {
+    /// The first tensor of each stage, after those that it reads.
+    pub stages: Vec<Tensor>,
+    /// Given on each call.
+    pub inputs: Vec<Tensor>,
+    /// Given once.
+    pub params: Vec<Tensor>,
+    /// The results.
+    pub outputs: Vec<Tensor>,
+    /// The run-time sizes, in the order of the plan.
+    pub sizes: IndexSet<Arc<str>, FxBuildHasher>,
+}
+
+impl Graph {
+    /// The first tensor of each stage that `outputs` need, after those that it reads.
+    pub fn stages_of(outputs: &[Tensor]) -> Vec<Tensor> {
+        let (mut pending, mut seen, mut stages) = (outputs.iter().collect::<Vec<_>>(), FxHashSet::default(), Vec::new());
+        while let Some(tensor) = pending.pop() {
+            if seen.insert(tensor.stage().id) {
+                pending.extend(&tensor.stage().inputs);
+                stages.push(tensor.siblings().swap_remove(0));
+            }
+        }
+        stages.sort_by_key(|tensor| tensor.stage().id);
+        stages
+    }
+
+    /// Checks that `inputs` are all that `outputs` need. A param among them is given on each call like the rest.
+    pub fn new(inputs: &[Tensor], outputs: &[Tensor]) -> Result<Self> {
+        let mut listed = FxHashSet::default();
+        for input in inputs {
+            ensure!(input.stage().is_given(), "{input} is computed, so it cannot be an input");
+            ensure!(listed.insert(input), "{input} is listed twice among the inputs");
+        }
+        let stages = Self::stages_of(outputs);
+        let params: Vec<Tensor> = stages.iter().filter(|it| it.stage().is_given() && !listed.contains(it)).cloned().collect();
+        let mut names = FxHashSet::default();
+        for param in &params {
+            if matches!(param.stage().form, Form::Input) {
+                let error = Error::invalid(format!("the outputs depend on {param}, which is not among the inputs"));
+                return Err(error.help("list it, or make it with `te::param` and give it to `bind`"));
+            }
+            ensure!(names.insert(param.name()), "two params are named `{}`, and `bind` goes by name", param.name());
+        }
+        let sizes = inputs.iter().chain(&params).flat_map(Self::sizes_given_by).collect();
+        let graph = Self { stages, inputs: inputs.to_vec(), params, outputs: outputs.to_vec(), sizes };
+        for tensor in graph.stages.iter().chain(inputs) {
+            if let Some(size) = tensor.stage().sizes().iter().find(|size| !graph.sizes.contains(*size)) {
+                bail!("{tensor} depends on the size `{size}`, which is not a whole dimension of any input");
+            }
+        }
+        let from_params: FxHashSet<_> = graph.params.iter().flat_map(Self::sizes_given_by).collect();
+        for param in &graph.params {
+            if let Some(size) = param.stage().sizes().iter().find(|size| !from_params.contains(*size)) {
+                bail!("param {param} depends on the size `{size}`, which is not a whole dimension of any param");
+            }
+        }
+        Ok(graph)
+    }
+
+    /// The sizes that can be read off an array's shape.
+    pub fn sizes_given_by(tensor: &Tensor) -> impl Iterator<Item = Arc<str>> {
+        tensor.shape().iter().filter_map(|size| if let Atom::Size(name) = size.index().as_atom()? { Some(name.clone()) } else { None })
+    }
+
+    /// The position of a run-time size in the plan.
+    pub fn size_position(&self, name: &str) -> usize {
+        self.sizes.get_index_of(name).expect("`Graph::new` checked that every size is given")
+    }
+
+    /// An index over run-time sizes, for the plan.
+    pub fn formula(&self, index: &Index) -> Formula {
+        index.formula(&|name| self.size_position(name))
+    }
+
+    /// The arguments and results, and the checks on their sizes.
+    pub fn signature(&self) -> Signature {
+        let port = |tensor: &Tensor| Port {
+            name: tensor.name().to_owned(),
+            dtype: tensor.dtype(),
+            shape: tensor.extents().iter().map(|size| self.formula(size)).collect(),
+            declaration: tensor.declaration(),
+        };
+        let mut seen = FxHashSet::default();
+        let requirements = self.stages.iter().flat_map(|tensor| &tensor.stage().requirements);
+        let checks = requirements.filter(|it| seen.insert(&it.slack)).map(|it| Check {
+            slack: self.formula(&it.slack),
+            sizes: it.slack.sizes().iter().map(|name| self.size_position(name)).collect(),
+            message: it.message.clone(),
+        });
+        Signature {
+            sizes: self.sizes.iter().map(|name| name.to_string()).collect(),
+            inputs: self.inputs.iter().map(port).collect(),
+            params: self.params.iter().map(port).collect(),
+            outputs: self.outputs.iter().map(port).collect(),
+            checks: checks.collect(),
+        }
+    }
+}

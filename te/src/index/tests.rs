@@ -1,0 +1,93 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tenweft_abi::plan::{floor_div, floor_mod};
+
+use super::*;
+
+/// An index as it was written, which is evaluated with no algebra.
+#[derive(Clone, Debug)]
+enum Written {
+    Var(u64),
+    Size,
+    Number(Int),
+    Binary(u8, Box<Written>, Box<Written>),
+}
+
+impl Written {
+    fn index(&self) -> Index {
+        match self {
+            Self::Var(axis) => Var(*axis).into(),
+            Self::Size => Index::size("n"),
+            Self::Number(value) => (*value).into(),
+            Self::Binary(op, a, b) => {
+                let (a, b) = (a.index(), b.index());
+                [&a + &b, &a - &b, &a * &b, a.floor_div(&b), a.floor_mod(&b), a.lesser(&b), a.greater(&b)][*op as usize].clone()
+            }
+        }
+    }
+
+    fn value(&self, point: &[Int], size: Int) -> Int {
+        match self {
+            Self::Var(axis) => point[*axis as usize],
+            Self::Size => size,
+            Self::Number(value) => *value,
+            Self::Binary(op, a, b) => {
+                let (a, b) = (a.value(point, size), b.value(point, size));
+                [a + b, a - b, a * b, floor_div(a, b), floor_mod(a, b), a.min(b), a.max(b)][*op as usize]
+            }
+        }
+    }
+}
+
+fn written() -> impl Strategy<Value = Written> {
+    let leaf = prop_oneof![3 => (0..2u64).prop_map(Written::Var), 1 => Just(Written::Size), 3 => (-3..9i128).prop_map(Written::Number)];
+    leaf.prop_recursive(4, 16, 2, |inner| {
+        (0..7u8, inner.clone(), inner).prop_map(|(op, a, b)| Written::Binary(op, a.into(), b.into()))
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn algebra_and_bounds_agree_with_enumeration(written in written(), guard in written(), width in 1..7i128) {
+        let index = written.index();
+        let facts = Facts::default().within(Var(0), &Index::size("n")).within(Var(1), &width.into()).given(&guard.index());
+        let (resolved, least, most) = (facts.resolve(&index), facts.minimum(&index), facts.upper_bound(&index));
+        let proven = facts.proves(&index);
+        for size in 0..6 {
+            let value_of = |index: &Index, point: &[Int]| index.with_sizes(|_| size).evaluate(point);
+            for point in (0..size).flat_map(|i| (0..width).map(move |j| [i, j])) {
+                let value = written.value(&point, size);
+                prop_assert_eq!(value_of(&index, &point), value);
+                if guard.value(&point, size) >= 0 {
+                    prop_assert_eq!(value_of(&resolved, &point), value);
+                    prop_assert!(least.is_none_or(|least| least <= value));
+                    prop_assert!(most.as_ref().is_none_or(|most| value_of(most, &[]) >= value));
+                    prop_assert!(!proven || value >= 0);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_tail_has_a_constant_extent() {
+    let (outer, inner) = (Index::from(Var(0)), Index::from(Var(1)));
+    let rows = (-&outer * 96 + 511).lesser(96);
+    let extent = (&rows - &inner * 6).lesser(6);
+    let facts = Facts::default().within(Var(0), &6.into()).within(Var(1), &rows.ceil_div(6));
+    let full = (&extent - 6).conjuncts().into_iter().find(|condition| !facts.proves(condition)).unwrap();
+    assert!(facts.given(&full).resolve(&extent).is(6));
+    assert!(facts.given(&full.negated()).resolve(&extent).is(1));
+}
+
+#[test]
+fn a_reshape_with_run_time_sizes_is_in_bounds_and_contiguous() {
+    let (rows, columns, flat) = (Index::size("m"), Index::size("n"), Index::from(Var(0)));
+    let indices = [flat.floor_div(&columns), flat.floor_mod(&columns)];
+    let facts = Facts::default().within(Var(0), &(&rows * &columns)).given(&(&columns - 1));
+    assert!(facts.proves(&indices[0]) && facts.proves(&(&rows - 1 - &indices[0])));
+    assert!(facts.proves(&indices[1]) && facts.proves(&(&columns - 1 - &indices[1])));
+    assert_eq!(Index::offset(&indices, &[rows, columns]), flat);
+}

@@ -1,0 +1,39 @@
+//! What to compute: tensors defined by expressions over their indices. Users import the `tenweft` crate instead.
+//!
+//! [`compute`] turns an [`Expr`] into a stage, and proves its reads in bounds on the way.
+//! The rest of the compiler sees only stages, through [`ir`].
+
+mod arguments;
+mod bounds;
+mod code;
+mod compute;
+mod elementwise;
+mod evaluate;
+mod expr;
+mod graph;
+mod index;
+mod lift;
+mod op;
+mod reduction;
+mod size;
+mod stage;
+mod tensor;
+
+pub use arguments::{IntoIndices, IntoShape};
+pub use compute::{compute, compute_dyn, param, pieces, placeholder};
+pub use elementwise::{Operand, broadcast_index, broadcast_shapes, elementwise};
+pub use evaluate::evaluate;
+pub use expr::{Expr, IndexVar};
+pub use reduction::{Reducer, max, min, prod, reduce, sum};
+pub use size::{Size, same_size, var};
+pub use tensor::Tensor;
+
+/// The compiler's view of a graph.
+pub mod ir {
+    pub use crate::code::{Builder, Code, Kind, Node, Value};
+    pub use crate::compute::{Axis, define};
+    pub use crate::graph::Graph;
+    pub use crate::index::{Atom, Facts, Index, Int, Term, Var};
+    pub use crate::op::Op;
+    pub use crate::stage::{Body, Combiner, Form, Piece, Read, Stage};
+}

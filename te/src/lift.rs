@@ -1,0 +1,165 @@
+//! Turns an expression into stages: one for itself, and one for each reduction inside it.
+
+use std::hash::Hash;
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenweft_abi::{DType, Result, bail};
+
+use crate::bounds::{Domain, Guards};
+use crate::code::{Builder, Code, Kind, Value};
+use crate::compute::{Axis, valid_shape};
+use crate::expr::{ExprKind, ExprNode};
+use crate::index::{Index, Var};
+use crate::op::Op;
+use crate::reduction::Reduction;
+use crate::stage::{Form, Read, Stage};
+use crate::{Expr, Size, Tensor};
+
+type NodeKey = *const ExprNode;
+
+pub(crate) fn tensor(name: &str, axes: &[Axis], value: &Expr) -> Result<Tensor> {
+    let scope = Scope { name, enclosing: axes, guards: Guards::none() };
+    match &value.0.kind {
+        ExprKind::Reduce(reduction, output) if value.dtype() == value.dtype().arithmetic() => {
+            Ok(scope.stage(name, axes, &reduction.values, Some(reduction))?.siblings().swap_remove(*output))
+        }
+        _ => scope.stage(name, axes, std::slice::from_ref(value), None),
+    }
+}
+
+pub(crate) fn combiner(results: &[Expr]) -> Result<Code<usize>> {
+    let dtypes: Vec<DType> = results.iter().map(Expr::dtype).collect();
+    flatten(&in_order(results), results, &dtypes, |node| match node.kind {
+        ExprKind::Argument(position) => Ok(Kind::Read(position)),
+        _ => bail!("a combiner may use only its arguments and numbers"),
+    })
+}
+
+/// What surrounds the stage that is being made.
+struct Scope<'a> {
+    /// The tensor that the user is defining.
+    name: &'a str,
+    enclosing: &'a [Axis],
+    guards: Guards,
+}
+
+impl Scope<'_> {
+    fn stage(&self, name: &str, spatial: &[Axis], values: &[Expr], reduction: Option<&Reduction>) -> Result<Tensor> {
+        let reduced = reduction.map_or(&[][..], |reduction| &reduction.axes);
+        let (axes, enclosing) = ([spatial, reduced].concat(), [self.enclosing, reduced].concat());
+        let stored = |value: &Expr| if reduction.is_some() { value.dtype().arithmetic() } else { value.dtype() };
+        let dtypes: Vec<DType> = values.iter().map(stored).collect();
+        let sizes = |axes: &[Axis], dtype| valid_shape(&axes.iter().map(|it| it.extent.clone()).collect::<Vec<_>>(), dtype);
+        let widest = dtypes.iter().copied().max_by_key(|dtype| dtype.bytes()).unwrap_or(DType::U8);
+        let (shape, extents) = (sizes(spatial, widest)?, sizes(reduced, DType::U8)?);
+
+        let order = in_order(values);
+        let (read_guards, reduction_guards) = guards_of(&order, values, &self.guards);
+        let mut domain = Domain::new(&axes, &enclosing);
+        let position = |var: Var| axes.iter().position(|axis| axis.var.0 == var).map(|at| Var(at as u64).into());
+        let local = |indices: &[Index]| indices.iter().map(|index| index.substitute(position)).collect();
+        let mut lifted: FxHashMap<*const Reduction, Tensor> = FxHashMap::default();
+        let body = flatten(&order, values, &dtypes, |node| {
+            Ok(match &node.kind {
+                ExprKind::Index(index) => Kind::Index(index.substitute(position)),
+                ExprKind::Holds(condition) => Kind::Holds(condition.substitute(position)),
+                ExprKind::Read { tensor, indices, origin } => {
+                    let guards = &read_guards[&(node as NodeKey)];
+                    let checks = domain.prove(tensor, indices, guards).map_err(|error| origin.blame(error))?;
+                    Kind::Read(Read { tensor: tensor.clone(), indices: local(indices), checks: local(&checks) })
+                }
+                ExprKind::Reduce(inner, output) => {
+                    let free: Vec<Axis> = axes.iter().filter(|axis| node.free.contains(&axis.var.0)).cloned().collect();
+                    let key = Arc::as_ptr(inner);
+                    if !lifted.contains_key(&key) {
+                        let scope = Scope { name: self.name, enclosing: &enclosing, guards: reduction_guards[&key].clone() };
+                        let name = format!("{}_{}", self.name, inner.name);
+                        lifted.insert(key, scope.stage(&name, &free, &inner.values, Some(inner))?);
+                    }
+                    let indices = free.iter().filter_map(|axis| position(axis.var.0)).collect();
+                    Kind::Read(Read { tensor: lifted[&key].siblings().swap_remove(*output), indices, checks: Vec::new() })
+                }
+                _ => bail!("`{}` uses a combiner's argument outside the combiner", self.name),
+            })
+        })?;
+
+        let form = match reduction {
+            Some(Reduction { combiner, .. }) => {
+                Form::Reduce { extents: extents.iter().map(Size::index).cloned().collect(), body, combiner: combiner.clone() }
+            }
+            None => Form::Map(body),
+        };
+        let mut stage = Stage::new(name, &shape, dtypes, form);
+        stage.requirements.extend(extents.iter().flat_map(|extent| extent.requirements.iter().cloned()));
+        stage.requirements.extend(domain.requirements);
+        stage.axis_names = axes.iter().map(|axis| axis.name.clone()).collect::<Option<_>>().unwrap_or_default();
+        Ok(stage.into())
+    }
+}
+
+/// Each node once, after its operands. Does not enter reductions.
+fn in_order(roots: &[Expr]) -> Vec<&ExprNode> {
+    let (mut order, mut seen) = (Vec::new(), FxHashSet::<NodeKey>::default());
+    let mut stack: Vec<(&ExprNode, bool)> = roots.iter().rev().map(|root| (&*root.0, false)).collect();
+    while let Some((node, entered)) = stack.pop() {
+        if entered {
+            order.push(node);
+        } else if seen.insert(node) {
+            stack.push((node, true));
+            stack.extend(node.operands.iter().rev().map(|operand| (&*operand.0, false)));
+        }
+    }
+    order
+}
+
+/// The guards under which each node, and each reduction, is used.
+fn guards_of(
+    order: &[&ExprNode],
+    roots: &[Expr],
+    outer: &Guards,
+) -> (FxHashMap<NodeKey, Guards>, FxHashMap<*const Reduction, Guards>) {
+    fn add<K: Eq + Hash>(all: &mut FxHashMap<K, Guards>, key: K, guards: Guards) {
+        all.entry(key).and_modify(|known| *known = known.or(&guards)).or_insert(guards);
+    }
+    let mut nodes: FxHashMap<NodeKey, Guards> = roots.iter().map(|root| (Arc::as_ptr(&root.0), outer.clone())).collect();
+    let mut reductions = FxHashMap::default();
+    for &node in order.iter().rev() {
+        let own = nodes[&(node as NodeKey)].clone();
+        if let ExprKind::Reduce(reduction, _) = &node.kind {
+            add(&mut reductions, Arc::as_ptr(reduction), own.clone());
+        }
+        for (position, operand) in node.operands.iter().enumerate() {
+            let is_side = position > 0 && matches!(node.kind, ExprKind::Apply(Op::Select));
+            let guards = if is_side { own.and(&Guards::of(&node.operands[0], position == 1)) } else { own.clone() };
+            add(&mut nodes, Arc::as_ptr(&operand.0), guards);
+        }
+    }
+    (nodes, reductions)
+}
+
+/// Code that computes `roots` as `dtypes`. `leaf` translates the nodes that are neither numbers nor operations.
+fn flatten<R: Clone + Eq + Hash>(
+    order: &[&ExprNode],
+    roots: &[Expr],
+    dtypes: &[DType],
+    mut leaf: impl FnMut(&ExprNode) -> Result<Kind<R>>,
+) -> Result<Code<R>> {
+    let mut builder = Builder::default();
+    let mut values: FxHashMap<NodeKey, Value> = FxHashMap::default();
+    for &node in order {
+        let operands: Vec<Value> = node.operands.iter().map(|operand| values[&Arc::as_ptr(&operand.0)]).collect();
+        let arithmetic = node.dtype.arithmetic();
+        let value = match &node.kind {
+            ExprKind::Literal(value) | ExprKind::Constant(value) => builder.push(arithmetic, Kind::Constant(*value)),
+            ExprKind::Apply(Op::Cast) => builder.cast(operands[0], node.dtype),
+            ExprKind::Apply(op) => builder.apply(*op, arithmetic, &operands),
+            ExprKind::Promote => operands[0],
+            ExprKind::Read { .. } => builder.push(node.dtype, leaf(node)?),
+            _ => builder.push(arithmetic, leaf(node)?),
+        };
+        values.insert(node, builder.cast(value, arithmetic));
+    }
+    let results = roots.iter().zip(dtypes).map(|(root, &dtype)| builder.cast(values[&Arc::as_ptr(&root.0)], dtype)).collect();
+    Ok(builder.finish(results).with_fused_products())
+}

@@ -1,0 +1,191 @@
+//! The operations on values, and what each one means.
+
+use num_traits::Float;
+use tenweft_abi::plan::{floor_div, floor_mod};
+use tenweft_abi::{DType, Scalar};
+
+/// An operation. Its operands have one dtype, apart from the condition of `Select`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Op {
+    Cast,
+    Neg,
+    Abs,
+    Not,
+    Exp,
+    Expm1,
+    Log,
+    Log1p,
+    Tanh,
+    Erf,
+    Sqrt,
+    Sin,
+    Cos,
+    Tan,
+    Asin,
+    Acos,
+    Atan,
+    Floor,
+    Ceil,
+    Round,
+    Trunc,
+    Add,
+    Sub,
+    Mul,
+    Div,
+    FloorDiv,
+    FloorMod,
+    Pow,
+    Max,
+    Min,
+    And,
+    Or,
+    Xor,
+    Shl,
+    Shr,
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    /// `a * b + c`, rounded once.
+    Fma,
+    /// The second operand where the first holds, else the third.
+    Select,
+}
+
+use Op::*;
+
+impl Op {
+    /// The name in lower case.
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    /// Whether the result is `bool` whatever the operands are.
+    pub fn is_comparison(self) -> bool {
+        matches!(self, Eq | Ne | Lt | Le)
+    }
+
+    /// Whether this is a function of real numbers, which takes many instructions.
+    pub fn is_real_function(self) -> bool {
+        matches!(self, Exp | Expm1 | Log | Log1p | Tanh | Erf | Sqrt | Sin | Cos | Tan | Asin | Acos | Atan)
+    }
+
+    /// Roughly the number of vector instructions.
+    pub fn cost(self) -> usize {
+        match self {
+            Div | Sqrt => 4,
+            FloorDiv | FloorMod | Pow => 16,
+            _ if self.is_real_function() => 16,
+            _ => 1,
+        }
+    }
+
+    /// The result, rounded or wrapped to `dtype`.
+    #[inline]
+    pub fn apply(self, dtype: DType, operands: &[Scalar]) -> Scalar {
+        let result = match (self, operands) {
+            (Cast, &[a]) => a,
+            (Select, &[condition, a, b]) => *if condition.is_true() { &a } else { &b },
+            (Fma, &[a, b, c]) if dtype == DType::F32 => {
+                Scalar::Float((a.to_f64() as f32).mul_add(b.to_f64() as f32, c.to_f64() as f32).into())
+            }
+            (Fma, &[a, b, c]) => Scalar::Float(a.to_f64().mul_add(b.to_f64(), c.to_f64())),
+            (Not, &[a]) if dtype == DType::Bool => (!a.is_true()).into(),
+            (_, &[Scalar::Int(a), Scalar::Int(b)]) if self.is_comparison() => self.compare(a, b).into(),
+            (_, &[a, b]) if self.is_comparison() => self.compare(a.to_f64(), b.to_f64()).into(),
+            (_, &[Scalar::Int(a)]) => Scalar::Int(self.on_integers(a, 0)),
+            (_, &[Scalar::Int(a), b]) => Scalar::Int(self.on_integers(a, b.to_i64())),
+            (_, &[Scalar::Float(a)]) => Scalar::Float(self.on_floats(a, 0.0)),
+            (FloorDiv, &[a, b]) if dtype == DType::F32 => {
+                Scalar::Float(float_floor_div(a.to_f64() as f32, b.to_f64() as f32).into())
+            }
+            (_, &[a, b]) => Scalar::Float(self.on_floats(a.to_f64(), b.to_f64())),
+            _ => unreachable!("{self:?} does not take {} operands", operands.len()),
+        };
+        result.cast(dtype)
+    }
+
+    fn compare<T: PartialOrd>(self, a: T, b: T) -> bool {
+        match self {
+            Eq => a == b,
+            Ne => a != b,
+            Lt => a < b,
+            _ => a <= b,
+        }
+    }
+
+    fn on_integers(self, a: i64, b: i64) -> i64 {
+        let shift = u32::try_from(b).unwrap_or(u32::MAX);
+        match self {
+            Neg => a.wrapping_neg(),
+            Abs => a.wrapping_abs(),
+            Not => !a,
+            Add => a.wrapping_add(b),
+            Sub => a.wrapping_sub(b),
+            Mul => a.wrapping_mul(b),
+            FloorDiv => floor_div(a, b),
+            FloorMod => floor_mod(a, b),
+            Pow if b < 0 && a.unsigned_abs() != 1 => 0,
+            Pow => {
+                let step = |power: i64, bit: u32| power.wrapping_mul(power).wrapping_mul(if b >> bit & 1 == 1 { a } else { 1 });
+                (0..64).rev().fold(1, step)
+            }
+            Max => a.max(b),
+            Min => a.min(b),
+            And => a & b,
+            Or => a | b,
+            Xor => a ^ b,
+            Shl => a.unbounded_shl(shift),
+            Shr => a.unbounded_shr(shift),
+            _ => unreachable!("{self:?} is not defined on integers"),
+        }
+    }
+
+    fn on_floats(self, a: f64, b: f64) -> f64 {
+        match self {
+            Neg => -a,
+            Abs => a.abs(),
+            Exp => a.exp(),
+            Expm1 => a.exp_m1(),
+            Log => a.ln(),
+            Log1p => a.ln_1p(),
+            Tanh => a.tanh(),
+            Erf => libm::erf(a),
+            Sqrt => a.sqrt(),
+            Sin => a.sin(),
+            Cos => a.cos(),
+            Tan => a.tan(),
+            Asin => a.asin(),
+            Acos => a.acos(),
+            Atan => a.atan(),
+            Floor => a.floor(),
+            Ceil => a.ceil(),
+            Round => a.round_ties_even(),
+            Trunc => a.trunc(),
+            Add => a + b,
+            Sub => a - b,
+            Mul => a * b,
+            Div => a / b,
+            FloorDiv => float_floor_div(a, b),
+            FloorMod => float_floor_mod(a, b),
+            Pow => a.powf(b),
+            Max if a > b || a.is_nan() => a,
+            Min if a < b || a.is_nan() => a,
+            Max | Min => b,
+            _ => unreachable!("{self:?} is not defined on floats"),
+        }
+    }
+}
+
+fn float_floor_mod<T: Float>(a: T, b: T) -> T {
+    let remainder = a % b;
+    if !remainder.is_zero() && (remainder < T::zero()) != (b < T::zero()) { remainder + b } else { remainder }
+}
+
+/// Goes through the exact remainder, since `floor(1.0 / 0.1)` is 10 and the answer is 9.
+fn float_floor_div<T: Float>(a: T, b: T) -> T {
+    let remainder = a % b;
+    let borrow = if float_floor_mod(a, b) == remainder { T::zero() } else { T::one() };
+    if b.is_zero() { a / b } else { ((a - remainder) / b - borrow).round() }
+}

@@ -1,0 +1,150 @@
+//! The sizes of dimensions: numbers, or expressions of run-time sizes.
+
+use std::fmt;
+use std::ops::{Add, Div, Mul, Sub};
+use std::sync::Arc;
+
+use tenweft_abi::{Error, Result};
+
+use crate::index::{Facts, Index};
+
+/// The size of a dimension: a number, a [`var`], or arithmetic on those. `/` floors.
+#[derive(Clone)]
+pub struct Size {
+    index: Index,
+    /// Passed on to each stage that is defined with this size.
+    pub(crate) requirements: Arc<[Requirement]>,
+}
+
+/// A condition on run-time sizes, which is checked before each call.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Requirement {
+    /// Must not be negative.
+    pub slack: Index,
+    pub message: String,
+}
+
+/// A size that is known only when a module is called. Sizes with the same name are the same size.
+pub fn var(name: &str) -> Size {
+    Index::size(name).into()
+}
+
+/// The size that both are. If that depends on run-time sizes, whatever is defined with the result checks it.
+pub fn same_size(a: &Size, b: &Size, message: impl FnOnce() -> String) -> Result<Size> {
+    let known = if b.as_usize().is_some() { b } else { a };
+    let slack = a.join(b, |a, b| (a - b).lesser(b - a));
+    known.checked_with(&slack).requiring(&slack, message)
+}
+
+impl Size {
+    /// The number, unless it depends on a run-time size.
+    pub fn as_usize(&self) -> Option<usize> {
+        usize::try_from(self.index.as_constant()?).ok()
+    }
+
+    fn join(&self, other: &Size, combine: impl FnOnce(&Index, &Index) -> Index) -> Size {
+        let new = other.requirements.iter().filter(|it| !self.requirements.contains(it));
+        Size { index: combine(&self.index, &other.index), requirements: self.requirements.iter().chain(new).cloned().collect() }
+    }
+}
+
+// For tenweft's own crates.
+#[doc(hidden)]
+impl Size {
+    pub fn index(&self) -> &Index {
+        &self.index
+    }
+
+    /// This size, on the condition that `slack` is not negative: an error now, or a check before each call.
+    pub fn requiring(&self, slack: &Size, message: impl FnOnce() -> String) -> Result<Size> {
+        let requirement = match Facts::default().decide(&slack.index) {
+            Some(true) => None,
+            Some(false) => return Err(Error::invalid(message())),
+            None => Some(Requirement { slack: slack.index.clone(), message: message() }),
+        };
+        Ok(self.checked_with(&Size { index: 0.into(), requirements: requirement.into_iter().collect() }))
+    }
+
+    /// This size, with the checks that `other` carries as well.
+    pub fn checked_with(&self, other: &Size) -> Size {
+        self.join(other, |own, _| own.clone())
+    }
+
+    /// The nearest size within the bounds.
+    pub fn clamp(&self, least: &Size, most: &Size) -> Size {
+        let raised = self.join(least, |own, least| own.greater(least));
+        raised.join(most, |raised, most| Facts::default().simplify(&raised.lesser(most)))
+    }
+
+    /// The quotient of a division that must be even.
+    pub fn divided_evenly(&self, divisor: &Size, message: impl FnOnce() -> String) -> Result<Size> {
+        let quotient = self.join(divisor, |own, by| own.exact_div(by).unwrap_or_else(|| own.floor_div(by)));
+        quotient.requiring(&(&quotient * divisor - self), message)
+    }
+}
+
+macro_rules! conversions {
+    ($($type:ty),+) => {$(
+        impl From<$type> for Size {
+            fn from(value: $type) -> Self {
+                Self { index: Index::from(value), requirements: Arc::default() }
+            }
+        }
+    )+};
+}
+
+conversions!(usize, i32, i64, &Index);
+
+#[doc(hidden)]
+impl From<Index> for Size {
+    fn from(index: Index) -> Self {
+        (&index).into()
+    }
+}
+
+impl From<&Size> for Size {
+    fn from(size: &Size) -> Self {
+        size.clone()
+    }
+}
+
+macro_rules! arithmetic {
+    ($($trait:ident $method:ident $combine:expr;)+) => {$(
+        impl<T: Into<Size>> $trait<T> for &Size {
+            type Output = Size;
+            fn $method(self, other: T) -> Size { self.join(&other.into(), $combine) }
+        }
+
+        impl<T: Into<Size>> $trait<T> for Size {
+            type Output = Size;
+            fn $method(self, other: T) -> Size { (&self).$method(other) }
+        }
+    )+};
+}
+
+arithmetic! {
+    Add add |a, b| a + b;
+    Sub sub |a, b| a - b;
+    Mul mul |a, b| a * b;
+    Div div |a, b| a.floor_div(b);
+}
+
+impl PartialEq for Size {
+    fn eq(&self, other: &Self) -> bool {
+        self.index == other.index
+    }
+}
+
+impl Eq for Size {}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.index.fmt(f)
+    }
+}
+
+impl fmt::Debug for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

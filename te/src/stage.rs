@@ -1,0 +1,146 @@
+//! Stages: the nodes of a graph, as the compiler sees them.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
+use tenweft_abi::{DType, Scalar};
+
+use crate::code::Code;
+use crate::index::Index;
+use crate::size::Requirement;
+use crate::{Size, Tensor};
+
+/// Code over a stage's axes: first those of its shape, then those that it reduces.
+pub type Body = Code<Read>;
+
+/// A read of one element.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Read {
+    pub tensor: Tensor,
+    pub indices: Vec<Index>,
+    /// The read is in bounds where each of these is at least 0. Elsewhere its value is not used.
+    pub checks: Vec<Index>,
+}
+
+/// An associative and commutative operation on tuples.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Combiner {
+    /// Reads the elements of one tuple, then of the other, by position.
+    pub code: Code<usize>,
+    /// The result for no tuples.
+    pub identity: Vec<Scalar>,
+}
+
+/// The part `start..end` of an axis, and its value.
+#[allow(missing_docs)]
+pub struct Piece {
+    pub start: Index,
+    pub end: Index,
+    pub body: Body,
+}
+
+/// How a stage's elements are defined.
+#[allow(missing_docs)]
+pub enum Form {
+    /// Given on each call.
+    Input,
+    /// Given once.
+    Param,
+    /// One value for each element.
+    Map(Body),
+    /// For each element, the combination of a tuple over further axes.
+    Reduce { extents: Vec<Index>, body: Body, combiner: Combiner },
+    /// Maps that lie side by side along an axis.
+    Pieces { axis: usize, pieces: Vec<Piece> },
+}
+
+/// One or more tensors of the same shape that are defined together.
+pub struct Stage {
+    /// Greater than that of every stage that it reads.
+    pub id: u64,
+    /// The shape of its tensors.
+    pub shape: Vec<Size>,
+    /// One for each tensor.
+    pub dtypes: Vec<DType>,
+    /// The definition.
+    pub form: Form,
+    /// The distinct tensors that it reads.
+    pub inputs: Vec<Tensor>,
+    /// The axes' names, if the user gave any.
+    pub axis_names: Vec<String>,
+    pub(crate) name: String,
+    /// Replaces `name`, once a program's text assigns the stage to one.
+    pub(crate) label: OnceLock<String>,
+    pub(crate) requirements: Vec<Requirement>,
+}
+
+impl Form {
+    /// All code that reads tensors.
+    pub fn bodies(&self) -> Vec<&Body> {
+        match self {
+            Self::Input | Self::Param => Vec::new(),
+            Self::Map(body) | Self::Reduce { body, .. } => vec![body],
+            Self::Pieces { pieces, .. } => pieces.iter().map(|piece| &piece.body).collect(),
+        }
+    }
+}
+
+impl Stage {
+    pub(crate) fn new(name: &str, shape: &[Size], dtypes: Vec<DType>, form: Form) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let reads = form.bodies().into_iter().flat_map(Code::reads);
+        let inputs: IndexSet<Tensor, FxBuildHasher> = reads.map(|read| read.tensor.clone()).collect();
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            requirements: shape.iter().flat_map(|size| size.requirements.iter().cloned()).collect(),
+            shape: shape.iter().map(|size| size.index().into()).collect(),
+            inputs: inputs.into_iter().collect(),
+            dtypes,
+            form,
+            axis_names: Vec::new(),
+            name: name.to_owned(),
+            label: OnceLock::new(),
+        }
+    }
+
+    /// The name to show.
+    pub fn name(&self) -> &str {
+        self.label.get().unwrap_or(&self.name)
+    }
+
+    /// Whether the caller supplies its values.
+    pub fn is_given(&self) -> bool {
+        matches!(self.form, Form::Input | Form::Param)
+    }
+
+    /// The extent of each axis: first those of the shape, then those that it reduces.
+    pub fn extents(&self) -> Vec<Index> {
+        let reduced = if let Form::Reduce { extents, .. } = &self.form { &extents[..] } else { &[] };
+        self.shape.iter().map(Size::index).chain(reduced).cloned().collect()
+    }
+
+    /// The run-time sizes that the definition and its proofs depend on, with repeats.
+    pub fn sizes(&self) -> Vec<Arc<str>> {
+        let (extents, bodies) = (self.extents(), self.form.bodies());
+        let reads = bodies.iter().flat_map(|body| body.reads()).flat_map(|read| read.indices.iter().chain(&read.checks));
+        let values = bodies.iter().flat_map(|body| body.index_values());
+        let slacks = self.requirements.iter().map(|requirement| &requirement.slack);
+        extents.iter().chain(reads).chain(values).chain(slacks).flat_map(Index::sizes).collect()
+    }
+}
+
+/// A long chain would overflow the stack if each stage dropped the one before.
+impl Drop for Stage {
+    fn drop(&mut self) {
+        self.form = Form::Input;
+        let mut pending = std::mem::take(&mut self.inputs);
+        while let Some(tensor) = pending.pop() {
+            if let Some(mut stage) = Arc::into_inner(tensor.stage) {
+                pending.append(&mut stage.inputs);
+            }
+        }
+    }
+}

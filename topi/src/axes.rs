@@ -1,0 +1,77 @@
+//! The forms in which axes can be named. A negative axis counts from the end.
+
+use std::ops::RangeFull;
+
+use tenweft_abi::{Error, Result, ensure};
+use tenweft_te::Tensor;
+
+/// One axis: `usize`, `isize` or `i32`. A negative one counts from the end.
+pub trait IntoAxis: Copy {
+    /// The axis as written.
+    fn into_axis(self) -> isize;
+}
+
+/// One axis, a list of them, or `..` for all.
+pub trait IntoAxes {
+    /// The axes as written, or `None` for all.
+    fn into_axes(self) -> Option<Vec<isize>>;
+}
+
+macro_rules! integers {
+    ($($type:ty),+) => {$(
+        impl IntoAxis for $type {
+            fn into_axis(self) -> isize { self.try_into().unwrap_or(isize::MAX) }
+        }
+
+        impl IntoAxes for $type {
+            fn into_axes(self) -> Option<Vec<isize>> { [self].into_axes() }
+        }
+    )+};
+}
+
+integers!(usize, isize, i32);
+
+macro_rules! lists {
+    ($([$($generics:tt)*] $list:ty),+) => {$(
+        impl<T: IntoAxis, $($generics)*> IntoAxes for $list {
+            fn into_axes(self) -> Option<Vec<isize>> { Some(self.iter().map(|axis| axis.into_axis()).collect()) }
+        }
+    )+};
+}
+
+lists!([] &[T], [] Vec<T>, [] &Vec<T>, [const N: usize] [T; N], [const N: usize] &[T; N]);
+
+impl IntoAxes for RangeFull {
+    fn into_axes(self) -> Option<Vec<isize>> {
+        None
+    }
+}
+
+impl<T: IntoAxes> IntoAxes for Option<T> {
+    fn into_axes(self) -> Option<Vec<isize>> {
+        self?.into_axes()
+    }
+}
+
+/// The position of `axis` among `rank` axes. That is the rank of `x`, or of the result if it has more.
+pub(crate) fn position_among(operator: &str, x: &Tensor, axis: impl IntoAxis, rank: usize) -> Result<usize> {
+    let axis = axis.into_axis();
+    let position = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis.unsigned_abs()) };
+    position.filter(|&it| it < rank).ok_or_else(|| Error::invalid(format!("{operator}: {x} has no axis {axis}")))
+}
+
+pub(crate) fn position(operator: &str, x: &Tensor, axis: impl IntoAxis) -> Result<usize> {
+    position_among(operator, x, axis, x.rank())
+}
+
+/// Distinct positions, in the order written.
+pub(crate) fn positions(operator: &str, x: &Tensor, axes: impl IntoAxes) -> Result<Vec<usize>> {
+    let Some(axes) = axes.into_axes() else { return Ok((0..x.rank()).collect()) };
+    let mut positions = Vec::new();
+    for axis in axes {
+        let position = position(operator, x, axis)?;
+        ensure!(!positions.contains(&position), "{operator}: axis {position} of {x} is named twice");
+        positions.push(position);
+    }
+    Ok(positions)
+}

@@ -1,0 +1,117 @@
+//! The values that an operator called by name takes and gives.
+
+use tenweft_abi::{DType, Error, Result, Scalar};
+use tenweft_te::ir::define;
+use tenweft_te::{Expr, Operand, Size, Tensor};
+
+use crate::layout::{Cuts, CutsKind};
+
+/// An argument or a result.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub enum Argument {
+    Tensor(Tensor),
+    /// A number or a size; in an index statement, any expression.
+    Scalar(Expr),
+    List(Vec<Argument>),
+    /// A string, or a dtype's name.
+    Text(String),
+    None,
+}
+
+impl Argument {
+    /// A scalar, or the fault that it carries.
+    pub fn scalar(value: Expr) -> Result<Self> {
+        value.check().map(|()| Self::Scalar(value))
+    }
+
+    /// The tensor, or a scalar as a tensor of rank 0.
+    pub fn into_tensor(self) -> Result<Tensor> {
+        match self {
+            Self::Tensor(tensor) => Ok(tensor),
+            Self::Scalar(value) => define("constant", &[], &value),
+            other => Err(other.unexpected("a tensor")),
+        }
+    }
+
+    /// The error for finding this where `expected` belongs.
+    pub fn unexpected(&self, expected: &str) -> Error {
+        let found = match self {
+            Self::Tensor(tensor) => format!("the tensor {tensor}"),
+            Self::Scalar(value) => match value.as_scalar() {
+                Some(truth) if value.dtype() == DType::Bool => truth.is_true().to_string(),
+                Some(number) => number.to_string(),
+                None => format!("an expression of dtype {}", value.dtype()),
+            },
+            Self::List(items) => format!("a list of {}", items.len()),
+            Self::Text(text) => format!("the string {text:?}"),
+            Self::None => "none".to_owned(),
+        };
+        Error::invalid(format!("expected {expected}, but found {found}"))
+    }
+
+    fn as_scalar(&self) -> Option<&Expr> {
+        if let Self::Scalar(value) = self { Some(value) } else { None }
+    }
+}
+
+impl From<Tensor> for Argument {
+    fn from(tensor: Tensor) -> Self {
+        Self::Tensor(tensor)
+    }
+}
+
+impl From<Vec<Tensor>> for Argument {
+    fn from(tensors: Vec<Tensor>) -> Self {
+        Self::List(tensors.into_iter().map(Self::Tensor).collect())
+    }
+}
+
+pub(super) trait FromArgument: Sized {
+    fn from_argument(argument: Argument) -> Result<Self>;
+}
+
+macro_rules! conversions {
+    ($($type:ty => |$argument:ident| $value:expr;)+) => {$(
+        impl FromArgument for $type {
+            fn from_argument($argument: Argument) -> Result<Self> { $value }
+        }
+    )+};
+}
+
+conversions! {
+    Argument => |argument| Ok(argument);
+    Tensor => |argument| argument.into_tensor();
+    Operand => |argument| argument.as_scalar().cloned().map_or_else(|| Ok(argument.into_tensor()?.into()), |it| Ok(it.into()));
+    Size => |argument| argument.as_scalar().and_then(Expr::as_size).ok_or_else(|| argument.unexpected("an integer or a size"));
+    isize => |argument| {
+        let number = argument.as_scalar().and_then(|value| value.as_index()?.as_constant()?.try_into().ok());
+        number.ok_or_else(|| argument.unexpected("an integer"))
+    };
+    bool => |argument| match argument.as_scalar().and_then(Expr::as_scalar) {
+        Some(Scalar::Int(truth @ (0 | 1))) => Ok(truth == 1),
+        _ => Err(argument.unexpected("true or false")),
+    };
+    DType => |argument| if let Argument::Text(name) = &argument { name.parse() } else { Err(argument.unexpected("a dtype")) };
+    Cuts => |argument| Ok(Cuts(match argument {
+        Argument::List(_) => CutsKind::Indices(Vec::from_argument(argument)?),
+        _ => CutsKind::Sections(Size::from_argument(argument)?),
+    }));
+}
+
+impl<T: FromArgument> FromArgument for Option<T> {
+    fn from_argument(argument: Argument) -> Result<Self> {
+        if matches!(argument, Argument::None) { Ok(None) } else { T::from_argument(argument).map(Some) }
+    }
+}
+
+/// One number stands for a list of one. One tensor does not: `concatenate(a, b)` is a mistake.
+impl<T: FromArgument> FromArgument for Vec<T> {
+    fn from_argument(argument: Argument) -> Result<Self> {
+        match argument {
+            Argument::List(items) => items.into_iter().map(T::from_argument).collect(),
+            Argument::Scalar(_) => Ok(vec![T::from_argument(argument)?]),
+            other => Err(other.unexpected("a list")),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Every operator by name, with its parameters and their defaults.
+
+mod argument;
+
+use tenweft_abi::{DType, Error, Result, bail, list};
+use tenweft_te::{Expr, Operand, Reducer, Size, Tensor, elementwise};
+
+pub use argument::Argument;
+use argument::FromArgument;
+
+use crate::elementwise::FORMULAS;
+use crate::operators::*;
+
+type Axes = Option<Vec<isize>>;
+
+/// Lists each operator's parameters. Without `=> call`, the function of the same name gets them in order.
+macro_rules! definitions {
+    ($($name:ident($($parameter:ident: $type:ty $(= $default:expr)?),+) $(=> $call:expr)?;)+) => {
+        static DEFINITIONS: &[Definition] = &[$(Definition {
+            name: stringify!($name),
+            parameters: &[$(stringify!($parameter)),+],
+            call: |arguments| {
+                $(let $parameter: $type = arguments.next(stringify!($parameter), None$(.or(Some($default)))?)?;)+
+                Ok(definitions!(@call $name($($parameter),+) $($call)?)?.into())
+            },
+        }),+];
+    };
+    (@call $name:ident($($parameter:ident),+)) => { $name($($parameter),+) };
+    (@call $name:ident($($parameter:ident),+) $call:expr) => { $call };
+}
+
+definitions! {
+    cast(x: Argument, dtype: DType) => match x {
+        Argument::Scalar(scalar) => Ok(Argument::Scalar(scalar.cast(dtype))),
+        other => cast(Tensor::from_argument(other)?, dtype).map(Argument::from),
+    };
+
+    sum(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    mean(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    prod(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    max(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    min(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    all(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    any(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    argmax(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    argmin(x: Tensor, axis: Axes = None, keepdims: bool = false);
+
+    reshape(x: Tensor, shape: Vec<Size>);
+    flatten(x: Tensor);
+    transpose(x: Tensor, axes: Axes = None);
+    expand_dims(x: Tensor, axis: isize);
+    broadcast_to(x: Tensor, shape: Vec<Size>);
+    flip(x: Tensor, axis: Axes = None);
+    repeat(x: Tensor, repeats: Size, axis: isize);
+    concatenate(parts: Vec<Tensor>, axis: isize = 0);
+    split(x: Tensor, indices_or_sections: Cuts, axis: isize = 0);
+
+    matmul(a: Tensor, b: Tensor, transpose_a: bool = false, transpose_b: bool = false) =>
+        matmul_with(a, b, MatmulOptions::new().transpose_a(transpose_a).transpose_b(transpose_b));
+    dense(x: Tensor, weight: Tensor, bias: Option<Tensor> = None) => dense(x, weight, bias.as_ref());
+
+    softmax(x: Tensor, axis: isize = -1);
+    log_softmax(x: Tensor, axis: isize = -1);
+    softmax_cross_entropy(logits: Tensor, targets: Tensor);
+}
+
+struct Definition {
+    name: &'static str,
+    parameters: &'static [&'static str],
+    call: fn(&mut Arguments) -> Result<Argument>,
+}
+
+/// An element-wise operator, which applies to scalars as well.
+pub(crate) struct Formula {
+    pub name: &'static str,
+    pub parameters: &'static [(&'static str, Fallback)],
+    pub value: fn(&[Expr]) -> Expr,
+}
+
+/// What stands for an operand of a formula that is left out.
+#[derive(Clone, Copy)]
+pub(crate) enum Fallback {
+    Required,
+    Number(f64),
+    /// The least value of the first operand's dtype.
+    Least,
+    Greatest,
+}
+
+/// A call's arguments in the order of the parameters.
+struct Arguments {
+    operator: &'static str,
+    values: std::vec::IntoIter<Option<Argument>>,
+}
+
+impl Arguments {
+    fn next<T: FromArgument>(&mut self, parameter: &str, default: Option<T>) -> Result<T> {
+        match (self.values.next().flatten(), default) {
+            (None | Some(Argument::None), Some(default)) => Ok(default),
+            (Some(value), _) => T::from_argument(value).map_err(|error| error.context(format!("`{parameter}` of {}", self.operator))),
+            (None, None) => bail!("{} needs the argument `{parameter}`", self.operator),
+        }
+    }
+}
+
+/// An operator that was found by name.
+#[derive(Clone, Copy)]
+pub struct Operator(Entry);
+
+#[derive(Clone, Copy)]
+enum Entry {
+    Formula(&'static Formula),
+    Definition(&'static Definition),
+}
+
+impl Operator {
+    /// Every operator.
+    pub fn all() -> impl Iterator<Item = Self> {
+        FORMULAS.iter().map(Entry::Formula).chain(DEFINITIONS.iter().map(Entry::Definition)).map(Self)
+    }
+
+    /// The operator called `name`, or an error that suggests the nearest.
+    pub fn find(name: &str) -> Result<Self> {
+        let unknown = || Error::invalid(format!("`{name}` is not an operator")).suggest(name, Self::all().map(Self::name));
+        Self::all().find(|operator| operator.name() == name).ok_or_else(unknown)
+    }
+
+    /// The name in the text language.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Entry::Formula(Formula { name: "select", .. }) => "where",
+            Entry::Formula(Formula { name, .. }) | Entry::Definition(Definition { name, .. }) => name,
+        }
+    }
+
+    /// The names of the parameters, in order.
+    pub fn parameters(self) -> Vec<&'static str> {
+        match self.0 {
+            Entry::Formula(formula) => formula.parameters.iter().map(|(name, _)| *name).collect(),
+            Entry::Definition(definition) => definition.parameters.to_vec(),
+        }
+    }
+
+    /// Whether it maps each element, so that it applies to scalars too.
+    pub fn is_elementwise(self) -> bool {
+        matches!(self.0, Entry::Formula(_)) || self.name() == "cast"
+    }
+
+    /// The position of a keyword among the parameters.
+    pub fn position(self, keyword: &str) -> Result<usize> {
+        let parameters = self.parameters();
+        parameters.iter().position(|parameter| *parameter == keyword).ok_or_else(|| {
+            let error = Error::invalid(format!("{} has no parameter `{keyword}`", self.name()));
+            error.help(format!("it takes {}", list(&parameters))).suggest(keyword, parameters)
+        })
+    }
+
+    /// Calls the operator. An argument without a keyword goes by its position.
+    pub fn call(self, arguments: Vec<(Option<&str>, Argument)>) -> Result<Argument> {
+        let (operator, parameters) = (self.name(), self.parameters());
+        let mut values = vec![None; parameters.len()];
+        for (position, (keyword, value)) in arguments.into_iter().enumerate() {
+            let position = keyword.map_or(Ok(position), |keyword| self.position(keyword))?;
+            let Some(slot) = values.get_mut(position) else { bail!("{operator} takes only {}", list(&parameters)) };
+            if slot.replace(value).is_some() {
+                bail!("{operator} is given `{}` twice", parameters[position]);
+            }
+        }
+        let mut arguments = Arguments { operator, values: values.into_iter() };
+        match self.0 {
+            Entry::Definition(definition) => (definition.call)(&mut arguments),
+            Entry::Formula(formula) => formula.call(&mut arguments),
+        }
+    }
+}
+
+impl Formula {
+    fn call(&self, arguments: &mut Arguments) -> Result<Argument> {
+        let mut operands: Vec<Operand> = Vec::new();
+        for &(parameter, fallback) in self.parameters {
+            let default = match fallback {
+                Fallback::Required => None,
+                Fallback::Number(number) => Some(number.into()),
+                Fallback::Least => Some(Reducer::Max.identity(operands[0].dtype()).into()),
+                Fallback::Greatest => Some(Reducer::Min.identity(operands[0].dtype()).into()),
+            };
+            operands.push(arguments.next(parameter, default)?);
+        }
+        match operands.iter().map(Operand::as_scalar).collect::<Option<Vec<Expr>>>() {
+            Some(scalars) => Argument::scalar((self.value)(&scalars)),
+            None => elementwise(arguments.operator, &operands, self.value).map(Argument::from),
+        }
+    }
+}

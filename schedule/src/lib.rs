@@ -1,0 +1,9 @@
+//! How to compute a graph: schedules, the default rules, and lowering to loops. Users import the `tenweft` crate instead.
+
+mod lower;
+mod rules;
+mod schedule;
+
+pub use lower::{Program, ir, lower};
+pub use rules::{auto, gemm, injective, reduce};
+pub use schedule::{Loop, Schedule, Scope, Trace};

@@ -7,8 +7,9 @@ use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 use tenweft_abi::{DType, Scalar};
 
-use crate::code::Code;
+use crate::code::{Code, Kind};
 use crate::index::Index;
+use crate::op::Op;
 use crate::size::Requirement;
 use crate::{Size, Tensor};
 
@@ -75,6 +76,14 @@ pub struct Stage {
     /// Replaces `name`, once a program's text assigns the stage to one.
     pub(crate) label: OnceLock<String>,
     pub(crate) requirements: Vec<Requirement>,
+}
+
+impl Combiner {
+    /// Whether it adds two values and does nothing else.
+    pub fn is_sum(&self) -> bool {
+        let kinds: Vec<_> = self.code.nodes.iter().map(|node| &node.kind).collect();
+        self.identity.len() == 1 && matches!(kinds[..], [Kind::Read(_), Kind::Read(_), Kind::Apply(Op::Add, _)])
+    }
 }
 
 impl Form {

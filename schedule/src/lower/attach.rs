@@ -1,0 +1,107 @@
+//! Puts producers and caches into the loops that they are computed at, and points reads at their buffers.
+
+use indexmap::IndexSet;
+use tenweft_te::Tensor;
+use tenweft_te::ir::{Body, Facts, Form, Index, Var};
+
+use super::draft::{Draft, Task};
+use super::instance::{Instance, lane_count};
+use super::ir::{Access, BufferId, Stmt};
+use super::region::{Footprint, Span};
+use crate::Scope;
+use crate::schedule::{LoopId, Mode, StageId};
+
+impl<'a> Draft<'a> {
+    /// An instance for each piece of a stage that lies in `region`.
+    pub fn instances(&mut self, id: StageId, region: &[Span], bodies: &[Body]) -> Vec<Instance<'a>> {
+        let regions = match &self.schedule[id].stage().form {
+            Form::Pieces { axis, pieces } => {
+                let part = |start: &Index, end: &Index| {
+                    let (mut region, own) = (region.to_vec(), &region[*axis]);
+                    let (start, end) = (self.facts.simplify(&own.start.greater(start)), self.facts.simplify(&own.end.lesser(end)));
+                    let is_fixed = start.vars().is_empty() && end.vars().is_empty();
+                    region[*axis] = if is_fixed { Span::fixed(start, end) } else { Span { start, end, ..own.clone() } };
+                    region
+                };
+                pieces.iter().map(|piece| part(&piece.start, &piece.end)).collect()
+            }
+            _ => vec![region.to_vec()],
+        };
+        let parts = regions.iter().zip(bodies).filter(|(region, _)| !region.iter().any(|span| span.limit.is(0)));
+        parts.map(|(region, body)| Instance::new(self, id, region, body)).collect()
+    }
+
+    /// `body`, after all that is computed at the loop `at` of `host`.
+    pub fn attach(&mut self, host: StageId, at: LoopId, mut body: Vec<Stmt>) -> Vec<Stmt> {
+        // Consumers first, so that each producer sees every read of it.
+        for producer in self.schedule.attached_at(host, at).into_iter().rev() {
+            let tensor = &self.schedule[producer].tensor;
+            let wholes: Vec<BufferId> = tensor.siblings().iter().map(|tensor| self.whole(tensor)).collect();
+            let loads = Stmt::blocks(&body).into_iter().flat_map(|block| block.code.reads());
+            let reads: IndexSet<Vec<Index>> = loads.filter(|load| wholes.contains(&load.buffer)).map(|load| load.indices.clone()).collect();
+            let bodies = self.schedule.resolved(producer);
+            for footprint in self.footprints(reads.into_iter().collect(), &tensor.extents()).iter().rev() {
+                body = self.provide(producer, &bodies, &wholes, footprint, body);
+            }
+        }
+        body
+    }
+
+    /// `body`, with the reads in one footprint served by a new instance of `producer`.
+    fn provide(&mut self, producer: StageId, bodies: &[Body], wholes: &[BufferId], footprint: &Footprint, mut body: Vec<Stmt>) -> Vec<Stmt> {
+        let scheduled = &self.schedule[producer];
+        let is_global = scheduled.scope == Some(Scope::Global);
+        // A global cache is filled even when the loops around its reader have no iterations.
+        let known = if is_global { Facts::default() } else { self.facts.clone() };
+        let region = self.region(footprint, &scheduled.tensor.extents(), &known);
+        let edges = region.iter().flat_map(|span| [&span.origin, &span.start, &span.end]);
+        let mut grid: Vec<Var> = edges.flat_map(Index::vars).filter(|_| is_global).collect();
+        grid.sort();
+        grid.dedup();
+
+        let limits: Vec<Index> = region.iter().map(|span| span.limit.clone()).collect();
+        let packed = scheduled.scope.map(|_| scheduled.nest.extents(&limits));
+        let mut shape: Vec<Index> = grid.iter().map(|&var| self.limit(var).clone()).collect();
+        match &packed {
+            Some(extents) => shape.extend(scheduled.nest.order.iter().map(|id| extents[id.0].clone())),
+            None => shape.extend(limits),
+        }
+        if let Some(row) = shape.last_mut().filter(|row| !row.is(1) && scheduled.nest[scheduled.nest.innermost()].mode == Mode::Vectorized) {
+            // Rows start on whole vectors.
+            let lanes = lane_count(&bodies[0], self.target.vector_bytes());
+            *row = row.ceil_div(lanes) * lanes;
+        }
+        let allocate = |tensor: &Tensor| self.buffer(tensor.name().to_owned(), tensor.dtype(), shape.clone(), false);
+        let buffers: Vec<BufferId> = scheduled.tensor.siblings().iter().map(allocate).collect();
+        let locate = |element: &[Index]| -> Vec<Index> {
+            let relative: Vec<Index> = element.iter().zip(&region).map(|(index, span)| index - &span.origin).collect();
+            let within = packed.as_ref().map_or(relative.clone(), |extents| scheduled.nest.coordinates(&relative, extents));
+            grid.iter().map(|&var| var.into()).chain(within).collect()
+        };
+
+        let served = |access: &Access| wholes.iter().position(|&it| it == access.buffer).filter(|_| footprint.reads.contains(&access.indices));
+        Stmt::edit_blocks(&mut body, &mut |block| {
+            if block.code.reads().any(|load| served(load).is_some()) {
+                *block = block.map(Index::clone, |access| match served(access) {
+                    Some(output) => Access { buffer: buffers[output], indices: locate(&access.indices), checks: access.checks.clone() },
+                    None => access.clone(),
+                });
+            }
+        });
+
+        let fill = |draft: &mut Self| -> Vec<Stmt> {
+            let instances = draft.instances(producer, &region, bodies);
+            let stores = |instance: &Instance<'_>| buffers.iter().map(|&buffer| Access::new(buffer, locate(&instance.element))).collect();
+            instances.iter().flat_map(|instance| draft.loops(instance, stores(instance))).collect()
+        };
+        let first_fill = self.fills.len();
+        let mut nest = self.knowing(known, |draft| draft.within(&grid, fill));
+        if is_global {
+            // Those that were added just now are inside this one, so it reads them.
+            self.fills.insert(first_fill, Task { stage: producer, grid, body: nest });
+            return body;
+        }
+        nest.extend(body);
+        vec![Stmt::Allocate { buffers, body: nest }]
+    }
+}

@@ -1,0 +1,90 @@
+//! The state of one kernel while its loop nests are built.
+
+use rustc_hash::FxHashMap;
+use tenweft_abi::{DType, Target};
+use tenweft_te::Tensor;
+use tenweft_te::ir::{Facts, Index, Var};
+
+use super::ir::{BufferId, Label, Stmt};
+use crate::Schedule;
+use crate::schedule::StageId;
+
+/// A buffer with dimensions.
+pub(super) struct DraftBuffer {
+    pub name: Label,
+    pub dtype: DType,
+    pub shape: Vec<Index>,
+    /// Set for a whole tensor in memory. Reads of an attached stage name it this way until they are redirected.
+    pub tensor: Option<Tensor>,
+    pub padded: bool,
+}
+
+/// A loop nest that becomes one launch.
+pub(super) struct Task {
+    /// The stage that it computes or caches.
+    pub stage: StageId,
+    pub grid: Vec<Var>,
+    pub body: Vec<Stmt>,
+}
+
+pub(super) struct Draft<'a> {
+    pub schedule: &'a Schedule,
+    pub target: &'a Target,
+    pub buffers: Vec<DraftBuffer>,
+    /// Each variable's name, and a limit on it that depends on sizes alone.
+    pub vars: Vec<(Label, Index)>,
+    /// The limits of the loops around the code that is being built.
+    pub facts: Facts,
+    /// The nests that fill global caches, each before those that it reads.
+    pub fills: Vec<Task>,
+    /// How many stage instances there are so far.
+    pub owners: usize,
+    by_tensor: FxHashMap<Tensor, BufferId>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(schedule: &'a Schedule, target: &'a Target) -> Self {
+        let (buffers, vars, fills) = Default::default();
+        Self { schedule, target, buffers, vars, facts: Facts::default(), fills, owners: 0, by_tensor: FxHashMap::default() }
+    }
+
+    pub fn var(&mut self, name: &str, limit: Index) -> Var {
+        self.vars.push((Label(name.to_owned()), limit));
+        Var(self.vars.len() as u64 - 1)
+    }
+
+    pub fn limit(&self, var: Var) -> &Index {
+        &self.vars[var.0 as usize].1
+    }
+
+    pub fn buffer(&mut self, name: String, dtype: DType, shape: Vec<Index>, padded: bool) -> BufferId {
+        self.buffers.push(DraftBuffer { name: Label(name), dtype, shape, tensor: None, padded });
+        BufferId(self.buffers.len() - 1)
+    }
+
+    /// The buffer that stands for all of `tensor`.
+    pub fn whole(&mut self, tensor: &Tensor) -> BufferId {
+        if let Some(&id) = self.by_tensor.get(tensor) {
+            return id;
+        }
+        let id = self.buffer(tensor.name().to_owned(), tensor.dtype(), tensor.extents(), false);
+        self.buffers[id.0].tensor = Some(tensor.clone());
+        self.by_tensor.insert(tensor.clone(), id);
+        id
+    }
+
+    /// Runs `build` with other facts.
+    pub fn knowing<T>(&mut self, facts: Facts, build: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = std::mem::replace(&mut self.facts, facts);
+        let built = build(self);
+        self.facts = outer;
+        built
+    }
+
+    /// Runs `build` inside loops over `vars`.
+    pub fn within<T>(&mut self, vars: &[Var], build: impl FnOnce(&mut Self) -> T) -> T {
+        let mut facts = self.facts.clone();
+        vars.iter().for_each(|&var| facts.declare(var, &0.into(), self.limit(var)));
+        self.knowing(facts, build)
+    }
+}

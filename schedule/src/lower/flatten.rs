@@ -1,0 +1,122 @@
+//! Turns a drafted nest into a kernel: flat offsets, places for buffers, and numbers that start from 0.
+//!
+//! An argument's constant offset moves out into the launch. Kernels that do the same to different
+//! tensors, or to different slices, then compare equal.
+
+use indexmap::IndexMap;
+use rustc_hash::FxHashMap;
+use tenweft_abi::list;
+use tenweft_te::ir::{Facts, Index, Int, Var};
+
+use super::draft::{Draft, Task};
+use super::ir::{Access, Buffer, BufferId, For, Kernel, Label, Place, Stmt};
+
+/// Twice the registers of AVX-512. Anything larger gains nothing from the stack, which may be small.
+const MAX_STACK_BYTES: Int = 4096;
+const CACHE_LINE: usize = 64;
+
+/// A buffer of the draft that the kernel is given.
+pub(super) struct Parameter {
+    pub buffer: BufferId,
+    pub byte_offset: i64,
+    pub written: bool,
+}
+
+pub(super) fn kernel(draft: &Draft<'_>, task: &Task) -> (Kernel, Vec<Parameter>) {
+    let name = Label(list(draft.schedule.members(task.stage).map(|id| draft.schedule[id].tensor.name())));
+    let kernel = Kernel { name, vars: Vec::new(), grid: Vec::new(), buffers: Vec::new(), scratch: 0.into(), body: Vec::new() };
+    let mut pass = Flatten { draft, kernel, vars: FxHashMap::default(), buffers: IndexMap::new(), parameters: Vec::new() };
+    pass.kernel.grid = task.grid.iter().map(|&var| (pass.declare(var), draft.limit(var).clone())).collect();
+    pass.kernel.body = pass.body(&task.body, &0.into());
+    (pass.kernel, pass.parameters)
+}
+
+/// The size of a buffer, rounded up to whole cache lines.
+pub(super) fn aligned_bytes(shape: &[Index], element_bytes: usize) -> Index {
+    shape.iter().fold(Index::from(element_bytes), |bytes, size| bytes * size).ceil_div(CACHE_LINE) * CACHE_LINE
+}
+
+struct Flatten<'a> {
+    draft: &'a Draft<'a>,
+    kernel: Kernel,
+    vars: FxHashMap<Var, Var>,
+    /// The draft's buffers in the kernel's order, and the offset in elements that was moved out of each.
+    buffers: IndexMap<BufferId, Int>,
+    parameters: Vec<Parameter>,
+}
+
+impl Flatten<'_> {
+    fn declare(&mut self, var: Var) -> Var {
+        *self.vars.entry(var).or_insert_with(|| {
+            self.kernel.vars.push(self.draft.vars[var.0 as usize].0.clone());
+            Var(self.kernel.vars.len() as u64 - 1)
+        })
+    }
+
+    fn add(&mut self, id: BufferId, place: Place, base: Int) -> BufferId {
+        let buffer = &self.draft.buffers[id.0];
+        self.kernel.buffers.push(Buffer { name: buffer.name.clone(), dtype: buffer.dtype, place, padded: buffer.padded });
+        BufferId(self.buffers.insert_full(id, base).0)
+    }
+
+    fn offset(&self, access: &Access) -> Index {
+        Index::offset(&access.indices, &self.draft.buffers[access.buffer.0].shape)
+    }
+
+    fn renumbered(&self, index: &Index) -> Index {
+        index.substitute(|var| Some(self.vars[&var].into()))
+    }
+
+    /// `scratch` is the number of bytes in use around `body`.
+    fn body(&mut self, body: &[Stmt], scratch: &Index) -> Vec<Stmt> {
+        body.iter().map(|stmt| self.stmt(stmt, scratch)).collect()
+    }
+
+    fn stmt(&mut self, stmt: &Stmt, scratch: &Index) -> Stmt {
+        match stmt {
+            Stmt::For(own) => {
+                let (start, end) = (self.renumbered(&own.start), self.renumbered(&own.end));
+                Stmt::For(For { var: self.declare(own.var), start, end, kind: own.kind, body: self.body(&own.body, scratch) })
+            }
+            Stmt::If { condition, then, otherwise } => {
+                Stmt::If { condition: self.renumbered(condition), then: self.body(then, scratch), otherwise: self.body(otherwise, scratch) }
+            }
+            Stmt::Allocate { buffers, body } => {
+                let mut used = scratch.clone();
+                let buffers = buffers.iter().map(|&id| self.allocate(id, &mut used)).collect();
+                self.kernel.scratch = Facts::default().simplify(&self.kernel.scratch.greater(&used));
+                Stmt::Allocate { buffers, body: self.body(body, &used) }
+            }
+            Stmt::Block(block) => {
+                block.code.reads().for_each(|load| self.note_argument(load, false));
+                block.stores.iter().for_each(|store| self.note_argument(store, true));
+                let flat = |access: &Access| Access {
+                    buffer: BufferId(self.buffers.get_index_of(&access.buffer).unwrap_or_default()),
+                    indices: vec![self.renumbered(&self.offset(access)) - self.buffers[&access.buffer]],
+                    checks: access.checks.iter().map(|check| self.renumbered(check)).collect(),
+                };
+                Stmt::Block(block.map(|index| self.renumbered(index), flat))
+            }
+        }
+    }
+
+    fn allocate(&mut self, id: BufferId, used: &mut Index) -> BufferId {
+        let buffer = &self.draft.buffers[id.0];
+        let bytes = aligned_bytes(&buffer.shape, buffer.dtype.bytes());
+        let place = match bytes.as_constant() {
+            Some(bytes @ ..=MAX_STACK_BYTES) => Place::Stack { elements: (bytes as usize / buffer.dtype.bytes()).max(1) },
+            _ => Place::Scratch { offset: std::mem::replace(used, &*used + bytes) },
+        };
+        self.add(id, place, 0)
+    }
+
+    /// A buffer that the kernel did not allocate is an argument.
+    fn note_argument(&mut self, access: &Access, written: bool) {
+        if !self.buffers.contains_key(&access.buffer) {
+            let base = self.offset(access).constant();
+            self.add(access.buffer, Place::Argument { position: self.parameters.len(), written }, base);
+            let byte_offset = (base as i64).wrapping_mul(self.draft.buffers[access.buffer.0].dtype.bytes() as i64);
+            self.parameters.push(Parameter { buffer: access.buffer, byte_offset, written });
+        }
+    }
+}

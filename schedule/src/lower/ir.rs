@@ -1,0 +1,211 @@
+//! The loop IR: what lowering makes and the printers read.
+
+use std::collections::BTreeSet;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use tenweft_abi::DType;
+use tenweft_te::ir::{Code, Index, Kind, Var};
+
+/// A name for people to read. All labels are equal, so kernels that differ only in names are one kernel.
+#[derive(Clone, Debug)]
+pub struct Label(pub String);
+
+impl PartialEq for Label {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Label {}
+
+impl Hash for Label {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
+}
+
+/// A position in [`Kernel::buffers`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BufferId(pub usize);
+
+/// Memory that a kernel reads or writes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Buffer {
+    pub name: Label,
+    pub dtype: DType,
+    pub place: Place,
+    /// It holds whole vectors, and lanes past a tail may hold anything, so its accesses need no masks.
+    pub padded: bool,
+}
+
+/// Where a buffer is.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Place {
+    /// The kernel's argument at `position`.
+    Argument { position: usize, written: bool },
+    /// On the stack, or in registers.
+    Stack { elements: usize },
+    /// At a byte offset in the task's scratch.
+    Scratch { offset: Index },
+}
+
+/// A load or a store of one element, or of one for each lane.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Access {
+    /// The buffer.
+    pub buffer: BufferId,
+    /// One for each dimension while the nest is built; in a finished kernel, the offset alone.
+    pub indices: Vec<Index>,
+    /// Unless each is at least 0, memory is not touched, and a load gives 0.
+    pub checks: Vec<Index>,
+}
+
+/// Straight-line code. All loads come before all stores.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Block {
+    /// The values.
+    pub code: Code<Access>,
+    /// Where each result goes.
+    pub stores: Vec<Access>,
+    /// If set, the block runs for each value of the variable below the count at once, as vectors.
+    pub lanes: Option<(Var, usize)>,
+    /// Tells apart the stage instances of a kernel.
+    pub owner: usize,
+}
+
+/// How a loop runs. A finished kernel has only serial loops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum LoopKind {
+    /// In order.
+    Serial,
+    /// Written out. It has at most this many iterations.
+    Unrolled(usize),
+    /// As one vector of this many lanes.
+    Lanes(usize),
+}
+
+/// `for var in start..end`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct For {
+    pub var: Var,
+    pub start: Index,
+    pub end: Index,
+    pub kind: LoopKind,
+    pub body: Vec<Stmt>,
+}
+
+/// A statement.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Stmt {
+    For(For),
+    /// Runs `then` if `condition` is at least 0.
+    If { condition: Index, then: Vec<Stmt>, otherwise: Vec<Stmt> },
+    /// Buffers that live while `body` runs.
+    Allocate { buffers: Vec<BufferId>, body: Vec<Stmt> },
+    Block(Block),
+}
+
+/// A function that is run once for each task.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// What it computes.
+    pub name: Label,
+    /// The name of each variable, by its number.
+    pub vars: Vec<Label>,
+    /// The variables that a task's number stands for, outermost first, and their extents.
+    pub grid: Vec<(Var, Index)>,
+    /// Its arguments and its own buffers.
+    pub buffers: Vec<Buffer>,
+    /// The bytes of scratch that a task needs.
+    pub scratch: Index,
+    /// One task's work.
+    pub body: Vec<Stmt>,
+}
+
+impl Kernel {
+    /// Every index in the kernel.
+    pub fn indices(&self) -> Vec<&Index> {
+        let mut indices: Vec<&Index> = self.grid.iter().map(|(_, extent)| extent).chain([&self.scratch]).collect();
+        indices.extend(self.buffers.iter().filter_map(|it| if let Place::Scratch { offset } = &it.place { Some(offset) } else { None }));
+        for stmt in &self.body {
+            stmt.walk(&mut |stmt| match stmt {
+                Stmt::For(own) => indices.extend([&own.start, &own.end]),
+                Stmt::If { condition, .. } => indices.push(condition),
+                Stmt::Allocate { .. } => {}
+                Stmt::Block(block) => {
+                    indices.extend(block.code.index_values());
+                    indices.extend(block.accesses().flat_map(|access| access.indices.iter().chain(&access.checks)));
+                }
+            });
+        }
+        indices
+    }
+
+    /// The run-time sizes that it uses.
+    pub fn sizes(&self) -> BTreeSet<Arc<str>> {
+        self.indices().into_iter().flat_map(Index::sizes).collect()
+    }
+}
+
+impl Access {
+    pub(super) fn new(buffer: BufferId, indices: Vec<Index>) -> Self {
+        Self { buffer, indices, checks: Vec::new() }
+    }
+
+    /// The position in a finished kernel's buffer.
+    pub fn offset(&self) -> &Index {
+        &self.indices[0]
+    }
+}
+
+impl Block {
+    /// Every load and store.
+    pub fn accesses(&self) -> impl Iterator<Item = &Access> {
+        self.code.reads().chain(&self.stores)
+    }
+
+    /// The block with its index values and its accesses mapped.
+    pub(super) fn map(&self, index: impl Fn(&Index) -> Index, mut access: impl FnMut(&Access) -> Access) -> Self {
+        let code = self.code.map(|leaf| leaf.map_leaf(&index, |load| Kind::Read(access(load))));
+        Self { code, stores: self.stores.iter().map(access).collect(), ..*self }
+    }
+}
+
+impl Stmt {
+    /// Visits this statement and all inside it, outermost first.
+    pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Stmt)) {
+        visit(self);
+        match self {
+            Self::For(For { body, .. }) | Self::Allocate { body, .. } => body.iter().for_each(|inner| inner.walk(visit)),
+            Self::If { then, otherwise, .. } => then.iter().chain(otherwise).for_each(|inner| inner.walk(visit)),
+            Self::Block(_) => {}
+        }
+    }
+
+    /// The blocks in `body`, in order.
+    pub fn blocks(body: &[Stmt]) -> Vec<&Block> {
+        let mut blocks = Vec::new();
+        for stmt in body {
+            stmt.walk(&mut |stmt| blocks.extend(if let Self::Block(block) = stmt { Some(block) } else { None }));
+        }
+        blocks
+    }
+
+    pub(super) fn edit_blocks(body: &mut [Stmt], edit: &mut impl FnMut(&mut Block)) {
+        for stmt in body {
+            match stmt {
+                Self::For(For { body, .. }) | Self::Allocate { body, .. } => Self::edit_blocks(body, edit),
+                Self::If { then, otherwise, .. } => [then, otherwise].into_iter().for_each(|body| Self::edit_blocks(body, edit)),
+                Self::Block(block) => edit(block),
+            }
+        }
+    }
+
+    /// `body`, where all `conditions` hold.
+    pub(super) fn guarded(conditions: impl IntoIterator<Item = Index>, body: Vec<Stmt>) -> Vec<Stmt> {
+        conditions.into_iter().fold(body, |then, condition| vec![Self::If { condition, then, otherwise: Vec::new() }])
+    }
+}

@@ -1,0 +1,125 @@
+//! Drafts each root's nests in an order that respects their dependencies, and keeps one of each distinct kernel.
+
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use tenweft_abi::Target;
+use tenweft_te::Tensor;
+use tenweft_te::ir::{Graph, Index};
+
+use super::draft::{Draft, Task};
+use super::flatten::{self, aligned_bytes};
+use super::ir::{Access, BufferId, Kernel};
+use super::region::Span;
+use crate::Schedule;
+use crate::schedule::{Placement, StageId};
+
+/// An array that launches pass between them.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Array {
+    Tensor(Tensor),
+    /// A global cache: the position of the launch that fills it, and its bytes.
+    Cache(usize, Index),
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Operand {
+    pub array: Array,
+    pub byte_offset: i64,
+    pub written: bool,
+}
+
+pub(super) struct Launch {
+    pub kernel: usize,
+    pub operands: Vec<Operand>,
+    /// Its stages, their proofs and its loops depend only on params.
+    pub is_fixed: bool,
+}
+
+pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> (Vec<Kernel>, Vec<Launch>) {
+    let given_sizes: FxHashSet<_> = graph.params.iter().flat_map(Graph::sizes_given_by).collect();
+    let params: FxHashSet<&Tensor> = graph.params.iter().collect();
+    let mut fixed: Vec<bool> = Vec::new();
+    for stage in &schedule.stages {
+        let inputs_are_fixed = stage.stage().inputs.iter().all(|input| fixed[schedule.id_of(input).0]);
+        let is_input = stage.stage().is_given() && !params.contains(&stage.tensor);
+        fixed.push(!is_input && inputs_are_fixed && stage.stage().sizes().iter().all(|size| given_sizes.contains(size)));
+    }
+    let mut collector = Collector::default();
+    for root in roots_in_order(schedule) {
+        let mut draft = Draft::new(schedule, target);
+        let tasks = draft_root(&mut draft, root);
+        let mut caches = FxHashMap::default();
+        for task in draft.fills.iter().rev().chain(&tasks) {
+            let is_fixed = schedule.members(task.stage).all(|id| fixed[id.0]);
+            // A reader's loops say how its cache is cut up, and their sizes may come from an input.
+            collector.add(&draft, task, &mut caches, |kernel| is_fixed && kernel.sizes().iter().all(|size| given_sizes.contains(size)));
+        }
+    }
+    (collector.kernels.into_iter().collect(), collector.launches)
+}
+
+/// The stages that have kernels, each after those that it reads.
+fn roots_in_order(schedule: &Schedule) -> Vec<StageId> {
+    let has_kernel = |id: &StageId| schedule[*id].placement == Placement::Root && !schedule[*id].stage().is_given();
+    let mut stack: Vec<(StageId, bool)> = schedule.ids().rev().filter(has_kernel).map(|id| (id, false)).collect();
+    let (mut order, mut seen) = (Vec::new(), FxHashSet::default());
+    while let Some((root, entered)) = stack.pop() {
+        if entered {
+            order.push(root);
+        } else if seen.insert(root) {
+            let sources = schedule.nested_in(root).into_iter().flat_map(|id| schedule.sources(id));
+            let mut needed: Vec<StageId> = sources.map(|it| schedule.leader(schedule.id_of(&it))).filter(has_kernel).collect();
+            needed.sort_unstable();
+            stack.push((root, true));
+            stack.extend(needed.into_iter().rev().map(|id| (id, false)));
+        }
+    }
+    order
+}
+
+fn draft_root(draft: &mut Draft<'_>, root: StageId) -> Vec<Task> {
+    let schedule = draft.schedule;
+    let region: Vec<Span> = schedule[root].tensor.extents().into_iter().map(|size| Span::fixed(0.into(), size)).collect();
+    let outputs: Vec<BufferId> = schedule.members(root).flat_map(|id| schedule[id].tensor.siblings()).map(|it| draft.whole(&it)).collect();
+    let mut tasks = Vec::new();
+    for instance in draft.instances(root, &region, &schedule.resolved(root)) {
+        let stores = outputs.iter().map(|&buffer| Access::new(buffer, instance.element.clone())).collect();
+        tasks.push(Task { stage: root, grid: instance.grid(), body: draft.loops(&instance, stores) });
+    }
+    tasks
+}
+
+#[derive(Default)]
+struct Collector {
+    kernels: IndexSet<Kernel, FxBuildHasher>,
+    launches: Vec<Launch>,
+    /// The cache that a kernel makes from given operands, so that the steps of a recurrence share their packed weights.
+    filled: FxHashMap<(usize, Vec<Operand>), Array>,
+}
+
+impl Collector {
+    /// `caches` holds the draft's global caches so far.
+    fn add(&mut self, draft: &Draft<'_>, task: &Task, caches: &mut FxHashMap<BufferId, Array>, is_fixed: impl FnOnce(&Kernel) -> bool) {
+        let (kernel, parameters) = flatten::kernel(draft, task);
+        let is_fixed = is_fixed(&kernel);
+        let kernel = self.kernels.insert_full(kernel).0;
+        let array = |id: BufferId, launch: usize| {
+            let buffer = &draft.buffers[id.0];
+            let known = buffer.tensor.clone().map(Array::Tensor).or_else(|| caches.get(&id).cloned());
+            known.unwrap_or_else(|| Array::Cache(launch, aligned_bytes(&buffer.shape, buffer.dtype.bytes())))
+        };
+        let operands = |launch: usize| -> Vec<Operand> {
+            parameters.iter().map(|it| Operand { array: array(it.buffer, launch), byte_offset: it.byte_offset, written: it.written }).collect()
+        };
+        let launch = Launch { kernel, operands: operands(self.launches.len()), is_fixed };
+        if let Some(cache) = launch.operands.iter().position(|it| it.written && matches!(it.array, Array::Cache(..))) {
+            let own = &launch.operands[cache].array;
+            let first = self.filled.entry((kernel, operands(0))).or_insert_with(|| own.clone());
+            caches.insert(parameters[cache].buffer, first.clone());
+            if first != own {
+                return;
+            }
+        }
+        self.launches.push(launch);
+    }
+}

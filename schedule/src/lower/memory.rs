@@ -1,0 +1,106 @@
+//! Sorts launches into the two phases, and gives each temporary array a slot for its lifetime.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenweft_abi::plan::{self, Argument, Phase, Storage};
+use tenweft_te::Tensor;
+use tenweft_te::ir::{Facts, Graph, Index};
+
+use super::flatten::aligned_bytes;
+use super::launches::{Array, Launch};
+
+pub(super) fn plan(graph: &Graph, launches: &[Launch]) -> (Phase, Phase) {
+    let mut storage: FxHashMap<Array, Storage> = FxHashMap::default();
+    let mut name = |tensors: &[Tensor], place: fn(usize) -> Storage| {
+        storage.extend(tensors.iter().enumerate().map(|(position, tensor)| (Array::Tensor(tensor.clone()), place(position))));
+    };
+    name(&graph.inputs, Storage::Input);
+    name(&graph.params, Storage::Param);
+    name(&graph.outputs, Storage::Output);
+
+    // An output is written on every call, and so is whatever is made from one.
+    let mut per_call: FxHashSet<&Array> = storage.iter().filter(|(_, it)| !matches!(it, Storage::Param(_))).map(|it| it.0).collect();
+    let mut settled = false;
+    let is_bound = |launch: &Launch, per_call: &FxHashSet<&Array>| launch.is_fixed && launch.operands.iter().all(|it| !per_call.contains(&it.array));
+    while !settled {
+        let before = per_call.len();
+        for launch in launches {
+            if !is_bound(launch, &per_call) {
+                per_call.extend(launch.operands.iter().filter(|it| it.written).map(|it| &it.array));
+            }
+        }
+        // Pieces write one array from several launches, which must all be in one phase.
+        settled = per_call.len() == before;
+    }
+    let (bind, call): (Vec<&Launch>, Vec<&Launch>) = launches.iter().partition(|launch| is_bound(launch, &per_call));
+
+    let in_order = bind.iter().chain(&call).enumerate();
+    let last_use = in_order.flat_map(|(time, launch)| launch.operands.iter().map(move |it| (&it.array, time))).collect();
+    let mut planner = Planner { graph, storage, last_use, time: 0 };
+    (planner.phase(&bind, Storage::Bound), planner.phase(&call, Storage::Temporary))
+}
+
+struct Planner<'a> {
+    graph: &'a Graph,
+    storage: FxHashMap<Array, Storage>,
+    last_use: FxHashMap<&'a Array, usize>,
+    time: usize,
+}
+
+impl Planner<'_> {
+    fn phase(&mut self, launches: &[&Launch], place: fn(usize) -> Storage) -> Phase {
+        let mut slots = Slots::default();
+        let mut held: FxHashMap<&Array, usize> = FxHashMap::default();
+        let mut planned = Vec::new();
+        for launch in launches {
+            let mut arguments = Vec::new();
+            for operand in &launch.operands {
+                let storage = *self.storage.entry(operand.array.clone()).or_insert_with(|| {
+                    let slot = slots.take(bytes(&operand.array));
+                    held.insert(&operand.array, slot);
+                    place(slot)
+                });
+                arguments.push(Argument { storage, offset: operand.byte_offset });
+            }
+            let finished = launch.operands.iter().filter(|operand| self.last_use[&operand.array] == self.time);
+            slots.free.extend(finished.filter_map(|operand| held.remove(&operand.array)));
+            planned.push(plan::Launch { kernel: launch.kernel, arguments });
+            self.time += 1;
+        }
+        Phase { slots: slots.bytes.iter().map(|bytes| self.graph.formula(bytes)).collect(), launches: planned }
+    }
+}
+
+fn bytes(array: &Array) -> Index {
+    match array {
+        Array::Tensor(tensor) => aligned_bytes(&tensor.extents(), tensor.dtype().bytes()),
+        Array::Cache(_, bytes) => bytes.clone(),
+    }
+}
+
+#[derive(Default)]
+struct Slots {
+    bytes: Vec<Index>,
+    /// The one that was freed last, which is the likeliest to be in a cache, is at the end.
+    free: Vec<usize>,
+}
+
+impl Slots {
+    /// How many free slots are tried, which keeps planning linear.
+    const SEARCHED: usize = 16;
+
+    fn take(&mut self, bytes: Index) -> usize {
+        let facts = Facts::default();
+        let recent = || (0..self.free.len()).rev().take(Self::SEARCHED);
+        let size = |position: &usize| &self.bytes[self.free[*position]];
+        let equal = recent().find(|position| *size(position) == bytes);
+        let larger = || recent().find(|position| facts.proves(&(size(position) - &bytes)));
+        let smaller = || recent().find(|position| facts.proves(&(&bytes - size(position))));
+        let Some(position) = equal.or_else(larger).or_else(smaller) else {
+            self.bytes.push(bytes);
+            return self.bytes.len() - 1;
+        };
+        let slot = self.free.remove(position);
+        self.bytes[slot] = facts.simplify(&self.bytes[slot].greater(bytes));
+        slot
+    }
+}

@@ -1,0 +1,46 @@
+//! From a schedule to kernels and the launches that run them.
+
+mod attach;
+mod draft;
+mod flatten;
+mod instance;
+pub mod ir;
+mod launches;
+mod loops;
+mod memory;
+mod print;
+mod region;
+mod specialize;
+mod versions;
+
+pub(crate) use instance::lane_count;
+use tenweft_abi::plan::Phase;
+use tenweft_abi::{Result, Target};
+use tenweft_te::Tensor;
+use tenweft_te::ir::Graph;
+
+use crate::Schedule;
+
+/// A lowered schedule: a plan, but for the source.
+pub struct Program {
+    /// What it takes and gives.
+    pub graph: Graph,
+    /// The distinct kernels.
+    pub kernels: Vec<ir::Kernel>,
+    /// What runs once, when params are bound.
+    pub bind: Phase,
+    /// What runs on each call.
+    pub call: Phase,
+}
+
+/// Makes the loops that `schedule` describes. `inputs` are in the order that calls give them in.
+pub fn lower(schedule: &Schedule, inputs: &[Tensor], target: &Target) -> Result<Program> {
+    let graph = Graph::new(inputs, schedule.outputs())?;
+    // Loop nests, with producers inside them; then flat buffers; then equal kernels made one.
+    let (kernels, launches) = launches::collect(schedule, &graph, target);
+    // Tails and guards peeled, loops unrolled, lanes made vectors.
+    let kernels: Vec<ir::Kernel> = kernels.into_iter().map(specialize::kernel).collect();
+    let (bind, call) = memory::plan(&graph, &launches);
+    tracing::debug!(kernels = kernels.len(), bind = bind.launches.len(), call = call.launches.len(), "lowered");
+    Ok(Program { graph, kernels, bind, call })
+}

@@ -1,0 +1,90 @@
+//! The loop IR as text.
+
+use std::fmt;
+
+use tenweft_abi::list;
+use tenweft_te::ir::{Atom, Index, Kind, Var};
+
+use super::Program;
+use super::ir::{Access, Block, BufferId, Kernel, Stmt};
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (number, kernel) in self.kernels.iter().enumerate() {
+            let grid = list(kernel.grid.iter().map(|(var, extent)| format!("{} in 0..{extent}", kernel.var(*var))));
+            writeln!(f, "kernel {number} ({}), tasks [{grid}]:", kernel.name.0)?;
+            kernel.print(f, &kernel.body, 2)?;
+        }
+        for (name, phase) in [("bind", &self.bind), ("call", &self.call)] {
+            for launch in &phase.launches {
+                let arguments = launch.arguments.iter().map(|it| format!("{:?}{:+}", it.storage, it.offset).replace("+0", ""));
+                writeln!(f, "{name}: kernel {}({})", launch.kernel, list(arguments).to_lowercase())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Kernel {
+    fn var(&self, var: Var) -> String {
+        format!("{}.{}", self.vars[var.0 as usize].0, var.0)
+    }
+
+    fn buffer(&self, id: BufferId) -> String {
+        format!("{}.{}", self.buffers[id.0].name.0, id.0)
+    }
+
+    fn index(&self, index: &Index) -> String {
+        index.print(&|atom| if let Atom::Var(var) = atom { Some(self.var(*var)) } else { None })
+    }
+
+    fn access(&self, access: &Access) -> String {
+        let checks: String = access.checks.iter().map(|check| format!(" if {} >= 0", self.index(check))).collect();
+        format!("{}[{}{checks}]", self.buffer(access.buffer), self.index(access.offset()))
+    }
+
+    fn print(&self, f: &mut fmt::Formatter<'_>, body: &[Stmt], indent: usize) -> fmt::Result {
+        let mut section = |heading: String, body: &[Stmt]| {
+            writeln!(f, "{:indent$}{heading}", "")?;
+            self.print(f, body, indent + 2)
+        };
+        for stmt in body {
+            match stmt {
+                Stmt::For(own) => section(format!("for {} in {}..{}:", self.var(own.var), self.index(&own.start), self.index(&own.end)), &own.body)?,
+                Stmt::If { condition, then, otherwise } => {
+                    section(format!("if {} >= 0:", self.index(condition)), then)?;
+                    if !otherwise.is_empty() {
+                        section("else:".to_owned(), otherwise)?;
+                    }
+                }
+                Stmt::Allocate { buffers, body } => section(format!("with {}:", list(buffers.iter().map(|&id| self.buffer(id)))), body)?,
+                Stmt::Block(block) => self.block(block).into_iter().try_for_each(|line| section(line, &[]))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// A value gets a line of its own if it is shared or long.
+    fn block(&self, block: &Block) -> Vec<String> {
+        let (mut lines, mut texts) = (Vec::new(), Vec::<String>::new());
+        for (node, uses) in block.code.nodes.iter().zip(block.code.use_counts()) {
+            let text = match &node.kind {
+                Kind::Constant(value) => value.to_string(),
+                Kind::Index(index) => self.index(index),
+                Kind::Holds(condition) => format!("{} >= 0", self.index(condition)),
+                Kind::Read(load) => self.access(load),
+                Kind::Apply(op, operands) => format!("{}({})", op.name(), list(operands.iter().map(|it| &texts[it.0]))),
+            };
+            if text.len() > 120 || uses > 1 && !matches!(node.kind, Kind::Constant(_)) {
+                lines.push(format!("%{}: {} = {text}", texts.len(), node.dtype));
+                texts.push(format!("%{}", texts.len()));
+            } else {
+                texts.push(text);
+            }
+        }
+        let lanes = block.lanes.map(|(var, count)| format!("  for {} in {count} lanes", self.var(var))).unwrap_or_default();
+        let stores = block.stores.iter().zip(&block.code.results);
+        lines.extend(stores.map(|(store, value)| format!("{} = {}{lanes}", self.access(store), texts[value.0])));
+        lines
+    }
+}

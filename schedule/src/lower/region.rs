@@ -1,0 +1,92 @@
+//! Region inference: which boxes of a producer one iteration of a loop reads.
+
+use tenweft_te::ir::{Facts, Index};
+
+use super::draft::Draft;
+
+/// Past this many separate boxes, one box around them all makes less code.
+const MAX_BOXES: usize = 16;
+
+/// The part of one axis that an instance computes.
+#[derive(Clone)]
+pub(super) struct Span {
+    /// The index that is first in the buffer. It may lie before the tensor's start.
+    pub origin: Index,
+    pub start: Index,
+    pub end: Index,
+    /// The buffer's size along the axis: at least `end - origin`, and made of sizes alone.
+    pub limit: Index,
+}
+
+impl Span {
+    /// A part that is the same in every iteration.
+    pub fn fixed(start: Index, end: Index) -> Self {
+        Self { origin: start.clone(), limit: Facts::default().simplify(&(&end - &start).greater(0)), start, end }
+    }
+}
+
+/// The first and last index along each axis, and the reads that lie within.
+pub(super) struct Footprint {
+    edges: Vec<(Index, Index)>,
+    pub reads: Vec<Vec<Index>>,
+}
+
+impl Footprint {
+    /// Whether the boxes are certain to overlap, and keep their distance from one iteration to the next.
+    fn meets(&self, other: &Self) -> bool {
+        self.edges.iter().zip(&other.edges).all(|((first, last), (other_first, other_last))| {
+            let reaches = |last: &Index, first| Facts::default().proves(&(last - first));
+            let same = first == other_first && last == other_last;
+            same || (first - other_first).as_constant().is_some() && reaches(last, other_first) && reaches(other_last, first)
+        })
+    }
+
+    fn absorb(mut self, other: Self) -> Self {
+        for ((first, last), (other_first, other_last)) in self.edges.iter_mut().zip(other.edges) {
+            (*first, *last) = (first.lesser(other_first), last.greater(other_last));
+        }
+        self.reads.extend(other.reads);
+        self
+    }
+}
+
+impl Draft<'_> {
+    /// The disjoint boxes that hold `reads`, as the loops inside the current place run.
+    pub fn footprints(&self, reads: Vec<Vec<Index>>, shape: &[Index]) -> Vec<Footprint> {
+        let mut boxes: Vec<Footprint> = Vec::new();
+        for read in reads {
+            let edges = read.iter().zip(shape).map(|(index, size)| self.edges(index).unwrap_or_else(|| (0.into(), size - 1)));
+            let mut grown = Footprint { edges: edges.collect(), reads: vec![read] };
+            while let Some(met) = boxes.iter().position(|other| other.meets(&grown) || boxes.len() >= MAX_BOXES) {
+                grown = boxes.remove(met).absorb(grown);
+            }
+            boxes.push(grown);
+        }
+        boxes
+    }
+
+    fn edges(&self, index: &Index) -> Option<(Index, Index)> {
+        let mut inner = Facts::default();
+        for var in index.vars().into_iter().filter(|&var| !self.facts.declares(var)) {
+            inner.declare(var, &0.into(), self.limit(var));
+        }
+        Some((inner.lower_bound(index)?, inner.upper_bound(index)?))
+    }
+
+    /// The footprint, cut to the tensor. `known` holds wherever the region is computed.
+    pub fn region(&self, footprint: &Footprint, shape: &[Index], known: &Facts) -> Vec<Span> {
+        let span = |((first, last), size): (&(Index, Index), &Index)| {
+            let (start, end) = (known.simplify(&first.greater(0)), known.simplify(&(last + 1).lesser(size)));
+            if start.vars().is_empty() && end.vars().is_empty() {
+                return Span::fixed(start, end);
+            }
+            let width = last - first + 1;
+            let limit = if width.vars().is_empty() { Some(width.greater(0)) } else { known.maximum(&width).map(|most| most.max(0).into()) };
+            match limit.map(|limit| Facts::default().simplify(&limit)) {
+                Some(limit) if !known.proves(&(&limit - size)) => Span { origin: first.clone(), start, end, limit },
+                _ => Span { origin: 0.into(), start, end, limit: size.clone() },
+            }
+        };
+        footprint.edges.iter().zip(shape).map(span).collect()
+    }
+}

@@ -1,0 +1,53 @@
+//! Chooses the conditions that a statement gets separate versions for.
+
+use tenweft_te::ir::{Facts, Index, Kind};
+
+use super::ir::{For, LoopKind, Stmt};
+
+/// Each condition doubles the code. Four cover tails on two axes and both sides of a padded one.
+const MAX_CONDITIONS: usize = 4;
+/// The most values in all versions of a statement.
+const MAX_SIZE: usize = 4096;
+
+/// The number of values in a statement, once its loops are unrolled.
+pub(super) fn size(stmt: &Stmt) -> usize {
+    let total = |body: &[Stmt]| body.iter().map(size).fold(0, usize::saturating_add);
+    match stmt {
+        Stmt::For(For { kind: LoopKind::Unrolled(count), body, .. }) => total(body).saturating_mul(*count),
+        Stmt::For(For { body, .. }) | Stmt::Allocate { body, .. } | Stmt::If { then: body, .. } => total(body),
+        Stmt::Block(block) => block.code.nodes.len(),
+    }
+}
+
+/// An open condition, on the variables in scope, under which a tile is full or a guard holds all over it.
+///
+/// A statement that holds several stages has none, so that one stage's tails do not copy the others.
+pub(super) fn choose(stmt: &Stmt, facts: &Facts, chosen: &[Index]) -> Option<Index> {
+    let blocks = Stmt::blocks(std::slice::from_ref(stmt));
+    let is_one_stage = blocks.iter().all(|block| block.owner == blocks[0].owner);
+    if !is_one_stage || chosen.len() >= MAX_CONDITIONS || size(stmt) > MAX_SIZE >> (chosen.len() + 1) {
+        return None;
+    }
+    let (mut tails, mut guards) = (Vec::new(), Vec::new());
+    gather(stmt, &Facts::default(), &mut tails, &mut guards);
+    let in_scope = |condition: &Index| condition.vars().into_iter().all(|var| facts.declares(var));
+    let candidates = tails.iter().chain(&guards).flat_map(Index::conjuncts).filter(in_scope);
+    candidates.map(|condition| facts.simplify(&condition)).find(|it| !chosen.contains(it) && facts.decide(it).is_none())
+}
+
+/// `tile` has the ranges of the unrolled loops and lanes around `stmt`.
+fn gather(stmt: &Stmt, tile: &Facts, tails: &mut Vec<Index>, guards: &mut Vec<Index>) {
+    let mut descend = |body: &[Stmt], tile: &Facts| body.iter().for_each(|inner| gather(inner, tile, tails, guards));
+    match stmt {
+        Stmt::For(For { var, end, kind: LoopKind::Unrolled(count) | LoopKind::Lanes(count), body, .. }) => {
+            descend(body, &tile.within(*var, &(*count).into()));
+            tails.extend(tile.lower_bound(&(end - *count)));
+        }
+        Stmt::For(For { body, .. }) | Stmt::Allocate { body, .. } | Stmt::If { then: body, .. } => descend(body, tile),
+        Stmt::Block(block) => {
+            let checks = block.code.reads().flat_map(|load| &load.checks).cloned();
+            let tested = block.code.nodes.iter().filter_map(|node| if let Kind::Holds(it) = &node.kind { Some(it.clone()) } else { None });
+            guards.extend(checks.chain(tested).filter_map(|condition| tile.lower_bound(&condition)));
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Chooses, from the outputs back, which stages are inlined, which are grouped, and which are stored alone.
+
+use tenweft_abi::Result;
+use tenweft_te::ir::{Form, Index, Stage};
+
+use super::estimate::{elements, points};
+use crate::Schedule;
+use crate::schedule::StageId;
+
+/// Fusion stops at this many instructions in a body, since the C compiler's time grows faster than the code.
+pub(super) const MAX_COST: usize = 400;
+/// About what storing a value and loading it again costs, in instructions.
+const STORE_COST: usize = 4;
+const MAX_USES: usize = 64;
+/// Inlined pieces are told apart by cutting loops, which copies the loop's body for each.
+const MAX_PIECES: usize = 4;
+/// Chains of reshapes nest divisions; past this many terms an index costs more than a copy.
+const MAX_INDEX_WEIGHT: usize = 48;
+
+/// A read of a stage from a stage that has loops, through any inlined ones.
+#[derive(Clone, PartialEq)]
+pub(super) struct Use {
+    pub host: StageId,
+    /// Over the host's axes.
+    pub indices: Vec<Index>,
+}
+
+/// What the choice found out, for each stage.
+pub(super) struct Fusion {
+    pub uses: Vec<Vec<Use>>,
+    /// The instructions in its body, inlined stages included.
+    pub cost: Vec<usize>,
+    /// It is made from params and nothing else, so `bind` can compute it.
+    pub is_fixed: Vec<bool>,
+}
+
+fn own_cost(stage: &Stage) -> usize {
+    stage.form.bodies().iter().map(|body| body.cost()).sum()
+}
+
+/// A stage's own element, with 0 along axes of size 1, as broadcasting reads it.
+pub(super) fn identity(stage: &Stage) -> Vec<Index> {
+    let extents = stage.extents();
+    Index::axes(extents.len()).into_iter().zip(extents).map(|(axis, extent)| if extent.is(1) { 0.into() } else { axis }).collect()
+}
+
+pub(super) fn choose(schedule: &mut Schedule) -> Result<Fusion> {
+    let count = schedule.stages.len();
+    let mut fusion = Fusion { uses: vec![Vec::new(); count], cost: vec![0; count], is_fixed: Vec::new() };
+    // What recomputing an element costs, counting the element-wise stages behind it.
+    let mut depth: Vec<usize> = Vec::new();
+    let mut needs_input: Vec<bool> = Vec::new();
+    for id in schedule.ids() {
+        let (stage, size) = (schedule[id].stage(), elements(&schedule[id].tensor));
+        let inputs = || stage.inputs.iter().map(|input| schedule.id_of(input).0);
+        needs_input.push(matches!(stage.form, Form::Input) || inputs().any(|input| needs_input[input]));
+        let has_param = matches!(stage.form, Form::Param) || inputs().any(|input| fusion.is_fixed[input]);
+        fusion.is_fixed.push(has_param && !needs_input[id.0]);
+        let full = inputs().filter(|&input| elements(&schedule.stages[input].tensor) >= size);
+        let own = full.map(|input| depth[input]).fold(own_cost(stage), usize::saturating_add);
+        depth.push(if matches!(stage.form, Form::Reduce { .. }) { 0 } else { own });
+    }
+    for id in schedule.ids().rev() {
+        let tensor = schedule[id].tensor.clone();
+        if tensor.stage().is_given() {
+            continue;
+        }
+        let places = if fusion.should_inline(schedule, id, depth[id.0]) {
+            schedule.compute_inline(&tensor)?;
+            fusion.uses[id.0].clone()
+        } else {
+            let host = fusion.join_group(schedule, id).unwrap_or(id);
+            vec![Use { host, indices: identity(tensor.stage()) }]
+        };
+        for place in places {
+            fusion.cost[place.host.0] += own_cost(tensor.stage()) + tensor.stage().inputs.len().saturating_sub(1);
+            for read in tensor.stage().form.bodies().into_iter().flat_map(|body| body.reads()) {
+                let read_use = Use { host: place.host, indices: read.indices.iter().map(|index| index.at(&place.indices)).collect() };
+                let uses = &mut fusion.uses[schedule.id_of(&read.tensor).0];
+                if uses.len() > MAX_USES || !uses.contains(&read_use) {
+                    uses.push(read_use);
+                }
+            }
+        }
+    }
+    Ok(fusion)
+}
+
+impl Fusion {
+    fn should_inline(&self, schedule: &Schedule, id: StageId, depth: usize) -> bool {
+        let (stage, uses) = (schedule[id].stage(), &self.uses[id.0]);
+        let is_simple = match &stage.form {
+            Form::Map(_) => true,
+            Form::Pieces { pieces, .. } => pieces.len() <= MAX_PIECES,
+            _ => false,
+        };
+        if !is_simple || schedule[id].is_output || uses.len() > MAX_USES {
+            return false;
+        }
+        let cost = own_cost(stage) + stage.inputs.len().saturating_sub(1);
+        let fits = |own: &Use| {
+            let copies = uses.iter().filter(|other| other.host == own.host).count();
+            let reads = stage.form.bodies().into_iter().flat_map(|body| body.reads());
+            let mut indices = reads.flat_map(|read| &read.indices);
+            self.cost[own.host.0] + copies * cost <= MAX_COST && indices.all(|index| index.at(&own.indices).weight() <= MAX_INDEX_WEIGHT)
+        };
+        if !uses.iter().all(fits) {
+            return false;
+        }
+        if own_cost(stage) == 0 {
+            return true;
+        }
+        if self.is_fixed[id.0] && uses.iter().any(|it| !self.is_fixed[it.host.0]) {
+            return false;
+        }
+        let evaluations: f64 = uses.iter().map(|it| points(schedule[it.host].stage()) as f64).sum();
+        let repeats = evaluations / elements(&schedule[id].tensor).max(1) as f64 - 1.0;
+        let is_shared = uses.len() > 1 && repeats > 0.0;
+        if is_shared { repeats * depth as f64 <= STORE_COST as f64 } else { repeats * own_cost(stage) as f64 <= STORE_COST as f64 }
+    }
+
+    /// Stores the stage from the loops of its first reader, if that reads it element for element.
+    fn join_group(&self, schedule: &mut Schedule, id: StageId) -> Option<StageId> {
+        let host = self.uses[id.0].iter().map(|it| it.host).min()?;
+        let (own, leader) = (schedule[id].tensor.clone(), schedule[host].tensor.clone());
+        let is_direct = self.uses[id.0].iter().all(|it| it.host != host || it.indices == identity(leader.stage()));
+        let fits = self.cost[host.0] + own_cost(own.stage()) <= MAX_COST / 2 && self.is_fixed[id.0] == self.is_fixed[host.0];
+        // `group` refuses other forms, other shapes, and cycles.
+        (is_direct && fits && schedule.group([leader, own]).is_ok()).then_some(host)
+    }
+}

@@ -1,0 +1,138 @@
+//! What must hold of a schedule, checked after each change for the kernels that it touched.
+
+use rustc_hash::FxHashSet;
+use tenweft_abi::{Error, Result, bail, ensure};
+
+use super::{LoopId, Mode, Placement, Schedule, Scope, StageId};
+
+/// Lowering recurses once for each level.
+const MAX_DEPTH: usize = 32;
+
+impl Schedule {
+    /// Applies `change`, which may edit only `touched`, and undoes it if it makes the schedule wrong.
+    pub(super) fn checked(&mut self, touched: &[StageId], change: impl FnOnce(&mut Self)) -> Result<()> {
+        let saved: Vec<_> = touched.iter().map(|&id| (id, self[id].clone())).collect();
+        let mut roots: Vec<StageId> = touched.iter().map(|&id| self.root_of(id)).collect();
+        change(self);
+        roots.extend(touched.iter().map(|&id| self.root_of(id)));
+        roots.sort_unstable();
+        roots.dedup();
+        let verdict = roots.into_iter().try_for_each(|root| self.verify(root));
+        if verdict.is_err() {
+            saved.into_iter().for_each(|(id, stage)| *self.edit(id) = stage);
+        }
+        verdict
+    }
+
+    /// The stage, the one that it is computed at, and so on outward.
+    pub(super) fn enclosing(&self, id: StageId) -> impl Iterator<Item = StageId> {
+        std::iter::successors(Some(self.leader(id)), |&inner| if let Placement::At(host, _) = self[inner].placement { Some(host) } else { None })
+    }
+
+    /// The stage whose kernel computes this one.
+    pub(crate) fn root_of(&self, id: StageId) -> StageId {
+        self.enclosing(id).last().unwrap_or(id)
+    }
+
+    /// A stage and all that are computed inside it.
+    pub(crate) fn nested_in(&self, root: StageId) -> Vec<StageId> {
+        let (mut all, mut next) = (vec![root], 0);
+        while let Some(&host) = all.get(next) {
+            all.extend(&self[host].attached);
+            next += 1;
+        }
+        all
+    }
+
+    fn verify(&self, root: StageId) -> Result<()> {
+        for id in self.nested_in(root) {
+            self.verify_modes(id)?;
+            if let Placement::At(host, at) = self[id].placement {
+                ensure!(self.enclosing(id).count() <= MAX_DEPTH, "stages would be nested more than {MAX_DEPTH} deep");
+                let outside = |&reader: &StageId| !self.is_inside(reader, host, at) && self.reads(reader, id);
+                if let Some(reader) = self.readers(id).iter().find(|reader| outside(reader)) {
+                    let (name, place) = (&self[id].name, self.loop_name(self.handle(host, at)));
+                    let message = format!("`{name}` would be computed at `{place}`, where `{}` cannot see it", self[*reader].name);
+                    return Err(Error::invalid(message).help("every reader must be inside that loop: place the readers first"));
+                }
+            }
+        }
+        if self[root].followers.is_empty() { Ok(()) } else { self.verify_group(root) }
+    }
+
+    fn verify_modes(&self, id: StageId) -> Result<()> {
+        let stage = &self[id];
+        for &own in &stage.nest.order {
+            let name = || self.loop_name(self.handle(id, own));
+            match stage.nest[own].mode {
+                Mode::Vectorized if own != stage.nest.innermost() => {
+                    return Err(Error::invalid(format!("`{}` would be vectorized, and is not the innermost loop", name()))
+                        .help("`reorder` the loops first"));
+                }
+                Mode::Vectorized if self.holds_something(id, own) => {
+                    bail!("nothing can be computed or cached at `{}` if it is vectorized", name())
+                }
+                Mode::Parallel if matches!(stage.placement, Placement::At(..)) => {
+                    bail!("`{}` cannot be parallel while `{}` is computed inside another stage", name(), stage.name)
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `reader` runs within an iteration of the loop `at` of `host`.
+    fn is_inside(&self, reader: StageId, host: StageId, at: LoopId) -> bool {
+        let nest = &self[host].nest;
+        // A global cache is filled before the kernel starts.
+        let mut chain = self.enclosing(reader).take_while(|&id| self[id].scope != Some(Scope::Global));
+        reader == host
+            || chain.any(|id| matches!(self[id].placement, Placement::At(outer, own) if outer == host && nest.position(own) >= nest.position(at)))
+    }
+
+    /// The stages with loops that may read this one, looking through inlined ones.
+    pub(super) fn readers(&self, id: StageId) -> Vec<StageId> {
+        let (mut pending, mut seen, mut readers) = (vec![id], FxHashSet::default(), Vec::new());
+        while let Some(producer) = pending.pop() {
+            for consumer in self[producer].consumers.iter().map(|&it| self.leader(it)).filter(|&it| seen.insert(it)) {
+                if self[consumer].placement == Placement::Inline { &mut pending } else { &mut readers }.push(consumer);
+            }
+        }
+        readers
+    }
+
+    fn reads(&self, reader: StageId, producer: StageId) -> bool {
+        self.sources(reader).iter().any(|source| self.id_of(source) == producer)
+    }
+
+    /// A group's kernel runs at one moment, so nothing that needs one member may be needed by another.
+    fn verify_group(&self, leader: StageId) -> Result<()> {
+        // Past this point of the graph's order, no path can lead back, even through other groups.
+        let last = self.span_of(leader).1;
+        let horizon = self.group_spans.range(..=last).next_back().map_or(last, |(_, &end)| end.max(last));
+        let readers = |root: StageId| self.members(root).flat_map(|member| self.readers(member));
+        let mut pending: Vec<StageId> = readers(leader).filter(|&reader| reader != leader).collect();
+        let mut seen = FxHashSet::default();
+        while let Some(id) = pending.pop() {
+            if self[id].position.0 <= horizon && seen.insert(id) {
+                pending.extend(readers(id));
+                ensure!(!readers(id).any(|reader| reader == leader), "`{}` needs one stage of the group of `{}`, and is needed by another", self[id].name, self[leader].name);
+            }
+        }
+        Ok(())
+    }
+
+    fn span_of(&self, leader: StageId) -> (usize, usize) {
+        let positions = self.members(leader).map(|id| self[id].position.0);
+        positions.fold((usize::MAX, 0), |(first, last), position| (first.min(position), last.max(position)))
+    }
+
+    pub(super) fn record_group_span(&mut self, leader: StageId) {
+        let (mut first, mut last) = self.span_of(leader);
+        while let Some((&start, &end)) = self.group_spans.range(..=last).next_back().filter(|(_, end)| **end >= first) {
+            self.group_spans.remove(&start);
+            (first, last) = (first.min(start), last.max(end));
+        }
+        self.group_spans.insert(first, last);
+    }
+}

@@ -1,0 +1,260 @@
+//! A schedule describes each stage's loops and where it is computed. Only `lower` makes the loops.
+
+mod cache;
+mod legality;
+mod loops;
+mod nest;
+mod placement;
+mod print;
+mod resolve;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenweft_abi::{Error, Result, bail, count, ensure, list};
+use tenweft_te::Tensor;
+use tenweft_te::ir::{Graph, Stage};
+
+pub use cache::Scope;
+pub(crate) use nest::{LoopId, Mode, Nest};
+pub use print::Trace;
+
+/// How to compute some tensors. It changes speed, and the order of float reductions, and nothing else.
+///
+/// A new schedule gives each stage a plain loop nest and a buffer of its own. A primitive that
+/// would make it wrong returns an error, and changes nothing.
+#[derive(Clone)]
+pub struct Schedule {
+    id: u32,
+    outputs: Vec<Tensor>,
+    /// The graph's stages in order, and then the caches.
+    pub(crate) stages: Vec<Scheduled>,
+    by_stage: FxHashMap<u64, StageId>,
+    names: FxHashSet<String>,
+    /// The stretches of the graph's order that groups span, merged: start to end.
+    group_spans: BTreeMap<usize, usize>,
+    trace: Trace,
+}
+
+/// One loop of one stage of a [`Schedule`]. Splitting or fusing it makes the handle stale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loop {
+    schedule: u32,
+    pub(crate) stage: StageId,
+    pub(crate) id: LoopId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct StageId(pub usize);
+
+/// Where a stage is computed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Placement {
+    /// In a kernel of its own, or given by the caller.
+    Root,
+    /// Wherever it is read.
+    Inline,
+    /// At the start of each iteration of another stage's loop.
+    At(StageId, LoopId),
+    /// In the loops of its group's leader.
+    Follows(StageId),
+}
+
+#[derive(Clone)]
+pub(crate) struct Scheduled {
+    /// The stage's first tensor.
+    pub tensor: Tensor,
+    /// Unique in the schedule.
+    pub name: String,
+    /// Orders producers before consumers. A cache follows what it copies.
+    pub position: (usize, usize),
+    pub consumers: Vec<StageId>,
+    pub is_output: bool,
+    pub nest: Nest,
+    pub placement: Placement,
+    /// The stages that are computed at its loops.
+    pub attached: Vec<StageId>,
+    /// The rest of its group.
+    pub followers: Vec<StageId>,
+    /// The loops in each iteration of which results gather in a fresh buffer.
+    pub accumulators: Vec<LoopId>,
+    /// Tensors that it reads through a cache, and the cache.
+    pub redirects: Vec<(Tensor, Tensor)>,
+    /// Set if the stage is a cache.
+    pub scope: Option<Scope>,
+}
+
+impl Scheduled {
+    pub fn stage(&self) -> &Stage {
+        self.tensor.stage()
+    }
+}
+
+impl std::ops::Index<StageId> for Schedule {
+    type Output = Scheduled;
+
+    fn index(&self, id: StageId) -> &Scheduled {
+        &self.stages[id.0]
+    }
+}
+
+impl Schedule {
+    /// The plain schedule of `outputs` and all that they need.
+    pub fn new(outputs: impl IntoIterator<Item: AsRef<Tensor>>) -> Result<Self> {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        // Each output has an array of its own, so an input or a repeat is copied.
+        let mut seen = FxHashSet::default();
+        let distinct = |output: &Tensor| {
+            if output.stage().is_given() || !seen.insert(output.clone()) { output.copy(output.name()) } else { Ok(output.clone()) }
+        };
+        let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
+        let outputs = outputs.iter().map(distinct).collect::<Result<Vec<_>>>()?;
+        ensure!(!outputs.is_empty(), "a schedule needs at least one output");
+        let mut schedule = Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            outputs: outputs.clone(),
+            stages: Vec::new(),
+            by_stage: FxHashMap::default(),
+            names: FxHashSet::default(),
+            group_spans: BTreeMap::new(),
+            trace: Trace::default(),
+        };
+        for (position, tensor) in Graph::stages_of(&outputs).into_iter().enumerate() {
+            schedule.add(tensor, (position, 0));
+        }
+        for output in &outputs {
+            let id = schedule.id_of(output);
+            schedule.edit(id).is_output = true;
+        }
+        Ok(schedule)
+    }
+
+    /// A stage's loops, outermost first, or an error if there are not `N`.
+    ///
+    /// At first there is one for each axis of the shape, and then one for each axis that is reduced.
+    pub fn loops<const N: usize>(&self, stage: impl AsRef<Tensor>) -> Result<[Loop; N]> {
+        self.all_loops(&stage)?.try_into().map_err(|loops: Vec<Loop>| {
+            let names = list(loops.iter().map(|&it| self.loop_name(it)));
+            Error::invalid(format!("`{}` has {} ({names}), not {N}", stage.as_ref().name(), count(loops.len(), "loop")))
+        })
+    }
+
+    /// [`Self::loops`], however many there are.
+    pub fn all_loops(&self, stage: impl AsRef<Tensor>) -> Result<Vec<Loop>> {
+        let stage = self.with_loops(stage.as_ref())?;
+        Ok(self[stage].nest.order[1..].iter().map(|&id| self.handle(stage, id)).collect())
+    }
+
+    /// A loop of one iteration around all of a stage's loops: a place to compute or cache things at.
+    pub fn whole(&self, stage: impl AsRef<Tensor>) -> Result<Loop> {
+        let stage = self.with_loops(stage.as_ref())?;
+        Ok(self.handle(stage, self[stage].nest.order[0]))
+    }
+
+    /// The primitives that were applied, in order.
+    pub fn trace(&self) -> &Trace {
+        &self.trace
+    }
+
+    /// The outputs. One that is an input or a repeat is replaced by a copy.
+    #[doc(hidden)]
+    pub fn outputs(&self) -> &[Tensor] {
+        &self.outputs
+    }
+
+    fn add(&mut self, tensor: Tensor, position: (usize, usize)) -> StageId {
+        let id = StageId(self.stages.len());
+        for input in &tensor.stage().inputs {
+            let producer = self.id_of(input);
+            self.edit(producer).consumers.push(id);
+        }
+        let mut name: String = tensor.name().chars().map(|it| if it.is_alphanumeric() { it } else { '_' }).collect();
+        while name.is_empty() || !self.names.insert(name.clone()) {
+            name = format!("{name}_{}", id.0);
+        }
+        self.by_stage.insert(tensor.stage().id, id);
+        self.stages.push(Scheduled {
+            nest: Nest::new(tensor.stage()),
+            tensor,
+            name,
+            position,
+            consumers: Vec::new(),
+            is_output: false,
+            placement: Placement::Root,
+            attached: Vec::new(),
+            followers: Vec::new(),
+            accumulators: Vec::new(),
+            redirects: Vec::new(),
+            scope: None,
+        });
+        id
+    }
+
+    fn edit(&mut self, id: StageId) -> &mut Scheduled {
+        &mut self.stages[id.0]
+    }
+
+    pub(crate) fn ids(&self) -> impl DoubleEndedIterator<Item = StageId> + use<> {
+        (0..self.stages.len()).map(StageId)
+    }
+
+    /// The stage of a tensor that is known to be in the schedule.
+    pub(crate) fn id_of(&self, tensor: &Tensor) -> StageId {
+        self.by_stage[&tensor.stage().id]
+    }
+
+    fn find(&self, tensor: &Tensor) -> Result<StageId> {
+        let id = self.by_stage.get(&tensor.stage().id).copied();
+        id.ok_or_else(|| Error::invalid(format!("{tensor} is not part of this schedule")))
+    }
+
+    fn computed(&self, tensor: &Tensor) -> Result<StageId> {
+        ensure!(!tensor.stage().is_given(), "{tensor} is an input, and is not computed");
+        self.find(tensor)
+    }
+
+    /// The stage whose loops compute `tensor`.
+    fn with_loops(&self, tensor: &Tensor) -> Result<StageId> {
+        let id = self.leader(self.computed(tensor)?);
+        ensure!(self[id].placement != Placement::Inline, "`{}` is inlined, so it has no loops", self[id].name);
+        Ok(id)
+    }
+
+    pub(crate) fn leader(&self, id: StageId) -> StageId {
+        if let Placement::Follows(leader) = self[id].placement { leader } else { id }
+    }
+
+    /// A stage and its followers.
+    pub(crate) fn members(&self, leader: StageId) -> impl Iterator<Item = StageId> {
+        [leader].into_iter().chain(self[leader].followers.iter().copied())
+    }
+
+    fn handle(&self, stage: StageId, id: LoopId) -> Loop {
+        Loop { schedule: self.id, stage, id }
+    }
+
+    /// A live loop's position in its stage's order.
+    fn locate(&self, handle: Loop) -> Result<usize> {
+        let known = handle.schedule == self.id && self.stages.get(handle.stage.0).is_some_and(|it| it.nest.has(handle.id));
+        ensure!(known, "the loop belongs to another schedule");
+        let (stage, name) = (&self[handle.stage], self.loop_name(handle));
+        match (stage.placement, stage.nest.position(handle.id)) {
+            (Placement::Inline, _) => bail!("`{name}` is gone, since its stage is inlined"),
+            (Placement::Follows(leader), _) => bail!("`{name}` is gone: its group uses the loops of `{}`", self[leader].name),
+            (_, None) => Err(Error::invalid(format!("`{name}` was split or fused")).help("use the loops that replaced it")),
+            (_, Some(position)) => Ok(position),
+        }
+    }
+
+    fn loop_name(&self, handle: Loop) -> String {
+        format!("{}.{}", self[handle.stage].name, self[handle.stage].nest[handle.id].name)
+    }
+
+    /// Runs a primitive, which gives its result and its line in the trace. It must change nothing if it fails.
+    fn primitive<T>(&mut self, name: &'static str, apply: impl FnOnce(&mut Self) -> Result<(T, String)>) -> Result<T> {
+        let (result, arguments) = apply(self).map_err(|error| error.context(name))?;
+        self.trace.steps.push(format!("{name} {arguments}"));
+        Ok(result)
+    }
+}

@@ -1,0 +1,55 @@
+//! A tensor expression compiler: say what to compute, optionally how, and get fused native kernels.
+//!
+//! ```
+//! use tenweft::ndarray::array;
+//! use tenweft::prelude::*;
+//!
+//! let x = te::placeholder("x", (te::var("rows"), 2), DType::F32)?;
+//! let norm = te::compute("norm", &x.shape()[0], |[i]| te::sum(2, |[k]| x.at((i, k)).pow(2)).sqrt())?;
+//!
+//! let cpu = Device::open("cpu")?;
+//! let module = compile([&x], [&norm], &cpu)?;
+//! let results = module.run([cpu.upload(&array![[3.0_f32, 4.0], [5.0, 12.0]])?])?;
+//! assert_eq!(results[0].to_ndarray::<f32>()?, array![5.0, 13.0].into_dyn());
+//! # Ok::<(), Error>(())
+//! ```
+
+mod build;
+mod device;
+mod module;
+mod text;
+
+pub use build::{Lowered, build, compile, lower};
+pub use device::Device;
+pub use module::Module;
+pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result, Target};
+pub use tenweft_runtime::NdArray;
+pub use tenweft_te::{Expr, Size, Tensor};
+pub use text::{Graph, Program, Supplied};
+pub use {half, ndarray};
+
+/// What to compute: tensors defined by expressions over their indices.
+pub mod te {
+    pub use tenweft_te::{
+        Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, max, min, param, placeholder, prod,
+        reduce, sum, var,
+    };
+}
+
+/// Operators, each defined with [`te`]. They broadcast and promote as PyTorch's do.
+pub mod topi {
+    pub use tenweft_topi::operators::*;
+}
+
+/// How to compute it: the primitives of a [`Schedule`](schedule::Schedule), and the default rules.
+pub mod schedule {
+    pub use tenweft_schedule::{Loop, Schedule, Scope, Trace, auto, gemm, injective, reduce};
+}
+
+/// What most programs need.
+pub mod prelude {
+    pub use crate::schedule::{Schedule, Scope};
+    pub use crate::{
+        DType, Device, Error, Expr, Module, NdArray, Program, Result, Size, Target, Tensor, build, compile, lower, schedule, te, topi,
+    };
+}

@@ -6,7 +6,7 @@ mod signature;
 use serde::{Deserialize, Serialize};
 
 pub use formula::{Formula, floor_div, floor_mod};
-pub use signature::{Check, Port, Signature};
+pub use signature::{Check, Port, Signature, Sizes, identifier};
 
 /// Everything needed to run a program. The runtime trusts it as it would a shared library.
 #[derive(Clone, Debug, Serialize, Deserialize)]

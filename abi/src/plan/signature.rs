@@ -1,9 +1,20 @@
 //! What a program takes and gives, and the checks that make a call safe.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::Formula;
 use crate::{DType, Error, HostArray, Result, count, ensure, list};
+
+/// The value of each run-time size, or -1 if it is not known yet. Inline, so that a call allocates nothing.
+pub type Sizes = SmallVec<[i64; 16]>;
+
+/// How a program spells a stored name: `fc1.weight` is `fc1_weight`.
+pub fn identifier(stored: &str) -> String {
+    stored.chars().map(|it| if it.is_alphanumeric() { it } else { '_' }).collect()
+}
 
 /// A program's arguments and results.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,15 +54,27 @@ pub struct Check {
 }
 
 impl Signature {
-    /// A value for each size, marking it as not known yet.
-    pub fn unknown_sizes(&self) -> Vec<i64> {
-        vec![-1; self.sizes.len()]
+    /// Checks the params, and gives the sizes that follow from them.
+    pub fn solve_params(&self, params: &[&HostArray]) -> Result<Sizes> {
+        let mut sizes = Sizes::from_elem(-1, self.sizes.len());
+        self.solve("param", &self.params, params.iter().copied(), &mut sizes)?;
+        self.check(&sizes).map(|()| sizes)
+    }
+
+    /// Checks the inputs of a call, and gives all sizes. `bound` is what [`Self::solve_params`] gave.
+    pub fn solve_call(&self, bound: &[i64], inputs: &[&HostArray]) -> Result<Sizes> {
+        let mut sizes = Sizes::from_slice(bound);
+        self.solve("input", &self.inputs, inputs.iter().copied(), &mut sizes)?;
+        self.check(&sizes).map(|()| sizes)
+    }
+
+    /// Checks the arrays that a call with these sizes is to fill.
+    pub fn check_outputs<'a>(&self, sizes: &[i64], outputs: impl ExactSizeIterator<Item = &'a HostArray> + Clone) -> Result<()> {
+        self.solve("output", &self.outputs, outputs, &mut Sizes::from_slice(sizes))
     }
 
     /// Learns the unknown `sizes` from `arrays`, and checks that the arrays match `ports`.
-    ///
-    /// `role` is `input`, `param` or `output`. Allocates only to report an error.
-    pub fn solve<'a>(
+    fn solve<'a>(
         &self,
         role: &str,
         ports: &[Port],
@@ -83,7 +106,7 @@ impl Signature {
     }
 
     /// Runs every check whose sizes are known.
-    pub fn check(&self, sizes: &[i64]) -> Result<()> {
+    fn check(&self, sizes: &[i64]) -> Result<()> {
         for check in self.checks.iter().filter(|check| check.sizes.iter().all(|&index| sizes[index] >= 0)) {
             let holds = check.slack.evaluate(sizes).is_some_and(|slack| slack >= 0);
             ensure!(holds, "{}{}", check.message, self.describe(check.sizes.iter().copied(), sizes));
@@ -93,7 +116,9 @@ impl Signature {
 
     /// The arrays for `params`, in order, picked by name from `given`. Others are ignored.
     pub fn pick_params<'a>(&self, given: &[(&str, &'a HostArray)]) -> Result<Vec<&'a HostArray>> {
-        let by_name: std::collections::HashMap<_, _> = given.iter().copied().collect();
+        // An exact name comes later, so it wins.
+        let spelled = given.iter().map(|&(name, array)| (identifier(name), array));
+        let by_name: HashMap<_, _> = spelled.chain(given.iter().map(|&(name, array)| (name.to_owned(), array))).collect();
         let missing = |name: &str| {
             Error::invalid(format!("no array was given for param `{name}`")).suggest(name, given.iter().map(|it| it.0))
         };

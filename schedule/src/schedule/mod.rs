@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use tenweft_abi::plan::identifier;
 use tenweft_abi::{Error, Result, bail, count, ensure, list};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Graph, Stage};
@@ -169,7 +170,7 @@ impl Schedule {
             let producer = self.id_of(input);
             self.edit(producer).consumers.push(id);
         }
-        let mut name: String = tensor.name().chars().map(|it| if it.is_alphanumeric() { it } else { '_' }).collect();
+        let mut name = identifier(tensor.name());
         while name.is_empty() || !self.names.insert(name.clone()) {
             name = format!("{name}_{}", id.0);
         }

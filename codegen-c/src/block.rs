@@ -1,0 +1,250 @@
+//! Prints straight-line code. In a vector block, a value that is the same in every lane stays a scalar.
+
+use tenweft_abi::{DType, Scalar};
+use tenweft_schedule::ir::{Access, Block};
+use tenweft_te::ir::{Index, Kind, Node, Op, Var};
+
+use crate::kernel::Printer;
+use crate::support;
+use crate::types::{Type, constant};
+
+/// A longer expression gets a name.
+const MAX_EXPRESSION: usize = 100;
+
+/// A C expression that binds as tightly as a call does.
+#[derive(Clone)]
+struct Printed {
+    text: String,
+    own: Type,
+}
+
+/// The lanes in which some conditions hold: `first..end`, provided that the `uniform` ones do.
+struct Mask {
+    first: Index,
+    end: Index,
+    uniform: Vec<Index>,
+}
+
+impl Mask {
+    /// `None` if the lanes are not a range.
+    fn of(conditions: &[Index], lane: Var, count: usize) -> Option<Self> {
+        let mut mask = Self { first: 0.into(), end: count.into(), uniform: Vec::new() };
+        for condition in conditions.iter().flat_map(Index::conjuncts) {
+            let rest = condition.with(lane, 0);
+            match condition.stride(lane)?.as_constant()? {
+                0 => mask.uniform.push(condition),
+                stride @ 1.. => mask.first = mask.first.greater((-rest).ceil_div(stride)),
+                stride => mask.end = mask.end.lesser(rest.floor_div(-stride) + 1),
+            }
+        }
+        Some(mask)
+    }
+}
+
+struct BlockPrinter<'a, 'b> {
+    out: &'a mut Printer<'b>,
+    lanes: Option<(Var, usize)>,
+}
+
+impl Printer<'_> {
+    pub fn block(&mut self, block: &Block) {
+        let outer = self.facts.clone();
+        block.lanes.iter().for_each(|&(lane, count)| self.facts.declare(lane, &0.into(), &count.into()));
+        let mut printer = BlockPrinter { out: self, lanes: block.lanes };
+        let (mut values, mut uses) = (Vec::new(), block.code.use_counts());
+        if block.stores.len() > 1 {
+            // Every load must come before the first store.
+            block.code.results.iter().for_each(|result| uses[result.0] += 1);
+        }
+        for (node, uses) in block.code.nodes.iter().zip(uses) {
+            let value = printer.node(node, &values);
+            let is_named = (uses > 1 || value.text.len() > MAX_EXPRESSION) && !matches!(node.kind, Kind::Constant(_));
+            values.push(if is_named { printer.named(value) } else { value });
+        }
+        block.stores.iter().zip(&block.code.results).for_each(|(store, result)| printer.store(store, &values[result.0]));
+        self.facts = outer;
+    }
+}
+
+impl BlockPrinter<'_, '_> {
+    fn named(&mut self, value: Printed) -> Printed {
+        if value.text.chars().all(|it| it.is_ascii_alphanumeric()) {
+            return value;
+        }
+        let name = self.out.temporary();
+        self.out.line(&format!("const {} {name} = {};", value.own, value.text));
+        Printed { text: name, ..value }
+    }
+
+    /// The lanes, if any of `indices` depends on them.
+    fn varying<'i>(&self, indices: impl IntoIterator<Item = &'i Index>) -> Option<(Var, usize)> {
+        self.lanes.filter(|&(lane, _)| indices.into_iter().any(|index| index.uses(lane)))
+    }
+
+    /// Prints `statement` in a loop over the lanes, or alone in a scalar block.
+    fn for_each_lane(&mut self, statement: &str) {
+        let heading = self.lanes.map(|(lane, count)| format!("for (i64 {0} = 0; {0} < {count}; {0}++) ", self.out.var(lane)));
+        self.out.line(&format!("{}{statement}", heading.unwrap_or_default()));
+    }
+
+    fn lane_of(&mut self, value: &Printed) -> Printed {
+        let Some((lane, _)) = self.lanes.filter(|_| value.own.lanes.is_some()) else { return value.clone() };
+        Printed { text: format!("{}[{}]", self.named(value.clone()).text, self.out.var(lane)), own: value.own.element() }
+    }
+
+    /// A value of type `own`, from a scalar expression that may use the lane.
+    fn by_lane(&mut self, own: Type, element: String) -> Printed {
+        let Some((lane, _)) = self.lanes.filter(|_| own.lanes.is_some()) else { return Printed { text: element, own } };
+        let name = self.out.temporary();
+        self.out.line(&format!("{own} {name};"));
+        self.for_each_lane(&format!("{name}[{}] = {element};", self.out.var(lane)));
+        Printed { text: name, own }
+    }
+
+    fn all(&self, conditions: &[Index]) -> String {
+        conditions.iter().map(|condition| self.out.condition(condition)).collect::<Vec<_>>().join(" && ")
+    }
+
+    fn range(&self, mask: &Mask) -> String {
+        format!("{}, {}", self.out.index(&mask.first), self.out.index(&mask.end))
+    }
+
+    fn node(&mut self, node: &Node<Access>, earlier: &[Printed]) -> Printed {
+        let typed = |lanes: Option<(Var, usize)>| Type::value(node.dtype, lanes.map(|(_, count)| count));
+        match &node.kind {
+            Kind::Constant(value) => Printed { text: constant(*value, node.dtype), own: typed(None) },
+            Kind::Index(index) => self.by_lane(typed(self.varying([index])), format!("({})", self.out.index(index))),
+            Kind::Holds(condition) => {
+                let lanes = self.varying([condition]);
+                match lanes.and_then(|(lane, count)| Mask::of(std::slice::from_ref(condition), lane, count)) {
+                    Some(mask) if mask.uniform.is_empty() => Printed { text: format!("between_{}({})", typed(lanes), self.range(&mask)), own: typed(lanes) },
+                    _ => self.by_lane(typed(lanes), format!("(-({}))", self.out.condition(condition))),
+                }
+            }
+            Kind::Read(load) => match self.load(load, node.dtype) {
+                Printed { text, own } if node.dtype == DType::Bool => {
+                    let zero = spread(&Printed { text: "0".to_owned(), own: own.element() }, own.lanes);
+                    Printed { text: compare("!=", own, &text, &zero), own: own.of(DType::I32) }
+                }
+                value => value,
+            },
+            Kind::Apply(op, operands) => self.apply(*op, node.dtype, operands.iter().map(|operand| earlier[operand.0].clone()).collect()),
+        }
+    }
+
+    /// The address of the first lane and the lanes to touch, if the access is one run of memory.
+    fn contiguous(&self, access: &Access) -> Option<(String, &'static str, String, Vec<Index>)> {
+        let (lane, count) = self.lanes.filter(|&(lane, _)| access.offset().stride(lane).is_some_and(|stride| stride.is(1)))?;
+        let (mask, start) = (Mask::of(&access.checks, lane, count)?, access.offset().with(lane, 0));
+        let address = format!("&{}[{}]", self.out.buffers[access.buffer.0], self.out.index(&start));
+        let is_whole = mask.first.is(0) && mask.end.is(count as i128);
+        let (routine, range) = if is_whole { ("", String::new()) } else { ("_part", format!(", {}", self.range(&mask))) };
+        Some((address, routine, range, mask.uniform))
+    }
+
+    fn element(&self, access: &Access) -> String {
+        format!("{}[{}]", self.out.buffers[access.buffer.0], self.out.index(access.offset()))
+    }
+
+    fn load(&mut self, load: &Access, dtype: DType) -> Printed {
+        let own = Type::stored(dtype, self.varying(load.indices.iter().chain(&load.checks)).map(|(_, count)| count));
+        let or_zero = |checks: &[Index], value: String, own: Type| if checks.is_empty() { value } else { format!("({} ? {value} : ({own}){{0}})", self.all(checks)) };
+        match self.contiguous(load) {
+            Some((address, part, range, uniform)) => Printed { text: or_zero(&uniform, format!("load{part}_{own}({address}{range})"), own), own },
+            None => self.by_lane(own, or_zero(&load.checks, self.element(load), own.element())),
+        }
+    }
+
+    fn store(&mut self, store: &Access, value: &Printed) {
+        let dtype = self.out.kernel.buffers[store.buffer.0].dtype;
+        let own = Type::stored(dtype, value.own.lanes);
+        let value = Printed { text: if dtype == DType::Bool { own.convert(&format!("{} & 1", value.text)) } else { value.text.clone() }, own };
+        let guard = |printer: &Self, checks: &[Index]| if checks.is_empty() { String::new() } else { format!("if ({}) ", printer.all(checks)) };
+        if let Some((address, part, range, uniform)) = self.contiguous(store) {
+            let own = Type { lanes: self.lanes.map(|(_, count)| count), ..own };
+            self.out.line(&format!("{}store{part}_{own}({address}, {}{range});", guard(self, &uniform), spread(&value, own.lanes)));
+        } else {
+            let value = self.lane_of(&value);
+            self.for_each_lane(&format!("{}{} = {};", guard(self, &store.checks), self.element(store), value.text));
+        }
+    }
+
+    fn apply(&mut self, op: Op, dtype: DType, operands: Vec<Printed>) -> Printed {
+        let own = Type::value(dtype, operands.iter().find_map(|operand| operand.own.lanes));
+        if let Some(text) = self.spelled(op, own, &operands) {
+            return Printed { text, own };
+        }
+        if own.lanes.is_none() {
+            // Four lanes fill the narrowest register.
+            let wide = self.spelled(op, Type { lanes: Some(4), ..own }, &operands);
+            return Printed { text: format!("{}[0]", wide.expect("every operation has a scalar or a vector form")), own };
+        }
+        let elements = operands.iter().map(|operand| self.lane_of(operand)).collect();
+        let element = self.apply(op, dtype, elements);
+        self.by_lane(own, element.text)
+    }
+
+    /// The operation as one expression of type `own`, if there is a form for that many lanes.
+    fn spelled(&self, op: Op, own: Type, operands: &[Printed]) -> Option<String> {
+        let texts: Vec<String> = operands.iter().map(|operand| spread(operand, own.lanes)).collect();
+        let call = |name: &str, suffix: Type, arguments: &str| support::has(name, suffix, self.out.target).then(|| format!("{name}_{suffix}({arguments})"));
+        // C widens narrow scalars before it computes.
+        let wrapped = |text: String| if own.lanes.is_none() && own.dtype.bytes() < 4 { own.convert(&text) } else { format!("({text})") };
+        let source = own.of(operands[0].own.dtype);
+        match (op, operator(op), &texts[..]) {
+            (_, Some(symbol), [a, b]) if op.is_comparison() => Some(compare(symbol, source, a, b)),
+            (_, Some(symbol), [a, b]) => Some(wrapped(format!("{a} {symbol} {b}"))),
+            (_, Some(symbol), [a]) => Some(wrapped(format!("{symbol}{a}"))),
+            (Op::Cast, _, [a]) => match (source.dtype, own.dtype) {
+                (DType::F16 | DType::BF16, _) => call("widen", source, a),
+                (DType::F64, DType::F16 | DType::BF16) if operands[0].own.lanes.is_some() => None,
+                (DType::F64, DType::F16 | DType::BF16) => {
+                    let single = Printed { text: call("round_to_odd", source.element(), &operands[0].text)?, own: Type::value(DType::F32, None) };
+                    call("narrow", own, &spread(&single, own.lanes))
+                }
+                (_, DType::F16 | DType::BF16) => call("narrow", own, a),
+                (from, to) if from.is_float() && !to.is_float() => {
+                    let (least, greatest) = to.integer_range();
+                    let limits = [least, greatest].map(|limit| constant(Scalar::Int(limit), DType::I64)).join(", ");
+                    Some(own.convert(&call("saturate", source, &format!("{a}, {limits}"))?))
+                }
+                // gcc converts narrow integers to floats lane by lane.
+                (from, to) if to.is_float() && from.bytes() < 4 => Some(own.convert(&own.of(DType::I32).convert(a))),
+                _ => Some(own.convert(a)),
+            },
+            _ => call(&op.name(), own, &texts.join(", ")),
+        }
+    }
+}
+
+/// The value with as many lanes.
+fn spread(value: &Printed, lanes: Option<usize>) -> String {
+    if value.own.lanes == lanes { value.text.clone() } else { format!("splat_{}({})", Type { lanes, ..value.own }, value.text) }
+}
+
+fn compare(symbol: &str, operands: Type, a: &str, b: &str) -> String {
+    let comparison = format!("{a} {symbol} {b}");
+    match operands.lanes {
+        None => format!("(-({comparison}))"),
+        Some(_) if operands.dtype.bytes() == 4 => format!("({comparison})"),
+        Some(_) => operands.of(DType::I32).convert(&comparison),
+    }
+}
+
+fn operator(op: Op) -> Option<&'static str> {
+    Some(match op {
+        Op::Add => "+",
+        Op::Sub | Op::Neg => "-",
+        Op::Mul => "*",
+        Op::Div => "/",
+        Op::And => "&",
+        Op::Or => "|",
+        Op::Xor => "^",
+        Op::Not => "~",
+        Op::Eq => "==",
+        Op::Ne => "!=",
+        Op::Lt => "<",
+        Op::Le => "<=",
+        _ => return None,
+    })
+}

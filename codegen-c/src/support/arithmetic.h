@@ -1,0 +1,119 @@
+// Operations that C lacks, or defines otherwise. One without a vector template runs lane by lane.
+// Instructions are written as assembly: gcc's and clang's builtins differ, and their headers are slow to parse.
+
+//> fma: float vector x86 register
+INLINE $V fma_$V($V a, $V b, $V c) {
+    __asm__("vfmadd231$p %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+
+//> fma: f32 vector neon register
+INLINE $V fma_$V($V a, $V b, $V c) {
+    __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+    return c;
+}
+
+//> fma: f64 vector neon register
+INLINE $V fma_$V($V a, $V b, $V c) {
+    __asm__("fmla %0.2d, %1.2d, %2.2d" : "+w"(c) : "w"(a), "w"(b));
+    return c;
+}
+
+//> fma: float vector
+INLINE $V fma_$V($V a, $V b, $V c) {
+    for (int lane = 0; lane < $LANES; lane++) c[lane] = __builtin_fma$f(a[lane], b[lane], c[lane]);
+    return c;
+}
+
+//> fma: float scalar
+#define fma_$V __builtin_fma$f
+
+//> larger: float vector x86 register
+// `b` if either is NaN.
+INLINE $V larger_$V($V a, $V b) {
+    __asm__("vmax$p %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+}
+
+//> smaller: float vector x86 register
+// `b` if either is NaN.
+INLINE $V smaller_$V($V a, $V b) {
+    __asm__("vmin$p %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+}
+
+//> larger: vector
+INLINE $V larger_$V($V a, $V b) { return select_$V(__builtin_convertvector(a > b, $M), a, b); }
+
+//> smaller: vector
+INLINE $V smaller_$V($V a, $V b) { return select_$V(__builtin_convertvector(a < b, $M), a, b); }
+
+//> max: float vector
+INLINE $V max_$V($V a, $V b) { return select_$V(__builtin_convertvector(a != a, $M), a, larger_$V(a, b)); }
+
+//> min: float vector
+INLINE $V min_$V($V a, $V b) { return select_$V(__builtin_convertvector(a != a, $M), a, smaller_$V(a, b)); }
+
+//> max: vector
+#define max_$V larger_$V
+
+//> min: vector
+#define min_$V smaller_$V
+
+//> max: scalar
+INLINE $V max_$V($V a, $V b) { return a > b || a != a ? a : b; }
+
+//> min: scalar
+INLINE $V min_$V($V a, $V b) { return a < b || a != a ? a : b; }
+
+//> abs: float vector
+INLINE $V abs_$V($V x) { return ($V)(($I)x & __INT$BITS_MAX__); }
+
+//> abs: float scalar
+#define abs_$V __builtin_fabs$f
+
+//> abs: integer vector
+INLINE $V abs_$V($V x) { return select_$V(__builtin_convertvector(x < 0, $M), -x, x); }
+
+//> abs: integer scalar
+INLINE $V abs_$V($V x) { return x < 0 ? -x : x; }
+
+//> floormod: integer scalar
+INLINE $V floormod_$V($V a, $V b) {
+    if (b == 0 || b == -1) return 0;
+    $V rest = a % b;
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+//> floordiv: integer scalar
+INLINE $V floordiv_$V($V a, $V b) {
+    if (b == 0 || b == -1) return a * b;
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+//> floormod: float scalar
+INLINE $V floormod_$V($V a, $V b) {
+    $V rest = __builtin_fmod$f(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+//> floordiv: float scalar
+// Through the exact remainder, since floor(1.0 / 0.1) is 10 and the answer is 9.
+INLINE $V floordiv_$V($V a, $V b) {
+    $V rest = __builtin_fmod$f(a, b);
+    return b == 0 ? a / b : __builtin_round$f((a - rest) / b - (rest != 0 && (rest < 0) != (b < 0)));
+}
+
+//> pow: integer scalar
+INLINE $V pow_$V($V base, $V exponent) {
+    if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+    $V power = 1;
+    for (; exponent != 0; exponent >>= 1, base *= base) power *= exponent & 1 ? base : 1;
+    return power;
+}
+
+//> shl: integer scalar
+INLINE $V shl_$V($V a, $V count) { return count < 0 || count >= $BITS ? 0 : (__UINT64_TYPE__)a << count; }
+
+//> shr: integer scalar
+INLINE $V shr_$V($V a, $V count) { return count < 0 || count >= $BITS ? -(a < 0) : a >> count; }

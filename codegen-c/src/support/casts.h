@@ -1,0 +1,58 @@
+// Casts that C lacks, or leaves undefined.
+
+//> saturate: float scalar
+INLINE i64 saturate_$V($V x, i64 least, i64 greatest) {
+    return x != x ? 0 : x <= least ? least : x >= greatest ? greatest : (i64)x;
+}
+
+//> round_to_odd: f64 scalar
+// An inexact value gets an odd last bit, so that a second, narrower rounding cannot mistake it for a tie.
+INLINE f32 round_to_odd_$V($V x) {
+    union { f32 value; i32 bits; } nearest = {x};
+    if (nearest.value == x || !__builtin_isfinite(nearest.value)) return nearest.value;
+    nearest.bits = (nearest.bits - (__builtin_fabs(nearest.value) > __builtin_fabs(x))) | 1;
+    return nearest.value;
+}
+
+//> widen: bf16 vector
+INLINE $F widen_$V($V x) { return ($F)(__builtin_convertvector(x, unsigned_$M) << 16); }
+
+//> narrow: bf16 vector
+INLINE $V narrow_$V($F x) {
+    unsigned_$M bits = (unsigned_$M)x;
+    $M rounded = ($M)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    return __builtin_convertvector(select_$M(x != x, splat_$M(0x7fc0), rounded), $V);
+}
+
+//> widen: f16 vector x86 register f32-register
+INLINE $F widen_$V($V x) {
+    $F wide;
+    __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "v"(x));
+    return wide;
+}
+
+//> narrow: f16 vector x86 register f32-register
+INLINE $V narrow_$V($F x) {
+    $V narrow;
+    __asm__("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(x));
+    return narrow;
+}
+
+//> widen: f16 vector
+// Shifted into place, the bits are the value times 2^-112, for subnormals too.
+INLINE $F widen_$V($V x) {
+    $M bits = __builtin_convertvector(x, $M), magnitude = (bits & 0x7fff) << 13;
+    $M finite = ($M)(($F)magnitude * 0x1p112f);
+    return ($F)(select_$M(magnitude >= 0x7c00 << 13, magnitude | 0x7f800000, finite) | (bits & 0x8000) << 16);
+}
+
+//> narrow: f16 vector
+INLINE $V narrow_$V($F x) {
+    $F size = abs_$F(x);
+    $M bits = ($M)size;
+    // The last place of 0.5 is 2^-24, so the sum rounds to a whole number of subnormal steps.
+    $M subnormal = ($M)(size + 0.5f) - 0x3f000000;
+    $M normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    $M half = select_$M(size < 0x1p-14f, subnormal, smaller_$M(normal, splat_$M(0x7c00)));
+    return __builtin_convertvector(select_$M(x != x, splat_$M(0x7e00), half) | (($M)x >> 16 & 0x8000), $V);
+}

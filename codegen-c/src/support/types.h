@@ -1,0 +1,50 @@
+// Types, and arithmetic on indices. See support.rs for how templates are chosen.
+
+//> type: vector
+typedef $T $V __attribute__((vector_size($LANES * $BITS / 8)));
+
+//> type: f32
+typedef float f32;
+
+//> type: f64
+typedef double f64;
+
+//> type: u8|f16|bf16
+typedef __UINT$BITS_TYPE__ $V;
+
+//> type: integer
+typedef __INT$BITS_TYPE__ $V;
+
+//> unsigned: integer vector
+typedef __UINT$BITS_TYPE__ unsigned_$V __attribute__((vector_size($LANES * $BITS / 8)));
+
+//> unaligned: vector
+typedef $V unaligned_$V __attribute__((aligned(1), may_alias));
+
+//> INLINE
+#define INLINE static inline __attribute__((always_inline))
+
+//> min
+INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
+
+//> max
+INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
+
+//> splat: vector
+INLINE $V splat_$V($T x) { return ($V){$EACH}; }
+
+//> between: i32 vector
+// The mask of the lanes from `first` up to `end`.
+INLINE $V between_$V(i64 first, i64 end) {
+    $V lane = {$COUNT};
+    return (lane >= (i32)min(max(first, 0), $LANES)) & (lane < (i32)min(max(end, 0), $LANES));
+}
+
+//> select: scalar
+#define select_$V(mask, a, b) ((mask) ? (a) : (b))
+
+//> select: vector
+INLINE $V select_$V($M mask, $V a, $V b) {
+    $I wide = __builtin_convertvector(mask, $I);
+    return ($V)((wide & ($I)a) | (~wide & ($I)b));
+}

@@ -1,0 +1,77 @@
+//! Finds and runs the system's C compiler.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tenweft_abi::plan::Unit;
+use tenweft_abi::{Error, Result};
+
+/// The C compiler: `$CC`, or else the first of `cc`, `gcc` and `clang` on the path.
+#[derive(Clone, Debug)]
+pub struct Compiler {
+    program: PathBuf,
+    /// The words after the first in `$CC`, as in `ccache gcc`.
+    arguments: Vec<OsString>,
+}
+
+impl Compiler {
+    /// Finds the compiler without starting it.
+    pub fn find() -> Result<Self> {
+        let missing = |what: String| {
+            Error::unavailable(format!("no C compiler: {what}")).help("install gcc or clang, or set CC to a C compiler")
+        };
+        let Some(chosen) = env::var_os("CC").filter(|chosen| !chosen.to_string_lossy().trim().is_empty()) else {
+            let program = ["cc", "gcc", "clang"].iter().find_map(|name| locate(Path::new(name)));
+            return Ok(Self { program: program.ok_or_else(|| missing("`cc` is not on the PATH".into()))?, arguments: Vec::new() });
+        };
+        // A path may have spaces in it.
+        if let Some(program) = locate(Path::new(&chosen)) {
+            return Ok(Self { program, arguments: Vec::new() });
+        }
+        let chosen = chosen.to_string_lossy();
+        let mut words = chosen.split_whitespace();
+        let program = words.next().and_then(|first| locate(Path::new(first)));
+        let program = program.ok_or_else(|| missing(format!("CC is `{chosen}`, which was not found")))?;
+        Ok(Self { program, arguments: words.map(OsString::from).collect() })
+    }
+
+    /// The compiler's path.
+    pub fn program(&self) -> &Path {
+        &self.program
+    }
+
+    /// Changes when the compiler is replaced or upgraded.
+    pub(crate) fn identity(&self) -> String {
+        let programs = [self.program.clone()].into_iter().chain(self.arguments.iter().filter_map(|it| locate(Path::new(it))));
+        let stamp = |path: PathBuf| path.metadata().ok().map(|file| (path.canonicalize().ok(), file.len(), file.modified().ok()));
+        format!("{:?} {:?}", programs.map(stamp).collect::<Vec<_>>(), self.arguments)
+    }
+
+    /// Compiles `unit` in `folder`, and gives the shared library's bytes.
+    pub(crate) fn compile(&self, unit: &Unit, folder: &Path) -> Result<Vec<u8>> {
+        let name = self.program.display();
+        let failed = |error: std::io::Error| Error::system(format!("cannot compile in {}: {error}", folder.display()));
+        let (source, library) = (folder.join("kernels.c"), folder.join("kernels.so"));
+        std::fs::write(&source, &unit.source).map_err(failed)?;
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments).args(&unit.flags).args(["-pipe", "-shared", "-fPIC", "-o"]).args([&library, &source]).arg("-lm");
+        let output = command.output().map_err(|error| Error::unavailable(format!("cannot start the C compiler {name}: {error}")))?;
+        if !output.status.success() || !library.exists() {
+            let complaint: String = String::from_utf8_lossy(&output.stderr).chars().take(2000).collect();
+            let message = format!("the C compiler {name} made no library ({})\n{complaint}", output.status);
+            return Err(Error::system(message.trim_end()).help("CC must be gcc or clang; `tenweft show` prints the source"));
+        }
+        std::fs::read(&library).map_err(failed)
+    }
+}
+
+fn locate(name: &Path) -> Option<PathBuf> {
+    let is_program = |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+    if name.components().count() > 1 {
+        return Some(name.to_owned()).filter(is_program);
+    }
+    env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(name)).find(is_program)
+}

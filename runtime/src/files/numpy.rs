@@ -1,0 +1,93 @@
+//! NumPy's `.npy` files, and `.npz` archives of them.
+
+use std::io::{self, Read, Seek, Write};
+
+use npyz::{Endianness, NpyHeader, Order};
+use tenweft_abi::{DType, Error, HostArray, Result, list};
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use super::Entry;
+
+/// NumPy's code for a dtype, without the byte order.
+fn code(dtype: DType) -> Option<String> {
+    let kind = match dtype {
+        DType::BF16 => return None,
+        DType::Bool => 'b',
+        DType::U8 => 'u',
+        _ if dtype.is_float() => 'f',
+        _ => 'i',
+    };
+    Some(format!("{kind}{}", dtype.bytes()))
+}
+
+pub(super) fn read(mut reader: impl Read) -> Result<HostArray> {
+    let header = NpyHeader::from_reader(&mut reader).map_err(|error| Error::invalid(format!("not a .npy file: {error}")))?;
+    let unsupported = || {
+        let what = if header.uses_pickled_array() { "pickled Python objects".to_owned() } else { format!("NumPy's dtype {}", header.dtype().descr()) };
+        Error::invalid(format!("the array holds {what}")).help(format!("save it as one of {}", list(DType::ALL)))
+    };
+    let npyz::DType::Plain(stored) = header.dtype() else { return Err(unsupported()) };
+    let stored_code = format!("{}{}", stored.type_char().to_str(), stored.size_field());
+    let dtype = *DType::ALL.iter().find(|&&dtype| code(dtype).as_ref() == Some(&stored_code)).ok_or_else(unsupported)?;
+    let shape: Vec<usize> = header.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
+    let mut array = HostArray::zeros(&shape, dtype)?;
+    let damaged = |error: io::Error| match error.kind() {
+        io::ErrorKind::UnexpectedEof => Error::invalid(format!("the file is truncated: its header promises {dtype}{shape:?}")),
+        _ => Error::invalid(error.to_string()),
+    };
+    reader.read_exact(array.bytes_mut()).map_err(damaged)?;
+    // An archive checks a member's checksum when its end is read.
+    io::copy(&mut reader, &mut io::sink()).map_err(damaged)?;
+    if ![Endianness::of_machine(), Endianness::Irrelevant].contains(&stored.endianness()) {
+        array.bytes_mut().chunks_exact_mut(dtype.bytes()).for_each(<[u8]>::reverse);
+    }
+    if header.order() == Order::Fortran { row_major(&array) } else { Ok(array) }
+}
+
+/// The array whose column-major elements are the bytes of `stored`.
+fn row_major(stored: &HostArray) -> Result<HostArray> {
+    let (shape, width) = (stored.shape(), stored.dtype().bytes());
+    let mut array = HostArray::zeros(shape, stored.dtype())?;
+    for (position, element) in array.bytes_mut().chunks_exact_mut(width).enumerate() {
+        let (_, source) = shape.iter().rev().fold((position, 0), |(rest, source), size| (rest / size, source * size + rest % size));
+        element.copy_from_slice(&stored.bytes()[source * width..][..width]);
+    }
+    Ok(array)
+}
+
+pub(super) fn read_archive(reader: impl Read + Seek) -> Result<Vec<Entry>> {
+    let damaged = |error| Error::invalid(format!("not a whole .npz file: {error}"));
+    let mut archive = ZipArchive::new(reader).map_err(damaged)?;
+    let mut entries = Vec::new();
+    for position in 0..archive.len() {
+        let member = archive.by_index(position).map_err(damaged)?;
+        if let Some(name) = String::from_utf8_lossy(member.name_raw()).strip_suffix(".npy").map(str::to_owned) {
+            entries.push((name, read(member)));
+        }
+    }
+    Ok(entries)
+}
+
+/// Version 1.0 of the format. `npyz` writes element by element, and needs a Rust type for each dtype.
+pub(super) fn write(writer: &mut impl Write, array: &HostArray) -> io::Result<()> {
+    const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
+    let (order, code) = (Endianness::of_machine().to_str(), code(array.dtype()).unwrap_or_default());
+    let shape: String = array.shape().iter().map(|size| format!("{size}, ")).collect();
+    let header = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({shape})}}");
+    let before = MAGIC.len() + 2;
+    let length = (before + header.len() + 1).next_multiple_of(64) - before;
+    writer.write_all(&[MAGIC, &(length as u16).to_le_bytes(), format!("{header:0$}\n", length - 1).as_bytes()].concat())?;
+    writer.write_all(array.bytes())
+}
+
+pub(super) fn write_archive(writer: impl Write + Seek, arrays: &[(&str, &HostArray)]) -> io::Result<()> {
+    let mut archive = ZipWriter::new(writer);
+    for (name, array) in arrays {
+        let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
+        archive.start_file(format!("{name}.npy"), options)?;
+        write(&mut archive, array)?;
+    }
+    archive.finish()?;
+    Ok(())
+}

@@ -1,0 +1,170 @@
+//! The `tenweft` command.
+
+mod bench;
+mod inputs;
+mod print;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use tenweft::prelude::*;
+use tenweft::Graph;
+use tenweft_runtime::files::Format;
+
+use inputs::Inputs;
+
+/// Compiles tensor programs into fused native kernels, and runs them.
+#[derive(Parser)]
+#[command(name = "tenweft", version, after_help = AFTER_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Say what is fused, found in the cache and compiled
+    #[arg(short, long, global = true)]
+    verbose: bool,
+}
+
+const AFTER_HELP: &str = "Environment: CC (the C compiler), RAYON_NUM_THREADS, TENWEFT_CACHE_DIR.
+Exit status: 1 for a fault in the program or its inputs, 2 for wrong usage, 3 when the device or its compiler is absent.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program, and print or save its outputs
+    Run {
+        #[command(flatten)]
+        job: Job,
+        /// Save the outputs to a .npz or .safetensors file, or one to a .npy file
+        #[arg(short, long, value_name = "OUT")]
+        output: Option<PathBuf>,
+    },
+    /// Time whole calls, with params bound and outputs allocated beforehand
+    Bench {
+        #[command(flatten)]
+        job: Job,
+        /// How long to measure
+        #[arg(long, default_value = "1", value_parser = bench::parse_seconds)]
+        seconds: std::time::Duration,
+        /// Print the times as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print what a program compiles to; needs no device
+    Show {
+        #[command(flatten)]
+        job: Job,
+        /// What to print
+        #[arg(long, default_value = "source")]
+        emit: Emit,
+    },
+    /// List the devices that are here, and why the rest are not
+    Devices,
+}
+
+#[derive(Args)]
+struct Job {
+    /// A .te file
+    program: PathBuf,
+    /// NAME=file.npy, or a .npz or .safetensors file that supplies every name it holds
+    #[arg(short, long = "input", value_name = "INPUT", num_args = 1..)]
+    inputs: Vec<OsString>,
+    /// cpu (or cpu:avx2 and the like), or reference for the evaluator
+    #[arg(long, default_value = "cpu", value_parser = known_target)]
+    target: String,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Emit {
+    /// The primitives that the default schedule applies
+    Schedule,
+    /// The loops
+    Ir,
+    /// The generated source
+    Source,
+}
+
+/// An unknown name is wrong usage. An absent device is reported later, with its own status.
+fn known_target(name: &str) -> Result<String> {
+    name.parse::<Target>().map(drop).or_else(|error| if error.is_unavailable() { Ok(()) } else { Err(error) })?;
+    Ok(name.to_owned())
+}
+
+impl Job {
+    fn read(&self) -> Result<(Graph, Inputs)> {
+        let program = Program::load(&self.program)?;
+        let inputs = Inputs::load(&self.inputs, &program)?;
+        Ok((program.graph_with(inputs.named())?, inputs))
+    }
+
+    fn module(&self, graph: &Graph, inputs: &Inputs) -> Result<(Module, Device)> {
+        inputs.pick(graph.inputs())?;
+        let device = Device::open(&self.target)?;
+        let module = compile(graph.inputs(), graph.outputs(), &device)?.bind(inputs.named());
+        Ok((module.map_err(|error| error.context(self.program.display()))?, device))
+    }
+}
+
+/// What to print.
+fn execute(command: Command) -> Result<String> {
+    match command {
+        Command::Run { job, output } => {
+            let (graph, inputs) = job.read()?;
+            if let Some(path) = &output {
+                let dtypes: Vec<DType> = graph.outputs().iter().map(Tensor::dtype).collect();
+                Format::of(path)?.check(&dtypes).map_err(|error| error.context(path.display()))?;
+            }
+            let (module, device) = job.module(&graph, &inputs)?;
+            let results = module.run(inputs.pick(graph.inputs())?).map_err(|error| error.context(job.program.display()))?;
+            let named = graph.output_names().iter().zip(&results);
+            match output {
+                Some(path) => device.save(path, named).map(|()| String::new()),
+                None => Ok(named.map(|(name, array)| format!("{name}: {array:?}\n{}\n", print::array(array.host()))).collect()),
+            }
+        }
+        Command::Bench { job, seconds, json } => {
+            let (graph, inputs) = job.read()?;
+            let timing = bench::measure(&job.module(&graph, &inputs)?.0, &inputs.pick(graph.inputs())?, seconds)?;
+            Ok(if json { timing.json() } else { timing.to_string() } + "\n")
+        }
+        Command::Show { job, emit } => {
+            let (graph, _) = job.read()?;
+            let target = job.target.parse::<Target>()?.with_threads(tenweft_runtime::thread_count());
+            let schedule = schedule::auto(graph.outputs(), &target)?;
+            let lowered = || lower(&schedule, graph.inputs(), &target);
+            match emit {
+                Emit::Schedule => Ok(schedule.trace().to_string()),
+                Emit::Ir => Ok(lowered()?.to_string()),
+                Emit::Source => Ok(lowered()?.source()),
+            }
+        }
+        Command::Devices => {
+            let line = |name: &str| match Device::open(name) {
+                Ok(device) => format!("{name:10} {device:?}\n"),
+                Err(error) => format!("{name:10} unavailable: {}\n", error.to_string().replace("\n  = help:", ";")),
+            };
+            Ok(["cpu", "reference"].into_iter().chain(Target::GPU_NAMES).map(line).collect())
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    if cli.verbose {
+        let everything = tracing_subscriber::filter::LevelFilter::DEBUG;
+        tracing_subscriber::fmt().with_max_level(everything).with_target(false).without_time().with_writer(io::stderr).init();
+    }
+    let printed = execute(cli.command).and_then(|text| match io::stdout().write_all(text.as_bytes()) {
+        // `head` has seen enough.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::system(format!("cannot print: {error}"))),
+        _ => Ok(()),
+    });
+    printed.map_or_else(
+        |error| {
+            let _ = writeln!(io::stderr(), "error: {error}");
+            ExitCode::from(if error.is_unavailable() { 3 } else { 1 })
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

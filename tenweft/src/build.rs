@@ -1,0 +1,76 @@
+//! The pipeline: schedule, loops, source, module.
+
+use std::fmt;
+
+use tenweft_abi::{Result, Target};
+use tenweft_schedule::Schedule;
+use tenweft_te::Tensor;
+use tenweft_te::ir::Graph;
+
+use crate::{Device, Module};
+
+/// A schedule's loops for a target. It needs no device, and prints as the loop IR.
+pub struct Lowered {
+    program: tenweft_schedule::Program,
+    target: Target,
+}
+
+impl Lowered {
+    /// The generated source of all kernels.
+    pub fn source(&self) -> String {
+        tenweft_codegen_c::source(&self.program, &self.target)
+    }
+
+    /// The number of distinct kernels, which is what is compiled.
+    pub fn kernel_count(&self) -> usize {
+        self.program.kernels.len()
+    }
+
+    /// The number of kernel launches in a call. Those that `bind` makes are not counted.
+    pub fn launch_count(&self) -> usize {
+        self.program.call.launches.len()
+    }
+}
+
+impl fmt::Display for Lowered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.program.fmt(f)
+    }
+}
+
+impl fmt::Debug for Lowered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+fn owned(tensors: impl IntoIterator<Item: AsRef<Tensor>>) -> Vec<Tensor> {
+    tensors.into_iter().map(|tensor| tensor.as_ref().clone()).collect()
+}
+
+/// Makes the loops that `schedule` describes. `inputs` are in the order that calls give them in.
+pub fn lower(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target) -> Result<Lowered> {
+    Ok(Lowered { program: tenweft_schedule::lower(schedule, &owned(inputs), target)?, target: target.clone() })
+}
+
+/// Compiles a schedule for a device, or finds it in the cache. `inputs` are in the order that calls give them in.
+pub fn build(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>, device: &Device) -> Result<Module> {
+    match device.compiler() {
+        Some(compiler) => {
+            let Lowered { program, target } = lower(schedule, inputs, device.target())?;
+            Ok(Module::compiled(tenweft_runtime::Module::new(tenweft_codegen_c::plan(&program, &target), compiler)?))
+        }
+        None => Module::evaluated(Graph::new(&owned(inputs), schedule.outputs())?),
+    }
+}
+
+/// [`build`] with the schedule that [`schedule::auto`](crate::schedule::auto) chooses.
+pub fn compile(
+    inputs: impl IntoIterator<Item: AsRef<Tensor>>,
+    outputs: impl IntoIterator<Item: AsRef<Tensor>>,
+    device: &Device,
+) -> Result<Module> {
+    // The evaluator is the oracle for the rules, so it does not go through them.
+    let schedule = if device.compiler().is_some() { tenweft_schedule::auto(outputs, device.target()) } else { Schedule::new(outputs) };
+    build(&schedule?, inputs, device)
+}

@@ -1,0 +1,289 @@
+//! Parses tokens into statements. Line ends mean nothing: a statement ends where its expression cannot go on.
+
+use tenweft_abi::{Error, Result, Scalar};
+
+use super::lexer::{Token, tokens};
+use super::syntax::{Argument, Declaration, Expression, IndexStatement, Name, Node, NodeId, NodeKind, Span, Statement, Syntax};
+
+/// The parser recurses once for each level.
+const MAX_DEPTH: usize = 200;
+const COMPARISON: u8 = 1;
+const UNARY: u8 = 8;
+
+/// The precedence of a symbol between two operands, as in Python, and the operator that it calls.
+fn binary(symbol: &str) -> Option<(u8, &'static str)> {
+    Some(match symbol {
+        "<" => (COMPARISON, "less"),
+        "<=" => (COMPARISON, "less_equal"),
+        ">" => (COMPARISON, "greater"),
+        ">=" => (COMPARISON, "greater_equal"),
+        "==" => (COMPARISON, "equal"),
+        "!=" => (COMPARISON, "not_equal"),
+        "|" => (2, "bitwise_or"),
+        "^" => (3, "bitwise_xor"),
+        "&" => (4, "bitwise_and"),
+        "<<" => (5, "left_shift"),
+        ">>" => (5, "right_shift"),
+        "+" => (6, "add"),
+        "-" => (6, "subtract"),
+        "*" => (7, "multiply"),
+        "/" => (7, "divide"),
+        "//" => (7, "floor_divide"),
+        "%" => (7, "floor_mod"),
+        "@" => (7, "matmul"),
+        "**" => (UNARY + 1, "power"),
+        _ => return None,
+    })
+}
+
+fn constant(name: &str) -> Option<NodeKind> {
+    Some(match name {
+        "true" | "True" => NodeKind::Literal(true.into()),
+        "false" | "False" => NodeKind::Literal(false.into()),
+        "inf" => NodeKind::Literal(f64::INFINITY.into()),
+        "nan" => NodeKind::Literal(f64::NAN.into()),
+        "none" | "None" => NodeKind::None,
+        _ => return None,
+    })
+}
+
+pub(super) fn parse(text: &str) -> Result<Syntax> {
+    let mut parser = Parser { text, tokens: tokens(text)?, next: 0, depth: 0, syntax: Syntax { nodes: Vec::new(), statements: Vec::new() } };
+    while parser.peek(0) != Token::End {
+        if !parser.eat(";") {
+            parser.statement()?;
+        }
+    }
+    Ok(parser.syntax)
+}
+
+struct Parser<'a> {
+    text: &'a str,
+    tokens: Vec<(Token<'a>, Span)>,
+    next: usize,
+    depth: usize,
+    syntax: Syntax,
+}
+
+impl<'a> Parser<'a> {
+    fn peek(&self, ahead: usize) -> Token<'a> {
+        self.tokens.get(self.next + ahead).map_or(Token::End, |(token, _)| *token)
+    }
+
+    fn span(&self) -> Span {
+        self.tokens[self.next].1.clone()
+    }
+
+    fn eat(&mut self, symbol: &'static str) -> bool {
+        let found = self.peek(0) == Token::Symbol(symbol);
+        self.next += usize::from(found);
+        found
+    }
+
+    fn unexpected(&self, expected: &str) -> Error {
+        let found = if self.peek(0) == Token::End { "the end of the program".to_owned() } else { format!("`{}`", &self.text[self.span()]) };
+        Error::invalid(format!("expected {expected}, but found {found}")).with_span(self.span())
+    }
+
+    fn expect(&mut self, symbol: &'static str) -> Result<()> {
+        if self.eat(symbol) { Ok(()) } else { Err(self.unexpected(&format!("`{symbol}`"))) }
+    }
+
+    fn name(&mut self) -> Result<Name> {
+        match self.peek(0) {
+            Token::Name(text) if constant(text).is_none() => {
+                let span = self.span();
+                self.next += 1;
+                Ok(Name { text: text.to_owned(), span })
+            }
+            _ => Err(self.unexpected("a name")),
+        }
+    }
+
+    /// One or more items between commas.
+    fn separated<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let mut items = vec![item(self)?];
+        while self.eat(",") && matches!(self.peek(0), Token::Name(_)) {
+            items.push(item(self)?);
+        }
+        Ok(items)
+    }
+
+    /// Items between commas, up to and including `closing`.
+    fn until<T>(&mut self, closing: &'static str, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let mut items = Vec::new();
+        while !self.eat(closing) {
+            items.push(item(self)?);
+            if !self.eat(",") && self.peek(0) != Token::Symbol(closing) {
+                return Err(self.unexpected(&format!("`,` or `{closing}`")));
+            }
+        }
+        Ok(items)
+    }
+
+    fn statement(&mut self) -> Result<()> {
+        let statements = match (self.peek(0), self.peek(1)) {
+            (Token::Name(_), Token::Symbol("[")) => vec![Statement::Index(self.index_statement()?)],
+            (Token::Name(keyword @ ("input" | "param" | "output")), next) if !matches!(next, Token::Symbol("=" | ",")) => {
+                self.next += 1;
+                if keyword == "output" {
+                    vec![Statement::Output(self.separated(Self::name)?)]
+                } else {
+                    self.separated(|parser| parser.declaration(keyword == "param"))?
+                }
+            }
+            (Token::Name(_), _) => {
+                let names = self.separated(Self::name)?;
+                self.expect("=")?;
+                vec![Statement::Operator(names, self.expression()?)]
+            }
+            _ => return Err(self.unexpected("a statement")),
+        };
+        self.syntax.statements.extend(statements);
+        Ok(())
+    }
+
+    fn declaration(&mut self, is_param: bool) -> Result<Statement> {
+        let (name, mut declared) = (self.name()?, None);
+        if self.eat(":") {
+            let dtype = self.name()?;
+            self.expect("[")?;
+            declared = Some((dtype, self.until("]", Self::expression)?));
+        }
+        Ok(Statement::Declaration(Declaration { name, is_param, declared }))
+    }
+
+    fn index_statement(&mut self) -> Result<IndexStatement> {
+        let name = self.name()?;
+        self.expect("[")?;
+        let targets = self.until("]", Self::expression)?;
+        let Some(symbol) = ["=", "+=", "*=", ">=", "<=", "&=", "|="].into_iter().find(|symbol| self.eat(symbol)) else {
+            return Err(self.unexpected("one of `=` `+=` `*=` `>=` `<=` `&=` `|=`"));
+        };
+        if self.peek(0) == Token::Symbol(".") {
+            return Err(Error::invalid("scatter statements are not supported").with_span(self.span()));
+        }
+        if symbol != "=" {
+            self.eat("!");
+        }
+        let axis = |target: &Expression| {
+            let not_an_axis = || Error::invalid("an index on the left must be the name of an axis").with_span(self.syntax.nodes[target.end - 1].span.clone());
+            self.syntax.name(target.end - 1).cloned().ok_or_else(not_an_axis)
+        };
+        let axes = targets.iter().map(axis).collect::<Result<_>>()?;
+        let (value, mut extents) = (self.expression()?, Vec::new());
+        if matches!((self.peek(0), self.peek(1)), (Token::Name("where"), Token::Name(_))) {
+            self.next += 1;
+            extents = self.separated(|parser| {
+                let axis = parser.name()?;
+                if parser.peek(0) != Token::Name("in") {
+                    return Err(parser.unexpected("`in`"));
+                }
+                parser.next += 1;
+                Ok((axis, parser.expression()?))
+            })?;
+        }
+        Ok(IndexStatement { name, axes, symbol, value, extents })
+    }
+
+    fn expression(&mut self) -> Result<Expression> {
+        let first = self.syntax.nodes.len();
+        Ok(first..self.operand(0)? + 1)
+    }
+
+    fn push(&mut self, kind: NodeKind, start: usize) -> NodeId {
+        self.syntax.nodes.push(Node { kind, span: start..self.tokens[self.next - 1].1.end });
+        self.syntax.nodes.len() - 1
+    }
+
+    fn nested(&mut self, precedence: u8) -> Result<NodeId> {
+        if self.depth == MAX_DEPTH {
+            return Err(Error::invalid(format!("an expression may not be nested more than {MAX_DEPTH} deep")).with_span(self.span()));
+        }
+        self.depth += 1;
+        let node = self.operand(precedence);
+        self.depth -= 1;
+        node
+    }
+
+    /// An expression whose symbols all bind more tightly than `precedence`.
+    fn operand(&mut self, precedence: u8) -> Result<NodeId> {
+        let start = self.span().start;
+        let mut left = match [("-", "negative"), ("~", "bitwise_not")].into_iter().find(|(symbol, _)| self.eat(symbol)) {
+            Some((_, operator)) => {
+                let operand = self.nested(UNARY)?;
+                self.push(NodeKind::Symbol(operator, vec![operand]), start)
+            }
+            None if self.eat("+") => self.nested(UNARY)?,
+            None => self.postfix()?,
+        };
+        let mut has_compared = false;
+        while let Token::Symbol(symbol) = self.peek(0)
+            && let Some((own, operator)) = binary(symbol).filter(|&(own, _)| own > precedence)
+        {
+            if own == COMPARISON && std::mem::replace(&mut has_compared, true) {
+                return Err(Error::invalid("comparisons do not chain").help("write `(a < b) & (b < c)`").with_span(self.span()));
+            }
+            self.next += 1;
+            let right = if own > UNARY { self.nested(UNARY)? } else { self.operand(own)? };
+            left = self.push(NodeKind::Symbol(operator, vec![left, right]), start);
+        }
+        Ok(left)
+    }
+
+    fn postfix(&mut self) -> Result<NodeId> {
+        let start = self.span().start;
+        let mut node = self.primary(start)?;
+        while self.eat(".") {
+            let method = self.name()?;
+            self.expect("(")?;
+            let arguments = self.arguments()?;
+            node = self.push(NodeKind::Method(node, method, arguments), start);
+        }
+        Ok(node)
+    }
+
+    fn primary(&mut self, start: usize) -> Result<NodeId> {
+        let single = match self.peek(0) {
+            Token::Number(Scalar::Int(value)) => Some(NodeKind::Literal(value.into())),
+            Token::Number(Scalar::Float(value)) => Some(NodeKind::Literal(value.into())),
+            Token::Text(text) => Some(NodeKind::Text(text.to_owned())),
+            Token::Name(name) => constant(name),
+            _ => None,
+        };
+        let kind = if let Some(kind) = single {
+            self.next += 1;
+            kind
+        } else if self.eat("[") {
+            NodeKind::List(self.until("]", |parser| parser.nested(0))?)
+        } else if self.eat("(") {
+            let first = self.nested(0)?;
+            if !self.eat(",") {
+                return self.expect(")").map(|()| first);
+            }
+            NodeKind::List([vec![first], self.until(")", |parser| parser.nested(0))?].concat())
+        } else {
+            let name = self.name().map_err(|_| self.unexpected("an expression"))?;
+            if self.eat("(") {
+                NodeKind::Call(name, self.arguments()?)
+            } else if self.eat("[") {
+                NodeKind::Read(name, self.until("]", |parser| parser.nested(0))?)
+            } else {
+                NodeKind::Name(name)
+            }
+        };
+        Ok(self.push(kind, start))
+    }
+
+    fn arguments(&mut self) -> Result<Vec<Argument>> {
+        let mut has_keywords = false;
+        self.until(")", |parser| {
+            let keyword = if parser.peek(1) == Token::Symbol("=") { Some(parser.name()?) } else { None };
+            if has_keywords && keyword.is_none() {
+                return Err(parser.unexpected("`name=`, since an earlier argument has one"));
+            }
+            has_keywords = keyword.is_some() && parser.eat("=");
+            Ok(Argument { keyword, value: parser.nested(0)? })
+        })
+    }
+}

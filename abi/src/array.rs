@@ -36,7 +36,8 @@ pub fn allocate_zeroed(bytes: usize) -> Result<Vec<u8>> {
 
 fn installed_memory() -> Option<usize> {
     let report = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = |key| report.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse::<usize>().ok());
+    let kibibytes =
+        |key| report.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse::<usize>().ok());
     usize::checked_mul(kibibytes("MemTotal:")? + kibibytes("SwapTotal:").unwrap_or(0), 1024)
 }
 

@@ -61,7 +61,11 @@ impl Scalar {
 
     /// The encoding of a value that was cast to `dtype`, which is `f16` or `bf16`.
     pub fn half_bits(self, dtype: DType) -> u16 {
-        if dtype == DType::F16 { f16::from_f64(self.to_f64()).to_bits() } else { bf16::from_f64(self.to_f64()).to_bits() }
+        if dtype == DType::F16 {
+            f16::from_f64(self.to_f64()).to_bits()
+        } else {
+            bf16::from_f64(self.to_f64()).to_bits()
+        }
     }
 
     fn bits(self) -> (bool, u64) {

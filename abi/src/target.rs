@@ -148,13 +148,16 @@ impl FromStr for Target {
                 return Err(error.suggest(name, names));
             }
         };
-        let instructions = match (detail.parse::<usize>(), InstructionSet::ALL.iter().find(|set| set.name() == detail)) {
+        let instructions = match (detail.parse::<usize>(), InstructionSet::ALL.iter().find(|set| set.name() == detail))
+        {
             (Ok(0), _) => HOST.instructions,
             (Ok(index), _) => return Err(Error::unavailable(format!("there is no {name} device {index}, only 0"))),
             (_, Some(&set)) => set,
             _ => {
                 let names = list(InstructionSet::ALL.map(InstructionSet::name));
-                return Err(Error::invalid(format!("`{detail}` is not an instruction set")).help(format!("use {names}")));
+                return Err(
+                    Error::invalid(format!("`{detail}` is not an instruction set")).help(format!("use {names}"))
+                );
             }
         };
         Ok(Self { backend, instructions, ..HOST.clone() })

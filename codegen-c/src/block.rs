@@ -61,7 +61,11 @@ impl Printer<'_> {
             let is_named = (uses > 1 || value.text.len() > MAX_EXPRESSION) && !matches!(node.kind, Kind::Constant(_));
             values.push(if is_named { printer.named(value) } else { value });
         }
-        block.stores.iter().zip(&block.code.results).for_each(|(store, result)| printer.store(store, &values[result.0]));
+        block
+            .stores
+            .iter()
+            .zip(&block.code.results)
+            .for_each(|(store, result)| printer.store(store, &values[result.0]));
         self.facts = outer;
     }
 }
@@ -83,13 +87,17 @@ impl BlockPrinter<'_, '_> {
 
     /// Prints `statement` in a loop over the lanes, or alone in a scalar block.
     fn for_each_lane(&mut self, statement: &str) {
-        let heading = self.lanes.map(|(lane, count)| format!("for (i64 {0} = 0; {0} < {count}; {0}++) ", self.out.var(lane)));
+        let heading =
+            self.lanes.map(|(lane, count)| format!("for (i64 {0} = 0; {0} < {count}; {0}++) ", self.out.var(lane)));
         self.out.line(&format!("{}{statement}", heading.unwrap_or_default()));
     }
 
     fn lane_of(&mut self, value: &Printed) -> Printed {
         let Some((lane, _)) = self.lanes.filter(|_| value.own.lanes.is_some()) else { return value.clone() };
-        Printed { text: format!("{}[{}]", self.named(value.clone()).text, self.out.var(lane)), own: value.own.element() }
+        Printed {
+            text: format!("{}[{}]", self.named(value.clone()).text, self.out.var(lane)),
+            own: value.own.element(),
+        }
     }
 
     /// A value of type `own`, from a scalar expression that may use the lane.
@@ -117,7 +125,9 @@ impl BlockPrinter<'_, '_> {
             Kind::Holds(condition) => {
                 let lanes = self.varying([condition]);
                 match lanes.and_then(|(lane, count)| Mask::of(std::slice::from_ref(condition), lane, count)) {
-                    Some(mask) if mask.uniform.is_empty() => Printed { text: format!("between_{}({})", typed(lanes), self.range(&mask)), own: typed(lanes) },
+                    Some(mask) if mask.uniform.is_empty() => {
+                        Printed { text: format!("between_{}({})", typed(lanes), self.range(&mask)), own: typed(lanes) }
+                    }
                     _ => self.by_lane(typed(lanes), format!("(-({}))", self.out.condition(condition))),
                 }
             }
@@ -128,17 +138,21 @@ impl BlockPrinter<'_, '_> {
                 }
                 value => value,
             },
-            Kind::Apply(op, operands) => self.apply(*op, node.dtype, operands.iter().map(|operand| earlier[operand.0].clone()).collect()),
+            Kind::Apply(op, operands) => {
+                self.apply(*op, node.dtype, operands.iter().map(|operand| earlier[operand.0].clone()).collect())
+            }
         }
     }
 
     /// The address of the first lane and the lanes to touch, if the access is one run of memory.
     fn contiguous(&self, access: &Access) -> Option<(String, &'static str, String, Vec<Index>)> {
-        let (lane, count) = self.lanes.filter(|&(lane, _)| access.offset().stride(lane).is_some_and(|stride| stride.is(1)))?;
+        let (lane, count) =
+            self.lanes.filter(|&(lane, _)| access.offset().stride(lane).is_some_and(|stride| stride.is(1)))?;
         let (mask, start) = (Mask::of(&access.checks, lane, count)?, access.offset().with(lane, 0));
         let address = format!("&{}[{}]", self.out.buffers[access.buffer.0], self.out.index(&start));
         let is_whole = mask.first.is(0) && mask.end.is(count as i128);
-        let (routine, range) = if is_whole { ("", String::new()) } else { ("_part", format!(", {}", self.range(&mask))) };
+        let (routine, range) =
+            if is_whole { ("", String::new()) } else { ("_part", format!(", {}", self.range(&mask))) };
         Some((address, routine, range, mask.uniform))
     }
 
@@ -148,9 +162,13 @@ impl BlockPrinter<'_, '_> {
 
     fn load(&mut self, load: &Access, dtype: DType) -> Printed {
         let own = Type::stored(dtype, self.varying(load.indices.iter().chain(&load.checks)).map(|(_, count)| count));
-        let or_zero = |checks: &[Index], value: String, own: Type| if checks.is_empty() { value } else { format!("({} ? {value} : ({own}){{0}})", self.all(checks)) };
+        let or_zero = |checks: &[Index], value: String, own: Type| {
+            if checks.is_empty() { value } else { format!("({} ? {value} : ({own}){{0}})", self.all(checks)) }
+        };
         match self.contiguous(load) {
-            Some((address, part, range, uniform)) => Printed { text: or_zero(&uniform, format!("load{part}_{own}({address}{range})"), own), own },
+            Some((address, part, range, uniform)) => {
+                Printed { text: or_zero(&uniform, format!("load{part}_{own}({address}{range})"), own), own }
+            }
             None => self.by_lane(own, or_zero(&load.checks, self.element(load), own.element())),
         }
     }
@@ -158,11 +176,20 @@ impl BlockPrinter<'_, '_> {
     fn store(&mut self, store: &Access, value: &Printed) {
         let dtype = self.out.kernel.buffers[store.buffer.0].dtype;
         let own = Type::stored(dtype, value.own.lanes);
-        let value = Printed { text: if dtype == DType::Bool { own.convert(&format!("{} & 1", value.text)) } else { value.text.clone() }, own };
-        let guard = |printer: &Self, checks: &[Index]| if checks.is_empty() { String::new() } else { format!("if ({}) ", printer.all(checks)) };
+        let value = Printed {
+            text: if dtype == DType::Bool { own.convert(&format!("{} & 1", value.text)) } else { value.text.clone() },
+            own,
+        };
+        let guard = |printer: &Self, checks: &[Index]| {
+            if checks.is_empty() { String::new() } else { format!("if ({}) ", printer.all(checks)) }
+        };
         if let Some((address, part, range, uniform)) = self.contiguous(store) {
             let own = Type { lanes: self.lanes.map(|(_, count)| count), ..own };
-            self.out.line(&format!("{}store{part}_{own}({address}, {}{range});", guard(self, &uniform), spread(&value, own.lanes)));
+            self.out.line(&format!(
+                "{}store{part}_{own}({address}, {}{range});",
+                guard(self, &uniform),
+                spread(&value, own.lanes)
+            ));
         } else {
             let value = self.lane_of(&value);
             self.for_each_lane(&format!("{}{} = {};", guard(self, &store.checks), self.element(store), value.text));
@@ -177,7 +204,10 @@ impl BlockPrinter<'_, '_> {
         if own.lanes.is_none() {
             // Four lanes fill the narrowest register.
             let wide = self.spelled(op, Type { lanes: Some(4), ..own }, &operands);
-            return Printed { text: format!("{}[0]", wide.expect("every operation has a scalar or a vector form")), own };
+            return Printed {
+                text: format!("{}[0]", wide.expect("every operation has a scalar or a vector form")),
+                own,
+            };
         }
         let elements = operands.iter().map(|operand| self.lane_of(operand)).collect();
         let element = self.apply(op, dtype, elements);
@@ -187,9 +217,13 @@ impl BlockPrinter<'_, '_> {
     /// The operation as one expression of type `own`, if there is a form for that many lanes.
     fn spelled(&self, op: Op, own: Type, operands: &[Printed]) -> Option<String> {
         let texts: Vec<String> = operands.iter().map(|operand| spread(operand, own.lanes)).collect();
-        let call = |name: &str, suffix: Type, arguments: &str| support::has(name, suffix, self.out.target).then(|| format!("{name}_{suffix}({arguments})"));
+        let call = |name: &str, suffix: Type, arguments: &str| {
+            support::has(name, suffix, self.out.target).then(|| format!("{name}_{suffix}({arguments})"))
+        };
         // C widens narrow scalars before it computes.
-        let wrapped = |text: String| if own.lanes.is_none() && own.dtype.bytes() < 4 { own.convert(&text) } else { format!("({text})") };
+        let wrapped = |text: String| {
+            if own.lanes.is_none() && own.dtype.bytes() < 4 { own.convert(&text) } else { format!("({text})") }
+        };
         let source = own.of(operands[0].own.dtype);
         match (op, operator(op), &texts[..]) {
             (_, Some(symbol), [a, b]) if op.is_comparison() => Some(compare(symbol, source, a, b)),
@@ -199,7 +233,10 @@ impl BlockPrinter<'_, '_> {
                 (DType::F16 | DType::BF16, _) => call("widen", source, a),
                 (DType::F64, DType::F16 | DType::BF16) if operands[0].own.lanes.is_some() => None,
                 (DType::F64, DType::F16 | DType::BF16) => {
-                    let single = Printed { text: call("round_to_odd", source.element(), &operands[0].text)?, own: Type::value(DType::F32, None) };
+                    let single = Printed {
+                        text: call("round_to_odd", source.element(), &operands[0].text)?,
+                        own: Type::value(DType::F32, None),
+                    };
                     call("narrow", own, &spread(&single, own.lanes))
                 }
                 (_, DType::F16 | DType::BF16) => call("narrow", own, a),
@@ -219,7 +256,11 @@ impl BlockPrinter<'_, '_> {
 
 /// The value with as many lanes.
 fn spread(value: &Printed, lanes: Option<usize>) -> String {
-    if value.own.lanes == lanes { value.text.clone() } else { format!("splat_{}({})", Type { lanes, ..value.own }, value.text) }
+    if value.own.lanes == lanes {
+        value.text.clone()
+    } else {
+        format!("splat_{}({})", Type { lanes, ..value.own }, value.text)
+    }
 }
 
 fn compare(symbol: &str, operands: Type, a: &str, b: &str) -> String {

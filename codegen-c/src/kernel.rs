@@ -26,7 +26,8 @@ pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, target: &Targ
         depth: 0,
         temporaries: 0,
     };
-    let signature = format!("i32 {}(void *const *buffers, const i64 *sizes, i64 task, char *scratch)", symbol(kernel, number));
+    let signature =
+        format!("i32 {}(void *const *buffers, const i64 *sizes, i64 task, char *scratch)", symbol(kernel, number));
     printer.braces(&signature, |printer| {
         printer.prologue(graph);
         printer.body(&kernel.body);
@@ -74,7 +75,13 @@ impl Printer<'_> {
 
     /// C's operator rounds toward 0, so it serves only where nothing is negative.
     fn division(&self, a: &Index, b: &Index, operator: char, routine: &str) -> String {
-        let operand = |index: &Index| if index.as_atom().is_some() || index.terms().is_empty() { self.index(index) } else { format!("({})", self.index(index)) };
+        let operand = |index: &Index| {
+            if index.as_atom().is_some() || index.terms().is_empty() {
+                self.index(index)
+            } else {
+                format!("({})", self.index(index))
+            }
+        };
         if self.facts.proves(a) && self.facts.proves(&(b - 1)) {
             format!("({} {operator} {})", operand(a), operand(b))
         } else {
@@ -106,7 +113,8 @@ impl Printer<'_> {
         for (size, name) in self.sizes.clone() {
             self.line(&format!("const i64 {name} = sizes[{}];", graph.size_position(&size)));
         }
-        let used: Vec<BufferId> = Stmt::blocks(&self.kernel.body).iter().flat_map(|block| block.accesses()).map(|it| it.buffer).collect();
+        let used: Vec<BufferId> =
+            Stmt::blocks(&self.kernel.body).iter().flat_map(|block| block.accesses()).map(|it| it.buffer).collect();
         for (id, buffer) in self.kernel.buffers.iter().enumerate() {
             if matches!(buffer.place, Place::Argument { .. }) && used.contains(&BufferId(id)) {
                 self.declare(BufferId(id));
@@ -129,9 +137,13 @@ impl Printer<'_> {
         let (buffer, name) = (&self.kernel.buffers[id.0], &self.buffers[id.0]);
         let element = Type::stored(buffer.dtype, None);
         self.line(&match &buffer.place {
-            Place::Argument { position, written } => format!("{}{element} *{name} = buffers[{position}];", if *written { "" } else { "const " }),
+            Place::Argument { position, written } => {
+                format!("{}{element} *{name} = buffers[{position}];", if *written { "" } else { "const " })
+            }
             Place::Stack { elements } => format!("{element} {name}[{elements}] __attribute__((aligned(64)));"),
-            Place::Scratch { offset } => format!("{element} *{name} = ({element} *)(scratch + {});", self.index(offset)),
+            Place::Scratch { offset } => {
+                format!("{element} *{name} = ({element} *)(scratch + {});", self.index(offset))
+            }
         });
     }
 

@@ -21,7 +21,13 @@ pub fn source(program: &Program, target: &Target) -> String {
 /// The plan that runs `program`, with its source cut into a unit for each thread.
 pub fn plan(program: &Program, target: &Target) -> Plan {
     let functions = functions(program, target);
-    let count = functions.iter().map(String::len).sum::<usize>().div_ceil(UNIT_BYTES).min(target.threads()).min(functions.len());
+    let count = functions
+        .iter()
+        .map(String::len)
+        .sum::<usize>()
+        .div_ceil(UNIT_BYTES)
+        .min(target.threads())
+        .min(functions.len());
     let (mut sources, mut homes) = (vec![String::new(); count], vec![0; functions.len()]);
     let mut longest_first: Vec<usize> = (0..functions.len()).collect();
     longest_first.sort_by_key(|&number| std::cmp::Reverse(functions[number].len()));
@@ -37,7 +43,10 @@ pub fn plan(program: &Program, target: &Target) -> Plan {
     });
     Plan {
         signature: program.graph.signature(),
-        units: sources.iter().map(|source| Unit { source: support::prepend(source, target), flags: flags(target) }).collect(),
+        units: sources
+            .iter()
+            .map(|source| Unit { source: support::prepend(source, target), flags: flags(target) })
+            .collect(),
         kernels: kernels.collect(),
         bind: program.bind.clone(),
         call: program.call.clone(),

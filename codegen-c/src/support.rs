@@ -43,7 +43,8 @@ struct Wanted<'a> {
 impl<'a> Wanted<'a> {
     fn parse(identifier: &'a str) -> Self {
         let (name, suffix) = identifier.rsplit_once('_').unwrap_or(("type", identifier));
-        Type::parse(suffix).map_or(Self { name: identifier, suffix: None }, |suffix| Self { name, suffix: Some(suffix) })
+        Type::parse(suffix)
+            .map_or(Self { name: identifier, suffix: None }, |suffix| Self { name, suffix: Some(suffix) })
     }
 
     fn template(&self, target: &Target) -> Option<&'static Template> {

@@ -43,7 +43,11 @@ impl Type {
 
     /// `value`, of another integer or native float type with as many lanes, converted as C converts.
     pub fn convert(self, value: &str) -> String {
-        if self.lanes.is_some() { format!("__builtin_convertvector({value}, {self})") } else { format!("({self})({value})") }
+        if self.lanes.is_some() {
+            format!("__builtin_convertvector({value}, {self})")
+        } else {
+            format!("({self})({value})")
+        }
     }
 }
 
@@ -64,7 +68,9 @@ pub(crate) fn constant(value: Scalar, dtype: DType) -> String {
         (Scalar::Int(value), _) => value.to_string(),
         (_, DType::F16 | DType::BF16) => format!("{:#x}", value.half_bits(dtype)),
         (Scalar::Float(value), _) if value.is_nan() => format!("__builtin_nan{suffix}(\"\")"),
-        (Scalar::Float(value), _) if value.is_infinite() => format!("{}__builtin_inf{suffix}()", if value < 0.0 { "-" } else { "" }),
+        (Scalar::Float(value), _) if value.is_infinite() => {
+            format!("{}__builtin_inf{suffix}()", if value < 0.0 { "-" } else { "" })
+        }
         (Scalar::Float(value), DType::F32) => format!("{:?}f", value as f32),
         (Scalar::Float(value), _) => format!("{value:?}"),
     };

@@ -20,7 +20,9 @@ pub(crate) fn library(unit: &Unit, compiler: &Compiler) -> Result<Library> {
     let key = blake3::hash(described.as_bytes());
     let name = format!("{}.so", &key.to_hex()[..32]);
     let entry = folder().map(|folder| folder.join(&name));
-    if let Some(library) = entry.as_deref().filter(|entry| is_intact(entry, &key)).and_then(|entry| Library::open(entry).ok()) {
+    if let Some(library) =
+        entry.as_deref().filter(|entry| is_intact(entry, &key)).and_then(|entry| Library::open(entry).ok())
+    {
         tracing::debug!(name, "found in the cache");
         return Ok(library);
     }
@@ -32,7 +34,9 @@ pub(crate) fn library(unit: &Unit, compiler: &Compiler) -> Result<Library> {
     let mut bytes = compiler.compile(unit, workshop.path())?;
     tracing::info!(name, seconds = start.elapsed().as_secs_f32(), "compiled");
     bytes.extend(blake3::keyed_hash(key.as_bytes(), &bytes).as_bytes());
-    if let Some(library) = entry.filter(|entry| write(entry, &bytes).is_ok()).and_then(|entry| Library::open(&entry).ok()) {
+    if let Some(library) =
+        entry.filter(|entry| write(entry, &bytes).is_ok()).and_then(|entry| Library::open(&entry).ok())
+    {
         return Ok(library);
     }
     tracing::warn!("the kernel cache cannot be used");
@@ -45,7 +49,8 @@ pub(crate) fn library(unit: &Unit, compiler: &Compiler) -> Result<Library> {
 /// The cache's folder, unless another user could put code in it.
 fn folder() -> Option<PathBuf> {
     let chosen = std::env::var_os("TENWEFT_CACHE_DIR").filter(|chosen| !chosen.is_empty()).map(PathBuf::from);
-    let folder = std::path::absolute(chosen.or_else(|| Some(dirs::cache_dir()?.join("tenweft")))?.join("kernels")).ok()?;
+    let folder =
+        std::path::absolute(chosen.or_else(|| Some(dirs::cache_dir()?.join("tenweft")))?.join("kernels")).ok()?;
     DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
     let status = folder.metadata().ok()?;
     (status.uid() == rustix::process::geteuid().as_raw() && status.mode() & 0o022 == 0).then_some(folder)
@@ -53,7 +58,9 @@ fn folder() -> Option<PathBuf> {
 
 fn is_intact(entry: &Path, key: &blake3::Hash) -> bool {
     let bytes = fs::read(entry).unwrap_or_default();
-    bytes.split_last_chunk().is_some_and(|(library, hash)| blake3::keyed_hash(key.as_bytes(), library).as_bytes() == hash)
+    bytes
+        .split_last_chunk()
+        .is_some_and(|(library, hash)| blake3::keyed_hash(key.as_bytes(), library).as_bytes() == hash)
 }
 
 /// By rename, so that no process sees half an entry.

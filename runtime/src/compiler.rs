@@ -25,7 +25,10 @@ impl Compiler {
         };
         let Some(chosen) = env::var_os("CC").filter(|chosen| !chosen.to_string_lossy().trim().is_empty()) else {
             let program = ["cc", "gcc", "clang"].iter().find_map(|name| locate(Path::new(name)));
-            return Ok(Self { program: program.ok_or_else(|| missing("`cc` is not on the PATH".into()))?, arguments: Vec::new() });
+            return Ok(Self {
+                program: program.ok_or_else(|| missing("`cc` is not on the PATH".into()))?,
+                arguments: Vec::new(),
+            });
         };
         // A path may have spaces in it.
         if let Some(program) = locate(Path::new(&chosen)) {
@@ -45,8 +48,11 @@ impl Compiler {
 
     /// Changes when the compiler is replaced or upgraded.
     pub(crate) fn identity(&self) -> String {
-        let programs = [self.program.clone()].into_iter().chain(self.arguments.iter().filter_map(|it| locate(Path::new(it))));
-        let stamp = |path: PathBuf| path.metadata().ok().map(|file| (path.canonicalize().ok(), file.len(), file.modified().ok()));
+        let programs =
+            [self.program.clone()].into_iter().chain(self.arguments.iter().filter_map(|it| locate(Path::new(it))));
+        let stamp = |path: PathBuf| {
+            path.metadata().ok().map(|file| (path.canonicalize().ok(), file.len(), file.modified().ok()))
+        };
         format!("{:?} {:?}", programs.map(stamp).collect::<Vec<_>>(), self.arguments)
     }
 
@@ -57,19 +63,29 @@ impl Compiler {
         let (source, library) = (folder.join("kernels.c"), folder.join("kernels.so"));
         std::fs::write(&source, &unit.source).map_err(failed)?;
         let mut command = Command::new(&self.program);
-        command.args(&self.arguments).args(&unit.flags).args(["-pipe", "-shared", "-fPIC", "-o"]).args([&library, &source]).arg("-lm");
-        let output = command.output().map_err(|error| Error::unavailable(format!("cannot start the C compiler {name}: {error}")))?;
+        command
+            .args(&self.arguments)
+            .args(&unit.flags)
+            .args(["-pipe", "-shared", "-fPIC", "-o"])
+            .args([&library, &source])
+            .arg("-lm");
+        let output = command
+            .output()
+            .map_err(|error| Error::unavailable(format!("cannot start the C compiler {name}: {error}")))?;
         if !output.status.success() || !library.exists() {
             let complaint: String = String::from_utf8_lossy(&output.stderr).chars().take(2000).collect();
             let message = format!("the C compiler {name} made no library ({})\n{complaint}", output.status);
-            return Err(Error::system(message.trim_end()).help("CC must be gcc or clang; `tenweft show` prints the source"));
+            return Err(
+                Error::system(message.trim_end()).help("CC must be gcc or clang; `tenweft show` prints the source")
+            );
         }
         std::fs::read(&library).map_err(failed)
     }
 }
 
 fn locate(name: &Path) -> Option<PathBuf> {
-    let is_program = |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+    let is_program =
+        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
     if name.components().count() > 1 {
         return Some(name.to_owned()).filter(is_program);
     }

@@ -41,18 +41,26 @@ impl Arena {
         }
         if self.memory.as_ref().is_none_or(|memory| memory.bytes().len() < total) {
             self.memory = None;
-            self.memory = Some(HostArray::zeros(&[total], DType::U8).map_err(|error| error.context("temporary arrays"))?);
+            self.memory =
+                Some(HostArray::zeros(&[total], DType::U8).map_err(|error| error.context("temporary arrays"))?);
         }
         Ok(())
     }
 
     /// For reading only.
     pub fn slot(&self, slot: usize) -> *mut u8 {
-        self.memory.as_ref().map_or(std::ptr::null(), |memory| memory.bytes().as_ptr()).wrapping_add(self.offsets[slot]).cast_mut()
+        self.memory
+            .as_ref()
+            .map_or(std::ptr::null(), |memory| memory.bytes().as_ptr())
+            .wrapping_add(self.offsets[slot])
+            .cast_mut()
     }
 
     fn slot_mut(&mut self, slot: usize) -> *mut u8 {
-        self.memory.as_mut().map_or(std::ptr::null_mut(), |memory| memory.bytes_mut().as_mut_ptr()).wrapping_add(self.offsets[slot])
+        self.memory
+            .as_mut()
+            .map_or(std::ptr::null_mut(), |memory| memory.bytes_mut().as_mut_ptr())
+            .wrapping_add(self.offsets[slot])
     }
 }
 
@@ -99,12 +107,15 @@ impl Workspace {
             for argument in &launch.arguments {
                 let start = match (locate(argument.storage), argument.storage) {
                     (Some(start), _) => start,
-                    (None, Storage::Bound(slot) | Storage::Temporary(slot)) => arena.wrapping_add(self.arena.offsets[slot]),
+                    (None, Storage::Bound(slot) | Storage::Temporary(slot)) => {
+                        arena.wrapping_add(self.arena.offsets[slot])
+                    }
                     (None, other) => unreachable!("{other:?} is not available in this phase"),
                 };
                 self.arguments.push(start.wrapping_offset(argument.offset as isize).expose_provenance());
             }
-            let (function, arguments, seats) = (functions[launch.kernel], &self.arguments[..], &self.scratch.offsets[..]);
+            let (function, arguments, seats) =
+                (functions[launch.kernel], &self.arguments[..], &self.scratch.offsets[..]);
             let status = AtomicI32::new(0);
             team::run(self.tasks[launch.kernel], &|tasks, seat| {
                 let scratch = std::ptr::with_exposed_provenance_mut(scratch + seats[seat]);
@@ -119,7 +130,10 @@ impl Workspace {
             });
             let failure = status.into_inner();
             if failure != 0 {
-                return Err(Error::system(format!("{} failed with status {failure}", plan.kernels[launch.kernel].symbol)));
+                return Err(Error::system(format!(
+                    "{} failed with status {failure}",
+                    plan.kernels[launch.kernel].symbol
+                )));
             }
         }
         Ok(())

@@ -5,7 +5,8 @@ use std::path::Path;
 use tenweft_abi::{Error, Result};
 
 /// See [`tenweft_abi::plan::Kernel`].
-pub(crate) type Function = unsafe extern "C" fn(buffers: *const *mut u8, sizes: *const i64, task: i64, scratch: *mut u8) -> i32;
+pub(crate) type Function =
+    unsafe extern "C" fn(buffers: *const *mut u8, sizes: *const i64, task: i64, scratch: *mut u8) -> i32;
 
 pub(crate) struct Library(libloading::Library);
 

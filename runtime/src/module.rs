@@ -37,8 +37,12 @@ impl Module {
     /// Compiles the plan's source, or finds it in the cache, and loads it. The plan is trusted as a library would be.
     pub fn new(plan: Plan, compiler: &Compiler) -> Result<Self> {
         let libraries = plan.units.par_iter().map(|unit| cache::library(unit, compiler)).collect::<Result<Vec<_>>>()?;
-        let functions = plan.kernels.iter().map(|kernel| libraries[kernel.unit].function(&kernel.symbol)).collect::<Result<_>>()?;
-        let module = Self { code: Arc::new(Code { plan, functions, _libraries: libraries, workspaces: Mutex::default() }), bound: None };
+        let functions =
+            plan.kernels.iter().map(|kernel| libraries[kernel.unit].function(&kernel.symbol)).collect::<Result<_>>()?;
+        let module = Self {
+            code: Arc::new(Code { plan, functions, _libraries: libraries, workspaces: Mutex::default() }),
+            bound: None,
+        };
         if module.signature().params.is_empty() { module.bind(&[]) } else { Ok(module) }
     }
 
@@ -52,7 +56,8 @@ impl Module {
         let Code { plan, functions, .. } = &*self.code;
         let sizes = plan.signature.solve_params(params)?;
         let mut workspace = Workspace::default();
-        let locate = |storage| if let Storage::Param(position) = storage { Some(address(params[position])) } else { None };
+        let locate =
+            |storage| if let Storage::Param(position) = storage { Some(address(params[position])) } else { None };
         // SAFETY: the params were checked just now, and the phase writes only to its arena.
         unsafe { workspace.run((plan, functions), &plan.bind, &sizes, locate)? };
         let mut copies: Vec<Option<HostArray>> = params.iter().map(|_| None).collect();
@@ -63,7 +68,10 @@ impl Module {
                 copies[position] = Some(params[position].try_clone()?);
             }
         }
-        Ok(Self { code: self.code.clone(), bound: Some(Arc::new(Bound { sizes, params: copies, arena: workspace.arena })) })
+        Ok(Self {
+            code: self.code.clone(),
+            bound: Some(Arc::new(Bound { sizes, params: copies, arena: workspace.arena })),
+        })
     }
 
     /// The sizes that the params give, or an error if they are not bound.

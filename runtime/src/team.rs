@@ -76,7 +76,9 @@ pub(crate) fn run(tasks: usize, work: &Work<'_>) {
     let units = tasks.div_ceil(per_unit);
     // SAFETY: the team is ours and no unit is unfinished. This function returns only when all are finished again,
     // so `work` outlives every use of the pointer.
-    unsafe { *team.job.0.get() = Job { work: std::mem::transmute::<&Work<'_>, *const Work<'static>>(work), tasks, per_unit } };
+    unsafe {
+        *team.job.0.get() = Job { work: std::mem::transmute::<&Work<'_>, *const Work<'static>>(work), tasks, per_unit }
+    };
     team.finished.0.store(0, Relaxed);
     let seats = team.seats.len().min(units);
     for (number, Line(seat)) in team.seats[..seats].iter().enumerate().rev() {

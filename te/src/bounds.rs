@@ -40,14 +40,17 @@ impl Guards {
             ExprKind::Constant(value) if value.is_true() != truth => Self([].into()),
             ExprKind::Holds(index) => Self([vec![if truth { index.clone() } else { index.negated() }]].into()),
             ExprKind::Apply(Op::Not) => operand(0, !truth),
-            ExprKind::Apply(op @ (Op::And | Op::Or)) if (*op == Op::And) == truth => operand(0, truth).and(&operand(1, truth)),
+            ExprKind::Apply(op @ (Op::And | Op::Or)) if (*op == Op::And) == truth => {
+                operand(0, truth).and(&operand(1, truth))
+            }
             ExprKind::Apply(Op::And | Op::Or) => operand(0, truth).or(&operand(1, truth)),
             _ => Self::none(),
         }
     }
 
     pub fn and(&self, other: &Self) -> Self {
-        let both = |ours: &Vec<Index>, theirs: &Vec<Index>| theirs.iter().chain(ours).take(MAX_CONDITIONS).cloned().collect();
+        let both =
+            |ours: &Vec<Index>, theirs: &Vec<Index>| theirs.iter().chain(ours).take(MAX_CONDITIONS).cloned().collect();
         Self::from_cases(self.0.iter().flat_map(|ours| other.0.iter().map(move |theirs| both(ours, theirs))).collect())
     }
 
@@ -141,7 +144,8 @@ impl<'a> Domain<'a> {
                 let empty = axes.iter().map(|axis| -axis.extent.index());
                 let untaken = case.iter().filter_map(|condition| ranges(axes).lower_bound(&condition.negated()));
                 let slack = empty.chain(untaken).fold(least, |slack, excuse| slack.greater(excuse));
-                self.requirements.push(Requirement { slack, message: format!("{} is read out of bounds", limit.tensor) });
+                self.requirements
+                    .push(Requirement { slack, message: format!("{} is read out of bounds", limit.tensor) });
                 Ok(())
             }
             least => Err(self.refusal(limit, least)),
@@ -157,7 +161,9 @@ impl<'a> Domain<'a> {
         };
         let reach = if is_upper { size.index() - 1 - &slack } else { slack.clone() };
         let shape = tensor.shape();
-        let error = Error::invalid(format!("`{name}` is read out of bounds: {place} reaches {reach}, and its shape is {shape:?}"));
+        let error = Error::invalid(format!(
+            "`{name}` is read out of bounds: {place} reaches {reach}, and its shape is {shape:?}"
+        ));
         let named = |var| self.axes.iter().find(|axis| axis.var.0 == var).and_then(|axis| axis.name.clone());
         if index.vars().is_empty() {
             return error;
@@ -168,7 +174,9 @@ impl<'a> Domain<'a> {
         let condition = if is_upper { format!("{written} < {size}") } else { format!("{written} >= 0") };
         let guard = format!("guard the read with `.when({condition}, 0)`");
         match self.axis_of(&(index - index.constant())) {
-            Some(Axis { name: Some(axis), extent, .. }) if is_upper && Facts::default().proves(&(extent.index() + &slack)) => {
+            Some(Axis { name: Some(axis), extent, .. })
+                if is_upper && Facts::default().proves(&(extent.index() + &slack)) =>
+            {
                 error.help(format!("use `where {axis} in {}`, or {guard}", extent.index() + slack))
             }
             _ => error.help(guard),

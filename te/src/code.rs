@@ -105,7 +105,8 @@ impl<R: Clone + Eq + Hash> Code<R> {
             };
             let fused = match &node.kind {
                 Kind::Apply(op @ (Op::Add | Op::Sub), pair) => {
-                    let mut signed = |value| if *op == Op::Sub { builder.apply(Op::Neg, node.dtype, &[value]) } else { value };
+                    let mut signed =
+                        |value| if *op == Op::Sub { builder.apply(Op::Neg, node.dtype, &[value]) } else { value };
                     match (factors(pair[0]), factors(pair[1])) {
                         (_, Some((a, b))) => Some([signed(a), b, values[pair[0].0]]),
                         (Some((a, b)), _) => Some([a, b, signed(values[pair[1].0])]),
@@ -176,7 +177,9 @@ impl<R: Clone + Eq + Hash> Builder<R> {
         match op {
             Op::Cast => return self.cast(operands[0], dtype),
             Op::Select if operands[1] == operands[2] => return operands[1],
-            Op::Select if constants[0].is_some() => return operands[1 + usize::from(constants[0] == Some(false.into()))],
+            Op::Select if constants[0].is_some() => {
+                return operands[1 + usize::from(constants[0] == Some(false.into()))];
+            }
             Op::And | Op::Or if truth(0).or(truth(1)).is_some() => {
                 let known = usize::from(truth(0).is_none());
                 return operands[if truth(known) == Some(op == Op::Or) { known } else { 1 - known }];
@@ -199,9 +202,7 @@ impl<R: Clone + Eq + Hash> Builder<R> {
         match kind {
             _ if from == to => value,
             Kind::Constant(constant) => self.push(to, Kind::Constant(constant)),
-            Kind::Apply(Op::Cast, source) if to.arithmetic() == from && self.node(source[0]).dtype == to => {
-                source[0]
-            }
+            Kind::Apply(Op::Cast, source) if to.arithmetic() == from && self.node(source[0]).dtype == to => source[0],
             _ if from.arithmetic() != from && to != DType::F32 => {
                 let wide = self.cast(value, DType::F32);
                 self.cast(wide, to)
@@ -223,7 +224,12 @@ impl<R: Clone + Eq + Hash> Builder<R> {
     }
 
     /// Adds a node of other code, given the values of that code's earlier nodes. `leaf` adds one without operands.
-    pub fn copy<S>(&mut self, node: &Node<S>, earlier: &[Value], leaf: impl FnOnce(&mut Self, &Node<S>) -> Value) -> Value {
+    pub fn copy<S>(
+        &mut self,
+        node: &Node<S>,
+        earlier: &[Value],
+        leaf: impl FnOnce(&mut Self, &Node<S>) -> Value,
+    ) -> Value {
         match &node.kind {
             Kind::Apply(op, operands) => {
                 self.apply(*op, node.dtype, &operands.iter().map(|operand| earlier[operand.0]).collect::<Vec<_>>())

@@ -28,12 +28,18 @@ impl Axis {
     }
 
     pub(crate) fn unnamed(extents: impl IntoShape) -> (Vec<Self>, Vec<IndexVar>) {
-        extents.into_shape().into_iter().map(|extent| Self::new(None, extent)).map(|axis| (axis.clone(), axis.var)).unzip()
+        extents
+            .into_shape()
+            .into_iter()
+            .map(|extent| Self::new(None, extent))
+            .map(|axis| (axis.clone(), axis.var))
+            .unzip()
     }
 }
 
 pub(crate) fn with_rank<const N: usize>(vars: &[IndexVar]) -> Result<[IndexVar; N]> {
-    let mismatch = |_| Error::invalid(format!("the shape has rank {}, but the closure takes an array of {N}", vars.len()));
+    let mismatch =
+        |_| Error::invalid(format!("the shape has rank {}, but the closure takes an array of {N}", vars.len()));
     vars.try_into().map_err(mismatch)
 }
 
@@ -77,7 +83,11 @@ pub fn compute<const N: usize, E: Into<Expr>>(
 
 /// [`compute`] for a rank that is not known to the Rust compiler.
 #[track_caller]
-pub fn compute_dyn<E: Into<Expr>>(name: &str, shape: impl IntoShape, value: impl FnOnce(&[IndexVar]) -> E) -> Result<Tensor> {
+pub fn compute_dyn<E: Into<Expr>>(
+    name: &str,
+    shape: impl IntoShape,
+    value: impl FnOnce(&[IndexVar]) -> E,
+) -> Result<Tensor> {
     let (axes, vars) = Axis::unnamed(shape);
     let caller = Location::caller();
     define(name, &axes, &value(&vars).into()).map_err(|error| error.or_place(caller))
@@ -112,5 +122,6 @@ pub fn pieces(name: &str, parts: &[Tensor], axis: usize) -> Result<Tensor> {
         let value = builder.push(part.dtype(), Kind::Read(Read { tensor: part.clone(), indices, checks: Vec::new() }));
         pieces.push(Piece { start, end: shape[axis].index().clone(), body: builder.finish(vec![value]) });
     }
-    Ok(Stage::new(name, &valid_shape(&shape, first.dtype())?, vec![first.dtype()], Form::Pieces { axis, pieces }).into())
+    Ok(Stage::new(name, &valid_shape(&shape, first.dtype())?, vec![first.dtype()], Form::Pieces { axis, pieces })
+        .into())
 }

@@ -74,7 +74,8 @@ pub fn broadcast_index(shape: &[Size], index: &[IndexVar]) -> Vec<Expr> {
 
 /// Broadcasts the operands, and applies `value` to their elements.
 pub fn elementwise(name: &str, operands: &[Operand], value: impl FnOnce(&[Expr]) -> Expr) -> Result<Tensor> {
-    let tensors = || operands.iter().filter_map(|it| if let Either::Tensor(tensor) = &it.0 { Some(tensor) } else { None });
+    let tensors =
+        || operands.iter().filter_map(|it| if let Either::Tensor(tensor) = &it.0 { Some(tensor) } else { None });
     let shape = broadcast_shapes(&tensors().map(Tensor::shape).collect::<Vec<_>>(), || {
         format!("{name}: {} do not broadcast", tensors().map(Tensor::to_string).collect::<Vec<_>>().join(" and "))
     })?;

@@ -39,7 +39,8 @@ impl Evaluator<'_> {
         let extents: Vec<Int> = stage.extents().iter().map(|extent| self.concrete(extent).constant()).collect();
         let (spatial, reduced) = extents.split_at(stage.shape.len());
         let shape: Vec<usize> = spatial.iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
-        let mut outputs = stage.dtypes.iter().map(|&dtype| HostArray::zeros(&shape, dtype)).collect::<Result<Vec<_>>>()?;
+        let mut outputs =
+            stage.dtypes.iter().map(|&dtype| HostArray::zeros(&shape, dtype)).collect::<Result<Vec<_>>>()?;
         let mut bodies: Vec<Function> = stage.form.bodies().into_iter().map(|body| self.function(body)).collect();
         let piece_ends: Vec<Int> = match &stage.form {
             Form::Pieces { pieces, .. } => pieces.iter().map(|piece| self.concrete(&piece.end).constant()).collect(),
@@ -59,7 +60,9 @@ impl Evaluator<'_> {
                         tuple.extend(run(&combiner.code, &mut values, &[], widen, |&argument| pair[argument]));
                     });
                 }
-                Form::Pieces { axis, .. } => tuple.extend(bodies[piece_ends.partition_point(|&end| end <= point[*axis])].at(point)),
+                Form::Pieces { axis, .. } => {
+                    tuple.extend(bodies[piece_ends.partition_point(|&end| end <= point[*axis])].at(point))
+                }
                 _ => tuple.extend(bodies[0].at(point)),
             }
             outputs.iter_mut().zip(&tuple).for_each(|(output, &value)| output.set(position, value));
@@ -74,7 +77,10 @@ impl Evaluator<'_> {
             leaf.map_leaf(
                 |index| self.concrete(index),
                 |read| {
-                    reads.push((self.arrays[&read.tensor].clone(), read.indices.iter().map(|it| self.concrete(it)).collect()));
+                    reads.push((
+                        self.arrays[&read.tensor].clone(),
+                        read.indices.iter().map(|it| self.concrete(it)).collect(),
+                    ));
                     Kind::Read(reads.len() - 1)
                 },
             )

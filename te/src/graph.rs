@@ -29,7 +29,8 @@ pub struct Graph {
 impl Graph {
     /// The first tensor of each stage that `outputs` need, after those that it reads.
     pub fn stages_of(outputs: &[Tensor]) -> Vec<Tensor> {
-        let (mut pending, mut seen, mut stages) = (outputs.iter().collect::<Vec<_>>(), FxHashSet::default(), Vec::new());
+        let (mut pending, mut seen, mut stages) =
+            (outputs.iter().collect::<Vec<_>>(), FxHashSet::default(), Vec::new());
         while let Some(tensor) = pending.pop() {
             if seen.insert(tensor.stage().id) {
                 pending.extend(&tensor.stage().inputs);
@@ -48,7 +49,8 @@ impl Graph {
             ensure!(listed.insert(input), "{input} is listed twice among the inputs");
         }
         let stages = Self::stages_of(outputs);
-        let params: Vec<Tensor> = stages.iter().filter(|it| it.stage().is_given() && !listed.contains(it)).cloned().collect();
+        let params: Vec<Tensor> =
+            stages.iter().filter(|it| it.stage().is_given() && !listed.contains(it)).cloned().collect();
         let mut names = FxHashSet::default();
         for param in &params {
             if matches!(param.stage().form, Form::Input) {
@@ -75,7 +77,10 @@ impl Graph {
 
     /// The sizes that can be read off an array's shape.
     pub fn sizes_given_by(tensor: &Tensor) -> impl Iterator<Item = Arc<str>> {
-        tensor.shape().iter().filter_map(|size| if let Atom::Size(name) = size.index().as_atom()? { Some(name.clone()) } else { None })
+        tensor
+            .shape()
+            .iter()
+            .filter_map(|size| if let Atom::Size(name) = size.index().as_atom()? { Some(name.clone()) } else { None })
     }
 
     /// The position of a run-time size in the plan.

@@ -1,5 +1,6 @@
 //! Turns an expression into stages: one for itself, and one for each reduction inside it.
 
+use std::collections::hash_map::Entry;
 use std::hash::Hash;
 use std::sync::Arc;
 
@@ -50,7 +51,8 @@ impl Scope<'_> {
         let (axes, enclosing) = ([spatial, reduced].concat(), [self.enclosing, reduced].concat());
         let stored = |value: &Expr| if reduction.is_some() { value.dtype().arithmetic() } else { value.dtype() };
         let dtypes: Vec<DType> = values.iter().map(stored).collect();
-        let sizes = |axes: &[Axis], dtype| valid_shape(&axes.iter().map(|it| it.extent.clone()).collect::<Vec<_>>(), dtype);
+        let sizes =
+            |axes: &[Axis], dtype| valid_shape(&axes.iter().map(|it| it.extent.clone()).collect::<Vec<_>>(), dtype);
         let widest = dtypes.iter().copied().max_by_key(|dtype| dtype.bytes()).unwrap_or(DType::U8);
         let (shape, extents) = (sizes(spatial, widest)?, sizes(reduced, DType::U8)?);
 
@@ -72,22 +74,29 @@ impl Scope<'_> {
                 ExprKind::Reduce(inner, output) => {
                     let free: Vec<Axis> = axes.iter().filter(|axis| node.free.contains(&axis.var.0)).cloned().collect();
                     let key = Arc::as_ptr(inner);
-                    if !lifted.contains_key(&key) {
-                        let scope = Scope { name: self.name, enclosing: &enclosing, guards: reduction_guards[&key].clone() };
+                    if let Entry::Vacant(entry) = lifted.entry(key) {
+                        let scope =
+                            Scope { name: self.name, enclosing: &enclosing, guards: reduction_guards[&key].clone() };
                         let name = format!("{}_{}", self.name, inner.name);
-                        lifted.insert(key, scope.stage(&name, &free, &inner.values, Some(inner))?);
+                        entry.insert(scope.stage(&name, &free, &inner.values, Some(inner))?);
                     }
                     let indices = free.iter().filter_map(|axis| position(axis.var.0)).collect();
-                    Kind::Read(Read { tensor: lifted[&key].siblings().swap_remove(*output), indices, checks: Vec::new() })
+                    Kind::Read(Read {
+                        tensor: lifted[&key].siblings().swap_remove(*output),
+                        indices,
+                        checks: Vec::new(),
+                    })
                 }
                 _ => bail!("`{}` uses a combiner's argument outside the combiner", self.name),
             })
         })?;
 
         let form = match reduction {
-            Some(Reduction { combiner, .. }) => {
-                Form::Reduce { extents: extents.iter().map(Size::index).cloned().collect(), body, combiner: combiner.clone() }
-            }
+            Some(Reduction { combiner, .. }) => Form::Reduce {
+                extents: extents.iter().map(Size::index).cloned().collect(),
+                body,
+                combiner: combiner.clone(),
+            },
             None => Form::Map(body),
         };
         let mut stage = Stage::new(name, &shape, dtypes, form);
@@ -122,7 +131,8 @@ fn guards_of(
     fn add<K: Eq + Hash>(all: &mut FxHashMap<K, Guards>, key: K, guards: Guards) {
         all.entry(key).and_modify(|known| *known = known.or(&guards)).or_insert(guards);
     }
-    let mut nodes: FxHashMap<NodeKey, Guards> = roots.iter().map(|root| (Arc::as_ptr(&root.0), outer.clone())).collect();
+    let mut nodes: FxHashMap<NodeKey, Guards> =
+        roots.iter().map(|root| (Arc::as_ptr(&root.0), outer.clone())).collect();
     let mut reductions = FxHashMap::default();
     for &node in order.iter().rev() {
         let own = nodes[&(node as NodeKey)].clone();
@@ -160,6 +170,7 @@ fn flatten<R: Clone + Eq + Hash>(
         };
         values.insert(node, builder.cast(value, arithmetic));
     }
-    let results = roots.iter().zip(dtypes).map(|(root, &dtype)| builder.cast(values[&Arc::as_ptr(&root.0)], dtype)).collect();
+    let results =
+        roots.iter().zip(dtypes).map(|(root, &dtype)| builder.cast(values[&Arc::as_ptr(&root.0)], dtype)).collect();
     Ok(builder.finish(results).with_fused_products())
 }

@@ -128,7 +128,9 @@ impl Op {
             FloorMod => floor_mod(a, b),
             Pow if b < 0 && a.unsigned_abs() != 1 => 0,
             Pow => {
-                let step = |power: i64, bit: u32| power.wrapping_mul(power).wrapping_mul(if b >> bit & 1 == 1 { a } else { 1 });
+                let step = |power: i64, bit: u32| {
+                    power.wrapping_mul(power).wrapping_mul(if b >> bit & 1 == 1 { a } else { 1 })
+                };
                 (0..64).rev().fold(1, step)
             }
             Max => a.max(b),
@@ -170,9 +172,9 @@ impl Op {
             FloorDiv => float_floor_div(a, b),
             FloorMod => float_floor_mod(a, b),
             Pow => a.powf(b),
-            Max if a > b || a.is_nan() => a,
-            Min if a < b || a.is_nan() => a,
-            Max | Min => b,
+            Max if b > a || b.is_nan() => b,
+            Min if b < a || b.is_nan() => b,
+            Max | Min => a,
             _ => unreachable!("{self:?} is not defined on floats"),
         }
     }

@@ -119,7 +119,9 @@ fn reduce_tuple<const T: usize>(
         values.iter().try_for_each(Expr::check)?;
         let dtypes = values.each_ref().map(|value| value.dtype().arithmetic());
         let tuple = |start: usize| std::array::from_fn(|at| Expr::leaf(dtypes[at], ExprKind::Argument(start + at)));
-        let typed = |tuple: [Expr; T]| tuple.iter().zip(dtypes).map(|(it, dtype)| it.promoted(dtype)).collect::<Result<Vec<_>>>();
+        let typed = |tuple: [Expr; T]| {
+            tuple.iter().zip(dtypes).map(|(it, dtype)| it.promoted(dtype)).collect::<Result<Vec<_>>>()
+        };
         let number = |(value, dtype): (&Expr, DType)| {
             let value = value.as_scalar().ok_or_else(|| Error::invalid("a reduction's identity must be numbers"))?;
             Ok(value.cast(dtype))
@@ -131,6 +133,8 @@ fn reduce_tuple<const T: usize>(
         Ok(Arc::new(reduction))
     });
     std::array::from_fn(|output| {
-        Expr::or_fault(|| reduction.clone().map(|it| Expr::leaf(it.values[output].dtype(), ExprKind::Reduce(it, output))))
+        Expr::or_fault(|| {
+            reduction.clone().map(|it| Expr::leaf(it.values[output].dtype(), ExprKind::Reduce(it, output)))
+        })
     })
 }

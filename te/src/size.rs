@@ -44,7 +44,10 @@ impl Size {
 
     fn join(&self, other: &Size, combine: impl FnOnce(&Index, &Index) -> Index) -> Size {
         let new = other.requirements.iter().filter(|it| !self.requirements.contains(it));
-        Size { index: combine(&self.index, &other.index), requirements: self.requirements.iter().chain(new).cloned().collect() }
+        Size {
+            index: combine(&self.index, &other.index),
+            requirements: self.requirements.iter().chain(new).cloned().collect(),
+        }
     }
 }
 

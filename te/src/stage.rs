@@ -1,7 +1,7 @@
 //! Stages: the nodes of a graph, as the compiler sees them.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
@@ -73,8 +73,6 @@ pub struct Stage {
     /// The axes' names, if the user gave any.
     pub axis_names: Vec<String>,
     pub(crate) name: String,
-    /// Replaces `name`, once a program's text assigns the stage to one.
-    pub(crate) label: OnceLock<String>,
     pub(crate) requirements: Vec<Requirement>,
 }
 
@@ -111,13 +109,7 @@ impl Stage {
             form,
             axis_names: Vec::new(),
             name: name.to_owned(),
-            label: OnceLock::new(),
         }
-    }
-
-    /// The name to show.
-    pub fn name(&self) -> &str {
-        self.label.get().unwrap_or(&self.name)
     }
 
     /// Whether the caller supplies its values.
@@ -134,7 +126,8 @@ impl Stage {
     /// The run-time sizes that the definition and its proofs depend on, with repeats.
     pub fn sizes(&self) -> Vec<Arc<str>> {
         let (extents, bodies) = (self.extents(), self.form.bodies());
-        let reads = bodies.iter().flat_map(|body| body.reads()).flat_map(|read| read.indices.iter().chain(&read.checks));
+        let reads =
+            bodies.iter().flat_map(|body| body.reads()).flat_map(|read| read.indices.iter().chain(&read.checks));
         let values = bodies.iter().flat_map(|body| body.index_values());
         let slacks = self.requirements.iter().map(|requirement| &requirement.slack);
         extents.iter().chain(reads).chain(values).chain(slacks).flat_map(Index::sizes).collect()

@@ -25,7 +25,7 @@ pub struct Tensor {
 impl Tensor {
     /// The name in messages, schedules and generated source.
     pub fn name(&self) -> &str {
-        self.stage.name()
+        &self.stage.name
     }
 
     /// The type of the elements.
@@ -45,7 +45,10 @@ impl Tensor {
 
     /// The shape as an array, or an error if the rank is not `N`.
     pub fn dims<const N: usize>(&self) -> Result<[Size; N]> {
-        self.shape().to_vec().try_into().map_err(|_| Error::invalid(format!("{self} has rank {}, not {N}", self.rank())))
+        self.shape()
+            .to_vec()
+            .try_into()
+            .map_err(|_| Error::invalid(format!("{self} has rank {}, not {N}", self.rank())))
     }
 
     /// One element. The enclosing [`compute`](crate::compute) proves that it is in bounds.
@@ -56,7 +59,11 @@ impl Tensor {
 
     /// The same values as another dtype. Floats truncate and saturate to integers; integers wrap.
     pub fn cast(&self, dtype: DType) -> Result<Tensor> {
-        if dtype == self.dtype() { Ok(self.clone()) } else { compute_dyn("cast", self.shape(), |i| self.at(i).cast(dtype)) }
+        if dtype == self.dtype() {
+            Ok(self.clone())
+        } else {
+            compute_dyn("cast", self.shape(), |i| self.at(i).cast(dtype))
+        }
     }
 }
 
@@ -68,11 +75,12 @@ impl Tensor {
         Expr::read(self, indices, Origin::Text(span))
     }
 
-    /// Names a computed tensor, unless it was named this way before.
-    pub fn label(&self, name: &str) {
-        if !self.stage.is_given() {
-            self.stage.label.get_or_init(|| name.to_owned());
+    /// The tensor under a new name, if nothing else holds it yet.
+    pub fn named(mut self, name: &str) -> Tensor {
+        if let Some(stage) = Arc::get_mut(&mut self.stage) {
+            name.clone_into(&mut stage.name);
         }
+        self
     }
 
     /// A new stage with the same values.

@@ -71,6 +71,10 @@ pub fn compile(
     device: &Device,
 ) -> Result<Module> {
     // The evaluator is the oracle for the rules, so it does not go through them.
-    let schedule = if device.compiler().is_some() { tenweft_schedule::auto(outputs, device.target()) } else { Schedule::new(outputs) };
+    let schedule = if device.compiler().is_some() {
+        tenweft_schedule::auto(outputs, device.target())
+    } else {
+        Schedule::new(outputs)
+    };
     build(&schedule?, inputs, device)
 }

@@ -49,7 +49,8 @@ impl Device {
     pub fn zeros(&self, shape: impl IntoShape, dtype: DType) -> Result<NdArray> {
         let shape = shape.into_shape();
         let sizes: Option<Vec<usize>> = shape.iter().map(Size::as_usize).collect();
-        let sizes = sizes.ok_or_else(|| Error::invalid(format!("an array's sizes must be numbers from 0 up, not {shape:?}")))?;
+        let sizes = sizes
+            .ok_or_else(|| Error::invalid(format!("an array's sizes must be numbers from 0 up, not {shape:?}")))?;
         HostArray::zeros(&sizes, dtype).map(NdArray::from_host)
     }
 
@@ -59,9 +60,16 @@ impl Device {
     }
 
     /// Writes named arrays to a `.npz` or `.safetensors` file, or one to a `.npy` file. A failure leaves the file as it was.
-    pub fn save(&self, path: impl AsRef<Path>, arrays: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<NdArray>)>) -> Result<()> {
+    pub fn save(
+        &self,
+        path: impl AsRef<Path>,
+        arrays: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<NdArray>)>,
+    ) -> Result<()> {
         let arrays: Vec<_> = arrays.into_iter().collect();
-        files::save(path.as_ref(), &arrays.iter().map(|(name, array)| (name.as_ref(), array.as_ref().host())).collect::<Vec<_>>())
+        files::save(
+            path.as_ref(),
+            &arrays.iter().map(|(name, array)| (name.as_ref(), array.as_ref().host())).collect::<Vec<_>>(),
+        )
     }
 
     pub(crate) fn compiler(&self) -> Option<&Compiler> {
@@ -80,7 +88,12 @@ impl fmt::Display for Device {
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.compiler {
-            Some(compiler) => write!(f, "{self}, {}, compiled by {}", tenweft_abi::count(self.target.threads(), "thread"), compiler.program().display()),
+            Some(compiler) => write!(
+                f,
+                "{self}, {}, compiled by {}",
+                tenweft_abi::count(self.target.threads(), "thread"),
+                compiler.program().display()
+            ),
             None => f.write_str("the evaluator: slow, and the standard for the rest"),
         }
     }

@@ -31,8 +31,8 @@ pub use {half, ndarray};
 /// What to compute: tensors defined by expressions over their indices.
 pub mod te {
     pub use tenweft_te::{
-        Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, max, min, param, placeholder, prod,
-        reduce, sum, var,
+        Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, max, min, param,
+        placeholder, prod, reduce, sum, var,
     };
 }
 
@@ -50,6 +50,7 @@ pub mod schedule {
 pub mod prelude {
     pub use crate::schedule::{Schedule, Scope};
     pub use crate::{
-        DType, Device, Error, Expr, Module, NdArray, Program, Result, Size, Target, Tensor, build, compile, lower, schedule, te, topi,
+        DType, Device, Error, Expr, Module, NdArray, Program, Result, Size, Target, Tensor, build, compile, lower,
+        schedule, te, topi,
     };
 }

@@ -43,7 +43,10 @@ impl Module {
         Ok(Self(match &self.0 {
             Engine::Compiled(module) => Engine::Compiled(module.bind(params)?),
             Engine::Evaluated { graph, signature, .. } => {
-                let bound = (signature.solve_params(params)?, params.iter().map(|array| array.try_clone()).collect::<Result<_>>()?);
+                let bound = (
+                    signature.solve_params(params)?,
+                    params.iter().map(|array| array.try_clone()).collect::<Result<_>>()?,
+                );
                 Engine::Evaluated { graph: graph.clone(), signature: signature.clone(), bound: Some(bound.into()) }
             }
         }))
@@ -53,7 +56,8 @@ impl Module {
     pub fn run(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>) -> Result<Vec<NdArray>> {
         let inputs: Vec<_> = inputs.into_iter().collect();
         let sizes = self.sizes(&inputs.iter().map(|array| array.as_ref().host()).collect::<Vec<_>>())?;
-        let mut outputs: Vec<NdArray> = self.signature().allocate_outputs(&sizes)?.into_iter().map(NdArray::from_host).collect();
+        let mut outputs: Vec<NdArray> =
+            self.signature().allocate_outputs(&sizes)?.into_iter().map(NdArray::from_host).collect();
         self.run_into(&inputs, &mut outputs).map(|()| outputs)
     }
 

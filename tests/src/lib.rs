@@ -1,0 +1,152 @@
+//! What the suites and the benchmarks share: devices, seeded data, and comparison with the evaluator.
+
+pub mod models;
+
+use std::io::Write;
+
+use ndarray::{Array, Dimension, ShapeBuilder};
+use tenweft::prelude::*;
+use tenweft_abi::{HostArray, Scalar};
+
+/// Every backend's name, and the CPU at each vector width.
+pub const BACKENDS: [&str; 9] =
+    ["llvm", "cpu:avx2", "cpu:portable", "nvptx", "cuda", "opencl", "metal", "vulkan", "rocm"];
+
+/// The devices among `names` that are here. The rest are reported as skipped.
+pub fn present(test: &str, names: &[&str]) -> Vec<Device> {
+    let (mut devices, mut absent) = (Vec::new(), Vec::new());
+    for name in names {
+        match Device::open(name) {
+            Err(error) if error.is_unavailable() => absent.push(*name),
+            other => devices.push(other.unwrap()),
+        }
+    }
+    if !absent.is_empty() {
+        report(&format!("{test}: skipped on {}", absent.join(", ")));
+    }
+    assert!(
+        !names.iter().any(|name| ["cpu", "llvm", "reference"].contains(name) && absent.contains(name)),
+        "the CPU is unavailable"
+    );
+    devices
+}
+
+/// Prints a line that the test harness does not hide.
+pub fn report(line: &str) {
+    writeln!(std::io::stderr(), "{line}").unwrap();
+}
+
+/// The CPU.
+pub fn cpu() -> Device {
+    Device::open("cpu").unwrap()
+}
+
+/// A number from -1 to 1 that depends only on the arguments.
+fn noise(seed: u64, position: usize) -> f64 {
+    let mix = |x: u64| (x ^ x >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mix(mix(mix(seed + 1) + position as u64)) >> 40) as f64 / f64::from(1 << 23) - 1.0
+}
+
+/// Seeded values from `-scale` to `scale`.
+pub fn random<D: Dimension>(shape: impl ShapeBuilder<Dim = D>, seed: u64, scale: f32) -> Array<f32, D> {
+    let mut array = Array::zeros(shape);
+    array.iter_mut().enumerate().for_each(|(position, value)| *value = noise(seed, position) as f32 * scale);
+    array
+}
+
+/// An array whose element at each row-major position is `value(position)`, cast to `dtype`.
+pub fn filled(shape: &[usize], dtype: DType, value: impl Fn(usize) -> Scalar) -> NdArray {
+    let mut array = HostArray::zeros(shape, dtype).unwrap();
+    (0..shape.iter().product()).for_each(|position| array.set(position, value(position)));
+    NdArray::from_host(array)
+}
+
+/// Seeded values of any dtype: floats from -1 to 1, and small integers.
+pub fn random_array(shape: &[usize], dtype: DType, seed: u64) -> NdArray {
+    filled(shape, dtype, |position| match dtype {
+        DType::Bool => (noise(seed, position) > 0.0).into(),
+        _ if dtype.is_float() => Scalar::Float(noise(seed, position)),
+        _ => Scalar::Int((noise(seed, position) * 20.0) as i64),
+    })
+}
+
+/// What is wrong with `got`, if anything. Floats may differ by `tolerance * (|want| + floor)`.
+pub fn difference(got: &NdArray, want: &NdArray, tolerance: f64, floor: f64) -> Option<String> {
+    if (got.dtype(), got.shape()) != (want.dtype(), want.shape()) {
+        return Some(format!("is {got:?}, not {want:?}"));
+    }
+    let is_wrong = |&position: &usize| match (got.host().get(position), want.host().get(position)) {
+        (Scalar::Float(got), Scalar::Float(want)) if want.is_finite() => {
+            got.is_nan() || (got - want).abs() > tolerance * (want.abs() + floor)
+        }
+        (Scalar::Float(got), Scalar::Float(want)) => got != want && !(got.is_nan() && want.is_nan()),
+        (got, want) => got != want,
+    };
+    let position = (0..got.shape().iter().product()).find(is_wrong)?;
+    Some(format!("{got:?} at {position} is {}, not {}", got.host().get(position), want.host().get(position)))
+}
+
+/// A program's tensors, with seeded arrays for its inputs and params.
+pub struct Problem {
+    /// The program's graph.
+    pub graph: tenweft::Graph,
+    /// By name.
+    pub arrays: Vec<(String, NdArray)>,
+}
+
+impl Problem {
+    /// `text` must declare its inputs. `sizes` has a value for each run-time size.
+    pub fn new(text: &str, sizes: &[(&str, usize)]) -> Self {
+        let graph = Program::parse(text).unwrap().graph().unwrap();
+        let value = |name: &str| sizes.iter().find(|size| size.0 == name).unwrap().1 as i128;
+        let array = |(seed, tensor): (u64, &Tensor)| {
+            let shape: Vec<usize> =
+                tensor.extents().iter().map(|size| size.with_sizes(value).constant() as usize).collect();
+            (tensor.name().to_owned(), random_array(&shape, tensor.dtype(), seed))
+        };
+        Self { arrays: (0..).zip(graph.inputs().iter().chain(graph.params())).map(array).collect(), graph }
+    }
+
+    /// The arrays that a call takes.
+    pub fn inputs(&self) -> Vec<&NdArray> {
+        self.arrays[..self.graph.inputs().len()].iter().map(|(_, array)| array).collect()
+    }
+
+    /// The schedule, built and bound.
+    pub fn module(&self, schedule: &Schedule, device: &Device) -> Module {
+        build(schedule, self.graph.inputs(), device)
+            .unwrap()
+            .bind(self.arrays.iter().map(|(name, array)| (name, array)))
+            .unwrap()
+    }
+
+    /// The default schedule.
+    pub fn auto(&self, device: &Device) -> Schedule {
+        schedule::auto(self.graph.outputs(), device.target()).unwrap()
+    }
+
+    /// What the schedule gets wrong, by the evaluator, if anything.
+    pub fn fault(&self, schedule: &Schedule, device: &Device, tolerance: f64) -> Option<String> {
+        let plain = Schedule::new(self.graph.outputs()).unwrap();
+        let want = self.module(&plain, &Device::open("reference").unwrap()).run(self.inputs()).unwrap();
+        let got = self.module(schedule, device).run(self.inputs()).unwrap();
+        got.iter().zip(&want).find_map(|(got, want)| difference(got, want, tolerance, 1.0))
+    }
+}
+
+/// Asserts that the default schedule of `text` agrees with the evaluator at every vector width.
+#[track_caller]
+pub fn assert_matches_evaluator(text: &str, sizes: &[(&str, usize)]) {
+    let problem = Problem::new(text, sizes);
+    for device in present("vector widths", &BACKENDS[..3]) {
+        if let Some(fault) = problem.fault(&problem.auto(&device), &device, 1e-4) {
+            panic!("on {device}, with {sizes:?}: {fault}\n{text}");
+        }
+    }
+}
+
+/// Runs the Rust code in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/schedules.md")]
+struct Manual;

@@ -80,7 +80,8 @@ pub fn dense(x: impl AsRef<Tensor>, weight: impl AsRef<Tensor>, bias: Option<&Te
     let (x, weight) = (x.as_ref(), weight.as_ref());
     let [mut out, weight_depth] = weight.dims().map_err(|error| error.context("dense"))?;
     let Some((depth, batch)) = x.shape().split_last() else { bail!("dense: {x} has rank 0") };
-    let depth = same_size(depth, &weight_depth, || format!("dense: {x} and the weight {weight} must end in the same size"))?;
+    let depth =
+        same_size(depth, &weight_depth, || format!("dense: {x} and the weight {weight} must end in the same size"))?;
     if let Some(bias) = bias {
         let mismatch = || format!("dense: the bias {bias} must have one element for each row of {weight}");
         ensure!(bias.rank() == 1, "{}", mismatch());

@@ -46,7 +46,10 @@ pub fn reshape(x: impl AsRef<Tensor>, shape: impl IntoShape) -> Result<Tensor> {
         let head = shape.iter().zip(x.shape()).take_while(same).count();
         let tail = shape[head..].iter().rev().zip(x.shape()[head..].iter().rev()).take_while(same).count();
         let middle = head..shape.len() - tail;
-        let mut flat = index[middle.clone()].iter().zip(&shape[middle]).fold(Expr::from(0), |flat, (axis, size)| flat * size + axis);
+        let mut flat = index[middle.clone()]
+            .iter()
+            .zip(&shape[middle])
+            .fold(Expr::from(0), |flat, (axis, size)| flat * size + axis);
         let mut at: Vec<Expr> = index[..head].iter().chain(&index[shape.len() - tail..]).map(Expr::from).collect();
         for axis in (head..x.rank() - tail).rev() {
             at.insert(head, if axis == head { flat.clone() } else { &flat % &x.shape()[axis] });
@@ -156,11 +159,13 @@ pub fn split(x: impl AsRef<Tensor>, indices_or_sections: impl Into<Cuts>, axis: 
             let Some(sections @ 1..=MAX_SECTIONS) = count.as_usize() else {
                 bail!("split: the number of sections is {count}, and must be a number from 1 to {MAX_SECTIONS}")
             };
-            let length = size.divided_evenly(&count, || format!("split: axis {axis} of {x} does not divide into {count}"))?;
+            let length =
+                size.divided_evenly(&count, || format!("split: axis {axis} of {x} does not divide into {count}"))?;
             (0..=sections).map(|section| &length * section).collect()
         }
         CutsKind::Indices(indices) => {
-            let from_start = |index: Size| if index.index().as_constant().is_some_and(|it| it < 0) { index + size } else { index };
+            let from_start =
+                |index: Size| if index.index().as_constant().is_some_and(|it| it < 0) { index + size } else { index };
             let cuts = indices.into_iter().map(|index| from_start(index).clamp(&zero, size));
             [zero.clone()].into_iter().chain(cuts).chain([size.clone()]).collect()
         }

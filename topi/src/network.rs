@@ -33,7 +33,12 @@ impl Shifted {
 }
 
 /// One value for each line of `x` along `axis`. `value` is given the index of the line's `k`th element.
-fn per_line(name: &str, x: &Tensor, axis: usize, value: impl FnOnce(&dyn Fn(IndexVar) -> Vec<IndexVar>) -> Expr) -> Result<Tensor> {
+fn per_line(
+    name: &str,
+    x: &Tensor,
+    axis: usize,
+    value: impl FnOnce(&dyn Fn(IndexVar) -> Vec<IndexVar>) -> Expr,
+) -> Result<Tensor> {
     let shape = [&x.shape()[..axis], &x.shape()[axis + 1..]].concat();
     compute_dyn(name, shape, |index| value(&|k| [&index[..axis], &[k], &index[axis..]].concat()))
 }
@@ -43,8 +48,11 @@ pub fn softmax(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor> {
     let x = x.as_ref();
     let shifted = Shifted::new("softmax", x, axis)?;
     let exp = compute_dyn("exp", x.shape(), |index| shifted.at(index).exp())?;
-    let scale = per_line("scale", x, shifted.axis, |line| 1.0 / te::sum(&x.shape()[shifted.axis], |[k]| exp.at(line(k))))?;
-    compute_dyn("softmax", x.shape(), |index| (exp.at(index) * shifted.of_line(&scale, index)).cast(x.dtype().floating()))
+    let scale =
+        per_line("scale", x, shifted.axis, |line| 1.0 / te::sum(&x.shape()[shifted.axis], |[k]| exp.at(line(k))))?;
+    compute_dyn("softmax", x.shape(), |index| {
+        (exp.at(index) * shifted.of_line(&scale, index)).cast(x.dtype().floating())
+    })
 }
 
 /// `log(softmax(x))` along `axis`, without overflow.
@@ -52,7 +60,8 @@ pub fn log_softmax(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor>
     let x = x.as_ref();
     let shifted = Shifted::new("log_softmax", x, axis)?;
     let extent = &x.shape()[shifted.axis];
-    let log_total = per_line("log_total", x, shifted.axis, |line| te::sum(extent, |[k]| shifted.at(&line(k)).exp()).log())?;
+    let log_total =
+        per_line("log_total", x, shifted.axis, |line| te::sum(extent, |[k]| shifted.at(&line(k)).exp()).log())?;
     compute_dyn("log_softmax", x.shape(), |index| {
         (shifted.at(index) - shifted.of_line(&log_total, index)).cast(x.dtype().floating())
     })
@@ -62,8 +71,7 @@ pub fn log_softmax(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor>
 pub fn softmax_cross_entropy(logits: impl AsRef<Tensor>, targets: impl AsRef<Tensor>) -> Result<Tensor> {
     let (logits, targets) = (logits.as_ref(), targets.as_ref());
     let dtype = logits.dtype().floating().promote(targets.dtype());
-    let log_probability = log_softmax(logits.cast(dtype.arithmetic())?, -1)?;
-    log_probability.label(logits.name());
+    let log_probability = log_softmax(logits.cast(dtype.arithmetic())?, -1)?.named(logits.name());
     let terms = multiply(targets, log_probability).map_err(|error| error.context("softmax_cross_entropy"))?;
     negative(sum(terms, -1, false)?)?.cast(dtype)
 }

@@ -25,12 +25,15 @@ impl<'a> Reduced<'a> {
 
     fn not_empty(mut self) -> Result<Self> {
         let empty = || format!("{}: {} is empty along an axis that is reduced", self.name, self.x);
-        self.extents = self.extents.iter().map(|extent| extent.requiring(&(extent - 1), empty)).collect::<Result<_>>()?;
+        self.extents =
+            self.extents.iter().map(|extent| extent.requiring(&(extent - 1), empty)).collect::<Result<_>>()?;
         Ok(self)
     }
 
     fn shape(&self) -> Vec<Size> {
-        let size = |(axis, size): (usize, &Size)| if self.axes.contains(&axis) { self.keepdims.then(|| 1.into()) } else { Some(size.clone()) };
+        let size = |(axis, size): (usize, &Size)| {
+            if self.axes.contains(&axis) { self.keepdims.then(|| 1.into()) } else { Some(size.clone()) }
+        };
         self.x.shape().iter().enumerate().filter_map(size).collect()
     }
 
@@ -111,13 +114,16 @@ fn position_of(extreme: Reducer, reduced: Reduced<'_>) -> Result<Tensor> {
         return reshape(position_of(extreme, Reduced::new(name, &flat, 0, false)?)?, reduced.shape());
     }
     let better = |[a, i]: [Expr; 2], [b, j]: [Expr; 2]| {
-        let beats = |a: &Expr, b: &Expr| (if extreme == Reducer::Max { a.greater(b) } else { a.less(b) }) | a.not_equal(a) & b.equal(b);
+        let beats = |a: &Expr, b: &Expr| {
+            (if extreme == Reducer::Max { a.greater(b) } else { a.less(b) }) | a.not_equal(a) & b.equal(b)
+        };
         let first = beats(&a, &b) | !beats(&b, &a) & i.less(&j);
         [a.when(&first, b), i.when(first, j)]
     };
     compute_dyn(name, reduced.shape(), |index| {
         let identity = [extreme.identity(x.dtype()), i64::MAX.into()];
-        let [_, position] = te::reduce(&reduced.extents, |[k]| [reduced.element(index, &[k]), k.into()], identity, better);
+        let [_, position] =
+            te::reduce(&reduced.extents, |[k]| [reduced.element(index, &[k]), k.into()], identity, better);
         position
     })
 }

@@ -69,7 +69,11 @@ impl Signature {
     }
 
     /// Checks the arrays that a call with these sizes is to fill.
-    pub fn check_outputs<'a>(&self, sizes: &[i64], outputs: impl ExactSizeIterator<Item = &'a HostArray> + Clone) -> Result<()> {
+    pub fn check_outputs<'a>(
+        &self,
+        sizes: &[i64],
+        outputs: impl ExactSizeIterator<Item = &'a HostArray> + Clone,
+    ) -> Result<()> {
         self.solve("output", &self.outputs, outputs, &mut Sizes::from_slice(sizes))
     }
 
@@ -82,7 +86,13 @@ impl Signature {
         sizes: &mut [i64],
     ) -> Result<()> {
         let names = || list(ports.iter().map(|port| &port.name));
-        ensure!(arrays.len() == ports.len(), "expected {} ({}), but got {}", count(ports.len(), role), names(), arrays.len());
+        ensure!(
+            arrays.len() == ports.len(),
+            "expected {} ({}), but got {}",
+            count(ports.len(), role),
+            names(),
+            arrays.len()
+        );
         for (port, array) in ports.iter().zip(arrays.clone()) {
             for (formula, &size) in port.shape.iter().zip(array.shape()) {
                 if let &Formula::Size(index) = formula
@@ -118,7 +128,8 @@ impl Signature {
     pub fn pick_params<'a>(&self, given: &[(&str, &'a HostArray)]) -> Result<Vec<&'a HostArray>> {
         // An exact name comes later, so it wins.
         let spelled = given.iter().map(|&(name, array)| (identifier(name), array));
-        let by_name: HashMap<_, _> = spelled.chain(given.iter().map(|&(name, array)| (name.to_owned(), array))).collect();
+        let by_name: HashMap<_, _> =
+            spelled.chain(given.iter().map(|&(name, array)| (name.to_owned(), array))).collect();
         let missing = |name: &str| {
             Error::invalid(format!("no array was given for param `{name}`")).suggest(name, given.iter().map(|it| it.0))
         };

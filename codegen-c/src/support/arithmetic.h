@@ -48,11 +48,20 @@ INLINE $V larger_$V($V a, $V b) { return select_$V(__builtin_convertvector(a > b
 //> smaller: vector
 INLINE $V smaller_$V($V a, $V b) { return select_$V(__builtin_convertvector(a < b, $M), a, b); }
 
+//> max min: float vector avx512 register
+// Only `b` is tested for NaN, which keeps the test off the chain of a reduction into `a`.
+INLINE $V $NAME_$V($V a, $V b) {
+    unsigned short numbers;
+    __asm__("vcmpord$p %1, %1, %0" : "=Yk"(numbers) : "v"(b));
+    __asm__("v$NAME$p %1, %0, %0%{%2%}" : "+v"(b) : "v"(a), "Yk"(numbers));
+    return b;
+}
+
 //> max: float vector
-INLINE $V max_$V($V a, $V b) { return select_$V(__builtin_convertvector(a != a, $M), a, larger_$V(a, b)); }
+INLINE $V max_$V($V a, $V b) { return select_$V(__builtin_convertvector(b != b, $M), b, larger_$V(b, a)); }
 
 //> min: float vector
-INLINE $V min_$V($V a, $V b) { return select_$V(__builtin_convertvector(a != a, $M), a, smaller_$V(a, b)); }
+INLINE $V min_$V($V a, $V b) { return select_$V(__builtin_convertvector(b != b, $M), b, smaller_$V(b, a)); }
 
 //> max: vector
 #define max_$V larger_$V
@@ -61,10 +70,10 @@ INLINE $V min_$V($V a, $V b) { return select_$V(__builtin_convertvector(a != a, 
 #define min_$V smaller_$V
 
 //> max: scalar
-INLINE $V max_$V($V a, $V b) { return a > b || a != a ? a : b; }
+INLINE $V max_$V($V a, $V b) { return b > a || b != b ? b : a; }
 
 //> min: scalar
-INLINE $V min_$V($V a, $V b) { return a < b || a != a ? a : b; }
+INLINE $V min_$V($V a, $V b) { return b < a || b != b ? b : a; }
 
 //> abs: float vector
 INLINE $V abs_$V($V x) { return ($V)(($I)x & __INT$BITS_MAX__); }

@@ -49,7 +49,9 @@ fn io_error(error: impl ToString) -> Error {
 pub fn load(path: &Path) -> Result<Vec<Entry>> {
     let open = || File::open(path).map(BufReader::new).map_err(io_error);
     let entries = match Format::of(path)? {
-        Format::Npy => open().and_then(numpy::read).map(|array| vec![(path.file_stem().unwrap_or_default().to_string_lossy().into(), Ok(array))]),
+        Format::Npy => open()
+            .and_then(numpy::read)
+            .map(|array| vec![(path.file_stem().unwrap_or_default().to_string_lossy().into(), Ok(array))]),
         Format::Npz => open().and_then(numpy::read_archive),
         Format::Safetensors => fs::read(path).map_err(io_error).and_then(|bytes| safetensors::read(&bytes)),
     };

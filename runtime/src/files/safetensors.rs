@@ -22,9 +22,13 @@ const DTYPES: [(DType, Dtype); 10] = [
 ];
 
 pub(super) fn read(bytes: &[u8]) -> Result<Vec<Entry>> {
-    let file = SafeTensors::deserialize(bytes).map_err(|error| Error::invalid(format!("not a whole .safetensors file: {error}")))?;
+    let file = SafeTensors::deserialize(bytes)
+        .map_err(|error| Error::invalid(format!("not a whole .safetensors file: {error}")))?;
     let copy = |view: TensorView<'_>| {
-        let unsupported = || Error::invalid(format!("the array holds {}", view.dtype())).help(format!("save it as one of {}", list(DType::ALL)));
+        let unsupported = || {
+            Error::invalid(format!("the array holds {}", view.dtype()))
+                .help(format!("save it as one of {}", list(DType::ALL)))
+        };
         let (dtype, _) = DTYPES.iter().find(|(_, stored)| *stored == view.dtype()).ok_or_else(unsupported)?;
         let mut array = HostArray::zeros(view.shape(), *dtype)?;
         array.bytes_mut().copy_from_slice(view.data());

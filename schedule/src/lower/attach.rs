@@ -18,7 +18,8 @@ impl<'a> Draft<'a> {
             Form::Pieces { axis, pieces } => {
                 let part = |start: &Index, end: &Index| {
                     let (mut region, own) = (region.to_vec(), &region[*axis]);
-                    let (start, end) = (self.facts.simplify(&own.start.greater(start)), self.facts.simplify(&own.end.lesser(end)));
+                    let (start, end) =
+                        (self.facts.simplify(&own.start.greater(start)), self.facts.simplify(&own.end.lesser(end)));
                     let is_fixed = start.vars().is_empty() && end.vars().is_empty();
                     region[*axis] = if is_fixed { Span::fixed(start, end) } else { Span { start, end, ..own.clone() } };
                     region
@@ -38,7 +39,8 @@ impl<'a> Draft<'a> {
             let tensor = &self.schedule[producer].tensor;
             let wholes: Vec<BufferId> = tensor.siblings().iter().map(|tensor| self.whole(tensor)).collect();
             let loads = Stmt::blocks(&body).into_iter().flat_map(|block| block.code.reads());
-            let reads: IndexSet<Vec<Index>> = loads.filter(|load| wholes.contains(&load.buffer)).map(|load| load.indices.clone()).collect();
+            let reads: IndexSet<Vec<Index>> =
+                loads.filter(|load| wholes.contains(&load.buffer)).map(|load| load.indices.clone()).collect();
             let bodies = self.schedule.resolved(producer);
             for footprint in self.footprints(reads.into_iter().collect(), &tensor.extents()).iter().rev() {
                 body = self.provide(producer, &bodies, &wholes, footprint, body);
@@ -48,7 +50,14 @@ impl<'a> Draft<'a> {
     }
 
     /// `body`, with the reads in one footprint served by a new instance of `producer`.
-    fn provide(&mut self, producer: StageId, bodies: &[Body], wholes: &[BufferId], footprint: &Footprint, mut body: Vec<Stmt>) -> Vec<Stmt> {
+    fn provide(
+        &mut self,
+        producer: StageId,
+        bodies: &[Body],
+        wholes: &[BufferId],
+        footprint: &Footprint,
+        mut body: Vec<Stmt>,
+    ) -> Vec<Stmt> {
         let scheduled = &self.schedule[producer];
         let is_global = scheduled.scope == Some(Scope::Global);
         // A global cache is filled even when the loops around its reader have no iterations.
@@ -66,7 +75,9 @@ impl<'a> Draft<'a> {
             Some(extents) => shape.extend(scheduled.nest.order.iter().map(|id| extents[id.0].clone())),
             None => shape.extend(limits),
         }
-        if let Some(row) = shape.last_mut().filter(|row| !row.is(1) && scheduled.nest[scheduled.nest.innermost()].mode == Mode::Vectorized) {
+        if let Some(row) = shape.last_mut().filter(|row| {
+            packed.is_some() && !row.is(1) && scheduled.nest[scheduled.nest.innermost()].mode == Mode::Vectorized
+        }) {
             // Rows start on whole vectors.
             let lanes = lane_count(&bodies[0], self.target.vector_bytes());
             *row = row.ceil_div(lanes) * lanes;
@@ -75,15 +86,22 @@ impl<'a> Draft<'a> {
         let buffers: Vec<BufferId> = scheduled.tensor.siblings().iter().map(allocate).collect();
         let locate = |element: &[Index]| -> Vec<Index> {
             let relative: Vec<Index> = element.iter().zip(&region).map(|(index, span)| index - &span.origin).collect();
-            let within = packed.as_ref().map_or(relative.clone(), |extents| scheduled.nest.coordinates(&relative, extents));
+            let within =
+                packed.as_ref().map_or(relative.clone(), |extents| scheduled.nest.coordinates(&relative, extents));
             grid.iter().map(|&var| var.into()).chain(within).collect()
         };
 
-        let served = |access: &Access| wholes.iter().position(|&it| it == access.buffer).filter(|_| footprint.reads.contains(&access.indices));
+        let served = |access: &Access| {
+            wholes.iter().position(|&it| it == access.buffer).filter(|_| footprint.reads.contains(&access.indices))
+        };
         Stmt::edit_blocks(&mut body, &mut |block| {
             if block.code.reads().any(|load| served(load).is_some()) {
                 *block = block.map(Index::clone, |access| match served(access) {
-                    Some(output) => Access { buffer: buffers[output], indices: locate(&access.indices), checks: access.checks.clone() },
+                    Some(output) => Access {
+                        buffer: buffers[output],
+                        indices: locate(&access.indices),
+                        checks: access.checks.clone(),
+                    },
                     None => access.clone(),
                 });
             }
@@ -91,7 +109,9 @@ impl<'a> Draft<'a> {
 
         let fill = |draft: &mut Self| -> Vec<Stmt> {
             let instances = draft.instances(producer, &region, bodies);
-            let stores = |instance: &Instance<'_>| buffers.iter().map(|&buffer| Access::new(buffer, locate(&instance.element))).collect();
+            let stores = |instance: &Instance<'_>| {
+                buffers.iter().map(|&buffer| Access::new(buffer, locate(&instance.element))).collect()
+            };
             instances.iter().flat_map(|instance| draft.loops(instance, stores(instance))).collect()
         };
         let first_fill = self.fills.len();

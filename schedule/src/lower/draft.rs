@@ -35,6 +35,8 @@ pub(super) struct Draft<'a> {
     pub vars: Vec<(Label, Index)>,
     /// The limits of the loops around the code that is being built.
     pub facts: Facts,
+    /// Conditions that every iteration of the loops so far meets, whatever its region: those that cut off splits' tails.
+    pub tails: Vec<Index>,
     /// The nests that fill global caches, each before those that it reads.
     pub fills: Vec<Task>,
     /// How many stage instances there are so far.
@@ -44,8 +46,18 @@ pub(super) struct Draft<'a> {
 
 impl<'a> Draft<'a> {
     pub fn new(schedule: &'a Schedule, target: &'a Target) -> Self {
-        let (buffers, vars, fills) = Default::default();
-        Self { schedule, target, buffers, vars, facts: Facts::default(), fills, owners: 0, by_tensor: FxHashMap::default() }
+        let (buffers, vars, tails, fills) = Default::default();
+        Self {
+            schedule,
+            target,
+            buffers,
+            vars,
+            facts: Facts::default(),
+            tails,
+            fills,
+            owners: 0,
+            by_tensor: FxHashMap::default(),
+        }
     }
 
     pub fn var(&mut self, name: &str, limit: Index) -> Var {

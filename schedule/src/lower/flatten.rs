@@ -3,13 +3,13 @@
 //! An argument's constant offset moves out into the launch. Kernels that do the same to different
 //! tensors, or to different slices, then compare equal.
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxHashMap;
 use tenweft_abi::list;
 use tenweft_te::ir::{Facts, Index, Int, Var};
 
 use super::draft::{Draft, Task};
-use super::ir::{Access, Buffer, BufferId, For, Kernel, Label, Place, Stmt};
+use super::ir::{Access, Block, Buffer, BufferId, For, Kernel, Label, Place, Stmt};
 
 /// Twice the registers of AVX-512. Anything larger gains nothing from the stack, which may be small.
 const MAX_STACK_BYTES: Int = 4096;
@@ -24,8 +24,16 @@ pub(super) struct Parameter {
 
 pub(super) fn kernel(draft: &Draft<'_>, task: &Task) -> (Kernel, Vec<Parameter>) {
     let name = Label(list(draft.schedule.members(task.stage).map(|id| draft.schedule[id].tensor.name())));
-    let kernel = Kernel { name, vars: Vec::new(), grid: Vec::new(), buffers: Vec::new(), scratch: 0.into(), body: Vec::new() };
-    let mut pass = Flatten { draft, kernel, vars: FxHashMap::default(), buffers: IndexMap::new(), parameters: Vec::new() };
+    let kernel =
+        Kernel { name, vars: Vec::new(), grid: Vec::new(), buffers: Vec::new(), scratch: 0.into(), body: Vec::new() };
+    let mut pass = Flatten {
+        draft,
+        kernel,
+        vars: FxHashMap::default(),
+        buffers: IndexMap::new(),
+        owners: IndexSet::new(),
+        parameters: Vec::new(),
+    };
     pass.kernel.grid = task.grid.iter().map(|&var| (pass.declare(var), draft.limit(var).clone())).collect();
     pass.kernel.body = pass.body(&task.body, &0.into());
     (pass.kernel, pass.parameters)
@@ -42,6 +50,7 @@ struct Flatten<'a> {
     vars: FxHashMap<Var, Var>,
     /// The draft's buffers in the kernel's order, and the offset in elements that was moved out of each.
     buffers: IndexMap<BufferId, Int>,
+    owners: IndexSet<usize>,
     parameters: Vec<Parameter>,
 }
 
@@ -55,7 +64,12 @@ impl Flatten<'_> {
 
     fn add(&mut self, id: BufferId, place: Place, base: Int) -> BufferId {
         let buffer = &self.draft.buffers[id.0];
-        self.kernel.buffers.push(Buffer { name: buffer.name.clone(), dtype: buffer.dtype, place, padded: buffer.padded });
+        self.kernel.buffers.push(Buffer {
+            name: buffer.name.clone(),
+            dtype: buffer.dtype,
+            place,
+            padded: buffer.padded,
+        });
         BufferId(self.buffers.insert_full(id, base).0)
     }
 
@@ -76,11 +90,19 @@ impl Flatten<'_> {
         match stmt {
             Stmt::For(own) => {
                 let (start, end) = (self.renumbered(&own.start), self.renumbered(&own.end));
-                Stmt::For(For { var: self.declare(own.var), start, end, kind: own.kind, body: self.body(&own.body, scratch) })
+                Stmt::For(For {
+                    var: self.declare(own.var),
+                    start,
+                    end,
+                    kind: own.kind,
+                    body: self.body(&own.body, scratch),
+                })
             }
-            Stmt::If { condition, then, otherwise } => {
-                Stmt::If { condition: self.renumbered(condition), then: self.body(then, scratch), otherwise: self.body(otherwise, scratch) }
-            }
+            Stmt::If { condition, then, otherwise } => Stmt::If {
+                condition: self.renumbered(condition),
+                then: self.body(then, scratch),
+                otherwise: self.body(otherwise, scratch),
+            },
             Stmt::Allocate { buffers, body } => {
                 let mut used = scratch.clone();
                 let buffers = buffers.iter().map(|&id| self.allocate(id, &mut used)).collect();
@@ -95,7 +117,8 @@ impl Flatten<'_> {
                     indices: vec![self.renumbered(&self.offset(access)) - self.buffers[&access.buffer]],
                     checks: access.checks.iter().map(|check| self.renumbered(check)).collect(),
                 };
-                Stmt::Block(block.map(|index| self.renumbered(index), flat))
+                let block = block.map(|index| self.renumbered(index), flat);
+                Stmt::Block(Block { owner: self.owners.insert_full(block.owner).0, ..block })
             }
         }
     }
@@ -104,7 +127,9 @@ impl Flatten<'_> {
         let buffer = &self.draft.buffers[id.0];
         let bytes = aligned_bytes(&buffer.shape, buffer.dtype.bytes());
         let place = match bytes.as_constant() {
-            Some(bytes @ ..=MAX_STACK_BYTES) => Place::Stack { elements: (bytes as usize / buffer.dtype.bytes()).max(1) },
+            Some(bytes @ ..=MAX_STACK_BYTES) => {
+                Place::Stack { elements: (bytes as usize / buffer.dtype.bytes()).max(1) }
+            }
             _ => Place::Scratch { offset: std::mem::replace(used, &*used + bytes) },
         };
         self.add(id, place, 0)

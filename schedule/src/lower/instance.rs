@@ -67,41 +67,68 @@ impl<'a> Instance<'a> {
             values[own.0] = match mode {
                 Mode::Vectorized if !limit.is(1) => {
                     let vectors = limit.ceil_div(lanes);
-                    let is_short = |&count: &usize| count <= MAX_UNROLLED_VECTORS && (is_tiled || count * body.cost() <= MAX_UNROLLED_COST);
+                    let is_short = |&count: &usize| {
+                        count <= MAX_UNROLLED_VECTORS && (is_tiled || count * body.cost() <= MAX_UNROLLED_COST)
+                    };
                     let kind = count(&vectors).filter(is_short).map_or(LoopKind::Serial, LoopKind::Unrolled);
                     let is_even = &vectors * lanes == *limit;
-                    let value = level("", vectors, Some(kind), None) * lanes + level("_lane", lanes.into(), Some(LoopKind::Lanes(lanes)), None);
+                    let value = level("", vectors, Some(kind), None) * lanes
+                        + level("_lane", lanes.into(), Some(LoopKind::Lanes(lanes)), None);
                     conditions.extend((!is_even).then(|| limit - 1 - &value));
                     value
                 }
                 Mode::Parallel => level("", limit.clone(), None, Some(own)),
-                Mode::Unrolled => level("", limit.clone(), Some(count(limit).map_or(LoopKind::Serial, LoopKind::Unrolled)), Some(own)),
+                Mode::Unrolled => {
+                    level("", limit.clone(), Some(count(limit).map_or(LoopKind::Serial, LoopKind::Unrolled)), Some(own))
+                }
                 _ => level("", limit.clone(), Some(LoopKind::Serial), Some(own)),
             };
         }
         conditions.extend(nest.derive_axes(&mut values, &limits));
+        draft.tails.extend(conditions.iter().cloned());
         for (span, value) in region.iter().zip(&mut values) {
             let extent = &span.end - &span.start;
             conditions.extend((extent != span.limit).then(|| extent - 1 - &*value));
             *value = &*value + &span.start;
         }
         let place = |indices: &[Index]| indices.iter().map(|index| index.at(&values)).collect();
-        let mut load = |read: &Read| Kind::Read(Access { buffer: draft.whole(&read.tensor), indices: place(&read.indices), checks: place(&read.checks) });
+        let mut load = |read: &Read| {
+            Kind::Read(Access {
+                buffer: draft.whole(&read.tensor),
+                indices: place(&read.indices),
+                checks: place(&read.checks),
+            })
+        };
         let code = body.map(|leaf| leaf.map_leaf(|index| index.at(&values), &mut load));
 
         let starts_accumulator = |level: &Level| level.source.is_some_and(|id| scheduled.accumulators.contains(&id));
-        let accumulators = (1..).zip(&levels).filter(|(_, level)| starts_accumulator(level)).map(|(after, _)| after).collect();
+        let accumulators =
+            (1..).zip(&levels).filter(|(_, level)| starts_accumulator(level)).map(|(after, _)| after).collect();
         let is_product = |body: &Body| matches!(body.nodes[body.results[0].0].kind, Kind::Apply(Op::Mul, _));
         let (combiner, sums_products) = match &stage.form {
-            Form::Reduce { body, combiner, .. } => (Some(combiner), combiner.is_sum() && stage.dtypes[0].is_float() && is_product(body)),
+            Form::Reduce { body, combiner, .. } => {
+                (Some(combiner), combiner.is_sum() && stage.dtypes[0].is_float() && is_product(body))
+            }
             _ => (None, false),
         };
         draft.owners += 1;
         values.truncate(region.len());
         let conditions = conditions.iter().flat_map(Index::conjuncts).collect();
-        let mut instance = Self { stage: id, owner: draft.owners, levels, element: values, conditions, code, combiner, sums_products, accumulators };
+        let mut instance = Self {
+            stage: id,
+            owner: draft.owners,
+            levels,
+            element: values,
+            conditions,
+            code,
+            combiner,
+            sums_products,
+            accumulators,
+        };
         if instance.reduces_lanes() && instance.accumulators.is_empty() {
-            instance.accumulators.push(instance.levels.iter().rposition(|level| !level.reduces).map_or(0, |last| last + 1));
+            instance
+                .accumulators
+                .push(instance.levels.iter().rposition(|level| !level.reduces).map_or(0, |last| last + 1));
         }
         instance
     }
@@ -142,7 +169,8 @@ impl<'a> Instance<'a> {
             match falling(condition, var) {
                 // If the first iteration of the inner loops fails the condition, so do the rest.
                 Some(stride) if inner.iter().all(|&inner| falling(condition, inner).is_some()) => {
-                    let first = condition.substitute(|other| (other == var || inner.contains(&other)).then(Index::default));
+                    let first =
+                        condition.substitute(|other| (other == var || inner.contains(&other)).then(Index::default));
                     end = end.lesser(first.floor_div(-stride) + 1);
                 }
                 _ if inner.is_empty() => guards.push(condition.clone()),

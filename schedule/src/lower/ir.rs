@@ -102,9 +102,16 @@ pub struct For {
 pub enum Stmt {
     For(For),
     /// Runs `then` if `condition` is at least 0.
-    If { condition: Index, then: Vec<Stmt>, otherwise: Vec<Stmt> },
+    If {
+        condition: Index,
+        then: Vec<Stmt>,
+        otherwise: Vec<Stmt>,
+    },
     /// Buffers that live while `body` runs.
-    Allocate { buffers: Vec<BufferId>, body: Vec<Stmt> },
+    Allocate {
+        buffers: Vec<BufferId>,
+        body: Vec<Stmt>,
+    },
     Block(Block),
 }
 
@@ -129,7 +136,11 @@ impl Kernel {
     /// Every index in the kernel.
     pub fn indices(&self) -> Vec<&Index> {
         let mut indices: Vec<&Index> = self.grid.iter().map(|(_, extent)| extent).chain([&self.scratch]).collect();
-        indices.extend(self.buffers.iter().filter_map(|it| if let Place::Scratch { offset } = &it.place { Some(offset) } else { None }));
+        indices.extend(
+            self.buffers
+                .iter()
+                .filter_map(|it| if let Place::Scratch { offset } = &it.place { Some(offset) } else { None }),
+        );
         for stmt in &self.body {
             stmt.walk(&mut |stmt| match stmt {
                 Stmt::For(own) => indices.extend([&own.start, &own.end]),
@@ -179,7 +190,9 @@ impl Stmt {
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Stmt)) {
         visit(self);
         match self {
-            Self::For(For { body, .. }) | Self::Allocate { body, .. } => body.iter().for_each(|inner| inner.walk(visit)),
+            Self::For(For { body, .. }) | Self::Allocate { body, .. } => {
+                body.iter().for_each(|inner| inner.walk(visit))
+            }
             Self::If { then, otherwise, .. } => then.iter().chain(otherwise).for_each(|inner| inner.walk(visit)),
             Self::Block(_) => {}
         }
@@ -198,7 +211,9 @@ impl Stmt {
         for stmt in body {
             match stmt {
                 Self::For(For { body, .. }) | Self::Allocate { body, .. } => Self::edit_blocks(body, edit),
-                Self::If { then, otherwise, .. } => [then, otherwise].into_iter().for_each(|body| Self::edit_blocks(body, edit)),
+                Self::If { then, otherwise, .. } => {
+                    [then, otherwise].into_iter().for_each(|body| Self::edit_blocks(body, edit))
+                }
                 Self::Block(block) => edit(block),
             }
         }

@@ -42,7 +42,8 @@ pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> (V
     for stage in &schedule.stages {
         let inputs_are_fixed = stage.stage().inputs.iter().all(|input| fixed[schedule.id_of(input).0]);
         let is_input = stage.stage().is_given() && !params.contains(&stage.tensor);
-        fixed.push(!is_input && inputs_are_fixed && stage.stage().sizes().iter().all(|size| given_sizes.contains(size)));
+        fixed
+            .push(!is_input && inputs_are_fixed && stage.stage().sizes().iter().all(|size| given_sizes.contains(size)));
     }
     let mut collector = Collector::default();
     for root in roots_in_order(schedule) {
@@ -52,7 +53,9 @@ pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> (V
         for task in draft.fills.iter().rev().chain(&tasks) {
             let is_fixed = schedule.members(task.stage).all(|id| fixed[id.0]);
             // A reader's loops say how its cache is cut up, and their sizes may come from an input.
-            collector.add(&draft, task, &mut caches, |kernel| is_fixed && kernel.sizes().iter().all(|size| given_sizes.contains(size)));
+            collector.add(&draft, task, &mut caches, |kernel| {
+                is_fixed && kernel.sizes().iter().all(|size| given_sizes.contains(size))
+            });
         }
     }
     (collector.kernels.into_iter().collect(), collector.launches)
@@ -68,7 +71,8 @@ fn roots_in_order(schedule: &Schedule) -> Vec<StageId> {
             order.push(root);
         } else if seen.insert(root) {
             let sources = schedule.nested_in(root).into_iter().flat_map(|id| schedule.sources(id));
-            let mut needed: Vec<StageId> = sources.map(|it| schedule.leader(schedule.id_of(&it))).filter(has_kernel).collect();
+            let mut needed: Vec<StageId> =
+                sources.map(|it| schedule.leader(schedule.id_of(&it))).filter(has_kernel).collect();
             needed.sort_unstable();
             stack.push((root, true));
             stack.extend(needed.into_iter().rev().map(|id| (id, false)));
@@ -79,8 +83,10 @@ fn roots_in_order(schedule: &Schedule) -> Vec<StageId> {
 
 fn draft_root(draft: &mut Draft<'_>, root: StageId) -> Vec<Task> {
     let schedule = draft.schedule;
-    let region: Vec<Span> = schedule[root].tensor.extents().into_iter().map(|size| Span::fixed(0.into(), size)).collect();
-    let outputs: Vec<BufferId> = schedule.members(root).flat_map(|id| schedule[id].tensor.siblings()).map(|it| draft.whole(&it)).collect();
+    let region: Vec<Span> =
+        schedule[root].tensor.extents().into_iter().map(|size| Span::fixed(0.into(), size)).collect();
+    let outputs: Vec<BufferId> =
+        schedule.members(root).flat_map(|id| schedule[id].tensor.siblings()).map(|it| draft.whole(&it)).collect();
     let mut tasks = Vec::new();
     for instance in draft.instances(root, &region, &schedule.resolved(root)) {
         let stores = outputs.iter().map(|&buffer| Access::new(buffer, instance.element.clone())).collect();
@@ -99,7 +105,13 @@ struct Collector {
 
 impl Collector {
     /// `caches` holds the draft's global caches so far.
-    fn add(&mut self, draft: &Draft<'_>, task: &Task, caches: &mut FxHashMap<BufferId, Array>, is_fixed: impl FnOnce(&Kernel) -> bool) {
+    fn add(
+        &mut self,
+        draft: &Draft<'_>,
+        task: &Task,
+        caches: &mut FxHashMap<BufferId, Array>,
+        is_fixed: impl FnOnce(&Kernel) -> bool,
+    ) {
         let (kernel, parameters) = flatten::kernel(draft, task);
         let is_fixed = is_fixed(&kernel);
         let kernel = self.kernels.insert_full(kernel).0;
@@ -109,7 +121,10 @@ impl Collector {
             known.unwrap_or_else(|| Array::Cache(launch, aligned_bytes(&buffer.shape, buffer.dtype.bytes())))
         };
         let operands = |launch: usize| -> Vec<Operand> {
-            parameters.iter().map(|it| Operand { array: array(it.buffer, launch), byte_offset: it.byte_offset, written: it.written }).collect()
+            parameters
+                .iter()
+                .map(|it| Operand { array: array(it.buffer, launch), byte_offset: it.byte_offset, written: it.written })
+                .collect()
         };
         let launch = Launch { kernel, operands: operands(self.launches.len()), is_fixed };
         if let Some(cache) = launch.operands.iter().position(|it| it.written && matches!(it.array, Array::Cache(..))) {

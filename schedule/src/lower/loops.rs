@@ -71,7 +71,8 @@ impl<'a> Draft<'a> {
         let constant = |(access, &value)| builder.push(self.dtype(access), Kind::Constant(value));
         let values = destination.accesses.iter().zip(identity).map(constant).collect();
         let block = block(instance, builder, values, &destination.accesses);
-        let all_partials = destination.partials.iter().rev().fold(block, |body, &partial| self.wrap_fully(partial, body));
+        let all_partials =
+            destination.partials.iter().rev().fold(block, |body, &partial| self.wrap_fully(partial, body));
         self.wrap_spatial(instance, position, vec![all_partials])
     }
 
@@ -101,7 +102,8 @@ impl<'a> Draft<'a> {
 
     fn accumulate(&mut self, instance: &Instance<'a>, position: usize, outer: &Destination) -> Vec<Stmt> {
         let is_innermost = outer.depth + 1 == instance.accumulators.len();
-        let vector_start = if is_innermost && instance.reduces_lanes() { instance.levels.len() - 2 } else { usize::MAX };
+        let vector_start =
+            if is_innermost && instance.reduces_lanes() { instance.levels.len() - 2 } else { usize::MAX };
         let (mut dimensions, mut partials) = (Vec::new(), Vec::new());
         for (inner, level) in instance.levels.iter().enumerate().skip(position) {
             let (Some(var), Some(kind)) = (level.var, level.kind) else { continue };
@@ -136,22 +138,32 @@ impl<'a> Draft<'a> {
     /// Combines the partial results of all vectors, and then halves of the vector until one is left.
     fn fold_lanes(&mut self, instance: &Instance<'_>, partial: &Destination, outer: &Destination) -> Stmt {
         let at = |accesses: &[Access], var: Var, value: Index| -> Vec<Access> {
-            let moved = |access: &Access| Access::new(access.buffer, access.indices.iter().map(|it| it.with(var, &value)).collect());
+            let moved = |access: &Access| {
+                Access::new(access.buffer, access.indices.iter().map(|it| it.with(var, &value)).collect())
+            };
             accesses.iter().map(moved).collect()
         };
         let fresh = |accesses| Destination { accesses, started: false, depth: 0, partials: Vec::new() };
-        let Some((lane, mut width)) = instance.lanes() else { unreachable!("only a vectorized loop has partial results") };
+        let Some((lane, mut width)) = instance.lanes() else {
+            unreachable!("only a vectorized loop has partial results")
+        };
         let halves = self.scratch_like(partial, "lanes", &[lane]);
         let vectors = match partial.partials[0] {
-            (var, LoopKind::Unrolled(count)) => (0..count.max(1)).map(|vector| at(&partial.accesses, var, vector.into())).collect(),
+            (var, LoopKind::Unrolled(count)) => {
+                (0..count.max(1)).map(|vector| at(&partial.accesses, var, vector.into())).collect()
+            }
             _ => vec![partial.accesses.clone()],
         };
-        let mut body = vec![self.wrap_fully((lane, LoopKind::Lanes(width)), self.merge(instance, &vectors, &fresh(halves.clone())))];
+        let mut body = vec![
+            self.wrap_fully((lane, LoopKind::Lanes(width)), self.merge(instance, &vectors, &fresh(halves.clone()))),
+        ];
         while width > 2 {
             width /= 2;
             let var = self.var("lane", width.into());
             let pair = [at(&halves, lane, var.into()), at(&halves, lane, Index::from(var) + width)];
-            body.push(self.wrap_fully((var, LoopKind::Lanes(width)), self.merge(instance, &pair, &fresh(pair[0].clone()))));
+            body.push(
+                self.wrap_fully((var, LoopKind::Lanes(width)), self.merge(instance, &pair, &fresh(pair[0].clone()))),
+            );
         }
         body.push(self.merge(instance, &[at(&halves, lane, 0.into()), at(&halves, lane, 1.into())], outer));
         Stmt::Allocate { buffers: halves.iter().map(|access| access.buffer).collect(), body }

@@ -11,16 +11,21 @@ use super::launches::{Array, Launch};
 pub(super) fn plan(graph: &Graph, launches: &[Launch]) -> (Phase, Phase) {
     let mut storage: FxHashMap<Array, Storage> = FxHashMap::default();
     let mut name = |tensors: &[Tensor], place: fn(usize) -> Storage| {
-        storage.extend(tensors.iter().enumerate().map(|(position, tensor)| (Array::Tensor(tensor.clone()), place(position))));
+        storage.extend(
+            tensors.iter().enumerate().map(|(position, tensor)| (Array::Tensor(tensor.clone()), place(position))),
+        );
     };
     name(&graph.inputs, Storage::Input);
     name(&graph.params, Storage::Param);
     name(&graph.outputs, Storage::Output);
 
     // An output is written on every call, and so is whatever is made from one.
-    let mut per_call: FxHashSet<&Array> = storage.iter().filter(|(_, it)| !matches!(it, Storage::Param(_))).map(|it| it.0).collect();
+    let mut per_call: FxHashSet<&Array> =
+        storage.iter().filter(|(_, it)| !matches!(it, Storage::Param(_))).map(|it| it.0).collect();
     let mut settled = false;
-    let is_bound = |launch: &Launch, per_call: &FxHashSet<&Array>| launch.is_fixed && launch.operands.iter().all(|it| !per_call.contains(&it.array));
+    let is_bound = |launch: &Launch, per_call: &FxHashSet<&Array>| {
+        launch.is_fixed && launch.operands.iter().all(|it| !per_call.contains(&it.array))
+    };
     while !settled {
         let before = per_call.len();
         for launch in launches {
@@ -34,7 +39,8 @@ pub(super) fn plan(graph: &Graph, launches: &[Launch]) -> (Phase, Phase) {
     let (bind, call): (Vec<&Launch>, Vec<&Launch>) = launches.iter().partition(|launch| is_bound(launch, &per_call));
 
     let in_order = bind.iter().chain(&call).enumerate();
-    let last_use = in_order.flat_map(|(time, launch)| launch.operands.iter().map(move |it| (&it.array, time))).collect();
+    let last_use =
+        in_order.flat_map(|(time, launch)| launch.operands.iter().map(move |it| (&it.array, time))).collect();
     let mut planner = Planner { graph, storage, last_use, time: 0 };
     (planner.phase(&bind, Storage::Bound), planner.phase(&call, Storage::Temporary))
 }

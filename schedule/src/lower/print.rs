@@ -17,7 +17,8 @@ impl fmt::Display for Program {
         }
         for (name, phase) in [("bind", &self.bind), ("call", &self.call)] {
             for launch in &phase.launches {
-                let arguments = launch.arguments.iter().map(|it| format!("{:?}{:+}", it.storage, it.offset).replace("+0", ""));
+                let arguments =
+                    launch.arguments.iter().map(|it| format!("{:?}{:+}", it.storage, it.offset).replace("+0", ""));
                 writeln!(f, "{name}: kernel {}({})", launch.kernel, list(arguments).to_lowercase())?;
             }
         }
@@ -50,14 +51,19 @@ impl Kernel {
         };
         for stmt in body {
             match stmt {
-                Stmt::For(own) => section(format!("for {} in {}..{}:", self.var(own.var), self.index(&own.start), self.index(&own.end)), &own.body)?,
+                Stmt::For(own) => section(
+                    format!("for {} in {}..{}:", self.var(own.var), self.index(&own.start), self.index(&own.end)),
+                    &own.body,
+                )?,
                 Stmt::If { condition, then, otherwise } => {
                     section(format!("if {} >= 0:", self.index(condition)), then)?;
                     if !otherwise.is_empty() {
                         section("else:".to_owned(), otherwise)?;
                     }
                 }
-                Stmt::Allocate { buffers, body } => section(format!("with {}:", list(buffers.iter().map(|&id| self.buffer(id)))), body)?,
+                Stmt::Allocate { buffers, body } => {
+                    section(format!("with {}:", list(buffers.iter().map(|&id| self.buffer(id)))), body)?
+                }
                 Stmt::Block(block) => self.block(block).into_iter().try_for_each(|line| section(line, &[]))?,
             }
         }
@@ -82,7 +88,8 @@ impl Kernel {
                 texts.push(text);
             }
         }
-        let lanes = block.lanes.map(|(var, count)| format!("  for {} in {count} lanes", self.var(var))).unwrap_or_default();
+        let lanes =
+            block.lanes.map(|(var, count)| format!("  for {} in {count} lanes", self.var(var))).unwrap_or_default();
         let stores = block.stores.iter().zip(&block.code.results);
         lines.extend(stores.map(|(store, value)| format!("{} = {}{lanes}", self.access(store), texts[value.0])));
         lines

@@ -37,7 +37,9 @@ impl Footprint {
         self.edges.iter().zip(&other.edges).all(|((first, last), (other_first, other_last))| {
             let reaches = |last: &Index, first| Facts::default().proves(&(last - first));
             let same = first == other_first && last == other_last;
-            same || (first - other_first).as_constant().is_some() && reaches(last, other_first) && reaches(other_last, first)
+            same || (first - other_first).as_constant().is_some()
+                && reaches(last, other_first)
+                && reaches(other_last, first)
         })
     }
 
@@ -55,7 +57,8 @@ impl Draft<'_> {
     pub fn footprints(&self, reads: Vec<Vec<Index>>, shape: &[Index]) -> Vec<Footprint> {
         let mut boxes: Vec<Footprint> = Vec::new();
         for read in reads {
-            let edges = read.iter().zip(shape).map(|(index, size)| self.edges(index).unwrap_or_else(|| (0.into(), size - 1)));
+            let edges =
+                read.iter().zip(shape).map(|(index, size)| self.edges(index).unwrap_or_else(|| (0.into(), size - 1)));
             let mut grown = Footprint { edges: edges.collect(), reads: vec![read] };
             while let Some(met) = boxes.iter().position(|other| other.meets(&grown) || boxes.len() >= MAX_BOXES) {
                 grown = boxes.remove(met).absorb(grown);
@@ -70,6 +73,10 @@ impl Draft<'_> {
         for var in index.vars().into_iter().filter(|&var| !self.facts.declares(var)) {
             inner.declare(var, &0.into(), self.limit(var));
         }
+        let is_inner =
+            |tail: &&Index| !tail.vars().is_empty() && tail.vars().into_iter().all(|var| inner.declares(var));
+        let tails: Vec<&Index> = self.tails.iter().filter(is_inner).collect();
+        tails.into_iter().for_each(|tail| inner.assume(tail));
         Some((inner.lower_bound(index)?, inner.upper_bound(index)?))
     }
 
@@ -81,7 +88,11 @@ impl Draft<'_> {
                 return Span::fixed(start, end);
             }
             let width = last - first + 1;
-            let limit = if width.vars().is_empty() { Some(width.greater(0)) } else { known.maximum(&width).map(|most| most.max(0).into()) };
+            let limit = if width.vars().is_empty() {
+                Some(width.greater(0))
+            } else {
+                known.maximum(&width).map(|most| most.max(0).into())
+            };
             match limit.map(|limit| Facts::default().simplify(&limit)) {
                 Some(limit) if !known.proves(&(&limit - size)) => Span { origin: first.clone(), start, end, limit },
                 _ => Span { origin: 0.into(), start, end, limit: size.clone() },

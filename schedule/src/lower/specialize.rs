@@ -108,7 +108,11 @@ impl Place<'_> {
             && let Some(stride) = condition.stride(var).and_then(|it| it.as_constant()).filter(|&stride| stride != 0)
         {
             let (rest, then, otherwise) = (condition.with(var, 0), std::mem::take(then), std::mem::take(otherwise));
-            let (turn, early, late) = if stride > 0 { ((-rest).ceil_div(stride), otherwise, then) } else { (rest.floor_div(-stride) + 1, then, otherwise) };
+            let (turn, early, late) = if stride > 0 {
+                ((-rest).ceil_div(stride), otherwise, then)
+            } else {
+                (rest.floor_div(-stride) + 1, then, otherwise)
+            };
             let mut loops = self.cut(var, start.clone(), end.lesser(&turn), early);
             loops.extend(self.cut(var, start.greater(turn), end, late));
             return loops;
@@ -132,7 +136,8 @@ impl Place<'_> {
         if matches!(own.body[..], [Stmt::Block(_)]) {
             let unmasked = |load: &Access| {
                 let mut load = load.clone();
-                let is_uniform = !load.offset().uses(own.var) && load.checks.iter().all(|it| masks.contains(it) || !it.uses(own.var));
+                let is_uniform = !load.offset().uses(own.var)
+                    && load.checks.iter().all(|it| masks.contains(it) || !it.uses(own.var));
                 load.checks.retain(|check| !is_uniform || !masks.contains(check));
                 Kind::Read(load)
             };
@@ -157,7 +162,9 @@ impl Place<'_> {
         let code = block.code.map(|leaf| {
             let load = |load: &Access| access(load).map_or(Kind::Constant(Scalar::Int(0)), Kind::Read);
             match leaf.map_leaf(|index| self.facts.simplify(&self.bound(index)), load) {
-                Kind::Holds(condition) => self.facts.decide(&condition).map_or(Kind::Holds(condition), |holds| Kind::Constant(holds.into())),
+                Kind::Holds(condition) => {
+                    self.facts.decide(&condition).map_or(Kind::Holds(condition), |holds| Kind::Constant(holds.into()))
+                }
                 other => other,
             }
         });

@@ -46,7 +46,11 @@ fn gather(stmt: &Stmt, tile: &Facts, tails: &mut Vec<Index>, guards: &mut Vec<In
         Stmt::For(For { body, .. }) | Stmt::Allocate { body, .. } | Stmt::If { then: body, .. } => descend(body, tile),
         Stmt::Block(block) => {
             let checks = block.code.reads().flat_map(|load| &load.checks).cloned();
-            let tested = block.code.nodes.iter().filter_map(|node| if let Kind::Holds(it) = &node.kind { Some(it.clone()) } else { None });
+            let tested = block
+                .code
+                .nodes
+                .iter()
+                .filter_map(|node| if let Kind::Holds(it) = &node.kind { Some(it.clone()) } else { None });
             guards.extend(checks.chain(tested).filter_map(|condition| tile.lower_bound(&condition)));
         }
     }

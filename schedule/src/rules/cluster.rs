@@ -54,7 +54,9 @@ pub(super) fn choose(schedule: &Schedule, fusion: &Fusion, target: &Target, leve
     let chooser = Chooser { schedule, fusion, target, level };
     let mut clusters: Vec<Cluster> = Vec::new();
     let mut homes: FxHashMap<StageId, usize> = FxHashMap::default();
-    for id in schedule.ids().rev().filter(|&id| schedule[id].placement == Placement::Root && !schedule[id].stage().is_given()) {
+    for id in
+        schedule.ids().rev().filter(|&id| schedule[id].placement == Placement::Root && !schedule[id].stage().is_given())
+    {
         let contraction = (level >= Level::Gemm).then(|| Contraction::of(schedule, fusion, id, target)).flatten();
         let mut hosts = fusion.uses[id.0].iter().map(|it| homes.get(&it.host).copied());
         let home = hosts.next().flatten().filter(|&first| hosts.all(|other| other == Some(first)));
@@ -64,8 +66,15 @@ pub(super) fn choose(schedule: &Schedule, fusion: &Fusion, target: &Target, leve
         };
         let home = member.unwrap_or_else(|contraction| {
             let stage = schedule[id].stage();
-            let root = Member { id, axes: (0..stage.shape.len()).map(Some).collect(), contraction, feeds_product: false };
-            clusters.push(Cluster { members: vec![root], shared: real_axes(stage), work: chooser.work(id), inner_bytes: 0, cost: fusion.cost[id.0] });
+            let root =
+                Member { id, axes: (0..stage.shape.len()).map(Some).collect(), contraction, feeds_product: false };
+            clusters.push(Cluster {
+                members: vec![root],
+                shared: real_axes(stage),
+                work: chooser.work(id),
+                inner_bytes: 0,
+                cost: fusion.cost[id.0],
+            });
             clusters.len() - 1
         });
         homes.insert(id, home);
@@ -86,17 +95,30 @@ impl Chooser<'_> {
     }
 
     /// Adds the stage to the cluster, or hands its contraction back.
-    fn join(&self, cluster: &mut Cluster, id: StageId, contraction: Option<Contraction>) -> Result<(), Option<Contraction>> {
+    fn join(
+        &self,
+        cluster: &mut Cluster,
+        id: StageId,
+        contraction: Option<Contraction>,
+    ) -> Result<(), Option<Contraction>> {
         let (scheduled, root) = (&self.schedule[id], cluster.members[0].id);
         let is_movable = !scheduled.is_output && scheduled.followers.is_empty();
         let has_room = cluster.members.len() < MAX_MEMBERS && cluster.cost + self.fusion.cost[id.0] <= MAX_COST;
-        let is_alike = self.fusion.is_fixed[id.0] == self.fusion.is_fixed[root.0] && !matches!(self.schedule[root].stage().form, Form::Pieces { .. });
-        if self.level < Level::Reduce || !is_movable || !has_room || !is_alike || self.fusion.uses[id.0].len() > MAX_READS {
+        let is_alike = self.fusion.is_fixed[id.0] == self.fusion.is_fixed[root.0]
+            && !matches!(self.schedule[root].stage().form, Form::Pieces { .. });
+        if self.level < Level::Reduce
+            || !is_movable
+            || !has_room
+            || !is_alike
+            || self.fusion.uses[id.0].len() > MAX_READS
+        {
             return Err(contraction);
         }
-        let hosts = || cluster.members.iter().filter(|member| self.fusion.uses[id.0].iter().any(|it| it.host == member.id));
+        let hosts =
+            || cluster.members.iter().filter(|member| self.fusion.uses[id.0].iter().any(|it| it.host == member.id));
         let rank = self.schedule[root].tensor.rank();
-        let axes: Vec<Option<usize>> = (0..rank).map(|axis| cluster.shared.contains(&axis).then(|| self.follows(cluster, id, axis))?).collect();
+        let axes: Vec<Option<usize>> =
+            (0..rank).map(|axis| cluster.shared.contains(&axis).then(|| self.follows(cluster, id, axis))?).collect();
         let shared: Vec<usize> = (0..rank).filter(|&axis| axes[axis].is_some()).collect();
         let feeds_product = hosts().any(|host| host.feeds_product || host.contraction.is_some());
         if hosts().any(|host| host.contraction.is_some()) && !self.may_feed_product(cluster, id) {
@@ -134,7 +156,9 @@ impl Chooser<'_> {
         let tensor = &self.schedule[id].tensor;
         let is_row_statistic = |input: &_| {
             let source = self.schedule.id_of(input);
-            elements(input) < elements(tensor) && self.heft(source) >= elements(tensor) && !self.fusion.is_fixed[source.0]
+            elements(input) < elements(tensor)
+                && self.heft(source) >= elements(tensor)
+                && !self.fusion.is_fixed[source.0]
         };
         let is_first = cluster.members.iter().all(|member| !member.feeds_product || member.contraction.is_none());
         let pays = bytes(tensor) > self.target.l2_bytes() / 2 || self.schedule.sources(id).iter().any(is_row_statistic);
@@ -160,13 +184,17 @@ impl Chooser<'_> {
         let is_whole = cluster.shared.len() == real_axes(root.stage()).len();
         // Axes are given up once, and only for a stage that is a real part of the work.
         let keeps_axes = shared == cluster.shared || is_whole && self.heft(member.id) >= elements(root) / 2;
-        let is_parallel = is_whole && shared == cluster.shared && !shared.is_empty() && root.stage().extents().len() == root.rank() || blocks >= 2 * rows * self.target.threads();
+        let is_parallel =
+            is_whole && shared == cluster.shared && !shared.is_empty() && root.stage().extents().len() == root.rank()
+                || blocks >= 2 * rows * self.target.threads();
         let fits = (inner_bytes / blocks.max(1)).saturating_mul(rows) <= 4 * self.target.l2_bytes();
         // A product whose columns are not shared reads all of its right operand for each block of rows.
         let keeps_operand = |member: &Member| {
             member.contraction.as_ref().is_none_or(|it| {
                 let stays_in_cache = it.operand_bytes <= self.target.l2_bytes() / 2;
-                member.root_axis(it.column, shared).is_some() || stays_in_cache || inner_bytes.max(bytes(root)) / 8 >= it.operand_bytes
+                member.root_axis(it.column, shared).is_some()
+                    || stays_in_cache
+                    || inner_bytes.max(bytes(root)) / 8 >= it.operand_bytes
             })
         };
         keeps_axes && is_parallel && fits && all().all(keeps_operand)

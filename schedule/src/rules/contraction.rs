@@ -53,7 +53,10 @@ impl Contraction {
         let row = axes.into_iter().rfind(|&axis| right.iter().all(|read| !uses(read, axis)));
 
         let column_dimension = |read: &Read| {
-            let is_column = |index: &Index| (index - var(column)).vars().iter().all(|it| it.0 < column as u64) && index.stride(var(column)).is_some_and(|it| it.is(1));
+            let is_column = |index: &Index| {
+                (index - var(column)).vars().iter().all(|it| it.0 < column as u64)
+                    && index.stride(var(column)).is_some_and(|it| it.is(1))
+            };
             let mut moving = read.indices.iter().enumerate().filter(|(_, index)| index.uses(var(column)));
             let (Some((dimension, index)), None) = (moving.next(), moving.next()) else { return None };
             let is_only_use = body.reads().all(|other| other.tensor != read.tensor || other == read);
@@ -61,7 +64,10 @@ impl Contraction {
         };
         let packable: Vec<_> = right.iter().filter_map(|read| column_dimension(read)).collect();
         // With one row nothing is reused, so only packing that `bind` does is worth its cost.
-        let is_ready = |read: &&Read| is_contiguous(read, column) || column_dimension(read).is_some() && fusion.is_fixed[schedule.id_of(&read.tensor).0];
+        let is_ready = |read: &&Read| {
+            is_contiguous(read, column)
+                || column_dimension(read).is_some() && fusion.is_fixed[schedule.id_of(&read.tensor).0]
+        };
         if left.is_empty() || right.is_empty() || row.is_none() && !right.iter().all(is_ready) {
             return None;
         }
@@ -72,14 +78,32 @@ impl Contraction {
         let (tile_rows, vectors) = register_tile(rows.max(1), columns.div_ceil(lanes).max(1), registers);
         let element_bytes = target.vector_bytes() / lanes;
         let operand_bytes = product(depth.iter().map(estimate).chain([columns, element_bytes]));
-        Some(Self { id, column, row, tile: (tile_rows, vectors * lanes), operand_bytes, element_bytes, points: points(stage), packable })
+        Some(Self {
+            id,
+            column,
+            row,
+            tile: (tile_rows, vectors * lanes),
+            operand_bytes,
+            element_bytes,
+            points: points(stage),
+            packable,
+        })
     }
 
     /// `shared_pack` is a loop outside several blocks that read the same right operand.
-    pub fn apply(&self, schedule: &mut Schedule, fusion: &Fusion, inner: &Inner, shared_pack: Option<Loop>, target: &Target) -> Result<()> {
+    pub fn apply(
+        &self,
+        schedule: &mut Schedule,
+        fusion: &Fusion,
+        inner: &Inner,
+        shared_pack: Option<Loop>,
+        target: &Target,
+    ) -> Result<()> {
         let tensor = schedule[self.id].tensor.clone();
         let (extents, (tile_rows, tile_columns)) = (tensor.stage().extents(), self.tile);
-        let batch = (0..tensor.rank()).filter(|&axis| axis != self.column && Some(axis) != self.row).map(|axis| inner.loops[axis]);
+        let batch = (0..tensor.rank())
+            .filter(|&axis| axis != self.column && Some(axis) != self.row)
+            .map(|axis| inner.loops[axis]);
         let (panel, columns) = schedule.split(inner.loops[self.column], tile_columns)?;
         let rows = self.row.map(|row| schedule.split(inner.loops[row], tile_rows)).transpose()?;
         let reduced = inner.loops.iter().copied().zip(extents.iter().cloned()).skip(tensor.rank()).collect();
@@ -145,7 +169,9 @@ pub(super) fn cuts(cluster: &Cluster, extents: &[Index], target: &Target) -> Opt
     let (tile_rows, threads) = (main.tile.0, target.threads());
     let tasks = product(cuts.iter().map(|cut| size(cut.axis).div_ceil(cut.task)));
     let is_regular = cuts.iter().all(|cut| size(cut.axis) <= cut.task || size(cut.axis) % cut.task == 0);
-    let is_balanced = |parts: usize| is_regular && tasks.saturating_mul(parts) % threads == 0 || tasks.saturating_mul(parts) >= 8 * threads;
+    let is_balanced = |parts: usize| {
+        is_regular && tasks.saturating_mul(parts) % threads == 0 || tasks.saturating_mul(parts) >= 8 * threads
+    };
     let most_parts = (size(row) / (2 * PACKING_ROWS)).max(1);
     let is_known = cluster.shared.iter().all(|&axis| extents[axis].as_constant().is_some());
     let parts = if is_known { (1..most_parts).find(|&parts| is_balanced(parts)).unwrap_or(most_parts) } else { 4 };

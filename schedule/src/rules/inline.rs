@@ -1,5 +1,7 @@
 //! Chooses, from the outputs back, which stages are inlined, which are grouped, and which are stored alone.
 
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use tenweft_abi::Result;
 use tenweft_te::ir::{Form, Index, Stage};
 
@@ -11,14 +13,15 @@ use crate::schedule::StageId;
 pub(super) const MAX_COST: usize = 400;
 /// About what storing a value and loading it again costs, in instructions.
 const STORE_COST: usize = 4;
-const MAX_USES: usize = 64;
+/// Every use is carried back through each inlined stage, so this bounds the time for a long chain of views.
+const MAX_USES: usize = 1024;
 /// Inlined pieces are told apart by cutting loops, which copies the loop's body for each.
 const MAX_PIECES: usize = 4;
 /// Chains of reshapes nest divisions; past this many terms an index costs more than a copy.
 const MAX_INDEX_WEIGHT: usize = 48;
 
 /// A read of a stage from a stage that has loops, through any inlined ones.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Use {
     pub host: StageId,
     /// Over the host's axes.
@@ -27,7 +30,7 @@ pub(super) struct Use {
 
 /// What the choice found out, for each stage.
 pub(super) struct Fusion {
-    pub uses: Vec<Vec<Use>>,
+    pub uses: Vec<IndexSet<Use, FxBuildHasher>>,
     /// The instructions in its body, inlined stages included.
     pub cost: Vec<usize>,
     /// It is made from params and nothing else, so `bind` can compute it.
@@ -41,12 +44,16 @@ fn own_cost(stage: &Stage) -> usize {
 /// A stage's own element, with 0 along axes of size 1, as broadcasting reads it.
 pub(super) fn identity(stage: &Stage) -> Vec<Index> {
     let extents = stage.extents();
-    Index::axes(extents.len()).into_iter().zip(extents).map(|(axis, extent)| if extent.is(1) { 0.into() } else { axis }).collect()
+    Index::axes(extents.len())
+        .into_iter()
+        .zip(extents)
+        .map(|(axis, extent)| if extent.is(1) { 0.into() } else { axis })
+        .collect()
 }
 
 pub(super) fn choose(schedule: &mut Schedule) -> Result<Fusion> {
     let count = schedule.stages.len();
-    let mut fusion = Fusion { uses: vec![Vec::new(); count], cost: vec![0; count], is_fixed: Vec::new() };
+    let mut fusion = Fusion { uses: vec![IndexSet::default(); count], cost: vec![0; count], is_fixed: Vec::new() };
     // What recomputing an element costs, counting the element-wise stages behind it.
     let mut depth: Vec<usize> = Vec::new();
     let mut needs_input: Vec<bool> = Vec::new();
@@ -67,7 +74,7 @@ pub(super) fn choose(schedule: &mut Schedule) -> Result<Fusion> {
         }
         let places = if fusion.should_inline(schedule, id, depth[id.0]) {
             schedule.compute_inline(&tensor)?;
-            fusion.uses[id.0].clone()
+            fusion.uses[id.0].iter().cloned().collect()
         } else {
             let host = fusion.join_group(schedule, id).unwrap_or(id);
             vec![Use { host, indices: identity(tensor.stage()) }]
@@ -75,11 +82,11 @@ pub(super) fn choose(schedule: &mut Schedule) -> Result<Fusion> {
         for place in places {
             fusion.cost[place.host.0] += own_cost(tensor.stage()) + tensor.stage().inputs.len().saturating_sub(1);
             for read in tensor.stage().form.bodies().into_iter().flat_map(|body| body.reads()) {
-                let read_use = Use { host: place.host, indices: read.indices.iter().map(|index| index.at(&place.indices)).collect() };
-                let uses = &mut fusion.uses[schedule.id_of(&read.tensor).0];
-                if uses.len() > MAX_USES || !uses.contains(&read_use) {
-                    uses.push(read_use);
-                }
+                let read_use = Use {
+                    host: place.host,
+                    indices: read.indices.iter().map(|index| index.at(&place.indices)).collect(),
+                };
+                fusion.uses[schedule.id_of(&read.tensor).0].insert(read_use);
             }
         }
     }
@@ -98,11 +105,13 @@ impl Fusion {
             return false;
         }
         let cost = own_cost(stage) + stage.inputs.len().saturating_sub(1);
+        let mut copies: FxHashMap<StageId, usize> = FxHashMap::default();
+        uses.iter().for_each(|own| *copies.entry(own.host).or_default() += 1);
         let fits = |own: &Use| {
-            let copies = uses.iter().filter(|other| other.host == own.host).count();
             let reads = stage.form.bodies().into_iter().flat_map(|body| body.reads());
             let mut indices = reads.flat_map(|read| &read.indices);
-            self.cost[own.host.0] + copies * cost <= MAX_COST && indices.all(|index| index.at(&own.indices).weight() <= MAX_INDEX_WEIGHT)
+            self.cost[own.host.0] + copies[&own.host] * cost <= MAX_COST
+                && indices.all(|index| index.at(&own.indices).weight() <= MAX_INDEX_WEIGHT)
         };
         if !uses.iter().all(fits) {
             return false;
@@ -115,8 +124,13 @@ impl Fusion {
         }
         let evaluations: f64 = uses.iter().map(|it| points(schedule[it.host].stage()) as f64).sum();
         let repeats = evaluations / elements(&schedule[id].tensor).max(1) as f64 - 1.0;
-        let is_shared = uses.len() > 1 && repeats > 0.0;
-        if is_shared { repeats * depth as f64 <= STORE_COST as f64 } else { repeats * own_cost(stage) as f64 <= STORE_COST as f64 }
+        // A product reads each operand many times, in a loop that must stay small.
+        let is_operand = |own: &Use| {
+            matches!(schedule[own.host].stage().form, Form::Reduce { .. })
+                && points(schedule[own.host].stage()) > elements(&schedule[id].tensor)
+        };
+        let recomputed = if uses.len() > 1 { depth } else { own_cost(stage) };
+        repeats * recomputed as f64 <= STORE_COST as f64 && !uses.iter().any(is_operand)
     }
 
     /// Stores the stage from the loops of its first reader, if that reads it element for element.
@@ -124,7 +138,8 @@ impl Fusion {
         let host = self.uses[id.0].iter().map(|it| it.host).min()?;
         let (own, leader) = (schedule[id].tensor.clone(), schedule[host].tensor.clone());
         let is_direct = self.uses[id.0].iter().all(|it| it.host != host || it.indices == identity(leader.stage()));
-        let fits = self.cost[host.0] + own_cost(own.stage()) <= MAX_COST / 2 && self.is_fixed[id.0] == self.is_fixed[host.0];
+        let fits =
+            self.cost[host.0] + own_cost(own.stage()) <= MAX_COST / 2 && self.is_fixed[id.0] == self.is_fixed[host.0];
         // `group` refuses other forms, other shapes, and cycles.
         (is_direct && fits && schedule.group([leader, own]).is_ok()).then_some(host)
     }

@@ -22,7 +22,8 @@ pub(super) fn vector_axis(schedule: &Schedule, id: StageId, target: &Target) -> 
     let (extents, lanes) = (stage.extents(), lane_count(&body, target.vector_bytes()));
     let reduced = || (stage.shape.len()..extents.len()).filter(|&axis| !extents[axis].is(1));
     let largest = body.reads().max_by_key(|read| elements(&read.tensor));
-    let along_memory = reduced().rfind(|&axis| estimate(&extents[axis]) >= lanes / 2 && largest.is_some_and(|read| is_contiguous(read, axis)));
+    let along_memory = reduced()
+        .rfind(|&axis| estimate(&extents[axis]) >= lanes / 2 && largest.is_some_and(|read| is_contiguous(read, axis)));
     along_memory.or(real_axes(stage).last().copied()).or_else(|| reduced().next_back())
 }
 
@@ -39,7 +40,11 @@ pub(super) fn apply(schedule: &mut Schedule, id: StageId, inner: &Inner, target:
         vector = lanes;
     }
     let spatial: Vec<Loop> = loops.into_iter().map(|(own, _)| own).collect();
-    let levels = if rounds(schedule, id) { tree(schedule, reduced, FAN_IN, ASSUMED_TERMS)? } else { vec![reduced.into_iter().map(|it| it.0).collect()] };
+    let levels = if rounds(schedule, id) {
+        tree(schedule, reduced, FAN_IN, ASSUMED_TERMS)?
+    } else {
+        vec![reduced.into_iter().map(|it| it.0).collect()]
+    };
     reorder(schedule, &[&spatial[..], &levels.concat(), &[vector]].concat())?;
     let ends = levels[..levels.len() - 1].iter().filter_map(|level| level.last());
     for &at in [spatial.last().unwrap_or(&inner.anchor)].into_iter().chain(ends) {
@@ -51,13 +56,22 @@ pub(super) fn apply(schedule: &mut Schedule, id: StageId, inner: &Inner, target:
 /// Whether the order of the reduction can change its result.
 pub(super) fn rounds(schedule: &Schedule, id: StageId) -> bool {
     let Form::Reduce { combiner, .. } = &schedule[id].stage().form else { return false };
-    combiner.code.nodes.iter().any(|node| node.dtype.is_float() && matches!(node.kind, Kind::Apply(Op::Add | Op::Fma, _)))
+    combiner
+        .code
+        .nodes
+        .iter()
+        .any(|node| node.dtype.is_float() && matches!(node.kind, Kind::Apply(Op::Add | Op::Fma, _)))
 }
 
 /// Splits a reduction's loops into levels, outermost first. The innermost has at most `leaf` iterations, and the rest [`FAN_IN`].
 ///
 /// A loop whose extent is not known is taken to have `assumed` iterations.
-pub(super) fn tree(schedule: &mut Schedule, loops: Vec<(Loop, Index)>, leaf: usize, assumed: usize) -> Result<Vec<Vec<Loop>>> {
+pub(super) fn tree(
+    schedule: &mut Schedule,
+    loops: Vec<(Loop, Index)>,
+    leaf: usize,
+    assumed: usize,
+) -> Result<Vec<Vec<Loop>>> {
     let (mut levels, mut level, mut room) = (Vec::new(), Vec::new(), leaf);
     for (mut own, extent) in loops.into_iter().rev() {
         let mut extent = if extent.as_constant().is_some() { estimate(&extent).max(1) } else { assumed };

@@ -37,7 +37,8 @@ pub(super) struct Cut {
 
 pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, fusion: &Fusion, target: &Target) -> Result<()> {
     let root = schedule[cluster.members[0].id].tensor.clone();
-    let (mut loops, mut extents, mut shared) = (schedule.all_loops(&root)?, root.stage().extents(), cluster.shared.clone());
+    let (mut loops, mut extents, mut shared) =
+        (schedule.all_loops(&root)?, root.stage().extents(), cluster.shared.clone());
     if cluster.members.len() == 1 && matches!(root.stage().form, Form::Map(_)) {
         fuse_contiguous(schedule, cluster.members[0].id, &mut loops, &mut extents)?;
         shared = (0..loops.len()).filter(|&axis| !extents[axis].is(1)).collect();
@@ -54,7 +55,9 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, fusion: &Fusion,
     for cut in cuts {
         let mut extent = extents[cut.axis].clone();
         for (factor, outer_loops) in [(Some(cut.task), &mut tasks), (cut.block, &mut blocks)] {
-            if let Some(factor) = factor.filter(|&factor| extent.as_constant().is_none_or(|extent| extent > factor as i128)) {
+            if let Some(factor) =
+                factor.filter(|&factor| extent.as_constant().is_none_or(|extent| extent > factor as i128))
+            {
                 let (outer, inner) = schedule.split(loops[cut.axis], factor)?;
                 outer_loops.push(outer);
                 (loops[cut.axis], extent) = (inner, factor.into());
@@ -75,9 +78,13 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, fusion: &Fusion,
         inners.push(Inner { loops: schedule.all_loops(&tensor)?, anchor: schedule.whole(&tensor)? });
     }
     for (member, inner) in cluster.members.iter().zip(inners) {
-        let reused_by_blocks = |member: &Member, column| (block != task && member.root_axis(column, &cluster.shared).is_none()).then_some(task);
+        let reused_by_blocks = |member: &Member, column| {
+            (block != task && member.root_axis(column, &cluster.shared).is_none()).then_some(task)
+        };
         match (&member.contraction, &schedule[member.id].stage().form) {
-            (Some(product), _) => product.apply(schedule, fusion, &inner, reused_by_blocks(member, product.column), target)?,
+            (Some(product), _) => {
+                product.apply(schedule, fusion, &inner, reused_by_blocks(member, product.column), target)?
+            }
             (_, Form::Reduce { .. }) => reduction::apply(schedule, member.id, &inner, target)?,
             _ if member.id == cluster.members[0].id => vectorize_last(schedule, &inner.loops, &extents)?,
             _ => vectorize_last(schedule, &inner.loops, &schedule[member.id].stage().extents())?,
@@ -99,9 +106,15 @@ fn vectorize_last(schedule: &mut Schedule, loops: &[Loop], extents: &[Index]) ->
 }
 
 /// Fuses neighbouring loops that every read walks as one, so that short rows still fill vectors.
-fn fuse_contiguous(schedule: &mut Schedule, id: StageId, loops: &mut Vec<Loop>, extents: &mut Vec<Index>) -> Result<()> {
+fn fuse_contiguous(
+    schedule: &mut Schedule,
+    id: StageId,
+    loops: &mut Vec<Loop>,
+    extents: &mut Vec<Index>,
+) -> Result<()> {
     let (body, axes) = (schedule.resolved(id).remove(0), real_axes(schedule[id].stage()));
-    let tested = |axis| body.index_values().chain(body.reads().flat_map(|read| &read.checks)).any(|index| index.uses(var(axis)));
+    let tested =
+        |axis| body.index_values().chain(body.reads().flat_map(|read| &read.checks)).any(|index| index.uses(var(axis)));
     let shape = extents.clone();
     for pair in axes.windows(2).rev() {
         let (outer, inner) = (pair[0], pair[1]);
@@ -120,7 +133,8 @@ fn fuse_contiguous(schedule: &mut Schedule, id: StageId, loops: &mut Vec<Loop>, 
 /// Blocks that are filled from the innermost shared axis out, until they hold a task's work or fill the L1 cache.
 fn plain_cuts(cluster: &Cluster, shared: &[usize], extents: &[Index], vectorized: Option<usize>) -> Vec<Cut> {
     let points = product(shared.iter().map(|&axis| estimate(&extents[axis]))).max(1);
-    let mut room = (TASK_WORK / (cluster.work / points).max(1)).min(BLOCK_BYTES.checked_div(cluster.inner_bytes.div_ceil(points)).unwrap_or(usize::MAX));
+    let mut room = (TASK_WORK / (cluster.work / points).max(1))
+        .min(BLOCK_BYTES.checked_div(cluster.inner_bytes.div_ceil(points)).unwrap_or(usize::MAX));
     let mut cuts = Vec::new();
     for &axis in shared.iter().rev() {
         let grain = if Some(axis) == vectorized { BLOCK_GRAIN } else { 1 };

@@ -16,13 +16,15 @@ pub(super) fn store_alike(schedule: &mut Schedule, fusion: &Fusion) -> Result<()
     // For each stage with loops, the arithmetic stages that it alone computes, last first.
     let mut contents: FxHashMap<StageId, Vec<StageId>> = FxHashMap::default();
     for id in schedule.ids().rev().filter(|&id| schedule[id].stage().form.bodies().iter().any(|body| body.cost() > 0)) {
-        match (schedule[id].placement, &fusion.uses[id.0][..]) {
-            (Placement::Inline, [only]) => contents.entry(only.host).or_default().push(id),
-            (Placement::Inline, _) => {}
+        let uses = &fusion.uses[id.0];
+        match schedule[id].placement {
+            Placement::Inline if uses.len() == 1 => contents.entry(uses[0].host).or_default().push(id),
+            Placement::Inline => {}
             _ => contents.entry(schedule.leader(id)).or_default().push(id),
         }
     }
-    let key = |stages: &[StageId]| FxBuildHasher.hash_one(stages.iter().map(|&id| outline(schedule, id)).collect::<Vec<_>>());
+    let key =
+        |stages: &[StageId]| FxBuildHasher.hash_one(stages.iter().map(|&id| outline(schedule, id)).collect::<Vec<_>>());
     let mut entries: Vec<(StageId, StageId, (u64, usize))> = Vec::new();
     for (&host, stages) in &contents {
         let key = key(stages);
@@ -48,6 +50,7 @@ fn outline(schedule: &Schedule, id: StageId) -> u64 {
     let stage = schedule[id].stage();
     let bodies = stage.form.bodies();
     let nodes = bodies.iter().flat_map(|body| &body.nodes);
-    let operations: Vec<_> = nodes.map(|node| (node.dtype, if let Kind::Apply(op, _) = node.kind { Some(op) } else { None })).collect();
+    let operations: Vec<_> =
+        nodes.map(|node| (node.dtype, if let Kind::Apply(op, _) = node.kind { Some(op) } else { None })).collect();
     FxBuildHasher.hash_one((stage.extents(), operations))
 }

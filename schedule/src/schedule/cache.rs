@@ -32,7 +32,13 @@ impl Schedule {
     ///
     /// Returns the copy, a stage with a loop for each axis of `source`. It is laid out in the order of
     /// its loops, so splitting and reordering them packs it. Left as it is, it is copied in vectors.
-    pub fn cache_read(&mut self, reader: impl AsRef<Tensor>, source: impl AsRef<Tensor>, scope: Scope, at: Loop) -> Result<Tensor> {
+    pub fn cache_read(
+        &mut self,
+        reader: impl AsRef<Tensor>,
+        source: impl AsRef<Tensor>,
+        scope: Scope,
+        at: Loop,
+    ) -> Result<Tensor> {
         self.primitive("cache_read", |s| {
             let source = source.as_ref();
             let (reader, copied) = (s.with_loops(reader.as_ref())?, s.find(source)?);
@@ -44,7 +50,8 @@ impl Schedule {
             let cache = s.add(copy.clone(), (s[copied].position.0, s.stages.len()));
             let result = s.checked(&[reader, at.stage], |s| {
                 let stage = s.edit(cache);
-                (stage.scope, stage.placement, stage.consumers) = (Some(scope), Placement::At(at.stage, at.id), vec![reader]);
+                (stage.scope, stage.placement, stage.consumers) =
+                    (Some(scope), Placement::At(at.stage, at.id), vec![reader]);
                 s.edit(at.stage).attached.push(cache);
                 s.edit(reader).redirects.push((source.clone(), copy.clone()));
             });

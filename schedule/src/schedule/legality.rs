@@ -26,7 +26,9 @@ impl Schedule {
 
     /// The stage, the one that it is computed at, and so on outward.
     pub(super) fn enclosing(&self, id: StageId) -> impl Iterator<Item = StageId> {
-        std::iter::successors(Some(self.leader(id)), |&inner| if let Placement::At(host, _) = self[inner].placement { Some(host) } else { None })
+        std::iter::successors(Some(self.leader(id)), |&inner| {
+            if let Placement::At(host, _) = self[inner].placement { Some(host) } else { None }
+        })
     }
 
     /// The stage whose kernel computes this one.
@@ -52,8 +54,13 @@ impl Schedule {
                 let outside = |&reader: &StageId| !self.is_inside(reader, host, at) && self.reads(reader, id);
                 if let Some(reader) = self.readers(id).iter().find(|reader| outside(reader)) {
                     let (name, place) = (&self[id].name, self.loop_name(self.handle(host, at)));
-                    let message = format!("`{name}` would be computed at `{place}`, where `{}` cannot see it", self[*reader].name);
-                    return Err(Error::invalid(message).help("every reader must be inside that loop: place the readers first"));
+                    let message = format!(
+                        "`{name}` would be computed at `{place}`, where `{}` cannot see it",
+                        self[*reader].name
+                    );
+                    return Err(
+                        Error::invalid(message).help("every reader must be inside that loop: place the readers first")
+                    );
                 }
             }
         }
@@ -66,8 +73,11 @@ impl Schedule {
             let name = || self.loop_name(self.handle(id, own));
             match stage.nest[own].mode {
                 Mode::Vectorized if own != stage.nest.innermost() => {
-                    return Err(Error::invalid(format!("`{}` would be vectorized, and is not the innermost loop", name()))
-                        .help("`reorder` the loops first"));
+                    return Err(Error::invalid(format!(
+                        "`{}` would be vectorized, and is not the innermost loop",
+                        name()
+                    ))
+                    .help("`reorder` the loops first"));
                 }
                 Mode::Vectorized if self.holds_something(id, own) => {
                     bail!("nothing can be computed or cached at `{}` if it is vectorized", name())
@@ -116,7 +126,12 @@ impl Schedule {
         while let Some(id) = pending.pop() {
             if self[id].position.0 <= horizon && seen.insert(id) {
                 pending.extend(readers(id));
-                ensure!(!readers(id).any(|reader| reader == leader), "`{}` needs one stage of the group of `{}`, and is needed by another", self[id].name, self[leader].name);
+                ensure!(
+                    !readers(id).any(|reader| reader == leader),
+                    "`{}` needs one stage of the group of `{}`, and is needed by another",
+                    self[id].name,
+                    self[leader].name
+                );
             }
         }
         Ok(())

@@ -19,7 +19,11 @@ impl Schedule {
     pub fn split(&mut self, parent: Loop, factor: usize) -> Result<(Loop, Loop)> {
         self.primitive("split", |s| {
             let position = s.locate_serial(parent)?;
-            ensure!((1..=MAX_FACTOR).contains(&factor), "the factor of `{}` is {factor}, and must be from 1 to 2^40", s.loop_name(parent));
+            ensure!(
+                (1..=MAX_FACTOR).contains(&factor),
+                "the factor of `{}` is {factor}, and must be from 1 to 2^40",
+                s.loop_name(parent)
+            );
             let (outer, inner) = s.edit(parent.stage).nest.split(position, factor);
             s.move_attachments(parent, inner);
             let (outer, inner) = (s.handle(parent.stage, outer), s.handle(parent.stage, inner));
@@ -38,10 +42,18 @@ impl Schedule {
             let (position, next) = (s.locate_serial(outer)?, s.locate_serial(inner)?);
             let (first, second, nest) = (s.loop_name(outer), s.loop_name(inner), &s[outer.stage].nest);
             if outer.stage != inner.stage || next != position + 1 {
-                return Err(Error::invalid(format!("`{second}` is not directly inside `{first}`")).help("`reorder` them first"));
+                return Err(
+                    Error::invalid(format!("`{second}` is not directly inside `{first}`")).help("`reorder` them first")
+                );
             }
-            ensure!(nest[outer.id].reduces == nest[inner.id].reduces, "only one of `{first}` and `{second}` is a reduction");
-            ensure!(!s.holds_something(outer.stage, outer.id), "something is computed or cached between `{first}` and `{second}`");
+            ensure!(
+                nest[outer.id].reduces == nest[inner.id].reduces,
+                "only one of `{first}` and `{second}` is a reduction"
+            );
+            ensure!(
+                !s.holds_something(outer.stage, outer.id),
+                "something is computed or cached between `{first}` and `{second}`"
+            );
             let fused = s.edit(outer.stage).nest.fuse(position);
             s.move_attachments(inner, fused);
             let fused = s.handle(outer.stage, fused);
@@ -62,7 +74,9 @@ impl Schedule {
                 places.push(place);
             }
             places.sort_unstable();
-            s.checked(&[stage], |s| places.iter().zip(&loops).for_each(|(&place, it)| s.edit(stage).nest.order[place] = it.id))?;
+            s.checked(&[stage], |s| {
+                places.iter().zip(&loops).for_each(|(&place, it)| s.edit(stage).nest.order[place] = it.id)
+            })?;
             Ok(((), s.loop_names(&loops)))
         })
     }
@@ -90,8 +104,11 @@ impl Schedule {
         self.primitive(primitive, |s| {
             s.locate_serial(handle)?;
             if mode == Mode::Parallel && s[handle.stage].nest[handle.id].reduces {
-                let message = format!("`{}` is a reduction, so its iterations write the same elements", s.loop_name(handle));
-                return Err(Error::invalid(message).help("choose a loop over the result, or reduce in two stages (rfactor)"));
+                let message =
+                    format!("`{}` is a reduction, so its iterations write the same elements", s.loop_name(handle));
+                return Err(
+                    Error::invalid(message).help("choose a loop over the result, or reduce in two stages (rfactor)")
+                );
             }
             s.checked(&[handle.stage], |s| s.edit(handle.stage).nest.set_mode(handle.id, mode))?;
             Ok(((), s.loop_name(handle)))

@@ -107,7 +107,11 @@ impl Schedule {
         // Each output has an array of its own, so an input or a repeat is copied.
         let mut seen = FxHashSet::default();
         let distinct = |output: &Tensor| {
-            if output.stage().is_given() || !seen.insert(output.clone()) { output.copy(output.name()) } else { Ok(output.clone()) }
+            if output.stage().is_given() || !seen.insert(output.clone()) {
+                output.copy(output.name())
+            } else {
+                Ok(output.clone())
+            }
         };
         let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
         let outputs = outputs.iter().map(distinct).collect::<Result<Vec<_>>>()?;
@@ -237,13 +241,18 @@ impl Schedule {
 
     /// A live loop's position in its stage's order.
     fn locate(&self, handle: Loop) -> Result<usize> {
-        let known = handle.schedule == self.id && self.stages.get(handle.stage.0).is_some_and(|it| it.nest.has(handle.id));
+        let known =
+            handle.schedule == self.id && self.stages.get(handle.stage.0).is_some_and(|it| it.nest.has(handle.id));
         ensure!(known, "the loop belongs to another schedule");
         let (stage, name) = (&self[handle.stage], self.loop_name(handle));
         match (stage.placement, stage.nest.position(handle.id)) {
             (Placement::Inline, _) => bail!("`{name}` is gone, since its stage is inlined"),
-            (Placement::Follows(leader), _) => bail!("`{name}` is gone: its group uses the loops of `{}`", self[leader].name),
-            (_, None) => Err(Error::invalid(format!("`{name}` was split or fused")).help("use the loops that replaced it")),
+            (Placement::Follows(leader), _) => {
+                bail!("`{name}` is gone: its group uses the loops of `{}`", self[leader].name)
+            }
+            (_, None) => {
+                Err(Error::invalid(format!("`{name}` was split or fused")).help("use the loops that replaced it"))
+            }
             (_, Some(position)) => Ok(position),
         }
     }

@@ -47,7 +47,9 @@ impl Nest {
     pub fn new(stage: &Stage) -> Self {
         let mut nest = Self { loops: Vec::new(), relations: Vec::new(), order: Vec::new() };
         for axis in 0..stage.extents().len() {
-            let letter = || "ijklmnpqrstuvw".chars().nth(axis).map_or_else(|| format!("x{axis}"), String::from);
+            // A reduction starts at `k`.
+            let place = if axis < stage.shape.len() { axis } else { axis + 2_usize.saturating_sub(stage.shape.len()) };
+            let letter = || "ijklmnpqrstuvw".chars().nth(place).map_or_else(|| format!("x{axis}"), String::from);
             let id = nest.add(stage.axis_names.get(axis).cloned().unwrap_or_else(letter), axis >= stage.shape.len());
             nest.order.push(id);
         }
@@ -78,7 +80,9 @@ impl Nest {
 
     /// Whether no primitive has changed it.
     pub fn is_plain(&self) -> bool {
-        self.relations.is_empty() && self.order[1..].is_sorted_by_key(|id| id.0) && self.loops.iter().all(|it| it.mode == Mode::Serial)
+        self.relations.is_empty()
+            && self.order[1..].is_sorted_by_key(|id| id.0)
+            && self.loops.iter().all(|it| it.mode == Mode::Serial)
     }
 
     pub fn set_mode(&mut self, id: LoopId, mode: Mode) {
@@ -146,12 +150,16 @@ impl Nest {
         values.resize(self.loops.len(), 0.into());
         for relation in &self.relations {
             match *relation {
-                Relation::Split { parent, outer, inner, .. } if extents[outer.0].is(1) => values[inner.0] = values[parent.0].clone(),
+                Relation::Split { parent, outer, inner, .. } if extents[outer.0].is(1) => {
+                    values[inner.0] = values[parent.0].clone()
+                }
                 Relation::Split { parent, outer, inner, factor } => {
                     values[outer.0] = values[parent.0].floor_div(factor);
                     values[inner.0] = values[parent.0].floor_mod(factor);
                 }
-                Relation::Fuse { outer, inner, fused } => values[fused.0] = &values[outer.0] * &extents[inner.0] + &values[inner.0],
+                Relation::Fuse { outer, inner, fused } => {
+                    values[fused.0] = &values[outer.0] * &extents[inner.0] + &values[inner.0]
+                }
             }
         }
         self.order.iter().map(|id| values[id.0].clone()).collect()

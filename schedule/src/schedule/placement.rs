@@ -13,10 +13,14 @@ impl Schedule {
             let id = s.movable(stage.as_ref())?;
             let name = s[id].name.clone();
             if matches!(s[id].stage().form, Form::Reduce { .. }) {
-                return Err(Error::invalid(format!("`{name}` is a reduction")).help("use `compute_at` its reader's innermost loop"));
+                return Err(Error::invalid(format!("`{name}` is a reduction"))
+                    .help("use `compute_at` its reader's innermost loop"));
             }
             ensure!(s[id].scope.is_none(), "`{name}` is a cache");
-            ensure!(s[id].attached.is_empty() && s[id].redirects.is_empty(), "other stages are computed or cached for `{name}`");
+            ensure!(
+                s[id].attached.is_empty() && s[id].redirects.is_empty(),
+                "other stages are computed or cached for `{name}`"
+            );
             s.place(id, Placement::Inline)?;
             Ok(((), name))
         })
@@ -66,9 +70,20 @@ impl Schedule {
             let mut joining: Vec<StageId> = Vec::new();
             for id in [leader].into_iter().chain(ids.iter().copied()) {
                 let (stage, name) = (&s[id], &s[id].name);
-                ensure!(matches!(stage.stage().form, Form::Map(_)) && stage.scope.is_none(), "`{name}` is not element-wise");
-                ensure!(stage.tensor.shape() == s[leader].tensor.shape(), "{} and {} differ in shape", s[leader].tensor, stage.tensor);
-                ensure!(s.leader(id) != id || stage.placement == Placement::Root, "`{name}` is inlined or computed at a loop");
+                ensure!(
+                    matches!(stage.stage().form, Form::Map(_)) && stage.scope.is_none(),
+                    "`{name}` is not element-wise"
+                );
+                ensure!(
+                    stage.tensor.shape() == s[leader].tensor.shape(),
+                    "{} and {} differ in shape",
+                    s[leader].tensor,
+                    stage.tensor
+                );
+                ensure!(
+                    s.leader(id) != id || stage.placement == Placement::Root,
+                    "`{name}` is inlined or computed at a loop"
+                );
                 if s.leader(id) != leader && !joining.contains(&id) {
                     ensure!(s.leader(id) == id && stage.followers.is_empty(), "`{name}` is in another group");
                     let untouched = stage.nest.is_plain() && stage.attached.is_empty() && stage.redirects.is_empty();
@@ -89,7 +104,11 @@ impl Schedule {
     fn movable(&self, tensor: &Tensor) -> Result<StageId> {
         let id = self.computed(tensor)?;
         ensure!(!self[id].is_output, "`{}` is an output, so all of it is stored", self[id].name);
-        ensure!(self.leader(id) == id && self[id].followers.is_empty(), "`{}` is in a group, so all of it is stored", self[id].name);
+        ensure!(
+            self.leader(id) == id && self[id].followers.is_empty(),
+            "`{}` is in a group, so all of it is stored",
+            self[id].name
+        );
         Ok(id)
     }
 

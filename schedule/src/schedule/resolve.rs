@@ -18,7 +18,10 @@ struct Frame<'a> {
 
 impl Schedule {
     fn redirected<'a>(&'a self, reader: StageId, tensor: &'a Tensor) -> &'a Tensor {
-        self[reader].redirects.iter().fold(tensor, |tensor, (source, cache)| if source == tensor { cache } else { tensor })
+        self[reader]
+            .redirects
+            .iter()
+            .fold(tensor, |tensor, (source, cache)| if source == tensor { cache } else { tensor })
     }
 
     /// Whether `reader` computes this tensor's elements itself. Members of a group share values that way.
@@ -47,11 +50,20 @@ impl Schedule {
         (0..).zip(&extents).for_each(|(axis, extent)| facts.declare(Var(axis), &0.into(), extent));
         let own_axes = Index::axes(extents.len());
         let resolve = |own: &Body| {
-            let mut expansion = Expansion { schedule: self, reader: id, facts: &facts, builder: Builder::default(), done: FxHashMap::default() };
+            let mut expansion = Expansion {
+                schedule: self,
+                reader: id,
+                facts: &facts,
+                builder: Builder::default(),
+                done: FxHashMap::default(),
+            };
             let mut results = Vec::new();
             for member in self.members(id) {
                 let body = if member == id { Cow::Borrowed(own) } else { as_map(self[member].stage()) };
-                results.extend(expansion.expand(body, Read { tensor: self[member].tensor.clone(), indices: own_axes.clone(), checks: Vec::new() }));
+                results.extend(expansion.expand(
+                    body,
+                    Read { tensor: self[member].tensor.clone(), indices: own_axes.clone(), checks: Vec::new() },
+                ));
             }
             expansion.builder.finish(results)
         };
@@ -81,7 +93,8 @@ impl<'a> Expansion<'a> {
             };
             let place = |index: &Index| self.facts.simplify(&index.at(&frame.read.indices));
             let value = if let Kind::Read(inner) = &node.kind {
-                let mut checks: Vec<Index> = inner.checks.iter().map(place).chain(frame.read.checks.iter().cloned()).collect();
+                let mut checks: Vec<Index> =
+                    inner.checks.iter().map(place).chain(frame.read.checks.iter().cloned()).collect();
                 checks.sort();
                 checks.dedup();
                 checks.retain(|check| !self.facts.proves(check));
@@ -97,7 +110,9 @@ impl<'a> Expansion<'a> {
                     None => self.builder.push(node.dtype, Kind::Read(read)),
                 }
             } else {
-                let leaf = |builder: &mut Builder<Read>, _: &_| builder.push(node.dtype, node.kind.map_leaf(place, |_| unreachable!()));
+                let leaf = |builder: &mut Builder<Read>, _: &_| {
+                    builder.push(node.dtype, node.kind.map_leaf(place, |_| unreachable!()))
+                };
                 self.builder.copy(node, &frame.values, leaf)
             };
             frame.values.push(value);
@@ -114,10 +129,17 @@ fn as_map(stage: &Stage) -> Cow<'_, Body> {
     for (number, piece) in pieces.iter().enumerate().rev() {
         let before_end = &piece.end - 1 - &position;
         let inside = [(number > 0).then(|| &position - &piece.start), later.map(|_| before_end.clone())];
-        let guard = |read: &Read| Kind::Read(Read { checks: read.checks.iter().chain(inside.iter().flatten()).cloned().collect(), ..read.clone() });
-        let value = builder.splice(&piece.body, |builder, node| builder.push(node.dtype, node.kind.map_leaf(Index::clone, guard)))[0];
+        let guard = |read: &Read| {
+            Kind::Read(Read {
+                checks: read.checks.iter().chain(inside.iter().flatten()).cloned().collect(),
+                ..read.clone()
+            })
+        };
+        let value = builder
+            .splice(&piece.body, |builder, node| builder.push(node.dtype, node.kind.map_leaf(Index::clone, guard)))[0];
         let condition = builder.push(DType::Bool, Kind::Holds(before_end));
-        later = Some(later.map_or(value, |later| builder.apply(Op::Select, stage.dtypes[0], &[condition, value, later])));
+        later =
+            Some(later.map_or(value, |later| builder.apply(Op::Select, stage.dtypes[0], &[condition, value, later])));
     }
     Cow::Owned(builder.finish(later.into_iter().collect()))
 }

@@ -11,7 +11,7 @@ macro_rules! functions {
     ($($(#[$doc:meta])* $name:ident => $op:ident,)+) => {$(
         $(#[$doc])*
         pub fn $name(&self) -> Expr {
-            Expr::apply(Op::$op, &[self.clone()])
+            Expr::apply(Op::$op, std::slice::from_ref(self))
         }
     )+};
 }

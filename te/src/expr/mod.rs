@@ -45,7 +45,11 @@ pub(crate) enum ExprKind {
     Index(Index),
     /// Whether an index is at least 0.
     Holds(Index),
-    Read { tensor: Tensor, indices: Vec<Index>, origin: Origin },
+    Read {
+        tensor: Tensor,
+        indices: Vec<Index>,
+        origin: Origin,
+    },
     Apply(Op),
     /// A promotion, which unlike a cast does not round to `f16` or `bf16`.
     Promote,
@@ -118,7 +122,8 @@ impl Expr {
         };
         Self::or_fault(|| {
             if indices.len() != tensor.rank() {
-                let message = format!("{tensor} has rank {}, but the number of indices is {}", tensor.rank(), indices.len());
+                let message =
+                    format!("{tensor} has rank {}, but the number of indices is {}", tensor.rank(), indices.len());
                 return Err(origin.blame(Error::invalid(message)));
             }
             let indices = indices.iter().map(as_index).collect::<Result<_>>().map_err(|error| origin.blame(error))?;
@@ -190,8 +195,10 @@ macro_rules! conversions {
 }
 
 conversions! {
-    f32, f64 => |value| Self::leaf(DType::F32, ExprKind::Literal(Scalar::Float(f64::from(value))));
-    i8, i16, i32, i64, u8, u16, u32 => |value| Self::leaf(DType::I64, ExprKind::Literal(Scalar::Int(i64::from(value))));
+    f64 => |value| Self::leaf(DType::F32, ExprKind::Literal(Scalar::Float(value)));
+    i64 => |value| Self::leaf(DType::I64, ExprKind::Literal(Scalar::Int(value)));
+    f32 => |value| f64::from(value).into();
+    i8, i16, i32, u8, u16, u32 => |value| i64::from(value).into();
     usize, isize, u64 => |value| Self::or_fault(|| {
         i64::try_from(value).map(Self::from).map_err(|_| Error::invalid(format!("{value} does not fit in i64")))
     });

@@ -21,7 +21,9 @@ impl Expr {
             }
             let operands = operands.iter().map(|operand| operand.promoted(dtype)).collect::<Result<Vec<_>>>()?;
             Ok(match op {
-                Op::Pow if operands[1].as_scalar().is_some_and(|exponent| exponent.to_f64() == 2.0) => &operands[0] * &operands[0],
+                Op::Pow if operands[1].as_scalar().is_some_and(|exponent| exponent.to_f64() == 2.0) => {
+                    &operands[0] * &operands[0]
+                }
                 _ if op.is_comparison() => Self::new(DType::Bool, ExprKind::Apply(op), operands),
                 _ => Self::new(dtype, ExprKind::Apply(op), operands),
             })
@@ -109,7 +111,8 @@ fn specialize(op: Op, dtype: DType) -> Result<(Op, DType)> {
 
 fn on_literals(op: Op, dtype: DType, operands: &[Expr]) -> Option<Expr> {
     let widest = if dtype.is_float() { DType::F64 } else { DType::I64 };
-    let literal = |operand: &Expr| if let ExprKind::Literal(value) = operand.0.kind { Some(value.cast(widest)) } else { None };
+    let literal =
+        |operand: &Expr| if let ExprKind::Literal(value) = operand.0.kind { Some(value.cast(widest)) } else { None };
     let values: Vec<Scalar> = operands.iter().map(literal).collect::<Option<_>>()?;
     Some(match op.apply(widest, &values) {
         result if op.is_comparison() => result.is_true().into(),

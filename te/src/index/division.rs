@@ -21,7 +21,8 @@ impl Index {
             for atom in atoms {
                 left.remove(left.iter().position(|it| it == atom)?);
             }
-            (floor_mod(term.coefficient, factor) == 0).then(|| Index::product(left, floor_div(term.coefficient, factor)))
+            (floor_mod(term.coefficient, factor) == 0)
+                .then(|| Index::product(left, floor_div(term.coefficient, factor)))
         };
         let quotient = self.terms.iter().filter_map(divide).fold(Index::from(whole), |sum, term| sum + term);
         let rest = self - &quotient * divisor;
@@ -98,14 +99,19 @@ impl Index {
     pub(super) fn recombined(self) -> Index {
         let shorter = self.terms.iter().flat_map(|term| &term.atoms).find_map(|candidate| {
             let Atom::Mod(inner, divisor) = candidate else { return None };
-            let expanded = self.map_atoms(|atom| (atom == candidate).then(|| inner - inner.floor_div(divisor) * divisor));
+            let expanded =
+                self.map_atoms(|atom| (atom == candidate).then(|| inner - inner.floor_div(divisor) * divisor));
             (expanded.divisions() < self.divisions()).then_some(expanded)
         });
         shorter.map_or(self, Index::recombined)
     }
 
     fn divisions(&self) -> usize {
-        self.terms.iter().flat_map(|term| &term.atoms).filter(|atom| matches!(atom, Atom::Div(..) | Atom::Mod(..))).count()
+        self.terms
+            .iter()
+            .flat_map(|term| &term.atoms)
+            .filter(|atom| matches!(atom, Atom::Div(..) | Atom::Mod(..)))
+            .count()
     }
 
     /// The value where `Var(n)` is `point[n]`.

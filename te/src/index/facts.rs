@@ -169,7 +169,8 @@ impl Search<'_> {
         for (fact, term) in self.facts.known.iter().rev() {
             if term.atoms == pivot.atoms && (term.coefficient > 0) == (pivot.coefficient > 0) {
                 let common = gcd(term.coefficient, pivot.coefficient);
-                let (ours, theirs) = (term.coefficient.saturating_abs() / common, pivot.coefficient.saturating_abs() / common);
+                let (ours, theirs) =
+                    (term.coefficient.saturating_abs() / common, pivot.coefficient.saturating_abs() / common);
                 best.offer(|| Some(self.lower(&(index * ours - fact * theirs), goal)?.ceil_div(ours)));
             }
         }
@@ -191,7 +192,9 @@ impl Search<'_> {
                 }
             }
             [Atom::Mod(_, divisor)] if rising => best.offer(|| self.holds(divisor).then(|| replaced(&0.into()))?),
-            [Atom::Mod(_, divisor)] => best.offer(|| self.holds(divisor).then(|| replaced(&(divisor - 1).greater(0)))?),
+            [Atom::Mod(_, divisor)] => {
+                best.offer(|| self.holds(divisor).then(|| replaced(&(divisor - 1).greater(0)))?)
+            }
             factors => best.offer(|| replaced(&self.product_bound(factors, rising)?)),
         }
         best.0

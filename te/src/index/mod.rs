@@ -194,7 +194,8 @@ impl Index {
                 terms.push(term.clone());
                 continue;
             }
-            let factors = factors.into_iter().zip(&term.atoms).map(|(new, old)| new.unwrap_or_else(|| old.clone().into()));
+            let factors =
+                factors.into_iter().zip(&term.atoms).map(|(new, old)| new.unwrap_or_else(|| old.clone().into()));
             let product = factors.fold(Index::from(term.coefficient), |product, factor| product * factor);
             terms.extend(product.terms.iter().cloned());
             constant = constant.saturating_add(product.constant);
@@ -244,7 +245,8 @@ impl Index {
 
     /// Indices that are all at least 0 exactly when this one is.
     pub fn conjuncts(&self) -> Vec<Index> {
-        self.min_options().map_or_else(|| vec![self.clone()], |options| options.iter().flat_map(Self::conjuncts).collect())
+        self.min_options()
+            .map_or_else(|| vec![self.clone()], |options| options.iter().flat_map(Self::conjuncts).collect())
     }
 
     fn least_of(options: impl IntoIterator<Item = Index>) -> Index {
@@ -287,7 +289,8 @@ impl Index {
         if other.is(1) || self.is(1) {
             return if other.is(1) { self } else { other }.clone();
         }
-        let scaled = |term: &Term, factor: Int| Term { coefficient: term.coefficient.saturating_mul(factor), ..term.clone() };
+        let scaled =
+            |term: &Term, factor: Int| Term { coefficient: term.coefficient.saturating_mul(factor), ..term.clone() };
         let mut terms: Vec<Term> = self.terms.iter().map(|term| scaled(term, other.constant)).collect();
         for theirs in other.terms.iter() {
             terms.push(scaled(theirs, self.constant));

@@ -18,7 +18,11 @@ impl Index {
             parts[..=first_positive].rotate_right(1);
         }
         let sign = |position, negative| [["", "-"], [" + ", " - "]][usize::from(position > 0)][usize::from(negative)];
-        parts.iter().enumerate().map(|(position, (negative, text))| format!("{}{text}", sign(position, *negative))).collect()
+        parts
+            .iter()
+            .enumerate()
+            .map(|(position, (negative, text))| format!("{}{text}", sign(position, *negative)))
+            .collect()
     }
 
     /// The formula of an index without variables. `size` gives each size's position in the plan.
@@ -33,7 +37,8 @@ impl Index {
             Atom::Mod(a, b) => Formula::FloorMod([a.formula(size), b.formula(size)].into()),
             Atom::Min(options) => Formula::Min(options.iter().map(|option| option.formula(size)).collect()),
         };
-        let term = |term: &Term| Formula::Product(term.atoms.iter().map(atom).chain([constant(term.coefficient)]).collect());
+        let term =
+            |term: &Term| Formula::Product(term.atoms.iter().map(atom).chain([constant(term.coefficient)]).collect());
         match self.as_atom() {
             Some(only) => atom(only),
             None if self.terms.is_empty() => constant(self.constant),

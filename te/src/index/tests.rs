@@ -21,7 +21,8 @@ impl Written {
             Self::Number(value) => (*value).into(),
             Self::Binary(op, a, b) => {
                 let (a, b) = (a.index(), b.index());
-                [&a + &b, &a - &b, &a * &b, a.floor_div(&b), a.floor_mod(&b), a.lesser(&b), a.greater(&b)][*op as usize].clone()
+                [&a + &b, &a - &b, &a * &b, a.floor_div(&b), a.floor_mod(&b), a.lesser(&b), a.greater(&b)][*op as usize]
+                    .clone()
             }
         }
     }

@@ -20,7 +20,8 @@ impl<'a> Scope<'a> {
         let syntax = self.syntax;
         let mut evaluation = Evaluation { scope: self, syntax, axes, first: expression.start, values: Vec::new() };
         for node in &syntax.nodes[expression.clone()] {
-            let value = evaluation.node(&node.kind, node.span.clone()).map_err(|error| error.with_span(node.span.clone()))?;
+            let value =
+                evaluation.node(&node.kind, node.span.clone()).map_err(|error| error.with_span(node.span.clone()))?;
             evaluation.values.push(value);
         }
         evaluation.take(expression.end - 1)
@@ -30,21 +31,31 @@ impl<'a> Scope<'a> {
     pub fn size(&mut self, expression: &Expression) -> Result<Size> {
         let value = self.evaluate(expression, Some(&Axes::default()))?;
         let size = if let Value::Scalar(scalar) = &value { scalar.as_size() } else { None };
-        size.ok_or_else(|| value.unexpected("an integer or a named size").with_span(self.syntax.nodes[expression.end - 1].span.clone()))
+        size.ok_or_else(|| {
+            value.unexpected("an integer or a named size").with_span(self.syntax.nodes[expression.end - 1].span.clone())
+        })
     }
 }
 
 /// The children of a node that are bare names and yet not values: dtypes, and tensors that are asked about.
 pub(super) fn bare_words(syntax: &Syntax, kind: &NodeKind) -> Vec<NodeId> {
     let dtype_among = |arguments: &[Argument], position: Option<usize>| {
-        let is_dtype = |(own, argument): &(usize, &Argument)| argument.keyword.as_ref().map_or(Some(*own) == position, |it| it.text == "dtype");
+        let is_dtype = |(own, argument): &(usize, &Argument)| {
+            argument.keyword.as_ref().map_or(Some(*own) == position, |it| it.text == "dtype")
+        };
         arguments.iter().enumerate().filter(is_dtype).map(|(_, argument)| argument.value).collect()
     };
     let words: Vec<NodeId> = match kind {
         NodeKind::Call(name, arguments) if name.text == "const" => dtype_among(arguments, Some(1)),
-        NodeKind::Call(name, arguments) => dtype_among(arguments, Operator::find(&name.text).and_then(|it| it.position("dtype")).ok()),
+        NodeKind::Call(name, arguments) => {
+            dtype_among(arguments, Operator::find(&name.text).and_then(|it| it.position("dtype")).ok())
+        }
         NodeKind::Method(_, name, arguments) if name.text == "cast" => dtype_among(arguments, Some(0)),
-        NodeKind::Method(receiver, name, arguments) if name.text == "dtype" || name.text == "val" && !arguments.is_empty() => vec![*receiver],
+        NodeKind::Method(receiver, name, arguments)
+            if name.text == "dtype" || name.text == "val" && !arguments.is_empty() =>
+        {
+            vec![*receiver]
+        }
         _ => Vec::new(),
     };
     words.into_iter().filter(|&id| syntax.name(id).is_some()).collect()
@@ -73,7 +84,9 @@ impl<'a> Evaluation<'a, '_> {
         match (self.axes.map(|axes| axes.get(text)), self.scope.sizes.get(text)) {
             (Some(Some(axis)), _) => Ok(Value::Scalar(axis.var.into())),
             (_, Some(size)) => Ok(Value::Scalar(size.into())),
-            (Some(None), None) => Err(name.fault("is not a named size").help("a size is named by an input's type, as in `input x: f32[B, 784]`")),
+            (Some(None), None) => Err(name
+                .fault("is not a named size")
+                .help("a size is named by an input's type, as in `input x: f32[B, 784]`")),
             (None, None) => self.scope.tensor(name).map(Value::Tensor),
         }
     }
@@ -106,13 +119,18 @@ impl<'a> Evaluation<'a, '_> {
             }
             NodeKind::List(items) => Value::List(items.iter().map(|&item| self.take(item)).collect::<Result<_>>()?),
             // On elements, `/` of two integers floors.
-            NodeKind::Symbol("divide", pair) if self.axes.is_some() => Value::scalar(self.scalar(pair[0])? / self.scalar(pair[1])?)?,
+            NodeKind::Symbol("divide", pair) if self.axes.is_some() => {
+                Value::scalar(self.scalar(pair[0])? / self.scalar(pair[1])?)?
+            }
             NodeKind::Symbol(operator, operands) => {
-                let operands = operands.iter().map(|&operand| Ok((None, self.take(operand)?))).collect::<Result<_>>()?;
+                let operands =
+                    operands.iter().map(|&operand| Ok((None, self.take(operand)?))).collect::<Result<_>>()?;
                 self.operator(operator)?.call(operands)?
             }
             NodeKind::Read(name, _) if self.axes.is_none() => {
-                return Err(name.fault("is indexed outside an index statement").help("name the axes on the left too, as in `y[N] = x[N]`"));
+                return Err(name
+                    .fault("is indexed outside an index statement")
+                    .help("name the axes on the left too, as in `y[N] = x[N]`"));
             }
             NodeKind::Read(name, indices) => {
                 let indices = indices.iter().map(|&index| self.scalar(index)).collect::<Result<Vec<_>>>()?;
@@ -124,7 +142,8 @@ impl<'a> Evaluation<'a, '_> {
     fn operator(&self, name: &str) -> Result<Operator> {
         let operator = Operator::find(name)?;
         if self.axes.is_some() && !operator.is_elementwise() {
-            let error = Error::invalid(format!("`{name}` works on whole tensors, so it cannot be in an index statement"));
+            let error =
+                Error::invalid(format!("`{name}` works on whole tensors, so it cannot be in an index statement"));
             return Err(error.help("give it a statement of its own; to reduce, use `+=`, `*=`, `>=` or `<=`"));
         }
         Ok(operator)
@@ -148,7 +167,8 @@ impl<'a> Evaluation<'a, '_> {
         for keyword in arguments.iter().filter_map(|(keyword, _)| *keyword) {
             operator.position(&keyword.text).map_err(|error| error.with_span(keyword.span.clone()))?;
         }
-        operator.call(arguments.into_iter().map(|(keyword, value)| (keyword.map(|it| it.text.as_str()), value)).collect())
+        operator
+            .call(arguments.into_iter().map(|(keyword, value)| (keyword.map(|it| it.text.as_str()), value)).collect())
     }
 
     fn method(&mut self, receiver: NodeId, name: &Name, arguments: Vec<(Option<&Name>, Value)>) -> Result<Value> {
@@ -160,7 +180,10 @@ impl<'a> Evaluation<'a, '_> {
             ("val", [], Some(size), None) if self.scope.sizes.contains_key(size.text.as_str()) => self.take(receiver),
             ("val", [Value::Scalar(dimension)], Some(subject), _) => {
                 let tensor = self.scope.tensor(subject)?;
-                let position = dimension.as_index().and_then(|it| it.as_constant()).map(|it| if it < 0 { it + tensor.rank() as i128 } else { it });
+                let position = dimension
+                    .as_index()
+                    .and_then(|it| it.as_constant())
+                    .map(|it| if it < 0 { it + tensor.rank() as i128 } else { it });
                 let size = position.and_then(|it| tensor.shape().get(usize::try_from(it).ok()?));
                 Ok(Value::Scalar(size.ok_or_else(|| Error::invalid(format!("{tensor} has no such dimension")))?.into()))
             }
@@ -190,15 +213,22 @@ impl<'a> Evaluation<'a, '_> {
                     [Value::Text(merge)] if merge == "all" || merge == "any" => merge == "any",
                     _ => bail!("`merge_op` must be `all` or `any`"),
                 };
-                let conditions = items(conditions).iter().map(|it| Ok(scalar(it.clone())?.cast(DType::Bool))).collect::<Result<Vec<_>>>()?;
-                let condition = conditions.into_iter().reduce(|a, b| if any { a | b } else { a & b }).unwrap_or((!any).into());
+                let conditions = items(conditions)
+                    .iter()
+                    .map(|it| Ok(scalar(it.clone())?.cast(DType::Bool)))
+                    .collect::<Result<Vec<_>>>()?;
+                let condition =
+                    conditions.into_iter().reduce(|a, b| if any { a | b } else { a & b }).unwrap_or((!any).into());
                 Value::scalar(self.scalar(receiver)?.when(condition, scalar((*other).clone())?))
             }
             (own, ..) if METHODS.contains(&own) => {
                 let usage = ".when(condition, other), .call(`f`, [arguments]), .cast(dtype), .dtype(), axis.val(), tensor.val(dimension)";
                 Err(name.fault("cannot be called like this").help(format!("the methods are {usage}")))
             }
-            (own, ..) => Err(name.fault("is not a method").help(format!("the methods are {}", list(METHODS))).suggest(own, METHODS)),
+            (own, ..) => Err(name
+                .fault("is not a method")
+                .help(format!("the methods are {}", list(METHODS)))
+                .suggest(own, METHODS)),
         }
     }
 }

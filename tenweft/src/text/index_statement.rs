@@ -37,10 +37,12 @@ impl<'a> Scope<'a> {
             in_order.push(axis);
         }
         let reduced = in_order.split_off(statement.axes.len());
-        let blame = |error: tenweft_abi::Error| error.with_span(self.syntax.nodes[statement.value.end - 1].span.clone());
+        let blame =
+            |error: tenweft_abi::Error| error.with_span(self.syntax.nodes[statement.value.end - 1].span.clone());
         let value = scalar(self.evaluate(&statement.value, Some(&axes))?).map_err(blame)?;
         let (dtype, truth) = (value.dtype(), value.cast(DType::Bool));
-        let fold = |reducer: Reducer, value| if reduced.is_empty() { value } else { reducer.over(reduced.clone(), value) };
+        let fold =
+            |reducer: Reducer, value| if reduced.is_empty() { value } else { reducer.over(reduced.clone(), value) };
         let value = match statement.symbol {
             "+=" => fold(Reducer::Sum, value),
             "*=" => fold(Reducer::Prod, value),
@@ -59,7 +61,8 @@ impl<'a> Scope<'a> {
             if let NodeKind::Read(name, indices) = &node.kind {
                 let tensor = self.tensor(name)?;
                 tensor.at_span(&vec![0.into(); indices.len()], node.span.clone()).check()?;
-                let alone = indices.iter().enumerate().filter_map(|(dimension, &index)| Some((dimension, syntax.name(index)?)));
+                let alone =
+                    indices.iter().enumerate().filter_map(|(dimension, &index)| Some((dimension, syntax.name(index)?)));
                 indexed.extend(alone.map(|(dimension, axis)| Indexed { axis, tensor: tensor.clone(), dimension }));
             }
         }
@@ -69,11 +72,14 @@ impl<'a> Scope<'a> {
     /// With repeats. A named size is an axis only if `where` names it, or it stands alone as an index in a reduction.
     fn axes_on_the_right(&self, statement: &'a IndexStatement, indexed: &[Indexed<'a>]) -> Vec<&'a Name> {
         let syntax = self.syntax;
-        let words: FxHashSet<NodeId> = syntax.nodes[statement.value.clone()].iter().flat_map(|node| bare_words(syntax, &node.kind)).collect();
+        let words: FxHashSet<NodeId> =
+            syntax.nodes[statement.value.clone()].iter().flat_map(|node| bare_words(syntax, &node.kind)).collect();
         let is_axis = |name: &&Name| {
-            !self.sizes.contains_key(name.text.as_str()) || statement.symbol != "=" && indexed.iter().any(|it| it.axis.text == name.text)
+            !self.sizes.contains_key(name.text.as_str())
+                || statement.symbol != "=" && indexed.iter().any(|it| it.axis.text == name.text)
         };
-        let names = statement.value.clone().filter(|id| !words.contains(id)).filter_map(|id| syntax.name(id)).filter(is_axis);
+        let names =
+            statement.value.clone().filter(|id| !words.contains(id)).filter_map(|id| syntax.name(id)).filter(is_axis);
         names.chain(statement.extents.iter().map(|(name, _)| name)).collect()
     }
 
@@ -91,14 +97,18 @@ impl<'a> Scope<'a> {
         let Some(first) = dimensions.next() else {
             let is_tensor = self.is_tensor(axis) && statement.axes.iter().all(|left| left.text != axis.text);
             return Err(if is_tensor {
-                axis.fault("is a tensor, so it needs indices").help(format!("write `{0}[...]`, or `{0}[]` for rank 0", axis.text))
+                axis.fault("is a tensor, so it needs indices")
+                    .help(format!("write `{0}[...]`, or `{0}[]` for rank 0", axis.text))
             } else {
-                axis.fault("has no known extent, since it indexes no dimension alone").help(format!("add `where {} in ...`", axis.text))
+                axis.fault("has no known extent, since it indexes no dimension alone")
+                    .help(format!("add `where {} in ...`", axis.text))
             });
         };
         dimensions.try_fold(first.tensor.shape()[first.dimension].clone(), |extent, other| {
             let size = &other.tensor.shape()[other.dimension];
-            let mismatch = || format!("`{}` runs over {extent} in {}, and over {size} in {}", axis.text, first.tensor, other.tensor);
+            let mismatch = || {
+                format!("`{}` runs over {extent} in {}, and over {size} in {}", axis.text, first.tensor, other.tensor)
+            };
             same_size(&extent, size, mismatch).map_err(|error| error.with_span(other.axis.span.clone()))
         })
     }

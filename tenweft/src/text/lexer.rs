@@ -7,8 +7,8 @@ use super::syntax::Span;
 
 /// Longer ones first.
 const SYMBOLS: [&str; 34] = [
-    "**", "//", "<<", ">>", "<=", ">=", "==", "!=", "+=", "*=", "&=", "|=", "+", "-", "*", "/", "%", "@", "~", "&", "|", "^", "<", ">",
-    "=", "!", "(", ")", "[", "]", ",", ";", ":", ".",
+    "**", "//", "<<", ">>", "<=", ">=", "==", "!=", "+=", "*=", "&=", "|=", "+", "-", "*", "/", "%", "@", "~", "&",
+    "|", "^", "<", ">", "=", "!", "(", ")", "[", "]", ",", ";", ":", ".",
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -28,7 +28,8 @@ pub(super) fn tokens(text: &str) -> Result<Vec<(Token<'_>, Span)>> {
         let length = if first == '#' {
             rest.find('\n').unwrap_or(rest.len())
         } else {
-            let (token, length) = token(rest, first).map_err(|error| error.with_span(start..start + first.len_utf8()))?;
+            let (token, length) =
+                token(rest, first).map_err(|error| error.with_span(start..start + first.len_utf8()))?;
             tokens.push((token, start..start + length));
             length
         };
@@ -49,7 +50,8 @@ fn token(rest: &str, first: char) -> Result<(Token<'_>, usize)> {
         return number(rest);
     }
     // Editors turn straight quotes into curly ones.
-    if let Some(closing) = "\"'`“‘".chars().position(|it| it == first).and_then(|kind| "\"'`”’".chars().nth(kind)) {
+    if let Some(closing) = "\"'`“‘".chars().position(|it| it == first).and_then(|kind| "\"'`”’".chars().nth(kind))
+    {
         let inside = &rest[first.len_utf8()..];
         let length = inside.find([closing, '\n']).filter(|&at| inside[at..].starts_with(closing));
         let length = length.ok_or_else(|| Error::invalid("this string is not closed"))?;
@@ -57,13 +59,17 @@ fn token(rest: &str, first: char) -> Result<(Token<'_>, usize)> {
     }
     match SYMBOLS.iter().find(|symbol| rest.starts_with(**symbol)) {
         Some(symbol) => Ok((Token::Symbol(symbol), symbol.len())),
-        None if first == char::REPLACEMENT_CHARACTER => Err(Error::invalid("this is not valid UTF-8").help("save the file as UTF-8")),
+        None if first == char::REPLACEMENT_CHARACTER => {
+            Err(Error::invalid("this is not valid UTF-8").help("save the file as UTF-8"))
+        }
         None => Err(Error::invalid(format!("unexpected character {first:?} (U+{:04X})", u32::from(first)))),
     }
 }
 
 fn number(rest: &str) -> Result<(Token<'_>, usize)> {
-    let radix = [("0x", 16), ("0o", 8), ("0b", 2)].into_iter().find(|(prefix, _)| rest.get(..2).is_some_and(|it| it.eq_ignore_ascii_case(prefix)));
+    let radix = [("0x", 16), ("0o", 8), ("0b", 2)]
+        .into_iter()
+        .find(|(prefix, _)| rest.get(..2).is_some_and(|it| it.eq_ignore_ascii_case(prefix)));
     let (mut length, mut has_point) = (0, false);
     for (at, next) in rest.char_indices() {
         let is_point = next == '.' && !has_point && radix.is_none();

@@ -71,7 +71,10 @@ impl Program {
     }
 
     /// The graph, with inputs supplied by name. Names that the program does not read are ignored.
-    pub fn graph_with<'a, N: AsRef<str>, S: Into<Supplied<'a>>>(&self, supplied: impl IntoIterator<Item = (N, S)>) -> Result<Graph> {
+    pub fn graph_with<'a, N: AsRef<str>, S: Into<Supplied<'a>>>(
+        &self,
+        supplied: impl IntoIterator<Item = (N, S)>,
+    ) -> Result<Graph> {
         let supplied = supplied.into_iter().map(|(name, supply)| (name.as_ref().to_owned(), supply.into().0)).collect();
         scope::graph(&self.syntax, supplied).map_err(|error| self.source.locate(error))
     }

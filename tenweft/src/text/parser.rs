@@ -3,7 +3,9 @@
 use tenweft_abi::{Error, Result, Scalar};
 
 use super::lexer::{Token, tokens};
-use super::syntax::{Argument, Declaration, Expression, IndexStatement, Name, Node, NodeId, NodeKind, Span, Statement, Syntax};
+use super::syntax::{
+    Argument, Declaration, Expression, IndexStatement, Name, Node, NodeId, NodeKind, Span, Statement, Syntax,
+};
 
 /// The parser recurses once for each level.
 const MAX_DEPTH: usize = 200;
@@ -48,7 +50,13 @@ fn constant(name: &str) -> Option<NodeKind> {
 }
 
 pub(super) fn parse(text: &str) -> Result<Syntax> {
-    let mut parser = Parser { text, tokens: tokens(text)?, next: 0, depth: 0, syntax: Syntax { nodes: Vec::new(), statements: Vec::new() } };
+    let mut parser = Parser {
+        text,
+        tokens: tokens(text)?,
+        next: 0,
+        depth: 0,
+        syntax: Syntax { nodes: Vec::new(), statements: Vec::new() },
+    };
     while parser.peek(0) != Token::End {
         if !parser.eat(";") {
             parser.statement()?;
@@ -81,7 +89,11 @@ impl<'a> Parser<'a> {
     }
 
     fn unexpected(&self, expected: &str) -> Error {
-        let found = if self.peek(0) == Token::End { "the end of the program".to_owned() } else { format!("`{}`", &self.text[self.span()]) };
+        let found = if self.peek(0) == Token::End {
+            "the end of the program".to_owned()
+        } else {
+            format!("`{}`", &self.text[self.span()])
+        };
         Error::invalid(format!("expected {expected}, but found {found}")).with_span(self.span())
     }
 
@@ -124,7 +136,9 @@ impl<'a> Parser<'a> {
     fn statement(&mut self) -> Result<()> {
         let statements = match (self.peek(0), self.peek(1)) {
             (Token::Name(_), Token::Symbol("[")) => vec![Statement::Index(self.index_statement()?)],
-            (Token::Name(keyword @ ("input" | "param" | "output")), next) if !matches!(next, Token::Symbol("=" | ",")) => {
+            (Token::Name(keyword @ ("input" | "param" | "output")), next)
+                if !matches!(next, Token::Symbol("=" | ",")) =>
+            {
                 self.next += 1;
                 if keyword == "output" {
                     vec![Statement::Output(self.separated(Self::name)?)]
@@ -167,7 +181,10 @@ impl<'a> Parser<'a> {
             self.eat("!");
         }
         let axis = |target: &Expression| {
-            let not_an_axis = || Error::invalid("an index on the left must be the name of an axis").with_span(self.syntax.nodes[target.end - 1].span.clone());
+            let not_an_axis = || {
+                Error::invalid("an index on the left must be the name of an axis")
+                    .with_span(self.syntax.nodes[target.end - 1].span.clone())
+            };
             self.syntax.name(target.end - 1).cloned().ok_or_else(not_an_axis)
         };
         let axes = targets.iter().map(axis).collect::<Result<_>>()?;
@@ -198,7 +215,8 @@ impl<'a> Parser<'a> {
 
     fn nested(&mut self, precedence: u8) -> Result<NodeId> {
         if self.depth == MAX_DEPTH {
-            return Err(Error::invalid(format!("an expression may not be nested more than {MAX_DEPTH} deep")).with_span(self.span()));
+            return Err(Error::invalid(format!("an expression may not be nested more than {MAX_DEPTH} deep"))
+                .with_span(self.span()));
         }
         self.depth += 1;
         let node = self.operand(precedence);
@@ -209,7 +227,8 @@ impl<'a> Parser<'a> {
     /// An expression whose symbols all bind more tightly than `precedence`.
     fn operand(&mut self, precedence: u8) -> Result<NodeId> {
         let start = self.span().start;
-        let mut left = match [("-", "negative"), ("~", "bitwise_not")].into_iter().find(|(symbol, _)| self.eat(symbol)) {
+        let mut left = match [("-", "negative"), ("~", "bitwise_not")].into_iter().find(|(symbol, _)| self.eat(symbol))
+        {
             Some((_, operator)) => {
                 let operand = self.nested(UNARY)?;
                 self.push(NodeKind::Symbol(operator, vec![operand]), start)
@@ -222,7 +241,9 @@ impl<'a> Parser<'a> {
             && let Some((own, operator)) = binary(symbol).filter(|&(own, _)| own > precedence)
         {
             if own == COMPARISON && std::mem::replace(&mut has_compared, true) {
-                return Err(Error::invalid("comparisons do not chain").help("write `(a < b) & (b < c)`").with_span(self.span()));
+                return Err(Error::invalid("comparisons do not chain")
+                    .help("write `(a < b) & (b < c)`")
+                    .with_span(self.span()));
             }
             self.next += 1;
             let right = if own > UNARY { self.nested(UNARY)? } else { self.operand(own)? };

@@ -39,7 +39,9 @@ pub(super) fn graph<'a>(syntax: &'a Syntax, supplied: Vec<(String, Supply<'a>)>)
         graph: Graph { inputs: Vec::new(), params: Vec::new(), outputs: Vec::new(), output_names: Vec::new() },
     };
     // A declaration may follow the statements that read it.
-    let declarations = || syntax.statements.iter().filter_map(|it| if let Statement::Declaration(own) = it { Some(own) } else { None });
+    let declarations = || {
+        syntax.statements.iter().filter_map(|it| if let Statement::Declaration(own) = it { Some(own) } else { None })
+    };
     declarations().for_each(|declaration| scope.name_sizes(declaration));
     declarations().try_for_each(|declaration| scope.declare(declaration))?;
     let (mut listed, mut last): (Vec<&Name>, &[Name]) = (Vec::new(), &[]);
@@ -78,11 +80,10 @@ impl<'a> Scope<'a> {
     }
 
     fn define(&mut self, name: &'a Name, tensor: Tensor) -> Result<()> {
-        tensor.label(&name.text);
         if self.sizes.contains_key(name.text.as_str()) {
             return Err(name.fault("is the name of a size"));
         }
-        match self.tensors.insert(&name.text, tensor) {
+        match self.tensors.insert(&name.text, tensor.named(&name.text)) {
             Some(_) => Err(name.fault("is defined twice").help("give the new value a new name")),
             None => Ok(()),
         }
@@ -113,28 +114,41 @@ impl<'a> Scope<'a> {
     fn input(&mut self, name: &'a Name, is_param: bool, declared: Option<(DType, Vec<Size>)>) -> Result<Tensor> {
         let (dtype, shape) = match (self.supplied.get(&name.text).copied(), declared) {
             (Some(Supply::Tensor(tensor)), declared) => {
-                if let Some((dtype, shape)) = declared.filter(|(dtype, shape)| *dtype != tensor.dtype() || shape != tensor.shape()) {
+                if let Some((dtype, shape)) =
+                    declared.filter(|(dtype, shape)| *dtype != tensor.dtype() || shape != tensor.shape())
+                {
                     return Err(name.fault(format!("must be {dtype}{shape:?}, but is {}", tensor.declaration())));
                 }
                 return self.adopt(name, tensor.clone());
             }
             (_, Some(declared)) => declared,
-            (Some(Supply::Array(array)), None) => (array.dtype(), array.shape().iter().map(|&size| size.into()).collect()),
+            (Some(Supply::Array(array)), None) => {
+                (array.dtype(), array.shape().iter().map(|&size| size.into()).collect())
+            }
             (None, None) => {
                 let known = self.supplied.keys().map(String::as_str).chain(self.tensors.keys().copied());
                 let error = name.fault("is not defined, and no array was supplied for it");
-                return Err(error.help(format!("supply an array called `{}`, or define it", name.text)).suggest(&name.text, known));
+                return Err(error
+                    .help(format!("supply an array called `{}`, or define it", name.text))
+                    .suggest(&name.text, known));
             }
         };
-        let tensor = if is_param { te::param(&name.text, shape, dtype) } else { te::placeholder(&name.text, shape, dtype) };
+        let tensor =
+            if is_param { te::param(&name.text, shape, dtype) } else { te::placeholder(&name.text, shape, dtype) };
         self.adopt(name, tensor.map_err(|error| error.with_span(name.span.clone()))?)
     }
 
     /// Makes `tensor` the meaning of an input's name. If it is computed, what it is made from become inputs.
     fn adopt(&mut self, name: &'a Name, tensor: Tensor) -> Result<Tensor> {
         let is_supplied = matches!(self.supplied.get(&name.text), Some(Supply::Tensor(_)));
-        for leaf in te::ir::Graph::stages_of(std::slice::from_ref(&tensor)).into_iter().filter(|it| it.stage().is_given()) {
-            let list = if matches!(leaf.stage().form, te::ir::Form::Param) { &mut self.graph.params } else { &mut self.graph.inputs };
+        for leaf in
+            te::ir::Graph::stages_of(std::slice::from_ref(&tensor)).into_iter().filter(|it| it.stage().is_given())
+        {
+            let list = if matches!(leaf.stage().form, te::ir::Form::Param) {
+                &mut self.graph.params
+            } else {
+                &mut self.graph.inputs
+            };
             if !is_supplied || !list.contains(&leaf) {
                 list.push(leaf);
             }
@@ -149,7 +163,11 @@ impl<'a> Scope<'a> {
             single => vec![single],
         };
         if values.len() != names.len() {
-            let message = format!("this gives {}, but is assigned to {}", count(values.len(), "value"), count(names.len(), "name"));
+            let message = format!(
+                "this gives {}, but is assigned to {}",
+                count(values.len(), "value"),
+                count(names.len(), "name")
+            );
             return Err(Error::invalid(message).with_span(span));
         }
         values.into_iter().map(|value| value.into_tensor().map_err(|error| error.with_span(span.clone()))).collect()

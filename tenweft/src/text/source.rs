@@ -27,7 +27,9 @@ impl Source {
         let read = File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
         read.map_err(|error| Error::system(format!("cannot read {name}: {error}")))?;
         ensure!(bytes.len() <= MAX_BYTES, "{name}: a program may not be longer than 16 MiB");
-        let wide = |unit: fn([u8; 2]) -> u16| String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>());
+        let wide = |unit: fn([u8; 2]) -> u16| {
+            String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+        };
         // Bytes of another encoding do no harm in a comment. Anywhere else the lexer points at them.
         let text = match bytes[..] {
             [0xff, 0xfe, ..] | [1..=255, 0, ..] => wide(u16::from_le_bytes),
@@ -53,12 +55,18 @@ impl Source {
         let line = 1 + self.text[..span.start].matches('\n').count();
 
         let skipped = before.len().saturating_sub(EXCERPT_CHARS);
-        let lead: String = if skipped > 0 { "..." } else { "" }.chars().chain(before[skipped..].iter().copied()).collect();
+        let lead: String =
+            if skipped > 0 { "..." } else { "" }.chars().chain(before[skipped..].iter().copied()).collect();
         let blamed = after[..span.len().min(after.len())].chars().count().clamp(1, EXCERPT_CHARS);
         let mut rest: String = after.chars().take(blamed + EXCERPT_CHARS).collect();
         rest.push_str(if rest.len() < after.len() { "..." } else { "" });
         let excerpt = format!("{lead}{rest}").replace(char::is_control, " ");
-        let (gutter, carets) = (" ".repeat(line.to_string().len()), " ".repeat(lead.chars().count()) + &"^".repeat(blamed));
-        error.with_place(format!("{}:{line}:{}\n{gutter} |\n{line} | {excerpt}\n{gutter} | {carets}", self.name, before.len() + 1))
+        let (gutter, carets) =
+            (" ".repeat(line.to_string().len()), " ".repeat(lead.chars().count()) + &"^".repeat(blamed));
+        error.with_place(format!(
+            "{}:{line}:{}\n{gutter} |\n{line} | {excerpt}\n{gutter} | {carets}",
+            self.name,
+            before.len() + 1
+        ))
     }
 }

@@ -92,7 +92,8 @@ impl Syntax {
     }
 
     pub fn mentions(&self, text: &str) -> bool {
-        let is_read = |node: &Node| matches!(&node.kind, NodeKind::Name(name) | NodeKind::Read(name, _) if name.text == text);
+        let is_read =
+            |node: &Node| matches!(&node.kind, NodeKind::Name(name) | NodeKind::Read(name, _) if name.text == text);
         let is_listed = |statement: &Statement| match statement {
             Statement::Declaration(declaration) => declaration.name.text == text,
             Statement::Output(names) => names.iter().any(|name| name.text == text),

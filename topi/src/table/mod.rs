@@ -97,7 +97,9 @@ impl Arguments {
     fn next<T: FromArgument>(&mut self, parameter: &str, default: Option<T>) -> Result<T> {
         match (self.values.next().flatten(), default) {
             (None | Some(Argument::None), Some(default)) => Ok(default),
-            (Some(value), _) => T::from_argument(value).map_err(|error| error.context(format!("`{parameter}` of {}", self.operator))),
+            (Some(value), _) => {
+                T::from_argument(value).map_err(|error| error.context(format!("`{parameter}` of {}", self.operator)))
+            }
             (None, None) => bail!("{} needs the argument `{parameter}`", self.operator),
         }
     }
@@ -121,7 +123,8 @@ impl Operator {
 
     /// The operator called `name`, or an error that suggests the nearest.
     pub fn find(name: &str) -> Result<Self> {
-        let unknown = || Error::invalid(format!("`{name}` is not an operator")).suggest(name, Self::all().map(Self::name));
+        let unknown =
+            || Error::invalid(format!("`{name}` is not an operator")).suggest(name, Self::all().map(Self::name));
         Self::all().find(|operator| operator.name() == name).ok_or_else(unknown)
     }
 

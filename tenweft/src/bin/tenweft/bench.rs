@@ -16,7 +16,10 @@ pub struct Timing {
 }
 
 pub fn parse_seconds(text: &str) -> Result<Duration, String> {
-    text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(|| "expected a number of seconds".to_owned())
+    text.parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or_else(|| "expected a number of seconds".to_owned())
 }
 
 pub fn measure(module: &Module, inputs: &[&NdArray], duration: Duration) -> Result<Timing> {

@@ -22,10 +22,15 @@ impl Inputs {
             let (given_name, path) = split(argument);
             let entries = files::load(path)?;
             if let Some(name) = given_name.filter(|_| entries.len() != 1) {
-                bail!("`{name}=` needs a file with one array, and {} has {}", path.display(), count(entries.len(), "array"));
+                bail!(
+                    "`{name}=` needs a file with one array, and {} has {}",
+                    path.display(),
+                    count(entries.len(), "array")
+                );
             }
             for (stored, array) in entries {
-                let (name, origin) = (identifier(given_name.unwrap_or(&stored)), format!("`{stored}` in {}", path.display()));
+                let (name, origin) =
+                    (identifier(given_name.unwrap_or(&stored)), format!("`{stored}` in {}", path.display()));
                 let array = match found.get(&name) {
                     Some((true, ..)) if given_name.is_none() => continue,
                     Some((is_explicit, other, _)) if *is_explicit == given_name.is_some() => {

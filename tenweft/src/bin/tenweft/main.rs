@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use tenweft::prelude::*;
 use tenweft::Graph;
+use tenweft::prelude::*;
 use tenweft_runtime::files::Format;
 
 use inputs::Inputs;
@@ -116,11 +116,14 @@ fn execute(command: Command) -> Result<String> {
                 Format::of(path)?.check(&dtypes).map_err(|error| error.context(path.display()))?;
             }
             let (module, device) = job.module(&graph, &inputs)?;
-            let results = module.run(inputs.pick(graph.inputs())?).map_err(|error| error.context(job.program.display()))?;
+            let results =
+                module.run(inputs.pick(graph.inputs())?).map_err(|error| error.context(job.program.display()))?;
             let named = graph.output_names().iter().zip(&results);
             match output {
                 Some(path) => device.save(path, named).map(|()| String::new()),
-                None => Ok(named.map(|(name, array)| format!("{name}: {array:?}\n{}\n", print::array(array.host()))).collect()),
+                None => Ok(named
+                    .map(|(name, array)| format!("{name}: {array:?}\n{}\n", print::array(array.host())))
+                    .collect()),
             }
         }
         Command::Bench { job, seconds, json } => {
@@ -153,7 +156,12 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     if cli.verbose {
         let everything = tracing_subscriber::filter::LevelFilter::DEBUG;
-        tracing_subscriber::fmt().with_max_level(everything).with_target(false).without_time().with_writer(io::stderr).init();
+        tracing_subscriber::fmt()
+            .with_max_level(everything)
+            .with_target(false)
+            .without_time()
+            .with_writer(io::stderr)
+            .init();
     }
     let printed = execute(cli.command).and_then(|text| match io::stdout().write_all(text.as_bytes()) {
         // `head` has seen enough.

@@ -65,7 +65,9 @@ fn floats(values: &[f64], dtype: DType) -> Vec<String> {
     let sizes = || values.iter().map(|value| value.abs()).filter(|size| size.is_finite() && *size > 0.0);
     let (least, greatest) = (sizes().fold(f64::INFINITY, f64::min), sizes().fold(0.0, f64::max));
     let is_scientific = greatest >= 1e8 || least < 1e-4 || greatest / least > 1e3;
-    let write = |value: f64, digits: usize| if is_scientific { format!("{value:.digits$e}") } else { format!("{value:.digits$}") };
+    let write = |value: f64, digits: usize| {
+        if is_scientific { format!("{value:.digits$e}") } else { format!("{value:.digits$}") }
+    };
     let digits = |value: f64| {
         let rounded = write(value, PRECISION).parse::<f64>();
         let is_enough = |text: f64| Ok(text) == rounded || Scalar::Float(text).cast(dtype).to_f64() == value;

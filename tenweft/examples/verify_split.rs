@@ -1,0 +1,34 @@
+//! Checks one operator on every backend, against `ndarray`.
+
+use ndarray::{ArrayD, Axis};
+use tenweft::prelude::*;
+
+fn verify_split(data: &ArrayD<f32>, sections: usize, axis: usize) -> Result<()> {
+    let a = te::placeholder("A", data.shape(), DType::F32)?;
+    let parts = topi::split(&a, sections, axis)?; // or indices: [2, 4]
+    for name in ["llvm", "nvptx", "cuda", "opencl", "metal", "rocm"] {
+        let device = match Device::open(name) {
+            Err(error) if error.is_unavailable() => {
+                println!("skip {name}: {error}");
+                continue;
+            }
+            other => other?,
+        };
+        let s = schedule::injective(&parts, device.target())?;
+        let split = build(&s, [&a], &device)?;
+        let results = split.run([&device.upload(data)?])?;
+        let expected = data.axis_chunks_iter(Axis(axis), data.shape()[axis] / sections);
+        assert_eq!(results.len(), sections);
+        for (got, want) in results.iter().zip(expected) {
+            assert_eq!(got.to_ndarray::<f32>()?, want);
+        }
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let data = ArrayD::from_shape_fn(vec![2, 12, 3], |index| (index[0] * 100 + index[1] * 3 + index[2]) as f32);
+    verify_split(&data, 3, 1)?;
+    println!("split is right on every backend that was not skipped");
+    Ok(())
+}

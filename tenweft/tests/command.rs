@@ -1,0 +1,153 @@
+//! The `tenweft` command, as a user runs it.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use assert_cmd::Command;
+use ndarray::array;
+use tempfile::TempDir;
+use tenweft::prelude::*;
+
+/// A folder with a cache of its own, a program `p.te`, and `x.npy`.
+struct Sandbox(TempDir);
+
+impl Sandbox {
+    fn new(program: &str) -> Self {
+        let sandbox = Self(tempfile::tempdir().unwrap());
+        fs::write(sandbox.path("p.te"), program).unwrap();
+        let x = cpu().upload(&array![[1.5_f32, -2.0, 30.25], [4.0, 0.5, 6.0]]).unwrap();
+        cpu().save(sandbox.path("x.npy"), [("x", x)]).unwrap();
+        sandbox
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_tenweft"));
+        command.current_dir(self.0.path()).env("TENWEFT_CACHE_DIR", self.path("cache")).args(arguments.split(' '));
+        command
+    }
+
+    fn script(&self, name: &str, body: &str) -> PathBuf {
+        fs::write(self.path(name), format!("#!/bin/sh\n{body}\n")).unwrap();
+        fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755)).unwrap();
+        self.path(name)
+    }
+}
+
+fn cpu() -> Device {
+    Device::open("cpu").unwrap()
+}
+
+fn printed(command: &mut Command) -> String {
+    String::from_utf8(command.assert().success().get_output().stdout.clone()).unwrap()
+}
+
+#[track_caller]
+fn assert_fails(command: &mut Command, status: i32, words: &[&str]) {
+    let message = String::from_utf8(command.assert().code(status).get_output().stderr.clone()).unwrap();
+    assert!(words.iter().all(|word| message.contains(word)), "{message}");
+}
+
+#[test]
+fn classifies_the_digits() {
+    let (sandbox, digits) = (Sandbox::new(""), Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/digits"));
+    let inputs = ["weights.safetensors", "test.npz", "pytorch_logits.npy"].map(|name| digits.join(name));
+    sandbox.command("run -o out.npz").arg(digits.join("classify.te")).arg("-i").args(&inputs).assert().success();
+    let results: std::collections::HashMap<_, _> = cpu().load(sandbox.path("out.npz")).unwrap().into_iter().collect();
+    assert_eq!(results["right"].item::<i64>().unwrap(), 911);
+    let error = results["logits"].to_ndarray::<f32>().unwrap()
+        - cpu().load(&inputs[2]).unwrap()[0].1.to_ndarray::<f32>().unwrap();
+    assert!(error.iter().all(|error| error.abs() < 1e-4));
+}
+
+#[test]
+fn prints_outputs_as_numpy_does() {
+    let sandbox =
+        Sandbox::new("a = x; b = x > 1; c = sum(x); d = x * 1e9; e = broadcast_to(7, [2000]); output a, b, c, d, e");
+    let expected = "a: f32[2, 3]\n[[ 1.5  -2.   30.25]\n [ 4.    0.5   6.  ]]\n\
+        b: bool[2, 3]\n[[ True False  True]\n [ True False  True]]\nc: f32[]\n40.25\n\
+        d: f32[2, 3]\n[[ 1.500e+09 -2.000e+09  3.025e+10]\n [ 4.000e+09  5.000e+08  6.000e+09]]\n\
+        e: i64[2000]\n[7 7 7 ... 7 7 7]\n";
+    assert_eq!(printed(&mut sandbox.command("run p.te -i x=x.npy")), expected);
+}
+
+#[test]
+fn a_warm_cache_starts_no_compiler_and_a_damaged_one_is_rebuilt() {
+    let sandbox = Sandbox::new("y = sum(x)");
+    let compiler = sandbox.script("counting-cc", "echo >> starts; exec cc \"$@\"");
+    let starts_after_a_run = || {
+        assert!(printed(sandbox.command("run p.te -i x.npy").env("CC", &compiler)).contains("40.25"));
+        fs::read(sandbox.path("starts")).unwrap().len()
+    };
+    assert_eq!([starts_after_a_run(), starts_after_a_run()], [1, 1]);
+    for entry in fs::read_dir(sandbox.path("cache/kernels")).unwrap() {
+        fs::File::options().write(true).open(entry.unwrap().path()).unwrap().set_len(1000).unwrap();
+    }
+    assert_eq!([starts_after_a_run(), starts_after_a_run()], [2, 2]);
+}
+
+#[test]
+fn runs_without_a_usable_cache() {
+    let sandbox = Sandbox::new("y = sum(x)");
+    assert!(
+        printed(sandbox.command("run p.te -i x.npy").env("TENWEFT_CACHE_DIR", sandbox.path("p.te"))).contains("40.25")
+    );
+}
+
+#[test]
+fn faults_name_their_cause_and_leave_the_output_file() {
+    for (program, words) in [
+        ("y = x @ x", ["p.te:1:5", "depths 3 and 2"]),
+        ("y[N] = x[0, N + 1] where N in 3", ["p.te:1:8", "out of bounds"]),
+        ("y = x + z", ["p.te:1:9", "`z`"]),
+        ("input z: f32[2]; y = z", ["no array", "`z`"]),
+    ] {
+        let sandbox = Sandbox::new(program);
+        fs::write(sandbox.path("out.npy"), "precious").unwrap();
+        assert_fails(&mut sandbox.command("run p.te -i x.npy -o out.npy"), 1, &words);
+        assert_eq!(fs::read(sandbox.path("out.npy")).unwrap(), b"precious");
+    }
+}
+
+#[test]
+fn the_status_says_what_is_missing() {
+    let sandbox = Sandbox::new("y = x");
+    assert_fails(sandbox.command("run p.te -i x.npy").env("CC", "no-such-cc"), 3, &["no C compiler", "no-such-cc"]);
+    assert_fails(sandbox.command("run p.te -i x.npy").env_remove("CC").env("PATH", ""), 3, &["no C compiler"]);
+    assert_fails(sandbox.command("run p.te -i x.npy").env("CC", "false"), 1, &["made no library"]);
+    assert_fails(&mut sandbox.command("run p.te -i x.npy --target cuda"), 3, &["cuda"]);
+    assert_fails(&mut sandbox.command("run p.te -i x.npy --target cpuu"), 2, &["did you mean `cpu`"]);
+    assert_fails(&mut sandbox.command("run p.te -i y.npy"), 1, &["y.npy"]);
+}
+
+#[test]
+fn show_devices_and_the_evaluator_need_no_compiler() {
+    let sandbox = Sandbox::new("total = sum(x)");
+    for (arguments, words) in [
+        ("show p.te -i x.npy", "i32 tenweft_total_0("),
+        ("show p.te -i x.npy --emit ir", "call: kernel 0"),
+        ("show p.te -i x.npy --emit schedule", "vectorize total."),
+        ("run p.te -i x.npy --target reference", "40.25"),
+        ("devices", "no C compiler"),
+    ] {
+        assert!(printed(sandbox.command(arguments).env("CC", "no-such-cc")).contains(words), "{arguments}");
+    }
+}
+
+#[test]
+fn bench_prints_json() {
+    let text = printed(&mut Sandbox::new("y = exp(x)").command("bench p.te -i x.npy --seconds 0 --json"));
+    assert!(serde_json::from_str::<serde_json::Value>(&text).unwrap()["median_us"].is_f64());
+}
+
+#[test]
+fn a_program_saved_as_utf_16_runs() {
+    let sandbox = Sandbox::new("");
+    let text = "\u{feff}# größe\r\ny =\u{a0}sum(x)\r\n";
+    fs::write(sandbox.path("p.te"), text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<u8>>()).unwrap();
+    assert!(printed(&mut sandbox.command("run p.te -i x.npy")).contains("40.25"));
+}

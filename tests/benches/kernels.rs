@@ -1,0 +1,31 @@
+//! Times generated kernels on every device that is present: `cargo bench -p tenweft-tests`.
+
+use criterion::{BenchmarkId, Criterion};
+use tenweft::prelude::*;
+use tenweft_tests::{Problem, models};
+
+fn main() {
+    let square = |statement: &str| format!("input x: f32[1024, 1024]\n{statement}");
+    let programs = [
+        ("matmul-1024", "input a: f32[1024, 1024], b: f32[1024, 1024]; y = a @ b".to_owned()),
+        ("matmul-odd", "input a: f32[511, 383], b: f32[383, 257]; y = a @ b".to_owned()),
+        ("sigmoid", square("y = sigmoid(x)")),
+        ("softmax", square("y = softmax(x)")),
+        ("split", square("a, b = split(x, 2, axis=1)")),
+        ("lltm", models::lltm("64", 784, 128)),
+        ("lstm", models::lstm(64, 28, 28, 128)),
+        ("attention", models::attention(8, 512, 64)),
+    ];
+    let mut criterion = Criterion::default().configure_from_args();
+    for (name, text) in programs {
+        let problem = Problem::new(&text, &[]);
+        for device in Device::all() {
+            criterion.bench_with_input(BenchmarkId::new(name, &device), &problem.inputs(), |bencher, inputs| {
+                let module = problem.module(&problem.auto(&device), &device);
+                let mut outputs = module.run(inputs).unwrap();
+                bencher.iter(|| module.run_into(inputs, &mut outputs).unwrap());
+            });
+        }
+    }
+    criterion.final_summary();
+}

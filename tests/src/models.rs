@@ -1,0 +1,42 @@
+//! Programs that both the suites and the benchmarks run.
+
+/// One LLTM cell. Its inputs are `x`, `h` and `c`.
+pub fn lltm(batch: &str, features: usize, state: usize) -> String {
+    format!(
+        "input x: f32[{batch}, {features}], h: f32[{batch}, {state}], c: f32[{batch}, {state}]
+        param w: f32[3 * {state}, {state} + {features}], b: f32[3 * {state}]
+        gate_in, gate_out, candidate = split(dense(concatenate([h, x], 1), w, b), 3, axis=1)
+        new_c = c + elu(candidate) * sigmoid(gate_in)
+        new_h = tanh(new_c) * sigmoid(gate_out)
+        output new_h, new_c"
+    )
+}
+
+/// An unrolled LSTM that gives its last hidden state. Its inputs are `x`, `s0` and `h0`.
+pub fn lstm(batch: usize, steps: usize, features: usize, hidden: usize) -> String {
+    let mut text =
+        format!("input x: f32[{batch}, {steps}, {features}], s0: f32[{batch}, {hidden}], h0: f32[{batch}, {hidden}]\n");
+    for gate in "gjfo".chars() {
+        text += &format!("param w{gate}: f32[{features} + {hidden}, {hidden}], b{gate}: f32[{hidden}]\n");
+    }
+    text += &format!(
+        "{} = split(x, {steps}, axis=1)\n",
+        (0..steps).map(|t| format!("x{t}")).collect::<Vec<_>>().join(", ")
+    );
+    for (t, next) in (0..steps).zip(1..) {
+        text += &format!(
+            "in{t} = concatenate([flatten(x{t}), h{t}], axis=1)
+            s{next} = s{t} * sigmoid(in{t} @ wf + bf) + tanh(in{t} @ wg + bg) * sigmoid(in{t} @ wj + bj)
+            h{next} = tanh(s{next}) * sigmoid(in{t} @ wo + bo)\n"
+        );
+    }
+    text
+}
+
+/// Scaled dot-product attention.
+pub fn attention(heads: usize, length: usize, width: usize) -> String {
+    let shape = format!("f32[1, {heads}, {length}, {width}]");
+    format!(
+        "input q: {shape}, k: {shape}, v: {shape}\ny = softmax(matmul(q, k, transpose_b=true) * {width} ** -0.5) @ v"
+    )
+}

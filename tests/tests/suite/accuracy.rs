@@ -1,0 +1,72 @@
+//! The accuracy of vector functions, casts and long sums.
+
+use ndarray::Array1;
+use tenweft::half::{bf16, f16};
+use tenweft::prelude::*;
+use tenweft_tests::{BACKENDS, cpu, difference, present};
+
+fn apply(statement: &str, x: &NdArray, device: &Device) -> NdArray {
+    let graph = Program::parse(statement).unwrap().graph_with([("x", x)]).unwrap();
+    compile(graph.inputs(), graph.outputs(), device).unwrap().run([x]).unwrap().remove(0)
+}
+
+/// Evenly spread bit patterns: every magnitude, both signs, and NaNs.
+fn every_magnitude() -> Array1<f32> {
+    (0..u32::MAX)
+        .step_by(2003)
+        .map(f32::from_bits)
+        .chain([f32::INFINITY, f32::NEG_INFINITY, 88.72, 88.73, -87.3])
+        .collect()
+}
+
+#[test]
+fn vector_functions_are_within_4_ulp() {
+    let functions: [(&str, fn(f64) -> f64); 4] =
+        [("exp", f64::exp), ("expm1", f64::exp_m1), ("tanh", f64::tanh), ("sigmoid", |x| 1.0 / (1.0 + (-x).exp()))];
+    let inputs = every_magnitude();
+    for device in present("vector widths", &BACKENDS[..3]) {
+        for (name, exact) in functions {
+            let got = apply(&format!("y = {name}(x)"), &device.upload(&inputs).unwrap(), &device)
+                .to_ndarray::<f32>()
+                .unwrap();
+            for (&x, &got) in inputs.iter().zip(&got) {
+                let want = exact(x.into());
+                let rounded = (want as f32).abs();
+                let is_close = (f64::from(got) - want).abs() <= 4.0 * f64::from(rounded.next_up() - rounded);
+                let is_flushed = got == 0.0 && rounded < f32::MIN_POSITIVE;
+                assert!(
+                    is_close || is_flushed || got == want as f32 || got.is_nan() && want.is_nan(),
+                    "{name}({x:e}) is {got:e} on {device}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn half_casts_are_exact() {
+    let all_bits = || 0..=u16::MAX;
+    for device in present("vector widths", &BACKENDS[..3]) {
+        let wide = device.upload(&every_magnitude()).unwrap();
+        let halves = device.upload(&all_bits().map(f16::from_bits).collect::<Array1<_>>()).unwrap();
+        let brains = device.upload(&all_bits().map(bf16::from_bits).collect::<Array1<_>>()).unwrap();
+        for (x, dtype) in [(&wide, "f16"), (&wide, "bf16"), (&halves, "f32"), (&brains, "f32")] {
+            let statement = format!("y = cast(x, {dtype})");
+            let want = apply(&statement, x, &Device::open("reference").unwrap());
+            assert_eq!(
+                difference(&apply(&statement, x, &device), &want, 0.0, 0.0),
+                None,
+                "{x:?} to {dtype} on {device}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_sum_of_10_to_the_8_terms_is_right_to_1e_minus_5() {
+    let x = cpu().upload(&ndarray::arr0(0.1_f32)).unwrap();
+    for shape in ["[100000000]", "[10000, 10000]", "[100, 1000, 1000]"] {
+        let total: f32 = apply(&format!("y = sum(broadcast_to(x, {shape}))"), &x, &cpu()).item().unwrap();
+        approx::assert_relative_eq!(total, 1e7, max_relative = 1e-5);
+    }
+}

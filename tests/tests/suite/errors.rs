@@ -1,0 +1,65 @@
+//! The wording of errors.
+
+use tenweft::prelude::*;
+
+fn message(text: &str) -> String {
+    Program::parse(&format!("input x: f32[13], m: f32[2, 3]\n{text}"))
+        .and_then(|program| program.graph())
+        .unwrap_err()
+        .to_string()
+}
+
+#[test]
+fn in_programs() {
+    let programs = [
+        "y[N] = x[N + 1] where N in 13",
+        "y[N] = x[N - 1].when(N < 12, 0.0) where N in 13",
+        "y = x + m",
+        "y = m @ m",
+        "y = sofmax(x)",
+        "y = sum(x, keepdim=true)",
+        "y[N] = m[N, K]",
+        "y[N] = x[N + 1]",
+        "y[N] = x[N] * m",
+        "y = xx",
+        "y = 0 < x < 1",
+        "y = relu(x",
+    ];
+    insta::assert_snapshot!(programs.map(message).join("\n\n"));
+}
+
+#[test]
+fn a_bad_read_names_the_callers_line() {
+    let x = te::placeholder("x", 4, DType::F32).unwrap();
+    let (result, line) = (te::compute("y", 4, |[i]| x.at(i * 2)), line!());
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains("reaches 6") && message.contains(&format!("errors.rs:{line}:")), "{message}");
+}
+
+#[test]
+fn misuse_of_compute_is_an_error() {
+    let x = te::placeholder("x", (4, 4), DType::F32).unwrap();
+    let mut escaped = None;
+    te::compute("first", 4, |[i]| *escaped.insert(i)).unwrap();
+    let cases = [
+        (te::compute("y", 4, |[i]| x.at((i, escaped.unwrap()))), "another `compute`"),
+        (te::compute("y", (4, 4), |[i]| x.at((i, i))), "rank 2"),
+        (te::compute("y", 4, |[i]| x.at((i, i)) & 1), "not f32"),
+        (te::compute("y", -1, |[i]| i), "negative"),
+        (te::compute("y", 4, |[i]| te::sum(5, |[k]| x.at((i, k)))), "out of bounds"),
+    ];
+    for (result, words) in cases {
+        assert!(result.as_ref().is_err_and(|error| error.to_string().contains(words)), "{result:?}");
+    }
+}
+
+#[test]
+fn a_read_that_depends_on_sizes_is_checked_on_each_call() -> Result<()> {
+    let graph = Program::parse("input a: f32[M], b: f32[N]; y[I] = a[I].when(I < 3, b[I]) where I in M")?.graph()?;
+    let cpu = Device::open("cpu")?;
+    let module = compile(graph.inputs(), graph.outputs(), &cpu)?;
+    let run = |m: usize, n: usize| module.run([cpu.zeros(m, DType::F32)?, cpu.zeros(n, DType::F32)?]);
+    assert!(run(5, 5).is_ok() && run(3, 0).is_ok());
+    assert_eq!(run(5, 4).unwrap_err().to_string(), "`b` (f32[N]) is read out of bounds (with M = 5, N = 4)");
+    Ok(())
+}

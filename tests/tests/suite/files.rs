@@ -1,0 +1,54 @@
+//! Array files.
+
+use std::fs;
+
+use ndarray::array;
+use tenweft::prelude::*;
+use tenweft_tests::{cpu, difference, random_array};
+
+#[test]
+fn every_dtype_and_rank_survives_every_format() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    for extension in ["npy", "npz", "safetensors"] {
+        let path = folder.path().join(format!("größe.{extension}"));
+        for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::BF16 || extension == "safetensors") {
+            for shape in [&[][..], &[0, 2], &[3], &[2, 3, 4]] {
+                let array = random_array(shape, dtype, 0);
+                cpu().save(&path, [("größe", &array)])?;
+                let [(name, loaded)] = &cpu().load(&path)?[..] else { panic!("expected one array") };
+                assert_eq!((name.as_str(), difference(loaded, &array, 0.0, 0.0)), ("größe", None));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn load_npy(header: &str, data: &[u8]) -> Result<NdArray> {
+    let folder = tempfile::tempdir().unwrap();
+    let bytes =
+        [b"\x93NUMPY\x01\x00", &(header.len() as u16 + 1).to_le_bytes()[..], header.as_bytes(), b"\n", data].concat();
+    fs::write(folder.path().join("x.npy"), bytes).unwrap();
+    Ok(cpu().load(folder.path().join("x.npy"))?.remove(0).1)
+}
+
+#[test]
+fn fortran_order_and_big_endian_load() -> Result<()> {
+    let array =
+        load_npy("{'descr': '>i2', 'fortran_order': True, 'shape': (2, 3), }", &[0, 1, 0, 4, 0, 2, 0, 5, 0, 3, 1, 0])?;
+    assert_eq!(array.to_ndarray::<i16>()?, array![[1, 2, 3], [4, 5, 256]].into_dyn());
+    Ok(())
+}
+
+#[test]
+fn a_bad_file_names_itself_and_the_cause() {
+    for (dtype, shape, cause) in [
+        ("<f4", "(3,)", "truncated"),
+        ("|O", "(1,)", "pickled"),
+        ("<c8", "(1,)", "c8"),
+        ("<f4", "(4294967296, 4294967296)", "memory"),
+    ] {
+        let header = format!("{{'descr': '{dtype}', 'fortran_order': False, 'shape': {shape}, }}");
+        let message = load_npy(&header, &[0; 8]).unwrap_err().to_string();
+        assert!(message.contains("x.npy") && message.contains(cause), "{message}");
+    }
+}

@@ -1,0 +1,12 @@
+//! The suites that cross crates and backends, as one binary so that they link once.
+
+mod accuracy;
+mod backends;
+mod cells;
+mod conformance;
+mod errors;
+mod files;
+mod modules;
+mod random_schedules;
+mod rules;
+mod schedules;

@@ -1,0 +1,107 @@
+//! The default rules: what they fuse, and that they are right at sizes that need tiles, tails and threads.
+
+use tenweft::prelude::*;
+use tenweft_tests::{Problem, assert_matches_evaluator, cpu, models};
+
+/// The distinct kernels, and the launches in a call.
+fn kernels_and_launches(text: &str) -> (usize, usize) {
+    let (graph, target) = (Program::parse(text).unwrap().graph().unwrap(), cpu().target().clone().with_threads(2));
+    let lowered = lower(&schedule::auto(graph.outputs(), &target).unwrap(), graph.inputs(), &target).unwrap();
+    (lowered.kernel_count(), lowered.launch_count())
+}
+
+#[test]
+fn an_lstm_step_is_one_kernel_for_all_steps() {
+    // The other kernel packs the weights, in `bind`.
+    assert_eq!(kernels_and_launches(&models::lstm(64, 28, 28, 128)), (2, 28));
+    assert_eq!(kernels_and_launches(&models::lstm(3, 5, 4, 7)), (2, 5));
+}
+
+#[test]
+fn attention_lltm_and_softmax_are_one_launch() {
+    let softmax = |axis| format!("input x: f32[B, 1000]; y = softmax(x, {axis})");
+    for text in
+        [models::attention(8, 512, 64), models::attention(2, 9, 4), models::lltm("B", 784, 128), softmax(0), softmax(1)]
+    {
+        assert_eq!(kernels_and_launches(&text).1, 1, "{text}");
+    }
+}
+
+#[test]
+fn a_chain_of_diamonds_does_not_blow_up() {
+    let steps: String = (0..200).map(|n| format!("x{} = exp(x{n} - flip(x{n}, 0))\n", n + 1)).collect();
+    let (kernels, launches) = kernels_and_launches(&format!("input x0: f32[4096]\n{steps}"));
+    assert!(kernels <= 4 && launches <= 200, "{kernels} kernels, {launches} launches");
+}
+
+#[test]
+fn products_match_the_evaluator() {
+    for statement in [
+        "y = relu(a @ b + 1)",
+        "y[M, N] += abs(a[M, K] - b[K, N])",
+        "y[M, N] <= a[M, K] + b[K, N]",
+        "y = softmax(a @ b) @ transpose(b)",
+        "y = matmul(a, a, transpose_b=true)",
+        "p, q = split(a @ concatenate([b, -b], 1), 2, axis=1); y = p * q",
+    ] {
+        assert_matches_evaluator(&format!("input a: f32[53, 70]; param b: f32[70, 131]; {statement}"), &[]);
+        assert_matches_evaluator(
+            &format!("input a: f32[M, K], b: f32[K, N]; {statement}"),
+            &[("M", 53), ("K", 70), ("N", 131)],
+        );
+    }
+    assert_matches_evaluator("input a: f32[7, 2500], b: f32[2500, 17]; y = a @ b", &[]);
+    assert_matches_evaluator("input a: f64[2, 70000], b: f64[70000, 3]; y = a @ b", &[]);
+    assert_matches_evaluator("input a: f32[1, 300]; param w: f32[500, 300]; y = dense(a, w)", &[]);
+    assert_matches_evaluator(&models::attention(3, 70, 20), &[]);
+}
+
+#[test]
+fn reductions_and_layouts_match_the_evaluator() {
+    let statements = "a = softmax(x, 0); b = log_softmax(x); c = argmax(x, 1); d = mean(x, [0, 2]); e = max(x)
+        f = reshape(transpose(x, [1, 0, 2]), [-1, 3]); g = concatenate([x, x * 2], 2) + 1; output a, b, c, d, e, f, g";
+    assert_matches_evaluator(&format!("input x: f32[3, 130, 301]; {statements}"), &[]);
+    assert_matches_evaluator(&format!("input x: f32[3, M, N]; {statements}"), &[("M", 130), ("N", 301)]);
+}
+
+#[test]
+fn a_padded_convolution_matches_the_evaluator() {
+    let text = "input x: f32[3, H, W], w: f32[7, 3, 3, 3]
+        y[F, I, J] += x[C, I + P - 1, J + Q - 1].when([I + P >= 1, I + P <= H, J + Q >= 1, J + Q <= W], 0) * w[F, C, P, Q]
+        where I in H, J in W";
+    assert_matches_evaluator(text, &[("H", 9), ("W", 70)]);
+    assert_matches_evaluator(&text.replace('H', "9").replace('W', "70"), &[]);
+}
+
+#[test]
+fn every_rule_accepts_every_graph() {
+    let (device, problem) = (cpu(), Problem::new(&models::attention(2, 33, 17), &[]));
+    let outputs = problem.graph.outputs();
+    for schedule in [
+        schedule::injective(outputs, device.target()),
+        schedule::reduce(outputs, device.target()),
+        schedule::gemm(outputs, device.target()),
+    ] {
+        assert_eq!(problem.fault(&schedule.unwrap(), &device, 1e-5), None);
+    }
+}
+
+#[test]
+fn the_bits_do_not_depend_on_the_thread_count() {
+    let text = "input x: f32[200, 300], w: f32[300, 70]; y = softmax(x @ w); z = sum(x, 0); output y, z";
+    let (device, problem) = (cpu(), Problem::new(text, &[]));
+    let run = |threads| {
+        let schedule = schedule::auto(problem.graph.outputs(), &device.target().clone().with_threads(threads)).unwrap();
+        let results = problem.module(&schedule, &device).run(problem.inputs()).unwrap();
+        results.iter().map(|array| array.host().bytes().to_vec()).collect::<Vec<_>>()
+    };
+    assert!(run(1) == run(7) && run(1) == run(64));
+}
+
+#[test]
+fn a_long_chain_is_built_and_dropped_without_recursion() {
+    let x = te::placeholder("x", 3, DType::I32).unwrap();
+    let y = (0..20_000).fold(x.clone(), |y, _| y + 1);
+    let got = compile([&x], [y], &cpu()).unwrap().run([cpu().zeros(3, DType::I32).unwrap()]).unwrap();
+    assert_eq!(got[0].to_ndarray::<i32>().unwrap(), ndarray::array![20_000, 20_000, 20_000].into_dyn());
+}

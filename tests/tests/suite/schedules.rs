@@ -1,0 +1,68 @@
+//! Schedules written by hand.
+
+use tenweft::prelude::*;
+use tenweft_tests::{Problem, cpu};
+
+#[test]
+fn a_tiled_and_packed_matmul() -> Result<()> {
+    for (m, k, n) in [(1, 1, 1), (37, 19, 150), (8, 0, 64)] {
+        let problem = Problem::new("input a: f32[M, K], b: f32[K, N]; C = a @ b", &[("M", m), ("K", k), ("N", n)]);
+        let (b, c) = (&problem.graph.inputs()[1], &problem.graph.outputs()[0]);
+        let mut s = Schedule::new([c])?;
+        let [i, j, k] = s.loops(c)?;
+        let (io, ii) = s.split(i, 4)?;
+        let (jo, ji) = s.split(j, 64)?;
+        s.reorder([jo, io, k, ii, ji])?;
+        s.cache_write(c, Scope::Local, io)?;
+        s.cache_read(c, b, Scope::Local, jo)?;
+        s.unroll(ii)?;
+        s.vectorize(ji)?;
+        s.parallel(jo)?;
+        assert_eq!(problem.fault(&s, &cpu(), 1e-5), None);
+        insta::assert_snapshot!("tiled_matmul", format!("{s}\n{}", s.trace()));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_stencil_gets_a_buffer_of_what_it_reads() -> Result<()> {
+    let x = te::placeholder("x", 34, DType::F32)?;
+    let square = te::compute("square", 34, |[i]| x.at(i) * x.at(i))?;
+    let y = te::compute("y", 32, |[i]| square.at(i) - square.at(i + 2))?;
+    let mut s = Schedule::new([&y])?;
+    let [i] = s.loops(&y)?;
+    let (io, _) = s.split(i, 8)?;
+    s.compute_at(&square, io)?;
+    insta::assert_snapshot!(lower(&s, [&x], cpu().target())?);
+    Ok(())
+}
+
+#[test]
+fn a_refusal_gives_its_reason_and_changes_nothing() -> Result<()> {
+    let x = te::placeholder("x", (8, 8), DType::F32)?;
+    let e = te::compute("e", (8, 8), |[i, j]| x.at((i, j)).exp())?;
+    let total = te::compute("total", 8, |[i]| te::sum(8, |[k]| e.at((i, k))))?;
+    let y = te::compute("y", (8, 8), |[i, j]| e.at((i, j)) / total.at(i))?;
+    let mut s = Schedule::new([&y])?;
+    let ([i, j], [row, k]) = (s.loops(&y)?, s.loops(&total)?);
+    let (io, _) = s.split(i, 2)?;
+    let before = format!("{s}{}", s.trace());
+    let refusals = [
+        s.parallel(k),
+        s.unroll(i),
+        s.vectorize(io),
+        s.split(j, 0).map(drop),
+        s.fuse(row, k).map(drop),
+        s.reorder([io, k]),
+        s.compute_at(&e, io),
+        s.compute_inline(&total),
+        s.compute_inline(&y),
+        s.group([&y, &e]),
+        s.cache_read(&y, &x, Scope::Local, io).map(drop),
+        s.cache_read(&total, &e, Scope::Local, io).map(drop),
+        Schedule::new([&y])?.unroll(j),
+    ];
+    assert_eq!(format!("{s}{}", s.trace()), before);
+    insta::assert_snapshot!(refusals.map(|refusal| refusal.unwrap_err().to_string()).join("\n"));
+    Ok(())
+}

@@ -33,7 +33,7 @@ pub fn present(test: &str, names: &[&str]) -> Vec<Device> {
 
 /// Prints a line that the test harness does not hide.
 pub fn report(line: &str) {
-    writeln!(std::io::stderr(), "{line}").unwrap();
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
 /// The CPU.

@@ -21,8 +21,12 @@ fn every_magnitude() -> Array1<f32> {
 
 #[test]
 fn vector_functions_are_within_4_ulp() {
-    let functions: [(&str, fn(f64) -> f64); 4] =
-        [("exp", f64::exp), ("expm1", f64::exp_m1), ("tanh", f64::tanh), ("sigmoid", |x| 1.0 / (1.0 + (-x).exp()))];
+    let functions = [
+        ("exp", f64::exp as fn(f64) -> f64),
+        ("expm1", f64::exp_m1),
+        ("tanh", f64::tanh),
+        ("sigmoid", |x| 1.0 / (1.0 + (-x).exp())),
+    ];
     let inputs = every_magnitude();
     for device in present("vector widths", &BACKENDS[..3]) {
         for (name, exact) in functions {

@@ -28,7 +28,7 @@ pub fn byte_count(shape: &[usize], dtype: DType) -> Option<usize> {
 }
 
 /// Zeroed memory, or an error. The system may promise more than it has, and kill the process later.
-pub fn allocate_zeroed(bytes: usize) -> Result<Vec<u8>> {
+fn allocate_zeroed(bytes: usize) -> Result<Vec<u8>> {
     static INSTALLED: LazyLock<usize> = LazyLock::new(|| installed_memory().unwrap_or(usize::MAX));
     let memory = if bytes <= *INSTALLED { bytemuck::try_zeroed_vec(bytes).ok() } else { None };
     memory.ok_or_else(|| Error::system(format!("there is not enough memory for {bytes} bytes")))
@@ -46,7 +46,10 @@ impl HostArray {
     pub fn zeros(shape: &[usize], dtype: DType) -> Result<Self> {
         let too_large = || Error::system(format!("an array of {dtype}{shape:?} is larger than any memory"));
         let bytes = byte_count(shape, dtype).ok_or_else(too_large)?;
-        let memory = allocate_zeroed(bytes + ALIGNMENT).map_err(|error| error.context(format!("{dtype}{shape:?}")))?;
+        let allocate = |bytes| allocate_zeroed(bytes).map_err(|error| error.context(format!("{dtype}{shape:?}")));
+        // AddressSanitizer's allocator aligns by itself, and slack would hide overruns from it.
+        let exact = Some(allocate(bytes)?).filter(|memory| memory.as_ptr().addr() % ALIGNMENT == 0);
+        let memory = exact.map_or_else(|| allocate(bytes + ALIGNMENT), Ok)?;
         let start = memory.as_ptr().addr().wrapping_neg() % ALIGNMENT;
         Ok(Self { dtype, shape: shape.to_vec(), memory, range: start..start + bytes })
     }

@@ -6,12 +6,14 @@ mod element;
 mod error;
 pub mod plan;
 mod scalar;
+mod source;
 mod target;
 
-pub use array::{HostArray, allocate_zeroed, byte_count};
+pub use array::{HostArray, byte_count};
 pub use dtype::DType;
 pub use element::Element;
 pub use error::{Error, ErrorKind, Result, count, list};
 pub use plan::Plan;
 pub use scalar::Scalar;
+pub use source::Source;
 pub use target::{Backend, InstructionSet, Target};

@@ -15,6 +15,8 @@ pub enum Backend {
     Cpu,
     /// The evaluator.
     Reference,
+    /// Generated CUDA, for the architecture with this number: 90 for `sm_90`.
+    Cuda(u32),
 }
 
 /// A CPU's vector instructions.
@@ -66,6 +68,7 @@ impl InstructionSet {
 /// A backend and the facts about its hardware that schedules depend on.
 ///
 /// Parses from `cpu` (or `llvm`) and `reference`. `cpu:avx2` and the like choose the instruction set.
+/// `cuda:sm_90` and the like can be lowered and printed, but not run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     backend: Backend,
@@ -74,14 +77,37 @@ pub struct Target {
     l2_bytes: usize,
 }
 
+impl Target {
+    /// The width of a vector register.
+    pub fn vector_bytes(&self) -> usize {
+        match self.instructions {
+            InstructionSet::Avx512 => 64,
+            InstructionSet::Avx2 => 32,
+            InstructionSet::Neon | InstructionSet::Portable => 16,
+        }
+    }
+
+    /// The number of vector registers.
+    pub fn vector_registers(&self) -> usize {
+        match self.instructions {
+            InstructionSet::Avx512 | InstructionSet::Neon => 32,
+            InstructionSet::Avx2 | InstructionSet::Portable => 16,
+        }
+    }
+}
+
 // For tenweft's own crates.
 #[doc(hidden)]
 impl Target {
-    /// Names that are reserved for GPU backends, which parse as unavailable.
+    /// The names of GPU backends. No device has one yet.
     pub const GPU_NAMES: [&str; 6] = ["cuda", "nvptx", "opencl", "metal", "vulkan", "rocm"];
 
     pub fn backend(&self) -> Backend {
         self.backend
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        matches!(self.backend, Backend::Cuda(_))
     }
 
     pub fn instructions(&self) -> InstructionSet {
@@ -99,21 +125,6 @@ impl Target {
     /// The size of the largest cache that a core has to itself.
     pub fn l2_bytes(&self) -> usize {
         self.l2_bytes
-    }
-
-    pub fn vector_bytes(&self) -> usize {
-        match self.instructions {
-            InstructionSet::Avx512 => 64,
-            InstructionSet::Avx2 => 32,
-            InstructionSet::Neon | InstructionSet::Portable => 16,
-        }
-    }
-
-    pub fn vector_registers(&self) -> usize {
-        match self.instructions {
-            InstructionSet::Avx512 | InstructionSet::Neon => 32,
-            InstructionSet::Avx2 | InstructionSet::Portable => 16,
-        }
     }
 }
 
@@ -139,8 +150,18 @@ impl FromStr for Target {
         let backend = match name {
             "cpu" | "llvm" => Backend::Cpu,
             "reference" => Backend::Reference,
+            "cuda" | "nvptx" if detail.starts_with("sm_") => {
+                let number = detail[3..]
+                    .parse()
+                    .map_err(|_| Error::invalid(format!("`{detail}` is not an architecture like sm_90")))?;
+                return Ok(Self {
+                    backend: Backend::Cuda(number),
+                    instructions: InstructionSet::Portable,
+                    ..HOST.clone()
+                });
+            }
             _ if Self::GPU_NAMES.contains(&name) => {
-                return Err(Error::unavailable(format!("this version of tenweft has no {name} backend")));
+                return Err(Error::unavailable(format!("this version of tenweft cannot run on {name}")));
             }
             _ => {
                 let names = ["cpu", "llvm", "reference"].into_iter().chain(Self::GPU_NAMES);
@@ -169,6 +190,7 @@ impl fmt::Display for Target {
         match self.backend {
             Backend::Cpu => write!(f, "cpu:{}", self.instructions.name()),
             Backend::Reference => f.write_str("reference"),
+            Backend::Cuda(number) => write!(f, "cuda:sm_{number}"),
         }
     }
 }

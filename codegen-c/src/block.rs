@@ -5,7 +5,6 @@ use tenweft_schedule::ir::{Access, Block};
 use tenweft_te::ir::{Index, Kind, Node, Op, Var};
 
 use crate::kernel::Printer;
-use crate::support;
 use crate::types::{Type, constant};
 
 /// A longer expression gets a name.
@@ -39,6 +38,16 @@ impl Mask {
         }
         Some(mask)
     }
+}
+
+/// The pieces of a call that loads or stores a vector.
+struct Run {
+    /// The buffer, and the offset of lane 0.
+    address: String,
+    /// `_part`, with the `range` of lanes as further arguments; both are empty for a whole vector.
+    part: &'static str,
+    range: String,
+    uniform: Vec<Index>,
 }
 
 struct BlockPrinter<'a, 'b> {
@@ -133,8 +142,7 @@ impl BlockPrinter<'_, '_> {
             }
             Kind::Read(load) => match self.load(load, node.dtype) {
                 Printed { text, own } if node.dtype == DType::Bool => {
-                    let zero = spread(&Printed { text: "0".to_owned(), own: own.element() }, own.lanes);
-                    Printed { text: compare("!=", own, &text, &zero), own: own.of(DType::I32) }
+                    Printed { text: compare("!=", own, &text, &zero(own)), own: own.of(DType::I32) }
                 }
                 value => value,
             },
@@ -144,16 +152,15 @@ impl BlockPrinter<'_, '_> {
         }
     }
 
-    /// The address of the first lane and the lanes to touch, if the access is one run of memory.
-    fn contiguous(&self, access: &Access) -> Option<(String, &'static str, String, Vec<Index>)> {
+    /// `None` unless the lanes that are touched lie side by side in memory.
+    fn contiguous(&self, access: &Access) -> Option<Run> {
         let (lane, count) =
             self.lanes.filter(|&(lane, _)| access.offset().stride(lane).is_some_and(|stride| stride.is(1)))?;
         let (mask, start) = (Mask::of(&access.checks, lane, count)?, access.offset().with(lane, 0));
-        let address = format!("&{}[{}]", self.out.buffers[access.buffer.0], self.out.index(&start));
+        let address = format!("{}, {}", self.out.buffers[access.buffer.0], self.out.index(&start));
         let is_whole = mask.first.is(0) && mask.end.is(count as i128);
-        let (routine, range) =
-            if is_whole { ("", String::new()) } else { ("_part", format!(", {}", self.range(&mask))) };
-        Some((address, routine, range, mask.uniform))
+        let (part, range) = if is_whole { ("", String::new()) } else { ("_part", format!(", {}", self.range(&mask))) };
+        Some(Run { address, part, range, uniform: mask.uniform })
     }
 
     fn element(&self, access: &Access) -> String {
@@ -163,10 +170,10 @@ impl BlockPrinter<'_, '_> {
     fn load(&mut self, load: &Access, dtype: DType) -> Printed {
         let own = Type::stored(dtype, self.varying(load.indices.iter().chain(&load.checks)).map(|(_, count)| count));
         let or_zero = |checks: &[Index], value: String, own: Type| {
-            if checks.is_empty() { value } else { format!("({} ? {value} : ({own}){{0}})", self.all(checks)) }
+            if checks.is_empty() { value } else { format!("({} ? {value} : {})", self.all(checks), zero(own)) }
         };
         match self.contiguous(load) {
-            Some((address, part, range, uniform)) => {
+            Some(Run { address, part, range, uniform }) => {
                 Printed { text: or_zero(&uniform, format!("load{part}_{own}({address}{range})"), own), own }
             }
             None => self.by_lane(own, or_zero(&load.checks, self.element(load), own.element())),
@@ -183,7 +190,7 @@ impl BlockPrinter<'_, '_> {
         let guard = |printer: &Self, checks: &[Index]| {
             if checks.is_empty() { String::new() } else { format!("if ({}) ", printer.all(checks)) }
         };
-        if let Some((address, part, range, uniform)) = self.contiguous(store) {
+        if let Some(Run { address, part, range, uniform }) = self.contiguous(store) {
             let own = Type { lanes: self.lanes.map(|(_, count)| count), ..own };
             self.out.line(&format!(
                 "{}store{part}_{own}({address}, {}{range});",
@@ -218,7 +225,7 @@ impl BlockPrinter<'_, '_> {
     fn spelled(&self, op: Op, own: Type, operands: &[Printed]) -> Option<String> {
         let texts: Vec<String> = operands.iter().map(|operand| spread(operand, own.lanes)).collect();
         let call = |name: &str, suffix: Type, arguments: &str| {
-            support::has(name, suffix, self.out.target).then(|| format!("{name}_{suffix}({arguments})"))
+            self.out.support.has(name, suffix).then(|| format!("{name}_{suffix}({arguments})"))
         };
         // C widens narrow scalars before it computes.
         let wrapped = |text: String| {
@@ -261,6 +268,10 @@ fn spread(value: &Printed, lanes: Option<usize>) -> String {
     } else {
         format!("splat_{}({})", Type { lanes, ..value.own }, value.text)
     }
+}
+
+fn zero(own: Type) -> String {
+    spread(&Printed { text: "0".to_owned(), own: own.element() }, own.lanes)
 }
 
 fn compare(symbol: &str, operands: Type, a: &str, b: &str) -> String {

@@ -2,22 +2,24 @@
 
 use std::fmt::Write;
 
-use tenweft_abi::Target;
+use rustc_hash::FxHashSet;
 use tenweft_schedule::ir::{BufferId, Kernel, Place, Stmt};
 use tenweft_te::ir::{Atom, Facts, Graph, Index, Var};
 
+use crate::dialect::{Interface, Parameter};
 use crate::names::{Names, sanitized};
+use crate::support::Support;
 use crate::types::Type;
 
 pub(crate) fn symbol(kernel: &Kernel, number: usize) -> String {
     format!("tenweft_{}_{number}", sanitized(&kernel.name.0.replace(", ", "_")))
 }
 
-pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, target: &Target) -> String {
+pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, support: Support<'_>) -> String {
     let mut names = Names::default();
     let mut printer = Printer {
         kernel,
-        target,
+        support,
         buffers: kernel.buffers.iter().map(|buffer| names.fresh(&buffer.name.0)).collect(),
         sizes: kernel.sizes().iter().map(|size| (size.to_string(), names.fresh(size))).collect(),
         vars: kernel.vars.iter().map(|var| names.fresh(&var.0)).collect(),
@@ -26,19 +28,19 @@ pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, target: &Targ
         depth: 0,
         temporaries: 0,
     };
-    let signature =
-        format!("i32 {}(void *const *buffers, const i64 *sizes, i64 task, char *scratch)", symbol(kernel, number));
+    let (signature, first_lines) = (support.dialect.opening)(&printer.interface(symbol(kernel, number), graph));
     printer.braces(&signature, |printer| {
-        printer.prologue(graph);
+        first_lines.iter().for_each(|line| printer.line(line));
+        printer.prologue();
         printer.body(&kernel.body);
-        printer.line("return 0;");
+        support.dialect.closing.iter().for_each(|line| printer.line(line));
     });
     printer.text
 }
 
 pub(crate) struct Printer<'a> {
     pub kernel: &'a Kernel,
-    pub target: &'a Target,
+    pub support: Support<'a>,
     pub buffers: Vec<String>,
     sizes: Vec<(String, String)>,
     vars: Vec<String>,
@@ -109,15 +111,36 @@ impl Printer<'_> {
         self.line("}");
     }
 
-    fn prologue(&mut self, graph: &Graph) {
-        for (size, name) in self.sizes.clone() {
-            self.line(&format!("const i64 {name} = sizes[{}];", graph.size_position(&size)));
-        }
-        let used: Vec<BufferId> =
-            Stmt::blocks(&self.kernel.body).iter().flat_map(|block| block.accesses()).map(|it| it.buffer).collect();
+    fn interface(&self, symbol: String, graph: &Graph) -> Interface {
+        let blocks = Stmt::blocks(&self.kernel.body);
+        let used: FxHashSet<BufferId> = blocks.iter().flat_map(|block| block.accesses()).map(|it| it.buffer).collect();
+        let buffers = self.kernel.buffers.iter().enumerate().filter_map(|(id, buffer)| {
+            let Place::Argument { position, written } = buffer.place else { return None };
+            let c_type = format!("{}{} *", if written { "" } else { "const " }, Type::stored(buffer.dtype, None));
+            Some(Parameter { c_type, name: self.buffers[id].clone(), position, is_used: used.contains(&BufferId(id)) })
+        });
+        let sizes = self.sizes.iter().map(|(size, name)| Parameter {
+            c_type: "const i64 ".to_owned(),
+            name: name.clone(),
+            position: graph.size_position(size),
+            is_used: true,
+        });
+        let (has_tasks, threads) = (!self.kernel.grid.is_empty(), self.kernel.block_shape());
+        Interface { symbol, buffers: buffers.collect(), sizes: sizes.collect(), has_tasks, threads }
+    }
+
+    fn prologue(&mut self) {
+        // Once each, however many copies of their scope unrolling made.
         for (id, buffer) in self.kernel.buffers.iter().enumerate() {
-            if matches!(buffer.place, Place::Argument { .. }) && used.contains(&BufferId(id)) {
-                self.declare(BufferId(id));
+            if let Place::Shared { elements } = buffer.place {
+                let (prefix, element) = (self.support.dialect.shared_prefix, Type::stored(buffer.dtype, None));
+                self.line(&format!("{prefix}{element} {}[{elements}];", self.buffers[id]));
+            }
+        }
+        for (thread, index) in self.kernel.threads.iter().zip(self.support.dialect.thread_index) {
+            if let Some((var, count)) = *thread {
+                self.line(&format!("const i64 {} = {index};", self.var(var)));
+                self.facts.declare(var, &0.into(), &count.into());
             }
         }
         // There are tasks only if no extent is 0.
@@ -137,10 +160,8 @@ impl Printer<'_> {
         let (buffer, name) = (&self.kernel.buffers[id.0], &self.buffers[id.0]);
         let element = Type::stored(buffer.dtype, None);
         self.line(&match &buffer.place {
-            Place::Argument { position, written } => {
-                format!("{}{element} *{name} = buffers[{position}];", if *written { "" } else { "const " })
-            }
-            Place::Stack { elements } => format!("{element} {name}[{elements}] __attribute__((aligned(64)));"),
+            Place::Argument { .. } | Place::Shared { .. } => return,
+            Place::Stack { elements } => format!("{element} {name}[{elements}]{};", self.support.dialect.stack_suffix),
             Place::Scratch { offset } => {
                 format!("{element} *{name} = ({element} *)(scratch + {});", self.index(offset))
             }
@@ -171,6 +192,7 @@ impl Printer<'_> {
                     if body.len() == 1 { scope(self) } else { self.braces("", scope) }
                 }
                 Stmt::Block(block) => self.block(block),
+                Stmt::Barrier => self.line(self.support.dialect.barrier),
             }
         }
     }

@@ -61,15 +61,14 @@ impl fmt::Display for Type {
 }
 
 pub(crate) fn constant(value: Scalar, dtype: DType) -> String {
-    let suffix = if dtype == DType::F32 { "f" } else { "" };
     let text = match (value, dtype) {
         (Scalar::Int(truth), DType::Bool) => (-truth).to_string(),
         (Scalar::Int(i64::MIN), _) => format!("{} - 1", i64::MIN + 1),
         (Scalar::Int(value), _) => value.to_string(),
         (_, DType::F16 | DType::BF16) => format!("{:#x}", value.half_bits(dtype)),
-        (Scalar::Float(value), _) if value.is_nan() => format!("__builtin_nan{suffix}(\"\")"),
+        (Scalar::Float(value), _) if value.is_nan() => format!("NAN_{dtype}"),
         (Scalar::Float(value), _) if value.is_infinite() => {
-            format!("{}__builtin_inf{suffix}()", if value < 0.0 { "-" } else { "" })
+            format!("{}INFINITY_{dtype}", if value < 0.0 { "-" } else { "" })
         }
         (Scalar::Float(value), DType::F32) => format!("{:?}f", value as f32),
         (Scalar::Float(value), _) => format!("{value:?}"),

@@ -6,4 +6,4 @@ mod schedule;
 
 pub use lower::{Program, ir, lower};
 pub use rules::{auto, gemm, injective, reduce};
-pub use schedule::{Loop, Schedule, Scope, Trace};
+pub use schedule::{Binding, Loop, Schedule, Scope, Trace};

@@ -93,6 +93,23 @@ pub fn compute_dyn<E: Into<Expr>>(
     define(name, &axes, &value(&vars).into()).map_err(|error| error.or_place(caller))
 }
 
+/// [`compute`] for several tensors. If the values are those of one [`reduce`](crate::reduce), they are one stage.
+#[track_caller]
+pub fn compute_tuple<const N: usize, const T: usize>(
+    name: &str,
+    shape: impl IntoShape,
+    values: impl FnOnce([IndexVar; N]) -> [Expr; T],
+) -> Result<[Tensor; T]> {
+    let ((axes, vars), caller) = (Axis::unnamed(shape), Location::caller());
+    let values = values(with_rank(&vars).map_err(|error| error.or_place(caller))?);
+    let mut tensors: Vec<Tensor> = Vec::new();
+    for value in &values {
+        let sibling = values.iter().zip(&tensors).find_map(|(earlier, tensor)| lift::sibling(value, earlier, tensor));
+        tensors.push(sibling.map_or_else(|| define(name, &axes, value), Ok).map_err(|error| error.or_place(caller))?);
+    }
+    Ok(std::array::from_fn(|position| tensors[position].clone()))
+}
+
 /// A tensor over `axes` whose elements are `value`.
 pub fn define(name: &str, axes: &[Axis], value: &Expr) -> Result<Tensor> {
     value.check()?;

@@ -10,17 +10,19 @@ mod compute;
 mod elementwise;
 mod evaluate;
 mod expr;
+mod factor;
 mod graph;
 mod index;
 mod lift;
 mod op;
+mod overflow;
 mod reduction;
 mod size;
 mod stage;
 mod tensor;
 
 pub use arguments::{IntoIndices, IntoShape};
-pub use compute::{compute, compute_dyn, param, pieces, placeholder};
+pub use compute::{compute, compute_dyn, compute_tuple, param, pieces, placeholder};
 pub use elementwise::{Operand, broadcast_index, broadcast_shapes, elementwise};
 pub use evaluate::evaluate;
 pub use expr::{Expr, IndexVar};
@@ -32,6 +34,7 @@ pub use tensor::Tensor;
 pub mod ir {
     pub use crate::code::{Builder, Code, Kind, Node, Value};
     pub use crate::compute::{Axis, define};
+    pub use crate::factor::factor_reduction;
     pub use crate::graph::Graph;
     pub use crate::index::{Atom, Facts, Index, Int, Term, Var};
     pub use crate::op::Op;

@@ -15,18 +15,30 @@ use crate::index::{Index, Var};
 use crate::op::Op;
 use crate::reduction::Reduction;
 use crate::stage::{Form, Read, Stage};
-use crate::{Expr, Size, Tensor};
+use crate::{Expr, Size, Tensor, overflow};
 
 type NodeKey = *const ExprNode;
 
 pub(crate) fn tensor(name: &str, axes: &[Axis], value: &Expr) -> Result<Tensor> {
     let scope = Scope { name, enclosing: axes, guards: Guards::none() };
-    match &value.0.kind {
-        ExprKind::Reduce(reduction, output) if value.dtype() == value.dtype().arithmetic() => {
-            Ok(scope.stage(name, axes, &reduction.values, Some(reduction))?.siblings().swap_remove(*output))
+    match as_stored_reduction(value) {
+        Some((reduction, output)) => {
+            Ok(scope.stage(name, axes, &reduction.values, Some(reduction))?.siblings().swap_remove(output))
         }
-        _ => scope.stage(name, axes, std::slice::from_ref(value), None),
+        None => scope.stage(name, axes, std::slice::from_ref(value), None),
     }
+}
+
+/// The tensor of `value`, if the stage that was made for `earlier` computes it too.
+pub(crate) fn sibling(value: &Expr, earlier: &Expr, made: &Tensor) -> Option<Tensor> {
+    let ((reduction, output), (other, _)) = (as_stored_reduction(value)?, as_stored_reduction(earlier)?);
+    std::ptr::eq(reduction, other).then(|| made.siblings().swap_remove(output))
+}
+
+/// An element of a reduction's tuple that needs no rounding before it is stored.
+fn as_stored_reduction(value: &Expr) -> Option<(&Reduction, usize)> {
+    let ExprKind::Reduce(reduction, output) = &value.0.kind else { return None };
+    (value.dtype() == value.dtype().arithmetic()).then_some((reduction, *output))
 }
 
 pub(crate) fn combiner(results: &[Expr]) -> Result<Code<usize>> {
@@ -63,6 +75,9 @@ impl Scope<'_> {
         let local = |indices: &[Index]| indices.iter().map(|index| index.substitute(position)).collect();
         let mut lifted: FxHashMap<*const Reduction, Tensor> = FxHashMap::default();
         let body = flatten(&order, values, &dtypes, |node| {
+            for index in node.kind.indices() {
+                domain.requirements.extend(overflow::check(index, matches!(node.kind, ExprKind::Holds(_)), &axes)?);
+            }
             Ok(match &node.kind {
                 ExprKind::Index(index) => Kind::Index(index.substitute(position)),
                 ExprKind::Holds(condition) => Kind::Holds(condition.substitute(position)),

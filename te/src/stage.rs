@@ -71,7 +71,7 @@ pub struct Stage {
     /// The distinct tensors that it reads.
     pub inputs: Vec<Tensor>,
     /// The axes' names, if the user gave any.
-    pub axis_names: Vec<String>,
+    pub(crate) axis_names: Vec<String>,
     pub(crate) name: String,
     pub(crate) requirements: Vec<Requirement>,
 }
@@ -110,6 +110,13 @@ impl Stage {
             axis_names: Vec::new(),
             name: name.to_owned(),
         }
+    }
+
+    /// The user's name for an axis, or else a letter: from `i` for the shape, and from `k` at least for a reduction.
+    pub fn axis_name(&self, axis: usize) -> String {
+        let skipped = if axis < self.shape.len() { 0 } else { 2_usize.saturating_sub(self.shape.len()) };
+        let letter = || "ijklmnpqrstuvw".chars().nth(axis + skipped).map_or_else(|| format!("x{axis}"), String::from);
+        self.axis_names.get(axis).cloned().unwrap_or_else(letter)
     }
 
     /// Whether the caller supplies its values.

@@ -18,7 +18,8 @@ pub struct Lowered {
 impl Lowered {
     /// The generated source of all kernels.
     pub fn source(&self) -> String {
-        tenweft_codegen_c::source(&self.program, &self.target)
+        let print = if self.target.is_gpu() { tenweft_codegen_cuda::source } else { tenweft_codegen_c::source };
+        print(&self.program, &self.target)
     }
 
     /// The number of distinct kernels, which is what is compiled.

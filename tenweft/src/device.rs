@@ -23,6 +23,11 @@ impl Device {
     /// If it or its compiler is absent, the error [`is_unavailable`](Error::is_unavailable).
     pub fn open(name: &str) -> Result<Self> {
         let target: Target = name.parse()?;
+        if target.is_gpu() {
+            return Err(Error::unavailable(format!(
+                "this version of tenweft can print kernels for {target}, but cannot run them"
+            )));
+        }
         if !target.instructions().is_present() {
             return Err(Error::unavailable(format!("this CPU cannot run {}", target.instructions().name())));
         }

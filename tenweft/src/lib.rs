@@ -31,8 +31,8 @@ pub use {half, ndarray};
 /// What to compute: tensors defined by expressions over their indices.
 pub mod te {
     pub use tenweft_te::{
-        Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, max, min, param,
-        placeholder, prod, reduce, sum, var,
+        Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, compute_tuple, max, min,
+        param, placeholder, prod, reduce, sum, var,
     };
 }
 
@@ -43,12 +43,12 @@ pub mod topi {
 
 /// How to compute it: the primitives of a [`Schedule`](schedule::Schedule), and the default rules.
 pub mod schedule {
-    pub use tenweft_schedule::{Loop, Schedule, Scope, Trace, auto, gemm, injective, reduce};
+    pub use tenweft_schedule::{Binding, Loop, Schedule, Scope, Trace, auto, gemm, injective, reduce};
 }
 
 /// What most programs need.
 pub mod prelude {
-    pub use crate::schedule::{Schedule, Scope};
+    pub use crate::schedule::{Binding, Schedule, Scope};
     pub use crate::{
         DType, Device, Error, Expr, Module, NdArray, Program, Result, Size, Target, Tensor, build, compile, lower,
         schedule, te, topi,

@@ -151,3 +151,20 @@ fn a_program_saved_as_utf_16_runs() {
     fs::write(sandbox.path("p.te"), text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<u8>>()).unwrap();
     assert!(printed(&mut sandbox.command("run p.te -i x.npy")).contains("40.25"));
 }
+
+#[test]
+fn runs_an_edited_schedule() {
+    let sandbox = Sandbox::new("total = sum(x)");
+    let chosen = printed(&mut sandbox.command("show p.te -i x.npy --emit schedule"));
+    fs::write(sandbox.path("same.trace"), chosen).unwrap();
+    let source = |flags: &str| printed(&mut sandbox.command(&format!("show p.te -i x.npy{flags}")));
+    assert_eq!(source(" --schedule same.trace"), source(""));
+
+    fs::write(sandbox.path("own.trace"), "rfactor total.k -> rows\nparallel rows.k\n").unwrap();
+    assert!(source(" --schedule own.trace --emit dot").contains("kernel total_partial"));
+    assert!(source(" --schedule own.trace --target cuda:sm_90").contains("blockIdx.x"));
+    assert!(printed(&mut sandbox.command("run p.te -i x.npy --schedule own.trace")).contains("40.25"));
+
+    fs::write(sandbox.path("bad.trace"), "\nparallel total.k\n").unwrap();
+    assert_fails(&mut sandbox.command("bench p.te -i x.npy --schedule bad.trace"), 1, &["bad.trace:2:1", "rfactor"]);
+}

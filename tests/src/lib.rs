@@ -127,9 +127,13 @@ impl Problem {
 
     /// What the schedule gets wrong, by the evaluator, if anything.
     pub fn fault(&self, schedule: &Schedule, device: &Device, tolerance: f64) -> Option<String> {
+        self.fault_in(&self.module(schedule, device).run(self.inputs()).unwrap(), tolerance)
+    }
+
+    /// What is wrong with these outputs, by the evaluator, if anything.
+    pub fn fault_in(&self, got: &[NdArray], tolerance: f64) -> Option<String> {
         let plain = Schedule::new(self.graph.outputs()).unwrap();
         let want = self.module(&plain, &Device::open("reference").unwrap()).run(self.inputs()).unwrap();
-        let got = self.module(schedule, device).run(self.inputs()).unwrap();
         got.iter().zip(&want).find_map(|(got, want)| difference(got, want, tolerance, 1.0))
     }
 }

@@ -1,6 +1,6 @@
 //! Operators of neural networks that span several stages. They work in `f32` or wider, and round once.
 
-use tenweft_abi::Result;
+use tenweft_abi::{Error, Result};
 use tenweft_te::{self as te, Expr, IndexVar, Tensor, compute_dyn};
 
 use crate::axes::{IntoAxis, position};
@@ -70,6 +70,11 @@ pub fn log_softmax(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor>
 /// `-sum(targets * log_softmax(logits))` along the last axis. `targets` holds probabilities, such as one-hot rows.
 pub fn softmax_cross_entropy(logits: impl AsRef<Tensor>, targets: impl AsRef<Tensor>) -> Result<Tensor> {
     let (logits, targets) = (logits.as_ref(), targets.as_ref());
+    if targets.rank() != logits.rank() {
+        let message =
+            format!("softmax_cross_entropy: the targets {targets} must have the shape of the logits {logits}");
+        return Err(Error::invalid(message).help("targets are probabilities; turn class numbers into one-hot rows"));
+    }
     let dtype = logits.dtype().floating().promote(targets.dtype());
     let log_probability = log_softmax(logits.cast(dtype.arithmetic())?, -1)?.named(logits.name());
     let terms = multiply(targets, log_probability).map_err(|error| error.context("softmax_cross_entropy"))?;

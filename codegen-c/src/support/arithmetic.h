@@ -21,12 +21,12 @@ INLINE $V fma_$V($V a, $V b, $V c) {
 
 //> fma: float vector
 INLINE $V fma_$V($V a, $V b, $V c) {
-    for (int lane = 0; lane < $LANES; lane++) c[lane] = __builtin_fma$f(a[lane], b[lane], c[lane]);
+    for (int lane = 0; lane < $LANES; lane++) c[lane] = $MATH_fma$f(a[lane], b[lane], c[lane]);
     return c;
 }
 
 //> fma: float scalar
-#define fma_$V __builtin_fma$f
+#define fma_$V $MATH_fma$f
 
 //> larger: float vector x86 register
 // `b` if either is NaN.
@@ -79,7 +79,7 @@ INLINE $V min_$V($V a, $V b) { return b < a || b != b ? b : a; }
 INLINE $V abs_$V($V x) { return ($V)(($I)x & __INT$BITS_MAX__); }
 
 //> abs: float scalar
-#define abs_$V __builtin_fabs$f
+#define abs_$V $MATH_fabs$f
 
 //> abs: integer vector
 INLINE $V abs_$V($V x) { return select_$V(__builtin_convertvector(x < 0, $M), -x, x); }
@@ -102,15 +102,15 @@ INLINE $V floordiv_$V($V a, $V b) {
 
 //> floormod: float scalar
 INLINE $V floormod_$V($V a, $V b) {
-    $V rest = __builtin_fmod$f(a, b);
+    $V rest = $MATH_fmod$f(a, b);
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 //> floordiv: float scalar
 // Through the exact remainder, since floor(1.0 / 0.1) is 10 and the answer is 9.
 INLINE $V floordiv_$V($V a, $V b) {
-    $V rest = __builtin_fmod$f(a, b);
-    return b == 0 ? a / b : __builtin_round$f((a - rest) / b - (rest != 0 && (rest < 0) != (b < 0)));
+    $V rest = $MATH_fmod$f(a, b);
+    return b == 0 ? a / b : $MATH_round$f((a - rest) / b - (rest != 0 && (rest < 0) != (b < 0)));
 }
 
 //> pow: integer scalar
@@ -122,7 +122,7 @@ INLINE $V pow_$V($V base, $V exponent) {
 }
 
 //> shl: integer scalar
-INLINE $V shl_$V($V a, $V count) { return count < 0 || count >= $BITS ? 0 : (__UINT64_TYPE__)a << count; }
+INLINE $V shl_$V($V a, $V count) { return count < 0 || count >= $BITS ? 0 : (unsigned long long)a << count; }
 
 //> shr: integer scalar
 INLINE $V shr_$V($V a, $V count) { return count < 0 || count >= $BITS ? -(a < 0) : a >> count; }

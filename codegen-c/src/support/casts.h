@@ -8,9 +8,9 @@ INLINE i64 saturate_$V($V x, i64 least, i64 greatest) {
 //> round_to_odd: f64 scalar
 // An inexact value gets an odd last bit, so that a second, narrower rounding cannot mistake it for a tie.
 INLINE f32 round_to_odd_$V($V x) {
-    union { f32 value; i32 bits; } nearest = {x};
-    if (nearest.value == x || !__builtin_isfinite(nearest.value)) return nearest.value;
-    nearest.bits = (nearest.bits - (__builtin_fabs(nearest.value) > __builtin_fabs(x))) | 1;
+    union { f32 value; i32 bits; } nearest = {(f32)x};
+    if (nearest.value == x || !$MATH_isfinite(nearest.value)) return nearest.value;
+    nearest.bits = (nearest.bits - ($MATH_fabs(nearest.value) > $MATH_fabs(x))) | 1;
     return nearest.value;
 }
 

@@ -61,10 +61,10 @@ INLINE $V sqrt_$V($V x) {
 }
 
 //> exp expm1 tanh: f64 scalar
-#define $NAME_$V __builtin_$NAME
+#define $NAME_$V $MATH_$NAME
 
 //> log log1p erf sqrt sin cos tan asin acos atan floor ceil trunc pow: float scalar
-#define $NAME_$V __builtin_$NAME$f
+#define $NAME_$V $MATH_$NAME$f
 
 //> round: float scalar
-#define round_$V __builtin_rint$f
+#define round_$V $MATH_rint$f

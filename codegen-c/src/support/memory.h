@@ -1,10 +1,11 @@
 // Vector loads and stores. A `part` touches only the lanes from `first` up to `end`, and loads 0 in the rest.
+// Its lane 0 may lie outside the buffer, so C never sees that address: it would assume that the access is dead.
 
 //> load: vector
-#define load_$V(from) (*(const unaligned_$V *)(from))
+#define load_$V(buffer, offset) (($V)*(const unaligned_$V *)&(buffer)[offset])
 
 //> store: vector
-#define store_$V(to, value) (*(unaligned_$V *)(to) = (value))
+#define store_$V(buffer, offset, value) (*(unaligned_$V *)&(buffer)[offset] = (value))
 
 //> lane_bits
 INLINE unsigned lane_bits(i64 first, i64 end) {
@@ -12,41 +13,45 @@ INLINE unsigned lane_bits(i64 first, i64 end) {
 }
 
 //> load_part: vector avx512 register
-INLINE $V load_part_$V(const $T *from, i64 first, i64 end) {
+INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     $V value;
     unsigned short lanes = lane_bits(first, min(end, $LANES));
-    __asm__("vmovdqu$BITS %1, %0%{%2%}%{z%}" : "=v"(value) : "m"(load_$V(from)), "Yk"(lanes));
+    __asm__("vmovdqu$BITS (%1,%2,$BYTES), %0%{%3%}%{z%}"
+            : "=v"(value) : "r"(buffer), "r"(offset), "Yk"(lanes), "m"(*(const $T (*)[])buffer));
     return value;
 }
 
 //> store_part: vector avx512 register
-INLINE void store_part_$V($T *to, $V value, i64 first, i64 end) {
+INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) {
     unsigned short lanes = lane_bits(first, min(end, $LANES));
-    __asm__("vmovdqu$BITS %1, %0%{%2%}" : "+m"(*(unaligned_$V *)to) : "v"(value), "Yk"(lanes));
+    __asm__("vmovdqu$BITS %3, (%1,%2,$BYTES)%{%4%}"
+            : "+m"(*($T (*)[])buffer) : "r"(buffer), "r"(offset), "v"(value), "Yk"(lanes));
 }
 
 //> load_part: vector avx2 register float|i32|i64
-INLINE $V load_part_$V(const $T *from, i64 first, i64 end) {
+INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     $V value;
     $I lanes = __builtin_convertvector(between_$M(first, end), $I);
-    __asm__("vmaskmov$p %1, %2, %0" : "=x"(value) : "m"(load_$V(from)), "x"(lanes));
+    __asm__("vmaskmov$p (%1,%2,$BYTES), %3, %0"
+            : "=x"(value) : "r"(buffer), "r"(offset), "x"(lanes), "m"(*(const $T (*)[])buffer));
     return value;
 }
 
 //> store_part: vector avx2 register float|i32|i64
-INLINE void store_part_$V($T *to, $V value, i64 first, i64 end) {
+INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) {
     $I lanes = __builtin_convertvector(between_$M(first, end), $I);
-    __asm__("vmaskmov$p %1, %2, %0" : "+m"(*(unaligned_$V *)to) : "x"(value), "x"(lanes));
+    __asm__("vmaskmov$p %3, %4, (%1,%2,$BYTES)"
+            : "+m"(*($T (*)[])buffer) : "r"(buffer), "r"(offset), "x"(value), "x"(lanes));
 }
 
 //> load_part: vector
-INLINE $V load_part_$V(const $T *from, i64 first, i64 end) {
+INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     $V value = {0};
-    for (i64 lane = max(first, 0); lane < min(end, $LANES); lane++) value[lane] = from[lane];
+    for (i64 lane = max(first, 0); lane < min(end, $LANES); lane++) value[lane] = buffer[offset + lane];
     return value;
 }
 
 //> store_part: vector
-INLINE void store_part_$V($T *to, $V value, i64 first, i64 end) {
-    for (i64 lane = max(first, 0); lane < min(end, $LANES); lane++) to[lane] = value[lane];
+INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) {
+    for (i64 lane = max(first, 0); lane < min(end, $LANES); lane++) buffer[offset + lane] = value[lane];
 }

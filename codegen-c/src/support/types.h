@@ -30,6 +30,12 @@ INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 //> max
 INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
 
+//> INFINITY: float
+#define INFINITY_$V __builtin_inf$f()
+
+//> NAN: float
+#define NAN_$V __builtin_nan$f("")
+
 //> splat: vector
 INLINE $V splat_$V($T x) { return ($V){$EACH}; }
 

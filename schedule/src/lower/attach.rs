@@ -5,8 +5,10 @@ use tenweft_te::Tensor;
 use tenweft_te::ir::{Body, Facts, Form, Index, Var};
 
 use super::draft::{Draft, Task};
-use super::instance::{Instance, lane_count};
+use super::gpu;
+use super::instance::Instance;
 use super::ir::{Access, BufferId, Stmt};
+use super::levels::lane_count;
 use super::region::{Footprint, Span};
 use crate::Scope;
 use crate::schedule::{LoopId, Mode, StageId};
@@ -42,7 +44,11 @@ impl<'a> Draft<'a> {
             let reads: IndexSet<Vec<Index>> =
                 loads.filter(|load| wholes.contains(&load.buffer)).map(|load| load.indices.clone()).collect();
             let bodies = self.schedule.resolved(producer);
-            for footprint in self.footprints(reads.into_iter().collect(), &tensor.extents()).iter().rev() {
+            let for_all_threads =
+                self.schedule[producer].is_shared() || self.schedule[producer].scope == Some(Scope::Global);
+            for footprint in
+                self.footprints(reads.into_iter().collect(), &tensor.extents(), for_all_threads).iter().rev()
+            {
                 body = self.provide(producer, &bodies, &wholes, footprint, body);
             }
         }
@@ -114,14 +120,17 @@ impl<'a> Draft<'a> {
             };
             instances.iter().flat_map(|instance| draft.loops(instance, stores(instance))).collect()
         };
-        let first_fill = self.fills.len();
-        let mut nest = self.knowing(known, |draft| draft.within(&grid, fill));
         if is_global {
+            let (first_fill, threads) = (self.fills.len(), std::mem::take(&mut self.threads));
+            let nest = self.knowing(known, |draft| draft.within(&grid, fill));
+            self.threads = threads;
             // Those that were added just now are inside this one, so it reads them.
-            self.fills.insert(first_fill, Task { stage: producer, grid, body: nest });
+            self.fills.insert(first_fill, Task { stage: producer, grid, threads: [None; 3], body: nest });
             return body;
         }
-        nest.extend(body);
-        vec![Stmt::Allocate { buffers, body: nest }]
+        let is_shared = scheduled.is_shared() && self.target.is_gpu();
+        buffers.iter().for_each(|buffer| self.buffers[buffer.0].is_shared = is_shared);
+        let body = if is_shared { gpu::synchronized(fill(self), &buffers, body) } else { [fill(self), body].concat() };
+        vec![Stmt::Allocate { buffers, body }]
     }
 }

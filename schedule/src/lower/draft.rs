@@ -17,6 +17,8 @@ pub(super) struct DraftBuffer {
     /// Set for a whole tensor in memory. Reads of an attached stage name it this way until they are redirected.
     pub tensor: Option<Tensor>,
     pub padded: bool,
+    /// On a GPU, it is in shared memory.
+    pub is_shared: bool,
 }
 
 /// A loop nest that becomes one launch.
@@ -24,6 +26,7 @@ pub(super) struct Task {
     /// The stage that it computes or caches.
     pub stage: StageId,
     pub grid: Vec<Var>,
+    pub threads: [Option<Var>; 3],
     pub body: Vec<Stmt>,
 }
 
@@ -35,6 +38,8 @@ pub(super) struct Draft<'a> {
     pub vars: Vec<(Label, Index)>,
     /// The limits of the loops around the code that is being built.
     pub facts: Facts,
+    /// The variables of the block's threads along x, y and z. `facts` does not have them.
+    pub threads: [Option<Var>; 3],
     /// Conditions that every iteration of the loops so far meets, whatever its region: those that cut off splits' tails.
     pub tails: Vec<Index>,
     /// The nests that fill global caches, each before those that it reads.
@@ -53,6 +58,7 @@ impl<'a> Draft<'a> {
             buffers,
             vars,
             facts: Facts::default(),
+            threads: [None; 3],
             tails,
             fills,
             owners: 0,
@@ -70,7 +76,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn buffer(&mut self, name: String, dtype: DType, shape: Vec<Index>, padded: bool) -> BufferId {
-        self.buffers.push(DraftBuffer { name: Label(name), dtype, shape, tensor: None, padded });
+        self.buffers.push(DraftBuffer { name: Label(name), dtype, shape, tensor: None, padded, is_shared: false });
         BufferId(self.buffers.len() - 1)
     }
 

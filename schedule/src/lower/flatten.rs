@@ -13,6 +13,8 @@ use super::ir::{Access, Block, Buffer, BufferId, For, Kernel, Label, Place, Stmt
 
 /// Twice the registers of AVX-512. Anything larger gains nothing from the stack, which may be small.
 const MAX_STACK_BYTES: Int = 4096;
+/// A GPU has no scratch, so its threads' buffers must be on the stack, of which each may have 512 KiB.
+const MAX_GPU_BYTES: Int = 256 << 10;
 const CACHE_LINE: usize = 64;
 
 /// A buffer of the draft that the kernel is given.
@@ -24,8 +26,15 @@ pub(super) struct Parameter {
 
 pub(super) fn kernel(draft: &Draft<'_>, task: &Task) -> (Kernel, Vec<Parameter>) {
     let name = Label(list(draft.schedule.members(task.stage).map(|id| draft.schedule[id].tensor.name())));
-    let kernel =
-        Kernel { name, vars: Vec::new(), grid: Vec::new(), buffers: Vec::new(), scratch: 0.into(), body: Vec::new() };
+    let kernel = Kernel {
+        name,
+        vars: Vec::new(),
+        grid: Vec::new(),
+        threads: [None; 3],
+        buffers: Vec::new(),
+        scratch: 0.into(),
+        body: Vec::new(),
+    };
     let mut pass = Flatten {
         draft,
         kernel,
@@ -35,6 +44,9 @@ pub(super) fn kernel(draft: &Draft<'_>, task: &Task) -> (Kernel, Vec<Parameter>)
         parameters: Vec::new(),
     };
     pass.kernel.grid = task.grid.iter().map(|&var| (pass.declare(var), draft.limit(var).clone())).collect();
+    pass.kernel.threads = task.threads.map(|var| {
+        var.map(|var| (pass.declare(var), usize::try_from(draft.limit(var).constant()).unwrap_or(usize::MAX)))
+    });
     pass.kernel.body = pass.body(&task.body, &0.into());
     (pass.kernel, pass.parameters)
 }
@@ -109,6 +121,7 @@ impl Flatten<'_> {
                 self.kernel.scratch = Facts::default().simplify(&self.kernel.scratch.greater(&used));
                 Stmt::Allocate { buffers, body: self.body(body, &used) }
             }
+            Stmt::Barrier => Stmt::Barrier,
             Stmt::Block(block) => {
                 block.code.reads().for_each(|load| self.note_argument(load, false));
                 block.stores.iter().for_each(|store| self.note_argument(store, true));
@@ -126,11 +139,12 @@ impl Flatten<'_> {
     fn allocate(&mut self, id: BufferId, used: &mut Index) -> BufferId {
         let buffer = &self.draft.buffers[id.0];
         let bytes = aligned_bytes(&buffer.shape, buffer.dtype.bytes());
-        let place = match bytes.as_constant() {
-            Some(bytes @ ..=MAX_STACK_BYTES) => {
-                Place::Stack { elements: (bytes as usize / buffer.dtype.bytes()).max(1) }
-            }
-            _ => Place::Scratch { offset: std::mem::replace(used, &*used + bytes) },
+        let is_gpu = self.draft.target.is_gpu();
+        let small = bytes.as_constant().filter(|&bytes| bytes <= if is_gpu { MAX_GPU_BYTES } else { MAX_STACK_BYTES });
+        let place = match small.map(|bytes| (bytes as usize / buffer.dtype.bytes()).max(1)) {
+            Some(elements) if is_gpu && buffer.is_shared => Place::Shared { elements },
+            Some(elements) => Place::Stack { elements },
+            None => Place::Scratch { offset: std::mem::replace(used, &*used + bytes) },
         };
         self.add(id, place, 0)
     }

@@ -46,6 +46,8 @@ pub enum Place {
     Argument { position: usize, written: bool },
     /// On the stack, or in registers.
     Stack { elements: usize },
+    /// In a GPU block's shared memory.
+    Shared { elements: usize },
     /// At a byte offset in the task's scratch.
     Scratch { offset: Index },
 }
@@ -113,6 +115,8 @@ pub enum Stmt {
         body: Vec<Stmt>,
     },
     Block(Block),
+    /// Waits for all threads of a GPU block.
+    Barrier,
 }
 
 /// A function that is run once for each task.
@@ -124,6 +128,8 @@ pub struct Kernel {
     pub vars: Vec<Label>,
     /// The variables that a task's number stands for, outermost first, and their extents.
     pub grid: Vec<(Var, Index)>,
+    /// On a GPU, the variable and the number of a task's threads along x, y and z.
+    pub threads: [Option<(Var, usize)>; 3],
     /// Its arguments and its own buffers.
     pub buffers: Vec<Buffer>,
     /// The bytes of scratch that a task needs.
@@ -145,7 +151,7 @@ impl Kernel {
             stmt.walk(&mut |stmt| match stmt {
                 Stmt::For(own) => indices.extend([&own.start, &own.end]),
                 Stmt::If { condition, .. } => indices.push(condition),
-                Stmt::Allocate { .. } => {}
+                Stmt::Allocate { .. } | Stmt::Barrier => {}
                 Stmt::Block(block) => {
                     indices.extend(block.code.index_values());
                     indices.extend(block.accesses().flat_map(|access| access.indices.iter().chain(&access.checks)));
@@ -153,6 +159,11 @@ impl Kernel {
             });
         }
         indices
+    }
+
+    /// A task's threads along x, y and z.
+    pub fn block_shape(&self) -> [usize; 3] {
+        self.threads.map(|axis| axis.map_or(1, |(_, count)| count))
     }
 
     /// The run-time sizes that it uses.
@@ -194,7 +205,7 @@ impl Stmt {
                 body.iter().for_each(|inner| inner.walk(visit))
             }
             Self::If { then, otherwise, .. } => then.iter().chain(otherwise).for_each(|inner| inner.walk(visit)),
-            Self::Block(_) => {}
+            Self::Block(_) | Self::Barrier => {}
         }
     }
 
@@ -215,6 +226,7 @@ impl Stmt {
                     [then, otherwise].into_iter().for_each(|body| Self::edit_blocks(body, edit))
                 }
                 Self::Block(block) => edit(block),
+                Self::Barrier => {}
             }
         }
     }

@@ -38,12 +38,12 @@ pub(super) struct Launch {
 pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> (Vec<Kernel>, Vec<Launch>) {
     let given_sizes: FxHashSet<_> = graph.params.iter().flat_map(Graph::sizes_given_by).collect();
     let params: FxHashSet<&Tensor> = graph.params.iter().collect();
-    let mut fixed: Vec<bool> = Vec::new();
-    for stage in &schedule.stages {
-        let inputs_are_fixed = stage.stage().inputs.iter().all(|input| fixed[schedule.id_of(input).0]);
-        let is_input = stage.stage().is_given() && !params.contains(&stage.tensor);
-        fixed
-            .push(!is_input && inputs_are_fixed && stage.stage().sizes().iter().all(|size| given_sizes.contains(size)));
+    let mut fixed = vec![false; schedule.stages.len()];
+    for id in schedule.ids_in_order() {
+        let stage = schedule[id].stage();
+        let inputs_are_fixed = stage.inputs.iter().all(|input| fixed[schedule.id_of(input).0]);
+        let is_input = stage.is_given() && !params.contains(&schedule[id].tensor);
+        fixed[id.0] = !is_input && inputs_are_fixed && stage.sizes().iter().all(|size| given_sizes.contains(size));
     }
     let mut collector = Collector::default();
     for root in roots_in_order(schedule) {
@@ -90,7 +90,13 @@ fn draft_root(draft: &mut Draft<'_>, root: StageId) -> Vec<Task> {
     let mut tasks = Vec::new();
     for instance in draft.instances(root, &region, &schedule.resolved(root)) {
         let stores = outputs.iter().map(|&buffer| Access::new(buffer, instance.element.clone())).collect();
-        tasks.push(Task { stage: root, grid: instance.grid(), body: draft.loops(&instance, stores) });
+        draft.threads = instance.threads;
+        tasks.push(Task {
+            stage: root,
+            body: draft.loops(&instance, stores),
+            grid: instance.grid,
+            threads: instance.threads,
+        });
     }
     tasks
 }

@@ -9,6 +9,7 @@ use tenweft_te::ir::{Builder, Index, Kind, Op, Value, Var};
 use super::draft::Draft;
 use super::instance::Instance;
 use super::ir::{Access, Block, For, LoopKind, Stmt};
+use crate::Scope;
 
 /// Where an iteration's results go.
 #[derive(Clone)]
@@ -26,13 +27,14 @@ impl<'a> Draft<'a> {
     /// The loops that compute `instance` into `accesses`.
     pub fn loops(&mut self, instance: &Instance<'a>, accesses: Vec<Access>) -> Vec<Stmt> {
         let destination = Destination { accesses, started: false, depth: 0, partials: Vec::new() };
-        let body = self.within(&instance.grid(), |draft| draft.descend(instance, 0, &destination));
+        let body = self.within(&instance.grid, |draft| draft.descend(instance, 0, &destination));
         Stmt::guarded(instance.outer_conditions(), body)
     }
 
     fn descend(&mut self, instance: &Instance<'a>, position: usize, destination: &Destination) -> Vec<Stmt> {
-        if instance.accumulators.get(destination.depth) == Some(&position) {
-            return self.accumulate(instance, position, destination);
+        if let Some(&(_, scope)) = instance.accumulators.get(destination.depth).filter(|(start, _)| *start == position)
+        {
+            return self.accumulate(instance, position, scope, destination);
         }
         let Some(level) = instance.levels.get(position) else { return vec![self.update(instance, destination)] };
         if level.reduces && level.var.is_some() && !destination.started {
@@ -42,7 +44,10 @@ impl<'a> Draft<'a> {
         }
         let own = level.var.filter(|_| level.kind.is_some());
         let body = self.within(own.as_slice(), |draft| {
-            let body = draft.descend(instance, position + 1, destination);
+            let mut body = draft.descend(instance, position + 1, destination);
+            if position + 1 == instance.converged {
+                body = Stmt::guarded(instance.postponed_conditions(), body);
+            }
             level.source.into_iter().fold(body, |body, at| draft.attach(instance.stage, at, body))
         });
         self.wrap(instance, position, body)
@@ -58,6 +63,8 @@ impl<'a> Draft<'a> {
     /// `body`, in the loops from `position` on that are not the reduction's.
     fn wrap_spatial(&self, instance: &Instance<'_>, position: usize, body: Vec<Stmt>) -> Vec<Stmt> {
         let spatial = (position..instance.levels.len()).filter(|&inner| !instance.levels[inner].reduces);
+        let body =
+            if position < instance.converged { Stmt::guarded(instance.postponed_conditions(), body) } else { body };
         spatial.rev().fold(body, |body, inner| self.wrap(instance, inner, body))
     }
 
@@ -73,7 +80,16 @@ impl<'a> Draft<'a> {
         let block = block(instance, builder, values, &destination.accesses);
         let all_partials =
             destination.partials.iter().rev().fold(block, |body, &partial| self.wrap_fully(partial, body));
-        self.wrap_spatial(instance, position, vec![all_partials])
+        if destination.depth == 0 {
+            return self.wrap_spatial(instance, position, vec![all_partials]);
+        }
+        // An accumulator has room for a full tile, so starting all of it needs no guards.
+        let spatial = instance.levels[position..].iter().filter(|level| !level.reduces);
+        vec![
+            spatial
+                .filter_map(|level| level.var.zip(level.kind))
+                .rfold(all_partials, |body, own| self.wrap_fully(own, body)),
+        ]
     }
 
     fn update(&self, instance: &Instance<'_>, destination: &Destination) -> Stmt {
@@ -100,11 +116,14 @@ impl<'a> Draft<'a> {
         block(instance, builder, values, &destination.accesses)
     }
 
-    fn accumulate(&mut self, instance: &Instance<'a>, position: usize, outer: &Destination) -> Vec<Stmt> {
+    fn accumulate(&mut self, instance: &Instance<'a>, position: usize, scope: Scope, outer: &Destination) -> Vec<Stmt> {
         let is_innermost = outer.depth + 1 == instance.accumulators.len();
         let vector_start =
             if is_innermost && instance.reduces_lanes() { instance.levels.len() - 2 } else { usize::MAX };
-        let (mut dimensions, mut partials) = (Vec::new(), Vec::new());
+        // In shared memory, each thread has a part of its own.
+        let mut dimensions: Vec<Var> =
+            self.threads.into_iter().rev().flatten().filter(|_| scope == Scope::Shared).collect();
+        let mut partials = Vec::new();
         for (inner, level) in instance.levels.iter().enumerate().skip(position) {
             let (Some(var), Some(kind)) = (level.var, level.kind) else { continue };
             let is_partial = inner >= vector_start && kind != LoopKind::Serial;
@@ -112,6 +131,7 @@ impl<'a> Draft<'a> {
             partials.extend(is_partial.then_some((var, kind)));
         }
         let accesses = self.scratch_like(outer, "tile", &dimensions);
+        accesses.iter().for_each(|access| self.buffers[access.buffer.0].is_shared = scope == Scope::Shared);
         let inner = Destination { accesses, started: false, depth: outer.depth + 1, partials };
         let mut body = self.descend(instance, position, &inner);
         let write_back = if inner.partials.is_empty() {
@@ -150,7 +170,7 @@ impl<'a> Draft<'a> {
         let halves = self.scratch_like(partial, "lanes", &[lane]);
         let vectors = match partial.partials[0] {
             (var, LoopKind::Unrolled(count)) => {
-                (0..count.max(1)).map(|vector| at(&partial.accesses, var, vector.into())).collect()
+                (0..count).map(|vector| at(&partial.accesses, var, vector.into())).collect()
             }
             _ => vec![partial.accesses.clone()],
         };

@@ -3,9 +3,11 @@
 mod attach;
 mod draft;
 mod flatten;
+mod gpu;
 mod instance;
 pub mod ir;
 mod launches;
+mod levels;
 mod loops;
 mod memory;
 mod print;
@@ -13,7 +15,7 @@ mod region;
 mod specialize;
 mod versions;
 
-pub(crate) use instance::lane_count;
+pub(crate) use levels::lane_count;
 use tenweft_abi::plan::Phase;
 use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
@@ -36,8 +38,10 @@ pub struct Program {
 /// Makes the loops that `schedule` describes. `inputs` are in the order that calls give them in.
 pub fn lower(schedule: &Schedule, inputs: &[Tensor], target: &Target) -> Result<Program> {
     let graph = Graph::new(inputs, schedule.outputs())?;
+    gpu::check_bindings(schedule, target)?;
     // Loop nests, with producers inside them; then flat buffers; then equal kernels made one.
     let (kernels, launches) = launches::collect(schedule, &graph, target);
+    kernels.iter().filter(|_| target.is_gpu()).try_for_each(gpu::check_limits)?;
     // Tails and guards peeled, loops unrolled, lanes made vectors.
     let kernels: Vec<ir::Kernel> = kernels.into_iter().map(specialize::kernel).collect();
     let (bind, call) = memory::plan(&graph, &launches);

@@ -12,7 +12,10 @@ impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (number, kernel) in self.kernels.iter().enumerate() {
             let grid = list(kernel.grid.iter().map(|(var, extent)| format!("{} in 0..{extent}", kernel.var(*var))));
-            writeln!(f, "kernel {number} ({}), tasks [{grid}]:", kernel.name.0)?;
+            let threads =
+                list(kernel.threads.iter().flatten().map(|(var, count)| format!("{} in 0..{count}", kernel.var(*var))));
+            let threads = if threads.is_empty() { threads } else { format!(", threads [{threads}]") };
+            writeln!(f, "kernel {number} ({}), tasks [{grid}]{threads}:", kernel.name.0)?;
             kernel.print(f, &kernel.body, 2)?;
         }
         for (name, phase) in [("bind", &self.bind), ("call", &self.call)] {
@@ -64,6 +67,7 @@ impl Kernel {
                 Stmt::Allocate { buffers, body } => {
                     section(format!("with {}:", list(buffers.iter().map(|&id| self.buffer(id)))), body)?
                 }
+                Stmt::Barrier => section("barrier".to_owned(), &[])?,
                 Stmt::Block(block) => self.block(block).into_iter().try_for_each(|line| section(line, &[]))?,
             }
         }

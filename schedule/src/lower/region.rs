@@ -53,12 +53,14 @@ impl Footprint {
 }
 
 impl Draft<'_> {
-    /// The disjoint boxes that hold `reads`, as the loops inside the current place run.
-    pub fn footprints(&self, reads: Vec<Vec<Index>>, shape: &[Index]) -> Vec<Footprint> {
+    /// The disjoint boxes that hold `reads`, as the loops inside the current place run, for one thread or for all.
+    pub fn footprints(&self, reads: Vec<Vec<Index>>, shape: &[Index], for_all_threads: bool) -> Vec<Footprint> {
         let mut boxes: Vec<Footprint> = Vec::new();
         for read in reads {
-            let edges =
-                read.iter().zip(shape).map(|(index, size)| self.edges(index).unwrap_or_else(|| (0.into(), size - 1)));
+            let edges = read
+                .iter()
+                .zip(shape)
+                .map(|(index, size)| self.edges(index, for_all_threads).unwrap_or_else(|| (0.into(), size - 1)));
             let mut grown = Footprint { edges: edges.collect(), reads: vec![read] };
             while let Some(met) = boxes.iter().position(|other| other.meets(&grown) || boxes.len() >= MAX_BOXES) {
                 grown = boxes.remove(met).absorb(grown);
@@ -68,9 +70,13 @@ impl Draft<'_> {
         boxes
     }
 
-    fn edges(&self, index: &Index) -> Option<(Index, Index)> {
+    fn edges(&self, index: &Index, for_all_threads: bool) -> Option<(Index, Index)> {
         let mut inner = Facts::default();
-        for var in index.vars().into_iter().filter(|&var| !self.facts.declares(var)) {
+        for var in index
+            .vars()
+            .into_iter()
+            .filter(|&var| !self.facts.declares(var) && (for_all_threads || !self.threads.contains(&Some(var))))
+        {
             inner.declare(var, &0.into(), self.limit(var));
         }
         let is_inner =

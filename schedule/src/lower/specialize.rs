@@ -16,6 +16,7 @@ const MAX_UNROLLED_SIZE: usize = 4096;
 pub(super) fn kernel(kernel: Kernel) -> Kernel {
     let mut facts = Facts::default();
     kernel.grid.iter().for_each(|(var, extent)| facts.declare(*var, &0.into(), extent));
+    kernel.threads.iter().flatten().for_each(|&(var, count)| facts.declare(var, &0.into(), &count.into()));
     let place = Place { buffers: &kernel.buffers, facts, unrolled: Vec::new(), chosen: Vec::new() };
     Kernel { body: place.body(&kernel.body), ..kernel.clone() }
 }
@@ -80,6 +81,7 @@ impl Place<'_> {
                 body if body.is_empty() => body,
                 body => vec![Stmt::Allocate { buffers: buffers.clone(), body }],
             },
+            Stmt::Barrier => vec![Stmt::Barrier],
             Stmt::Block(block) => vec![Stmt::Block(self.block(block, &self.facts, &[]))],
         }
     }

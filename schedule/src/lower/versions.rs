@@ -16,6 +16,7 @@ pub(super) fn size(stmt: &Stmt) -> usize {
         Stmt::For(For { kind: LoopKind::Unrolled(count), body, .. }) => total(body).saturating_mul(*count),
         Stmt::For(For { body, .. }) | Stmt::Allocate { body, .. } | Stmt::If { then: body, .. } => total(body),
         Stmt::Block(block) => block.code.nodes.len(),
+        Stmt::Barrier => 1,
     }
 }
 
@@ -24,7 +25,8 @@ pub(super) fn size(stmt: &Stmt) -> usize {
 /// A statement that holds several stages has none, so that one stage's tails do not copy the others.
 pub(super) fn choose(stmt: &Stmt, facts: &Facts, chosen: &[Index]) -> Option<Index> {
     let blocks = Stmt::blocks(std::slice::from_ref(stmt));
-    let is_one_stage = blocks.iter().all(|block| block.owner == blocks[0].owner);
+    let mut is_one_stage = blocks.iter().all(|block| block.owner == blocks[0].owner);
+    stmt.walk(&mut |inner| is_one_stage &= *inner != Stmt::Barrier);
     if !is_one_stage || chosen.len() >= MAX_CONDITIONS || size(stmt) > MAX_SIZE >> (chosen.len() + 1) {
         return None;
     }
@@ -43,7 +45,12 @@ fn gather(stmt: &Stmt, tile: &Facts, tails: &mut Vec<Index>, guards: &mut Vec<In
             descend(body, &tile.within(*var, &(*count).into()));
             tails.extend(tile.lower_bound(&(end - *count)));
         }
-        Stmt::For(For { body, .. }) | Stmt::Allocate { body, .. } | Stmt::If { then: body, .. } => descend(body, tile),
+        Stmt::For(For { body, .. }) | Stmt::Allocate { body, .. } => descend(body, tile),
+        Stmt::If { condition, then, .. } => {
+            descend(then, tile);
+            tails.extend(tile.lower_bound(condition));
+        }
+        Stmt::Barrier => {}
         Stmt::Block(block) => {
             let checks = block.code.reads().flat_map(|load| &load.checks).cloned();
             let tested = block

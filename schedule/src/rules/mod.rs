@@ -11,7 +11,7 @@ mod reduction;
 mod tile;
 mod twins;
 
-use tenweft_abi::{Result, Target};
+use tenweft_abi::{Error, Result, Target};
 use tenweft_te::Tensor;
 
 use crate::Schedule;
@@ -26,6 +26,10 @@ enum Level {
 }
 
 fn apply(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target, level: Level) -> Result<Schedule> {
+    if target.is_gpu() {
+        return Err(Error::unavailable(format!("there are no default schedules for {target} yet"))
+            .help("write one, with `bind`"));
+    }
     let mut schedule = Schedule::new(outputs)?;
     let fusion = inline::choose(&mut schedule)?;
     twins::store_alike(&mut schedule, &fusion)?;

@@ -1,31 +1,9 @@
 //! The primitives that add buffers.
 
-use std::fmt;
-
-use tenweft_abi::{Result, ensure};
+use tenweft_abi::{Error, Result, ensure};
 use tenweft_te::Tensor;
 
-use super::{Loop, Placement, Schedule};
-
-/// Where a cache is kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Scope {
-    /// Private to a thread: in registers if it is small and its loops are unrolled, else in scratch memory.
-    Local,
-    /// The copies for all iterations lie side by side, and are made before the kernel starts.
-    /// Those of a param are made once, by `bind`.
-    Global,
-}
-
-impl fmt::Display for Scope {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Local => "local",
-            Self::Global => "global",
-        })
-    }
-}
+use super::{Accumulator, Loop, Placement, Schedule, Scope, StageId};
 
 impl Schedule {
     /// Makes `reader` read `source` through a copy of the part that each iteration of `at` needs.
@@ -43,26 +21,20 @@ impl Schedule {
             let source = source.as_ref();
             let (reader, copied) = (s.with_loops(reader.as_ref())?, s.find(source)?);
             s.locate(at)?;
-            let (reader_name, source_name) = (s[reader].name.clone(), s[copied].name.clone());
+            let (reader_name, source_name) = (s[reader].name.clone(), s.tensor_name(source));
             ensure!(s.leader(copied) != reader, "`{source_name}` is computed in the same loops as `{reader_name}`");
             ensure!(s.sources(reader).contains(source), "`{reader_name}` does not read `{source_name}`");
             let copy = source.copy(&format!("{source_name}_{scope}"))?;
-            let cache = s.add(copy.clone(), (s[copied].position.0, s.stages.len()));
-            let result = s.checked(&[reader, at.stage], |s| {
+            s.checked(&[reader, at.stage, copied], |s| {
+                let cache = s.add(copy.clone(), s[copied].position.after(s.stages.len()));
                 let stage = s.edit(cache);
                 (stage.scope, stage.placement, stage.consumers) =
                     (Some(scope), Placement::At(at.stage, at.id), vec![reader]);
                 s.edit(at.stage).attached.push(cache);
                 s.edit(reader).redirects.push((source.clone(), copy.clone()));
-            });
-            if let Err(error) = result {
-                let removed = s.stages.remove(cache.0);
-                s.names.remove(&removed.name);
-                s.by_stage.remove(&copy.stage().id);
-                s.edit(copied).consumers.pop();
-                return Err(error);
-            }
-            Ok((copy, format!("{reader_name} {source_name} {scope} {} -> {}", s.loop_name(at), s[cache].name)))
+            })?;
+            let line = format!("{reader_name} {source_name} {scope} {} -> {}", s.loop_name(at), s.tensor_name(&copy));
+            Ok((copy, line))
         })
     }
 
@@ -71,22 +43,49 @@ impl Schedule {
     /// For a reduction the buffer starts at the identity, and is combined into the enclosing one. So one
     /// call keeps a tile in registers, and calls at several loops of the reduction sum through a tree.
     ///
+    /// Returns the part of the stage that fills the buffer. Its loops are those inside `at`, whose old
+    /// handles stay valid, and the write-back follows them. [`Self::compute_at`] moves it to another loop.
+    ///
     /// ```text
     /// for io:                  for io:
     ///   c[io, ..] = 0            tile[..] = 0
     ///   for k, ii:               for k, ii: tile[ii] += ...
     ///     c[io, ii] += ...       c[io, ..] = tile[..]
     /// ```
-    pub fn cache_write(&mut self, stage: impl AsRef<Tensor>, scope: Scope, at: Loop) -> Result<()> {
+    pub fn cache_write(&mut self, stage: impl AsRef<Tensor>, scope: Scope, at: Loop) -> Result<Tensor> {
         self.primitive("cache_write", |s| {
             let id = s.with_loops(stage.as_ref())?;
-            s.locate(at)?;
-            let (name, place) = (s[id].name.clone(), s.loop_name(at));
-            ensure!(at.stage == id, "`{place}` is not a loop of `{name}`");
-            ensure!(scope == Scope::Local, "results can be gathered only in local scope");
-            ensure!(!s[id].accumulators.contains(&at.id), "`{name}` is cached at `{place}` already");
-            s.checked(&[id], |s| s.edit(id).accumulators.push(at.id))?;
-            Ok(((), format!("{name} {scope} {place}")))
+            s.check_accumulator(id, at)?;
+            if scope == Scope::Global {
+                let error =
+                    Error::invalid("a global cache is filled before its kernel starts, so it cannot hold results");
+                return Err(error.help("use local or shared scope, or `rfactor` for partial results in global memory"));
+            }
+            let handle = s[id].tensor.copy(&format!("{}_{scope}", s[id].name))?;
+            s.checked(&[id], |s| {
+                let name = s.register(&handle, id);
+                s.edit(id).accumulators.push(Accumulator { at: at.id, scope, handle: handle.clone(), name });
+            })?;
+            let line = format!("{} {scope} {} -> {}", s[id].name, s.loop_name(at), s.tensor_name(&handle));
+            Ok((handle, line))
         })
+    }
+
+    /// Moves the accumulator that `handle` stands for.
+    pub(super) fn move_accumulator(&mut self, id: StageId, handle: &Tensor, at: Loop) -> Result<()> {
+        if self[id].accumulator_of(handle).is_none_or(|own| self.handle(id, own.at) != at) {
+            self.check_accumulator(id, at)?;
+        }
+        self.checked(&[id], |s| {
+            s.edit(id).accumulators.iter_mut().filter(|it| it.handle == *handle).for_each(|it| it.at = at.id)
+        })
+    }
+
+    fn check_accumulator(&self, id: StageId, at: Loop) -> Result<()> {
+        self.locate(at)?;
+        let (name, place) = (&self[id].name, self.loop_name(at));
+        ensure!(at.stage == id, "`{place}` is not a loop of `{name}`");
+        ensure!(self[id].accumulator_at(at.id).is_none(), "`{name}` is cached at `{place}` already");
+        Ok(())
     }
 }

@@ -9,19 +9,22 @@ use super::{LoopId, Mode, Placement, Schedule, Scope, StageId};
 const MAX_DEPTH: usize = 32;
 
 impl Schedule {
-    /// Applies `change`, which may edit only `touched`, and undoes it if it makes the schedule wrong.
-    pub(super) fn checked(&mut self, touched: &[StageId], change: impl FnOnce(&mut Self)) -> Result<()> {
+    /// Applies `change`, which may add stages and edit only `touched`, and undoes it if it makes the schedule wrong.
+    pub(super) fn checked<T>(&mut self, touched: &[StageId], change: impl FnOnce(&mut Self) -> T) -> Result<T> {
         let saved: Vec<_> = touched.iter().map(|&id| (id, self[id].clone())).collect();
+        let (stage_count, name_count) = (self.stages.len(), self.names.len());
         let mut roots: Vec<StageId> = touched.iter().map(|&id| self.root_of(id)).collect();
-        change(self);
+        let result = change(self);
         roots.extend(touched.iter().map(|&id| self.root_of(id)));
         roots.sort_unstable();
         roots.dedup();
         let verdict = roots.into_iter().try_for_each(|root| self.verify(root));
         if verdict.is_err() {
             saved.into_iter().for_each(|(id, stage)| *self.edit(id) = stage);
+            self.stages.truncate(stage_count);
+            self.names.drain(name_count..).for_each(|(_, tensor)| _ = self.by_stage.remove(&tensor.stage().id));
         }
-        verdict
+        verdict.map(|()| result)
     }
 
     /// The stage, the one that it is computed at, and so on outward.
@@ -51,6 +54,12 @@ impl Schedule {
             self.verify_modes(id)?;
             if let Placement::At(host, at) = self[id].placement {
                 ensure!(self.enclosing(id).count() <= MAX_DEPTH, "stages would be nested more than {MAX_DEPTH} deep");
+                ensure!(
+                    !self[id].is_shared() || host == root,
+                    "`{}` is shared by a block's threads, so it must be computed at a loop of the kernel's root, `{}`",
+                    self[id].name,
+                    self[root].name
+                );
                 let outside = |&reader: &StageId| !self.is_inside(reader, host, at) && self.reads(reader, id);
                 if let Some(reader) = self.readers(id).iter().find(|reader| outside(reader)) {
                     let (name, place) = (&self[id].name, self.loop_name(self.handle(host, at)));
@@ -84,6 +93,25 @@ impl Schedule {
                 }
                 Mode::Parallel if matches!(stage.placement, Placement::At(..)) => {
                     bail!("`{}` cannot be parallel while `{}` is computed inside another stage", name(), stage.name)
+                }
+                Mode::Bound(binding) if stage.nest.bindings().any(|other| other.0 != own && other.1 == binding) => {
+                    return Err(
+                        Error::invalid(format!("`{}` has two loops for {binding}", stage.name)).help("`fuse` them")
+                    );
+                }
+                Mode::Bound(binding) if matches!(stage.placement, Placement::At(..)) => {
+                    ensure!(
+                        binding.is_thread(),
+                        "`{}` cannot be bound to blocks while `{}` is computed inside another stage",
+                        name(),
+                        stage.name
+                    );
+                    ensure!(
+                        stage.scope.is_none_or(|scope| scope == Scope::Shared),
+                        "`{}` cannot be bound to threads, since `{}` is not a shared cache",
+                        name(),
+                        stage.name
+                    );
                 }
                 _ => {}
             }
@@ -124,7 +152,7 @@ impl Schedule {
         let mut pending: Vec<StageId> = readers(leader).filter(|&reader| reader != leader).collect();
         let mut seen = FxHashSet::default();
         while let Some(id) = pending.pop() {
-            if self[id].position.0 <= horizon && seen.insert(id) {
+            if self[id].position.in_graph() <= horizon && seen.insert(id) {
                 pending.extend(readers(id));
                 ensure!(
                     !readers(id).any(|reader| reader == leader),
@@ -138,7 +166,7 @@ impl Schedule {
     }
 
     fn span_of(&self, leader: StageId) -> (usize, usize) {
-        let positions = self.members(leader).map(|id| self[id].position.0);
+        let positions = self.members(leader).map(|id| self[id].position.in_graph());
         positions.fold((usize::MAX, 0), |(first, last), position| (first.min(position), last.max(position)))
     }
 

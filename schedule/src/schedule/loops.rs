@@ -2,7 +2,7 @@
 
 use tenweft_abi::{Error, Result, bail, ensure};
 
-use super::{Loop, LoopId, Mode, Placement, Schedule, StageId};
+use super::{Binding, Loop, LoopId, Mode, Placement, Schedule, StageId};
 
 /// Keeps every product of factors and sizes within an index's range.
 const MAX_FACTOR: usize = 1 << 40;
@@ -18,17 +18,55 @@ impl Schedule {
     /// ```
     pub fn split(&mut self, parent: Loop, factor: usize) -> Result<(Loop, Loop)> {
         self.primitive("split", |s| {
-            let position = s.locate_serial(parent)?;
-            ensure!(
-                (1..=MAX_FACTOR).contains(&factor),
-                "the factor of `{}` is {factor}, and must be from 1 to 2^40",
-                s.loop_name(parent)
-            );
-            let (outer, inner) = s.edit(parent.stage).nest.split(position, factor);
-            s.move_attachments(parent, inner);
-            let (outer, inner) = (s.handle(parent.stage, outer), s.handle(parent.stage, inner));
+            s.check_split(parent, factor)?;
+            let (outer, inner) = s.split_checked(parent, factor);
             Ok(((outer, inner), format!("{} {factor} -> {}", s.loop_name(parent), s.loop_names(&[outer, inner]))))
         })
+    }
+
+    /// Splits two loops of a stage, and puts both outer loops before both inner ones. Gives all four, outermost first.
+    ///
+    /// ```text
+    /// for i in 0..8       for io in 0..2: for jo in 0..3:
+    ///   for j in 0..6       for ii in 0..4: for ji in 0..2
+    /// ```
+    pub fn tile(
+        &mut self,
+        first: Loop,
+        second: Loop,
+        first_factor: usize,
+        second_factor: usize,
+    ) -> Result<(Loop, Loop, Loop, Loop)> {
+        self.primitive("tile", |s| {
+            s.check_split(first, first_factor)?;
+            s.check_split(second, second_factor)?;
+            let names = s.loop_names(&[first, second]);
+            ensure!(first.stage == second.stage && first != second, "`{names}` are not two loops of one stage");
+            let touched = [&[first.stage], &s[first.stage].attached[..]].concat();
+            let loops = s.checked(&touched, |s| {
+                let ((io, ii), (jo, ji)) =
+                    (s.split_checked(first, first_factor), s.split_checked(second, second_factor));
+                s.edit(first.stage).nest.reorder(&[io.id, jo.id, ii.id, ji.id]);
+                [io, jo, ii, ji]
+            })?;
+            Ok((loops.into(), format!("{names} {first_factor} {second_factor} -> {}", s.loop_names(&loops))))
+        })
+    }
+
+    fn check_split(&self, parent: Loop, factor: usize) -> Result<()> {
+        self.locate_serial(parent)?;
+        ensure!(
+            (1..=MAX_FACTOR).contains(&factor),
+            "the factor of `{}` is {factor}, and must be from 1 to 2^40",
+            self.loop_name(parent)
+        );
+        Ok(())
+    }
+
+    fn split_checked(&mut self, parent: Loop, factor: usize) -> (Loop, Loop) {
+        let (outer, inner) = self.edit(parent.stage).nest.split(parent.id, factor);
+        self.move_attachments(parent, inner);
+        (self.handle(parent.stage, outer), self.handle(parent.stage, inner))
     }
 
     /// Replaces a loop and the one directly inside it by one loop.
@@ -66,17 +104,14 @@ impl Schedule {
         let loops: Vec<Loop> = loops.into_iter().collect();
         self.primitive("reorder", |s| {
             let Some(&Loop { stage, .. }) = loops.first() else { bail!("no loops are given") };
-            let mut places = Vec::new();
+            let mut ids = Vec::new();
             for &handle in &loops {
-                let place = s.locate_real(handle)?;
+                s.locate_real(handle)?;
                 ensure!(handle.stage == stage, "`{}` is not a loop of `{}`", s.loop_name(handle), s[stage].name);
-                ensure!(!places.contains(&place), "`{}` is listed twice", s.loop_name(handle));
-                places.push(place);
+                ensure!(!ids.contains(&handle.id), "`{}` is listed twice", s.loop_name(handle));
+                ids.push(handle.id);
             }
-            places.sort_unstable();
-            s.checked(&[stage], |s| {
-                places.iter().zip(&loops).for_each(|(&place, it)| s.edit(stage).nest.order[place] = it.id)
-            })?;
+            s.checked(&[stage], |s| s.edit(stage).nest.reorder(&ids))?;
             Ok(((), s.loop_names(&loops)))
         })
     }
@@ -100,18 +135,27 @@ impl Schedule {
         self.annotate("parallel", handle, Mode::Parallel)
     }
 
+    /// Runs a loop's iterations on a GPU's blocks or threads.
+    ///
+    /// The loops of a kernel's root that are bound to threads make the block, and need constant extents. A stage
+    /// that is computed at one of the root's loops may bind loops of any extent to those threads. They then
+    /// compute it together in shared memory, between barriers.
+    pub fn bind(&mut self, handle: Loop, binding: Binding) -> Result<()> {
+        self.annotate("bind", handle, Mode::Bound(binding))
+    }
+
     fn annotate(&mut self, primitive: &'static str, handle: Loop, mode: Mode) -> Result<()> {
         self.primitive(primitive, |s| {
             s.locate_serial(handle)?;
-            if mode == Mode::Parallel && s[handle.stage].nest[handle.id].reduces {
+            if matches!(mode, Mode::Parallel | Mode::Bound(_)) && s[handle.stage].nest[handle.id].reduces {
                 let message =
                     format!("`{}` is a reduction, so its iterations write the same elements", s.loop_name(handle));
-                return Err(
-                    Error::invalid(message).help("choose a loop over the result, or reduce in two stages (rfactor)")
-                );
+                return Err(Error::invalid(message)
+                    .help("`rfactor` it, which gives each iteration a partial result of its own"));
             }
             s.checked(&[handle.stage], |s| s.edit(handle.stage).nest.set_mode(handle.id, mode))?;
-            Ok(((), s.loop_name(handle)))
+            let binding = if let Mode::Bound(binding) = mode { format!(" {binding}") } else { String::new() };
+            Ok(((), s.loop_name(handle) + &binding))
         })
     }
 
@@ -136,18 +180,18 @@ impl Schedule {
     pub(crate) fn attached_at(&self, stage: StageId, id: LoopId) -> Vec<StageId> {
         let mut attached = self[stage].attached.clone();
         attached.retain(|&producer| self[producer].placement == Placement::At(stage, id));
-        attached.sort_by_key(|&producer| self[producer].position);
+        attached.sort_by_key(|&producer| &self[producer].position);
         attached
     }
 
     pub(super) fn holds_something(&self, stage: StageId, id: LoopId) -> bool {
-        self[stage].accumulators.contains(&id) || !self.attached_at(stage, id).is_empty()
+        self[stage].accumulator_at(id).is_some() || !self.attached_at(stage, id).is_empty()
     }
 
     fn move_attachments(&mut self, from: Loop, to: LoopId) {
         for producer in self.attached_at(from.stage, from.id) {
             self.edit(producer).placement = Placement::At(from.stage, to);
         }
-        self.edit(from.stage).accumulators.iter_mut().filter(|id| **id == from.id).for_each(|id| *id = to);
+        self.edit(from.stage).accumulators.iter_mut().filter(|it| it.at == from.id).for_each(|it| it.at = to);
     }
 }

@@ -5,21 +5,26 @@ mod legality;
 mod loops;
 mod nest;
 mod placement;
+mod position;
 mod print;
 mod resolve;
+mod rfactor;
+mod trace;
+mod words;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU32, Ordering};
 
+use indexmap::IndexMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::plan::identifier;
 use tenweft_abi::{Error, Result, bail, count, ensure, list};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Graph, Stage};
 
-pub use cache::Scope;
 pub(crate) use nest::{LoopId, Mode, Nest};
-pub use print::Trace;
+use position::Position;
+pub use trace::Trace;
+pub use words::{Binding, Scope};
 
 /// How to compute some tensors. It changes speed, and the order of float reductions, and nothing else.
 ///
@@ -27,12 +32,12 @@ pub use print::Trace;
 /// would make it wrong returns an error, and changes nothing.
 #[derive(Clone)]
 pub struct Schedule {
-    id: u32,
     outputs: Vec<Tensor>,
-    /// The graph's stages in order, and then the caches.
+    /// The graph's stages in order, and then those that primitives added.
     pub(crate) stages: Vec<Scheduled>,
     by_stage: FxHashMap<u64, StageId>,
-    names: FxHashSet<String>,
+    /// Every stage by its unique name, those that `cache_write` returned included.
+    names: IndexMap<String, Tensor>,
     /// The stretches of the graph's order that groups span, merged: start to end.
     group_spans: BTreeMap<usize, usize>,
     trace: Trace,
@@ -41,7 +46,7 @@ pub struct Schedule {
 /// One loop of one stage of a [`Schedule`]. Splitting or fusing it makes the handle stale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Loop {
-    schedule: u32,
+    serial: u64,
     pub(crate) stage: StageId,
     pub(crate) id: LoopId,
 }
@@ -66,10 +71,11 @@ pub(crate) enum Placement {
 pub(crate) struct Scheduled {
     /// The stage's first tensor.
     pub tensor: Tensor,
+    /// The stage that computes it: the same, until `rfactor` replaces it.
+    definition: Tensor,
     /// Unique in the schedule.
     pub name: String,
-    /// Orders producers before consumers. A cache follows what it copies.
-    pub position: (usize, usize),
+    pub position: Position,
     pub consumers: Vec<StageId>,
     pub is_output: bool,
     pub nest: Nest,
@@ -78,17 +84,41 @@ pub(crate) struct Scheduled {
     pub attached: Vec<StageId>,
     /// The rest of its group.
     pub followers: Vec<StageId>,
-    /// The loops in each iteration of which results gather in a fresh buffer.
-    pub accumulators: Vec<LoopId>,
+    pub accumulators: Vec<Accumulator>,
     /// Tensors that it reads through a cache, and the cache.
     pub redirects: Vec<(Tensor, Tensor)>,
     /// Set if the stage is a cache.
     pub scope: Option<Scope>,
 }
 
+/// A fresh buffer in which the results of each iteration of a loop gather.
+#[derive(Clone)]
+pub(crate) struct Accumulator {
+    pub at: LoopId,
+    pub scope: Scope,
+    /// Stands for the part of the stage inside the loop. Nothing reads it.
+    handle: Tensor,
+    name: String,
+}
+
 impl Scheduled {
     pub fn stage(&self) -> &Stage {
-        self.tensor.stage()
+        self.definition.stage()
+    }
+
+    pub fn accumulator_at(&self, at: LoopId) -> Option<&Accumulator> {
+        self.accumulators.iter().find(|accumulator| accumulator.at == at)
+    }
+
+    /// The accumulator that `tensor` stands for, if it does.
+    fn accumulator_of(&self, tensor: &Tensor) -> Option<&Accumulator> {
+        self.accumulators.iter().find(|accumulator| accumulator.handle == *tensor)
+    }
+
+    /// Whether the threads of a GPU block compute it together, inside another stage.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.placement, Placement::At(..))
+            && (self.scope == Some(Scope::Shared) || self.nest.bindings().next().is_some())
     }
 }
 
@@ -103,7 +133,6 @@ impl std::ops::Index<StageId> for Schedule {
 impl Schedule {
     /// The plain schedule of `outputs` and all that they need.
     pub fn new(outputs: impl IntoIterator<Item: AsRef<Tensor>>) -> Result<Self> {
-        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         // Each output has an array of its own, so an input or a repeat is copied.
         let mut seen = FxHashSet::default();
         let distinct = |output: &Tensor| {
@@ -117,16 +146,15 @@ impl Schedule {
         let outputs = outputs.iter().map(distinct).collect::<Result<Vec<_>>>()?;
         ensure!(!outputs.is_empty(), "a schedule needs at least one output");
         let mut schedule = Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             outputs: outputs.clone(),
             stages: Vec::new(),
             by_stage: FxHashMap::default(),
-            names: FxHashSet::default(),
+            names: IndexMap::new(),
             group_spans: BTreeMap::new(),
-            trace: Trace::default(),
+            trace: Trace::empty()?,
         };
         for (position, tensor) in Graph::stages_of(&outputs).into_iter().enumerate() {
-            schedule.add(tensor, (position, 0));
+            schedule.add(tensor, Position::nth(position));
         }
         for output in &outputs {
             let id = schedule.id_of(output);
@@ -147,14 +175,28 @@ impl Schedule {
 
     /// [`Self::loops`], however many there are.
     pub fn all_loops(&self, stage: impl AsRef<Tensor>) -> Result<Vec<Loop>> {
-        let stage = self.with_loops(stage.as_ref())?;
-        Ok(self[stage].nest.order[1..].iter().map(|&id| self.handle(stage, id)).collect())
+        let whole = self.whole(stage)?;
+        let inside = &self[whole.stage].nest.order[self.locate(whole)? + 1..];
+        Ok(inside.iter().map(|&id| self.handle(whole.stage, id)).collect())
     }
 
     /// A loop of one iteration around all of a stage's loops: a place to compute or cache things at.
     pub fn whole(&self, stage: impl AsRef<Tensor>) -> Result<Loop> {
-        let stage = self.with_loops(stage.as_ref())?;
-        Ok(self.handle(stage, self[stage].nest.order[0]))
+        let id = self.with_loops(stage.as_ref())?;
+        Ok(self.handle(id, self[id].accumulator_of(stage.as_ref()).map_or(self[id].nest.order[0], |it| it.at)))
+    }
+
+    /// A stage by the name that the schedule prints for it. This reaches the stages inside an operator.
+    pub fn stage(&self, name: &str) -> Result<Tensor> {
+        let unknown = || {
+            Error::invalid(format!("no stage is called `{name}`")).suggest(name, self.names.keys().map(String::as_str))
+        };
+        self.names.get(name).cloned().ok_or_else(unknown)
+    }
+
+    /// The first tensor of every stage, inputs included: the graph's in order, and then those that primitives returned.
+    pub fn stages(&self) -> Vec<Tensor> {
+        self.names.values().cloned().collect()
     }
 
     /// The primitives that were applied, in order.
@@ -168,19 +210,16 @@ impl Schedule {
         &self.outputs
     }
 
-    fn add(&mut self, tensor: Tensor, position: (usize, usize)) -> StageId {
+    fn add(&mut self, tensor: Tensor, position: Position) -> StageId {
         let id = StageId(self.stages.len());
         for input in &tensor.stage().inputs {
             let producer = self.id_of(input);
             self.edit(producer).consumers.push(id);
         }
-        let mut name = identifier(tensor.name());
-        while name.is_empty() || !self.names.insert(name.clone()) {
-            name = format!("{name}_{}", id.0);
-        }
-        self.by_stage.insert(tensor.stage().id, id);
+        let name = self.register(&tensor, id);
         self.stages.push(Scheduled {
             nest: Nest::new(tensor.stage()),
+            definition: tensor.clone(),
             tensor,
             name,
             position,
@@ -194,6 +233,24 @@ impl Schedule {
             scope: None,
         });
         id
+    }
+
+    /// Gives the tensor a unique name, and makes it lead to the stage.
+    fn register(&mut self, tensor: &Tensor, id: StageId) -> String {
+        let mut name = identifier(tensor.name());
+        while name.is_empty() || self.names.contains_key(&name) {
+            name = format!("{name}_{}", self.names.len());
+        }
+        self.names.insert(name.clone(), tensor.clone());
+        self.by_stage.insert(tensor.stage().id, id);
+        name
+    }
+
+    /// How a trace writes a tensor.
+    fn tensor_name(&self, tensor: &Tensor) -> String {
+        let stage = &self[self.id_of(tensor)];
+        let name = stage.accumulator_of(tensor).map_or(&stage.name, |accumulator| &accumulator.name);
+        if tensor.output() == 0 { name.clone() } else { format!("{name}:{}", tensor.output()) }
     }
 
     fn edit(&mut self, id: StageId) -> &mut Scheduled {
@@ -215,13 +272,24 @@ impl Schedule {
     }
 
     fn computed(&self, tensor: &Tensor) -> Result<StageId> {
+        let id = self.with_definition(tensor)?;
+        ensure!(
+            self[id].accumulator_of(tensor).is_none(),
+            "`{}` is a part of `{}`",
+            self.tensor_name(tensor),
+            self[id].name
+        );
+        Ok(id)
+    }
+
+    fn with_definition(&self, tensor: &Tensor) -> Result<StageId> {
         ensure!(!tensor.stage().is_given(), "{tensor} is an input, and is not computed");
         self.find(tensor)
     }
 
     /// The stage whose loops compute `tensor`.
     fn with_loops(&self, tensor: &Tensor) -> Result<StageId> {
-        let id = self.leader(self.computed(tensor)?);
+        let id = self.leader(self.with_definition(tensor)?);
         ensure!(self[id].placement != Placement::Inline, "`{}` is inlined, so it has no loops", self[id].name);
         Ok(id)
     }
@@ -230,19 +298,25 @@ impl Schedule {
         if let Placement::Follows(leader) = self[id].placement { leader } else { id }
     }
 
+    /// Producers before consumers.
+    pub(crate) fn ids_in_order(&self) -> Vec<StageId> {
+        let mut ids: Vec<StageId> = self.ids().collect();
+        ids.sort_by_key(|&id| &self[id].position);
+        ids
+    }
+
     /// A stage and its followers.
     pub(crate) fn members(&self, leader: StageId) -> impl Iterator<Item = StageId> {
         [leader].into_iter().chain(self[leader].followers.iter().copied())
     }
 
     fn handle(&self, stage: StageId, id: LoopId) -> Loop {
-        Loop { schedule: self.id, stage, id }
+        Loop { serial: self[stage].nest[id].serial, stage, id }
     }
 
     /// A live loop's position in its stage's order.
     fn locate(&self, handle: Loop) -> Result<usize> {
-        let known =
-            handle.schedule == self.id && self.stages.get(handle.stage.0).is_some_and(|it| it.nest.has(handle.id));
+        let known = self.stages.get(handle.stage.0).is_some_and(|it| it.nest.has(handle.id, handle.serial));
         ensure!(known, "the loop belongs to another schedule");
         let (stage, name) = (&self[handle.stage], self.loop_name(handle));
         match (stage.placement, stage.nest.position(handle.id)) {
@@ -250,9 +324,8 @@ impl Schedule {
             (Placement::Follows(leader), _) => {
                 bail!("`{name}` is gone: its group uses the loops of `{}`", self[leader].name)
             }
-            (_, None) => {
-                Err(Error::invalid(format!("`{name}` was split or fused")).help("use the loops that replaced it"))
-            }
+            (_, None) => Err(Error::invalid(format!("`{name}` was split, fused or factored out"))
+                .help("use the loops that replaced it")),
             (_, Some(position)) => Ok(position),
         }
     }
@@ -264,7 +337,7 @@ impl Schedule {
     /// Runs a primitive, which gives its result and its line in the trace. It must change nothing if it fails.
     fn primitive<T>(&mut self, name: &'static str, apply: impl FnOnce(&mut Self) -> Result<(T, String)>) -> Result<T> {
         let (result, arguments) = apply(self).map_err(|error| error.context(name))?;
-        self.trace.steps.push(format!("{name} {arguments}"));
+        self.trace.push(&format!("{name} {arguments}"));
         Ok(result)
     }
 }

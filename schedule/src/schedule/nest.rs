@@ -1,6 +1,10 @@
 //! One stage's loops: how they derive from its axes, their order and their modes.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use tenweft_te::ir::{Index, Stage};
+
+use super::Binding;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct LoopId(pub usize);
@@ -11,10 +15,13 @@ pub(crate) enum Mode {
     Unrolled,
     Vectorized,
     Parallel,
+    Bound(Binding),
 }
 
 #[derive(Clone)]
 pub(crate) struct LoopInfo {
+    /// Unique in the process, so that a clone of a schedule knows the loops that it has from those it has not.
+    pub serial: u64,
     pub name: String,
     pub reduces: bool,
     pub mode: Mode,
@@ -22,8 +29,22 @@ pub(crate) struct LoopInfo {
 
 #[derive(Clone, Copy)]
 enum Relation {
-    Split { parent: LoopId, outer: LoopId, inner: LoopId, factor: usize },
-    Fuse { outer: LoopId, inner: LoopId, fused: LoopId },
+    Split {
+        parent: LoopId,
+        outer: LoopId,
+        inner: LoopId,
+        factor: usize,
+    },
+    Fuse {
+        outer: LoopId,
+        inner: LoopId,
+        fused: LoopId,
+    },
+    /// The loop that `rfactor` left runs over the one axis that is still reduced.
+    Same {
+        axis: LoopId,
+        own: LoopId,
+    },
 }
 
 #[derive(Clone)]
@@ -47,10 +68,7 @@ impl Nest {
     pub fn new(stage: &Stage) -> Self {
         let mut nest = Self { loops: Vec::new(), relations: Vec::new(), order: Vec::new() };
         for axis in 0..stage.extents().len() {
-            // A reduction starts at `k`.
-            let place = if axis < stage.shape.len() { axis } else { axis + 2_usize.saturating_sub(stage.shape.len()) };
-            let letter = || "ijklmnpqrstuvw".chars().nth(place).map_or_else(|| format!("x{axis}"), String::from);
-            let id = nest.add(stage.axis_names.get(axis).cloned().unwrap_or_else(letter), axis >= stage.shape.len());
+            let id = nest.add(stage.axis_name(axis), axis >= stage.shape.len());
             nest.order.push(id);
         }
         let whole = nest.add("whole".to_owned(), false);
@@ -62,16 +80,44 @@ impl Nest {
         while self.loops.iter().any(|other| other.name == name) {
             name.push('_');
         }
-        self.loops.push(LoopInfo { name, reduces, mode: Mode::Serial });
+        static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
+        self.loops.push(LoopInfo {
+            serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
+            name,
+            reduces,
+            mode: Mode::Serial,
+        });
         LoopId(self.loops.len() - 1)
     }
 
-    pub fn has(&self, id: LoopId) -> bool {
-        id.0 < self.loops.len()
+    pub fn has(&self, id: LoopId, serial: u64) -> bool {
+        self.loops.get(id.0).is_some_and(|info| info.serial == serial)
     }
 
     pub fn position(&self, id: LoopId) -> Option<usize> {
         self.order.iter().position(|&live| live == id)
+    }
+
+    /// A loop by name, live or not.
+    pub fn named(&self, name: &str) -> Option<LoopId> {
+        self.loops.iter().position(|info| info.name == name).map(LoopId)
+    }
+
+    pub fn bindings(&self) -> impl Iterator<Item = (LoopId, Binding)> {
+        self.order
+            .iter()
+            .filter_map(|&id| if let Mode::Bound(binding) = self[id].mode { Some((id, binding)) } else { None })
+    }
+
+    /// Drops the reduction's loops but `own`, which then runs over the stage's axis number `rank`.
+    pub fn keep_only_reduction(&mut self, own: LoopId, rank: usize) {
+        let loops = &self.loops;
+        self.order.retain(|&id| id == own || !loops[id.0].reduces);
+        self.relations.retain(|relation| match relation {
+            Relation::Split { inner, .. } | Relation::Fuse { inner, .. } => !loops[inner.0].reduces,
+            Relation::Same { .. } => false,
+        });
+        self.relations.push(Relation::Same { axis: LoopId(rank), own });
     }
 
     pub fn innermost(&self) -> LoopId {
@@ -89,12 +135,17 @@ impl Nest {
         self.loops[id.0].mode = mode;
     }
 
-    pub fn split(&mut self, position: usize, factor: usize) -> (LoopId, LoopId) {
-        let parent = self.order[position];
+    /// Puts live loops in this order, in the places that they hold.
+    pub fn reorder(&mut self, ids: &[LoopId]) {
+        self.order.iter_mut().filter(|id| ids.contains(id)).zip(ids).for_each(|(place, &id)| *place = id);
+    }
+
+    pub fn split(&mut self, parent: LoopId, factor: usize) -> (LoopId, LoopId) {
         let LoopInfo { name, reduces, .. } = self[parent].clone();
         let (outer, inner) = (self.add(format!("{name}o"), reduces), self.add(format!("{name}i"), reduces));
         self.relations.push(Relation::Split { parent, outer, inner, factor });
-        self.order.splice(position..=position, [outer, inner]);
+        self.order =
+            self.order.iter().flat_map(|&id| if id == parent { vec![outer, inner] } else { vec![id] }).collect();
         (outer, inner)
     }
 
@@ -119,6 +170,7 @@ impl Nest {
                     extents[inner.0] = if whole.as_constant().is_some() { whole.lesser(factor) } else { factor.into() };
                 }
                 Relation::Fuse { outer, inner, fused } => extents[fused.0] = &extents[outer.0] * &extents[inner.0],
+                Relation::Same { axis, own } => extents[own.0] = extents[axis.0].clone(),
             }
         }
         extents
@@ -139,6 +191,7 @@ impl Nest {
                     values[outer.0] = values[fused.0].floor_div(&extents[inner.0]);
                     values[inner.0] = values[fused.0].floor_mod(&extents[inner.0]);
                 }
+                Relation::Same { axis, own } => values[axis.0] = values[own.0].clone(),
             }
         }
         conditions
@@ -160,6 +213,7 @@ impl Nest {
                 Relation::Fuse { outer, inner, fused } => {
                     values[fused.0] = &values[outer.0] * &extents[inner.0] + &values[inner.0]
                 }
+                Relation::Same { axis, own } => values[own.0] = values[axis.0].clone(),
             }
         }
         self.order.iter().map(|id| values[id.0].clone()).collect()

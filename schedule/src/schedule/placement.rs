@@ -39,11 +39,17 @@ impl Schedule {
     /// ```
     pub fn compute_at(&mut self, stage: impl AsRef<Tensor>, at: Loop) -> Result<()> {
         self.primitive("compute_at", |s| {
-            let id = s.movable(stage.as_ref())?;
+            let stage = stage.as_ref();
+            let id = s.with_definition(stage)?;
             s.locate(at)?;
-            let (name, place) = (s[id].name.clone(), s.loop_name(at));
-            ensure!(s.enclosing(at.stage).all(|outer| outer != id), "`{place}` is inside `{name}` itself");
-            s.place(id, Placement::At(at.stage, at.id))?;
+            let (name, place) = (s.tensor_name(stage), s.loop_name(at));
+            if s[id].accumulator_of(stage).is_some() {
+                s.move_accumulator(id, stage, at)?;
+            } else {
+                s.movable(stage)?;
+                ensure!(s.enclosing(at.stage).all(|outer| outer != id), "`{place}` is inside `{name}` itself");
+                s.place(id, Placement::At(at.stage, at.id))?;
+            }
             Ok(((), format!("{name} {place}")))
         })
     }

@@ -17,7 +17,7 @@ struct Frame<'a> {
 }
 
 impl Schedule {
-    fn redirected<'a>(&'a self, reader: StageId, tensor: &'a Tensor) -> &'a Tensor {
+    pub(super) fn redirected<'a>(&'a self, reader: StageId, tensor: &'a Tensor) -> &'a Tensor {
         self[reader]
             .redirects
             .iter()

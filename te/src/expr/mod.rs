@@ -60,6 +60,16 @@ pub(crate) enum ExprKind {
     Fault(Error),
 }
 
+impl ExprKind {
+    pub fn indices(&self) -> &[Index] {
+        match self {
+            Self::Index(index) | Self::Holds(index) => std::slice::from_ref(index),
+            Self::Read { indices, .. } => indices,
+            _ => &[],
+        }
+    }
+}
+
 /// Where a read was written.
 #[derive(Clone)]
 pub(crate) enum Origin {
@@ -87,11 +97,10 @@ impl IndexVar {
 impl Expr {
     pub(crate) fn new(dtype: DType, kind: ExprKind, operands: Vec<Expr>) -> Self {
         let (mut free, nesting) = match &kind {
-            ExprKind::Index(index) | ExprKind::Holds(index) => (index.vars(), 0),
-            ExprKind::Read { indices, .. } => (indices.iter().flat_map(Index::vars).collect(), 0),
             ExprKind::Reduce(reduction, _) => (reduction.free(), reduction.nesting()),
             _ => {
-                let free = operands.iter().flat_map(|operand| &operand.0.free).copied().collect();
+                let inherited = operands.iter().flat_map(|operand| &operand.0.free).copied();
+                let free: Vec<Var> = inherited.chain(kind.indices().iter().flat_map(Index::vars)).collect();
                 (free, operands.iter().map(|operand| operand.0.nesting).max().unwrap_or(0))
             }
         };
@@ -116,8 +125,11 @@ impl Expr {
                 dtype if dtype.is_float() || dtype == DType::Bool => {
                     Error::invalid(format!("an index of `{}` is {dtype}, and must be an integer", tensor.name()))
                 }
-                _ => Error::invalid(format!("an index of `{}` is computed from data", tensor.name()))
-                    .help("an index is made of axes, sizes and numbers, with + - * // % min max"),
+                _ => Error::invalid(format!(
+                    "an index of `{}` is computed from data or a cast, or is too large",
+                    tensor.name()
+                ))
+                .help("an index is made of axes, sizes and integers up to 2^40, with + - * // % min max"),
             })
         };
         Self::or_fault(|| {

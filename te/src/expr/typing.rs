@@ -24,7 +24,17 @@ impl Expr {
                 Op::Pow if operands[1].as_scalar().is_some_and(|exponent| exponent.to_f64() == 2.0) => {
                     &operands[0] * &operands[0]
                 }
-                _ if op.is_comparison() => Self::new(DType::Bool, ExprKind::Apply(op), operands),
+                _ if op.is_comparison() => {
+                    // An `f16` that holds 0.1 equals 0.1.
+                    let rounded = |it: Expr| {
+                        if let ExprKind::Constant(value) = it.0.kind {
+                            Self::leaf(dtype, ExprKind::Constant(value.cast(dtype)))
+                        } else {
+                            it
+                        }
+                    };
+                    Self::new(DType::Bool, ExprKind::Apply(op), operands.into_iter().map(rounded).collect())
+                }
                 _ => Self::new(dtype, ExprKind::Apply(op), operands),
             })
         })
@@ -44,6 +54,7 @@ impl Expr {
             ExprKind::Fault(_) => self.clone(),
             ExprKind::Literal(value) => Self::leaf(dtype, ExprKind::Constant(value.cast(dtype))),
             ExprKind::Index(_) if dtype == DType::Bool => self.not_equal(0),
+            ExprKind::Index(_) => Self::new(dtype, ExprKind::Apply(Op::Cast), vec![self.clone()]),
             _ if dtype == self.dtype() && dtype == dtype.arithmetic() => self.clone(),
             _ => Self::new(dtype, ExprKind::Apply(Op::Cast), vec![self.clone()]),
         }
@@ -129,7 +140,7 @@ fn on_indices(op: Op, operands: &[Expr]) -> Option<Expr> {
         Op::Abs => a.greater(-&a),
         Op::Add => a + b,
         Op::Sub => a - b,
-        Op::Mul if a.vars().is_empty() || b.vars().is_empty() => a * b,
+        Op::Mul => a * b,
         Op::FloorDiv => a.floor_div(b),
         Op::FloorMod => a.floor_mod(b),
         Op::Min => a.lesser(b),
@@ -143,7 +154,7 @@ fn on_indices(op: Op, operands: &[Expr]) -> Option<Expr> {
     is_modest(&result).then(|| Expr::leaf(DType::I64, ExprKind::Index(result)))
 }
 
-/// Arithmetic that might overflow 64 bits, as a hash does, stays a value and wraps.
+/// Arithmetic on larger numbers, as in a hash, stays a value and wraps.
 /// The limit on weight bounds the recursion of every walk over an index.
 fn is_modest(index: &Index) -> bool {
     const LIMIT: Int = 1 << 40;

@@ -5,17 +5,15 @@ mod index_statement;
 mod lexer;
 mod parser;
 mod scope;
-mod source;
 mod syntax;
 
 use std::fmt;
 use std::path::Path;
 
-use tenweft_abi::Result;
+use tenweft_abi::{Result, Source};
 use tenweft_runtime::NdArray;
 use tenweft_te::Tensor;
 
-use source::Source;
 use syntax::Syntax;
 
 /// A parsed program in the `.te` language.

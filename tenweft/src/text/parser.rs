@@ -257,7 +257,8 @@ impl<'a> Parser<'a> {
         let mut node = self.primary(start)?;
         while self.eat(".") {
             let method = self.name()?;
-            self.expect("(")?;
+            self.expect("(")
+                .map_err(|error| if method.text == "T" { error.help("write `transpose(x)`") } else { error })?;
             let arguments = self.arguments()?;
             node = self.push(NodeKind::Method(node, method, arguments), start);
         }

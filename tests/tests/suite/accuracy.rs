@@ -74,3 +74,9 @@ fn a_sum_of_10_to_the_8_terms_is_right_to_1e_minus_5() {
         approx::assert_relative_eq!(total, 1e7, max_relative = 1e-5);
     }
 }
+
+#[test]
+fn a_half_equals_the_literal_that_it_was_rounded_from() {
+    let x = cpu().upload(&ndarray::arr0(f16::from_f32(0.1))).unwrap();
+    assert!(apply("y = (x == 0.1) & ~(x < 0.1)", &x, &cpu()).item::<bool>().unwrap());
+}

@@ -63,3 +63,19 @@ fn a_read_that_depends_on_sizes_is_checked_on_each_call() -> Result<()> {
     assert_eq!(run(5, 4).unwrap_err().to_string(), "`b` (f32[N]) is read out of bounds (with M = 5, N = 4)");
     Ok(())
 }
+
+#[test]
+fn an_index_that_may_overflow_is_refused() -> Result<()> {
+    assert!(message("y[] += x[I * 1099511627773 % 11] where I in 9000000").contains("overflow"));
+    let graph = Program::parse("input x: u8[N, 0]; y[] = N * 1099511627773 % 1000003")?.graph()?;
+    let cpu = Device::open("cpu")?;
+    let module = compile(graph.inputs(), graph.outputs(), &cpu)?;
+    assert_eq!(module.run([cpu.zeros((1000, 0), DType::U8)?])?[0].item::<i64>()?, 1000 * 1099511627773 % 1000003);
+    assert!(module.run([cpu.zeros((9_000_000, 0), DType::U8)?]).unwrap_err().to_string().contains("overflow"));
+    Ok(())
+}
+
+#[test]
+fn class_numbers_are_not_taken_for_probabilities() {
+    assert!(message("input t: i64[3]; y = softmax_cross_entropy(m, t)").contains("one-hot"));
+}

@@ -105,3 +105,31 @@ fn a_long_chain_is_built_and_dropped_without_recursion() {
     let got = compile([&x], [y], &cpu()).unwrap().run([cpu().zeros(3, DType::I32).unwrap()]).unwrap();
     assert_eq!(got[0].to_ndarray::<i32>().unwrap(), ndarray::array![20_000, 20_000, 20_000].into_dyn());
 }
+
+#[test]
+fn a_reduction_of_nothing_is_its_identity() {
+    assert_matches_evaluator(
+        "input x: f32[0], i: i32[2, 0]; a = sum(x); b = mean(x); c[] >= x[I]; d = prod(i); output a, b, c, d",
+        &[],
+    );
+}
+
+#[test]
+fn masked_vectors_may_start_outside_their_buffers() {
+    let guarded = "y[I, J] >= c[I + K - 1, J].when(I + K >= 1, 0) where I in 16, K in 2";
+    assert_matches_evaluator(
+        &format!("input x: f32[16, 64], z: f32[16, 67]; c = concatenate([x, z, x], 1); {guarded}"),
+        &[],
+    );
+    assert_matches_evaluator(
+        "input x: f32[16, 1]; param w: f32[16, 2]; t = argmin(x, 1, true)
+        r = repeat(min(flip(concatenate([t, w, t], 1), 0), 0), 3, 0)
+        y[I] >= r[I + K - 1].when([I + K >= 1, I + K <= 12], 0) where I in 12, K in 3",
+        &[],
+    );
+}
+
+#[test]
+fn axes_multiply_in_an_index() {
+    assert_matches_evaluator("input x: f32[35], w: f32[35]; y[K] += x[J] * w[K * J % 35] where K in 35", &[]);
+}

@@ -66,3 +66,64 @@ fn a_refusal_gives_its_reason_and_changes_nothing() -> Result<()> {
     insta::assert_snapshot!(refusals.map(|refusal| refusal.unwrap_err().to_string()).join("\n"));
     Ok(())
 }
+
+#[test]
+fn rfactor_makes_a_tuple_reduction_parallel() -> Result<()> {
+    let x = te::placeholder("x", te::var("n"), DType::F32)?;
+    // Welford's count, mean and sum of squared deviations.
+    let merge = |[n, mean, squares]: [Expr; 3], [m, other_mean, other_squares]: [Expr; 3]| {
+        let (total, step) = (&n + &m, other_mean - &mean);
+        let share = m / total.max(1.0);
+        [total, mean + &step * &share, squares + other_squares + step.pow(2) * n * share]
+    };
+    let zero = || Expr::from(0.0);
+    let [_, mean, squares] = te::compute_tuple("moments", (), |[]| {
+        te::reduce(x.shape(), |[k]| [1.0.into(), x.at(k), zero()], [zero(), zero(), zero()], merge)
+    })?;
+    let mut s = Schedule::new([&mean, &squares])?;
+    let [k] = s.loops(&mean)?;
+    let (ko, _) = s.split(k, 1000)?;
+    let partial = s.rfactor(ko)?;
+    let [block, ki] = s.loops(&partial)?;
+    s.parallel(block)?;
+    s.vectorize(ki)?;
+    assert_eq!(lower(&s, [&x], cpu().target())?.launch_count(), 2);
+
+    let values = tenweft_tests::random(12_345, 0, 1.0) + 100.0;
+    let got = build(&s, [&x], &cpu())?.run([cpu().upload(&values)?])?;
+    let wide = values.mapv(f64::from);
+    approx::assert_relative_eq!(f64::from(got[0].item::<f32>()?), wide.mean().unwrap(), max_relative = 1e-6);
+    approx::assert_relative_eq!(f64::from(got[1].item::<f32>()?), wide.var(0.0) * 12_345.0, max_relative = 1e-4);
+    Ok(())
+}
+
+#[test]
+fn the_stages_that_caches_return_can_be_scheduled() -> Result<()> {
+    let problem = Problem::new("input a: f32[37, 19], b: f32[150, 19]; c = dense(a, b)", &[]);
+    let (b, c) = (&problem.graph.inputs()[1], &problem.graph.outputs()[0]);
+    let mut s = Schedule::new([c])?;
+    let [i, j, _] = s.loops(c)?;
+    let (io, jo, ..) = s.tile(i, j, 4, 32)?;
+    let tile = s.cache_write(c, Scope::Local, io)?;
+    s.compute_at(&tile, jo)?;
+    let [rows, columns, depth] = s.loops(&tile)?;
+    s.reorder([depth, rows, columns])?;
+    s.vectorize(columns)?;
+    let packed = s.cache_read(&tile, b, Scope::Global, jo)?;
+    let [columns, depth] = s.loops(&packed)?;
+    s.reorder([depth, columns])?;
+    assert_eq!(problem.fault(&s, &cpu(), 1e-5), None);
+    insta::assert_snapshot!(format!("{s}\n{}", s.dot()));
+    Ok(())
+}
+
+#[test]
+fn a_clone_knows_only_its_own_loops() -> Result<()> {
+    let y = topi::sum(te::placeholder("x", (8, 8), DType::F32)?, 1, false)?;
+    let mut s = Schedule::new([&y])?;
+    let ([i, k], mut clone) = (s.loops(&y)?, s.clone());
+    let (io, _) = s.split(i, 2)?;
+    clone.split(k, 2)?;
+    assert!(clone.unroll(io).unwrap_err().to_string().contains("another schedule"));
+    Ok(())
+}

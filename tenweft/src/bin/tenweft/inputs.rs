@@ -28,6 +28,9 @@ impl Inputs {
                     count(entries.len(), "array")
                 );
             }
+            if let Some(name) = given_name.filter(|name| !program.mentions(&identifier(name))) {
+                eprintln!("warning: the program does not use `{name}`");
+            }
             for (stored, array) in entries {
                 let (name, origin) =
                     (identifier(given_name.unwrap_or(&stored)), format!("`{stored}` in {}", path.display()));

@@ -12,6 +12,7 @@ use std::process::ExitCode;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use tenweft::Graph;
 use tenweft::prelude::*;
+use tenweft::schedule::Trace;
 use tenweft_runtime::files::Format;
 
 use inputs::Inputs;
@@ -33,6 +34,7 @@ Exit status: 1 for a fault in the program or its inputs, 2 for wrong usage, 3 wh
 #[derive(Subcommand)]
 enum Command {
     /// Run a program, and print or save its outputs
+    #[command(override_usage = "tenweft run <PROGRAM> [OPTIONS]")]
     Run {
         #[command(flatten)]
         job: Job,
@@ -41,6 +43,7 @@ enum Command {
         output: Option<PathBuf>,
     },
     /// Time whole calls, with params bound and outputs allocated beforehand
+    #[command(override_usage = "tenweft bench <PROGRAM> [OPTIONS]")]
     Bench {
         #[command(flatten)]
         job: Job,
@@ -52,6 +55,7 @@ enum Command {
         json: bool,
     },
     /// Print what a program compiles to; needs no device
+    #[command(override_usage = "tenweft show <PROGRAM> [OPTIONS]")]
     Show {
         #[command(flatten)]
         job: Job,
@@ -70,19 +74,24 @@ struct Job {
     /// NAME=file.npy, or a .npz or .safetensors file that supplies every name it holds
     #[arg(short, long = "input", value_name = "INPUT", num_args = 1..)]
     inputs: Vec<OsString>,
-    /// cpu (or cpu:avx2 and the like), or reference for the evaluator
+    /// cpu (or cpu:avx2 and the like), or reference for the evaluator; for `show`, also cuda:sm_90 and the like
     #[arg(long, default_value = "cpu", value_parser = known_target)]
     target: String,
+    /// Use this trace, as `show --emit schedule` prints it, in place of the default schedule
+    #[arg(long, value_name = "FILE")]
+    schedule: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Emit {
-    /// The primitives that the default schedule applies
+    /// The primitives that the schedule applies
     Schedule,
     /// The loops
     Ir,
     /// The generated source
     Source,
+    /// The graph and its kernels, for Graphviz
+    Dot,
 }
 
 /// An unknown name is wrong usage. An absent device is reported later, with its own status.
@@ -98,10 +107,18 @@ impl Job {
         Ok((program.graph_with(inputs.named())?, inputs))
     }
 
+    fn replayed(&self, graph: &Graph) -> Result<Option<Schedule>> {
+        self.schedule.as_ref().map(|path| Schedule::replay(graph.outputs(), &Trace::load(path)?)).transpose()
+    }
+
     fn module(&self, graph: &Graph, inputs: &Inputs) -> Result<(Module, Device)> {
         inputs.pick(graph.inputs())?;
         let device = Device::open(&self.target)?;
-        let module = compile(graph.inputs(), graph.outputs(), &device)?.bind(inputs.named());
+        let module = match self.replayed(graph)? {
+            Some(schedule) => build(&schedule, graph.inputs(), &device)?,
+            None => compile(graph.inputs(), graph.outputs(), &device)?,
+        };
+        let module = module.bind(inputs.named());
         Ok((module.map_err(|error| error.context(self.program.display()))?, device))
     }
 }
@@ -134,12 +151,13 @@ fn execute(command: Command) -> Result<String> {
         Command::Show { job, emit } => {
             let (graph, _) = job.read()?;
             let target = job.target.parse::<Target>()?.with_threads(tenweft_runtime::thread_count());
-            let schedule = schedule::auto(graph.outputs(), &target)?;
+            let schedule = job.replayed(&graph)?.map_or_else(|| schedule::auto(graph.outputs(), &target), Ok)?;
             let lowered = || lower(&schedule, graph.inputs(), &target);
             match emit {
                 Emit::Schedule => Ok(schedule.trace().to_string()),
                 Emit::Ir => Ok(lowered()?.to_string()),
                 Emit::Source => Ok(lowered()?.source()),
+                Emit::Dot => Ok(schedule.dot()),
             }
         }
         Command::Devices => {

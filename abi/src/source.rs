@@ -1,32 +1,36 @@
-//! A program's text, and errors that point into it.
+//! The text of a program or a trace, and errors that point into it.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use tenweft_abi::{Error, Result, bail, ensure};
+use crate::{Error, Result, bail, ensure};
 
 const MAX_BYTES: usize = 16 << 20;
 /// The characters shown on each side of an error. A generated program may be one line of megabytes.
 const EXCERPT_CHARS: usize = 60;
 
-pub(super) struct Source {
+/// Text with plain line ends, and the name that errors give it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Source {
     name: String,
     text: String,
 }
 
 impl Source {
+    /// Drops a byte-order mark.
     pub fn new(name: &str, text: &str) -> Result<Self> {
-        ensure!(text.len() <= MAX_BYTES, "{name}: a program may not be longer than 16 MiB");
+        ensure!(text.len() <= MAX_BYTES, "{name}: the text may not be longer than 16 MiB");
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         Ok(Self { name: name.to_owned(), text })
     }
 
+    /// Reads UTF-8 or UTF-16.
     pub fn read(path: &Path) -> Result<Self> {
         let (name, mut bytes) = (path.display().to_string(), Vec::new());
         let read = File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
         read.map_err(|error| Error::system(format!("cannot read {name}: {error}")))?;
-        ensure!(bytes.len() <= MAX_BYTES, "{name}: a program may not be longer than 16 MiB");
+        ensure!(bytes.len() <= MAX_BYTES, "{name}: the text may not be longer than 16 MiB");
         let wide = |unit: fn([u8; 2]) -> u16| {
             String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
         };
@@ -42,8 +46,14 @@ impl Source {
         Self::new(&name, &text)
     }
 
+    /// What spans refer to.
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// Appends a line.
+    pub fn push_line(&mut self, line: &str) {
+        self.text.extend([line, "\n"]);
     }
 
     /// The error, with the line that it blames and carets under the place.

@@ -1,0 +1,61 @@
+// What CUDA spells otherwise. These come before the C printer's own templates; NVRTC has no headers.
+
+//> type: u8
+typedef unsigned char u8;
+
+//> type: i8
+typedef signed char i8;
+
+//> type: i16
+typedef short i16;
+
+//> type: f16|bf16
+typedef unsigned short $V;
+
+//> type: i32
+typedef int i32;
+
+//> type: i64
+typedef long long i64;
+
+//> INLINE
+#define INLINE static __device__ __forceinline__
+
+//> min
+// CUDA's own overloads are ambiguous for an int and an i64.
+#define min min_i64
+
+//> max
+#define max max_i64
+
+//> INFINITY: float
+#define INFINITY_$V (($V)__int_as_float(0x7f800000))
+
+//> NAN: float
+#define NAN_$V (($V)__int_as_float(0x7fc00000))
+
+//> exp expm1 tanh: f32
+#define $NAME_$V $NAMEf
+
+//> widen: bf16
+INLINE f32 widen_$V($V x) { return __uint_as_float((unsigned)x << 16); }
+
+//> narrow: bf16
+INLINE $V narrow_$V(f32 x) {
+    unsigned bits = __float_as_uint(x);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+//> widen: f16
+INLINE f32 widen_$V($V x) {
+    f32 wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
+    return wide;
+}
+
+//> narrow: f16
+INLINE $V narrow_$V(f32 x) {
+    $V narrow;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow) : "f"(x));
+    return narrow;
+}

@@ -1,0 +1,67 @@
+//! Traces: printed, edited, parsed and replayed.
+
+use tenweft::prelude::*;
+use tenweft::schedule::Trace;
+use tenweft_tests::{Problem, cpu, models};
+
+#[test]
+fn replaying_each_rules_trace_gives_the_same_source() -> Result<()> {
+    let programs = [
+        models::lltm("B", 50, 70),
+        models::lstm(64, 3, 28, 128),
+        models::attention(8, 512, 64),
+        "input größe: f16[9, 70000]; a = argmax(größe, 1); b = softmax(größe, 0); output a, b, größe".to_owned(),
+    ];
+    for text in programs {
+        let (graph, target) = (Program::parse(&text)?.graph()?, cpu().target().clone());
+        // From the text again, as a later process would.
+        let again = Program::parse(&text)?.graph()?;
+        for rule in [schedule::injective, schedule::reduce, schedule::gemm, schedule::auto] {
+            let chosen: Schedule = rule(graph.outputs(), &target)?;
+            let replayed = Schedule::replay(again.outputs(), &chosen.trace().to_string().parse()?)?;
+            assert_eq!(replayed.trace(), chosen.trace());
+            assert!(
+                lower(&replayed, again.inputs(), &target)?.source()
+                    == lower(&chosen, graph.inputs(), &target)?.source()
+            );
+        }
+    }
+    Ok(())
+}
+
+fn matmul() -> Problem {
+    Problem::new("input a: f32[9, 70], b: f32[70, 40]; c = a @ b", &[])
+}
+
+#[test]
+fn an_edited_trace_may_name_its_own_results() -> Result<()> {
+    let text = "\u{feff}# split the depth\r\n\tsplit c.k 16 -> blocks, depth  # 70 = 4 * 16 + 6\r\n\r\nrfactor blocks -> sums\r\n\
+        split sums.i 4\r\nparallel sums.ko\r\ncache_read sums b local sums.io -> panel\r\nvectorize panel.j";
+    let problem = matmul();
+    let s = Schedule::replay(problem.graph.outputs(), &text.parse()?)?;
+    assert_eq!(problem.fault(&s, &cpu(), 1e-5), None);
+    insta::assert_snapshot!(format!("{}\n{s}", s.trace()));
+    Ok(())
+}
+
+#[test]
+fn a_bad_line_is_pointed_at() {
+    let problem = matmul();
+    let message = |line: &str| {
+        let trace = format!("split c.i 4\n{line}").parse::<Trace>();
+        trace.and_then(|trace| Schedule::replay(problem.graph.outputs(), &trace)).unwrap_err().to_string()
+    };
+    let lines = [
+        "vectorise c.j",
+        "split c.j",
+        "split c.j four",
+        "unroll c.i",
+        "unroll c.q",
+        "unroll cc.j",
+        "parallel c.k",
+        "bind c.j x",
+        "-> y",
+        "tenweft-trace 2",
+    ];
+    insta::assert_snapshot!(lines.map(message).join("\n\n"));
+}

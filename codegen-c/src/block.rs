@@ -232,6 +232,10 @@ impl BlockPrinter<'_, '_> {
             if own.lanes.is_none() && own.dtype.bytes() < 4 { own.convert(&text) } else { format!("({text})") }
         };
         let source = own.of(operands[0].own.dtype);
+        // A routine comes before C's operator, so that a dialect can replace one.
+        if let Some(text) = call(&op.name(), own, &texts.join(", ")) {
+            return Some(text);
+        }
         match (op, operator(op), &texts[..]) {
             (_, Some(symbol), [a, b]) if op.is_comparison() => Some(compare(symbol, source, a, b)),
             (_, Some(symbol), [a, b]) => Some(wrapped(format!("{a} {symbol} {b}"))),
@@ -256,7 +260,7 @@ impl BlockPrinter<'_, '_> {
                 (from, to) if to.is_float() && from.bytes() < 4 => Some(own.convert(&own.of(DType::I32).convert(a))),
                 _ => Some(own.convert(a)),
             },
-            _ => call(&op.name(), own, &texts.join(", ")),
+            _ => None,
         }
     }
 }

@@ -59,3 +59,16 @@ INLINE $V narrow_$V(f32 x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow) : "f"(x));
     return narrow;
 }
+
+//> add: i32|i64
+// NVRTC has no -fwrapv, so what may overflow is done unsigned.
+#define add_$V(a, b) (($V)((unsigned long long)(a) + (b)))
+
+//> sub: i32|i64
+#define sub_$V(a, b) (($V)((unsigned long long)(a) - (b)))
+
+//> mul: i32|i64
+#define mul_$V(a, b) (($V)((unsigned long long)(a) * (b)))
+
+//> neg: i32|i64
+#define neg_$V(a) sub_$V(0, a)

@@ -85,7 +85,7 @@ INLINE $V abs_$V($V x) { return ($V)(($I)x & __INT$BITS_MAX__); }
 INLINE $V abs_$V($V x) { return select_$V(__builtin_convertvector(x < 0, $M), -x, x); }
 
 //> abs: integer scalar
-INLINE $V abs_$V($V x) { return x < 0 ? -x : x; }
+INLINE $V abs_$V($V x) { return x < 0 ? -(unsigned long long)x : x; }
 
 //> floormod: integer scalar
 INLINE $V floormod_$V($V a, $V b) {
@@ -96,7 +96,7 @@ INLINE $V floormod_$V($V a, $V b) {
 
 //> floordiv: integer scalar
 INLINE $V floordiv_$V($V a, $V b) {
-    if (b == 0 || b == -1) return a * b;
+    if (b == 0 || b == -1) return (unsigned long long)a * b;
     return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
@@ -116,8 +116,8 @@ INLINE $V floordiv_$V($V a, $V b) {
 //> pow: integer scalar
 INLINE $V pow_$V($V base, $V exponent) {
     if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
-    $V power = 1;
-    for (; exponent != 0; exponent >>= 1, base *= base) power *= exponent & 1 ? base : 1;
+    unsigned long long power = 1, square = base;
+    for (; exponent != 0; exponent >>= 1, square *= square) power *= exponent & 1 ? square : 1;
     return power;
 }
 

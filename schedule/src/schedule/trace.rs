@@ -90,7 +90,10 @@ impl<'a> Step<'a> {
     fn parse(line: &'a str) -> Result<Option<Self>> {
         let Some(step) = Self::split(line) else { return Ok(None) };
         if step.primitive == "tenweft-trace" {
-            ensure!(step.arguments == ["1"], "this trace is from a later version of tenweft, which reads `{HEADING}`");
+            ensure!(
+                step.arguments == ["1"],
+                "this trace is from a later version of tenweft; this one reads `{HEADING}`"
+            );
             return Ok(None);
         }
         let forms = || USAGE.into_iter().filter_map(|usage| Some((usage, Step::split(usage)?)));

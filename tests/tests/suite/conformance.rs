@@ -9,7 +9,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use tenweft::prelude::*;
 use tenweft_abi::Scalar;
-use tenweft_tests::{difference, filled, present, report};
+use tenweft_tests::{Problem, difference, filled, present, report};
+
+use crate::cuda_harness::Gpu;
+
+type Runner<'a> = dyn Fn(&Problem) -> Result<Vec<NdArray>> + Sync + 'a;
 
 #[derive(Deserialize)]
 struct Case {
@@ -44,21 +48,20 @@ impl Array {
 }
 
 impl Case {
-    fn run(&self, device: &Device) -> Result<BTreeMap<String, NdArray>> {
+    fn run(&self, runner: &Runner<'_>) -> Result<BTreeMap<String, NdArray>> {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("p.te"), &self.program).unwrap();
-        let arrays: Vec<(&str, NdArray)> =
-            self.inputs.iter().map(|(name, array)| (name.as_str(), array.values())).collect();
-        let named = || arrays.iter().map(|(name, array)| (name, array));
-        let graph = Program::load(folder.path().join("p.te"))?.graph_with(named())?;
-        let array = |input: &Tensor| &arrays.iter().find(|(name, _)| name.replace('.', "_") == input.name()).unwrap().1;
-        let results =
-            compile(graph.inputs(), graph.outputs(), device)?.bind(named())?.run(graph.inputs().iter().map(array))?;
-        Ok(graph.output_names().iter().cloned().zip(results).collect())
+        let mut arrays: Vec<_> = self.inputs.iter().map(|(name, array)| (name.clone(), array.values())).collect();
+        let graph =
+            Program::load(folder.path().join("p.te"))?.graph_with(arrays.iter().map(|(name, array)| (name, array)))?;
+        let place = |name: &str| graph.inputs().iter().position(|input| input.name() == name.replace('.', "_"));
+        arrays.sort_by_key(|(name, _)| place(name).unwrap_or(usize::MAX));
+        let problem = Problem { graph, arrays };
+        Ok(problem.graph.output_names().iter().cloned().zip(runner(&problem)?).collect())
     }
 
-    fn fault(&self, device: &Device) -> Option<String> {
-        match (self.run(device), &self.error) {
+    fn fault(&self, runner: &Runner<'_>) -> Option<String> {
+        match (self.run(runner), &self.error) {
             (Err(error), Some(words)) => {
                 let message = error.to_string();
                 words
@@ -79,8 +82,8 @@ impl Case {
     }
 }
 
-/// Runs the cases whose names start with `prefix`. Those in `unsupported.txt` must be refused, and the rest must pass.
-fn check(device: &str, prefix: &str) {
+/// Runs the chosen cases. Those in `unsupported.txt` must be refused, and the rest must pass.
+fn check(place: &str, is_chosen: impl Fn(&Case) -> bool, runner: &Runner<'_>) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/cases");
     let unsupported = fs::read_to_string(folder.join("unsupported.txt")).unwrap();
     let files = fs::read_dir(folder)
@@ -88,38 +91,53 @@ fn check(device: &str, prefix: &str) {
         .map(|entry| entry.unwrap().path())
         .filter(|path| path.extension().unwrap() == "jsonl");
     let text: String = files.map(|path| fs::read_to_string(path).unwrap()).collect();
-    let cases = text
-        .lines()
-        .map(|line| serde_json::from_str::<Case>(line).unwrap())
-        .filter(|case| case.name.starts_with(prefix));
+    let cases = text.lines().map(|line| serde_json::from_str::<Case>(line).unwrap()).filter(is_chosen);
     let (refused, cases): (Vec<Case>, Vec<Case>) =
         cases.partition(|case| unsupported.lines().any(|name| name == case.name));
     assert!(!cases.is_empty());
-    for device in &present("conformance", &[device]) {
-        let faults: Vec<String> =
-            cases.par_iter().filter_map(|case| Some(format!("{}: {}", case.name, case.fault(device)?))).collect();
-        assert!(faults.is_empty(), "{}", faults.join("\n"));
-        for case in &refused {
-            assert!(case.run(device).is_err(), "{} runs; take it off the unsupported list", case.name);
-        }
-        report(&format!("conformance on {device}: {} pass, {} skipped as unsupported", cases.len(), refused.len()));
+    let faults: Vec<String> =
+        cases.par_iter().filter_map(|case| Some(format!("{}: {}", case.name, case.fault(runner)?))).collect();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+    for case in &refused {
+        assert!(case.run(runner).is_err(), "{} runs; take it off the unsupported list", case.name);
+    }
+    report(&format!("conformance on {place}: {} pass, {} skipped as unsupported", cases.len(), refused.len()));
+}
+
+fn check_device(name: &str, is_chosen: fn(&Case) -> bool) {
+    for device in present("conformance", &[name]) {
+        check(name, is_chosen, &|problem| {
+            let module = compile(problem.graph.inputs(), problem.graph.outputs(), &device)?;
+            module.bind(problem.arrays.iter().map(|(name, array)| (name, array)))?.run(problem.inputs())
+        });
     }
 }
 
 #[test]
 fn on_the_evaluator() {
-    check("reference", "");
+    check_device("reference", |_| true);
 }
 
 #[test]
 fn on_the_cpu() {
-    check("cpu", "");
+    check_device("cpu", |_| true);
 }
 
 #[test]
 fn awkward_values_at_narrower_vector_widths() {
     for device in ["cpu:avx2", "cpu:portable"] {
-        check(device, "values/");
-        check(device, "elementwise/cast");
+        check_device(device, |case| case.name.starts_with("values/") || case.name.starts_with("elementwise/cast"));
     }
+}
+
+/// With plain schedules, which sum in order, so the cases that need a tree of sums are left out.
+#[test]
+fn on_a_gpu() {
+    let Some(gpu) = Gpu::open() else { return };
+    let is_chosen = |case: &Case| {
+        case.error.is_none() && case.inputs.values().all(|it| it.shape.iter().product::<usize>() < 10_000)
+    };
+    check("a GPU", is_chosen, &|problem| {
+        Ok(gpu.run(problem, &Schedule::new(problem.graph.outputs())?, &"cuda:sm_80".parse()?))
+    });
 }

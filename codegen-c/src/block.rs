@@ -140,12 +140,14 @@ impl BlockPrinter<'_, '_> {
                     _ => self.by_lane(typed(lanes), format!("(-({}))", self.out.condition(condition))),
                 }
             }
-            Kind::Read(load) => match self.load(load, node.dtype) {
-                Printed { text, own } if node.dtype == DType::Bool => {
-                    Printed { text: compare("!=", own, &text, &zero(own)), own: own.of(DType::I32) }
+            Kind::Read(load) | Kind::Lookup(load, _) => {
+                match self.load(load, node.dtype, node.operands().first().map(|it| &earlier[it.0])) {
+                    Printed { text, own } if node.dtype == DType::Bool => {
+                        Printed { text: compare("!=", own, &text, &zero(own)), own: own.of(DType::I32) }
+                    }
+                    value => value,
                 }
-                value => value,
-            },
+            }
             Kind::Apply(op, operands) => {
                 self.apply(*op, node.dtype, operands.iter().map(|operand| earlier[operand.0].clone()).collect())
             }
@@ -153,30 +155,36 @@ impl BlockPrinter<'_, '_> {
     }
 
     /// `None` unless the lanes that are touched lie side by side in memory.
-    fn contiguous(&self, access: &Access) -> Option<Run> {
+    fn contiguous(&self, access: &Access, beyond: &str) -> Option<Run> {
         let (lane, count) =
             self.lanes.filter(|&(lane, _)| access.offset().stride(lane).is_some_and(|stride| stride.is(1)))?;
         let (mask, start) = (Mask::of(&access.checks, lane, count)?, access.offset().with(lane, 0));
-        let address = format!("{}, {}", self.out.buffers[access.buffer.0], self.out.index(&start));
+        let address = format!("{}, {}{beyond}", self.out.buffers[access.buffer.0], self.out.index(&start));
         let is_whole = mask.first.is(0) && mask.end.is(count as i128);
         let (part, range) = if is_whole { ("", String::new()) } else { ("_part", format!(", {}", self.range(&mask))) };
         Some(Run { address, part, range, uniform: mask.uniform })
     }
 
-    fn element(&self, access: &Access) -> String {
-        format!("{}[{}]", self.out.buffers[access.buffer.0], self.out.index(access.offset()))
+    fn element(&self, access: &Access, beyond: &str) -> String {
+        format!("{}[{}{beyond}]", self.out.buffers[access.buffer.0], self.out.index(access.offset()))
     }
 
-    fn load(&mut self, load: &Access, dtype: DType) -> Printed {
-        let own = Type::stored(dtype, self.varying(load.indices.iter().chain(&load.checks)).map(|(_, count)| count));
+    /// `offset` is a lookup's.
+    fn load(&mut self, load: &Access, dtype: DType, offset: Option<&Printed>) -> Printed {
+        let gathered = offset.and_then(|offset| offset.own.lanes);
+        let own = Type::stored(
+            dtype,
+            self.varying(load.indices.iter().chain(&load.checks)).map(|(_, count)| count).or(gathered),
+        );
+        let beyond = offset.map(|offset| format!(" + {}", self.lane_of(offset).text)).unwrap_or_default();
         let or_zero = |checks: &[Index], value: String, own: Type| {
             if checks.is_empty() { value } else { format!("({} ? {value} : {})", self.all(checks), zero(own)) }
         };
-        match self.contiguous(load) {
+        match self.contiguous(load, &beyond).filter(|_| gathered.is_none()) {
             Some(Run { address, part, range, uniform }) => {
                 Printed { text: or_zero(&uniform, format!("load{part}_{own}({address}{range})"), own), own }
             }
-            None => self.by_lane(own, or_zero(&load.checks, self.element(load), own.element())),
+            None => self.by_lane(own, or_zero(&load.checks, self.element(load, &beyond), own.element())),
         }
     }
 
@@ -190,7 +198,7 @@ impl BlockPrinter<'_, '_> {
         let guard = |printer: &Self, checks: &[Index]| {
             if checks.is_empty() { String::new() } else { format!("if ({}) ", printer.all(checks)) }
         };
-        if let Some(Run { address, part, range, uniform }) = self.contiguous(store) {
+        if let Some(Run { address, part, range, uniform }) = self.contiguous(store, "") {
             let own = Type { lanes: self.lanes.map(|(_, count)| count), ..own };
             self.out.line(&format!(
                 "{}store{part}_{own}({address}, {}{range});",
@@ -199,7 +207,7 @@ impl BlockPrinter<'_, '_> {
             ));
         } else {
             let value = self.lane_of(&value);
-            self.for_each_lane(&format!("{}{} = {};", guard(self, &store.checks), self.element(store), value.text));
+            self.for_each_lane(&format!("{}{} = {};", guard(self, &store.checks), self.element(store, ""), value.text));
         }
     }
 

@@ -15,7 +15,6 @@ static CPU: Dialect = Dialect {
     templates: &TEMPLATES,
     math_prefix: "__builtin_",
     opening,
-    closing: Some("return 0;"),
     stack_suffix: " __attribute__((aligned(64)))",
     shared_prefix: "",
     barrier: "",
@@ -31,7 +30,7 @@ fn opening(interface: &Interface) -> (String, Vec<String>) {
             .map(move |it| format!("{}{} = {array}[{}];", it.c_type, it.name, it.position))
     });
     (
-        format!("i32 {}(void *const *buffers, const i64 *sizes, i64 task, char *scratch)", interface.symbol),
+        format!("void {}(void *const *buffers, const i64 *sizes, i64 task, char *scratch)", interface.symbol),
         unpacked.collect(),
     )
 }

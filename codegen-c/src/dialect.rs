@@ -14,8 +14,6 @@ pub struct Dialect {
     pub math_prefix: &'static str,
     /// A kernel's signature, and its first lines. After them the buffers, the sizes and any `task` must be defined.
     pub opening: fn(&Interface) -> (String, Vec<String>),
-    /// A kernel's last line.
-    pub closing: Option<&'static str>,
     /// Follows the declaration of an array on the stack.
     pub stack_suffix: &'static str,
     /// Goes before the declaration of an array in shared memory.

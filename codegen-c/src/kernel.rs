@@ -33,7 +33,6 @@ pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, support: Supp
         first_lines.iter().for_each(|line| printer.line(line));
         printer.prologue();
         printer.body(&kernel.body);
-        support.dialect.closing.iter().for_each(|line| printer.line(line));
     });
     printer.text
 }
@@ -192,6 +191,9 @@ impl Printer<'_> {
                     if body.len() == 1 { scope(self) } else { self.braces("", scope) }
                 }
                 Stmt::Block(block) => self.block(block),
+                Stmt::Define { var, from } => {
+                    self.line(&format!("const i64 {} = {}[0];", self.var(*var), self.buffers[from.0]))
+                }
                 Stmt::Barrier => self.line(self.support.dialect.barrier),
             }
         }

@@ -34,7 +34,7 @@ typedef long long i64;
 //> NAN: float
 #define NAN_$V (($V)__int_as_float(0x7fc00000))
 
-//> exp expm1 tanh: f32
+//> exp expm1 tanh log log1p erf sin cos: f32
 #define $NAME_$V $NAMEf
 
 //> widen: bf16

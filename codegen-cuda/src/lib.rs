@@ -11,7 +11,6 @@ static CUDA: Dialect = Dialect {
     templates: &TEMPLATES,
     math_prefix: "",
     opening,
-    closing: None,
     stack_suffix: "",
     shared_prefix: "__shared__ ",
     barrier: "__syncthreads();",

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ndarray::{ArrayBase, ArrayD, Data, Dimension};
-use tenweft_abi::{DType, Element, Error, HostArray, Result, ensure};
+use tenweft_abi::{DType, Element, Error, HostArray, Result, Target, ensure};
 
 /// A row-major array that owns its memory. `Device::upload`, `zeros` and `load` make one.
 pub struct NdArray(HostArray);
@@ -22,6 +22,12 @@ impl NdArray {
     /// A copy, or an error if the elements are not `T`.
     pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
         ArrayD::from_shape_vec(self.shape(), self.0.to_vec()?).map_err(|error| Error::invalid(error.to_string()))
+    }
+
+    /// A copy on `device`. Every device that runs modules today keeps its arrays in the host's memory.
+    pub fn to_device(&self, device: impl AsRef<Target>) -> Result<NdArray> {
+        ensure!(!device.as_ref().is_gpu(), "arrays cannot be copied to {} yet", device.as_ref());
+        self.0.try_clone().map(Self)
     }
 
     /// The only element, or an error if there are more or it is not a `T`.

@@ -1,8 +1,5 @@
 //! Lays out one phase of a plan for given sizes, and runs its launches.
 
-use std::sync::atomic::AtomicI32;
-use std::sync::atomic::Ordering::Relaxed;
-
 use tenweft_abi::plan::{Formula, Phase, Storage};
 use tenweft_abi::{DType, Error, HostArray, Plan, Result};
 
@@ -68,7 +65,9 @@ impl Workspace {
     fn prepare(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64]) -> Result<()> {
         let count = |formula: &Formula| {
             let value = formula.evaluate(sizes).and_then(|value| usize::try_from(value.max(0)).ok());
-            value.ok_or_else(|| Error::system("a temporary array is larger than any memory"))
+            value.ok_or_else(|| {
+                Error::system("with these sizes, a temporary array or a number of tasks is larger than any memory")
+            })
         };
         let mut known = self.sizes.take().unwrap_or_default();
         self.arena.lay_out(phase.slots.iter().map(count))?;
@@ -116,24 +115,19 @@ impl Workspace {
             }
             let (function, arguments, seats) =
                 (functions[launch.kernel], &self.arguments[..], &self.scratch.offsets[..]);
-            let status = AtomicI32::new(0);
             team::run(self.tasks[launch.kernel], &|tasks, seat| {
                 let scratch = std::ptr::with_exposed_provenance_mut(scratch + seats[seat]);
                 for task in tasks {
                     // SAFETY: the compiler proved the kernel's accesses in bounds for these sizes, tasks write
                     // different elements, and the seat's scratch is used by nobody else.
-                    match unsafe { function(arguments.as_ptr().cast(), sizes.as_ptr(), task as i64, scratch) } {
-                        0 => {}
-                        failure => status.store(failure, Relaxed),
-                    }
+                    unsafe { function(arguments.as_ptr().cast(), sizes.as_ptr(), task as i64, scratch) };
                 }
             });
-            let failure = status.into_inner();
-            if failure != 0 {
-                return Err(Error::system(format!(
-                    "{} failed with status {failure}",
-                    plan.kernels[launch.kernel].symbol
-                )));
+            if let Some((position, failure)) = &launch.assertion {
+                // SAFETY: the argument points at the one byte that the launch has just finished writing.
+                if unsafe { *std::ptr::with_exposed_provenance::<u8>(arguments[*position]) } != 0 {
+                    return Err(Error::invalid(failure));
+                }
             }
         }
         Ok(())

@@ -6,7 +6,7 @@ use tenweft_abi::{Error, Result};
 
 /// See [`tenweft_abi::plan::Kernel`].
 pub(crate) type Function =
-    unsafe extern "C" fn(buffers: *const *mut u8, sizes: *const i64, task: i64, scratch: *mut u8) -> i32;
+    unsafe extern "C" fn(buffers: *const *mut u8, sizes: *const i64, task: i64, scratch: *mut u8);
 
 pub(crate) struct Library(libloading::Library);
 

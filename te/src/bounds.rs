@@ -98,12 +98,24 @@ impl<'a> Domain<'a> {
     }
 
     /// Proves a read, and gives the conditions that hold only thanks to its guards.
-    pub fn prove(&mut self, tensor: &Tensor, indices: &[Index], guards: &Guards) -> Result<Vec<Index>> {
+    ///
+    /// An index from data is in bounds already, unless its dimension is empty.
+    pub fn prove(
+        &mut self,
+        tensor: &Tensor,
+        indices: &[Index],
+        is_from_data: &[bool],
+        guards: &Guards,
+    ) -> Result<Vec<Index>> {
         let mut checks = Vec::new();
         if self.axes.iter().any(|axis| axis.extent.index().is(0)) {
             return Ok(checks);
         }
         for (dimension, (index, size)) in indices.iter().zip(tensor.shape()).enumerate() {
+            if is_from_data[dimension] {
+                checks.extend(Some(size.index() - 1).filter(|slack| !Facts::default().proves(slack)));
+                continue;
+            }
             if self.axis_of(index).is_some_and(|axis| axis.extent == *size) {
                 continue;
             }

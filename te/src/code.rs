@@ -27,6 +27,8 @@ pub enum Kind<R> {
     Holds(Index),
     /// An element.
     Read(R),
+    /// The element that lies an `i64` number of elements past a read's, in row-major order.
+    Lookup(R, Value),
     /// An operation on earlier values.
     Apply(Op, Vec<Value>),
 }
@@ -50,14 +52,30 @@ pub struct Code<R> {
 impl<R> Node<R> {
     /// The values that this one is made from.
     pub fn operands(&self) -> &[Value] {
-        if let Kind::Apply(_, operands) = &self.kind { operands } else { &[] }
+        match &self.kind {
+            Kind::Apply(_, operands) => operands,
+            Kind::Lookup(_, offset) => std::slice::from_ref(offset),
+            _ => &[],
+        }
     }
 }
 
 impl<R: Clone + Eq + Hash> Code<R> {
-    /// Every read.
+    /// Every read, those of lookups included.
     pub fn reads(&self) -> impl Iterator<Item = &R> {
-        self.nodes.iter().filter_map(|node| if let Kind::Read(read) = &node.kind { Some(read) } else { None })
+        self.nodes.iter().filter_map(|node| {
+            if let Kind::Read(read) | Kind::Lookup(read, _) = &node.kind { Some(read) } else { None }
+        })
+    }
+
+    /// The reads of lookups.
+    pub fn lookups(&self) -> impl Iterator<Item = &R> {
+        self.nodes.iter().filter_map(|node| if let Kind::Lookup(read, _) = &node.kind { Some(read) } else { None })
+    }
+
+    /// The part that computes some of the results.
+    pub(crate) fn part(&self, results: std::ops::Range<usize>) -> Self {
+        Self { nodes: self.nodes.clone(), results: self.results[results].to_vec() }.map(Kind::clone)
     }
 
     /// Every index that is used as a value or a condition.
@@ -72,7 +90,7 @@ impl<R: Clone + Eq + Hash> Code<R> {
     pub fn cost(&self) -> usize {
         let cost = |node: &Node<R>| match &node.kind {
             Kind::Apply(op, _) => op.cost(),
-            Kind::Index(_) | Kind::Holds(_) => 1,
+            Kind::Index(_) | Kind::Holds(_) | Kind::Lookup(..) => 1,
             Kind::Constant(_) | Kind::Read(_) => 0,
         };
         self.nodes.iter().map(cost).sum()
@@ -133,7 +151,7 @@ impl<R> Kind<R> {
             Self::Index(value) => Kind::Index(index(value)),
             Self::Holds(condition) => Kind::Holds(index(condition)),
             Self::Read(inner) => read(inner),
-            Self::Apply(..) => unreachable!("an operation is not a leaf"),
+            Self::Apply(..) | Self::Lookup(..) => unreachable!("an operation is not a leaf"),
         }
     }
 }
@@ -223,8 +241,14 @@ impl<R: Clone + Eq + Hash> Builder<R> {
         }
     }
 
+    /// Adds the element `offset` past the one that `start` reads. A read whose checks fail is 0 at any offset.
+    pub(crate) fn lookup(&mut self, start: Value, offset: Value) -> Value {
+        let Node { dtype, kind: Kind::Read(read) } = self.node(start).clone() else { return start };
+        self.push(dtype, Kind::Lookup(read, offset))
+    }
+
     /// Adds a node of other code, given the values of that code's earlier nodes. `leaf` adds one without operands.
-    pub fn copy<S>(
+    pub fn copy<S: Clone>(
         &mut self,
         node: &Node<S>,
         earlier: &[Value],
@@ -234,12 +258,20 @@ impl<R: Clone + Eq + Hash> Builder<R> {
             Kind::Apply(op, operands) => {
                 self.apply(*op, node.dtype, &operands.iter().map(|operand| earlier[operand.0]).collect::<Vec<_>>())
             }
+            Kind::Lookup(read, offset) => {
+                let start = leaf(self, &Node { dtype: node.dtype, kind: Kind::Read(read.clone()) });
+                self.lookup(start, earlier[offset.0])
+            }
             _ => leaf(self, node),
         }
     }
 
     /// Adds all of `code`, and gives its results. `leaf` adds each node that has no operands.
-    pub fn splice<S>(&mut self, code: &Code<S>, mut leaf: impl FnMut(&mut Self, &Node<S>) -> Value) -> Vec<Value> {
+    pub fn splice<S: Clone>(
+        &mut self,
+        code: &Code<S>,
+        mut leaf: impl FnMut(&mut Self, &Node<S>) -> Value,
+    ) -> Vec<Value> {
         let mut values = Vec::with_capacity(code.nodes.len());
         for node in &code.nodes {
             values.push(self.copy(node, &values, &mut leaf));
@@ -259,8 +291,10 @@ impl<R: Clone + Eq + Hash> Builder<R> {
         let (mut nodes, mut moved) = (Vec::new(), Vec::new());
         for (mut node, live) in self.nodes.into_iter().zip(live) {
             moved.push(Value(nodes.len()));
-            if let Kind::Apply(_, operands) = &mut node.kind {
-                operands.iter_mut().for_each(|operand| *operand = moved[operand.0]);
+            match &mut node.kind {
+                Kind::Apply(_, operands) => operands.iter_mut().for_each(|operand| *operand = moved[operand.0]),
+                Kind::Lookup(_, offset) => *offset = moved[offset.0],
+                _ => {}
             }
             nodes.extend(live.then_some(node));
         }

@@ -112,10 +112,6 @@ pub fn compute_tuple<const N: usize, const T: usize>(
 
 /// A tensor over `axes` whose elements are `value`.
 pub fn define(name: &str, axes: &[Axis], value: &Expr) -> Result<Tensor> {
-    value.check()?;
-    if value.0.free.iter().any(|var| axes.iter().all(|axis| axis.var.0 != *var)) {
-        bail!("`{name}` uses an index variable of another `compute` or reduction");
-    }
     lift::tensor(name, axes, value)
 }
 

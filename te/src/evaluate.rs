@@ -1,9 +1,10 @@
 //! The reference evaluator: one stage at a time, one element at a time. Slow, and plainly right.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
-use tenweft_abi::{DType, HostArray, Result, Scalar};
+use tenweft_abi::{DType, Error, HostArray, Result, Scalar};
 
 use crate::Tensor;
 use crate::code::{Code, Kind};
@@ -11,23 +12,36 @@ use crate::graph::Graph;
 use crate::index::{Index, Int};
 use crate::stage::{Body, Form, Stage};
 
+/// Only an update borrows one mutably.
+type Shared = Rc<RefCell<HostArray>>;
+
 /// Computes a graph's outputs. The arrays and `sizes` must have passed the checks of its signature.
 pub fn evaluate(graph: &Graph, inputs: &[&HostArray], params: &[&HostArray], sizes: &[i64]) -> Result<Vec<HostArray>> {
     let mut evaluator = Evaluator { graph, sizes, arrays: FxHashMap::default() };
     for (tensor, array) in graph.inputs.iter().zip(inputs).chain(graph.params.iter().zip(params)) {
-        evaluator.arrays.insert(tensor.clone(), Rc::new(array.try_clone()?));
+        evaluator.arrays.insert(tensor.clone(), Shared::new(array.try_clone()?.into()));
     }
     for tensor in graph.stages.iter().filter(|tensor| !tensor.stage().is_given()) {
+        if let Form::Update { base, .. } = &tensor.stage().form {
+            evaluator.update(tensor.stage());
+            evaluator.arrays.insert(tensor.clone(), evaluator.arrays[base].clone());
+            continue;
+        }
         let results = evaluator.stage(tensor.stage()).map_err(|error| error.context(format!("`{}`", tensor.name())))?;
-        evaluator.arrays.extend(tensor.siblings().into_iter().zip(results.into_iter().map(Rc::new)));
+        if let Some(failure) = tensor.stage().failure.as_ref().filter(|_| results[0].get(0).is_true()) {
+            return Err(Error::invalid(failure));
+        }
+        evaluator
+            .arrays
+            .extend(tensor.siblings().into_iter().zip(results.into_iter().map(|array| Shared::new(array.into()))));
     }
-    graph.outputs.iter().map(|output| evaluator.arrays[output].try_clone()).collect()
+    graph.outputs.iter().map(|output| evaluator.arrays[output].borrow().try_clone()).collect()
 }
 
 struct Evaluator<'a> {
     graph: &'a Graph,
     sizes: &'a [i64],
-    arrays: FxHashMap<Tensor, Rc<HostArray>>,
+    arrays: FxHashMap<Tensor, Shared>,
 }
 
 impl Evaluator<'_> {
@@ -35,8 +49,25 @@ impl Evaluator<'_> {
         index.with_sizes(|name| self.sizes[self.graph.size_position(name)].into())
     }
 
+    fn extents(&self, stage: &Stage) -> Vec<Int> {
+        stage.extents().iter().map(|extent| self.concrete(extent).constant()).collect()
+    }
+
+    fn update(&self, stage: &Stage) {
+        let Form::Update { base, target, body, .. } = &stage.form else { return };
+        let (mut body, mut offset) =
+            (self.function(body), stage.control.as_ref().map(|control| self.function(control)));
+        let (start, extents) = (self.concrete(&Index::offset(target, &base.extents())), self.extents(stage));
+        for_each_point(&mut vec![0; extents.len()], 0, &extents, &mut |point| {
+            let position = start.evaluate(point) + offset.as_mut().map_or(0, |offset| offset.integer_at(point));
+            let value = body.at(point).next();
+            value.into_iter().for_each(|value| self.arrays[base].borrow_mut().set(position as usize, value));
+        });
+    }
+
     fn stage(&self, stage: &Stage) -> Result<Vec<HostArray>> {
-        let extents: Vec<Int> = stage.extents().iter().map(|extent| self.concrete(extent).constant()).collect();
+        let extents = self.extents(stage);
+        let mut length = stage.control.as_ref().map(|control| self.function(control));
         let (spatial, reduced) = extents.split_at(stage.shape.len());
         let shape: Vec<usize> = spatial.iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
         let mut outputs =
@@ -52,12 +83,13 @@ impl Evaluator<'_> {
             match &stage.form {
                 Form::Reduce { combiner, .. } => {
                     tuple.extend(&combiner.identity);
-                    for_each_point(point, spatial.len(), reduced, &mut |point| {
+                    let length = length.as_mut().map(|length| [length.integer_at(point)]);
+                    for_each_point(point, spatial.len(), length.as_ref().map_or(reduced, |it| it), &mut |point| {
                         pair.clear();
                         pair.append(&mut tuple);
                         pair.extend(bodies[0].at(point));
                         let widen = |dtype: DType| if dtype.is_float() { DType::F64 } else { dtype };
-                        tuple.extend(run(&combiner.code, &mut values, &[], widen, |&argument| pair[argument]));
+                        tuple.extend(run(&combiner.code, &mut values, &[], widen, |&argument, _| pair[argument]));
                     });
                 }
                 Form::Pieces { axis, .. } => {
@@ -92,20 +124,24 @@ impl Evaluator<'_> {
 /// A body whose sizes and tensors are known.
 struct Function {
     code: Code<usize>,
-    reads: Vec<(Rc<HostArray>, Vec<Index>)>,
+    reads: Vec<(Shared, Vec<Index>)>,
     values: Vec<Scalar>,
 }
 
 impl Function {
+    fn integer_at(&mut self, point: &[Int]) -> Int {
+        self.at(point).next().map_or(0, |value| value.to_i64().into())
+    }
+
     fn at(&mut self, point: &[Int]) -> impl Iterator<Item = Scalar> {
-        let read = |&read: &usize| {
-            let (array, indices) = &self.reads[read];
+        let read = |&read: &usize, offset: usize| {
+            let (array, indices) = (self.reads[read].0.borrow(), &self.reads[read].1);
             let step = |position: usize, (index, &size): (&Index, &usize)| {
                 usize::try_from(index.evaluate(point)).ok().filter(|&at| at < size).map(|at| position * size + at)
             };
             // Out of bounds only on the side of a guard that is not taken.
             let position = indices.iter().zip(array.shape()).try_fold(0, step);
-            position.map_or(Scalar::Int(0).cast(array.dtype()), |position| array.get(position))
+            position.map_or(Scalar::Int(0).cast(array.dtype()), |position| array.get(position + offset))
         };
         run(&self.code, &mut self.values, point, |dtype| dtype, read)
     }
@@ -117,7 +153,7 @@ fn run<'a>(
     values: &'a mut Vec<Scalar>,
     point: &[Int],
     precision: fn(DType) -> DType,
-    read: impl Fn(&usize) -> Scalar,
+    read: impl Fn(&usize, usize) -> Scalar,
 ) -> impl Iterator<Item = Scalar> {
     values.clear();
     for node in &code.nodes {
@@ -125,7 +161,8 @@ fn run<'a>(
             Kind::Constant(value) => *value,
             Kind::Index(index) => Scalar::Int(index.evaluate(point) as i64),
             Kind::Holds(condition) => (condition.evaluate(point) >= 0).into(),
-            Kind::Read(inner) => read(inner),
+            Kind::Read(inner) => read(inner, 0),
+            Kind::Lookup(inner, offset) => read(inner, values[offset.0].to_i64() as usize),
             Kind::Apply(op, operands) => {
                 let mut known = [Scalar::Int(0); 3];
                 known.iter_mut().zip(operands).for_each(|(slot, operand)| *slot = values[operand.0]);

@@ -4,6 +4,7 @@
 //! The rest of the compiler sees only stages, through [`ir`].
 
 mod arguments;
+mod assertion;
 mod bounds;
 mod code;
 mod compute;
@@ -20,15 +21,17 @@ mod reduction;
 mod size;
 mod stage;
 mod tensor;
+mod update;
 
 pub use arguments::{IntoIndices, IntoShape};
 pub use compute::{compute, compute_dyn, compute_tuple, param, pieces, placeholder};
 pub use elementwise::{Operand, broadcast_index, broadcast_shapes, elementwise};
 pub use evaluate::evaluate;
 pub use expr::{Expr, IndexVar};
-pub use reduction::{Reducer, max, min, prod, reduce, sum};
+pub use reduction::{Reducer, max, min, prod, reduce, sum, sum_between};
 pub use size::{Size, same_size, var};
 pub use tensor::Tensor;
+pub use update::{scan, scatter, scatter_add};
 
 /// The compiler's view of a graph.
 pub mod ir {
@@ -38,5 +41,6 @@ pub mod ir {
     pub use crate::graph::Graph;
     pub use crate::index::{Atom, Facts, Index, Int, Term, Var};
     pub use crate::op::Op;
-    pub use crate::stage::{Body, Combiner, Form, Piece, Read, Stage};
+    pub use crate::stage::{Body, Combiner, Dependence, Form, Piece, Read, Stage};
+    pub use crate::update::define_scatter;
 }

@@ -14,19 +14,79 @@ use crate::expr::{ExprKind, ExprNode};
 use crate::index::{Index, Var};
 use crate::op::Op;
 use crate::reduction::Reduction;
-use crate::stage::{Form, Read, Stage};
-use crate::{Expr, Size, Tensor, overflow};
+use crate::size::Requirement;
+use crate::stage::{Body, Dependence, Form, Read, Stage};
+use crate::{Expr, Size, Tensor, assertion, overflow};
 
 type NodeKey = *const ExprNode;
 
 pub(crate) fn tensor(name: &str, axes: &[Axis], value: &Expr) -> Result<Tensor> {
-    let scope = Scope { name, enclosing: axes, guards: Guards::none() };
-    match as_stored_reduction(value) {
-        Some((reduction, output)) => {
-            Ok(scope.stage(name, axes, &reduction.values, Some(reduction))?.siblings().swap_remove(output))
+    let assertion = checked(name, axes, std::slice::from_ref(value))?;
+    let (stage, output) = Scope::outermost(name, axes, assertion.as_ref()).of_value(value)?;
+    Ok(Tensor::from(stage).siblings().swap_remove(output))
+}
+
+/// A stage of rank 0 that fails the call if `is_bad`.
+pub(crate) fn assertion(name: &str, is_bad: &Expr, failure: String) -> Result<Tensor> {
+    let (mut stage, _) = Scope::outermost(name, &[], None).of_value(is_bad)?;
+    stage.failure = Some(failure);
+    Ok(stage.into())
+}
+
+/// A stage that, at each point of `axes`, gives `value` to the element that `target` reads.
+pub(crate) fn update(
+    name: &str,
+    axes: &[Axis],
+    target: &Expr,
+    value: &Expr,
+    dependences: Vec<Dependence>,
+) -> Result<Tensor> {
+    let roots = [value.clone(), target.clone()];
+    let assertion = checked(name, axes, &roots)?;
+    let ExprKind::Read { tensor: base, indices, .. } = &target.0.kind else { unreachable!("a target is a read") };
+    let extents = valid_extents(axes, DType::U8)?;
+    // The target is lifted so that it is proven in bounds.
+    let roots = [&roots[..], &target.0.operands].concat();
+    let dtypes = [base.dtype(), base.dtype(), DType::I64];
+    let (code, requirements) = Scope::outermost(name, axes, None).code(axes, axes, &roots, &dtypes[..roots.len()])?;
+    let form = Form::Update {
+        base: base.clone(),
+        extents: extents.iter().map(Size::index).cloned().collect(),
+        dependences,
+        target: indices.iter().map(|index| index.substitute(|var| position(axes, var))).collect(),
+        body: code.part(0..1),
+    };
+    let control = (roots.len() > 2).then(|| code.part(2..3));
+    let stage = Stage::with_control(name, base.shape(), vec![base.dtype()], form, control, assertion.as_ref());
+    Ok(finished(stage, axes, &extents, requirements).into())
+}
+
+/// Reports the faults in `values`, and gives the stage that reports their bad indices, if they can have any.
+fn checked(name: &str, axes: &[Axis], values: &[Expr]) -> Result<Option<Tensor>> {
+    for value in values {
+        value.check()?;
+        if value.0.free.iter().any(|&var| position(axes, var).is_none()) {
+            bail!("`{name}` uses an index variable of another `compute` or reduction");
         }
-        None => scope.stage(name, axes, std::slice::from_ref(value), None),
     }
+    assertion::stage(name, axes, values)
+}
+
+fn position(axes: &[Axis], var: Var) -> Option<Index> {
+    axes.iter().position(|axis| axis.var.0 == var).map(|at| Var(at as u64).into())
+}
+
+fn valid_extents(axes: &[Axis], dtype: DType) -> Result<Vec<Size>> {
+    valid_shape(&axes.iter().map(|axis| axis.extent.clone()).collect::<Vec<_>>(), dtype)
+}
+
+/// `extents` are those that are not in the stage's shape.
+fn finished(mut stage: Stage, axes: &[Axis], extents: &[Size], requirements: Vec<Requirement>) -> Stage {
+    stage
+        .requirements
+        .extend(extents.iter().flat_map(|extent| extent.requirements.iter().cloned()).chain(requirements));
+    stage.axis_names = axes.iter().map(|axis| axis.name.clone()).collect::<Option<_>>().unwrap_or_default();
+    stage
 }
 
 /// The tensor of `value`, if the stage that was made for `earlier` computes it too.
@@ -55,45 +115,94 @@ struct Scope<'a> {
     name: &'a str,
     enclosing: &'a [Axis],
     guards: Guards,
+    assertion: Option<&'a Tensor>,
 }
 
-impl Scope<'_> {
-    fn stage(&self, name: &str, spatial: &[Axis], values: &[Expr], reduction: Option<&Reduction>) -> Result<Tensor> {
+impl<'a> Scope<'a> {
+    fn outermost(name: &'a str, axes: &'a [Axis], assertion: Option<&'a Tensor>) -> Self {
+        Self { name, enclosing: axes, guards: Guards::none(), assertion }
+    }
+
+    /// The stage of `value` over all enclosing axes, and which of its tensors that is.
+    fn of_value(&self, value: &Expr) -> Result<(Stage, usize)> {
+        Ok(match as_stored_reduction(value) {
+            Some((reduction, output)) => {
+                (self.stage(self.name, self.enclosing, &reduction.values, Some(reduction))?, output)
+            }
+            None => (self.stage(self.name, self.enclosing, std::slice::from_ref(value), None)?, 0),
+        })
+    }
+
+    fn stage(&self, name: &str, spatial: &[Axis], values: &[Expr], reduction: Option<&Reduction>) -> Result<Stage> {
         let reduced = reduction.map_or(&[][..], |reduction| &reduction.axes);
         let (axes, enclosing) = ([spatial, reduced].concat(), [self.enclosing, reduced].concat());
         let stored = |value: &Expr| if reduction.is_some() { value.dtype().arithmetic() } else { value.dtype() };
         let dtypes: Vec<DType> = values.iter().map(stored).collect();
-        let sizes =
-            |axes: &[Axis], dtype| valid_shape(&axes.iter().map(|it| it.extent.clone()).collect::<Vec<_>>(), dtype);
         let widest = dtypes.iter().copied().max_by_key(|dtype| dtype.bytes()).unwrap_or(DType::U8);
-        let (shape, extents) = (sizes(spatial, widest)?, sizes(reduced, DType::U8)?);
+        let (shape, extents) = (valid_extents(spatial, widest)?, valid_extents(reduced, DType::U8)?);
 
-        let order = in_order(values);
-        let (read_guards, reduction_guards) = guards_of(&order, values, &self.guards);
-        let mut domain = Domain::new(&axes, &enclosing);
-        let position = |var: Var| axes.iter().position(|axis| axis.var.0 == var).map(|at| Var(at as u64).into());
+        let length = reduction.and_then(|reduction| reduction.length.as_ref());
+        let roots: Vec<Expr> = values.iter().chain(length).cloned().collect();
+        let (mut body, requirements) = self.code(&axes, &enclosing, &roots, &[&dtypes[..], &[DType::I64]].concat())?;
+        let control = length.map(|_| body.part(values.len()..roots.len()));
+        if control.is_some() {
+            body = body.part(0..values.len());
+        }
+        let form = match reduction {
+            Some(Reduction { combiner, .. }) => Form::Reduce {
+                extents: extents.iter().map(Size::index).cloned().collect(),
+                body,
+                combiner: combiner.clone(),
+            },
+            None => Form::Map(body),
+        };
+        Ok(finished(
+            Stage::with_control(name, &shape, dtypes, form, control, self.assertion),
+            &axes,
+            &extents,
+            requirements,
+        ))
+    }
+
+    /// The code of `roots` over `axes`, and what its proofs need from run-time sizes.
+    fn code(
+        &self,
+        axes: &[Axis],
+        enclosing: &[Axis],
+        roots: &[Expr],
+        dtypes: &[DType],
+    ) -> Result<(Body, Vec<Requirement>)> {
+        let order = in_order(roots);
+        let (read_guards, reduction_guards) = guards_of(&order, roots, &self.guards);
+        let mut domain = Domain::new(axes, enclosing);
+        let position = |var: Var| position(axes, var);
         let local = |indices: &[Index]| indices.iter().map(|index| index.substitute(position)).collect();
         let mut lifted: FxHashMap<*const Reduction, Tensor> = FxHashMap::default();
-        let body = flatten(&order, values, &dtypes, |node| {
+        let body = flatten(&order, roots, dtypes, |node| {
             for index in node.kind.indices() {
-                domain.requirements.extend(overflow::check(index, matches!(node.kind, ExprKind::Holds(_)), &axes)?);
+                domain.requirements.extend(overflow::check(index, matches!(node.kind, ExprKind::Holds(_)), axes)?);
             }
             Ok(match &node.kind {
                 ExprKind::Index(index) => Kind::Index(index.substitute(position)),
                 ExprKind::Holds(condition) => Kind::Holds(condition.substitute(position)),
-                ExprKind::Read { tensor, indices, origin } => {
+                ExprKind::Read { tensor, indices, is_from_data, origin } => {
                     let guards = &read_guards[&(node as NodeKey)];
-                    let checks = domain.prove(tensor, indices, guards).map_err(|error| origin.blame(error))?;
+                    let checks =
+                        domain.prove(tensor, indices, is_from_data, guards).map_err(|error| origin.blame(error))?;
                     Kind::Read(Read { tensor: tensor.clone(), indices: local(indices), checks: local(&checks) })
                 }
                 ExprKind::Reduce(inner, output) => {
                     let free: Vec<Axis> = axes.iter().filter(|axis| node.free.contains(&axis.var.0)).cloned().collect();
                     let key = Arc::as_ptr(inner);
                     if let Entry::Vacant(entry) = lifted.entry(key) {
-                        let scope =
-                            Scope { name: self.name, enclosing: &enclosing, guards: reduction_guards[&key].clone() };
+                        let scope = Scope {
+                            name: self.name,
+                            enclosing,
+                            guards: reduction_guards[&key].clone(),
+                            assertion: None,
+                        };
                         let name = format!("{}_{}", self.name, inner.name);
-                        entry.insert(scope.stage(&name, &free, &inner.values, Some(inner))?);
+                        entry.insert(scope.stage(&name, &free, &inner.values, Some(inner))?.into());
                     }
                     let indices = free.iter().filter_map(|axis| position(axis.var.0)).collect();
                     Kind::Read(Read {
@@ -105,25 +214,12 @@ impl Scope<'_> {
                 _ => bail!("`{}` uses a combiner's argument outside the combiner", self.name),
             })
         })?;
-
-        let form = match reduction {
-            Some(Reduction { combiner, .. }) => Form::Reduce {
-                extents: extents.iter().map(Size::index).cloned().collect(),
-                body,
-                combiner: combiner.clone(),
-            },
-            None => Form::Map(body),
-        };
-        let mut stage = Stage::new(name, &shape, dtypes, form);
-        stage.requirements.extend(extents.iter().flat_map(|extent| extent.requirements.iter().cloned()));
-        stage.requirements.extend(domain.requirements);
-        stage.axis_names = axes.iter().map(|axis| axis.name.clone()).collect::<Option<_>>().unwrap_or_default();
-        Ok(stage.into())
+        Ok((body, domain.requirements))
     }
 }
 
 /// Each node once, after its operands. Does not enter reductions.
-fn in_order(roots: &[Expr]) -> Vec<&ExprNode> {
+pub(crate) fn in_order(roots: &[Expr]) -> Vec<&ExprNode> {
     let (mut order, mut seen) = (Vec::new(), FxHashSet::<NodeKey>::default());
     let mut stack: Vec<(&ExprNode, bool)> = roots.iter().rev().map(|root| (&*root.0, false)).collect();
     while let Some((node, entered)) = stack.pop() {
@@ -179,8 +275,11 @@ fn flatten<R: Clone + Eq + Hash>(
             ExprKind::Literal(value) | ExprKind::Constant(value) => builder.push(arithmetic, Kind::Constant(*value)),
             ExprKind::Apply(Op::Cast) => builder.cast(operands[0], node.dtype),
             ExprKind::Apply(op) => builder.apply(*op, arithmetic, &operands),
-            ExprKind::Promote => operands[0],
-            ExprKind::Read { .. } => builder.push(node.dtype, leaf(node)?),
+            ExprKind::Promote | ExprKind::Checked(_) => operands[0],
+            ExprKind::Read { .. } => {
+                let start = builder.push(node.dtype, leaf(node)?);
+                operands.iter().fold(start, |start, &offset| builder.lookup(start, offset))
+            }
             _ => builder.push(arithmetic, leaf(node)?),
         };
         values.insert(node, builder.cast(value, arithmetic));

@@ -8,7 +8,7 @@ use crate::compute::{Axis, with_rank};
 use crate::expr::ExprKind;
 use crate::index::Var;
 use crate::stage::Combiner;
-use crate::{Expr, IndexVar, IntoShape, lift};
+use crate::{Expr, IndexVar, IntoShape, Size, lift};
 
 /// Lifting recurses once for each level.
 const MAX_NESTING: usize = 200;
@@ -18,11 +18,13 @@ pub(crate) struct Reduction {
     pub axes: Vec<Axis>,
     pub values: Vec<Expr>,
     pub combiner: Combiner,
+    /// From this index of its one axis on, the values are the identity, so the loop may stop.
+    pub length: Option<Expr>,
 }
 
 impl Reduction {
     pub fn free(&self) -> Vec<Var> {
-        let all = self.values.iter().flat_map(|value| &value.0.free);
+        let all = self.values.iter().chain(&self.length).flat_map(|value| &value.0.free);
         all.filter(|var| self.axes.iter().all(|axis| axis.var.0 != **var)).copied().collect()
     }
 
@@ -57,6 +59,10 @@ impl Reducer {
 
     /// Reduces `value` over `axes`, keeping its dtype.
     pub fn over(self, axes: Vec<Axis>, value: Expr) -> Expr {
+        self.over_first(axes, value, None)
+    }
+
+    pub(crate) fn over_first(self, axes: Vec<Axis>, value: Expr, length: Option<Expr>) -> Expr {
         let (name, combine): (_, fn(Expr, Expr) -> Expr) = match self {
             Self::Sum => ("sum", |a, b| a + b),
             Self::Prod => ("prod", |a, b| a * b),
@@ -64,7 +70,7 @@ impl Reducer {
             Self::Min => ("min", |a, b| a.min(b)),
         };
         let identity = self.identity(value.dtype());
-        let [result] = reduce_tuple(name, Ok((axes, [value])), [identity], |[a], [b]| [combine(a, b)]);
+        let [result] = reduce_tuple(name, Ok((axes, [value])), length, [identity], |[a], [b]| [combine(a, b)]);
         result
     }
 
@@ -95,6 +101,30 @@ reductions! {
     min => Min,
 }
 
+/// The sum of `value(k)` for `k` in `start..end`, where both are integers from data, as a row of a sparse matrix needs.
+///
+/// The call fails unless `0 <= start <= end <= limit`. It takes time for the terms that there are, not for `limit`.
+pub fn sum_between<E: Into<Expr>>(
+    start: Expr,
+    end: Expr,
+    limit: impl Into<Size>,
+    value: impl FnOnce(Expr) -> E,
+) -> Expr {
+    Expr::or_fault(|| {
+        for bound in [&start, &end] {
+            bound.check()?;
+            ensure!(!bound.dtype().is_float(), "the bounds of a sum are {}, and must be integers", bound.dtype());
+        }
+        let (start, end, axis) = (start.cast(DType::I64), end.cast(DType::I64), Axis::new(None, limit.into()));
+        let is_bad = start.less(0) | end.less(&start) | end.greater(&axis.extent);
+        let length = Expr::from(0).when(&is_bad, end - &start);
+        let term = value(start + axis.var).into();
+        let term = term.when(axis.var.less(&length), Reducer::Sum.identity(term.dtype()));
+        let total = Reducer::Sum.over_first(vec![axis], term, Some(length));
+        total.check().map(|()| total.failing_if(is_bad, "a bound of a sum".to_owned()))
+    })
+}
+
 /// Reduces tuples with a combiner of your own, such as argmax's or Welford's.
 ///
 /// Schedules combine in any order, so `combine` must be associative and commutative, and `identity` must
@@ -106,12 +136,13 @@ pub fn reduce<const N: usize, const T: usize>(
     combine: impl FnOnce([Expr; T], [Expr; T]) -> [Expr; T],
 ) -> [Expr; T] {
     let (axes, vars) = Axis::unnamed(extents);
-    reduce_tuple("reduce", with_rank(&vars).map(|vars| (axes, values(vars))), identity, combine)
+    reduce_tuple("reduce", with_rank(&vars).map(|vars| (axes, values(vars))), None, identity, combine)
 }
 
 fn reduce_tuple<const T: usize>(
     name: &'static str,
     domain: Result<(Vec<Axis>, [Expr; T])>,
+    length: Option<Expr>,
     identity: [Expr; T],
     combine: impl FnOnce([Expr; T], [Expr; T]) -> [Expr; T],
 ) -> [Expr; T] {
@@ -128,7 +159,7 @@ fn reduce_tuple<const T: usize>(
         };
         let identity: Vec<Scalar> = identity.iter().zip(dtypes).map(number).collect::<Result<_>>()?;
         let combiner = Combiner { code: lift::combiner(&typed(combine(tuple(0), tuple(T)))?)?, identity };
-        let reduction = Reduction { name, axes, values: values.to_vec(), combiner };
+        let reduction = Reduction { name, axes, values: values.to_vec(), combiner, length };
         ensure!(reduction.nesting() <= MAX_NESTING, "reductions are nested more than {MAX_NESTING} deep");
         Ok(Arc::new(reduction))
     });

@@ -73,10 +73,12 @@ impl Size {
         self.join(other, |own, _| own.clone())
     }
 
-    /// The nearest size within the bounds.
-    pub fn clamp(&self, least: &Size, most: &Size) -> Size {
-        let raised = self.join(least, |own, least| own.greater(least));
-        raised.join(most, |raised, most| Facts::default().simplify(&raised.lesser(most)))
+    pub fn at_least(&self, least: impl Into<Size>) -> Size {
+        self.join(&least.into(), |own, least| Facts::default().simplify(&own.greater(least)))
+    }
+
+    pub fn at_most(&self, most: impl Into<Size>) -> Size {
+        self.join(&most.into(), |own, most| Facts::default().simplify(&own.lesser(most)))
     }
 
     /// The quotient of a division that must be even.

@@ -56,6 +56,22 @@ pub enum Form {
     Reduce { extents: Vec<Index>, body: Body, combiner: Combiner },
     /// Maps that lie side by side along an axis.
     Pieces { axis: usize, pieces: Vec<Piece> },
+    /// Changes `base`, which nothing else reads, in place. At each point of `extents`, in order, the element at
+    /// `target` (plus the stage's control) takes the value of `body`, which may read `base` as it then is.
+    Update { base: Tensor, extents: Vec<Index>, dependences: Vec<Dependence>, target: Vec<Index>, body: Body },
+}
+
+/// How the iterations of an update along one axis affect each other. Each is stricter than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Dependence {
+    /// They write different elements.
+    None,
+    /// They write different elements, at places that are read from data.
+    Address,
+    /// They may write the same element, in any order.
+    Collision,
+    /// Each reads what the one before wrote.
+    Carried,
 }
 
 /// One or more tensors of the same shape that are defined together.
@@ -68,8 +84,14 @@ pub struct Stage {
     pub dtypes: Vec<DType>,
     /// The definition.
     pub form: Form,
-    /// The distinct tensors that it reads.
+    /// An `i64` from data: how many iterations of a reduction can matter, or the offset of an update's target.
+    pub control: Option<Body>,
+    /// The distinct tensors that it needs.
     pub inputs: Vec<Tensor>,
+    /// Those of them that must be stored whole.
+    pub stored_inputs: Vec<Tensor>,
+    /// Set for a `bool` of rank 0 that, if true, fails the call with this message.
+    pub failure: Option<String>,
     /// The axes' names, if the user gave any.
     pub(crate) axis_names: Vec<String>,
     pub(crate) name: String,
@@ -85,11 +107,11 @@ impl Combiner {
 }
 
 impl Form {
-    /// All code that reads tensors.
+    /// The code of its values.
     pub fn bodies(&self) -> Vec<&Body> {
         match self {
             Self::Input | Self::Param => Vec::new(),
-            Self::Map(body) | Self::Reduce { body, .. } => vec![body],
+            Self::Map(body) | Self::Reduce { body, .. } | Self::Update { body, .. } => vec![body],
             Self::Pieces { pieces, .. } => pieces.iter().map(|piece| &piece.body).collect(),
         }
     }
@@ -97,9 +119,25 @@ impl Form {
 
 impl Stage {
     pub(crate) fn new(name: &str, shape: &[Size], dtypes: Vec<DType>, form: Form) -> Self {
+        Self::with_control(name, shape, dtypes, form, None, None)
+    }
+
+    /// `assertion` is the stage that reports its bad indices.
+    pub(crate) fn with_control(
+        name: &str,
+        shape: &[Size],
+        dtypes: Vec<DType>,
+        form: Form,
+        control: Option<Body>,
+        assertion: Option<&Tensor>,
+    ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let reads = form.bodies().into_iter().flat_map(Code::reads);
-        let inputs: IndexSet<Tensor, FxBuildHasher> = reads.map(|read| read.tensor.clone()).collect();
+        let base = if let Form::Update { base, .. } = &form { Some(base) } else { None };
+        let indexed = form.bodies().into_iter().flat_map(Code::lookups).chain(control.iter().flat_map(Code::reads));
+        let stored_inputs: Vec<Tensor> =
+            indexed.map(|read| &read.tensor).chain(base).chain(assertion).cloned().collect();
+        let reads = form.bodies().into_iter().flat_map(Code::reads).map(|read| &read.tensor);
+        let inputs: IndexSet<Tensor, FxBuildHasher> = reads.chain(&stored_inputs).cloned().collect();
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             requirements: shape.iter().flat_map(|size| size.requirements.iter().cloned()).collect(),
@@ -107,6 +145,9 @@ impl Stage {
             inputs: inputs.into_iter().collect(),
             dtypes,
             form,
+            control,
+            stored_inputs,
+            failure: None,
             axis_names: Vec::new(),
             name: name.to_owned(),
         }
@@ -114,7 +155,7 @@ impl Stage {
 
     /// The user's name for an axis, or else a letter: from `i` for the shape, and from `k` at least for a reduction.
     pub fn axis_name(&self, axis: usize) -> String {
-        let skipped = if axis < self.shape.len() { 0 } else { 2_usize.saturating_sub(self.shape.len()) };
+        let skipped = if axis < self.spatial_rank() { 0 } else { 2_usize.saturating_sub(self.shape.len()) };
         let letter = || "ijklmnpqrstuvw".chars().nth(axis + skipped).map_or_else(|| format!("x{axis}"), String::from);
         self.axis_names.get(axis).cloned().unwrap_or_else(letter)
     }
@@ -124,15 +165,33 @@ impl Stage {
         matches!(self.form, Form::Input | Form::Param)
     }
 
-    /// The extent of each axis: first those of the shape, then those that it reduces.
+    /// The extent of each axis: first those of the shape, then those that it reduces. An update has axes of its own.
     pub fn extents(&self) -> Vec<Index> {
-        let reduced = if let Form::Reduce { extents, .. } = &self.form { &extents[..] } else { &[] };
+        let reduced = match &self.form {
+            Form::Update { extents, .. } => return extents.clone(),
+            Form::Reduce { extents, .. } => &extents[..],
+            _ => &[],
+        };
         self.shape.iter().map(Size::index).chain(reduced).cloned().collect()
+    }
+
+    /// The number of axes that it does not reduce.
+    pub fn spatial_rank(&self) -> usize {
+        if let Form::Update { extents, .. } = &self.form { extents.len() } else { self.shape.len() }
+    }
+
+    /// What an axis's iterations do to each other, apart from reducing.
+    pub fn dependence(&self, axis: usize) -> Dependence {
+        if let Form::Update { dependences, .. } = &self.form { dependences[axis] } else { Dependence::None }
     }
 
     /// The run-time sizes that the definition and its proofs depend on, with repeats.
     pub fn sizes(&self) -> Vec<Arc<str>> {
-        let (extents, bodies) = (self.extents(), self.form.bodies());
+        let (mut extents, mut bodies) = (self.extents(), self.form.bodies());
+        bodies.extend(&self.control);
+        if let Form::Update { target, .. } = &self.form {
+            extents.extend_from_slice(target);
+        }
         let reads =
             bodies.iter().flat_map(|body| body.reads()).flat_map(|read| read.indices.iter().chain(&read.checks));
         let values = bodies.iter().flat_map(|body| body.index_values());
@@ -144,7 +203,7 @@ impl Stage {
 /// A long chain would overflow the stack if each stage dropped the one before.
 impl Drop for Stage {
     fn drop(&mut self) {
-        self.form = Form::Input;
+        (self.form, self.control, self.stored_inputs) = (Form::Input, None, Vec::new());
         let mut pending = std::mem::take(&mut self.inputs);
         while let Some(tensor) = pending.pop() {
             if let Some(mut stage) = Arc::into_inner(tensor.stage) {

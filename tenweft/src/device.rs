@@ -82,6 +82,12 @@ impl Device {
     }
 }
 
+impl AsRef<Target> for Device {
+    fn as_ref(&self) -> &Target {
+        &self.target
+    }
+}
+
 /// The target's name.
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

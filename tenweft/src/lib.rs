@@ -15,6 +15,7 @@
 //! ```
 
 mod build;
+mod by_name;
 mod device;
 mod module;
 mod text;
@@ -32,13 +33,15 @@ pub use {half, ndarray};
 pub mod te {
     pub use tenweft_te::{
         Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, compute_tuple, max, min,
-        param, placeholder, prod, reduce, sum, var,
+        param, placeholder, prod, reduce, scan, scatter, scatter_add, sum, sum_between, var,
     };
 }
 
 /// Operators, each defined with [`te`]. They broadcast and promote as PyTorch's do.
 pub mod topi {
     pub use tenweft_topi::operators::*;
+
+    pub use crate::by_name::call;
 }
 
 /// How to compute it: the primitives of a [`Schedule`](schedule::Schedule), and the default rules.

@@ -128,7 +128,7 @@ fn the_status_says_what_is_missing() {
 fn show_devices_and_the_evaluator_need_no_compiler() {
     let sandbox = Sandbox::new("total = sum(x)");
     for (arguments, words) in [
-        ("show p.te -i x.npy", "i32 tenweft_total_0("),
+        ("show p.te -i x.npy", "void tenweft_total_0("),
         ("show p.te -i x.npy --emit ir", "call: kernel 0"),
         ("show p.te -i x.npy --emit schedule", "vectorize total."),
         ("run p.te -i x.npy --target reference", "40.25"),

@@ -6,9 +6,15 @@ use tenweft_tests::{Problem, models};
 
 fn main() {
     let square = |statement: &str| format!("input x: f32[1024, 1024]\n{statement}");
+    let matmul = |dtype: &str| format!("input a: {dtype}[1024, 1024], b: {dtype}[1024, 1024]; y = a @ b");
     let programs = [
-        ("matmul-1024", "input a: f32[1024, 1024], b: f32[1024, 1024]; y = a @ b".to_owned()),
+        ("matmul-1024", matmul("f32")),
         ("matmul-odd", "input a: f32[511, 383], b: f32[383, 257]; y = a @ b".to_owned()),
+        ("matmul-f16", matmul("f16")),
+        ("matmul-bf16", matmul("bf16")),
+        ("matmul-f64", matmul("f64")),
+        ("matmul-i32", matmul("i32")),
+        ("matmul-run-time-sizes", "input a: f32[N, K], b: f32[K, M]; y = a @ b".to_owned()),
         ("sigmoid", square("y = sigmoid(x)")),
         ("softmax", square("y = softmax(x)")),
         ("split", square("a, b = split(x, 2, axis=1)")),
@@ -18,7 +24,7 @@ fn main() {
     ];
     let mut criterion = Criterion::default().configure_from_args();
     for (name, text) in programs {
-        let problem = Problem::new(&text, &[]);
+        let problem = Problem::new(&text, &[("N", 1024), ("K", 1024), ("M", 1024)]);
         for device in Device::all() {
             criterion.bench_with_input(BenchmarkId::new(name, &device), &problem.inputs(), |bencher, inputs| {
                 let module = problem.module(&problem.auto(&device), &device);

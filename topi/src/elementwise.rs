@@ -59,6 +59,8 @@ formulas! {
     rsqrt(x) = 1.0 / x.sqrt();
     /// The absolute value.
     abs(x) = x.abs();
+    /// `x`, which will have no gradient.
+    stop_gradient(x) = x.clone();
     /// `-x`.
     negative(x) = -x;
     /// -1, 0 or 1, or NaN for NaN.

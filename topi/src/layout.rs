@@ -4,9 +4,13 @@ use tenweft_abi::{DType, Result, bail, ensure};
 use tenweft_te::{self as te, Expr, IndexVar, IntoShape, Size, Tensor, broadcast_index, compute_dyn, same_size};
 
 use crate::axes::{IntoAxes, IntoAxis, position, position_among, positions};
+use crate::creation::filling;
 
 /// More parts than any program could name.
 const MAX_SECTIONS: usize = 1 << 20;
+
+/// Past the end of any array. Slices often end at `i64::MAX`, which arithmetic on indices has no room for.
+const FAR_AWAY: i64 = 1 << 56;
 
 pub(crate) fn element_count(shape: &[Size]) -> Size {
     shape.iter().fold(1.into(), |count, size| count * size)
@@ -153,7 +157,7 @@ cuts! {
 pub fn split(x: impl AsRef<Tensor>, indices_or_sections: impl Into<Cuts>, axis: impl IntoAxis) -> Result<Vec<Tensor>> {
     let x = x.as_ref();
     let axis = position("split", x, axis)?;
-    let (zero, size) = (Size::from(0), &x.shape()[axis]);
+    let size = &x.shape()[axis];
     let edges: Vec<Size> = match indices_or_sections.into().0 {
         CutsKind::Sections(count) => {
             let Some(sections @ 1..=MAX_SECTIONS) = count.as_usize() else {
@@ -164,12 +168,111 @@ pub fn split(x: impl AsRef<Tensor>, indices_or_sections: impl Into<Cuts>, axis: 
             (0..=sections).map(|section| &length * section).collect()
         }
         CutsKind::Indices(indices) => {
-            let from_start =
-                |index: Size| if index.index().as_constant().is_some_and(|it| it < 0) { index + size } else { index };
-            let cuts = indices.into_iter().map(|index| from_start(index).clamp(&zero, size));
-            [zero.clone()].into_iter().chain(cuts).chain([size.clone()]).collect()
+            let cuts = indices.into_iter().map(|index| from_start(&index, size).at_least(0).at_most(size));
+            [0.into()].into_iter().chain(cuts).chain([size.clone()]).collect()
         }
     };
-    let part = |edges: &[Size]| remap("split", x, axis, (&edges[1] - &edges[0]).clamp(&zero, size), |i| i + &edges[0]);
+    let part = |edges: &[Size]| remap("split", x, axis, (&edges[1] - &edges[0]).at_least(0), |i| i + &edges[0]);
     edges.windows(2).map(part).collect()
+}
+
+/// Drops axes of size 1: those named, or with `..` all that there are.
+pub fn squeeze(x: impl AsRef<Tensor>, axis: impl IntoAxes) -> Result<Tensor> {
+    let x = x.as_ref();
+    let mut axes = positions("squeeze", x, axis)?;
+    // As in PyTorch, an axis of another size stays.
+    axes.retain(|&axis| x.shape()[axis].index().is(1));
+    reshape(x, (0..x.rank()).filter(|axis| !axes.contains(axis)).map(|axis| &x.shape()[axis]).collect::<Vec<_>>())
+}
+
+/// Joins tensors of one shape along a new axis, which is `axis` in the result.
+pub fn stack(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl IntoAxis) -> Result<Tensor> {
+    let lifted = |part: &Tensor| Ok(expand_dims(part, axis)?.named(part.name()));
+    let parts = parts.into_iter().map(|part| lifted(part.as_ref())).collect::<Result<Vec<_>>>();
+    parts.and_then(|parts| concatenate(parts, axis)).map_err(|error| error.context("stack"))
+}
+
+/// Python's `x[begin:end:stride]` along each of `axes`. Empty `strides` are all 1, and `..` means the first axes.
+pub fn strided_slice(
+    x: impl AsRef<Tensor>,
+    begin: impl IntoShape,
+    end: impl IntoShape,
+    strides: impl IntoShape,
+    axes: impl IntoAxes,
+) -> Result<Tensor> {
+    let (x, begin, end, mut strides) = (x.as_ref(), begin.into_shape(), end.into_shape(), strides.into_shape());
+    let axes = positions("strided_slice", x, axes.into_axes().unwrap_or_else(|| (0..begin.len() as isize).collect()))?;
+    strides.resize(if strides.is_empty() { begin.len() } else { strides.len() }, 1.into());
+    let lengths = [end.len(), strides.len(), axes.len()];
+    ensure!(lengths == [begin.len(); 3], "strided_slice: begin, end, strides and axes must have the same length");
+    let mut sliced = x.clone();
+    for (position, axis) in axes.into_iter().enumerate() {
+        let (size, stride) = (&x.shape()[axis], &strides[position]);
+        let Some(step @ (..=-1 | 1..)) = stride.index().as_constant() else {
+            bail!("strided_slice: a stride must be a number other than 0")
+        };
+        let backward = usize::from(step < 0);
+        let [first, stop] = [&begin, &end].map(|edges| {
+            from_start(&edges[position], size).at_least(Size::from(0) - backward).at_most(size - backward)
+        });
+        let (span, pace) = if step > 0 { (stop - &first, stride.clone()) } else { (&first - stop, stride * -1) };
+        let pace = pace.at_most(FAR_AWAY);
+        sliced = remap("strided_slice", &sliced, axis, ((span + &pace - 1) / &pace).at_least(0), |i| {
+            i * (pace * step.signum() as i64) + first
+        })?;
+    }
+    Ok(sliced)
+}
+
+/// An index as counted from the start, where a negative number counts from the end.
+fn from_start(index: &Size, size: &Size) -> Size {
+    match index.index().as_constant() {
+        Some(..0) => index.at_least(-FAR_AWAY) + size,
+        Some(_) => index.at_most(FAR_AWAY),
+        None => index.clone(),
+    }
+}
+
+/// Adds `before[n]` and `after[n]` elements of `value` to each axis `n`. A negative count crops.
+pub fn pad(
+    x: impl AsRef<Tensor>,
+    before: impl IntoShape,
+    after: impl IntoShape,
+    value: impl Into<Expr>,
+) -> Result<Tensor> {
+    let (x, before, after) = (x.as_ref(), before.into_shape(), after.into_shape());
+    ensure!(
+        [before.len(), after.len()] == [x.rank(); 2],
+        "pad: before and after must have a count for each axis of {x}"
+    );
+    if before.iter().chain(&after).all(|count| count.index().is(0)) {
+        return Ok(x.clone());
+    }
+    let value = filling(value.into(), x.dtype())?;
+    compute_dyn(
+        "pad",
+        (0..x.rank()).map(|axis| &x.shape()[axis] + &before[axis] + &after[axis]).collect::<Vec<_>>(),
+        |index| {
+            let at: Vec<Expr> = index.iter().zip(&before).map(|(&i, before)| i - before).collect();
+            let padded = (0..x.rank()).filter(|&axis| !before[axis].index().is(0) || !after[axis].index().is(0));
+            let inside = padded.fold(Expr::from(true), |inside, axis| {
+                inside & at[axis].greater_equal(0) & at[axis].less(&x.shape()[axis])
+            });
+            x.at(at).when(inside, value)
+        },
+    )
+}
+
+/// Repeats all of `x` `reps[n]` times along each axis `n`. Whichever has fewer axes gets leading ones.
+pub fn tile(x: impl AsRef<Tensor>, reps: impl IntoShape) -> Result<Tensor> {
+    let (x, reps) = (x.as_ref(), reps.into_shape());
+    let rank = x.rank().max(reps.len());
+    let [sizes, reps] = [x.shape(), &reps].map(|sizes| [&vec![Size::from(1); rank - sizes.len()], sizes].concat());
+    let count = |reps: &Size| reps.requiring(reps, || format!("tile: the count {reps} is negative"));
+    let shape = sizes.iter().zip(&reps).map(|(size, reps)| Ok(size * count(reps)?)).collect::<Result<Vec<_>>>()?;
+    compute_dyn("tile", shape, |index| {
+        let wrapped =
+            |axis: usize| if reps[axis].index().is(1) { index[axis].into() } else { index[axis] % &sizes[axis] };
+        x.at((rank - x.rank()..rank).map(wrapped).collect::<Vec<Expr>>())
+    })
 }

@@ -4,18 +4,31 @@
 
 mod axes;
 mod contraction;
+mod convolution;
+mod creation;
+mod einsum;
 mod elementwise;
+mod indexing;
 mod layout;
+mod lines;
 mod network;
+mod normalization;
 mod reduction;
 pub mod table;
+mod window;
 
 /// Everything that `tenweft::topi` exports.
 pub mod operators {
     pub use crate::axes::{IntoAxes, IntoAxis};
     pub use crate::contraction::*;
+    pub use crate::convolution::*;
+    pub use crate::creation::*;
+    pub use crate::einsum::*;
     pub use crate::elementwise::*;
+    pub use crate::indexing::*;
     pub use crate::layout::*;
     pub use crate::network::*;
+    pub use crate::normalization::*;
     pub use crate::reduction::*;
+    pub use crate::window::{Padding, Pair};
 }

@@ -5,65 +5,56 @@ use tenweft_te::{self as te, Expr, IndexVar, Tensor, compute_dyn};
 
 use crate::axes::{IntoAxis, position};
 use crate::elementwise::{multiply, negative};
+use crate::lines::Lines;
+use crate::normalization::channels;
 use crate::reduction::sum;
 
 /// The lines of a tensor along one axis, each shifted so that its greatest element is 0.
 struct Shifted {
     x: Tensor,
-    axis: usize,
+    lines: Lines,
     peak: Tensor,
 }
 
 impl Shifted {
     fn new(operator: &str, x: &Tensor, axis: impl IntoAxis) -> Result<Self> {
-        let axis = position(operator, x, axis)?;
-        let x = x.cast(x.dtype().floating().arithmetic())?;
-        let peak = per_line("peak", &x, axis, |line| te::max(&x.shape()[axis], |[k]| x.at(line(k))))?;
-        Ok(Self { x, axis, peak })
-    }
-
-    /// The element of a per-line tensor for the line through `index`.
-    fn of_line(&self, tensor: &Tensor, index: &[IndexVar]) -> Expr {
-        tensor.at([&index[..self.axis], &index[self.axis + 1..]].concat())
+        let (lines, x) = (Lines::new(operator, x, axis)?, x.cast(x.dtype().floating().arithmetic())?);
+        let peak = lines.each("peak", |line| te::max(lines.length(), |[k]| x.at(line(k))))?;
+        Ok(Self { x, lines, peak })
     }
 
     fn at(&self, index: &[IndexVar]) -> Expr {
-        self.x.at(index) - self.of_line(&self.peak, index)
+        self.x.at(index) - self.lines.of(&self.peak, index)
     }
-}
-
-/// One value for each line of `x` along `axis`. `value` is given the index of the line's `k`th element.
-fn per_line(
-    name: &str,
-    x: &Tensor,
-    axis: usize,
-    value: impl FnOnce(&dyn Fn(IndexVar) -> Vec<IndexVar>) -> Expr,
-) -> Result<Tensor> {
-    let shape = [&x.shape()[..axis], &x.shape()[axis + 1..]].concat();
-    compute_dyn(name, shape, |index| value(&|k| [&index[..axis], &[k], &index[axis..]].concat()))
 }
 
 /// `exp(x) / sum(exp(x))` along `axis`, without overflow.
 pub fn softmax(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor> {
     let x = x.as_ref();
-    let shifted = Shifted::new("softmax", x, axis)?;
+    let shifted @ Shifted { lines, .. } = &Shifted::new("softmax", x, axis)?;
     let exp = compute_dyn("exp", x.shape(), |index| shifted.at(index).exp())?;
-    let scale =
-        per_line("scale", x, shifted.axis, |line| 1.0 / te::sum(&x.shape()[shifted.axis], |[k]| exp.at(line(k))))?;
-    compute_dyn("softmax", x.shape(), |index| {
-        (exp.at(index) * shifted.of_line(&scale, index)).cast(x.dtype().floating())
-    })
+    let scale = lines.each("scale", |line| 1.0 / te::sum(lines.length(), |[k]| exp.at(line(k))))?;
+    compute_dyn("softmax", x.shape(), |index| (exp.at(index) * lines.of(&scale, index)).cast(x.dtype().floating()))
 }
 
 /// `log(softmax(x))` along `axis`, without overflow.
 pub fn log_softmax(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor> {
     let x = x.as_ref();
-    let shifted = Shifted::new("log_softmax", x, axis)?;
-    let extent = &x.shape()[shifted.axis];
-    let log_total =
-        per_line("log_total", x, shifted.axis, |line| te::sum(extent, |[k]| shifted.at(&line(k)).exp()).log())?;
+    let shifted @ Shifted { lines, .. } = &Shifted::new("log_softmax", x, axis)?;
+    let log_total = lines.each("log_total", |line| te::sum(lines.length(), |[k]| shifted.at(&line(k)).exp()).log())?;
     compute_dyn("log_softmax", x.shape(), |index| {
-        (shifted.at(index) - shifted.of_line(&log_total, index)).cast(x.dtype().floating())
+        (shifted.at(index) - lines.of(&log_total, index)).cast(x.dtype().floating())
+    })
+}
+
+/// `x` where it is positive, else `x` times the slope of its index along `axis`. One slope serves all.
+pub fn prelu(x: impl AsRef<Tensor>, slope: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor> {
+    let (x, slope) = (x.as_ref(), slope.as_ref());
+    let (axis, is_single) = (position("prelu", x, axis)?, slope.shape().iter().all(|size| size.index().is(1)));
+    let shape = if is_single { x.shape().to_vec() } else { channels("prelu", x, axis, &[slope])? };
+    compute_dyn("prelu", shape, |index| {
+        let (x, slope) = (x.at(index), if is_single { slope.at(vec![0; slope.rank()]) } else { slope.at(index[axis]) });
+        x.when(x.greater(0), &x * slope)
     })
 }
 

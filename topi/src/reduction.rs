@@ -3,7 +3,7 @@
 use tenweft_abi::{DType, Result, ensure};
 use tenweft_te::{self as te, Expr, IndexVar, Reducer, Size, Tensor, compute_dyn};
 
-use crate::axes::{IntoAxes, positions};
+use crate::axes::{IntoAxes, IntoAxis, position, positions};
 use crate::layout::{element_count, reshape};
 
 /// A tensor and the axes to reduce it over.
@@ -126,4 +126,11 @@ fn position_of(extreme: Reducer, reduced: Reduced<'_>) -> Result<Tensor> {
             te::reduce(&reduced.extents, |[k]| [reduced.element(index, &[k]), k.into()], identity, better);
         position
     })
+}
+
+/// The running sum along `axis`, kept in 64 bits. Integers and `bool` give `i64`.
+pub fn cumsum(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor> {
+    let x = x.as_ref();
+    let (wide, dtype) = if x.dtype().is_float() { (DType::F64, x.dtype()) } else { (DType::I64, DType::I64) };
+    te::scan("cumsum", &x.cast(wide)?, position("cumsum", x, axis)?, |before, own| before + own)?.cast(dtype)
 }

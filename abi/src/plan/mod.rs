@@ -32,8 +32,7 @@ pub struct Unit {
     pub flags: Vec<String>,
 }
 
-/// A function `int32_t symbol(void *const *buffers, const int64_t *sizes, int64_t task, char *scratch)`,
-/// which returns 0 when it succeeds.
+/// A function `void symbol(void *const *buffers, const int64_t *sizes, int64_t task, char *scratch)`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kernel {
     /// The function's name.
@@ -62,6 +61,8 @@ pub struct Launch {
     pub kernel: usize,
     /// The kernel's `buffers`.
     pub arguments: Vec<Argument>,
+    /// An argument that points at a `bool`, and the message with which the call fails if the launch makes it true.
+    pub assertion: Option<(usize, String)>,
 }
 
 /// A pointer that a kernel is given.

@@ -121,6 +121,14 @@ INLINE $V pow_$V($V base, $V exponent) {
     return power;
 }
 
+//> shl: integer vector
+INLINE $V shl_$V($V a, $V count) {
+    return ($V)((unsigned_$V)a << (unsigned_$V)(count & ($BITS - 1))) & ($V)((unsigned_$V)count < $BITS);
+}
+
+//> shr: i8|i16|i32|i64 vector
+INLINE $V shr_$V($V a, $V count) { return a >> ((count | ($V)((unsigned_$V)count >= $BITS)) & ($BITS - 1)); }
+
 //> shl: integer scalar
 INLINE $V shl_$V($V a, $V count) { return count < 0 || count >= $BITS ? 0 : (unsigned long long)a << count; }
 

@@ -14,6 +14,16 @@ INLINE f32 round_to_odd_$V($V x) {
     return nearest.value;
 }
 
+//> widen: bf16 scalar
+INLINE f32 widen_$V($V x) { return (union { i32 bits; f32 value; }){x << 16}.value; }
+
+//> widen: f16 scalar x86
+INLINE f32 widen_$V($V x) {
+    f32x4 wide;
+    __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "x"((i32x4){x}));
+    return wide[0];
+}
+
 //> widen: bf16 vector
 INLINE $F widen_$V($V x) { return ($F)(__builtin_convertvector(x, unsigned_$M) << 16); }
 

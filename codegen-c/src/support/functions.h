@@ -54,16 +54,104 @@ INLINE $V tanh_$V($V x) {
     return ($V)(($I)(t / (t + 2.0f)) | (($I)x ^ ($I)size));
 }
 
+//> log: f32 vector
+// For `x = 2^e * m` with m near 1, `log(m)` is `2 atanh(s)` with `s = (m - 1) / (m + 1)`, by its series.
+INLINE $V log_$V($V x) {
+    $M is_tiny = x < 0x1p-126f;
+    $I bits = ($I)select_$V(is_tiny, x * 0x1p23f, x), power = (bits - 0x3f3504f3) >> 23;
+    $V f = ($V)(bits - (power << 23)) - 1.0f, e = __builtin_convertvector(power - (is_tiny & 23), $V);
+    $V s = f / (f + 2.0f), z = s * s;
+    $V p = fma_$V(z, splat_$V(2.0f / 9), splat_$V(2.0f / 7));
+    p = fma_$V(p, z, splat_$V(2.0f / 5));
+    p = fma_$V(p, z, splat_$V(2.0f / 3));
+    // 2 s is f - s f, which keeps the rounding of s out of the leading term.
+    $V rest = fma_$V(s, fma_$V(p, z, -f), fma_$V(e, splat_$V(1.4286068e-6f), f));
+    $V usual = fma_$V(e, splat_$V(0.693145751953125f), rest);
+    $V edge = select_$V(x == 0, splat_$V(-INFINITY_f32), select_$V(x < 0, splat_$V(NAN_f32), x));
+    return select_$V((x > 0) & (x < INFINITY_f32), usual, edge);
+}
+
+//> log1p: f32 vector
+// Corrects for what was lost in adding 1.
+INLINE $V log1p_$V($V x) {
+    $V sum = x + 1.0f, lost = (x - (sum - 1.0f)) / sum;
+    return select_$V(sum == 1.0f, x, log_$V(sum) + select_$V(lost == lost, lost, splat_$V(0.0f)));
+}
+
+//> erf: f32 vector
+// Minimax fits of `erf(x) / x - 1` up to 1, and of `log(erfc(x))` from there to 4, each within 0.03 ulp.
+INLINE $V erf_$V($V x) {
+    $V size = abs_$V(x), z = x * x, t = smaller_$V(splat_$V(4.0f), size) - 1.0f;
+    $V p = fma_$V(z, splat_$V(7.8538804e-5f), splat_$V(-8.0102e-4f));
+    p = fma_$V(p, z, splat_$V(5.1883287e-3f));
+    p = fma_$V(p, z, splat_$V(-2.6853813e-2f));
+    p = fma_$V(p, z, splat_$V(1.12835854e-1f));
+    p = fma_$V(p, z, splat_$V(-3.7612626e-1f));
+    p = fma_$V(p, z, splat_$V(1.2837917e-1f));
+    $V q = fma_$V(t, splat_$V(1.8557414e-4f), splat_$V(-1.8261638e-3f));
+    q = fma_$V(q, t, splat_$V(9.890893e-3f));
+    q = fma_$V(q, t, splat_$V(-4.1500688e-2f));
+    q = fma_$V(q, t, splat_$V(-8.431183e-1f));
+    q = fma_$V(q, t, splat_$V(-2.6389668f));
+    q = fma_$V(q, t, splat_$V(-1.8496056f));
+    $V far = ($V)(($I)(1.0f - exp_$V(q)) | (($I)x ^ ($I)size));
+    return select_$V(size < 1.0f, fma_$V(p, x, x), far);
+}
+
+//> sine: f32 vector
+// `sin(x + quarters * pi / 2)`. The argument is reduced in f64, by a pi / 2 whose first part has 33 bits, so that
+// its multiples are exact up to 2^20. Larger arguments go to the C library. The fits are within 0.07 ulp.
+INLINE $V sine_$V($V x, i32 quarters) {
+    f64x$LANES wide = __builtin_convertvector(x, f64x$LANES), n = wide * 0.6366197723675814 + 0x1.8p52 - 0x1.8p52;
+    $V r = __builtin_convertvector(wide - n * 0x1.921fb544p0 - n * 0x1.0b4611a626331p-34, $V), z = r * r;
+    $I quarter = ($I)(__builtin_convertvector(n, $V) + 0x1.8p23f) + quarters;
+    $V p = fma_$V(fma_$V(z, splat_$V(-1.9514632e-4f), splat_$V(8.332156e-3f)), z, splat_$V(-1.6666655e-1f));
+    $V q = fma_$V(fma_$V(z, splat_$V(2.4382722e-5f), splat_$V(-1.3886673e-3f)), z, splat_$V(4.166662e-2f));
+    $V cosine = fma_$V(fma_$V(q, z, splat_$V(-0.5f)), z, splat_$V(1.0f));
+    $V y = ($V)(($I)select_$V(-(quarter & 1), cosine, select_$V(z == 0, r, fma_$V(p * z, r, r))) ^ (quarter & 2) << 30);
+    $M is_huge = abs_$V(x) > 0x1p20f;
+    if (__builtin_memcmp(&is_huge, &($M){0}, sizeof is_huge) != 0) {
+        for (int lane = 0; lane < $LANES; lane++) {
+            if (is_huge[lane]) y[lane] = quarters ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
+        }
+    }
+    return y;
+}
+
+//> sin: f32 vector
+#define sin_$V(x) sine_$V(x, 0)
+
+//> cos: f32 vector
+#define cos_$V(x) sine_$V(x, 1)
+
+//> round_by: float vector avx512 register
+#define round_by_$V(x, mode) ({ $V whole; __asm__("vrndscale$p $" #mode ", %1, %0" : "=v"(whole) : "v"(x)); whole; })
+
+//> round_by: float vector avx2 register
+#define round_by_$V(x, mode) ({ $V whole; __asm__("vround$p $" #mode ", %1, %0" : "=x"(whole) : "x"(x)); whole; })
+
+//> round: float vector x86 register
+INLINE $V round_$V($V x) { return round_by_$V(x, 8); }
+
+//> floor: float vector x86 register
+INLINE $V floor_$V($V x) { return round_by_$V(x, 9); }
+
+//> ceil: float vector x86 register
+INLINE $V ceil_$V($V x) { return round_by_$V(x, 10); }
+
+//> trunc: float vector x86 register
+INLINE $V trunc_$V($V x) { return round_by_$V(x, 11); }
+
 //> sqrt: float vector x86 register
 INLINE $V sqrt_$V($V x) {
     __asm__("vsqrt$p %1, %0" : "=v"(x) : "v"(x));
     return x;
 }
 
-//> exp expm1 tanh: f64 scalar
+//> exp expm1 tanh log log1p erf sin cos: f64 scalar
 #define $NAME_$V $MATH_$NAME
 
-//> log log1p erf sqrt sin cos tan asin acos atan floor ceil trunc pow: float scalar
+//> sqrt tan asin acos atan floor ceil trunc pow: float scalar
 #define $NAME_$V $MATH_$NAME$f
 
 //> round: float scalar

@@ -2,16 +2,16 @@
 
 use indexmap::IndexSet;
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Body, Facts, Form, Index, Var};
+use tenweft_te::ir::{Body, Facts, Form, Index};
 
 use super::draft::{Draft, Task};
 use super::gpu;
 use super::instance::Instance;
 use super::ir::{Access, BufferId, Stmt};
-use super::levels::lane_count;
+use super::layout::Layout;
 use super::region::{Footprint, Span};
 use crate::Scope;
-use crate::schedule::{LoopId, Mode, StageId};
+use crate::schedule::{LoopId, StageId};
 
 impl<'a> Draft<'a> {
     /// An instance for each piece of a stage that lies in `region`.
@@ -69,33 +69,10 @@ impl<'a> Draft<'a> {
         // A global cache is filled even when the loops around its reader have no iterations.
         let known = if is_global { Facts::default() } else { self.facts.clone() };
         let region = self.region(footprint, &scheduled.tensor.extents(), &known);
-        let edges = region.iter().flat_map(|span| [&span.origin, &span.start, &span.end]);
-        let mut grid: Vec<Var> = edges.flat_map(Index::vars).filter(|_| is_global).collect();
-        grid.sort();
-        grid.dedup();
-
-        let limits: Vec<Index> = region.iter().map(|span| span.limit.clone()).collect();
-        let packed = scheduled.scope.map(|_| scheduled.nest.extents(&limits));
-        let mut shape: Vec<Index> = grid.iter().map(|&var| self.limit(var).clone()).collect();
-        match &packed {
-            Some(extents) => shape.extend(scheduled.nest.order.iter().map(|id| extents[id.0].clone())),
-            None => shape.extend(limits),
-        }
-        if let Some(row) = shape.last_mut().filter(|row| {
-            packed.is_some() && !row.is(1) && scheduled.nest[scheduled.nest.innermost()].mode == Mode::Vectorized
-        }) {
-            // Rows start on whole vectors.
-            let lanes = lane_count(&bodies[0], self.target.vector_bytes());
-            *row = row.ceil_div(lanes) * lanes;
-        }
-        let allocate = |tensor: &Tensor| self.buffer(tensor.name().to_owned(), tensor.dtype(), shape.clone(), false);
+        let layout = Layout::new(self, scheduled, &region, &bodies[0]);
+        let allocate =
+            |tensor: &Tensor| self.buffer(tensor.name().to_owned(), tensor.dtype(), layout.shape.clone(), false);
         let buffers: Vec<BufferId> = scheduled.tensor.siblings().iter().map(allocate).collect();
-        let locate = |element: &[Index]| -> Vec<Index> {
-            let relative: Vec<Index> = element.iter().zip(&region).map(|(index, span)| index - &span.origin).collect();
-            let within =
-                packed.as_ref().map_or(relative.clone(), |extents| scheduled.nest.coordinates(&relative, extents));
-            grid.iter().map(|&var| var.into()).chain(within).collect()
-        };
 
         let served = |access: &Access| {
             wholes.iter().position(|&it| it == access.buffer).filter(|_| footprint.reads.contains(&access.indices))
@@ -105,7 +82,7 @@ impl<'a> Draft<'a> {
                 *block = block.map(Index::clone, |access| match served(access) {
                     Some(output) => Access {
                         buffer: buffers[output],
-                        indices: locate(&access.indices),
+                        indices: layout.locate(&access.indices),
                         checks: access.checks.clone(),
                     },
                     None => access.clone(),
@@ -116,16 +93,19 @@ impl<'a> Draft<'a> {
         let fill = |draft: &mut Self| -> Vec<Stmt> {
             let instances = draft.instances(producer, &region, bodies);
             let stores = |instance: &Instance<'_>| {
-                buffers.iter().map(|&buffer| Access::new(buffer, locate(&instance.element))).collect()
+                buffers.iter().map(|&buffer| Access::new(buffer, layout.locate(&instance.element))).collect()
             };
             instances.iter().flat_map(|instance| draft.loops(instance, stores(instance))).collect()
         };
         if is_global {
             let (first_fill, threads) = (self.fills.len(), std::mem::take(&mut self.threads));
-            let nest = self.knowing(known, |draft| draft.within(&grid, fill));
+            let nest = self.knowing(known, |draft| draft.within(&layout.copies, fill));
             self.threads = threads;
             // Those that were added just now are inside this one, so it reads them.
-            self.fills.insert(first_fill, Task { stage: producer, grid, threads: [None; 3], body: nest });
+            self.fills.insert(
+                first_fill,
+                Task { stage: producer, grid: layout.copies.clone(), threads: [None; 3], body: nest },
+            );
             return body;
         }
         let is_shared = scheduled.is_shared() && self.target.is_gpu();

@@ -17,7 +17,7 @@ pub(super) struct DraftBuffer {
     /// Set for a whole tensor in memory. Reads of an attached stage name it this way until they are redirected.
     pub tensor: Option<Tensor>,
     pub padded: bool,
-    /// On a GPU, it is in shared memory.
+    /// It is in a GPU's shared memory.
     pub is_shared: bool,
 }
 
@@ -82,6 +82,7 @@ impl<'a> Draft<'a> {
 
     /// The buffer that stands for all of `tensor`.
     pub fn whole(&mut self, tensor: &Tensor) -> BufferId {
+        let tensor = self.schedule[self.schedule.id_of(tensor)].updated_by.as_ref().unwrap_or(tensor);
         if let Some(&id) = self.by_tensor.get(tensor) {
             return id;
         }

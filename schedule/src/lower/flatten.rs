@@ -40,6 +40,11 @@ pub(super) fn kernel(draft: &Draft<'_>, task: &Task) -> (Kernel, Vec<Parameter>)
         kernel,
         vars: FxHashMap::default(),
         buffers: IndexMap::new(),
+        written: Stmt::blocks(&task.body)
+            .into_iter()
+            .flat_map(|block| &block.stores)
+            .map(|store| store.buffer)
+            .collect(),
         owners: IndexSet::new(),
         parameters: Vec::new(),
     };
@@ -62,6 +67,7 @@ struct Flatten<'a> {
     vars: FxHashMap<Var, Var>,
     /// The draft's buffers in the kernel's order, and the offset in elements that was moved out of each.
     buffers: IndexMap<BufferId, Int>,
+    written: IndexSet<BufferId>,
     owners: IndexSet<usize>,
     parameters: Vec<Parameter>,
 }
@@ -87,6 +93,10 @@ impl Flatten<'_> {
 
     fn offset(&self, access: &Access) -> Index {
         Index::offset(&access.indices, &self.draft.buffers[access.buffer.0].shape)
+    }
+
+    fn renumbered_buffer(&self, id: BufferId) -> BufferId {
+        BufferId(self.buffers.get_index_of(&id).expect("a buffer is noted before it is used"))
     }
 
     fn renumbered(&self, index: &Index) -> Index {
@@ -122,11 +132,11 @@ impl Flatten<'_> {
                 Stmt::Allocate { buffers, body: self.body(body, &used) }
             }
             Stmt::Barrier => Stmt::Barrier,
+            Stmt::Define { var, from } => Stmt::Define { var: self.declare(*var), from: self.renumbered_buffer(*from) },
             Stmt::Block(block) => {
-                block.code.reads().for_each(|load| self.note_argument(load, false));
-                block.stores.iter().for_each(|store| self.note_argument(store, true));
+                block.accesses().for_each(|access| self.note_argument(access));
                 let flat = |access: &Access| Access {
-                    buffer: BufferId(self.buffers.get_index_of(&access.buffer).unwrap_or_default()),
+                    buffer: self.renumbered_buffer(access.buffer),
                     indices: vec![self.renumbered(&self.offset(access)) - self.buffers[&access.buffer]],
                     checks: access.checks.iter().map(|check| self.renumbered(check)).collect(),
                 };
@@ -142,7 +152,7 @@ impl Flatten<'_> {
         let is_gpu = self.draft.target.is_gpu();
         let small = bytes.as_constant().filter(|&bytes| bytes <= if is_gpu { MAX_GPU_BYTES } else { MAX_STACK_BYTES });
         let place = match small.map(|bytes| (bytes as usize / buffer.dtype.bytes()).max(1)) {
-            Some(elements) if is_gpu && buffer.is_shared => Place::Shared { elements },
+            Some(elements) if buffer.is_shared => Place::Shared { elements },
             Some(elements) => Place::Stack { elements },
             None => Place::Scratch { offset: std::mem::replace(used, &*used + bytes) },
         };
@@ -150,8 +160,9 @@ impl Flatten<'_> {
     }
 
     /// A buffer that the kernel did not allocate is an argument.
-    fn note_argument(&mut self, access: &Access, written: bool) {
+    fn note_argument(&mut self, access: &Access) {
         if !self.buffers.contains_key(&access.buffer) {
+            let written = self.written.contains(&access.buffer);
             let base = self.offset(access).constant();
             self.add(access.buffer, Place::Argument { position: self.parameters.len(), written }, base);
             let byte_offset = (base as i64).wrapping_mul(self.draft.buffers[access.buffer.0].dtype.bytes() as i64);

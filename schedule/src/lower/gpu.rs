@@ -61,21 +61,24 @@ pub(super) fn check_bindings(schedule: &Schedule, target: &Target) -> Result<()>
 
 /// Checks that a block can hold the kernel.
 pub(super) fn check_limits(kernel: &Kernel) -> Result<()> {
-    let refuse = |fault: String, help: &str| {
-        Err(Error::invalid(format!("the kernel of `{}` {fault}", kernel.name.0)).help(help))
+    let refuse = |primitive: &str, fault: String, help: &str| {
+        Err(Error::invalid(format!("{primitive}: the kernel of `{}` {fault}", kernel.name.0)).help(help))
     };
     let threads = kernel.block_shape();
     if threads.into_iter().fold(1, usize::saturating_mul) > MAX_THREADS || threads[2] > MAX_THREADS_IN_Z {
-        let fault =
-            format!("has {threads:?} threads, and a block has at most {MAX_THREADS}, with {MAX_THREADS_IN_Z} in z");
-        return refuse(fault, "split by smaller factors");
+        let loops =
+            list(kernel.threads.iter().flatten().map(|(var, _)| format!("`{}`", kernel.vars[var.0 as usize].0)));
+        let fault = format!(
+            "has {threads:?} threads for {loops}, and a block has at most {MAX_THREADS}, with {MAX_THREADS_IN_Z} in z"
+        );
+        return refuse("bind", fault, "split by smaller factors");
     }
     if let Some(buffer) = kernel.buffers.iter().find(|buffer| matches!(buffer.place, Place::Scratch { .. })) {
         let fault = format!(
             "needs a buffer for `{}` that is too large, or whose size is not known until a call",
             buffer.name.0
         );
-        return refuse(fault, "compute or cache it at a loop further in");
+        return refuse("compute_at or cache_read", fault, "compute or cache it at a loop further in");
     }
     let shared = || {
         kernel
@@ -87,6 +90,7 @@ pub(super) fn check_limits(kernel: &Kernel) -> Result<()> {
     if bytes > MAX_SHARED_BYTES {
         let names = list(shared().map(|(buffer, _)| &buffer.name.0));
         return refuse(
+            "cache_read",
             format!("needs {bytes} bytes of shared memory ({names}), and a block has {MAX_SHARED_BYTES}"),
             "use smaller tiles",
         );

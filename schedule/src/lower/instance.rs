@@ -9,6 +9,14 @@ use super::region::Span;
 use crate::Scope;
 use crate::schedule::{LoopId, StageId};
 
+/// A variable whose value is read from data.
+pub(super) struct Control {
+    pub var: Var,
+    pub code: Code<Access>,
+    /// The level before which it is computed.
+    pub position: usize,
+}
+
 pub(super) struct Instance<'a> {
     pub stage: StageId,
     pub owner: usize,
@@ -22,11 +30,22 @@ pub(super) struct Instance<'a> {
     /// An iteration runs where each of these is at least 0.
     pub conditions: Vec<Index>,
     pub code: Code<Access>,
+    pub control: Option<Control>,
     pub combiner: Option<&'a Combiner>,
     /// The stage sums products, which are not rounded first.
     pub sums_products: bool,
     /// The positions in `levels` before which an accumulator starts, in order.
     pub accumulators: Vec<(usize, Scope)>,
+}
+
+/// A control is computed outside some loops, where the proofs that they made possible may not hold.
+fn checked_everywhere(control: &Body) -> Body {
+    let checked = |read: &Read| {
+        let bounds =
+            read.indices.iter().zip(read.tensor.extents()).flat_map(|(index, size)| [index.clone(), size - 1 - index]);
+        Kind::Read(Read { checks: bounds.collect(), ..read.clone() })
+    };
+    control.map(|leaf| leaf.map_leaf(Index::clone, checked))
 }
 
 impl<'a> Instance<'a> {
@@ -52,7 +71,9 @@ impl<'a> Instance<'a> {
                 checks: place(&read.checks),
             })
         };
-        let code = body.map(|leaf| leaf.map_leaf(|index| index.at(&values), &mut load));
+        let mut placed = |body: &Body| body.map(|leaf| leaf.map_leaf(|index| index.at(&values), &mut load));
+        let (code, control) =
+            (placed(body), stage.control.as_ref().map(|control| placed(&checked_everywhere(control))));
 
         let scope = |level: &Level| Some(scheduled.accumulator_at(level.source?)?.scope);
         let accumulators = (1..).zip(&levels).filter_map(|(after, level)| Some((after, scope(level)?))).collect();
@@ -64,7 +85,11 @@ impl<'a> Instance<'a> {
             _ => (None, false),
         };
         draft.owners += 1;
-        values.truncate(region.len());
+        let first_reduced = values.get(region.len()).cloned();
+        let element = match &stage.form {
+            Form::Update { target, .. } => target.iter().map(|index| index.at(&values)).collect(),
+            _ => values[..region.len()].to_vec(),
+        };
         if scheduled.is_shared() {
             // Along an axis that the stage does not bind, one thread does the work.
             let is_unbound = |axis: &usize| nest.bindings().all(|(_, binding)| binding.axis() != *axis);
@@ -75,7 +100,7 @@ impl<'a> Instance<'a> {
         let converged =
             levels.iter().rposition(|level| level.source.is_some_and(has_barriers)).map_or(0, |last| last + 1);
         let conditions = conditions.iter().flat_map(Index::conjuncts).collect();
-        let (owner, element) = (draft.owners, values);
+        let owner = draft.owners;
         let mut instance = Self {
             stage: id,
             owner,
@@ -86,15 +111,42 @@ impl<'a> Instance<'a> {
             element,
             conditions,
             code,
+            control: None,
             combiner,
             sums_products,
             accumulators,
         };
+        if let Some(control) = control {
+            instance.take_control(draft, control, first_reduced);
+        }
         if instance.reduces_lanes() && instance.accumulators.is_empty() {
             let start = instance.levels.iter().rposition(|level| !level.reduces).map_or(0, |last| last + 1);
             instance.accumulators.push((start, Scope::Local));
         }
         instance
+    }
+
+    /// Offsets an update's element, or stops a reduction early if its loops allow. `reduced` is its axis.
+    fn take_control(&mut self, draft: &mut Draft<'_>, code: Code<Access>, reduced: Option<Index>) {
+        let indices: Vec<&Index> =
+            code.reads().flat_map(|load| load.indices.iter().chain(&load.checks)).chain(code.index_values()).collect();
+        let is_used = |level: &Level| {
+            level.kind.is_some() && level.var.is_some_and(|var| indices.iter().any(|index| index.uses(var)))
+        };
+        let mut position = self.levels.iter().rposition(is_used).map_or(0, |last| last + 1);
+        let var = draft.var("from_data", 0.into());
+        if self.combiner.is_none() {
+            self.element.last_mut().into_iter().for_each(|last| *last = &*last + var);
+        } else {
+            let first = self.levels.iter().position(|level| level.reduces && level.var.is_some());
+            let Some((first, reduced)) = first.filter(|&first| first >= position.max(self.converged)).zip(reduced)
+            else {
+                return;
+            };
+            self.conditions.push(-reduced - 1 + var);
+            position = first;
+        }
+        self.control = Some(Control { var, code, position });
     }
 
     /// The variable over lanes, and their number.

@@ -115,6 +115,11 @@ pub enum Stmt {
         body: Vec<Stmt>,
     },
     Block(Block),
+    /// Gives a variable, for the rest of the enclosing body, the value of a buffer of one `i64`.
+    Define {
+        var: Var,
+        from: BufferId,
+    },
     /// Waits for all threads of a GPU block.
     Barrier,
 }
@@ -151,7 +156,7 @@ impl Kernel {
             stmt.walk(&mut |stmt| match stmt {
                 Stmt::For(own) => indices.extend([&own.start, &own.end]),
                 Stmt::If { condition, .. } => indices.push(condition),
-                Stmt::Allocate { .. } | Stmt::Barrier => {}
+                Stmt::Allocate { .. } | Stmt::Define { .. } | Stmt::Barrier => {}
                 Stmt::Block(block) => {
                     indices.extend(block.code.index_values());
                     indices.extend(block.accesses().flat_map(|access| access.indices.iter().chain(&access.checks)));
@@ -205,7 +210,7 @@ impl Stmt {
                 body.iter().for_each(|inner| inner.walk(visit))
             }
             Self::If { then, otherwise, .. } => then.iter().chain(otherwise).for_each(|inner| inner.walk(visit)),
-            Self::Block(_) | Self::Barrier => {}
+            Self::Block(_) | Self::Define { .. } | Self::Barrier => {}
         }
     }
 
@@ -226,7 +231,7 @@ impl Stmt {
                     [then, otherwise].into_iter().for_each(|body| Self::edit_blocks(body, edit))
                 }
                 Self::Block(block) => edit(block),
-                Self::Barrier => {}
+                Self::Define { .. } | Self::Barrier => {}
             }
         }
     }

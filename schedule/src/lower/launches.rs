@@ -33,6 +33,8 @@ pub(super) struct Launch {
     pub operands: Vec<Operand>,
     /// Its stages, their proofs and its loops depend only on params.
     pub is_fixed: bool,
+    /// The message of the assertion that it computes.
+    pub failure: Option<String>,
 }
 
 pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> (Vec<Kernel>, Vec<Launch>) {
@@ -82,9 +84,9 @@ fn roots_in_order(schedule: &Schedule) -> Vec<StageId> {
 }
 
 fn draft_root(draft: &mut Draft<'_>, root: StageId) -> Vec<Task> {
-    let schedule = draft.schedule;
+    let (schedule, stage) = (draft.schedule, draft.schedule[root].stage());
     let region: Vec<Span> =
-        schedule[root].tensor.extents().into_iter().map(|size| Span::fixed(0.into(), size)).collect();
+        stage.extents().into_iter().take(stage.spatial_rank()).map(|size| Span::fixed(0.into(), size)).collect();
     let outputs: Vec<BufferId> =
         schedule.members(root).flat_map(|id| schedule[id].tensor.siblings()).map(|it| draft.whole(&it)).collect();
     let mut tasks = Vec::new();
@@ -132,7 +134,8 @@ impl Collector {
                 .map(|it| Operand { array: array(it.buffer, launch), byte_offset: it.byte_offset, written: it.written })
                 .collect()
         };
-        let launch = Launch { kernel, operands: operands(self.launches.len()), is_fixed };
+        let failure = draft.schedule[task.stage].tensor.stage().failure.clone();
+        let launch = Launch { kernel, operands: operands(self.launches.len()), is_fixed, failure };
         if let Some(cache) = launch.operands.iter().position(|it| it.written && matches!(it.array, Array::Cache(..))) {
             let own = &launch.operands[cache].array;
             let first = self.filled.entry((kernel, operands(0))).or_insert_with(|| own.clone());

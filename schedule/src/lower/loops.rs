@@ -36,12 +36,29 @@ impl<'a> Draft<'a> {
         {
             return self.accumulate(instance, position, scope, destination);
         }
-        let Some(level) = instance.levels.get(position) else { return vec![self.update(instance, destination)] };
-        if level.reduces && level.var.is_some() && !destination.started {
+        if !destination.started && instance.levels.get(position).is_some_and(|it| it.reduces && it.var.is_some()) {
             let mut body = self.start(instance, position, destination);
             body.extend(self.descend(instance, position, &Destination { started: true, ..destination.clone() }));
             return body;
         }
+        let body = self.level(instance, position, destination);
+        let Some(control) = instance.control.as_ref().filter(|control| control.position == position) else {
+            return body;
+        };
+        let from = self.buffer("from_data".to_owned(), DType::I64, Vec::new(), false);
+        let computed = Block {
+            code: control.code.clone(),
+            stores: vec![Access::new(from, Vec::new())],
+            lanes: None,
+            owner: instance.owner,
+        };
+        let body = [Stmt::Block(computed), Stmt::Define { var: control.var, from }].into_iter().chain(body).collect();
+        vec![Stmt::Allocate { buffers: vec![from], body }]
+    }
+
+    /// The loop at `position`, with all that is inside it.
+    fn level(&mut self, instance: &Instance<'a>, position: usize, destination: &Destination) -> Vec<Stmt> {
+        let Some(level) = instance.levels.get(position) else { return vec![self.update(instance, destination)] };
         let own = level.var.filter(|_| level.kind.is_some());
         let body = self.within(own.as_slice(), |draft| {
             let mut body = draft.descend(instance, position + 1, destination);
@@ -118,20 +135,20 @@ impl<'a> Draft<'a> {
 
     fn accumulate(&mut self, instance: &Instance<'a>, position: usize, scope: Scope, outer: &Destination) -> Vec<Stmt> {
         let is_innermost = outer.depth + 1 == instance.accumulators.len();
-        let vector_start =
-            if is_innermost && instance.reduces_lanes() { instance.levels.len() - 2 } else { usize::MAX };
+        let vector_start = (is_innermost && instance.reduces_lanes()).then(|| instance.levels.len() - 2);
         // In shared memory, each thread has a part of its own.
         let mut dimensions: Vec<Var> =
             self.threads.into_iter().rev().flatten().filter(|_| scope == Scope::Shared).collect();
         let mut partials = Vec::new();
         for (inner, level) in instance.levels.iter().enumerate().skip(position) {
             let (Some(var), Some(kind)) = (level.var, level.kind) else { continue };
-            let is_partial = inner >= vector_start && kind != LoopKind::Serial;
+            let is_partial = vector_start.is_some_and(|start| inner >= start) && kind != LoopKind::Serial;
             dimensions.extend((is_partial || !level.reduces).then_some(var));
             partials.extend(is_partial.then_some((var, kind)));
         }
         let accesses = self.scratch_like(outer, "tile", &dimensions);
-        accesses.iter().for_each(|access| self.buffers[access.buffer.0].is_shared = scope == Scope::Shared);
+        let is_shared = scope == Scope::Shared && self.target.is_gpu();
+        accesses.iter().for_each(|access| self.buffers[access.buffer.0].is_shared = is_shared);
         let inner = Destination { accesses, started: false, depth: outer.depth + 1, partials };
         let mut body = self.descend(instance, position, &inner);
         let write_back = if inner.partials.is_empty() {

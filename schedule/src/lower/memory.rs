@@ -69,7 +69,8 @@ impl Planner<'_> {
             }
             let finished = launch.operands.iter().filter(|operand| self.last_use[&operand.array] == self.time);
             slots.free.extend(finished.filter_map(|operand| held.remove(&operand.array)));
-            planned.push(plan::Launch { kernel: launch.kernel, arguments });
+            let assertion = launch.operands.iter().position(|operand| operand.written).zip(launch.failure.clone());
+            planned.push(plan::Launch { kernel: launch.kernel, arguments, assertion });
             self.time += 1;
         }
         Phase { slots: slots.bytes.iter().map(|bytes| self.graph.formula(bytes)).collect(), launches: planned }

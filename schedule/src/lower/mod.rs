@@ -7,6 +7,7 @@ mod gpu;
 mod instance;
 pub mod ir;
 mod launches;
+mod layout;
 mod levels;
 mod loops;
 mod memory;

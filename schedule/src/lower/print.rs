@@ -67,6 +67,7 @@ impl Kernel {
                 Stmt::Allocate { buffers, body } => {
                     section(format!("with {}:", list(buffers.iter().map(|&id| self.buffer(id)))), body)?
                 }
+                Stmt::Define { var, from } => section(format!("{} = {}[0]", self.var(*var), self.buffer(*from)), &[])?,
                 Stmt::Barrier => section("barrier".to_owned(), &[])?,
                 Stmt::Block(block) => self.block(block).into_iter().try_for_each(|line| section(line, &[]))?,
             }
@@ -83,6 +84,7 @@ impl Kernel {
                 Kind::Index(index) => self.index(index),
                 Kind::Holds(condition) => format!("{} >= 0", self.index(condition)),
                 Kind::Read(load) => self.access(load),
+                Kind::Lookup(load, offset) => format!("lookup({}, {})", self.access(load), texts[offset.0]),
                 Kind::Apply(op, operands) => format!("{}({})", op.name(), list(operands.iter().map(|it| &texts[it.0]))),
             };
             if text.len() > 120 || uses > 1 && !matches!(node.kind, Kind::Constant(_)) {

@@ -71,19 +71,21 @@ impl Draft<'_> {
     }
 
     fn edges(&self, index: &Index, for_all_threads: bool) -> Option<(Index, Index)> {
-        let mut inner = Facts::default();
+        let (mut inner, mut all) = (Facts::default(), self.facts.clone());
         for var in index
             .vars()
             .into_iter()
             .filter(|&var| !self.facts.declares(var) && (for_all_threads || !self.threads.contains(&Some(var))))
         {
-            inner.declare(var, &0.into(), self.limit(var));
+            [&mut inner, &mut all].into_iter().for_each(|facts| facts.declare(var, &0.into(), self.limit(var)));
         }
         let is_inner =
             |tail: &&Index| !tail.vars().is_empty() && tail.vars().into_iter().all(|var| inner.declares(var));
         let tails: Vec<&Index> = self.tails.iter().filter(is_inner).collect();
         tails.into_iter().for_each(|tail| inner.assume(tail));
-        Some((inner.lower_bound(index)?, inner.upper_bound(index)?))
+        // A tile of a fused loop may be known to stay within one row.
+        let index = all.simplify(index);
+        Some((inner.lower_bound(&index)?, inner.upper_bound(&index)?))
     }
 
     /// The footprint, cut to the tensor. `known` holds wherever the region is computed.

@@ -81,7 +81,7 @@ impl Place<'_> {
                 body if body.is_empty() => body,
                 body => vec![Stmt::Allocate { buffers: buffers.clone(), body }],
             },
-            Stmt::Barrier => vec![Stmt::Barrier],
+            Stmt::Define { .. } | Stmt::Barrier => vec![stmt.clone()],
             Stmt::Block(block) => vec![Stmt::Block(self.block(block, &self.facts, &[]))],
         }
     }

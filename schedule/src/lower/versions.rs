@@ -16,7 +16,7 @@ pub(super) fn size(stmt: &Stmt) -> usize {
         Stmt::For(For { kind: LoopKind::Unrolled(count), body, .. }) => total(body).saturating_mul(*count),
         Stmt::For(For { body, .. }) | Stmt::Allocate { body, .. } | Stmt::If { then: body, .. } => total(body),
         Stmt::Block(block) => block.code.nodes.len(),
-        Stmt::Barrier => 1,
+        Stmt::Define { .. } | Stmt::Barrier => 1,
     }
 }
 
@@ -50,7 +50,7 @@ fn gather(stmt: &Stmt, tile: &Facts, tails: &mut Vec<Index>, guards: &mut Vec<In
             descend(then, tile);
             tails.extend(tile.lower_bound(condition));
         }
-        Stmt::Barrier => {}
+        Stmt::Define { .. } | Stmt::Barrier => {}
         Stmt::Block(block) => {
             let checks = block.code.reads().flat_map(|load| &load.checks).cloned();
             let tested = block

@@ -67,7 +67,7 @@ pub(super) fn choose(schedule: &Schedule, fusion: &Fusion, target: &Target, leve
         let home = member.unwrap_or_else(|contraction| {
             let stage = schedule[id].stage();
             let root =
-                Member { id, axes: (0..stage.shape.len()).map(Some).collect(), contraction, feeds_product: false };
+                Member { id, axes: (0..stage.spatial_rank()).map(Some).collect(), contraction, feeds_product: false };
             clusters.push(Cluster {
                 members: vec![root],
                 shared: real_axes(stage),
@@ -102,10 +102,12 @@ impl Chooser<'_> {
         contraction: Option<Contraction>,
     ) -> Result<(), Option<Contraction>> {
         let (scheduled, root) = (&self.schedule[id], cluster.members[0].id);
-        let is_movable = !scheduled.is_output && scheduled.followers.is_empty();
+        let is_movable =
+            !scheduled.is_output && scheduled.followers.is_empty() && scheduled.reason_to_stand_alone().is_none();
         let has_room = cluster.members.len() < MAX_MEMBERS && cluster.cost + self.fusion.cost[id.0] <= MAX_COST;
         let is_alike = self.fusion.is_fixed[id.0] == self.fusion.is_fixed[root.0]
-            && !matches!(self.schedule[root].stage().form, Form::Pieces { .. });
+            && !matches!(self.schedule[root].stage().form, Form::Pieces { .. } | Form::Update { .. })
+            && self.schedule[root].stage().control.is_none();
         if self.level < Level::Reduce
             || !is_movable
             || !has_room

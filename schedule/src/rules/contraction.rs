@@ -45,7 +45,7 @@ pub(super) struct Contraction {
 impl Contraction {
     pub fn of(schedule: &Schedule, fusion: &Fusion, id: StageId, target: &Target) -> Option<Self> {
         let stage = schedule[id].stage();
-        let Form::Reduce { extents: depth, .. } = &stage.form else { return None };
+        let (Form::Reduce { extents: depth, .. }, None) = (&stage.form, &stage.control) else { return None };
         let (body, extents, mut axes) = (schedule.resolved(id).remove(0), stage.extents(), real_axes(stage));
         let column = axes.pop()?;
         let is_deep = |read: &&Read| (stage.shape.len()..extents.len()).any(|axis| uses(read, axis));
@@ -59,7 +59,8 @@ impl Contraction {
             };
             let mut moving = read.indices.iter().enumerate().filter(|(_, index)| index.uses(var(column)));
             let (Some((dimension, index)), None) = (moving.next(), moving.next()) else { return None };
-            let is_only_use = body.reads().all(|other| other.tensor != read.tensor || other == read);
+            let is_only_use = body.reads().all(|other| other.tensor != read.tensor || other == read)
+                && body.lookups().all(|other| other.tensor != read.tensor);
             (is_column(index) && is_only_use).then(|| (read.tensor.clone(), dimension, is_contiguous(read, column)))
         };
         let packable: Vec<_> = right.iter().filter_map(|read| column_dimension(read)).collect();

@@ -1,7 +1,7 @@
 //! Sizes as the rules weigh them, and how a read moves with each axis.
 
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Index, Int, Read, Stage, Var};
+use tenweft_te::ir::{Dependence, Index, Int, Read, Stage, Var};
 
 /// What a run-time size is taken to be: large enough to tile and share out.
 const ASSUMED_SIZE: Int = 1024;
@@ -27,9 +27,12 @@ pub(super) fn points(stage: &Stage) -> usize {
     product(stage.extents().iter().map(estimate))
 }
 
-/// The axes of the shape that have more than one element.
+/// The axes that have more than one iteration, and whose iterations are independent.
 pub(super) fn real_axes(stage: &Stage) -> Vec<usize> {
-    (0..stage.shape.len()).filter(|&axis| !stage.shape[axis].index().is(1)).collect()
+    let extents = stage.extents();
+    (0..stage.spatial_rank())
+        .filter(|&axis| !extents[axis].is(1) && stage.dependence(axis) <= Dependence::Address)
+        .collect()
 }
 
 pub(super) fn var(axis: usize) -> Var {

@@ -101,7 +101,7 @@ impl Fusion {
             Form::Pieces { pieces, .. } => pieces.len() <= MAX_PIECES,
             _ => false,
         };
-        if !is_simple || schedule[id].is_output || uses.len() > MAX_USES {
+        if !is_simple || schedule[id].is_output || schedule[id].is_pinned || uses.len() > MAX_USES {
             return false;
         }
         let cost = own_cost(stage) + stage.inputs.len().saturating_sub(1);

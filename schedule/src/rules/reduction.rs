@@ -3,7 +3,7 @@
 use tenweft_abi::{Result, Target};
 use tenweft_te::ir::{Form, Index, Kind, Op};
 
-use super::estimate::{elements, estimate, is_contiguous, real_axes};
+use super::estimate::{elements, estimate, is_contiguous, real_axes, uses};
 use super::tile::{Inner, reorder};
 use crate::lower::lane_count;
 use crate::schedule::StageId;
@@ -24,7 +24,10 @@ pub(super) fn vector_axis(schedule: &Schedule, id: StageId, target: &Target) -> 
     let largest = body.reads().max_by_key(|read| elements(&read.tensor));
     let along_memory = reduced()
         .rfind(|&axis| estimate(&extents[axis]) >= lanes / 2 && largest.is_some_and(|read| is_contiguous(read, axis)));
-    along_memory.or(real_axes(stage).last().copied()).or_else(|| reduced().next_back())
+    // Lanes along an axis that a reduction's length depends on would all run to its limit.
+    let has_one_length =
+        |&axis: &usize| stage.control.iter().flat_map(|control| control.reads()).all(|read| !uses(read, axis));
+    along_memory.or(real_axes(stage).into_iter().rfind(has_one_length)).or_else(|| reduced().next_back())
 }
 
 pub(super) fn apply(schedule: &mut Schedule, id: StageId, inner: &Inner, target: &Target) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Gives a kernel its loops: blocks of the root, which are the tasks, with each member computed in a block.
 
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::{Form, Index};
+use tenweft_te::ir::{Dependence, Form, Index};
 
 use super::cluster::{Cluster, Member, SERIAL_WORK};
 use super::estimate::{estimate, product, real_axes, stride, var};
@@ -101,6 +101,9 @@ pub(super) fn reorder(schedule: &mut Schedule, loops: &[Loop]) -> Result<()> {
 
 fn vectorize_last(schedule: &mut Schedule, loops: &[Loop], extents: &[Index]) -> Result<()> {
     let Some(last) = extents.iter().rposition(|extent| !extent.is(1)) else { return Ok(()) };
+    if schedule[loops[last].stage].nest[loops[last].id].dependence != Dependence::None {
+        return Ok(());
+    }
     reorder(schedule, &[&loops[last + 1..], &[loops[last]]].concat())?;
     schedule.vectorize(loops[last])
 }

@@ -2,6 +2,7 @@
 
 use tenweft_abi::{Error, Result, ensure};
 use tenweft_te::Tensor;
+use tenweft_te::ir::Form;
 
 use super::{Accumulator, Loop, Placement, Schedule, Scope, StageId};
 
@@ -23,7 +24,13 @@ impl Schedule {
             s.locate(at)?;
             let (reader_name, source_name) = (s[reader].name.clone(), s.tensor_name(source));
             ensure!(s.leader(copied) != reader, "`{source_name}` is computed in the same loops as `{reader_name}`");
+            if let Some((_, cache)) = s[reader].redirects.iter().find(|(cached, _)| cached == source) {
+                let message =
+                    format!("`{reader_name}` reads `{source_name}` through `{}` already", s.tensor_name(cache));
+                return Err(Error::invalid(message).help("for a second level, cache that cache"));
+            }
             ensure!(s.sources(reader).contains(source), "`{reader_name}` does not read `{source_name}`");
+            ensure!(s[copied].updated_by.is_none(), "`{source_name}` changes while it is read");
             let copy = source.copy(&format!("{source_name}_{scope}"))?;
             s.checked(&[reader, at.stage, copied], |s| {
                 let cache = s.add(copy.clone(), s[copied].position.after(s.stages.len()));
@@ -84,6 +91,7 @@ impl Schedule {
     fn check_accumulator(&self, id: StageId, at: Loop) -> Result<()> {
         self.locate(at)?;
         let (name, place) = (&self[id].name, self.loop_name(at));
+        ensure!(!matches!(self[id].stage().form, Form::Update { .. }), "`{name}` changes its array in place");
         ensure!(at.stage == id, "`{place}` is not a loop of `{name}`");
         ensure!(self[id].accumulator_at(at.id).is_none(), "`{name}` is cached at `{place}` already");
         Ok(())

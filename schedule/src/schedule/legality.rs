@@ -140,7 +140,9 @@ impl Schedule {
     }
 
     fn reads(&self, reader: StageId, producer: StageId) -> bool {
-        self.sources(reader).iter().any(|source| self.id_of(source) == producer)
+        // A cache that is not read now will be again once what lies between is inlined.
+        let caches = self[reader].redirects.iter().map(|(_, cache)| cache);
+        self.sources(reader).iter().chain(caches).any(|source| self.id_of(source) == producer)
     }
 
     /// A group's kernel runs at one moment, so nothing that needs one member may be needed by another.

@@ -2,10 +2,12 @@
 
 use tenweft_abi::{Error, Result, bail, ensure};
 
+use tenweft_te::ir::Dependence;
+
 use super::{Binding, Loop, LoopId, Mode, Placement, Schedule, StageId};
 
-/// Keeps every product of factors and sizes within an index's range.
-const MAX_FACTOR: usize = 1 << 40;
+/// The most that a step of a loop, or the fixed part of its extent, may be. Sums of a few of these fit in 64 bits.
+const MAX_REACH: usize = 1 << 48;
 
 impl Schedule {
     /// Replaces a loop by an outer one and an inner one of `factor` iterations, which need not divide its extent.
@@ -55,10 +57,12 @@ impl Schedule {
 
     fn check_split(&self, parent: Loop, factor: usize) -> Result<()> {
         self.locate_serial(parent)?;
+        self.check_dependence(parent, Dependence::Collision)?;
+        let (name, step) = (self.loop_name(parent), self[parent.stage].nest[parent.id].step);
+        ensure!(factor > 0, "the factor of `{name}` is 0");
         ensure!(
-            (1..=MAX_FACTOR).contains(&factor),
-            "the factor of `{}` is {factor}, and must be from 1 to 2^40",
-            self.loop_name(parent)
+            step.saturating_mul(factor) <= MAX_REACH,
+            "splitting `{name}` by {factor} would make a step of more than 2^48"
         );
         Ok(())
     }
@@ -78,6 +82,7 @@ impl Schedule {
     pub fn fuse(&mut self, outer: Loop, inner: Loop) -> Result<Loop> {
         self.primitive("fuse", |s| {
             let (position, next) = (s.locate_serial(outer)?, s.locate_serial(inner)?);
+            [outer, inner].into_iter().try_for_each(|own| s.check_dependence(own, Dependence::Collision))?;
             let (first, second, nest) = (s.loop_name(outer), s.loop_name(inner), &s[outer.stage].nest);
             if outer.stage != inner.stage || next != position + 1 {
                 return Err(
@@ -92,6 +97,12 @@ impl Schedule {
                 !s.holds_something(outer.stage, outer.id),
                 "something is computed or cached between `{first}` and `{second}`"
             );
+            // Small tiles of run-time extents are full-sized even when the extents are 1.
+            let axes = s[outer.stage].stage().extents();
+            let least = |own: Loop| nest.extents(&axes)[own.id.0].with_sizes(|_| 1).constant();
+            let is_bounded = axes.iter().all(|axis| axis.as_constant().is_some())
+                || least(outer) * least(inner) <= MAX_REACH as i128;
+            ensure!(is_bounded, "`{first}` and `{second}` together have more than 2^48 iterations");
             let fused = s.edit(outer.stage).nest.fuse(position);
             s.move_attachments(inner, fused);
             let fused = s.handle(outer.stage, fused);
@@ -153,10 +164,25 @@ impl Schedule {
                 return Err(Error::invalid(message)
                     .help("`rfactor` it, which gives each iteration a partial result of its own"));
             }
+            match mode {
+                Mode::Vectorized => s.check_dependence(handle, Dependence::None)?,
+                Mode::Parallel | Mode::Bound(_) => s.check_dependence(handle, Dependence::Address)?,
+                Mode::Serial | Mode::Unrolled => {}
+            }
             s.checked(&[handle.stage], |s| s.edit(handle.stage).nest.set_mode(handle.id, mode))?;
             let binding = if let Mode::Bound(binding) = mode { format!(" {binding}") } else { String::new() };
             Ok(((), s.loop_name(handle) + &binding))
         })
+    }
+
+    fn check_dependence(&self, handle: Loop, tolerated: Dependence) -> Result<()> {
+        let reason = match self[handle.stage].nest[handle.id].dependence {
+            own if own <= tolerated => return Ok(()),
+            Dependence::Carried => "each read what the one before wrote",
+            Dependence::Collision => "may write the same element",
+            _ => "write at places that are read from data",
+        };
+        bail!("the iterations of `{}` {reason}", self.loop_name(handle))
     }
 
     fn locate_real(&self, handle: Loop) -> Result<usize> {

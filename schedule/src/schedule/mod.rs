@@ -19,7 +19,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::plan::identifier;
 use tenweft_abi::{Error, Result, bail, count, ensure, list};
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Graph, Stage};
+use tenweft_te::ir::{Form, Graph, Stage};
 
 pub(crate) use nest::{LoopId, Mode, Nest};
 use position::Position;
@@ -78,6 +78,10 @@ pub(crate) struct Scheduled {
     pub position: Position,
     pub consumers: Vec<StageId>,
     pub is_output: bool,
+    /// Something indexes it with data or updates it, so it is stored whole, by a kernel of its own.
+    pub is_pinned: bool,
+    /// The update that changes it in place, and whose array it therefore writes.
+    pub updated_by: Option<Tensor>,
     pub nest: Nest,
     pub placement: Placement,
     /// The stages that are computed at its loops.
@@ -113,6 +117,15 @@ impl Scheduled {
     /// The accumulator that `tensor` stands for, if it does.
     fn accumulator_of(&self, tensor: &Tensor) -> Option<&Accumulator> {
         self.accumulators.iter().find(|accumulator| accumulator.handle == *tensor)
+    }
+
+    /// Why all of it must be stored by a kernel of its own, if it must.
+    pub fn reason_to_stand_alone(&self) -> Option<&'static str> {
+        match self.stage().form {
+            Form::Update { .. } => Some("is a scatter or a scan"),
+            _ if self.tensor.stage().failure.is_some() => Some("checks indices"),
+            _ => self.is_pinned.then_some("is indexed by data, or updated in place"),
+        }
     }
 
     /// Whether the threads of a GPU block compute it together, inside another stage.
@@ -216,6 +229,14 @@ impl Schedule {
             let producer = self.id_of(input);
             self.edit(producer).consumers.push(id);
         }
+        for input in &tensor.stage().stored_inputs {
+            let producer = self.id_of(input);
+            self.edit(producer).is_pinned = true;
+        }
+        if let Form::Update { base, .. } = &tensor.stage().form {
+            let base = self.id_of(base);
+            self.edit(base).updated_by = Some(tensor.clone());
+        }
         let name = self.register(&tensor, id);
         self.stages.push(Scheduled {
             nest: Nest::new(tensor.stage()),
@@ -225,6 +246,8 @@ impl Schedule {
             position,
             consumers: Vec::new(),
             is_output: false,
+            is_pinned: false,
+            updated_by: None,
             placement: Placement::Root,
             attached: Vec::new(),
             followers: Vec::new(),

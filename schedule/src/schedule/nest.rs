@@ -2,9 +2,13 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tenweft_te::ir::{Index, Stage};
+use tenweft_te::ir::{Dependence, Index, Stage};
 
 use super::Binding;
+
+/// Up to this factor, the inner loop of a run-time extent has a constant limit, so that it can be unrolled, or be
+/// a GPU's threads. Beyond it, buffers and fused loops should not be larger than the extent.
+const MAX_TILE: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct LoopId(pub usize);
@@ -23,7 +27,10 @@ pub(crate) struct LoopInfo {
     /// Unique in the process, so that a clone of a schedule knows the loops that it has from those it has not.
     pub serial: u64,
     pub name: String,
+    /// How far one iteration moves along its axis, or along the fused loop that it was split from.
+    pub step: usize,
     pub reduces: bool,
+    pub dependence: Dependence,
     pub mode: Mode,
 }
 
@@ -68,15 +75,15 @@ impl Nest {
     pub fn new(stage: &Stage) -> Self {
         let mut nest = Self { loops: Vec::new(), relations: Vec::new(), order: Vec::new() };
         for axis in 0..stage.extents().len() {
-            let id = nest.add(stage.axis_name(axis), axis >= stage.shape.len());
+            let id = nest.add(stage.axis_name(axis), axis >= stage.spatial_rank(), stage.dependence(axis));
             nest.order.push(id);
         }
-        let whole = nest.add("whole".to_owned(), false);
+        let whole = nest.add("whole".to_owned(), false, Dependence::None);
         nest.order.insert(0, whole);
         nest
     }
 
-    fn add(&mut self, mut name: String, reduces: bool) -> LoopId {
+    fn add(&mut self, mut name: String, reduces: bool, dependence: Dependence) -> LoopId {
         while self.loops.iter().any(|other| other.name == name) {
             name.push('_');
         }
@@ -84,7 +91,9 @@ impl Nest {
         self.loops.push(LoopInfo {
             serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
             name,
+            step: 1,
             reduces,
+            dependence,
             mode: Mode::Serial,
         });
         LoopId(self.loops.len() - 1)
@@ -141,8 +150,10 @@ impl Nest {
     }
 
     pub fn split(&mut self, parent: LoopId, factor: usize) -> (LoopId, LoopId) {
-        let LoopInfo { name, reduces, .. } = self[parent].clone();
-        let (outer, inner) = (self.add(format!("{name}o"), reduces), self.add(format!("{name}i"), reduces));
+        let LoopInfo { name, step, reduces, dependence, .. } = self[parent].clone();
+        let (outer, inner) =
+            (self.add(format!("{name}o"), reduces, dependence), self.add(format!("{name}i"), reduces, dependence));
+        (self.loops[outer.0].step, self.loops[inner.0].step) = (step * factor, step);
         self.relations.push(Relation::Split { parent, outer, inner, factor });
         self.order =
             self.order.iter().flat_map(|&id| if id == parent { vec![outer, inner] } else { vec![id] }).collect();
@@ -152,7 +163,11 @@ impl Nest {
     /// Fuses the loop at `position` with the next.
     pub fn fuse(&mut self, position: usize) -> LoopId {
         let (outer, inner) = (self.order[position], self.order[position + 1]);
-        let fused = self.add(format!("{}{}", self[outer].name, self[inner].name), self[outer].reduces);
+        let fused = self.add(
+            format!("{}{}", self[outer].name, self[inner].name),
+            self[outer].reduces,
+            self[outer].dependence.max(self[inner].dependence),
+        );
         self.relations.push(Relation::Fuse { outer, inner, fused });
         self.order.splice(position..=position + 1, [fused]);
         fused
@@ -167,7 +182,11 @@ impl Nest {
                 Relation::Split { parent, outer, inner, factor } => {
                     let whole = extents[parent.0].clone();
                     extents[outer.0] = whole.ceil_div(factor);
-                    extents[inner.0] = if whole.as_constant().is_some() { whole.lesser(factor) } else { factor.into() };
+                    extents[inner.0] = if whole.as_constant().is_some() || factor > MAX_TILE {
+                        whole.lesser(factor)
+                    } else {
+                        factor.into()
+                    };
                 }
                 Relation::Fuse { outer, inner, fused } => extents[fused.0] = &extents[outer.0] * &extents[inner.0],
                 Relation::Same { axis, own } => extents[own.0] = extents[axis.0].clone(),

@@ -76,10 +76,11 @@ impl Schedule {
             let mut joining: Vec<StageId> = Vec::new();
             for id in [leader].into_iter().chain(ids.iter().copied()) {
                 let (stage, name) = (&s[id], &s[id].name);
-                ensure!(
-                    matches!(stage.stage().form, Form::Map(_)) && stage.scope.is_none(),
-                    "`{name}` is not element-wise"
-                );
+                if let Some(reason) = stage.reason_to_stand_alone() {
+                    bail!("`{name}` {reason}, so it has a kernel of its own");
+                }
+                ensure!(stage.scope.is_none(), "`{name}` is a cache");
+                ensure!(matches!(stage.stage().form, Form::Map(_)), "`{name}` is not element-wise");
                 ensure!(
                     stage.tensor.shape() == s[leader].tensor.shape(),
                     "{} and {} differ in shape",
@@ -109,6 +110,9 @@ impl Schedule {
     /// A stage that need not be stored whole.
     fn movable(&self, tensor: &Tensor) -> Result<StageId> {
         let id = self.computed(tensor)?;
+        if let Some(reason) = self[id].reason_to_stand_alone() {
+            bail!("`{}` {reason}, so all of it is stored", self[id].name);
+        }
         ensure!(!self[id].is_output, "`{}` is an output, so all of it is stored", self[id].name);
         ensure!(
             self.leader(id) == id && self[id].followers.is_empty(),

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::DType;
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Body, Builder, Facts, Form, Index, Kind, Op, Read, Stage, Value, Var};
+use tenweft_te::ir::{Body, Builder, Facts, Form, Index, Kind, Node, Op, Read, Stage, Value, Var};
 
 use super::{Placement, Schedule, StageId};
 
@@ -92,14 +92,16 @@ impl<'a> Expansion<'a> {
                 continue;
             };
             let place = |index: &Index| self.facts.simplify(&index.at(&frame.read.indices));
-            let value = if let Kind::Read(inner) = &node.kind {
+            let placed = |inner: &Read, tensor: &Tensor| {
                 let mut checks: Vec<Index> =
                     inner.checks.iter().map(place).chain(frame.read.checks.iter().cloned()).collect();
                 checks.sort();
                 checks.dedup();
                 checks.retain(|check| !self.facts.proves(check));
-                let tensor = self.schedule.redirected(self.reader, &inner.tensor).clone();
-                let read = Read { tensor, indices: inner.indices.iter().map(place).collect(), checks };
+                Read { tensor: tensor.clone(), indices: inner.indices.iter().map(place).collect(), checks }
+            };
+            let value = if let Kind::Read(inner) = &node.kind {
+                let read = placed(inner, self.schedule.redirected(self.reader, &inner.tensor));
                 match self.done.get(&read) {
                     Some(&value) => value,
                     None if self.schedule.is_expanded(self.reader, &read.tensor) => {
@@ -110,8 +112,10 @@ impl<'a> Expansion<'a> {
                     None => self.builder.push(node.dtype, Kind::Read(read)),
                 }
             } else {
-                let leaf = |builder: &mut Builder<Read>, _: &_| {
-                    builder.push(node.dtype, node.kind.map_leaf(place, |_| unreachable!()))
+                // A lookup reads the whole tensor, never a cache of it.
+                let leaf = |builder: &mut Builder<Read>, leaf: &Node<Read>| {
+                    builder
+                        .push(leaf.dtype, leaf.kind.map_leaf(place, |inner| Kind::Read(placed(inner, &inner.tensor))))
                 };
                 self.builder.copy(node, &frame.values, leaf)
             };

@@ -90,10 +90,7 @@ impl<'a> Step<'a> {
     fn parse(line: &'a str) -> Result<Option<Self>> {
         let Some(step) = Self::split(line) else { return Ok(None) };
         if step.primitive == "tenweft-trace" {
-            ensure!(
-                step.arguments == ["1"],
-                "this trace is from a later version of tenweft; this one reads `{HEADING}`"
-            );
+            ensure!(step.arguments == ["1"], "this version of tenweft reads only traces that start with `{HEADING}`");
             return Ok(None);
         }
         let forms = || USAGE.into_iter().filter_map(|usage| Some((usage, Step::split(usage)?)));
@@ -114,6 +111,10 @@ impl<'a> Step<'a> {
                 Error::invalid(format!("`{}` cannot have {given}", step.primitive)).help(format!("write `{usage}`"))
             );
         }
+        ensure!(
+            (1..step.results.len()).all(|at| !step.results[..at].contains(&step.results[at])),
+            "two results have the same name"
+        );
         Ok(Some(step))
     }
 }
@@ -135,38 +136,36 @@ impl fmt::Display for Trace {
 impl Schedule {
     /// The schedule that applying `trace` to [`Schedule::new`] gives. Each step is checked like any other.
     pub fn replay(outputs: impl IntoIterator<Item: AsRef<Tensor>>, trace: &Trace) -> Result<Self> {
-        let mut replay =
-            Replay { schedule: Self::new(outputs)?, loops: FxHashMap::default(), stages: FxHashMap::default() };
-        trace.for_each_step(|step| replay.step(&step))?;
-        Ok(replay.schedule)
+        let (mut schedule, mut replay) = (Self::new(outputs)?, Replay::default());
+        trace.for_each_step(|step| replay.step(&mut schedule, &step))?;
+        Ok(schedule)
     }
 }
 
 /// The names after `->` come first, so that an edit which changes the schedule's own names breaks no later line.
+#[derive(Default)]
 struct Replay<'a> {
-    schedule: Schedule,
     loops: FxHashMap<&'a str, Loop>,
     stages: FxHashMap<&'a str, Tensor>,
 }
 
 impl<'a> Replay<'a> {
     /// `name`, or `name:1` for the second tensor of a tuple.
-    fn stage(&self, word: &str) -> Result<Tensor> {
+    fn stage(&self, s: &Schedule, word: &str) -> Result<Tensor> {
         let (name, output) = word.split_once(':').unwrap_or((word, "0"));
-        let first = self.stages.get(name).cloned().map_or_else(|| self.schedule.stage(name), Ok)?;
+        let first = self.stages.get(name).cloned().map_or_else(|| s.stage(name), Ok)?;
         let tensor = output.parse().ok().and_then(|output: usize| first.siblings().get(output).cloned());
         tensor.ok_or_else(|| Error::invalid(format!("`{name}` has no tensor number `{output}`")))
     }
 
-    fn named_loop(&self, word: &str) -> Result<Loop> {
+    fn named_loop(&self, s: &Schedule, word: &str) -> Result<Loop> {
         if let Some(&handle) = self.loops.get(word) {
             return Ok(handle);
         }
         let Some((stage, name)) = word.split_once('.') else {
             bail!("`{word}` is not a loop; one is written STAGE.LOOP")
         };
-        let s = &self.schedule;
-        let id = s.with_loops(&self.stage(stage)?)?;
+        let id = s.with_loops(&self.stage(s, stage)?)?;
         let live = || s[id].nest.order.iter().map(|&own| s[id].nest[own].name.as_str());
         let unknown = || {
             Error::invalid(format!("`{stage}` has no loop `{name}`")).help(format!("its loops are {}", list(live())))
@@ -174,40 +173,39 @@ impl<'a> Replay<'a> {
         Ok(s.handle(id, s[id].nest.named(name).ok_or_else(unknown)?))
     }
 
-    fn step(&mut self, step: &Step<'a>) -> Result<()> {
+    fn step(&mut self, s: &mut Schedule, step: &Step<'a>) -> Result<()> {
         let words = &step.arguments;
         let factor = |word: &str| {
-            word.parse().map_err(|_| Error::invalid(format!("the factor `{word}` is not a positive integer")))
+            word.parse().map_err(|_| Error::invalid(format!("the factor `{word}` is not an integer from 1 to 2^48")))
         };
-        let loops = |words: &[&str]| words.iter().map(|word| self.named_loop(word)).collect::<Result<Vec<_>>>();
-        let stages = |words: &[&str]| words.iter().map(|word| self.stage(word)).collect::<Result<Vec<_>>>();
-        let (stages, loops) = match step.primitive {
-            "reorder" | "fuse" => (Vec::new(), loops(words)?),
-            "tile" => (Vec::new(), loops(&words[..2])?),
-            "compute_inline" | "compute_root" | "group" => (stages(words)?, Vec::new()),
-            "compute_at" | "cache_write" => (stages(&words[..1])?, loops(&words[words.len() - 1..])?),
-            "cache_read" => (stages(&words[..2])?, loops(&words[3..])?),
-            _ => (Vec::new(), loops(&words[..1])?),
-        };
-        let (s, mut new_loops, mut new_stage) = (&mut self.schedule, Vec::new(), None);
+        let (mut new_loops, mut new_stage) = (Vec::new(), None);
+        let (own, stage) = (
+            |s: &Schedule, at: usize| self.named_loop(s, words[at]),
+            |s: &Schedule, at: usize| self.stage(s, words[at]),
+        );
         match step.primitive {
-            "split" => new_loops.extend(<[Loop; 2]>::from(s.split(loops[0], factor(words[1])?)?)),
-            "tile" => {
-                new_loops.extend(<[Loop; 4]>::from(s.tile(loops[0], loops[1], factor(words[2])?, factor(words[3])?)?))
+            "split" => new_loops.extend(<[Loop; 2]>::from(s.split(own(s, 0)?, factor(words[1])?)?)),
+            "tile" => new_loops.extend(<[Loop; 4]>::from(s.tile(
+                own(s, 0)?,
+                own(s, 1)?,
+                factor(words[2])?,
+                factor(words[3])?,
+            )?)),
+            "fuse" => new_loops.push(s.fuse(own(s, 0)?, own(s, 1)?)?),
+            "reorder" => s.reorder((0..words.len()).map(|at| own(s, at)).collect::<Result<Vec<_>>>()?)?,
+            "unroll" => s.unroll(own(s, 0)?)?,
+            "vectorize" => s.vectorize(own(s, 0)?)?,
+            "parallel" => s.parallel(own(s, 0)?)?,
+            "bind" => s.bind(own(s, 0)?, words[1].parse()?)?,
+            "rfactor" => new_stage = Some(s.rfactor(own(s, 0)?)?),
+            "compute_inline" => s.compute_inline(stage(s, 0)?)?,
+            "compute_at" => s.compute_at(stage(s, 0)?, own(s, 1)?)?,
+            "compute_root" => s.compute_root(stage(s, 0)?)?,
+            "group" => s.group((0..words.len()).map(|at| stage(s, at)).collect::<Result<Vec<_>>>()?)?,
+            "cache_read" => {
+                new_stage = Some(s.cache_read(stage(s, 0)?, stage(s, 1)?, words[2].parse()?, own(s, 3)?)?)
             }
-            "fuse" => new_loops.push(s.fuse(loops[0], loops[1])?),
-            "reorder" => s.reorder(loops)?,
-            "unroll" => s.unroll(loops[0])?,
-            "vectorize" => s.vectorize(loops[0])?,
-            "parallel" => s.parallel(loops[0])?,
-            "bind" => s.bind(loops[0], words[1].parse()?)?,
-            "rfactor" => new_stage = Some(s.rfactor(loops[0])?),
-            "compute_inline" => s.compute_inline(&stages[0])?,
-            "compute_at" => s.compute_at(&stages[0], loops[0])?,
-            "compute_root" => s.compute_root(&stages[0])?,
-            "group" => s.group(stages)?,
-            "cache_read" => new_stage = Some(s.cache_read(&stages[0], &stages[1], words[2].parse()?, loops[0])?),
-            "cache_write" => new_stage = Some(s.cache_write(&stages[0], words[1].parse()?, loops[0])?),
+            "cache_write" => new_stage = Some(s.cache_write(stage(s, 0)?, words[1].parse()?, own(s, 2)?)?),
             other => unreachable!("`{other}` is in the usage table, and is not replayed"),
         }
         self.loops.extend(step.results.iter().copied().zip(new_loops));

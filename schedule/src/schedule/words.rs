@@ -38,7 +38,7 @@ vocabulary! {
     Scope, "scope" {
         /// Private to a thread: in registers if it is small and its loops are unrolled.
         Local = "local",
-        /// In a GPU block's shared memory, holding what all of its threads need. On a CPU, the same as local.
+        /// In a GPU block's shared memory, holding what all of its threads need. A CPU stores it as local.
         Shared = "shared",
         /// The copies for all iterations lie side by side, and are made before the kernel starts.
         /// Those of a param are made once, by `Module::bind`.

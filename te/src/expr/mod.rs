@@ -45,11 +45,15 @@ pub(crate) enum ExprKind {
     Index(Index),
     /// Whether an index is at least 0.
     Holds(Index),
+    /// An index that comes from data is 0 here; all of those make one operand, an offset in elements.
     Read {
         tensor: Tensor,
         indices: Vec<Index>,
+        is_from_data: Vec<bool>,
         origin: Origin,
     },
+    /// The first operand. Where the second holds, what is named is out of range.
+    Checked(String),
     Apply(Op),
     /// A promotion, which unlike a cast does not round to `f16` or `bf16`.
     Promote,
@@ -75,6 +79,8 @@ impl ExprKind {
 pub(crate) enum Origin {
     Caller(&'static Location<'static>),
     Text(Range<usize>),
+    /// The definition as a whole.
+    Whole,
 }
 
 impl Origin {
@@ -82,6 +88,7 @@ impl Origin {
         match self {
             Self::Caller(location) => error.with_place(location),
             Self::Text(span) => error.with_span(span.clone()),
+            Self::Whole => error,
         }
     }
 }
@@ -119,27 +126,36 @@ impl Expr {
     }
 
     pub(crate) fn read(tensor: &Tensor, indices: &[Expr], origin: Origin) -> Self {
-        let as_index = |index: &Expr| {
-            index.check()?;
-            index.as_index().ok_or_else(|| match index.dtype() {
-                dtype if dtype.is_float() || dtype == DType::Bool => {
-                    Error::invalid(format!("an index of `{}` is {dtype}, and must be an integer", tensor.name()))
-                }
-                _ => Error::invalid(format!(
-                    "an index of `{}` is computed from data or a cast, or is too large",
-                    tensor.name()
-                ))
-                .help("an index is made of axes, sizes and integers up to 2^40, with + - * // % min max"),
-            })
-        };
+        let refuse = |message: String| Err(origin.blame(Error::invalid(message)));
         Self::or_fault(|| {
             if indices.len() != tensor.rank() {
-                let message =
-                    format!("{tensor} has rank {}, but the number of indices is {}", tensor.rank(), indices.len());
-                return Err(origin.blame(Error::invalid(message)));
+                return refuse(format!(
+                    "{tensor} has rank {}, but the number of indices is {}",
+                    tensor.rank(),
+                    indices.len()
+                ));
             }
-            let indices = indices.iter().map(as_index).collect::<Result<_>>().map_err(|error| origin.blame(error))?;
-            Ok(Self::leaf(tensor.dtype(), ExprKind::Read { tensor: tensor.clone(), indices, origin }))
+            let (mut fixed, mut offset, mut stride) = (Vec::new(), None::<Expr>, Size::from(1));
+            for (index, size) in indices.iter().zip(tensor.shape()).rev() {
+                index.check()?;
+                if index.dtype().is_float() || index.dtype() == DType::Bool {
+                    return refuse(format!(
+                        "an index of `{}` is {}, and must be an integer",
+                        tensor.name(),
+                        index.dtype()
+                    ));
+                }
+                fixed.insert(0, index.as_index());
+                if fixed[0].is_none() {
+                    let step = index.as_position(tensor, size) * &stride;
+                    offset = Some(offset.map_or(step.clone(), |offset| offset + step));
+                }
+                stride = stride * size;
+            }
+            let (is_from_data, indices) =
+                fixed.into_iter().map(|index| (index.is_none(), index.unwrap_or_default())).unzip();
+            let kind = ExprKind::Read { tensor: tensor.clone(), indices, is_from_data, origin: origin.clone() };
+            Ok(Self::new(tensor.dtype(), kind, offset.into_iter().collect()))
         })
     }
 

@@ -17,14 +17,16 @@ const METHODS: [&str; 5] = ["when", "call", "cast", "dtype", "val"];
 impl<'a> Scope<'a> {
     /// `axes` is given in an index statement.
     pub fn evaluate(&mut self, expression: &Expression, axes: Option<&Axes<'_>>) -> Result<Value> {
-        let syntax = self.syntax;
-        let mut evaluation = Evaluation { scope: self, syntax, axes, first: expression.start, values: Vec::new() };
-        for node in &syntax.nodes[expression.clone()] {
-            let value =
-                evaluation.node(&node.kind, node.span.clone()).map_err(|error| error.with_span(node.span.clone()))?;
-            evaluation.values.push(value);
-        }
-        evaluation.take(expression.end - 1)
+        Evaluation::of(self, expression.clone(), axes)?.take(expression.end - 1)
+    }
+
+    /// The indices of the read that `target` is.
+    pub fn indices(&mut self, target: &Expression, axes: &Axes<'_>) -> Result<Vec<Expr>> {
+        let NodeKind::Read(_, indices) = &self.syntax.nodes[target.end - 1].kind else {
+            unreachable!("a target is a read")
+        };
+        let mut evaluation = Evaluation::of(self, target.start..target.end - 1, Some(axes))?;
+        indices.iter().map(|&index| evaluation.scalar(index)).collect()
     }
 
     /// An expression of numbers and named sizes.
@@ -70,7 +72,18 @@ struct Evaluation<'a, 'b> {
     values: Vec<Option<Value>>,
 }
 
-impl<'a> Evaluation<'a, '_> {
+impl<'a, 'b> Evaluation<'a, 'b> {
+    fn of(scope: &'b mut Scope<'a>, nodes: Expression, axes: Option<&'b Axes<'b>>) -> Result<Self> {
+        let syntax = scope.syntax;
+        let mut evaluation = Self { scope, syntax, axes, first: nodes.start, values: Vec::new() };
+        for node in &syntax.nodes[nodes] {
+            let value =
+                evaluation.node(&node.kind, node.span.clone()).map_err(|error| error.with_span(node.span.clone()))?;
+            evaluation.values.push(value);
+        }
+        Ok(evaluation)
+    }
+
     fn take(&mut self, id: NodeId) -> Result<Value> {
         match (self.values[id - self.first].take(), self.syntax.name(id)) {
             (Some(value), _) => Ok(value),
@@ -151,6 +164,9 @@ impl<'a> Evaluation<'a, '_> {
 
     fn call(&self, name: &Name, mut arguments: Vec<(Option<&Name>, Value)>) -> Result<Value> {
         let operator = match (name.text.as_str(), &arguments[..]) {
+            ("f_op", _) => {
+                return Err(name.fault("is Antares's, and is not supported").help("kernels hold no foreign code"));
+            }
             ("const", [_]) => return Ok(arguments.remove(0).1),
             ("const", _) => "cast",
             (own, _) if self.axes.is_none() => own,
@@ -221,6 +237,9 @@ impl<'a> Evaluation<'a, '_> {
                     conditions.into_iter().reduce(|a, b| if any { a | b } else { a & b }).unwrap_or((!any).into());
                 Value::scalar(self.scalar(receiver)?.when(condition, scalar((*other).clone())?))
             }
+            ("alter", ..) => Err(name
+                .fault("is Antares's, and is not supported")
+                .help("use a named size, as in `input x: f32[B, 784]`")),
             (own, ..) if METHODS.contains(&own) => {
                 let usage = ".when(condition, other), .call(`f`, [arguments]), .cast(dtype), .dtype(), axis.val(), tensor.val(dimension)";
                 Err(name.fault("cannot be called like this").help(format!("the methods are {usage}")))

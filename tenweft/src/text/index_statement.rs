@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 use tenweft_abi::{DType, Result};
-use tenweft_te::ir::{Axis, define};
+use tenweft_te::ir::{Axis, define, define_scatter};
 use tenweft_te::{Reducer, Size, Tensor, same_size};
 
 use super::expression::{Axes, bare_words, scalar};
@@ -30,16 +30,22 @@ impl<'a> Scope<'a> {
                 continue;
             }
             let axis = Axis::new(Some(&name.text), self.extent(name, statement, &indexed)?);
-            if !is_left && statement.symbol == "=" {
+            if !is_left && statement.is_map() {
                 return Err(name.fault("is only on the right of `=`").help("to sum over it, write `+=`"));
             }
             axes.insert(&name.text, axis.clone());
             in_order.push(axis);
         }
-        let reduced = in_order.split_off(statement.axes.len());
         let blame =
             |error: tenweft_abi::Error| error.with_span(self.syntax.nodes[statement.value.end - 1].span.clone());
         let value = scalar(self.evaluate(&statement.value, Some(&axes))?).map_err(blame)?;
+        if let Some(target) = &statement.target {
+            let (base, indices) = (self.tensor(&statement.name)?, self.indices(target, &axes)?);
+            let updated =
+                define_scatter(&statement.name.text, &base, &in_order, &indices, &value, statement.symbol == "+=");
+            return updated.map_err(|error| error.with_span(self.syntax.nodes[target.end - 1].span.clone()));
+        }
+        let reduced = in_order.split_off(statement.axes.len());
         let (dtype, truth) = (value.dtype(), value.cast(DType::Bool));
         let fold =
             |reducer: Reducer, value| if reduced.is_empty() { value } else { reducer.over(reduced.clone(), value) };
@@ -57,7 +63,7 @@ impl<'a> Scope<'a> {
 
     fn indexed_dimensions(&mut self, statement: &IndexStatement) -> Result<Vec<Indexed<'a>>> {
         let (syntax, mut indexed) = (self.syntax, Vec::new());
-        for node in &syntax.nodes[statement.value.clone()] {
+        for node in &syntax.nodes[statement.nodes()] {
             if let NodeKind::Read(name, indices) = &node.kind {
                 let tensor = self.tensor(name)?;
                 tensor.at_span(&vec![0.into(); indices.len()], node.span.clone()).check()?;
@@ -73,13 +79,12 @@ impl<'a> Scope<'a> {
     fn axes_on_the_right(&self, statement: &'a IndexStatement, indexed: &[Indexed<'a>]) -> Vec<&'a Name> {
         let syntax = self.syntax;
         let words: FxHashSet<NodeId> =
-            syntax.nodes[statement.value.clone()].iter().flat_map(|node| bare_words(syntax, &node.kind)).collect();
+            syntax.nodes[statement.nodes()].iter().flat_map(|node| bare_words(syntax, &node.kind)).collect();
         let is_axis = |name: &&Name| {
             !self.sizes.contains_key(name.text.as_str())
-                || statement.symbol != "=" && indexed.iter().any(|it| it.axis.text == name.text)
+                || !statement.is_map() && indexed.iter().any(|it| it.axis.text == name.text)
         };
-        let names =
-            statement.value.clone().filter(|id| !words.contains(id)).filter_map(|id| syntax.name(id)).filter(is_axis);
+        let names = statement.nodes().filter(|id| !words.contains(id)).filter_map(|id| syntax.name(id)).filter(is_axis);
         names.chain(statement.extents.iter().map(|(name, _)| name)).collect()
     }
 

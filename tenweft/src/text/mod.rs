@@ -13,8 +13,9 @@ use std::path::Path;
 use tenweft_abi::{Result, Source};
 use tenweft_runtime::NdArray;
 use tenweft_te::Tensor;
+use tenweft_topi::table::Argument;
 
-use syntax::Syntax;
+use syntax::{Statement, Syntax};
 
 /// A parsed program in the `.te` language.
 pub struct Program {
@@ -82,6 +83,16 @@ impl Program {
     pub fn mentions(&self, name: &str) -> bool {
         self.syntax.mentions(name)
     }
+}
+
+/// The value of text such as `(2, 4)` or `1e-5`. Anything that needs more than numbers stands for itself, as a string.
+pub(crate) fn constant(text: &str) -> Argument {
+    let evaluate = || {
+        let syntax = parser::parse(&format!("value = {text}")).ok()?;
+        let [Statement::Operator(_, value)] = &syntax.statements[..] else { return None };
+        scope::Scope::new(&syntax, Vec::new()).evaluate(value, None).ok()
+    };
+    evaluate().unwrap_or_else(|| Argument::Text(text.trim().to_owned()))
 }
 
 impl fmt::Debug for Program {

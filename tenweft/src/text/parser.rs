@@ -168,26 +168,26 @@ impl<'a> Parser<'a> {
     }
 
     fn index_statement(&mut self) -> Result<IndexStatement> {
-        let name = self.name()?;
+        let (first, start, name) = (self.syntax.nodes.len(), self.span().start, self.name()?);
         self.expect("[")?;
-        let targets = self.until("]", Self::expression)?;
+        let indices = self.until("]", |parser| parser.nested(0))?;
+        let left = first..self.push(NodeKind::Read(name.clone(), indices.clone()), start) + 1;
         let Some(symbol) = ["=", "+=", "*=", ">=", "<=", "&=", "|="].into_iter().find(|symbol| self.eat(symbol)) else {
-            return Err(self.unexpected("one of `=` `+=` `*=` `>=` `<=` `&=` `|=`"));
+            let error = self.unexpected("one of `=` `+=` `*=` `>=` `<=` `&=` `|=` `=.` `+=.`");
+            return Err(
+                error.help("Antares's custom reducers are not supported; in Rust, `te::reduce` takes a combiner")
+            );
         };
-        if self.peek(0) == Token::Symbol(".") {
-            return Err(Error::invalid("scatter statements are not supported").with_span(self.span()));
-        }
+        let target = (matches!(symbol, "=" | "+=") && self.eat(".")).then_some(left);
         if symbol != "=" {
             self.eat("!");
         }
-        let axis = |target: &Expression| {
-            let not_an_axis = || {
-                Error::invalid("an index on the left must be the name of an axis")
-                    .with_span(self.syntax.nodes[target.end - 1].span.clone())
-            };
-            self.syntax.name(target.end - 1).cloned().ok_or_else(not_an_axis)
+        let axis = |&index: &NodeId| {
+            let error =
+                Error::invalid("an index on the left must be the name of an axis").help("to scatter, write `=.`");
+            self.syntax.name(index).cloned().ok_or(error.with_span(self.syntax.nodes[index].span.clone()))
         };
-        let axes = targets.iter().map(axis).collect::<Result<_>>()?;
+        let axes = indices.iter().filter(|_| target.is_none()).map(axis).collect::<Result<_>>()?;
         let (value, mut extents) = (self.expression()?, Vec::new());
         if matches!((self.peek(0), self.peek(1)), (Token::Name("where"), Token::Name(_))) {
             self.next += 1;
@@ -200,7 +200,7 @@ impl<'a> Parser<'a> {
                 Ok((axis, parser.expression()?))
             })?;
         }
-        Ok(IndexStatement { name, axes, symbol, value, extents })
+        Ok(IndexStatement { name, axes, target, symbol, value, extents })
     }
 
     fn expression(&mut self) -> Result<Expression> {

@@ -5,7 +5,6 @@ use tenweft_abi::plan::identifier;
 use tenweft_abi::{DType, Error, Result, count};
 use tenweft_runtime::NdArray;
 use tenweft_te::{self as te, Size, Tensor};
-use tenweft_topi::table::Argument;
 
 use super::Graph;
 use super::syntax::{Declaration, Expression, Name, Statement, Syntax};
@@ -28,16 +27,7 @@ pub(super) struct Scope<'a> {
 }
 
 pub(super) fn graph<'a>(syntax: &'a Syntax, supplied: Vec<(String, Supply<'a>)>) -> Result<Graph> {
-    // An exact name comes later, so it wins.
-    let spelled: Vec<_> = supplied.iter().map(|(name, supply)| (identifier(name), *supply)).collect();
-    let mut scope = Scope {
-        syntax,
-        supplied: spelled.into_iter().chain(supplied).collect(),
-        defined: syntax.statements.iter().flat_map(Statement::defines).map(|name| name.text.as_str()).collect(),
-        tensors: FxHashMap::default(),
-        sizes: FxHashMap::default(),
-        graph: Graph { inputs: Vec::new(), params: Vec::new(), outputs: Vec::new(), output_names: Vec::new() },
-    };
+    let mut scope = Scope::new(syntax, supplied);
     // A declaration may follow the statements that read it.
     let declarations = || {
         syntax.statements.iter().filter_map(|it| if let Statement::Declaration(own) = it { Some(own) } else { None })
@@ -56,12 +46,34 @@ pub(super) fn graph<'a>(syntax: &'a Syntax, supplied: Vec<(String, Supply<'a>)>)
             Statement::Index(statement) => vec![scope.index_statement(statement)?],
         };
         last = statement.defines();
+        if statement.is_scatter() {
+            scope.tensors.remove(last[0].text.as_str());
+        }
         last.iter().zip(results).try_for_each(|(name, tensor)| scope.define(name, tensor))?;
     }
     scope.finish(if listed.is_empty() { last.iter().collect() } else { listed })
 }
 
 impl<'a> Scope<'a> {
+    pub fn new(syntax: &'a Syntax, supplied: Vec<(String, Supply<'a>)>) -> Self {
+        // An exact name comes later, so it wins.
+        let spelled: Vec<_> = supplied.iter().map(|(name, supply)| (identifier(name), *supply)).collect();
+        Scope {
+            syntax,
+            supplied: spelled.into_iter().chain(supplied).collect(),
+            defined: syntax
+                .statements
+                .iter()
+                .filter(|it| !it.is_scatter())
+                .flat_map(Statement::defines)
+                .map(|name| name.text.as_str())
+                .collect(),
+            tensors: FxHashMap::default(),
+            sizes: FxHashMap::default(),
+            graph: Graph { inputs: Vec::new(), params: Vec::new(), outputs: Vec::new(), output_names: Vec::new() },
+        }
+    }
+
     /// The tensor that a name means. One that no statement defines is an input.
     pub fn tensor(&mut self, name: &'a Name) -> Result<Tensor> {
         if let Some(tensor) = self.tensors.get(name.text.as_str()) {
@@ -158,10 +170,7 @@ impl<'a> Scope<'a> {
 
     fn operator_statement(&mut self, names: &[Name], value: &Expression) -> Result<Vec<Tensor>> {
         let span = self.syntax.nodes[value.end - 1].span.clone();
-        let values = match self.evaluate(value, None)? {
-            Argument::List(items) => items,
-            single => vec![single],
-        };
+        let values = self.evaluate(value, None)?.into_items();
         if values.len() != names.len() {
             let message = format!(
                 "this gives {}, but is assigned to {}",

@@ -58,10 +58,25 @@ pub(super) struct Declaration {
 /// `name[axes] symbol value where extents`.
 pub(super) struct IndexStatement {
     pub name: Name,
+    /// The axes of the result. A scatter has none.
     pub axes: Vec<Name>,
+    /// For a scatter, the left side as a read.
+    pub target: Option<Expression>,
     pub symbol: &'static str,
     pub value: Expression,
     pub extents: Vec<(Name, Expression)>,
+}
+
+impl IndexStatement {
+    /// Whether every axis must be on the left.
+    pub fn is_map(&self) -> bool {
+        self.symbol == "=" && self.target.is_none()
+    }
+
+    /// The nodes that axes are found in.
+    pub fn nodes(&self) -> Range<NodeId> {
+        self.target.as_ref().unwrap_or(&self.value).start..self.value.end
+    }
 }
 
 pub(super) enum Statement {
@@ -72,6 +87,10 @@ pub(super) enum Statement {
 }
 
 impl Statement {
+    pub fn is_scatter(&self) -> bool {
+        matches!(self, Self::Index(IndexStatement { target: Some(_), .. }))
+    }
+
     pub fn defines(&self) -> &[Name] {
         match self {
             Self::Operator(names, _) => names,

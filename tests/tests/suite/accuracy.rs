@@ -10,10 +10,11 @@ fn apply(statement: &str, x: &NdArray, device: &Device) -> NdArray {
     compile(graph.inputs(), graph.outputs(), device).unwrap().run([x]).unwrap().remove(0)
 }
 
-/// Evenly spread bit patterns: every magnitude, both signs, and NaNs.
+/// Evenly spread bit patterns: every magnitude, both signs, and NaNs. `SWEEP` in the environment sets how many.
 fn every_magnitude() -> Array1<f32> {
+    let count: u32 = std::env::var("SWEEP").map_or(1_000_000, |count| count.parse().unwrap());
     (0..u32::MAX)
-        .step_by(2003)
+        .step_by((u32::MAX / count - 1) as usize | 1)
         .map(f32::from_bits)
         .chain([f32::INFINITY, f32::NEG_INFINITY, 88.72, 88.73, -87.3])
         .collect()
@@ -25,6 +26,11 @@ fn vector_functions_are_within_4_ulp() {
         ("exp", f64::exp as fn(f64) -> f64),
         ("expm1", f64::exp_m1),
         ("tanh", f64::tanh),
+        ("log", f64::ln),
+        ("log1p", f64::ln_1p),
+        ("erf", libm::erf),
+        ("sin", f64::sin),
+        ("cos", f64::cos),
         ("sigmoid", |x| 1.0 / (1.0 + (-x).exp())),
     ];
     let inputs = every_magnitude();
@@ -33,16 +39,18 @@ fn vector_functions_are_within_4_ulp() {
             let got = apply(&format!("y = {name}(x)"), &device.upload(&inputs).unwrap(), &device)
                 .to_ndarray::<f32>()
                 .unwrap();
-            for (&x, &got) in inputs.iter().zip(&got) {
-                let want = exact(x.into());
-                let rounded = (want as f32).abs();
-                let is_close = (f64::from(got) - want).abs() <= 4.0 * f64::from(rounded.next_up() - rounded);
+            let error = |(&x, &got): (&f32, &f32)| {
+                let (want, rounded) = (exact(x.into()), (exact(x.into()) as f32).abs());
                 let is_flushed = got == 0.0 && rounded < f32::MIN_POSITIVE;
-                assert!(
-                    is_close || is_flushed || got == want as f32 || got.is_nan() && want.is_nan(),
-                    "{name}({x:e}) is {got:e} on {device}"
-                );
-            }
+                if is_flushed || got == want as f32 && want.abs() > f32::MAX.into() || got.is_nan() && want.is_nan() {
+                    return (0.0, x);
+                }
+                ((f64::from(got) - want).abs() / f64::from(rounded.next_up() - rounded), x)
+            };
+            // NaN, a wrong infinity's error, sorts last.
+            let (worst, x) = inputs.iter().zip(&got).map(error).max_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).unwrap();
+            println!("{name} on {device}: {worst:.2} ulp");
+            assert!(worst <= 4.0, "{name}({x:e}) is off by {worst} ulp on {device}");
         }
     }
 }

@@ -9,6 +9,8 @@ mod cuda_harness;
 mod errors;
 mod files;
 mod modules;
+mod operators;
+mod random_graphs;
 mod random_schedules;
 mod rules;
 mod schedules;

@@ -10,7 +10,7 @@ use tenweft::prelude::*;
 use tenweft_tests::{BACKENDS, Problem, present, report};
 
 /// Each makes a `[M, N]` tensor from two earlier ones, `$a` and `$b`, and may use `w: [N, N]`.
-const STATEMENTS: [&str; 15] = [
+const STATEMENTS: [&str; 19] = [
     "$y = $a * 0.5 + $b",
     "$y = tanh($a) - flip($b, 1)",
     "$y = softmax($a) + $b",
@@ -25,6 +25,10 @@ const STATEMENTS: [&str; 15] = [
     "$y_c = concatenate([$a, $b], 1); $y[I, J] = $y_c[I, J + N // 2] - $y_c[I, J + N] where J in N",
     "$y = reshape(transpose($a), [M, N]) + $b",
     "$y = $a + cast(argmax(concatenate([x, full_row], 0), 0), f32)",
+    "$y = cumsum($a, 1) * 0.1 + cumsum($b, 0) * 0.1",
+    "$y[I, J] = $a[I, (x[I, J] * 99).cast(i32) % N] + $b[(x[I, 0 * J] * 99).cast(i32) % M, J]",
+    "$y = $a * 1; $y[(x[I, 0 * J] * 9).cast(i32) % M, J] +=. $b[I, J] * 0.1",
+    "$y = $a + sparse_matmul(x @ full([N], 0.1), arange(M) // 2, arange(M + 1) // 3 * 3, $b)",
     "$y = cast(cast($a, f64) * 0.5, f32) + $b",
 ];
 

@@ -65,3 +65,39 @@ fn a_bad_line_is_pointed_at() {
     ];
     insta::assert_snapshot!(lines.map(message).join("\n\n"));
 }
+
+fn replayed(problem: &Problem, steps: &str) -> Result<Schedule> {
+    Schedule::replay(problem.graph.outputs(), &steps.replace(';', "\n").parse()?)
+}
+
+#[test]
+fn a_cache_stays_where_its_reader_can_see_it_even_while_unread() {
+    let problem = Problem::new("input x: f32[5]; b = x * 2; c = b + 1; d = x + 3; output c, d", &[]);
+    let steps = "compute_inline b; cache_read c x local c.i -> k; compute_root b; compute_at k d.i";
+    assert!(replayed(&problem, steps).unwrap_err().to_string().contains("cannot see it"));
+}
+
+#[test]
+fn huge_factors_on_small_sizes_are_cheap_or_refused() -> Result<()> {
+    let problem =
+        Problem::new("input x: f32[N, M]; a = x + 1; b = a * 2; s = sum(b); output b, s", &[("N", 5), ("M", 3)]);
+    for steps in [
+        "tile b.i b.j 4294967296 4294967296 -> io jo ii ji; compute_at a jo; cache_write b local jo; fuse ii ji",
+        "split s.l 1099511627776 -> o i; rfactor o",
+    ] {
+        assert_eq!(problem.fault(&replayed(&problem, steps)?, &cpu(), 1e-6), None);
+    }
+    assert!(
+        replayed(&problem, "split b.i 4294967296 -> o i; split o 4294967296").unwrap_err().to_string().contains("2^48")
+    );
+    Ok(())
+}
+
+#[test]
+fn a_tile_of_a_fused_loop_computes_only_its_own_part() -> Result<()> {
+    let problem = Problem::new("input x: f32[100, 1000]; a = x + 1; b = a * 2", &[]);
+    let s = replayed(&problem, "fuse b.i b.j -> f; split f 8 -> o i; compute_at a o")?;
+    assert!(lower(&s, problem.graph.inputs(), cpu().target())?.source().contains("f32 a_[16]"));
+    assert_eq!(problem.fault(&s, &cpu(), 0.0), None);
+    Ok(())
+}

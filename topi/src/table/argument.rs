@@ -5,6 +5,7 @@ use tenweft_te::ir::define;
 use tenweft_te::{Expr, Operand, Size, Tensor};
 
 use crate::layout::{Cuts, CutsKind};
+use crate::window::{Padding, Pair};
 
 /// An argument or a result.
 #[derive(Clone, Debug)]
@@ -32,6 +33,11 @@ impl Argument {
             Self::Scalar(value) => define("constant", &[], &value),
             other => Err(other.unexpected("a tensor")),
         }
+    }
+
+    /// The items of a list, or anything else as a list of one.
+    pub fn into_items(self) -> Vec<Self> {
+        if let Self::List(items) = self { items } else { vec![self] }
     }
 
     /// The error for finding this where `expected` belongs.
@@ -93,6 +99,24 @@ conversions! {
         _ => Err(argument.unexpected("true or false")),
     };
     DType => |argument| if let Argument::Text(name) = &argument { name.parse() } else { Err(argument.unexpected("a dtype")) };
+    Expr => |argument| argument.as_scalar().cloned().ok_or_else(|| argument.unexpected("a number"));
+    f64 => |argument| argument.as_scalar().and_then(Expr::as_scalar).map(Scalar::to_f64).ok_or_else(|| argument.unexpected("a number"));
+    usize => |argument| usize::try_from(isize::from_argument(argument.clone())?).map_err(|_| argument.unexpected("an integer from 0 up"));
+    String => |argument| if let Argument::Text(text) = argument { Ok(text) } else { Err(argument.unexpected("a string")) };
+    Pair => |argument| match Vec::<usize>::from_argument(argument.clone())?[..] {
+        [both] => Ok(both.into()),
+        [height, width] => Ok([height, width].into()),
+        _ => Err(argument.unexpected("a number or [h, w]")),
+    };
+    Padding => |argument| match &argument {
+        Argument::Text(word) if word.eq_ignore_ascii_case("valid") => Ok(Padding::Valid),
+        Argument::Text(word) if word.eq_ignore_ascii_case("same") => Ok(Padding::Same),
+        Argument::Text(_) => Err(argument.unexpected("\"valid\", \"same\" or numbers")),
+        _ => match Vec::<usize>::from_argument(argument.clone())?[..] {
+            [top, left, bottom, right] => Ok([top, left, bottom, right].into()),
+            _ => Pair::from_argument(argument).map(Padding::Even),
+        },
+    };
     Cuts => |argument| Ok(Cuts(match argument {
         Argument::List(_) => CutsKind::Indices(Vec::from_argument(argument)?),
         _ => CutsKind::Sections(Size::from_argument(argument)?),

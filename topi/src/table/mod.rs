@@ -44,6 +44,7 @@ definitions! {
     any(x: Tensor, axis: Axes = None, keepdims: bool = false);
     argmax(x: Tensor, axis: Axes = None, keepdims: bool = false);
     argmin(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    cumsum(x: Tensor, axis: isize);
 
     reshape(x: Tensor, shape: Vec<Size>);
     flatten(x: Tensor);
@@ -54,11 +55,49 @@ definitions! {
     repeat(x: Tensor, repeats: Size, axis: isize);
     concatenate(parts: Vec<Tensor>, axis: isize = 0);
     split(x: Tensor, indices_or_sections: Cuts, axis: isize = 0);
+    squeeze(x: Tensor, axis: Axes = None);
+    stack(parts: Vec<Tensor>, axis: isize = 0);
+    strided_slice(x: Tensor, begin: Vec<Size>, end: Vec<Size>, strides: Vec<Size> = Vec::new(), axes: Axes = None);
+    pad(x: Tensor, before: Vec<Size>, after: Vec<Size>, value: Expr = 0.into());
+    tile(x: Tensor, reps: Vec<Size>);
+    take(x: Tensor, indices: Tensor, axis: Axes = None);
+    gather(x: Tensor, axis: isize, indices: Tensor);
+
+    full(shape: Vec<Size>, value: Expr, dtype: DType = DType::F32);
+    arange(start: Expr, end: Option<Expr> = None, step: Expr = 1.into()) => match end {
+        Some(end) => arange(start, end, step),
+        None => arange(0, start, step),
+    };
+    one_hot(indices: Tensor, depth: Size);
 
     matmul(a: Tensor, b: Tensor, transpose_a: bool = false, transpose_b: bool = false) =>
         matmul_with(a, b, MatmulOptions::new().transpose_a(transpose_a).transpose_b(transpose_b));
     dense(x: Tensor, weight: Tensor, bias: Option<Tensor> = None) => dense(x, weight, bias.as_ref());
+    einsum(equation: String, operands: Vec<Tensor>) => einsum(&equation, operands);
+    sparse_matmul(values: Tensor, columns: Tensor, row_starts: Tensor, dense: Tensor);
+    conv2d(
+        x: Tensor, weight: Tensor, bias: Option<Tensor> = None, stride: Pair = 1.into(),
+        padding: Padding = Padding::Valid, dilation: Pair = 1.into(), groups: usize = 1
+    ) => {
+        let options = Conv2dOptions::new().bias(bias.as_ref()).stride(stride).padding(padding);
+        conv2d_with(x, weight, options.dilation(dilation).groups(groups))
+    };
+    max_pool2d(
+        x: Tensor, kernel: Pair, stride: Pair = kernel, padding: Padding = Padding::Valid, ceil_mode: bool = false
+    ) => max_pool2d_with(x, kernel, PoolOptions::new().stride(stride).padding(padding).ceil_mode(ceil_mode));
+    avg_pool2d(
+        x: Tensor, kernel: Pair, stride: Pair = kernel, padding: Padding = Padding::Valid, ceil_mode: bool = false,
+        count_include_pad: bool = true
+    ) => {
+        let options = PoolOptions::new().stride(stride).padding(padding).ceil_mode(ceil_mode);
+        avg_pool2d_with(x, kernel, options.count_include_pad(count_include_pad))
+    };
 
+    batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor, epsilon: f64 = 1e-5);
+    layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: f64 = 1e-5);
+    rms_norm(x: Tensor, gamma: Tensor, epsilon: f64 = 1e-5);
+    l2_normalize(x: Tensor, axis: isize = -1, epsilon: f64 = 1e-12);
+    prelu(x: Tensor, slope: Tensor, axis: isize = 1);
     softmax(x: Tensor, axis: isize = -1);
     log_softmax(x: Tensor, axis: isize = -1);
     softmax_cross_entropy(logits: Tensor, targets: Tensor);
@@ -144,6 +183,11 @@ impl Operator {
         }
     }
 
+    /// Whether a parameter is a list of tensors.
+    pub fn takes_list(parameter: &str) -> bool {
+        ["parts", "operands"].contains(&parameter)
+    }
+
     /// Whether it maps each element, so that it applies to scalars too.
     pub fn is_elementwise(self) -> bool {
         matches!(self.0, Entry::Formula(_)) || self.name() == "cast"
@@ -159,8 +203,15 @@ impl Operator {
     }
 
     /// Calls the operator. An argument without a keyword goes by its position.
-    pub fn call(self, arguments: Vec<(Option<&str>, Argument)>) -> Result<Argument> {
+    pub fn call(self, mut arguments: Vec<(Option<&str>, Argument)>) -> Result<Argument> {
         let (operator, parameters) = (self.name(), self.parameters());
+        // `operands` may be written out, as in `einsum("ij,jk", a, b)`.
+        if let Some(first) = parameters.iter().position(|it| *it == "operands")
+            && matches!(arguments.get(first), Some((None, Argument::Tensor(_))))
+        {
+            let operands = arguments.drain(first..).map(|(_, operand)| operand).collect();
+            arguments.push((None, Argument::List(operands)));
+        }
         let mut values = vec![None; parameters.len()];
         for (position, (keyword, value)) in arguments.into_iter().enumerate() {
             let position = keyword.map_or(Ok(position), |keyword| self.position(keyword))?;

@@ -1,0 +1,99 @@
+//! The Rust side of the operators, and the forms that they are built on.
+
+use ndarray::array;
+use tenweft::prelude::*;
+use tenweft_tests::{assert_matches_evaluator, cpu};
+
+fn both_devices() -> [Device; 2] {
+    [cpu(), Device::open("reference").unwrap()]
+}
+
+#[test]
+fn call_takes_attributes_as_text() -> Result<()> {
+    let x = te::placeholder("x", (1, 1, 6, 5), DType::F32)?;
+    let shapes = |name, count, attributes: &[(&str, &str)]| -> Result<String> {
+        let results = topi::call(name, vec![&x; count], attributes.iter().copied())?;
+        Ok(format!("{:?}", results.iter().map(Tensor::declaration).collect::<Vec<_>>()).replace('"', ""))
+    };
+    assert_eq!(
+        shapes("split", 1, &[("indices_or_sections", "(2,)"), ("axis", "-2")])?,
+        "[f32[1, 1, 2, 5], f32[1, 1, 4, 5]]"
+    );
+    assert_eq!(shapes("conv2d", 2, &[("padding", "same"), ("stride", "[2, 1]")])?, "[f32[1, 1, 3, 5]]");
+    assert_eq!(shapes("concatenate", 3, &[("axis", "1")])?, "[f32[1, 3, 6, 5]]");
+    assert_eq!(shapes("einsum", 2, &[("equation", "...ij,...kj->ik")])?, "[f32[6, 6]]");
+    assert_eq!(shapes("cast", 1, &[("dtype", "int8")])?, "[i8[1, 1, 6, 5]]");
+    assert!(shapes("sum", 1, &[("keepdim", "True")]).unwrap_err().to_string().contains("did you mean `keepdims`"));
+    assert!(shapes("relu", 2, &[]).unwrap_err().to_string().contains("too many"));
+    Ok(())
+}
+
+#[test]
+fn scatter_and_scan_from_rust() -> Result<()> {
+    let (bins, at) = (te::placeholder("bins", 3, DType::I32)?, te::placeholder("at", te::var("n"), DType::I8)?);
+    let counts = te::scatter_add("counts", &bins, at.shape(), |[n]| (at.at(n), 1))?;
+    let running = te::scan("running", &counts, 0, |before, own| before.max(own))?;
+    for device in both_devices() {
+        let module = compile([&bins, &at], [&counts, &running, &bins], &device)?;
+        let run = |at: &[i8]| module.run([device.upload(&array![0, 10, 0])?, device.upload(&ndarray::aview1(at))?]);
+        let got: Vec<_> = run(&[0, -1, 0, 2, 2])?
+            .iter()
+            .map(|it| it.to_device(cpu()).unwrap().to_ndarray::<i32>().unwrap())
+            .collect();
+        assert_eq!(got, [array![2, 10, 3], array![2, 10, 10], array![0, 10, 0]].map(|it| it.into_dyn()));
+        for bad in [3, -4] {
+            assert_eq!(run(&[0, bad]).unwrap_err().to_string(), "an index of `bins` (i32[3]) is out of range");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_bad_index_fails_the_call_exactly_where_it_is_read() -> Result<()> {
+    for (statement, fails) in [
+        ("y = strided_slice(take(x, i), [0], [1])", true),
+        ("y[N] = x[i[N]].when(N < 1, 0.0)", false),
+        ("y[] += x[i[N]].when(i[N] < 2, 0.0)", false),
+        ("y[N, M] = x[i[N]] where M in 0", false),
+        ("y[N] = x[i[i[N]]].when(N < 1, 0.0)", true),
+    ] {
+        let graph = Program::parse(&format!("input x: f32[2], i: i64[2]; {statement}"))?.graph()?;
+        for device in both_devices() {
+            let inputs = [device.zeros(2, DType::F32)?, device.upload(&array![1, i64::MAX])?];
+            assert_eq!(compile(graph.inputs(), graph.outputs(), &device)?.run(inputs).is_err(), fails, "{statement}");
+        }
+    }
+    Ok(())
+}
+
+/// With a loop up to the limit for each row, this would be 10^11 iterations.
+#[test]
+fn sparse_rows_stop_at_their_own_length() {
+    for width in [1, 5] {
+        let text = "input v: f32[300000], x: f32[7, W]; y = sparse_matmul(v, arange(300000) % 7, arange(300001), x)";
+        assert_matches_evaluator(&text.replace('W', &width.to_string()), &[]);
+    }
+}
+
+#[test]
+fn run_time_sizes_work_in_every_kind_of_operator() {
+    let text = "input x: f32[B, C, H, W], w: f32[F, C, 3, 3], g: f32[W]
+        a = avg_pool2d(conv2d(x, w, stride=2, padding='same', dilation=[1, 2]), 3, 2, 1, true, false)
+        b = layer_norm(x, g, g) + rms_norm(x, g) + cumsum(x, 2)
+        c = tile(strided_slice(x, [-2, 1], [0, 9223372036854775807], [-3, 2], [2, 3]), [2, 1, 3])
+        d = einsum('bchw,bkhw->ck', x, pad(x, [0, 1, 0, 0], [0, 2, 0, 0])) * 0.1
+        e = take(x, arange(B) - 1) + one_hot(argmax(g), B)
+        output a, b, c, d, e";
+    assert_matches_evaluator(text, &[("B", 2), ("C", 3), ("H", 11), ("W", 37), ("F", 5)]);
+}
+
+#[test]
+fn norms_do_not_overflow() -> Result<()> {
+    let text = "input x: f32[2]; g = full([2], 1); a = l2_normalize(x); b = rms_norm(x, g); c = layer_norm(x, g, g - 1); output a, b, c";
+    let graph = Program::parse(text)?.graph()?;
+    let got = compile(graph.inputs(), graph.outputs(), &cpu())?.run([cpu().upload(&array![3e30_f32, -4e30])?])?;
+    for (got, want) in got.iter().zip([[0.6, -0.8], [0.848_528_1, -1.131_370_8], [1.0, -1.0]]) {
+        approx::assert_abs_diff_eq!(got.to_ndarray::<f32>()?, ndarray::arr1(&want).into_dyn(), epsilon = 1e-6);
+    }
+    Ok(())
+}

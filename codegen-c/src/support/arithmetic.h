@@ -1,6 +1,17 @@
 // Operations that C lacks, or defines otherwise. One without a vector template runs lane by lane.
 // Instructions are written as assembly: gcc's and clang's builtins differ, and their headers are slow to parse.
 
+//> fma: f32 vector avx2 register
+// With 16 registers it pays to let the compiler choose among the instruction's forms.
+INLINE $V fma_$V($V a, $V b, $V c) {
+#if $LANES == 8 && !defined __clang__
+    return __builtin_ia32_vfmaddps256(a, b, c);
+#else
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+#endif
+}
+
 //> fma: float vector x86 register
 INLINE $V fma_$V($V a, $V b, $V c) {
     __asm__("vfmadd231$p %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
@@ -58,10 +69,11 @@ INLINE $V $NAME_$V($V a, $V b) {
 }
 
 //> max: float vector
-INLINE $V max_$V($V a, $V b) { return select_$V(__builtin_convertvector(b != b, $M), b, larger_$V(b, a)); }
+// A float with all bits set is a NaN.
+INLINE $V max_$V($V a, $V b) { return ($V)(($I)larger_$V(b, a) | ($I)(b != b)); }
 
 //> min: float vector
-INLINE $V min_$V($V a, $V b) { return select_$V(__builtin_convertvector(b != b, $M), b, smaller_$V(b, a)); }
+INLINE $V min_$V($V a, $V b) { return ($V)(($I)smaller_$V(b, a) | ($I)(b != b)); }
 
 //> max: vector
 #define max_$V larger_$V

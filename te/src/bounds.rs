@@ -7,7 +7,7 @@ use tenweft_abi::{DType, Error, Result};
 
 use crate::compute::Axis;
 use crate::expr::ExprKind;
-use crate::index::{Facts, Index};
+use crate::index::{Atom, Facts, Index};
 use crate::op::Op;
 use crate::size::Requirement;
 use crate::{Expr, Tensor};
@@ -92,6 +92,23 @@ fn ranges(axes: &[Axis]) -> Facts {
     facts
 }
 
+/// An index of sizes that is at least 0 only if `slack` always is. Tries each option of a minimum apart, `budget` times.
+fn margin(facts: &Facts, slack: &Index, budget: &mut usize) -> Option<Index> {
+    if facts.proves(slack) {
+        return Some(0.into());
+    }
+    let (whole, cases) = (facts.lower_bound(slack), slack.cases());
+    let Some(left) = budget.checked_sub(cases.len()) else { return whole };
+    *budget = left;
+    let either = |a: Option<Index>, b: Option<Index>| a.into_iter().chain(b).reduce(|a, b| a.greater(b));
+    let of_case = |(condition, slack): &(Index, Index)| {
+        let untaken = facts.lower_bound(&condition.negated());
+        either(margin(&facts.given(condition), slack, budget), untaken)
+    };
+    let margins: Option<Vec<Index>> = cases.iter().map(of_case).collect();
+    either(whole, margins.and_then(|margins| margins.into_iter().reduce(|a, b| a.lesser(b))))
+}
+
 impl<'a> Domain<'a> {
     pub fn new(axes: &'a [Axis], enclosing: &'a [Axis]) -> Self {
         Self { axes, enclosing, facts: OnceCell::new(), requirements: Vec::new() }
@@ -141,6 +158,8 @@ impl<'a> Domain<'a> {
     fn prove_case(&mut self, limit: &Limit<'_>, case: &[Index]) -> Result<()> {
         let axes = if case.is_empty() { self.axes } else { self.enclosing };
         let mut facts = ranges(axes);
+        // The tensor's own stage checks that none of its sizes is negative.
+        limit.tensor.shape().iter().for_each(|size| facts.assume(size.index()));
         for condition in case {
             if facts.decide(condition) == Some(false) {
                 return Ok(());
@@ -150,39 +169,49 @@ impl<'a> Domain<'a> {
         if facts.proves(limit.slack) {
             return Ok(());
         }
-        match facts.lower_bound(limit.slack) {
-            Some(least) if !facts.proves(&least.negated()) || !case.iter().all(|it| it.sizes().is_empty()) => {
-                // Nothing is read if an axis is empty, or if a guard can never hold.
-                let empty = axes.iter().map(|axis| -axis.extent.index());
-                let untaken = case.iter().filter_map(|condition| ranges(axes).lower_bound(&condition.negated()));
-                let slack = empty.chain(untaken).fold(least, |slack, excuse| slack.greater(excuse));
-                self.requirements
-                    .push(Requirement { slack, message: format!("{} is read out of bounds", limit.tensor) });
-                Ok(())
-            }
-            least => Err(self.refusal(limit, least)),
+        // A quotient has no bounds without the sign of its divisor, so that is checked with the rest.
+        let divisors: Vec<Index> = limit.slack.run_time_divisors().into_iter().filter(|it| !facts.proves(it)).collect();
+        divisors.iter().for_each(|divisor| facts.assume(divisor));
+        let margin = margin(&facts, limit.slack, &mut MAX_CASES.clone());
+        let is_hopeless =
+            |margin: &Index| facts.proves(&margin.negated()) && case.iter().all(|it| it.sizes().is_empty());
+        let Some(margin) = margin.filter(|margin| !is_hopeless(margin)) else {
+            return Err(self.refusal(limit, facts.lower_bound(limit.slack), case));
+        };
+        let margin = divisors.iter().fold(margin, |margin, divisor| margin.lesser(divisor));
+        // Nothing is read if an axis is empty, or if a guard can never hold.
+        let empty = axes.iter().map(|axis| -axis.extent.index());
+        let untaken = case.iter().filter_map(|condition| ranges(axes).lower_bound(&condition.negated()));
+        if !Facts::default().proves(&margin) {
+            let slack = empty.chain(untaken).fold(margin, |slack, excuse| slack.greater(excuse));
+            self.requirements.push(Requirement { slack, message: format!("{} is read out of bounds", limit.tensor) });
         }
+        Ok(())
     }
 
-    fn refusal(&self, limit: &Limit<'_>, least_slack: Option<Index>) -> Error {
+    fn refusal(&self, limit: &Limit<'_>, least_slack: Option<Index>, case: &[Index]) -> Error {
         let Limit { tensor, dimension, index, is_upper, .. } = *limit;
         let (name, size) = (tensor.name(), &tensor.shape()[dimension]);
         let place = if tensor.rank() == 1 { "the index".to_owned() } else { format!("index {dimension}") };
+        let unproven = format!("cannot prove that `{name}` is read in bounds");
         let Some(slack) = least_slack else {
-            return Error::invalid(format!("cannot prove that `{name}` is read in bounds: {place} has no known limit"));
+            return Error::invalid(format!("{unproven}: {place} has no known limit"));
         };
         let reach = if is_upper { size.index() - 1 - &slack } else { slack.clone() };
-        let shape = tensor.shape();
-        let error = Error::invalid(format!(
-            "`{name}` is read out of bounds: {place} reaches {reach}, and its shape is {shape:?}"
-        ));
+        // Only for a linear index over a box is the bound sure to be met.
+        let is_linear =
+            |it: &Index| it.vars().iter().all(|&var| it.stride(var).is_some_and(|it| it.terms().is_empty()));
+        let is_met = is_linear(index) && case.iter().all(|guard| is_linear(guard) && guard.vars().len() < 2);
+        let (claim, verb) =
+            if is_met { (format!("`{name}` is read out of bounds"), "reaches") } else { (unproven, "may reach") };
+        let error = Error::invalid(format!("{claim}: {place} {verb} {reach}, and its shape is {:?}", tensor.shape()));
         let named = |var| self.axes.iter().find(|axis| axis.var.0 == var).and_then(|axis| axis.name.clone());
         if index.vars().is_empty() {
             return error;
         } else if !index.vars().into_iter().all(|var| named(var).is_some()) {
             return error.help("use a smaller extent, or guard the read with `.when`");
         }
-        let written = index.print(&|atom| if let crate::index::Atom::Var(var) = atom { named(*var) } else { None });
+        let written = index.print(&|atom| if let Atom::Var(var) = atom { named(*var) } else { None });
         let condition = if is_upper { format!("{written} < {size}") } else { format!("{written} >= 0") };
         let guard = format!("guard the read with `.when({condition}, 0)`");
         match self.axis_of(&(index - index.constant())) {

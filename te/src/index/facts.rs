@@ -195,7 +195,11 @@ impl Search<'_> {
             [Atom::Mod(_, divisor)] => {
                 best.offer(|| self.holds(divisor).then(|| replaced(&(divisor - 1).greater(0)))?)
             }
-            factors => best.offer(|| replaced(&self.product_bound(factors, rising)?)),
+            factors => {
+                best.offer(|| replaced(&self.product_bound(factors, rising)?));
+                let has_failed = best.0.is_none();
+                best.offer(|| self.lower(&self.factored_bound(index, factors, has_failed)?, goal));
+            }
         }
         best.0
     }
@@ -229,13 +233,29 @@ impl Search<'_> {
         }
     }
 
-    /// Bounds the innermost factor, if the others cannot be negative.
-    fn product_bound(&self, factors: &[Atom], lower: bool) -> Option<Index> {
+    /// The innermost factor, the others, and the kind of bound that eliminates it.
+    fn innermost(&self, factors: &[Atom]) -> Option<(Index, Vec<Atom>, Goal)> {
         let mut others = factors.to_vec();
         let innermost = (0..others.len()).max_by_key(|&position| self.facts.rank(&others[position..=position]))?;
         let factor = others.remove(innermost);
         let goal = if self.facts.depth(&factor) > 0 { Goal::Symbolic } else { Goal::Constant };
+        Some((factor.into(), others, goal))
+    }
+
+    /// Bounds the innermost factor, if the others cannot be negative.
+    fn product_bound(&self, factors: &[Atom], lower: bool) -> Option<Index> {
+        let (factor, others, goal) = self.innermost(factors)?;
         others.iter().all(|other| self.holds(&other.clone().into())).then_some(())?;
-        Some(self.bound(&factor.into(), lower, goal)? * Index::product(others, 1))
+        Some(self.bound(&factor, lower, goal)? * Index::product(others, 1))
+    }
+
+    /// Bounds the innermost factor in all of its terms at once: one by one, those of `i * (W - 2)` lose too much.
+    fn factored_bound(&self, index: &Index, factors: &[Atom], even_alone: bool) -> Option<Index> {
+        let (factor, _, goal) = self.innermost(factors)?;
+        let (slope, rest) = index.split_multiples(&factor);
+        (even_alone || slope.terms().len() > 1 || slope.constant() != 0).then_some(())?;
+        let rising = self.holds(&slope);
+        (rising || self.holds(&-&slope)).then_some(())?;
+        Some(self.bound(&factor, rising, goal)? * slope + rest)
     }
 }

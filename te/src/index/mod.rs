@@ -2,6 +2,7 @@
 //!
 //! An index is kept in one canonical form, so that equal indices usually compare equal. It never wraps.
 
+mod cases;
 mod division;
 mod facts;
 mod print;

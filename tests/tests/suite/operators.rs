@@ -2,10 +2,37 @@
 
 use ndarray::array;
 use tenweft::prelude::*;
-use tenweft_tests::{assert_matches_evaluator, cpu};
+use tenweft_abi::Scalar;
+use tenweft_tests::{Problem, assert_matches_evaluator, cpu, difference, filled};
 
 fn both_devices() -> [Device; 2] {
     [cpu(), Device::open("reference").unwrap()]
+}
+
+/// The first output on each device, where each input holds 0, 1, 2 and so on.
+fn on_ramps(text: &str, sizes: &[(&str, usize)]) -> [Result<NdArray>; 2] {
+    let problem = Problem::new(text, sizes);
+    let ramp = |like: &&NdArray| filled(like.shape(), like.dtype(), |position| Scalar::Int(position as i64));
+    both_devices().map(|device| {
+        let module = compile(problem.graph.inputs(), problem.graph.outputs(), &device)?;
+        Ok(module.run(problem.inputs().iter().map(ramp))?.remove(0))
+    })
+}
+
+#[track_caller]
+fn assert_gives(text: &str, sizes: &[(&str, usize)], shape: &[usize], values: &[i64]) {
+    for got in on_ramps(text, sizes) {
+        let got = got.unwrap_or_else(|error| panic!("{text}: {error}"));
+        let want = filled(shape, got.dtype(), |position| Scalar::Int(values[position]));
+        assert_eq!(difference(&got, &want, 0.0, 0.0), None, "{text}");
+    }
+}
+
+#[track_caller]
+fn assert_call_fails(text: &str, sizes: &[(&str, usize)], words: &str) {
+    for got in on_ramps(text, sizes) {
+        assert!(got.as_ref().is_err_and(|error| error.to_string().contains(words)), "{text}: {got:?}");
+    }
 }
 
 #[test]
@@ -96,4 +123,28 @@ fn norms_do_not_overflow() -> Result<()> {
         approx::assert_abs_diff_eq!(got.to_ndarray::<f32>()?, ndarray::arr1(&want).into_dyn(), epsilon = 1e-6);
     }
     Ok(())
+}
+
+#[test]
+fn sizes_that_are_differences_can_be_merged_and_parted() {
+    let sizes = [("N", 2), ("H", 5), ("W", 6)];
+    for use_of_c in ["flatten(c)", "argmax(c)", "take(c, arange(5))", "reshape(flatten(c), [N, W - 2, 4, H - 2])"] {
+        let text = format!("input x: i32[N, 3, H, W], w: i32[4, 3, 3, 3]; c = conv2d(x, w); y = {use_of_c}");
+        assert_matches_evaluator(&text, &sizes);
+    }
+    let inner = "input x: f32[H, W]; c[I, J] = x[I + 1, J + 1] where I in H - 2, J in W - 2; y = reshape(c, [-1])";
+    assert_gives(inner, &[("H", 4), ("W", 4)], &[4], &[5, 6, 9, 10]);
+    assert_gives(inner, &[("H", 4), ("W", 2)], &[0], &[]);
+    assert_call_fails(inner, &[("H", 1), ("W", 1)], "negative");
+    assert_gives("input x: f32[N]; y = repeat(x, N - 1, 0)", &[("N", 3)], &[6], &[0, 0, 1, 1, 2, 2]);
+    assert_call_fails("input x: f32[N]; y[I] = x[I % (N - 5)] where I in 2", &[("N", 3)], "out of bounds");
+}
+
+#[test]
+fn a_minimum_in_an_index_is_proven_by_cases() {
+    assert_gives("input x: f32[2]; y[I] = x[abs(I - 1)] where I in 3", &[], &[3], &[1, 0, 1]);
+    assert_gives("input x: f32[5]; y[I] = x[min(I, 8 - I)] where I in 7", &[], &[7], &[0, 1, 2, 3, 4, 3, 2]);
+    let reflected = "input x: f32[N]; y[I] = x[N - 1 - abs(N - 1 - abs(I - 2))] where I in N + 4";
+    assert_gives(reflected, &[("N", 3)], &[7], &[2, 1, 0, 1, 2, 1, 0]);
+    assert_call_fails(reflected, &[("N", 2)], "out of bounds");
 }

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
-use tenweft_abi::{DType, Result, list};
+use tenweft_abi::{DType, Result};
 
 use crate::compute::Axis;
 use crate::expr::{ExprKind, ExprNode};
@@ -20,10 +20,24 @@ impl Expr {
         Self::new(self.dtype(), ExprKind::Checked(subject), vec![self.clone(), is_bad])
     }
 
-    /// An integer as a position along a dimension of `tensor`. A negative one counts from the end, and a bad one gives 0.
+    /// A checked value, such as a [`sum_between`](crate::sum_between), with another name for what is out of range.
+    #[doc(hidden)]
+    pub fn blaming(&self, subject: String) -> Expr {
+        match (&self.0.kind, &self.0.operands[..]) {
+            (ExprKind::Checked(_), [value, is_bad]) => value.failing_if(is_bad.clone(), subject),
+            _ => self.clone(),
+        }
+    }
+
+    /// An integer as a position along a dimension of `tensor`. A bad one gives 0.
+    ///
+    /// A negative one counts from the end if it comes from data. Made of axes alone, it is a mistake.
     pub(crate) fn as_position(&self, tensor: &Tensor, size: &Size) -> Expr {
-        let index = self.cast(DType::I64);
-        let index = (&index + size).when(index.less(0), &index);
+        let is_data = |node: &&ExprNode| matches!(node.kind, ExprKind::Read { .. } | ExprKind::Reduce(..));
+        let mut index = self.cast(DType::I64);
+        if in_order(std::slice::from_ref(self)).iter().any(is_data) {
+            index = (&index + size).when(index.less(0), &index);
+        }
         let is_bad = index.less(0) | index.greater_equal(size);
         Self::from(0).when(&is_bad, index).failing_if(is_bad, format!("an index of {tensor}"))
     }
@@ -34,7 +48,7 @@ pub(crate) fn stage(name: &str, axes: &[Axis], values: &[Expr]) -> Result<Option
     let mut subjects = BTreeSet::new();
     let Some(is_bad) = hazard(values, &mut subjects) else { return Ok(None) };
     let anywhere = anywhere(axes, is_bad, None);
-    let failure = format!("{} is out of range", list(subjects).replace(", an", ", or an"));
+    let failure = format!("{} is out of range", Vec::from_iter(subjects).join(", or "));
     lift::assertion(&format!("{name}_is_bad"), &anywhere, failure).map(Some)
 }
 

@@ -26,7 +26,14 @@ pub fn gather(x: impl AsRef<Tensor>, axis: impl IntoAxis, indices: impl AsRef<Te
     let (x, indices) = (x.as_ref(), indices.as_ref());
     let axis = position("gather", x, axis)?;
     ensure!(x.rank() == indices.rank(), "gather: {x} and the indices {indices} must have the same rank");
-    compute_dyn("gather", indices.shape(), |index| {
+    let too_large = || format!("gather: the indices {indices} may be larger than {x} only along axis {axis}");
+    let mut shape = indices.shape().to_vec();
+    for other in (0..x.rank()).filter(|&other| other != axis) {
+        // Without any indices, nothing is read.
+        let slack = (&x.shape()[other] - &shape[other]).at_least(element_count(indices.shape()) * -1);
+        shape[other] = shape[other].requiring(&slack, too_large)?;
+    }
+    compute_dyn("gather", shape, |index| {
         let mut at: Vec<Expr> = index.iter().map(Expr::from).collect();
         at[axis] = indices.at(index);
         x.at(at)
@@ -59,6 +66,7 @@ pub fn sparse_matmul(
             te::sum_between(row_starts.at(i), row_starts.at(i + 1), count, |k| {
                 values.at(&k) * dense.at((columns.at(k), j))
             })
+            .blaming(format!("a row of sparse_matmul's row_starts {row_starts}"))
         })
     };
     product().map_err(|error| error.context("sparse_matmul"))

@@ -1,6 +1,7 @@
 //! Operators that move elements without changing them.
 
 use tenweft_abi::{DType, Result, bail, ensure};
+use tenweft_te::ir::Facts;
 use tenweft_te::{self as te, Expr, IndexVar, IntoShape, Size, Tensor, broadcast_index, compute_dyn, same_size};
 
 use crate::axes::{IntoAxes, IntoAxis, position, position_among, positions};
@@ -41,8 +42,9 @@ pub fn reshape(x: impl AsRef<Tensor>, shape: impl IntoShape) -> Result<Tensor> {
     let count = same_size(&count, &element_count(&shape), mismatch)?;
     if let Some(first) = shape.first_mut() {
         *first = first.checked_with(&count);
-    } else {
-        ensure!(x.shape().iter().all(|size| size.index().is(1)), "{}", mismatch());
+    } else if x.shape().iter().any(|size| !size.index().is(1)) {
+        // Rank 0 has no size to carry the check.
+        return reshape(reshape(x, count)?, ());
     }
     compute_dyn("reshape", &shape, |index| {
         // Sizes that both shapes start or end with keep their axes, which spares divisions.
@@ -88,10 +90,13 @@ pub fn transpose(x: impl AsRef<Tensor>, axes: impl IntoAxes) -> Result<Tensor> {
 /// Inserts an axis of size 1, which is `axis` in the result.
 pub fn expand_dims(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor> {
     let x = x.as_ref();
-    let axis = position_among("expand_dims", x, axis, x.rank() + 1)?;
-    let mut shape = x.shape().to_vec();
-    shape.insert(axis, 1.into());
-    compute_dyn("expand_dims", shape, |index| x.at([&index[..axis], &index[axis + 1..]].concat()))
+    with_new_axis("expand_dims", x, x.shape(), position_among("expand_dims", x, axis, x.rank() + 1)?)
+}
+
+/// `shape` is that of `x`, with any checks on it.
+fn with_new_axis(name: &str, x: &Tensor, shape: &[Size], axis: usize) -> Result<Tensor> {
+    let shape = [&shape[..axis], &[1.into()], &shape[axis..]].concat();
+    compute_dyn(name, shape, |index| x.at([&index[..axis], &index[axis + 1..]].concat()))
 }
 
 /// Repeats `x` to fill `shape`, by NumPy's broadcasting.
@@ -176,20 +181,31 @@ pub fn split(x: impl AsRef<Tensor>, indices_or_sections: impl Into<Cuts>, axis: 
     edges.windows(2).map(part).collect()
 }
 
-/// Drops axes of size 1: those named, or with `..` all that there are.
+/// Drops axes of size 1: those named, or with `..` all that are fixed at 1. A named run-time size must be 1.
 pub fn squeeze(x: impl AsRef<Tensor>, axis: impl IntoAxes) -> Result<Tensor> {
-    let x = x.as_ref();
-    let mut axes = positions("squeeze", x, axis)?;
+    let (x, named) = (x.as_ref(), axis.into_axes());
+    let (mut axes, mut checked) = (positions("squeeze", x, named.clone())?, x.clone());
+    for &axis in axes.iter().filter(|&&axis| named.is_some() && x.shape()[axis].as_usize().is_none()) {
+        let one = same_size(&x.shape()[axis], &1.into(), || format!("squeeze: axis {axis} of {x} must have size 1"))?;
+        checked = remap("squeeze", &checked, axis, one, Expr::from)?;
+    }
     // As in PyTorch, an axis of another size stays.
-    axes.retain(|&axis| x.shape()[axis].index().is(1));
-    reshape(x, (0..x.rank()).filter(|axis| !axes.contains(axis)).map(|axis| &x.shape()[axis]).collect::<Vec<_>>())
+    axes.retain(|&axis| checked.shape()[axis].index().is(1));
+    reshape(checked, (0..x.rank()).filter(|axis| !axes.contains(axis)).map(|axis| &x.shape()[axis]).collect::<Vec<_>>())
 }
 
 /// Joins tensors of one shape along a new axis, which is `axis` in the result.
 pub fn stack(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl IntoAxis) -> Result<Tensor> {
-    let lifted = |part: &Tensor| Ok(expand_dims(part, axis)?.named(part.name()));
-    let parts = parts.into_iter().map(|part| lifted(part.as_ref())).collect::<Result<Vec<_>>>();
-    parts.and_then(|parts| concatenate(parts, axis)).map_err(|error| error.context("stack"))
+    let parts: Vec<Tensor> = parts.into_iter().map(|part| part.as_ref().clone()).collect();
+    let Some(first) = parts.first() else { bail!("stack needs at least one tensor") };
+    let (axis, mut shape) = (position_among("stack", first, axis, first.rank() + 1)?, first.shape().to_vec());
+    for part in &parts {
+        let mismatch = || format!("stack: {first} and {part} must have the same shape");
+        ensure!(part.rank() == first.rank(), "{}", mismatch());
+        shape = shape.iter().zip(part.shape()).map(|(a, b)| same_size(a, b, mismatch)).collect::<Result<_>>()?;
+    }
+    let lifted = parts.iter().map(|part| with_new_axis(part.name(), part, &shape, axis));
+    concatenate(lifted.collect::<Result<Vec<_>>>().map_err(|error| error.context("stack"))?, axis)
 }
 
 /// Python's `x[begin:end:stride]` along each of `axes`. Empty `strides` are all 1, and `..` means the first axes.
@@ -226,10 +242,18 @@ pub fn strided_slice(
 
 /// An index as counted from the start, where a negative number counts from the end.
 fn from_start(index: &Size, size: &Size) -> Size {
-    match index.index().as_constant() {
+    let (own, facts) = (index.index(), Facts::default());
+    match own.as_constant() {
         Some(..0) => index.at_least(-FAR_AWAY) + size,
         Some(_) => index.at_most(FAR_AWAY),
-        None => index.clone(),
+        // Where it is never negative, or is before the start either way, as `N - 1` is, callers' clamps do the rest.
+        None if facts.proves(own) || facts.given(&own.negated()).proves(&(own + size.index()).negated()) => {
+            index.clone()
+        }
+        None => {
+            let is_negative = (index * -1).at_least(0).at_most(1);
+            index + is_negative * size
+        }
     }
 }
 

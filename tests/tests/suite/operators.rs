@@ -148,3 +148,47 @@ fn a_minimum_in_an_index_is_proven_by_cases() {
     assert_gives(reflected, &[("N", 3)], &[7], &[2, 1, 0, 1, 2, 1, 0]);
     assert_call_fails(reflected, &[("N", 2)], "out of bounds");
 }
+
+#[test]
+fn an_index_made_of_axes_does_not_count_from_the_end() {
+    for index in ["(I - 1).cast(i32)", "(I >> 1) - 1"] {
+        assert_call_fails(&format!("input x: f32[3]; y[I] = x[{index}] where I in 3"), &[], "out of range");
+    }
+    assert_gives("input x: f32[3]; y[I] = x[(I >> 1) - 1].when(I > 1, 7.0) where I in 5", &[], &[5], &[7, 7, 0, 0, 1]);
+}
+
+#[test]
+fn run_time_bounds_count_from_the_end_as_in_python() {
+    let check = |statement: &str, k, values: &[i64]| {
+        let text = format!("input x: f32[N], k: f32[K]; {statement}");
+        assert_gives(&text, &[("N", 3), ("K", k)], &[values.len()], values);
+    };
+    check("y = strided_slice(x, [-K], [N])", 2, &[1, 2]);
+    check("y = strided_slice(x, [-K], [N])", 0, &[0, 1, 2]);
+    check("y = strided_slice(x, [0], [N - 5])", 0, &[0]);
+    check("y = strided_slice(x, [-K], [-9], [-1])", 2, &[1, 0]);
+    check("a, b = split(x, [-K])", 1, &[0, 1]);
+}
+
+#[test]
+fn squeeze_checks_a_named_run_time_size() {
+    assert_gives("input x: f32[B, 3]; y = squeeze(x, 0)", &[("B", 1)], &[3], &[0, 1, 2]);
+    assert_gives("input x: f32[B, 1]; y = squeeze(x)", &[("B", 1)], &[1], &[0]);
+    for operator in ["squeeze(x, 0)", "reshape(x, [])"] {
+        let text = format!("input x: f32[B]; y = {operator}");
+        assert_gives(&text, &[("B", 1)], &[], &[0]);
+        [0, 2].into_iter().for_each(|size| assert_call_fails(&text, &[("B", size)], &operator[..7]));
+    }
+}
+
+#[test]
+fn a_failed_call_names_the_operator() {
+    let inputs = "input x: f32[M, 2], i: i64[N, 2], v: f32[2];";
+    for (statement, words) in [
+        ("y = gather(x, 1, i % 2)", "gather: the indices"),
+        ("y = stack([x, i])", "stack: `x` (f32[M, 2]) and `i` (i64[N, 2])"),
+        ("r = arange(4); y = sparse_matmul(v, arange(2), r, x)", "sparse_matmul's row_starts `r`"),
+    ] {
+        assert_call_fails(&format!("{inputs} {statement}"), &[("M", 2), ("N", 3)], words);
+    }
+}

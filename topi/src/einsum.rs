@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use tenweft_abi::{Result, bail, count, ensure};
-use tenweft_te::{Expr, IndexVar, Reducer, Size, Tensor, broadcast_shapes, compute_dyn};
+use tenweft_abi::{DType, Result, bail, count, ensure};
+use tenweft_te::{Expr, IndexVar, Reducer, Size, Tensor, broadcast_shapes, compute_dyn, same_size};
 
 /// A letter, or one of the axes of `...`, counted from its end.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +43,7 @@ fn solve(equation: &str, operands: Vec<Tensor>) -> Result<Tensor> {
         count(written.len(), "term"),
         count(operands.len(), "tensor")
     );
-    let dtype = operands.iter().map(Tensor::dtype).fold(operands[0].dtype(), |a, b| a.promote(b));
+    let mut dtype = operands.iter().map(Tensor::dtype).fold(operands[0].dtype(), |a, b| a.promote(b));
     let (mut terms, mut uses) = (Vec::<Term>::new(), BTreeMap::<Label, usize>::new());
     for (term, operand) in written.into_iter().zip(operands) {
         let own = labels(term, |letters| operand.rank().saturating_sub(letters))?;
@@ -61,6 +61,11 @@ fn solve(equation: &str, operands: Vec<Tensor>) -> Result<Tensor> {
             uses.contains_key(label) && !output[..position].contains(label),
             "each letter of the result must be in an operand, and appear once"
         );
+    }
+    // As in PyTorch, an axis that only one operand has is summed as by `sum`.
+    let is_lone = |label: &Label| terms.iter().filter(|term| term.1.contains(label)).count() == 1;
+    if !dtype.is_float() && uses.keys().any(|label| !output.contains(label) && is_lone(label)) {
+        dtype = DType::I64;
     }
     while terms.len() > 2 {
         let pair: Vec<Term> = terms.drain(..2).collect();
@@ -81,9 +86,13 @@ fn contract(terms: &[Term], kept: &[Label], widen: impl Fn(Expr) -> Expr) -> Res
     let mut sizes: BTreeMap<Label, Size> = BTreeMap::new();
     for (tensor, labels) in terms {
         for (&label, size) in labels.iter().zip(tensor.shape()) {
+            // Axes broadcast between operands, but not within one.
+            let first = labels.iter().zip(tensor.shape()).find(|it| *it.0 == label).map_or(size, |it| it.1);
+            let own = same_size(size, first, || format!("the axes of {tensor} that share a letter differ in size"))?;
             let known = sizes.entry(label).or_insert(1.into());
             let mismatch = || format!("an axis has size {size} in {tensor}, and {known} elsewhere");
-            *known = broadcast_shapes(&[std::slice::from_ref(known), std::slice::from_ref(size)], mismatch)?.remove(0);
+            let both = broadcast_shapes(&[std::slice::from_ref(known), std::slice::from_ref(size)], mismatch)?;
+            *known = both[0].checked_with(known).checked_with(&own);
         }
     }
     let summed: Vec<Label> = sizes.keys().filter(|label| !kept.contains(label)).copied().collect();

@@ -100,12 +100,15 @@ impl Window {
         };
         let padded = &size + &before + &after;
         let too_large = || format!("{operator}: the window {:?} does not fit in {x}", self.kernel);
-        let room = (&padded - &span).requiring(&(&padded - span), too_large)?;
+        let overhang = if self.ceil_mode { stride - 1 } else { 0 };
+        let room = &padded - span + overhang;
+        let places = || room.requiring(&room, too_large).map(|room| room / stride + 1);
         let count = match self.padding {
-            _ if !self.ceil_mode => room / stride + 1,
+            Padding::Same => rounded_up(&size).checked_with(&kernel),
+            _ if !self.ceil_mode => places()?,
             // As in PyTorch, no window starts in the even padding at the end.
-            Padding::Even(_) => (rounded_up(&room) + 1).at_most(rounded_up(&(&size + &before))),
-            _ => (rounded_up(&room) + 1).at_most(rounded_up(&padded)),
+            Padding::Even(_) => places()?.at_most(rounded_up(&(&size + &before))),
+            _ => places()?.at_most(rounded_up(&padded)),
         };
         Ok(Slide { size, kernel, before, after, count, stride, dilation })
     }

@@ -182,6 +182,27 @@ fn squeeze_checks_a_named_run_time_size() {
 }
 
 #[test]
+fn windows_may_be_larger_than_the_image() {
+    for height in ["1", "H"] {
+        let text = format!("input x: f32[1, {height}, 5]; y = max_pool2d(x, 2, ceil_mode=true)");
+        assert_gives(&text, &[("H", 1)], &[1, 1, 3], &[1, 3, 4]);
+    }
+    assert_gives("input x: f32[1, 3]; y = avg_pool2d(x, 4, ceil_mode=true)", &[], &[1, 1], &[1]);
+    assert_call_fails("input x: f32[H, 3]; y = max_pool2d(x, 3, 2, ceil_mode=true)", &[("H", 1)], "does not fit");
+    for (height, window) in [("0", "conv2d(x, w"), ("H", "conv2d(x, w"), ("H", "max_pool2d(x, 3, 1")] {
+        let text = format!("input x: f32[1, 1, {height}, 5], w: f32[1, 1, 3, 3]; y = {window}, padding='same')");
+        assert_gives(&text, &[("H", 0)], &[1, 1, 0, 5], &[]);
+    }
+}
+
+#[test]
+fn einsum_sums_and_checks_as_pytorch_does() {
+    assert_gives("input x: u8[10, 10]; y = einsum('ij->', x)", &[], &[], &[4950]);
+    assert_gives("input x: u8[10]; y = einsum('i,i->', x, x)", &[], &[], &[285 % 256]);
+    assert_call_fails("input x: f32[1, N]; y = einsum('ii->i', x)", &[("N", 3)], "share a letter");
+}
+
+#[test]
 fn a_failed_call_names_the_operator() {
     let inputs = "input x: f32[M, 2], i: i64[N, 2], v: f32[2];";
     for (statement, words) in [

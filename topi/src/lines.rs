@@ -19,10 +19,19 @@ impl Lines {
         &self.shape[self.axis]
     }
 
+    /// The shape without the axis.
+    pub fn outer_shape(&self) -> Vec<Size> {
+        [&self.shape[..self.axis], &self.shape[self.axis + 1..]].concat()
+    }
+
+    /// The index of the `k`th element of the line at `outer`.
+    pub fn index(&self, outer: &[IndexVar], k: IndexVar) -> Vec<IndexVar> {
+        [&outer[..self.axis], &[k], &outer[self.axis..]].concat()
+    }
+
     /// One value for each line. `value` is given the index of the line's `k`th element.
     pub fn each(&self, name: &str, value: impl FnOnce(&dyn Fn(IndexVar) -> Vec<IndexVar>) -> Expr) -> Result<Tensor> {
-        let shape = [&self.shape[..self.axis], &self.shape[self.axis + 1..]].concat();
-        compute_dyn(name, shape, |index| value(&|k| [&index[..self.axis], &[k], &index[self.axis..]].concat()))
+        compute_dyn(name, self.outer_shape(), |outer| value(&|k| self.index(outer, k)))
     }
 
     /// The element, of a tensor that [`Self::each`] made, for the line through `index`.

@@ -116,12 +116,36 @@ fn run_time_sizes_work_in_every_kind_of_operator() {
 
 #[test]
 fn norms_do_not_overflow() -> Result<()> {
-    let text = "input x: f32[2]; g = full([2], 1); a = l2_normalize(x); b = rms_norm(x, g); c = layer_norm(x, g, g - 1); output a, b, c";
-    let graph = Program::parse(text)?.graph()?;
-    let got = compile(graph.inputs(), graph.outputs(), &cpu())?.run([cpu().upload(&array![3e30_f32, -4e30])?])?;
-    for (got, want) in got.iter().zip([[0.6, -0.8], [0.848_528_1, -1.131_370_8], [1.0, -1.0]]) {
-        approx::assert_abs_diff_eq!(got.to_ndarray::<f32>()?, ndarray::arr1(&want).into_dyn(), epsilon = 1e-6);
+    let (l2, rms, layer) = ("l2_normalize(x, epsilon=E)", "rms_norm(x, g, E)", "layer_norm(x, g, g - 1, E)");
+    let (root, third) = (2_f64.sqrt(), 3_f64.sqrt() / 5.0);
+    let cases = [
+        (l2, [3.0, -4.0, 0.0], [0.6, -0.8, 0.0]),
+        (rms, [3.0, -4.0, 0.0], [3.0 * third, -4.0 * third, 0.0]),
+        (layer, [4.0, -4.0, -4.0], [root, -1.0 / root, -1.0 / root]),
+    ];
+    let ranges = [
+        (DType::F32, "1e-5", &[1e30, 8e37][..], 1e-6),
+        (DType::F32, "0", &[2_f64.powi(-140), 1.0, 8e37], 1e-6),
+        (DType::F64, "1e-5", &[1e99, 1e200, 4e307], 1e-14),
+        (DType::F64, "0", &[5e-324, 1e-200, 1.0, 4e307], 1e-14),
+    ];
+    let run = |norm: &str, dtype, epsilon, lines: &[[f64; 3]]| {
+        let text = format!("input x: {dtype}[N, 3]; g = full([3], 1); y = {}", norm.replace('E', epsilon));
+        let graph = Program::parse(&text)?.graph()?;
+        let x = filled(&[lines.len(), 3], dtype, |at| Scalar::Float(lines[at / 3][at % 3]));
+        compile(graph.inputs(), graph.outputs(), &cpu())?.run([x]).map(|mut results| results.remove(0))
+    };
+    for (dtype, epsilon, scales, tolerance) in ranges {
+        for (norm, line, want) in cases {
+            let lines: Vec<_> = scales.iter().map(|scale| line.map(|value| value * scale)).collect();
+            let want = filled(&[lines.len(), 3], dtype, |at| Scalar::Float(want[at % 3]));
+            let got = run(norm, dtype, epsilon, &lines)?;
+            assert_eq!(difference(&got, &want, tolerance, 0.0), None, "{norm} with {epsilon}");
+        }
     }
+    let first = |norm, epsilon, line| run(norm, DType::F64, epsilon, &[line]).map(|it| it.host().get(0).to_f64());
+    assert_eq!(first(layer, "1e-5", [2_f64.powi(700); 3])?, 0.0);
+    assert_eq!(first(rms, "0.25", [1e-200; 3])?, 2e-200);
     Ok(())
 }
 

@@ -5,11 +5,11 @@ use std::f64::consts::FRAC_1_SQRT_2;
 use tenweft_abi::{DType, Result};
 use tenweft_te::{Expr, Operand, Tensor, elementwise};
 
-use crate::table::{Fallback, Formula};
+use crate::table::Formula;
 
 /// Defines each operator's function, and its entry in the table.
 macro_rules! formulas {
-    ($($(#[$doc:meta])* $name:ident($($operand:ident $(= $fallback:expr)?),+) = $value:expr;)+) => {
+    ($($(#[$doc:meta])* $name:ident($($operand:ident $(= $default:literal)?),+) $(as $alias:literal)? = $value:expr;)+) => {
         $(
             $(#[$doc])*
             pub fn $name($($operand: impl Into<Operand>),+) -> Result<Tensor> {
@@ -27,13 +27,11 @@ macro_rules! formulas {
         }
 
         pub(crate) static FORMULAS: &[Formula] = &[$(Formula {
-            name: stringify!($name),
-            parameters: &[$((stringify!($operand), formulas!(@fallback $($fallback)?))),+],
+            name: [$($alias,)? stringify!($name)][0],
+            parameters: &[$((stringify!($operand), [$(Some($default),)? None][0])),+],
             value: scalar::$name,
         }),+];
     };
-    (@fallback) => { Fallback::Required };
-    (@fallback $fallback:expr) => { $fallback };
 }
 
 fn truth(x: &Expr) -> Expr {
@@ -91,10 +89,8 @@ formulas! {
     isnan(x) = x.not_equal(x);
     /// Whether `x` is infinite.
     isinf(x) = x.abs().equal(f64::INFINITY);
-    /// `x`, raised to `min` and then lowered to `max`.
-    clip(x, min = Fallback::Least, max = Fallback::Greatest) = x.max(min).min(max);
     /// `a` where `condition` is not 0, else `b`. The text language calls it `where`.
-    select(condition, a, b) = a.when(condition, b);
+    select(condition, a, b) as "where" = a.when(condition, b);
 
     /// `a + b`.
     add(a, b) = a + b;
@@ -156,15 +152,24 @@ formulas! {
     /// `maximum(x, 0)`.
     relu(x) = x.max(false);
     /// `x` where it is positive, else `alpha * x`.
-    leaky_relu(x, alpha = Fallback::Number(0.01)) = x.when(x.greater(0), x * alpha);
+    leaky_relu(x, alpha = 0.01) = x.when(x.greater(0), x * alpha);
     /// `x` where it is positive, else `alpha * expm1(x)`.
-    elu(x, alpha = Fallback::Number(1.0)) = x.when(x.greater(0), x.expm1() * alpha);
+    elu(x, alpha = 1.0) = x.when(x.greater(0), x.expm1() * alpha);
     /// `x` times the normal distribution's cumulative probability at `x`.
     gelu(x) = x * 0.5 * (1.0 + (x * FRAC_1_SQRT_2).erf());
     /// `x * sigmoid(x)`.
     silu(x) = x * logistic(x);
     /// `log(1 + exp(x))`, without overflow.
     softplus(x) = x.max(0.0) + (-x.floating().abs()).exp().log1p();
+}
+
+/// `x`, raised to `min` and then lowered to `max`.
+pub fn clip(x: impl Into<Operand>, min: impl Into<Operand>, max: impl Into<Operand>) -> Result<Tensor> {
+    elementwise("clip", &[x.into(), min.into(), max.into()], clipped)
+}
+
+pub(crate) fn clipped(operands: &[Expr]) -> Expr {
+    operands[0].max(&operands[1]).min(&operands[2])
 }
 
 /// The same values as another dtype. Floats truncate and saturate to integers; integers wrap.

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use tenweft_abi::{DType, Error, Result, bail, list};
 use tenweft_te::ir::Axis;
 use tenweft_te::{Expr, Size};
-use tenweft_topi::table::{Argument as Value, Operator};
+use tenweft_topi::table::{Argument as Value, Operator, bind};
 
 use super::scope::Scope;
 use super::syntax::{Argument, Expression, Name, NodeId, NodeKind, Syntax};
@@ -167,10 +167,10 @@ impl<'a, 'b> Evaluation<'a, 'b> {
             ("f_op", _) => {
                 return Err(name.fault("is Antares's, and is not supported").help("kernels hold no foreign code"));
             }
-            ("const", [_]) => return Ok(arguments.remove(0).1),
+            ("const", [(None, _)]) => return Ok(arguments.remove(0).1),
             ("const", _) => "cast",
             (own, _) if self.axes.is_none() => own,
-            ("remainder", [(_, Value::Scalar(x))]) => return Value::scalar(x - x.floor()),
+            ("remainder", [(None, Value::Scalar(x))]) => return Value::scalar(x - x.floor()),
             ("remainder", _) => "floor_mod",
             ("max", _) => "maximum",
             ("min", _) => "minimum",
@@ -183,18 +183,34 @@ impl<'a, 'b> Evaluation<'a, 'b> {
         for keyword in arguments.iter().filter_map(|(keyword, _)| *keyword) {
             operator.position(&keyword.text).map_err(|error| error.with_span(keyword.span.clone()))?;
         }
-        operator
-            .call(arguments.into_iter().map(|(keyword, value)| (keyword.map(|it| it.text.as_str()), value)).collect())
+        let is_pair = matches!((operator.name(), &arguments[..]), ("max" | "min", [_, (None, _)]));
+        operator.call(by_keyword(arguments)).map_err(|error| match operator.name() {
+            own if is_pair => error.help(format!("`{own}` reduces over axes; to compare two values, use `{own}imum`")),
+            _ => error,
+        })
+    }
+
+    fn when(&mut self, receiver: NodeId, arguments: Vec<(Option<&Name>, Value)>) -> Result<Value> {
+        let bound = bind("`.when`", &["condition", "other", "merge_op"], by_keyword(arguments))?;
+        let [Some(conditions), Some(other), merge] = &bound[..] else { bail!("`.when` needs `condition` and `other`") };
+        let any = match merge {
+            None => false,
+            Some(Value::Text(merge)) if merge == "all" || merge == "any" => merge == "any",
+            _ => bail!("`merge_op` must be `all` or `any`"),
+        };
+        let conditions = conditions.clone().into_items().into_iter().map(|it| Ok(scalar(it)?.cast(DType::Bool)));
+        let conditions = conditions.collect::<Result<Vec<_>>>()?;
+        let condition = conditions.into_iter().reduce(|a, b| if any { a | b } else { a & b }).unwrap_or((!any).into());
+        Value::scalar(self.scalar(receiver)?.when(condition, scalar(other.clone())?))
     }
 
     fn method(&mut self, receiver: NodeId, name: &Name, arguments: Vec<(Option<&Name>, Value)>) -> Result<Value> {
         let subject = self.syntax.name(receiver);
         let axis = subject.and_then(|subject| self.axes?.get(subject.text.as_str()));
-        let values: Vec<&Value> = arguments.iter().map(|(_, value)| value).collect();
-        match (name.text.as_str(), &values[..], subject, axis) {
+        match (name.text.as_str(), &arguments[..], subject, axis) {
             ("val", [], _, Some(axis)) => Ok(Value::Scalar((&axis.extent).into())),
             ("val", [], Some(size), None) if self.scope.sizes.contains_key(size.text.as_str()) => self.take(receiver),
-            ("val", [Value::Scalar(dimension)], Some(subject), _) => {
+            ("val", [(None, Value::Scalar(dimension))], Some(subject), _) => {
                 let tensor = self.scope.tensor(subject)?;
                 let position = dimension
                     .as_index()
@@ -212,9 +228,11 @@ impl<'a, 'b> Evaluation<'a, 'b> {
                 let receiver = (None, self.take(receiver)?);
                 self.call(name, [receiver].into_iter().chain(arguments).collect())
             }
-            ("call", [Value::Text(function), rest @ ..], ..) => {
+            ("call", [(None, Value::Text(function)), rest @ ..], ..) => {
                 let mut operands = vec![(None, self.take(receiver)?)];
-                operands.extend(rest.iter().flat_map(|value| items(value)).map(|value| (None, value.clone())));
+                for (keyword, value) in rest {
+                    operands.extend(value.clone().into_items().into_iter().map(|item| (*keyword, item)));
+                }
                 match self.call(&Name { text: function.clone(), span: name.span.clone() }, operands)? {
                     // As in Antares.
                     Value::Scalar(whole) if function == "floor" || function == "ceil" => {
@@ -223,20 +241,7 @@ impl<'a, 'b> Evaluation<'a, 'b> {
                     other => Ok(other),
                 }
             }
-            ("when", [conditions, other, merge @ ..], ..) => {
-                let any = match merge {
-                    [] => false,
-                    [Value::Text(merge)] if merge == "all" || merge == "any" => merge == "any",
-                    _ => bail!("`merge_op` must be `all` or `any`"),
-                };
-                let conditions = items(conditions)
-                    .iter()
-                    .map(|it| Ok(scalar(it.clone())?.cast(DType::Bool)))
-                    .collect::<Result<Vec<_>>>()?;
-                let condition =
-                    conditions.into_iter().reduce(|a, b| if any { a | b } else { a & b }).unwrap_or((!any).into());
-                Value::scalar(self.scalar(receiver)?.when(condition, scalar((*other).clone())?))
-            }
+            ("when", ..) => self.when(receiver, arguments),
             ("alter", ..) => Err(name
                 .fault("is Antares's, and is not supported")
                 .help("use a named size, as in `input x: f32[B, 784]`")),
@@ -256,7 +261,6 @@ pub(super) fn scalar(value: Value) -> Result<Expr> {
     if let Value::Scalar(scalar) = value { Ok(scalar) } else { Err(value.unexpected("one element")) }
 }
 
-/// One value needs no list.
-fn items(value: &Value) -> &[Value] {
-    if let Value::List(items) = value { items } else { std::slice::from_ref(value) }
+fn by_keyword(arguments: Vec<(Option<&Name>, Value)>) -> Vec<(Option<&str>, Value)> {
+    arguments.into_iter().map(|(keyword, value)| (keyword.map(|it| it.text.as_str()), value)).collect()
 }

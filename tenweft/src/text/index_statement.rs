@@ -16,6 +16,19 @@ struct Indexed<'a> {
     dimension: usize,
 }
 
+impl Indexed<'_> {
+    fn size(&self) -> &Size {
+        &self.tensor.shape()[self.dimension]
+    }
+
+    /// The size that both this dimension and `extent` are. `source` says where the axis got that extent.
+    fn agreeing(&self, extent: &Size, source: &str) -> Result<Size> {
+        let (axis, size) = (self.axis, self.size());
+        let mismatch = || format!("`{}` runs over {extent} {source}, and over {size} in {}", axis.text, self.tensor);
+        same_size(extent, size, mismatch).map_err(|error| error.with_span(axis.span.clone()))
+    }
+}
+
 impl<'a> Scope<'a> {
     pub fn index_statement(&mut self, statement: &'a IndexStatement) -> Result<Tensor> {
         let indexed = self.indexed_dimensions(statement)?;
@@ -95,10 +108,12 @@ impl<'a> Scope<'a> {
             (Some((_, extent)), None) => return self.size(extent),
             _ => {}
         }
-        if let Some(size) = self.sizes.get(axis.text.as_str()) {
-            return Ok(size.clone());
-        }
         let mut dimensions = indexed.iter().filter(|it| it.axis.text == axis.text);
+        if let Some(size) = self.sizes.get(axis.text.as_str()) {
+            let checked =
+                |extent: Size, it: &Indexed<'_>| Ok(extent.checked_with(&it.agreeing(size, "as a named size")?));
+            return dimensions.try_fold(size.clone(), checked);
+        }
         let Some(first) = dimensions.next() else {
             let is_tensor = self.is_tensor(axis) && statement.axes.iter().all(|left| left.text != axis.text);
             return Err(if is_tensor {
@@ -109,12 +124,7 @@ impl<'a> Scope<'a> {
                     .help(format!("add `where {} in ...`", axis.text))
             });
         };
-        dimensions.try_fold(first.tensor.shape()[first.dimension].clone(), |extent, other| {
-            let size = &other.tensor.shape()[other.dimension];
-            let mismatch = || {
-                format!("`{}` runs over {extent} in {}, and over {size} in {}", axis.text, first.tensor, other.tensor)
-            };
-            same_size(&extent, size, mismatch).map_err(|error| error.with_span(other.axis.span.clone()))
-        })
+        let source = format!("in {}", first.tensor);
+        dimensions.try_fold(first.size().clone(), |extent, other| other.agreeing(&extent, &source))
     }
 }

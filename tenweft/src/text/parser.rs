@@ -49,6 +49,17 @@ fn constant(name: &str) -> Option<NodeKind> {
     })
 }
 
+/// What to write for one of Python's keywords, which are ordinary names here.
+fn instead_of(token: Token<'_>) -> Option<&'static str> {
+    Some(match token {
+        Token::Name("and") => "`(a) & (b)`, or `logical_and(a, b)`",
+        Token::Name("or") => "`(a) | (b)`, or `logical_or(a, b)`",
+        Token::Name("not") => "`logical_not(a)`",
+        Token::Name("if") => "`where(condition, a, b)`",
+        _ => return None,
+    })
+}
+
 pub(super) fn parse(text: &str) -> Result<Syntax> {
     let mut parser = Parser {
         text,
@@ -89,6 +100,12 @@ impl<'a> Parser<'a> {
     }
 
     fn unexpected(&self, expected: &str) -> Error {
+        // Taken for a name, a keyword is noticed up to two tokens late.
+        let mut recent = self.tokens[..=self.next].iter().rev().take(3);
+        if let Some((fix, span)) = recent.find_map(|(token, span)| Some((instead_of(*token)?, span.clone()))) {
+            let error = Error::invalid(format!("Python's `{}` is not part of the language", &self.text[span.clone()]));
+            return error.help(format!("write {fix}")).with_span(span);
+        }
         let found = if self.peek(0) == Token::End {
             "the end of the program".to_owned()
         } else {

@@ -24,6 +24,18 @@ fn in_programs() {
         "y = xx",
         "y = 0 < x < 1",
         "y = relu(x",
+        "y[I] = x[I * I - I] where I in 5",
+        "y[N] = x[N].when(N > 0, otherwise=0.0)",
+        "y[N] = x[N].call(`clip`, mux=1)",
+        "y = einsum('ii->i', expand_dims(x, 0))",
+        "y = gather(m, 1, full([3, 1], 0, i64))",
+        "y = stack([m, transpose(m)])",
+        "y = max(x, x)",
+        "y = pow(x, 2)",
+        "y = cat([x, x])",
+        "y = x > 0 and x < 1",
+        "y = x if x > 0 else 0",
+        "input n: f32[N]; y = reshape(n, [N / 2, 2])",
     ];
     insta::assert_snapshot!(programs.map(message).join("\n\n"));
 }

@@ -220,6 +220,25 @@ fn windows_may_be_larger_than_the_image() {
 }
 
 #[test]
+fn arguments_go_by_keyword_and_may_be_absent() {
+    let check =
+        |statement: &str, values: [i64; 3]| assert_gives(&format!("input x: u8[3]; {statement}"), &[], &[3], &values);
+    check("y = clip(x, min=x * 300.0)", [0, 300, 600]);
+    check("y = clip(x, max=x * -1.0)", [0, -1, -2]);
+    check("y[N] = x[N].call(`clip`, max=1)", [0, 1, 1]);
+    check("y[N] = x[N].when(other=7, condition=N > 0)", [7, 1, 2]);
+    check("y = arange(end=3)", [0, 1, 2]);
+}
+
+#[test]
+fn a_named_size_agrees_with_the_dimensions_that_it_indexes() {
+    let text = "input x: f32[N, K], w: f32[3, 2]; y[N, M] += x[N, K] * w[K, M]";
+    assert_gives(text, &[("N", 1), ("K", 3)], &[1, 2], &[10, 13]);
+    assert_call_fails(text, &[("N", 1), ("K", 2)], "`K` runs over K as a named size, and over 3 in `w`");
+    assert_gives(&format!("{text} where K in K"), &[("N", 1), ("K", 2)], &[1, 2], &[2, 3]);
+}
+
+#[test]
 fn einsum_sums_and_checks_as_pytorch_does() {
     assert_gives("input x: u8[10, 10]; y = einsum('ij->', x)", &[], &[], &[4950]);
     assert_gives("input x: u8[10]; y = einsum('i,i->', x, x)", &[], &[], &[285 % 256]);

@@ -56,6 +56,11 @@ impl Argument {
         Error::invalid(format!("expected {expected}, but found {found}"))
     }
 
+    fn not_whole(&self, expected: &str) -> Error {
+        let (error, is_float) = (self.unexpected(expected), self.as_scalar().is_some_and(|it| it.dtype().is_float()));
+        if is_float { error.help("`/` gives a float; `//` gives an integer") } else { error }
+    }
+
     fn as_scalar(&self) -> Option<&Expr> {
         if let Self::Scalar(value) = self { Some(value) } else { None }
     }
@@ -73,26 +78,46 @@ impl From<Vec<Tensor>> for Argument {
     }
 }
 
+/// What callers need to know of a parameter's type.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// A tensor or one element.
+    Operand,
+    Tensor,
+    Tensors,
+    /// Tensors that need no brackets around them.
+    Variadic,
+    Attribute,
+}
+
 pub(super) trait FromArgument: Sized {
+    const KIND: Kind;
+
     fn from_argument(argument: Argument) -> Result<Self>;
 }
 
+/// The tensors from here to the end of a call, as in `einsum("ij,jk", a, b)`.
+pub(super) struct Variadic(pub Vec<Tensor>);
+
 macro_rules! conversions {
-    ($($type:ty => |$argument:ident| $value:expr;)+) => {$(
+    ($($type:ty $(as $kind:ident)? => |$argument:ident| $value:expr;)+) => {$(
         impl FromArgument for $type {
+            const KIND: Kind = [$(Kind::$kind,)? Kind::Attribute][0];
+
             fn from_argument($argument: Argument) -> Result<Self> { $value }
         }
     )+};
 }
 
 conversions! {
-    Argument => |argument| Ok(argument);
-    Tensor => |argument| argument.into_tensor();
-    Operand => |argument| argument.as_scalar().cloned().map_or_else(|| Ok(argument.into_tensor()?.into()), |it| Ok(it.into()));
-    Size => |argument| argument.as_scalar().and_then(Expr::as_size).ok_or_else(|| argument.unexpected("an integer or a size"));
+    Argument as Operand => |argument| Ok(argument);
+    Tensor as Tensor => |argument| argument.into_tensor();
+    Variadic as Variadic => |argument| Vec::from_argument(argument).map(Variadic);
+    Operand as Operand => |argument| argument.as_scalar().cloned().map_or_else(|| Ok(argument.into_tensor()?.into()), |it| Ok(it.into()));
+    Size => |argument| argument.as_scalar().and_then(Expr::as_size).ok_or_else(|| argument.not_whole("an integer or a size"));
     isize => |argument| {
         let number = argument.as_scalar().and_then(|value| value.as_index()?.as_constant()?.try_into().ok());
-        number.ok_or_else(|| argument.unexpected("an integer"))
+        number.ok_or_else(|| argument.not_whole("an integer"))
     };
     bool => |argument| match argument.as_scalar().and_then(Expr::as_scalar) {
         Some(Scalar::Int(truth @ (0 | 1))) => Ok(truth == 1),
@@ -124,6 +149,8 @@ conversions! {
 }
 
 impl<T: FromArgument> FromArgument for Option<T> {
+    const KIND: Kind = T::KIND;
+
     fn from_argument(argument: Argument) -> Result<Self> {
         if matches!(argument, Argument::None) { Ok(None) } else { T::from_argument(argument).map(Some) }
     }
@@ -131,6 +158,8 @@ impl<T: FromArgument> FromArgument for Option<T> {
 
 /// One number stands for a list of one. One tensor does not: `concatenate(a, b)` is a mistake.
 impl<T: FromArgument> FromArgument for Vec<T> {
+    const KIND: Kind = if matches!(T::KIND, Kind::Tensor) { Kind::Tensors } else { Kind::Attribute };
+
     fn from_argument(argument: Argument) -> Result<Self> {
         match argument {
             Argument::List(items) => items.into_iter().map(T::from_argument).collect(),

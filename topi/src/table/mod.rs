@@ -3,12 +3,12 @@
 mod argument;
 
 use tenweft_abi::{DType, Error, Result, bail, list};
-use tenweft_te::{Expr, Operand, Reducer, Size, Tensor, elementwise};
+use tenweft_te::{Expr, Operand, Size, Tensor, elementwise};
 
 pub use argument::Argument;
-use argument::FromArgument;
+use argument::{FromArgument, Kind, Variadic};
 
-use crate::elementwise::FORMULAS;
+use crate::elementwise::{FORMULAS, clipped};
 use crate::operators::*;
 
 type Axes = Option<Vec<isize>>;
@@ -18,7 +18,7 @@ macro_rules! definitions {
     ($($name:ident($($parameter:ident: $type:ty $(= $default:expr)?),+) $(=> $call:expr)?;)+) => {
         static DEFINITIONS: &[Definition] = &[$(Definition {
             name: stringify!($name),
-            parameters: &[$(stringify!($parameter)),+],
+            parameters: &[$((stringify!($parameter), <$type>::KIND)),+],
             call: |arguments| {
                 $(let $parameter: $type = arguments.next(stringify!($parameter), None$(.or(Some($default)))?)?;)+
                 Ok(definitions!(@call $name($($parameter),+) $($call)?)?.into())
@@ -33,6 +33,12 @@ definitions! {
     cast(x: Argument, dtype: DType) => match x {
         Argument::Scalar(scalar) => Ok(Argument::Scalar(scalar.cast(dtype))),
         other => cast(Tensor::from_argument(other)?, dtype).map(Argument::from),
+    };
+    clip(x: Operand, min: Option<Operand> = None, max: Option<Operand> = None) => match (min, max) {
+        (Some(min), Some(max)) => map("clip", &[x, min, max], clipped),
+        (Some(min), None) => map("clip", &[x, min], |it| it[0].max(&it[1])),
+        (None, Some(max)) => map("clip", &[x, max], |it| it[0].min(&it[1])),
+        (None, None) => map("clip", &[x], |it| it[0].clone()),
     };
 
     sum(x: Tensor, axis: Axes = None, keepdims: bool = false);
@@ -64,16 +70,17 @@ definitions! {
     gather(x: Tensor, axis: isize, indices: Tensor);
 
     full(shape: Vec<Size>, value: Expr, dtype: DType = DType::F32);
-    arange(start: Expr, end: Option<Expr> = None, step: Expr = 1.into()) => match end {
-        Some(end) => arange(start, end, step),
-        None => arange(0, start, step),
+    arange(start: Option<Expr> = None, end: Option<Expr> = None, step: Expr = 1.into()) => match (start, end) {
+        (Some(start), Some(end)) => arange(start, end, step),
+        (Some(end), None) | (None, Some(end)) => arange(0, end, step),
+        (None, None) => Err(Error::invalid("arange needs the argument `end`")),
     };
     one_hot(indices: Tensor, depth: Size);
 
     matmul(a: Tensor, b: Tensor, transpose_a: bool = false, transpose_b: bool = false) =>
         matmul_with(a, b, MatmulOptions::new().transpose_a(transpose_a).transpose_b(transpose_b));
     dense(x: Tensor, weight: Tensor, bias: Option<Tensor> = None) => dense(x, weight, bias.as_ref());
-    einsum(equation: String, operands: Vec<Tensor>) => einsum(&equation, operands);
+    einsum(equation: String, operands: Variadic) => einsum(&equation, operands.0);
     sparse_matmul(values: Tensor, columns: Tensor, row_starts: Tensor, dense: Tensor);
     conv2d(
         x: Tensor, weight: Tensor, bias: Option<Tensor> = None, stride: Pair = 1.into(),
@@ -103,27 +110,38 @@ definitions! {
     softmax_cross_entropy(logits: Tensor, targets: Tensor);
 }
 
+/// What NumPy or PyTorch calls an operator, where that is too far from our name to be taken for a misspelling.
+const FOREIGN_NAMES: [(&str, &str); 16] = [
+    ("cat", "concatenate"),
+    ("concat", "concatenate"),
+    ("clamp", "clip"),
+    ("div", "divide"),
+    ("dot", "matmul"),
+    ("linear", "dense"),
+    ("mul", "multiply"),
+    ("neg", "negative"),
+    ("not", "logical_not"),
+    ("permute", "transpose"),
+    ("pow", "power"),
+    ("remainder", "floor_mod"),
+    ("select", "where"),
+    ("sub", "subtract"),
+    ("unsqueeze", "expand_dims"),
+    ("view", "reshape"),
+];
+
 struct Definition {
     name: &'static str,
-    parameters: &'static [&'static str],
+    parameters: &'static [(&'static str, Kind)],
     call: fn(&mut Arguments) -> Result<Argument>,
 }
 
 /// An element-wise operator, which applies to scalars as well.
 pub(crate) struct Formula {
     pub name: &'static str,
-    pub parameters: &'static [(&'static str, Fallback)],
+    /// With their defaults.
+    pub parameters: &'static [(&'static str, Option<f64>)],
     pub value: fn(&[Expr]) -> Expr,
-}
-
-/// What stands for an operand of a formula that is left out.
-#[derive(Clone, Copy)]
-pub(crate) enum Fallback {
-    Required,
-    Number(f64),
-    /// The least value of the first operand's dtype.
-    Least,
-    Greatest,
 }
 
 /// A call's arguments in the order of the parameters.
@@ -162,87 +180,101 @@ impl Operator {
 
     /// The operator called `name`, or an error that suggests the nearest.
     pub fn find(name: &str) -> Result<Self> {
-        let unknown =
-            || Error::invalid(format!("`{name}` is not an operator")).suggest(name, Self::all().map(Self::name));
+        let unknown = || {
+            let error = Error::invalid(format!("`{name}` is not an operator"));
+            match FOREIGN_NAMES.iter().find(|(foreign, _)| *foreign == name) {
+                Some((_, own)) => error.help(format!("did you mean `{own}`?")),
+                None => error.suggest(name, Self::all().map(Self::name)),
+            }
+        };
         Self::all().find(|operator| operator.name() == name).ok_or_else(unknown)
     }
 
     /// The name in the text language.
     pub fn name(self) -> &'static str {
         match self.0 {
-            Entry::Formula(Formula { name: "select", .. }) => "where",
             Entry::Formula(Formula { name, .. }) | Entry::Definition(Definition { name, .. }) => name,
+        }
+    }
+
+    fn typed_parameters(self) -> Vec<(&'static str, Kind)> {
+        match self.0 {
+            Entry::Formula(formula) => formula.parameters.iter().map(|(name, _)| (*name, Kind::Operand)).collect(),
+            Entry::Definition(definition) => definition.parameters.to_vec(),
         }
     }
 
     /// The names of the parameters, in order.
     pub fn parameters(self) -> Vec<&'static str> {
-        match self.0 {
-            Entry::Formula(formula) => formula.parameters.iter().map(|(name, _)| *name).collect(),
-            Entry::Definition(definition) => definition.parameters.to_vec(),
-        }
+        self.typed_parameters().into_iter().map(|(name, _)| name).collect()
     }
 
-    /// Whether a parameter is a list of tensors.
+    /// Whether parameters of this name are lists of tensors.
     pub fn takes_list(parameter: &str) -> bool {
-        ["parts", "operands"].contains(&parameter)
+        let mut all = DEFINITIONS.iter().flat_map(|definition| definition.parameters);
+        all.any(|(name, kind)| *name == parameter && matches!(kind, Kind::Tensors | Kind::Variadic))
     }
 
     /// Whether it maps each element, so that it applies to scalars too.
     pub fn is_elementwise(self) -> bool {
-        matches!(self.0, Entry::Formula(_)) || self.name() == "cast"
+        self.typed_parameters()[0].1 == Kind::Operand
     }
 
     /// The position of a keyword among the parameters.
     pub fn position(self, keyword: &str) -> Result<usize> {
-        let parameters = self.parameters();
-        parameters.iter().position(|parameter| *parameter == keyword).ok_or_else(|| {
-            let error = Error::invalid(format!("{} has no parameter `{keyword}`", self.name()));
-            error.help(format!("it takes {}", list(&parameters))).suggest(keyword, parameters)
-        })
+        position(self.name(), &self.parameters(), keyword)
     }
 
     /// Calls the operator. An argument without a keyword goes by its position.
     pub fn call(self, mut arguments: Vec<(Option<&str>, Argument)>) -> Result<Argument> {
-        let (operator, parameters) = (self.name(), self.parameters());
-        // `operands` may be written out, as in `einsum("ij,jk", a, b)`.
-        if let Some(first) = parameters.iter().position(|it| *it == "operands")
+        if let Some(first) = self.typed_parameters().iter().position(|(_, kind)| *kind == Kind::Variadic)
             && matches!(arguments.get(first), Some((None, Argument::Tensor(_))))
         {
-            let operands = arguments.drain(first..).map(|(_, operand)| operand).collect();
-            arguments.push((None, Argument::List(operands)));
+            let end = arguments.iter().take_while(|(keyword, _)| keyword.is_none()).count().max(first);
+            let operands = arguments.drain(first..end).map(|(_, operand)| operand).collect();
+            arguments.insert(first, (None, Argument::List(operands)));
         }
-        let mut values = vec![None; parameters.len()];
-        for (position, (keyword, value)) in arguments.into_iter().enumerate() {
-            let position = keyword.map_or(Ok(position), |keyword| self.position(keyword))?;
-            let Some(slot) = values.get_mut(position) else { bail!("{operator} takes only {}", list(&parameters)) };
-            if slot.replace(value).is_some() {
-                bail!("{operator} is given `{}` twice", parameters[position]);
-            }
-        }
-        let mut arguments = Arguments { operator, values: values.into_iter() };
+        let values = bind(self.name(), &self.parameters(), arguments)?.into_iter();
+        let mut arguments = Arguments { operator: self.name(), values };
         match self.0 {
             Entry::Definition(definition) => (definition.call)(&mut arguments),
-            Entry::Formula(formula) => formula.call(&mut arguments),
+            Entry::Formula(Formula { name, parameters, value }) => {
+                let operands =
+                    parameters.iter().map(|(name, default)| arguments.next(name, default.map(Operand::from)));
+                map(name, &operands.collect::<Result<Vec<_>>>()?, value)
+            }
         }
     }
 }
 
-impl Formula {
-    fn call(&self, arguments: &mut Arguments) -> Result<Argument> {
-        let mut operands: Vec<Operand> = Vec::new();
-        for &(parameter, fallback) in self.parameters {
-            let default = match fallback {
-                Fallback::Required => None,
-                Fallback::Number(number) => Some(number.into()),
-                Fallback::Least => Some(Reducer::Max.identity(operands[0].dtype()).into()),
-                Fallback::Greatest => Some(Reducer::Min.identity(operands[0].dtype()).into()),
-            };
-            operands.push(arguments.next(parameter, default)?);
+fn position(callee: &str, parameters: &[&str], keyword: &str) -> Result<usize> {
+    parameters.iter().position(|parameter| *parameter == keyword).ok_or_else(|| {
+        let error = Error::invalid(format!("{callee} has no parameter `{keyword}`"));
+        error.help(format!("it takes {}", list(parameters))).suggest(keyword, parameters.iter().copied())
+    })
+}
+
+/// The argument, if any, for each of `parameters`. One without a keyword goes by its position.
+pub fn bind(
+    callee: &str,
+    parameters: &[&str],
+    arguments: Vec<(Option<&str>, Argument)>,
+) -> Result<Vec<Option<Argument>>> {
+    let mut values = vec![None; parameters.len()];
+    for (own, (keyword, value)) in arguments.into_iter().enumerate() {
+        let position = keyword.map_or(Ok(own), |keyword| position(callee, parameters, keyword))?;
+        let Some(slot) = values.get_mut(position) else { bail!("{callee} takes only {}", list(parameters)) };
+        if slot.replace(value).is_some() {
+            bail!("{callee} is given `{}` twice", parameters[position]);
         }
-        match operands.iter().map(Operand::as_scalar).collect::<Option<Vec<Expr>>>() {
-            Some(scalars) => Argument::scalar((self.value)(&scalars)),
-            None => elementwise(arguments.operator, &operands, self.value).map(Argument::from),
-        }
+    }
+    Ok(values)
+}
+
+/// `value` of scalars, or of each element if there is a tensor among the operands.
+fn map(name: &str, operands: &[Operand], value: impl FnOnce(&[Expr]) -> Expr) -> Result<Argument> {
+    match operands.iter().map(Operand::as_scalar).collect::<Option<Vec<Expr>>>() {
+        Some(scalars) => Argument::scalar(value(&scalars)),
+        None => elementwise(name, operands, value).map(Argument::from),
     }
 }

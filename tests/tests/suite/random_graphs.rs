@@ -124,3 +124,52 @@ fn auto_matches_the_evaluator() {
     report(&format!("{cases} random graphs: {} operators", applied.get()));
     assert!(applied.get() >= 3 * cases as usize);
 }
+
+/// Each keeps a matrix a matrix, and none broadcasts, which a run-time size does not do. `M` and `N` are the input's sizes.
+const RESIZING: [&str; 18] = [
+    "transpose($a)",
+    "flip($a, 0)",
+    "cumsum($a, 1)",
+    "argmax($a, keepdims=true)",
+    "reshape($a, [1, -1])",
+    "reshape($a, [-1, 2])",
+    "flatten(stack([$a, -$a], 1))",
+    "concatenate([$a, $a], 1)",
+    "concatenate(split($a, [-N], 0), 0)",
+    "strided_slice($a, [-N], [M - 3])",
+    "strided_slice($a, [N - 4], [-99], [-2], [1])",
+    "pad($a, [-1, 1], [0, -2], 7)",
+    "repeat($a, N - 1, 0)",
+    "tile($a, [2, 2])",
+    "$a @ transpose($a)",
+    "max_pool2d($a, 2, ceil_mode=true)",
+    "max_pool2d($a, 3, 2, 'same')",
+    "sum(conv2d(expand_dims(expand_dims($a, 0), 0), full([2, 1, 2, 3], 1, i32)), [0, 1])",
+];
+
+#[test]
+fn run_time_sizes_give_what_fixed_ones_do() {
+    let setting = |name: &str, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
+    let (cases, rng_seed) = (setting("GRAPHS", 200), RngSeed::Fixed(setting("SEED", 1).into()));
+    let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 100, ..Config::default() };
+    let device = Device::open("reference").unwrap();
+    let strategy = (prop::collection::vec(select(RESIZING.to_vec()), 1..4), 0..7_usize, 0..7_usize);
+    let result = TestRunner::new(config).run(&strategy, |(statements, m, n)| {
+        let line =
+            |(at, statement): (usize, &&str)| format!("t{} = {}\n", at + 1, statement.replace("$a", &format!("t{at}")));
+        let text = format!("input t0: i32[M, N]\n{}", statements.iter().enumerate().map(line).collect::<String>());
+        let run = |text: &str| -> Result<NdArray> {
+            let graph = Program::parse(text)?.graph()?;
+            let module = build(&Schedule::new(graph.outputs())?, graph.inputs(), &device)?;
+            Ok(module.run([random_array(&[m, n], DType::I32, 0)])?.remove(0))
+        };
+        let fault = match (run(&text), run(&text.replace('M', &m.to_string()).replace('N', &n.to_string()))) {
+            (Ok(open), Ok(fixed)) => tenweft_tests::difference(&open, &fixed, 0.0, 0.0),
+            (Err(_), Err(_)) => None,
+            (open, fixed) => Some(format!("gives {open:?}, but with fixed sizes {fixed:?}")),
+        };
+        prop_assert!(fault.is_none(), "{} with M = {m}, N = {n}\n{text}", fault.unwrap());
+        Ok(())
+    });
+    result.unwrap_or_else(|failure| panic!("{failure}"));
+}

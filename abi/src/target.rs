@@ -68,7 +68,7 @@ impl InstructionSet {
 /// A backend and the facts about its hardware that schedules depend on.
 ///
 /// Parses from `cpu` (or `llvm`) and `reference`. `cpu:avx2` and the like choose the instruction set.
-/// `cuda:sm_90` and the like can be lowered and printed, but not run.
+/// `cuda:sm_90` and the like choose a GPU's architecture; `cuda` alone is `sm_80`. A device's own target describes it better.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     backend: Backend,
@@ -99,7 +99,7 @@ impl Target {
 // For tenweft's own crates.
 #[doc(hidden)]
 impl Target {
-    /// The names of GPU backends. No device has one yet.
+    /// The names of GPU backends. Only the first two have devices yet.
     pub const GPU_NAMES: [&str; 6] = ["cuda", "nvptx", "opencl", "metal", "vulkan", "rocm"];
 
     pub fn backend(&self) -> Backend {
@@ -114,6 +114,7 @@ impl Target {
         self.instructions
     }
 
+    /// How many tasks run side by side: a CPU's threads, or a GPU's multiprocessors.
     pub fn threads(&self) -> usize {
         self.threads
     }
@@ -122,7 +123,44 @@ impl Target {
         Self { threads: threads.max(1), ..self }
     }
 
-    /// The size of the largest cache that a core has to itself.
+    pub fn cuda(architecture: u32, multiprocessors: usize) -> Self {
+        Self {
+            backend: Backend::Cuda(architecture),
+            instructions: InstructionSet::Portable,
+            threads: multiprocessors,
+            l2_bytes: 0,
+        }
+    }
+
+    /// The most shared memory that a block can ask for, by the CUDA programming guide's table of compute capabilities.
+    pub fn shared_bytes(&self) -> usize {
+        1024 * match self.backend {
+            Backend::Cuda(90..=119) => 227,
+            Backend::Cuda(80 | 87) => 163,
+            Backend::Cuda(86..) => 99,
+            Backend::Cuda(70..) => 64,
+            _ => 48,
+        }
+    }
+
+    /// Whether it has tensor cores for `f16` and `bf16`, and copies to shared memory that do not block.
+    pub fn has_tensor_cores(&self) -> bool {
+        matches!(self.backend, Backend::Cuda(80..))
+    }
+
+    /// Whether four warps can multiply matrices together, with `wgmma`. Later architectures dropped it.
+    pub fn has_warpgroups(&self) -> bool {
+        self.backend == Backend::Cuda(90)
+    }
+
+    /// Whether this GPU can run source that was written for `other`.
+    pub fn runs(&self, other: &Self) -> bool {
+        let is_later =
+            matches!((self.backend, other.backend), (Backend::Cuda(own), Backend::Cuda(other)) if own >= other);
+        is_later && self.shared_bytes() >= other.shared_bytes() && (self.has_warpgroups() || !other.has_warpgroups())
+    }
+
+    /// The size of the largest cache that a CPU's core has to itself.
     pub fn l2_bytes(&self) -> usize {
         self.l2_bytes
     }
@@ -150,22 +188,21 @@ impl FromStr for Target {
         let backend = match name {
             "cpu" | "llvm" => Backend::Cpu,
             "reference" => Backend::Reference,
-            "cuda" | "nvptx" if detail.starts_with("sm_") => {
-                let number = detail[3..]
-                    .parse()
-                    .map_err(|_| Error::invalid(format!("`{detail}` is not an architecture like sm_90")))?;
-                return Ok(Self {
-                    backend: Backend::Cuda(number),
-                    instructions: InstructionSet::Portable,
-                    ..HOST.clone()
-                });
+            "cuda" | "nvptx" => {
+                let named = detail.strip_prefix("sm_").and_then(|number| number.parse().ok()).filter(|&it| it >= 50);
+                let architecture = named.or(detail.parse::<usize>().ok().map(|_| 80)).ok_or_else(|| {
+                    Error::invalid(format!("`{detail}` is neither a device's number nor an architecture like sm_90"))
+                })?;
+                // Those of an H100 and an A100.
+                return Ok(Self::cuda(architecture, if architecture >= 90 { 132 } else { 108 }));
             }
             _ if Self::GPU_NAMES.contains(&name) => {
                 return Err(Error::unavailable(format!("this version of tenweft cannot run on {name}")));
             }
             _ => {
                 let names = ["cpu", "llvm", "reference"].into_iter().chain(Self::GPU_NAMES);
-                let error = Error::invalid(format!("`{name}` is not a target")).help("use `cpu` or `reference`");
+                let error =
+                    Error::invalid(format!("`{name}` is not a target")).help("use `cpu`, `cuda` or `reference`");
                 return Err(error.suggest(name, names));
             }
         };

@@ -1,7 +1,7 @@
 //! Prints straight-line code. In a vector block, a value that is the same in every lane stays a scalar.
 
 use tenweft_abi::{DType, Scalar};
-use tenweft_schedule::ir::{Access, Block};
+use tenweft_schedule::ir::{Access, Block, Teamwork};
 use tenweft_te::ir::{Index, Kind, Node, Op, Var};
 
 use crate::kernel::Printer;
@@ -53,13 +53,22 @@ struct Run {
 struct BlockPrinter<'a, 'b> {
     out: &'a mut Printer<'b>,
     lanes: Option<(Var, usize)>,
+    held: &'a [Held],
+    teamwork: Teamwork,
+}
+
+/// A load or a store whose element, as stored, is in a variable.
+pub(crate) struct Held {
+    pub access: Access,
+    pub is_store: bool,
+    pub variable: String,
 }
 
 impl Printer<'_> {
-    pub fn block(&mut self, block: &Block) {
+    pub fn block(&mut self, block: &Block, held: &[Held]) {
         let outer = self.facts.clone();
         block.lanes.iter().for_each(|&(lane, count)| self.facts.declare(lane, &0.into(), &count.into()));
-        let mut printer = BlockPrinter { out: self, lanes: block.lanes };
+        let mut printer = BlockPrinter { out: self, lanes: block.lanes, held, teamwork: block.teamwork };
         let (mut values, mut uses) = (Vec::new(), block.code.use_counts());
         if block.stores.len() > 1 {
             // Every load must come before the first store.
@@ -118,8 +127,8 @@ impl BlockPrinter<'_, '_> {
         Printed { text: name, own }
     }
 
-    fn all(&self, conditions: &[Index]) -> String {
-        conditions.iter().map(|condition| self.out.condition(condition)).collect::<Vec<_>>().join(" && ")
+    fn held(&self, access: &Access, is_store: bool) -> Option<String> {
+        self.held.iter().find(|it| it.access == *access && it.is_store == is_store).map(|it| it.variable.clone())
     }
 
     fn range(&self, mask: &Mask) -> String {
@@ -130,7 +139,9 @@ impl BlockPrinter<'_, '_> {
         let typed = |lanes: Option<(Var, usize)>| Type::value(node.dtype, lanes.map(|(_, count)| count));
         match &node.kind {
             Kind::Constant(value) => Printed { text: constant(*value, node.dtype), own: typed(None) },
-            Kind::Index(index) => self.by_lane(typed(self.varying([index])), format!("({})", self.out.index(index))),
+            Kind::Index(index) => {
+                self.by_lane(typed(self.varying([index])), format!("(i64)({})", self.out.index(index)))
+            }
             Kind::Holds(condition) => {
                 let lanes = self.varying([condition]);
                 match lanes.and_then(|(lane, count)| Mask::of(std::slice::from_ref(condition), lane, count)) {
@@ -166,7 +177,7 @@ impl BlockPrinter<'_, '_> {
     }
 
     fn element(&self, access: &Access, beyond: &str) -> String {
-        format!("{}[{}{beyond}]", self.out.buffers[access.buffer.0], self.out.index(access.offset()))
+        format!("{}[{}{beyond}]", self.out.buffers[access.buffer.0], self.out.position(access.buffer, access.offset()))
     }
 
     /// `offset` is a lookup's.
@@ -176,9 +187,16 @@ impl BlockPrinter<'_, '_> {
             dtype,
             self.varying(load.indices.iter().chain(&load.checks)).map(|(_, count)| count).or(gathered),
         );
+        if let Some(text) = self.held(load, false).filter(|_| offset.is_none()) {
+            return Printed { text, own };
+        }
         let beyond = offset.map(|offset| format!(" + {}", self.lane_of(offset).text)).unwrap_or_default();
         let or_zero = |checks: &[Index], value: String, own: Type| {
-            if checks.is_empty() { value } else { format!("({} ? {value} : {})", self.all(checks), zero(own)) }
+            if checks.is_empty() {
+                value
+            } else {
+                format!("({} ? {value} : {})", self.out.conditions(checks), zero(own))
+            }
         };
         match self.contiguous(load, &beyond).filter(|_| gathered.is_none()) {
             Some(Run { address, part, range, uniform }) => {
@@ -195,19 +213,23 @@ impl BlockPrinter<'_, '_> {
             text: if dtype == DType::Bool { own.convert(&format!("{} & 1", value.text)) } else { value.text.clone() },
             own,
         };
-        let guard = |printer: &Self, checks: &[Index]| {
-            if checks.is_empty() { String::new() } else { format!("if ({}) ", printer.all(checks)) }
-        };
-        if let Some(Run { address, part, range, uniform }) = self.contiguous(store, "") {
+        if let Some(variable) = self.held(store, true) {
+            self.out.line(&format!("{variable} = {};", value.text));
+        } else if let Some(Run { address, part, range, uniform }) = self.contiguous(store, "") {
             let own = Type { lanes: self.lanes.map(|(_, count)| count), ..own };
             self.out.line(&format!(
                 "{}store{part}_{own}({address}, {}{range});",
-                guard(self, &uniform),
+                self.out.guard(&uniform),
                 spread(&value, own.lanes)
             ));
         } else {
-            let value = self.lane_of(&value);
-            self.for_each_lane(&format!("{}{} = {};", guard(self, &store.checks), self.element(store, ""), value.text));
+            let (value, element) = (self.lane_of(&value).text, self.element(store, ""));
+            let statement = match self.teamwork {
+                Teamwork::Shuffle(distance) => format!("{element} = shuffle({value}, {distance})"),
+                Teamwork::Atomic => format!("add_atomically_{own}(&{element}, {value})"),
+                _ => format!("{element} = {value}"),
+            };
+            self.for_each_lane(&format!("{}{statement};", self.out.guard(&store.checks)));
         }
     }
 

@@ -1,24 +1,20 @@
-//! The CPU dialect: C with vector extensions, and the plan that runs it.
+//! The CPU dialect: C with vector extensions.
 
-use tenweft_abi::plan::{self, Unit};
-use tenweft_abi::{InstructionSet, Plan, Target};
-use tenweft_schedule::Program;
+use tenweft_abi::{InstructionSet, Target};
 
 use crate::dialect::{Dialect, Interface};
-use crate::kernel;
-use crate::support::{Support, Templates};
+use crate::support::Templates;
 
 static TEMPLATES: Templates = Templates::new(&[]);
 
-/// A CPU's kernels have no threads of their own, so nothing is shared and nothing waits.
-static CPU: Dialect = Dialect {
+/// The dialect of CPUs.
+pub static CPU: Dialect = Dialect {
     templates: &TEMPLATES,
     math_prefix: "__builtin_",
     opening,
+    flags,
     stack_suffix: " __attribute__((aligned(64)))",
-    shared_prefix: "",
-    barrier: "",
-    thread_index: ["0"; 3],
+    gpu: None,
 };
 
 fn opening(interface: &Interface) -> (String, Vec<String>) {
@@ -33,46 +29,6 @@ fn opening(interface: &Interface) -> (String, Vec<String>) {
         format!("void {}(void *const *buffers, const i64 *sizes, i64 task, char *scratch)", interface.symbol),
         unpacked.collect(),
     )
-}
-
-/// Less source than this compiles faster than another compiler starts.
-const UNIT_BYTES: usize = 8 << 10;
-
-/// All kernels as one C file.
-pub fn source(program: &Program, target: &Target) -> String {
-    CPU.source(program, target)
-}
-
-/// The plan that runs `program`, with its source cut into a unit for each thread.
-pub fn plan(program: &Program, target: &Target) -> Plan {
-    let (functions, support) = (CPU.functions(program, target), Support { dialect: &CPU, target });
-    let count = functions
-        .iter()
-        .map(String::len)
-        .sum::<usize>()
-        .div_ceil(UNIT_BYTES)
-        .min(target.threads())
-        .min(functions.len());
-    let (mut sources, mut homes) = (vec![String::new(); count], vec![0; functions.len()]);
-    let mut longest_first: Vec<usize> = (0..functions.len()).collect();
-    longest_first.sort_by_key(|&number| std::cmp::Reverse(functions[number].len()));
-    for number in longest_first {
-        homes[number] = (0..count).min_by_key(|&unit| sources[unit].len()).unwrap_or(0);
-        sources[homes[number]] += &functions[number];
-    }
-    let kernels = program.kernels.iter().zip(homes).enumerate().map(|(number, (kernel, unit))| plan::Kernel {
-        symbol: kernel::symbol(kernel, number),
-        unit,
-        tasks: plan::Formula::Product(kernel.grid.iter().map(|(_, extent)| program.graph.formula(extent)).collect()),
-        scratch: program.graph.formula(&kernel.scratch),
-    });
-    Plan {
-        signature: program.graph.signature(),
-        units: sources.iter().map(|source| Unit { source: support.prepend(source), flags: flags(target) }).collect(),
-        kernels: kernels.collect(),
-        bind: program.bind.clone(),
-        call: program.call.clone(),
-    }
 }
 
 fn flags(target: &Target) -> Vec<String> {

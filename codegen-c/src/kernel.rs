@@ -3,10 +3,10 @@
 use std::fmt::Write;
 
 use rustc_hash::FxHashSet;
-use tenweft_schedule::ir::{BufferId, Kernel, Place, Stmt};
-use tenweft_te::ir::{Atom, Facts, Graph, Index, Var};
+use tenweft_schedule::ir::{BufferId, Kernel, MatrixStep, Place, Stmt, Teamwork};
+use tenweft_te::ir::{Facts, Graph, Index, Int, Var};
 
-use crate::dialect::{Interface, Parameter};
+use crate::dialect::{Gpu, Interface, Parameter};
 use crate::names::{Names, sanitized};
 use crate::support::Support;
 use crate::types::Type;
@@ -23,6 +23,7 @@ pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, support: Supp
         buffers: kernel.buffers.iter().map(|buffer| names.fresh(&buffer.name.0)).collect(),
         sizes: kernel.sizes().iter().map(|size| (size.to_string(), names.fresh(size))).collect(),
         vars: kernel.vars.iter().map(|var| names.fresh(&var.0)).collect(),
+        magnitudes: vec![Int::MAX; kernel.vars.len()],
         facts: Facts::default(),
         text: String::from("\n"),
         depth: 0,
@@ -41,8 +42,10 @@ pub(crate) struct Printer<'a> {
     pub kernel: &'a Kernel,
     pub support: Support<'a>,
     pub buffers: Vec<String>,
-    sizes: Vec<(String, String)>,
+    pub sizes: Vec<(String, String)>,
     vars: Vec<String>,
+    /// For each variable, a number that its size is never above.
+    pub magnitudes: Vec<Int>,
     /// What is known at the line being printed.
     pub facts: Facts,
     text: String,
@@ -64,43 +67,7 @@ impl Printer<'_> {
         &self.vars[var.0 as usize]
     }
 
-    pub fn index(&self, index: &Index) -> String {
-        index.print(&|atom| match atom {
-            Atom::Var(var) => Some(self.var(*var).to_owned()),
-            Atom::Size(name) => self.sizes.iter().find(|size| size.0 == **name).map(|size| size.1.clone()),
-            Atom::Div(a, b) => Some(self.division(a, b, '/', "floordiv_i64")),
-            Atom::Mod(a, b) => Some(self.division(a, b, '%', "floormod_i64")),
-            Atom::Min(_) => None,
-        })
-    }
-
-    /// C's operator rounds toward 0, so it serves only where nothing is negative.
-    fn division(&self, a: &Index, b: &Index, operator: char, routine: &str) -> String {
-        let operand = |index: &Index| {
-            if index.as_atom().is_some() || index.terms().is_empty() {
-                self.index(index)
-            } else {
-                format!("({})", self.index(index))
-            }
-        };
-        if self.facts.proves(a) && self.facts.proves(&(b - 1)) {
-            format!("({} {operator} {})", operand(a), operand(b))
-        } else {
-            format!("{routine}({}, {})", self.index(a), self.index(b))
-        }
-    }
-
-    /// `condition >= 0`.
-    pub fn condition(&self, condition: &Index) -> String {
-        let (variable, constant) = (condition - condition.constant(), condition.constant());
-        if variable.terms().iter().all(|term| term.coefficient < 0) {
-            format!("{} <= {constant}", self.index(&-variable))
-        } else {
-            format!("{} >= {}", self.index(&variable), -constant)
-        }
-    }
-
-    fn braces(&mut self, heading: &str, inside: impl FnOnce(&mut Self)) {
+    pub fn braces(&mut self, heading: &str, inside: impl FnOnce(&mut Self)) {
         self.line(format!("{heading} {{").trim_start());
         let outer = self.facts.clone();
         self.depth += 1;
@@ -108,6 +75,20 @@ impl Printer<'_> {
         self.depth -= 1;
         self.facts = outer;
         self.line("}");
+    }
+
+    /// Prints a loop, with what is known inside it.
+    pub fn for_loop(&mut self, var: Var, start: &Index, end: &Index, inside: impl FnOnce(&mut Self)) {
+        let c_type = self.limit_var(var, self.magnitude(start).max(self.magnitude(end)));
+        let (name, first, last) = (self.var(var), self.index(start), self.index(end));
+        self.braces(&format!("for ({c_type} {name} = {first}; {name} < {last}; {name}++)"), |printer| {
+            printer.facts.declare(var, start, end);
+            inside(printer);
+        });
+    }
+
+    fn gpu(&self) -> &Gpu {
+        self.support.dialect.gpu.as_ref().expect("`lower` gives threads only to a GPU's kernels")
     }
 
     fn interface(&self, symbol: String, graph: &Graph) -> Interface {
@@ -129,26 +110,26 @@ impl Printer<'_> {
     }
 
     fn prologue(&mut self) {
-        // Once each, however many copies of their scope unrolling made.
-        for (id, buffer) in self.kernel.buffers.iter().enumerate() {
-            if let Place::Shared { elements } = buffer.place {
-                let (prefix, element) = (self.support.dialect.shared_prefix, Type::stored(buffer.dtype, None));
-                self.line(&format!("{prefix}{element} {}[{elements}];", self.buffers[id]));
-            }
+        if self.kernel.buffers.iter().any(|buffer| matches!(buffer.place, Place::Shared { .. })) {
+            self.line(self.gpu().shared);
         }
-        for (thread, index) in self.kernel.threads.iter().zip(self.support.dialect.thread_index) {
+        for (axis, thread) in self.kernel.threads.iter().enumerate() {
             if let Some((var, count)) = *thread {
-                self.line(&format!("const i64 {} = {index};", self.var(var)));
+                let c_type = self.limit_var(var, count as Int);
+                self.line(&format!("const {c_type} {} = {};", self.var(var), self.gpu().thread_index[axis]));
                 self.facts.declare(var, &0.into(), &count.into());
             }
         }
-        // There are tasks only if no extent is 0.
+        // There are tasks only if no extent is 0. A GPU has fewer than 2^31.
         for (position, (var, extent)) in self.kernel.grid.iter().enumerate().rev() {
-            let (name, extent) = (self.var(*var).to_owned(), self.index(extent));
+            let c_type = self.limit_var(*var, self.magnitude(extent).min(i32::MAX.into()));
+            let name = self.var(*var).to_owned();
+            let extent =
+                extent.as_constant().map_or_else(|| format!("({c_type})({})", self.index(extent)), |it| it.to_string());
             if position == 0 {
-                self.line(&format!("const i64 {name} = task;"));
+                self.line(&format!("const {c_type} {name} = task;"));
             } else {
-                self.line(&format!("const i64 {name} = task % ({extent});"));
+                self.line(&format!("const {c_type} {name} = task % {extent};"));
                 self.line(&format!("task /= {extent};"));
             }
         }
@@ -159,7 +140,8 @@ impl Printer<'_> {
         let (buffer, name) = (&self.kernel.buffers[id.0], &self.buffers[id.0]);
         let element = Type::stored(buffer.dtype, None);
         self.line(&match &buffer.place {
-            Place::Argument { .. } | Place::Shared { .. } => return,
+            Place::Argument { .. } => return,
+            Place::Shared { offset, .. } => format!("{element} *{name} = ({element} *)(shared + {offset});"),
             Place::Stack { elements } => format!("{element} {name}[{elements}]{};", self.support.dialect.stack_suffix),
             Place::Scratch { offset } => {
                 format!("{element} *{name} = ({element} *)(scratch + {});", self.index(offset))
@@ -168,15 +150,12 @@ impl Printer<'_> {
     }
 
     fn body(&mut self, body: &[Stmt]) {
-        for stmt in body {
-            match stmt {
-                Stmt::For(own) => {
-                    let (name, start, end) = (self.var(own.var), self.index(&own.start), self.index(&own.end));
-                    self.braces(&format!("for (i64 {name} = {start}; {name} < {end}; {name}++)"), |printer| {
-                        printer.facts.declare(own.var, &own.start, &own.end);
-                        printer.body(&own.body);
-                    });
-                }
+        let is_matrix =
+            |stmt: &Stmt| matches!(stmt, Stmt::Block(block) if matches!(block.teamwork, Teamwork::Matrix(_)));
+        for run in body.chunk_by(|a, b| is_matrix(a) && is_matrix(b)) {
+            match &run[0] {
+                first if is_matrix(first) => self.matrix(run),
+                Stmt::For(own) => self.for_loop(own.var, &own.start, &own.end, |printer| printer.body(&own.body)),
                 Stmt::If { condition, then, otherwise } => {
                     self.braces(&format!("if ({})", self.condition(condition)), |printer| printer.body(then));
                     if !otherwise.is_empty() {
@@ -190,12 +169,23 @@ impl Printer<'_> {
                     };
                     if body.len() == 1 { scope(self) } else { self.braces("", scope) }
                 }
-                Stmt::Block(block) => self.block(block),
+                Stmt::Block(block) if self.support.dialect.gpu.is_some() => self.block_by_lanes(block),
+                Stmt::Block(block) => self.block(block, &[]),
                 Stmt::Define { var, from } => {
                     self.line(&format!("const i64 {} = {}[0];", self.var(*var), self.buffers[from.0]))
                 }
-                Stmt::Barrier => self.line(self.support.dialect.barrier),
+                Stmt::Sync(sync) => {
+                    self.line(&(self.gpu().sync)(*sync, self.kernel.buffers.iter().any(|it| it.swizzled)))
+                }
             }
         }
+    }
+
+    fn matrix(&mut self, run: &[Stmt]) {
+        let steps: Vec<MatrixStep> = Stmt::blocks(run).into_iter().filter_map(MatrixStep::of).collect();
+        let lines = (self.gpu().matrix)(&steps, &|buffer, offset| {
+            format!("&{}[{}]", self.buffers[buffer.0], self.index(offset))
+        });
+        self.braces("", |printer| lines.iter().for_each(|line| printer.line(line)));
     }
 }

@@ -3,11 +3,13 @@
 mod block;
 mod cpu;
 mod dialect;
+mod index;
 mod kernel;
+mod lanes;
 mod names;
 mod support;
 mod types;
 
-pub use cpu::{plan, source};
-pub use dialect::{Dialect, Interface, Parameter};
+pub use cpu::CPU;
+pub use dialect::{Address, Dialect, Gpu, Interface, Parameter};
 pub use support::Templates;

@@ -7,7 +7,7 @@
 use std::sync::OnceLock;
 
 use rustc_hash::FxHashSet;
-use tenweft_abi::{DType, InstructionSet, Target};
+use tenweft_abi::{DType, InstructionSet, Target, list};
 
 use crate::dialect::Dialect;
 use crate::types::Type;
@@ -79,7 +79,9 @@ impl<'a> Wanted<'a> {
                 && template.conditions.is_empty() == self.suffix.is_none()
                 && self.suffix.is_none_or(suits)
         };
-        dialect.templates.all().iter().chain(OWN.all()).find(fits)
+        // The printer's own vector routines are in GCC's extensions.
+        let is_foreign = dialect.gpu.is_some() && self.suffix.is_some_and(|own| own.lanes.is_some());
+        dialect.templates.all().iter().chain(OWN.all().iter().filter(|_| !is_foreign)).find(fits)
     }
 
     fn fill(&self, text: &str, dialect: &Dialect) -> String {
@@ -92,8 +94,8 @@ impl<'a> Wanted<'a> {
             ("$BITS", (8 * own.dtype.bytes()).to_string()),
             ("$BYTES", own.dtype.bytes().to_string()),
             ("$LANES", own.lanes.unwrap_or(1).to_string()),
-            ("$EACH", vec!["x"; own.lanes.unwrap_or(1)].join(", ")),
-            ("$COUNT", (0..own.lanes.unwrap_or(1)).map(|lane| lane.to_string()).collect::<Vec<_>>().join(", ")),
+            ("$BEYOND", (own.lanes.unwrap_or(1) + 1).to_string()),
+            ("$ALIGNMENT", own.bytes().min(16).to_string()),
             ("$V", own.to_string()),
             // The type of one element.
             ("$T", own.element().to_string()),
@@ -105,7 +107,15 @@ impl<'a> Wanted<'a> {
             ("$p", if own.dtype.bytes() == 4 { "ps" } else { "pd" }.to_owned()),
             ("$f", if is_single { "f" } else { "" }.to_owned()),
         ];
-        placeholders.iter().fold(text.to_owned(), |text, (placeholder, value)| text.replace(placeholder, value))
+        // `$EACH<f(#)>` is `f(0), f(1)` and so on for every lane.
+        let each = |(number, part): (usize, &str)| match part.split_once('>').filter(|_| number > 0) {
+            Some((item, rest)) => {
+                list((0..own.lanes.unwrap_or(1)).map(|lane| item.replace('#', &lane.to_string()))) + rest
+            }
+            None => part.to_owned(),
+        };
+        let text: String = text.split("$EACH<").enumerate().map(each).collect();
+        placeholders.iter().fold(text, |text, (placeholder, value)| text.replace(placeholder, value))
     }
 }
 

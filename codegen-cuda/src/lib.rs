@@ -1,20 +1,30 @@
 //! The CUDA dialect of the C printer. Users import the `tenweft` crate instead.
 
+mod tensor_cores;
+
 use tenweft_abi::{Target, list};
-use tenweft_codegen_c::{Dialect, Interface, Templates};
-use tenweft_schedule::Program;
+use tenweft_codegen_c::{Dialect, Gpu, Interface, Templates};
+use tenweft_schedule::ir::Sync;
 
-static TEMPLATES: Templates = Templates::new(&[include_str!("cuda.h")]);
+static TEMPLATES: Templates = Templates::new(&[
+    include_str!("support/scalars.h"),
+    include_str!("support/threads.h"),
+    include_str!("support/tensor_cores.h"),
+]);
 
-/// A task is a block. The grid is one-dimensional, since its other axes end at 65,535.
-static CUDA: Dialect = Dialect {
+/// CUDA C++ for NVRTC. A task is a block. The grid is one-dimensional, since its other axes end at 65,535.
+pub static CUDA: Dialect = Dialect {
     templates: &TEMPLATES,
     math_prefix: "",
     opening,
+    flags,
     stack_suffix: "",
-    shared_prefix: "__shared__ ",
-    barrier: "__syncthreads();",
-    thread_index: ["threadIdx.x", "threadIdx.y", "threadIdx.z"],
+    gpu: Some(Gpu {
+        thread_index: ["threadIdx.x", "threadIdx.y", "threadIdx.z"],
+        shared: "extern __shared__ __align__(1024) char shared[];",
+        sync,
+        matrix: tensor_cores::print,
+    }),
 };
 
 fn opening(interface: &Interface) -> (String, Vec<String>) {
@@ -23,10 +33,21 @@ fn opening(interface: &Interface) -> (String, Vec<String>) {
     let threads: usize = interface.threads.iter().product();
     let signature =
         format!("extern \"C\" __global__ void __launch_bounds__({threads}) {}({parameters})", interface.symbol);
-    (signature, interface.has_tasks.then(|| "i64 task = blockIdx.x;".to_owned()).into_iter().collect())
+    (signature, interface.has_tasks.then(|| "i32 task = blockIdx.x;".to_owned()).into_iter().collect())
 }
 
-/// All kernels as one file for NVRTC, which must be given `--fmad=false`.
-pub fn source(program: &Program, target: &Target) -> String {
-    CUDA.source(program, target)
+/// The runtime adds the architecture.
+fn flags(_: &Target) -> Vec<String> {
+    // Left to itself the compiler would fuse `a * b + c` in one copy of an expression and not in another.
+    ["--std=c++17", "--fmad=false", "--disable-warnings"].map(String::from).to_vec()
+}
+
+fn sync(sync: Sync, has_warpgroups: bool) -> String {
+    match sync {
+        Sync::Barrier if has_warpgroups => "publish_to_warpgroups(); __syncthreads();".to_owned(),
+        Sync::Barrier => "__syncthreads();".to_owned(),
+        Sync::CommitCopies => "commit_copies();".to_owned(),
+        Sync::AwaitCopies(left) => format!("await_copies<{left}>();"),
+        Sync::AwaitProducts(left) => format!("await_products<{left}>();"),
+    }
 }

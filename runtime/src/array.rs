@@ -1,39 +1,125 @@
 //! The arrays that modules take and give.
 
 use std::fmt;
+use std::ops::Deref;
 
 use ndarray::{ArrayBase, ArrayD, Data, Dimension};
-use tenweft_abi::{DType, Element, Error, HostArray, Result, Target, ensure};
+use tenweft_abi::plan::{Port, Shaped};
+use tenweft_abi::{DType, Element, Error, HostArray, Result, byte_count, ensure};
 
-/// A row-major array that owns its memory. `Device::upload`, `zeros` and `load` make one.
-pub struct NdArray(HostArray);
+use crate::cuda::{Gpu, Memory};
+
+/// A row-major array that owns its memory, on one device. `Device::upload`, `zeros` and `load` make one.
+pub struct NdArray(Elements);
+
+enum Elements {
+    Host(HostArray),
+    Gpu { dtype: DType, shape: Vec<usize>, memory: Memory },
+}
+
+/// Whose memory an array is in. The CPU and the evaluator share the host's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Location {
+    Host,
+    Gpu(&'static Gpu),
+}
+
+/// An array's elements in the host's memory: its own, or a copy.
+enum OnHost<'a> {
+    Own(&'a HostArray),
+    Copy(HostArray),
+}
 
 impl NdArray {
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
-        self.0.dtype()
+        match &self.0 {
+            Elements::Host(array) => array.dtype(),
+            Elements::Gpu { dtype, .. } => *dtype,
+        }
     }
 
     /// The size of each dimension.
     pub fn shape(&self) -> &[usize] {
-        self.0.shape()
+        match &self.0 {
+            Elements::Host(array) => array.shape(),
+            Elements::Gpu { shape, .. } => shape,
+        }
     }
 
-    /// A copy, or an error if the elements are not `T`.
+    /// A copy, or an error if the elements are not `T`. On a GPU it waits for the calls that compute them.
     pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
-        ArrayD::from_shape_vec(self.shape(), self.0.to_vec()?).map_err(|error| Error::invalid(error.to_string()))
+        ArrayD::from_shape_vec(self.shape(), self.host()?.to_vec()?).map_err(|error| Error::invalid(error.to_string()))
     }
 
-    /// A copy on `device`. Every device that runs modules today keeps its arrays in the host's memory.
-    pub fn to_device(&self, device: impl AsRef<Target>) -> Result<NdArray> {
-        ensure!(!device.as_ref().is_gpu(), "arrays cannot be copied to {} yet", device.as_ref());
-        self.0.try_clone().map(Self)
+    /// A copy on `device`.
+    pub fn to_device(&self, device: impl AsRef<Location>) -> Result<NdArray> {
+        let location = *device.as_ref();
+        match (&self.0, location) {
+            (Elements::Gpu { dtype, shape, memory }, _) if location == self.location() => {
+                Ok(Self(Elements::Gpu { dtype: *dtype, shape: shape.clone(), memory: memory.try_clone()? }))
+            }
+            (_, Location::Gpu(gpu)) => Self::uploaded(&*self.host()?, gpu),
+            (_, Location::Host) => Ok(Self::from_host(match self.on_host()? {
+                OnHost::Own(array) => array.try_clone()?,
+                OnHost::Copy(array) => array,
+            })),
+        }
     }
 
     /// The only element, or an error if there are more or it is not a `T`.
     pub fn item<T: Element>(&self) -> Result<T> {
         ensure!(self.shape().iter().all(|&size| size == 1), "`item` needs one element, and the array is {self:?}");
-        Ok(self.0.to_vec()?[0])
+        Ok(self.host()?.to_vec()?[0])
+    }
+
+    fn on_host(&self) -> Result<OnHost<'_>> {
+        match &self.0 {
+            Elements::Host(array) => Ok(OnHost::Own(array)),
+            Elements::Gpu { dtype, shape, memory } => {
+                let mut copy = HostArray::zeros(shape, *dtype)?;
+                memory.read(copy.bytes_mut()).map(|()| OnHost::Copy(copy))
+            }
+        }
+    }
+
+    fn uploaded(array: &HostArray, gpu: &'static Gpu) -> Result<Self> {
+        Self::on_gpu(array.shape(), array.dtype(), gpu, |memory| memory.write(array.bytes()))
+    }
+
+    fn on_gpu(
+        shape: &[usize],
+        dtype: DType,
+        gpu: &'static Gpu,
+        fill: impl FnOnce(&mut Memory) -> Result<()>,
+    ) -> Result<Self> {
+        let bytes = byte_count(shape, dtype).unwrap_or(usize::MAX);
+        let mut memory = Memory::new(gpu, bytes).map_err(|error| error.context(format!("{dtype}{shape:?}")))?;
+        fill(&mut memory).map(|()| Self(Elements::Gpu { dtype, shape: shape.to_vec(), memory }))
+    }
+
+    /// An array that kernels are about to fill, so a GPU need not clear it.
+    pub(crate) fn for_output(shape: &[usize], dtype: DType, location: Location) -> Result<Self> {
+        match location {
+            Location::Host => Self::zeros(shape, dtype, location),
+            Location::Gpu(gpu) => Self::on_gpu(shape, dtype, gpu, |_| Ok(())),
+        }
+    }
+
+    /// For reading only.
+    pub(crate) fn address(&self) -> usize {
+        match &self.0 {
+            Elements::Host(array) => array.bytes().as_ptr().expose_provenance(),
+            Elements::Gpu { memory, .. } => memory.address(),
+        }
+    }
+
+    pub(crate) fn address_mut(&mut self) -> usize {
+        match &mut self.0 {
+            Elements::Host(array) => array.bytes_mut().as_mut_ptr().expose_provenance(),
+            Elements::Gpu { memory, .. } => memory.address(),
+        }
     }
 }
 
@@ -45,19 +131,82 @@ impl NdArray {
             Some(elements) => HostArray::from_elements(array.shape(), elements.iter().copied()),
             None => HostArray::from_elements(array.shape(), array.iter().copied()),
         }
-        .map(Self)
+        .map(Self::from_host)
     }
 
     pub fn from_host(array: HostArray) -> Self {
-        Self(array)
+        Self(Elements::Host(array))
     }
 
-    pub fn host(&self) -> &HostArray {
-        &self.0
+    pub fn zeros(shape: &[usize], dtype: DType, location: Location) -> Result<Self> {
+        match location {
+            Location::Host => HostArray::zeros(shape, dtype).map(Self::from_host),
+            Location::Gpu(gpu) => Self::on_gpu(shape, dtype, gpu, Memory::clear),
+        }
     }
 
-    pub fn host_mut(&mut self) -> &mut HostArray {
-        &mut self.0
+    /// The array itself if it is there already, and else a copy.
+    pub fn moved_to(self, location: impl AsRef<Location>) -> Result<Self> {
+        if self.location() == *location.as_ref() { Ok(self) } else { self.to_device(location) }
+    }
+
+    pub fn host(&self) -> Result<impl Deref<Target = HostArray>> {
+        self.on_host()
+    }
+
+    pub fn location(&self) -> Location {
+        match &self.0 {
+            Elements::Host(_) => Location::Host,
+            Elements::Gpu { memory, .. } => Location::Gpu(memory.gpu()),
+        }
+    }
+}
+
+impl Location {
+    /// Checks that a module here can use `arrays` for its `ports`.
+    pub fn check<'a>(self, role: &str, ports: &[Port], arrays: impl Iterator<Item = &'a NdArray>) -> Result<()> {
+        ports.iter().zip(arrays).filter(|(_, array)| array.location() != self).try_for_each(
+            |(Port { name, .. }, array)| {
+                let message = format!("{role} `{name}` is on {}, and the module runs on {self}", array.location());
+                Err(Error::invalid(message).help("copy it with `to_device`"))
+            },
+        )
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.write_str("the host"),
+            Self::Gpu(gpu) => write!(f, "cuda:{}", gpu.index()),
+        }
+    }
+}
+
+impl AsRef<Location> for Location {
+    fn as_ref(&self) -> &Location {
+        self
+    }
+}
+
+impl Deref for OnHost<'_> {
+    type Target = HostArray;
+
+    fn deref(&self) -> &HostArray {
+        match self {
+            Self::Own(array) => array,
+            Self::Copy(array) => array,
+        }
+    }
+}
+
+impl Shaped for NdArray {
+    fn dtype(&self) -> DType {
+        self.dtype()
+    }
+
+    fn shape(&self) -> &[usize] {
+        self.shape()
     }
 }
 
@@ -69,6 +218,6 @@ impl AsRef<NdArray> for NdArray {
 
 impl fmt::Debug for NdArray {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        write!(f, "{}{:?}", self.dtype(), self.shape())
     }
 }

@@ -1,6 +1,6 @@
-//! The kernel cache. It is disposable: whatever is wrong with it, the library is compiled again.
+//! The kernel cache. It is disposable: whatever is wrong with an entry, its source is compiled again.
 //!
-//! An entry is a shared library followed by a hash of its key and its bytes, which the loader ignores.
+//! An entry is a compiler's output followed by a hash of its key and its bytes, which a library's loader ignores.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
@@ -8,42 +8,51 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use tenweft_abi::Result;
 use tenweft_abi::plan::Unit;
-use tenweft_abi::{Error, Result};
 
-use crate::Compiler;
-use crate::library::Library;
+/// The place of one unit in the cache.
+pub(crate) struct Entry {
+    key: blake3::Hash,
+    pub name: String,
+    /// `None` if the cache cannot be used.
+    pub path: Option<PathBuf>,
+}
 
-/// The library of `unit`, from the cache if it is there.
-pub(crate) fn library(unit: &Unit, compiler: &Compiler) -> Result<Library> {
-    let described = format!("{} {} {:?}\n{}", std::env::consts::ARCH, compiler.identity(), unit.flags, unit.source);
-    let key = blake3::hash(described.as_bytes());
-    let name = format!("{}.so", &key.to_hex()[..32]);
-    let entry = folder().map(|folder| folder.join(&name));
-    if let Some(library) =
-        entry.as_deref().filter(|entry| is_intact(entry, &key)).and_then(|entry| Library::open(entry).ok())
-    {
-        tracing::debug!(name, "found in the cache");
-        return Ok(library);
+impl Entry {
+    /// `compiler` must change with anything else that decides the output.
+    pub fn new(unit: &Unit, compiler: &str, extension: &str) -> Self {
+        let key =
+            blake3::hash(format!("{} {compiler} {:?}\n{}", std::env::consts::ARCH, unit.flags, unit.source).as_bytes());
+        let name = format!("{}.{extension}", &key.to_hex()[..32]);
+        Self { key, path: folder().map(|folder| folder.join(&name)), name }
     }
 
-    let beside_entry = || tempfile::tempdir_in(entry.as_ref()?.parent()?).ok();
-    let workshop = tempfile::tempdir().or_else(|error| beside_entry().ok_or(error));
-    let workshop = workshop.map_err(|error| Error::system(format!("cannot make a folder to compile in: {error}")))?;
-    let start = Instant::now();
-    let mut bytes = compiler.compile(unit, workshop.path())?;
-    tracing::info!(name, seconds = start.elapsed().as_secs_f32(), "compiled");
-    bytes.extend(blake3::keyed_hash(key.as_bytes(), &bytes).as_bytes());
-    if let Some(library) =
-        entry.filter(|entry| write(entry, &bytes).is_ok()).and_then(|entry| Library::open(&entry).ok())
-    {
-        return Ok(library);
+    /// The compiler's output, if it is there and intact.
+    pub fn read(&self) -> Option<Vec<u8>> {
+        let bytes = fs::read(self.path.as_ref()?).ok()?;
+        let (output, hash) = bytes.split_last_chunk()?;
+        (self.seal(output).as_bytes() == hash)
+            .then(|| output.to_vec())
+            .inspect(|_| tracing::debug!(name = self.name, "found in the cache"))
     }
-    tracing::warn!("the kernel cache cannot be used");
-    // The loader goes by path, so the name must be the key's here too.
-    let private = workshop.path().join(name);
-    write(&private, &bytes).map_err(|error| Error::system(format!("cannot write {}: {error}", private.display())))?;
-    Library::open(&private)
+
+    /// Runs `compile`, and stores its output if it can. Gives the output, and the entry's path if it is stored.
+    pub fn fill(&self, compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<(Vec<u8>, Option<&Path>)> {
+        let start = Instant::now();
+        let output = compile()?;
+        tracing::info!(name = self.name, seconds = start.elapsed().as_secs_f32(), "compiled");
+        let sealed = [&output[..], self.seal(&output).as_bytes()].concat();
+        let path = self.path.as_deref().filter(|path| write(path, &sealed).is_ok());
+        if path.is_none() {
+            tracing::warn!("the kernel cache cannot be used");
+        }
+        Ok((output, path))
+    }
+
+    fn seal(&self, output: &[u8]) -> blake3::Hash {
+        blake3::keyed_hash(self.key.as_bytes(), output)
+    }
 }
 
 /// The cache's folder, unless another user could put code in it.
@@ -54,13 +63,6 @@ fn folder() -> Option<PathBuf> {
     DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
     let status = folder.metadata().ok()?;
     (status.uid() == rustix::process::geteuid().as_raw() && status.mode() & 0o022 == 0).then_some(folder)
-}
-
-fn is_intact(entry: &Path, key: &blake3::Hash) -> bool {
-    let bytes = fs::read(entry).unwrap_or_default();
-    bytes
-        .split_last_chunk()
-        .is_some_and(|(library, hash)| blake3::keyed_hash(key.as_bytes(), library).as_bytes() == hash)
 }
 
 /// By rename, so that no process sees half an entry.

@@ -1,21 +1,18 @@
 //! Compiles, caches, loads and runs plans, and holds their arrays. Users import the `tenweft` crate instead.
 //!
-//! It knows nothing of the compiler. All of tenweft's `unsafe` is in [`library`], [`module`], [`launch`] and [`team`].
+//! It knows nothing of the compiler. All of tenweft's `unsafe` is in [`module`], [`cpu`] and [`cuda`].
 
 mod array;
 mod cache;
-mod compiler;
+#[allow(unsafe_code)]
+mod cpu;
+#[allow(unsafe_code)]
+mod cuda;
 pub mod files;
 #[allow(unsafe_code)]
-mod launch;
-#[allow(unsafe_code)]
-mod library;
-#[allow(unsafe_code)]
 mod module;
-#[allow(unsafe_code)]
-mod team;
 
-pub use array::NdArray;
-pub use compiler::Compiler;
-pub use module::Module;
-pub use team::thread_count;
+pub use array::{Location, NdArray};
+pub use cpu::{Compiler, thread_count};
+pub use cuda::{Gpu, Image, Nvrtc};
+pub use module::{Module, Toolchain};

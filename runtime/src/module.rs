@@ -2,15 +2,48 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rayon::prelude::*;
-use tenweft_abi::plan::{Signature, Sizes, Storage};
-use tenweft_abi::{HostArray, Plan, Result};
+use tenweft_abi::plan::{Argument, Formula, Phase, Signature, Sizes, Storage};
+use tenweft_abi::{Error, Plan, Result};
 
-use crate::launch::{Arena, Workspace};
-use crate::library::{Function, Library};
-use crate::{Compiler, NdArray, cache};
+use crate::{Compiler, Gpu, Location, NdArray, Nvrtc, cpu, cuda};
 
-/// A program that is ready to run on the CPU. Clones share everything.
+/// What compiles a plan's source, and where the result runs.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub enum Toolchain {
+    Cpu(Compiler),
+    Cuda(&'static Gpu, Nvrtc),
+}
+
+/// A plan's kernels, loaded on a device.
+pub(crate) trait Kernels: Send + Sync {
+    fn workspace(self: Arc<Self>) -> Box<dyn Workspace>;
+}
+
+/// The memory of one run of a phase. Kept from call to call, so that a call allocates nothing.
+pub(crate) trait Workspace: Send + Sync {
+    /// Runs `phase`, or on a GPU queues it. `locate` gives the addresses of the buffers that are not in its slots.
+    ///
+    /// # Safety
+    /// `plan` must be that of the kernels, and `phase` the same each time. `sizes` must have passed the plan's checks, and
+    /// each buffer must be on the device, with the dtype and shape that they imply. An output must not be in use elsewhere.
+    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>) -> Result<()>;
+
+    /// The address of a slot, after a run. For reading only.
+    fn slot(&self, slot: usize) -> usize;
+}
+
+pub(crate) type Locate<'a> = dyn FnMut(Storage) -> Option<usize> + 'a;
+
+/// A number of bytes or of tasks.
+pub(crate) fn count(formula: &Formula, sizes: &[i64]) -> Result<usize> {
+    let value = formula.evaluate(sizes).and_then(|value| usize::try_from(value.max(0)).ok());
+    value.ok_or_else(|| {
+        Error::system("with these sizes, a temporary array or a number of tasks is larger than any memory")
+    })
+}
+
+/// A program that is ready to run on one device. Clones share everything.
 #[derive(Clone)]
 pub struct Module {
     code: Arc<Code>,
@@ -19,30 +52,29 @@ pub struct Module {
 
 struct Code {
     plan: Plan,
-    functions: Vec<Function>,
-    _libraries: Vec<Library>,
+    location: Location,
+    kernels: Arc<dyn Kernels>,
     /// Calls that run at once take one each.
-    workspaces: Mutex<Vec<Workspace>>,
+    workspaces: Mutex<Vec<Box<dyn Workspace>>>,
 }
 
 struct Bound {
     /// Those that the params give; the rest are unknown.
     sizes: Sizes,
     /// Copies of the params that calls read as they are.
-    params: Vec<Option<HostArray>>,
-    arena: Arena,
+    params: Vec<Option<NdArray>>,
+    workspace: Box<dyn Workspace>,
 }
 
 impl Module {
     /// Compiles the plan's source, or finds it in the cache, and loads it. The plan is trusted as a library would be.
-    pub fn new(plan: Plan, compiler: &Compiler) -> Result<Self> {
-        let libraries = plan.units.par_iter().map(|unit| cache::library(unit, compiler)).collect::<Result<Vec<_>>>()?;
-        let functions =
-            plan.kernels.iter().map(|kernel| libraries[kernel.unit].function(&kernel.symbol)).collect::<Result<_>>()?;
-        let module = Self {
-            code: Arc::new(Code { plan, functions, _libraries: libraries, workspaces: Mutex::default() }),
-            bound: None,
+    pub fn new(plan: Plan, toolchain: &Toolchain) -> Result<Self> {
+        let (location, kernels): (_, Arc<dyn Kernels>) = match toolchain {
+            Toolchain::Cpu(compiler) => (Location::Host, Arc::new(cpu::Functions::load(&plan, compiler)?)),
+            Toolchain::Cuda(gpu, nvrtc) => (Location::Gpu(gpu), Arc::new(cuda::Functions::load(&plan, gpu, nvrtc)?)),
         };
+        let module =
+            Self { code: Arc::new(Code { plan, location, kernels, workspaces: Mutex::default() }), bound: None };
         if module.signature().params.is_empty() { module.bind(&[]) } else { Ok(module) }
     }
 
@@ -51,60 +83,73 @@ impl Module {
         &self.code.plan.signature
     }
 
-    /// The module with these values for its params, in the signature's order.
-    pub fn bind(&self, params: &[&HostArray]) -> Result<Self> {
-        let Code { plan, functions, .. } = &*self.code;
+    /// The module with these values for its params, in the signature's order. They may be on any device.
+    pub fn bind(&self, params: &[&NdArray]) -> Result<Self> {
+        let Code { plan, location, kernels, .. } = &*self.code;
         let sizes = plan.signature.solve_params(params)?;
-        let mut workspace = Workspace::default();
-        let locate =
-            |storage| if let Storage::Param(position) = storage { Some(address(params[position])) } else { None };
-        // SAFETY: the params were checked just now, and the phase writes only to its arena.
-        unsafe { workspace.run((plan, functions), &plan.bind, &sizes, locate)? };
-        let mut copies: Vec<Option<HostArray>> = params.iter().map(|_| None).collect();
+        let mut is_kept = vec![false; params.len()];
         for argument in plan.call.launches.iter().flat_map(|launch| &launch.arguments) {
-            if let Storage::Param(position) = argument.storage
-                && copies[position].is_none()
-            {
-                copies[position] = Some(params[position].try_clone()?);
+            if let Storage::Param(position) = argument.storage {
+                is_kept[position] = true;
             }
         }
-        Ok(Self {
-            code: self.code.clone(),
-            bound: Some(Arc::new(Bound { sizes, params: copies, arena: workspace.arena })),
-        })
-    }
-
-    /// The sizes that the params give, or an error if they are not bound.
-    pub fn bound_sizes(&self) -> Result<&[i64]> {
-        Ok(&self.bound()?.sizes)
+        let copy = |(param, &is_kept): (&&NdArray, _)| {
+            (is_kept || param.location() != *location).then(|| param.to_device(location))
+        };
+        let mut copies = params.iter().zip(&is_kept).map(|it| copy(it).transpose()).collect::<Result<Vec<_>>>()?;
+        let mut locate = |storage| match storage {
+            Storage::Param(position) => Some(copies[position].as_ref().unwrap_or(params[position]).address()),
+            _ => None,
+        };
+        let mut workspace = kernels.clone().workspace();
+        // SAFETY: the params were checked just now, and the phase writes only to its slots.
+        unsafe { workspace.run(plan, &plan.bind, &sizes, &mut locate)? };
+        copies.iter_mut().zip(is_kept).for_each(|(copy, is_kept)| _ = copy.take_if(|_| !is_kept));
+        Ok(Self { code: self.code.clone(), bound: Some(Arc::new(Bound { sizes, params: copies, workspace })) })
     }
 
     fn bound(&self) -> Result<&Bound> {
         self.bound.as_deref().ok_or_else(|| self.signature().unbound())
     }
 
+    /// Checks the arrays, and computes new ones.
+    pub fn run(&self, inputs: &[&NdArray]) -> Result<Vec<NdArray>> {
+        let sizes = self.signature().solve_call(&self.bound()?.sizes, inputs)?;
+        let new = |shape: &[usize], dtype| NdArray::for_output(shape, dtype, self.code.location);
+        let mut outputs = self.signature().allocate_outputs(&sizes, new)?;
+        self.run_into(inputs, &mut outputs).map(|()| outputs)
+    }
+
     /// Checks the arrays, and computes `outputs`.
-    pub fn run_into(&self, inputs: &[&HostArray], outputs: &mut [NdArray]) -> Result<()> {
-        let (Code { plan, functions, workspaces, .. }, bound) = (&*self.code, self.bound()?);
+    pub fn run_into(&self, inputs: &[&NdArray], outputs: &mut [NdArray]) -> Result<()> {
+        let (Code { plan, location, kernels, workspaces }, bound) = (&*self.code, self.bound()?);
         let sizes = plan.signature.solve_call(&bound.sizes, inputs)?;
-        plan.signature.check_outputs(&sizes, outputs.iter().map(NdArray::host))?;
-        let locate = |storage| match storage {
-            Storage::Input(position) => Some(address(inputs[position])),
-            Storage::Param(position) => bound.params[position].as_ref().map(address),
-            Storage::Output(position) => Some(outputs[position].host_mut().bytes_mut().as_mut_ptr()),
-            Storage::Bound(slot) => Some(bound.arena.slot(slot)),
+        plan.signature.check_outputs(&sizes, outputs.iter())?;
+        location.check("input", &plan.signature.inputs, inputs.iter().copied())?;
+        location.check("output", &plan.signature.outputs, outputs.iter())?;
+        let mut locate = |storage| match storage {
+            Storage::Input(position) => Some(inputs[position].address()),
+            Storage::Param(position) => bound.params[position].as_ref().map(NdArray::address),
+            Storage::Output(position) => Some(outputs[position].address_mut()),
+            Storage::Bound(slot) => Some(bound.workspace.slot(slot)),
             Storage::Temporary(_) => None,
         };
         let pool = || workspaces.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut workspace = pool().pop().unwrap_or_default();
-        // SAFETY: the arrays were checked just now, and the outputs are borrowed exclusively.
-        let result = unsafe { workspace.run((plan, functions), &plan.call, &sizes, locate) };
+        let mut workspace = pool().pop().unwrap_or_else(|| kernels.clone().workspace());
+        // SAFETY: the arrays were checked just now, and the outputs are borrowed exclusively. A GPU may run the call
+        // after the borrows end, but in its one stream, and so before any later use or release of the arrays.
+        let result = unsafe { workspace.run(plan, &plan.call, &sizes, &mut locate) };
         pool().push(workspace);
         result
     }
 }
 
-/// For reading only.
-fn address(array: &HostArray) -> *mut u8 {
-    array.bytes().as_ptr().cast_mut()
+/// The address that a kernel is given. `slot` gives those of the running phase's own slots.
+pub(crate) fn address(argument: &Argument, locate: &mut Locate<'_>, slot: impl FnOnce(usize) -> usize) -> usize {
+    let start = match (locate(argument.storage), argument.storage) {
+        (Some(start), _) => start,
+        (None, Storage::Bound(number) | Storage::Temporary(number)) => slot(number),
+        (None, other) => unreachable!("{other:?} is not available in this phase"),
+    };
+    start.wrapping_add_signed(argument.offset as isize)
 }

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
+use tenweft_abi::plan::Unit;
 use tenweft_abi::{Result, Target};
+use tenweft_codegen_c::Dialect;
+use tenweft_runtime::{Image, Nvrtc, thread_count};
 use tenweft_schedule::Schedule;
 use tenweft_te::Tensor;
 use tenweft_te::ir::Graph;
@@ -18,8 +21,23 @@ pub struct Lowered {
 impl Lowered {
     /// The generated source of all kernels.
     pub fn source(&self) -> String {
-        let print = if self.target.is_gpu() { tenweft_codegen_cuda::source } else { tenweft_codegen_c::source };
-        print(&self.program, &self.target)
+        self.dialect().source(&self.program, &self.target)
+    }
+
+    /// The PTX that NVRTC makes of the source. It needs a CUDA target and NVRTC, but no GPU.
+    pub fn ptx(&self) -> Result<String> {
+        let ptx = Nvrtc::find(&self.target, Image::Ptx)?.compile(&self.unit())?.0;
+        Ok(String::from_utf8_lossy(&ptx).trim_end_matches('\0').to_owned())
+    }
+
+    /// All kernels as one run of the compiler.
+    #[doc(hidden)]
+    pub fn unit(&self) -> Unit {
+        Unit { source: self.source(), flags: (self.dialect().flags)(&self.target) }
+    }
+
+    fn dialect(&self) -> &'static Dialect {
+        if self.target.is_gpu() { &tenweft_codegen_cuda::CUDA } else { &tenweft_codegen_c::CPU }
     }
 
     /// The number of distinct kernels, which is what is compiled.
@@ -56,10 +74,11 @@ pub fn lower(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>
 
 /// Compiles a schedule for a device, or finds it in the cache. `inputs` are in the order that calls give them in.
 pub fn build(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>, device: &Device) -> Result<Module> {
-    match device.compiler() {
-        Some(compiler) => {
-            let Lowered { program, target } = lower(schedule, inputs, device.target())?;
-            Ok(Module::compiled(tenweft_runtime::Module::new(tenweft_codegen_c::plan(&program, &target), compiler)?))
+    match device.toolchain() {
+        Some(toolchain) => {
+            let lowered = lower(schedule, inputs, device.target())?;
+            let plan = lowered.dialect().plan(&lowered.program, &lowered.target, thread_count());
+            Ok(Module::compiled(tenweft_runtime::Module::new(plan, toolchain)?))
         }
         None => Module::evaluated(Graph::new(&owned(inputs), schedule.outputs())?),
     }
@@ -72,7 +91,7 @@ pub fn compile(
     device: &Device,
 ) -> Result<Module> {
     // The evaluator is the oracle for the rules, so it does not go through them.
-    let schedule = if device.compiler().is_some() {
+    let schedule = if device.toolchain().is_some() {
         tenweft_schedule::auto(outputs, device.target())
     } else {
         Schedule::new(outputs)

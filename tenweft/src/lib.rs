@@ -17,6 +17,7 @@
 mod build;
 mod by_name;
 mod device;
+mod evaluator;
 mod module;
 mod text;
 

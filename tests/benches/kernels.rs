@@ -26,11 +26,17 @@ fn main() {
     for (name, text) in programs {
         let problem = Problem::new(&text, &[("N", 1024), ("K", 1024), ("M", 1024)]);
         for device in Device::all() {
-            criterion.bench_with_input(BenchmarkId::new(name, &device), &problem.inputs(), |bencher, inputs| {
-                let module = problem.module(&problem.auto(&device), &device);
-                let mut outputs = module.run(inputs).unwrap();
-                bencher.iter(|| module.run_into(inputs, &mut outputs).unwrap());
-            });
+            criterion.bench_with_input(
+                BenchmarkId::new(name, &device),
+                &problem.inputs_on(&device),
+                |bencher, inputs| {
+                    let module = problem.module(&problem.auto(&device), &device);
+                    let mut outputs = module.run(inputs).unwrap();
+                    bencher.iter_custom(|calls| {
+                        device.time(|| (0..calls).try_for_each(|_| module.run_into(inputs, &mut outputs))).unwrap()
+                    });
+                },
+            );
         }
     }
     criterion.final_summary();

@@ -1,5 +1,6 @@
 //! What the suites and the benchmarks share: devices, seeded data, and comparison with the evaluator.
 
+pub mod conformance;
 pub mod models;
 
 use std::io::Write;
@@ -24,11 +25,19 @@ pub fn present(test: &str, names: &[&str]) -> Vec<Device> {
     if !absent.is_empty() {
         report(&format!("{test}: skipped on {}", absent.join(", ")));
     }
-    assert!(
-        !names.iter().any(|name| ["cpu", "llvm", "reference"].contains(name) && absent.contains(name)),
-        "the CPU is unavailable"
-    );
+    for name in absent {
+        let kind = name.split(':').next().unwrap();
+        assert!(
+            !["cpu", "llvm", "reference"].contains(&name) && (kind == "cpu" || !is_required(kind)),
+            "{name} is required, and absent"
+        );
+    }
     devices
+}
+
+/// Whether `TENWEFT_TEST_REQUIRE` lists it. CI sets that, so that there a suite cannot be skipped.
+pub fn is_required(what: &str) -> bool {
+    std::env::var("TENWEFT_TEST_REQUIRE").is_ok_and(|required| required.split(',').any(|name| name == what))
 }
 
 /// Prints a line that the test harness does not hide.
@@ -75,7 +84,11 @@ pub fn difference(got: &NdArray, want: &NdArray, tolerance: f64, floor: f64) -> 
     if (got.dtype(), got.shape()) != (want.dtype(), want.shape()) {
         return Some(format!("is {got:?}, not {want:?}"));
     }
-    let is_wrong = |&position: &usize| match (got.host().get(position), want.host().get(position)) {
+    let (got, want) = match (got.host(), want.host()) {
+        (Ok(got), Ok(want)) => (got, want),
+        (Err(error), _) | (_, Err(error)) => return Some(error.to_string()),
+    };
+    let is_wrong = |&position: &usize| match (got.get(position), want.get(position)) {
         (Scalar::Float(got), Scalar::Float(want)) if want.is_finite() => {
             got.is_nan() || (got - want).abs() > tolerance * (want.abs() + floor)
         }
@@ -83,7 +96,7 @@ pub fn difference(got: &NdArray, want: &NdArray, tolerance: f64, floor: f64) -> 
         (got, want) => got != want,
     };
     let position = (0..got.shape().iter().product()).find(is_wrong)?;
-    Some(format!("{got:?} at {position} is {}, not {}", got.host().get(position), want.host().get(position)))
+    Some(format!("{:?} at {position} is {}, not {}", *got, got.get(position), want.get(position)))
 }
 
 /// A program's tensors, with seeded arrays for its inputs and params.
@@ -112,6 +125,11 @@ impl Problem {
         self.arrays[..self.graph.inputs().len()].iter().map(|(_, array)| array).collect()
     }
 
+    /// Copies of them on a device.
+    pub fn inputs_on(&self, device: &Device) -> Vec<NdArray> {
+        self.inputs().into_iter().map(|array| array.to_device(device).unwrap()).collect()
+    }
+
     /// The schedule, built and bound.
     pub fn module(&self, schedule: &Schedule, device: &Device) -> Module {
         build(schedule, self.graph.inputs(), device)
@@ -127,7 +145,7 @@ impl Problem {
 
     /// What the schedule gets wrong, by the evaluator, if anything.
     pub fn fault(&self, schedule: &Schedule, device: &Device, tolerance: f64) -> Option<String> {
-        self.fault_in(&self.module(schedule, device).run(self.inputs()).unwrap(), tolerance)
+        self.fault_in(&self.module(schedule, device).run(self.inputs_on(device)).unwrap(), tolerance)
     }
 
     /// What is wrong with these outputs, by the evaluator, if anything.

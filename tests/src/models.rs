@@ -40,3 +40,25 @@ pub fn attention(heads: usize, length: usize, width: usize) -> String {
         "input q: {shape}, k: {shape}, v: {shape}\ny = softmax(matmul(q, k, transpose_b=true) * {width} ** -0.5) @ v"
     )
 }
+
+/// A network of dense layers with ReLUs between them.
+pub fn mlp(batch: usize, sizes: &[usize]) -> String {
+    let mut text = format!("input x0: f32[{batch}, {}]\n", sizes[0]);
+    for (layer, pair) in sizes.windows(2).enumerate() {
+        let activation = if layer + 2 < sizes.len() { "relu" } else { "" };
+        text += &format!(
+            "param w{layer}: f32{pair:?}, b{layer}: f32[{}]\nx{} = {activation}(x{layer} @ w{layer} + b{layer})\n",
+            pair[1],
+            layer + 1
+        );
+    }
+    text
+}
+
+/// A 3 x 3 convolution of square images, with a bias and a ReLU.
+pub fn convolution(dtype: &str, batch: usize, channels: usize, size: usize) -> String {
+    format!(
+        "input x: {dtype}[{batch}, {channels}, {size}, {size}]; param w: {dtype}[{channels}, {channels}, 3, 3], b: {dtype}[{channels}]
+        y = relu(conv2d(x, w, b, padding=1))"
+    )
+}

@@ -6,7 +6,7 @@ mod signature;
 use serde::{Deserialize, Serialize};
 
 pub use formula::{Formula, floor_div, floor_mod};
-pub use signature::{Check, Port, Signature, Sizes, identifier};
+pub use signature::{Check, Port, Shaped, Signature, Sizes, identifier};
 
 /// Everything needed to run a program. The runtime trusts it as it would a shared library.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,7 +32,9 @@ pub struct Unit {
     pub flags: Vec<String>,
 }
 
-/// A function `void symbol(void *const *buffers, const int64_t *sizes, int64_t task, char *scratch)`.
+/// On a CPU, a function `void symbol(void *const *buffers, const int64_t *sizes, int64_t task, char *scratch)`.
+///
+/// On a GPU a task is a block, and the parameters are each buffer and then each of [`Self::sizes`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kernel {
     /// The function's name.
@@ -41,8 +43,12 @@ pub struct Kernel {
     pub unit: usize,
     /// How many tasks make a launch. They may run in any order, at once.
     pub tasks: Formula,
-    /// The bytes of scratch that a task uses.
+    /// The bytes of scratch that a task uses: on a GPU, of shared memory.
     pub scratch: Formula,
+    /// A task's threads along x, y and z.
+    pub threads: [usize; 3],
+    /// The positions of the run-time sizes that it uses.
+    pub sizes: Vec<usize>,
 }
 
 /// Launches in order, and the memory that they need.
@@ -62,6 +68,8 @@ pub struct Launch {
     /// The kernel's `buffers`.
     pub arguments: Vec<Argument>,
     /// An argument that points at a `bool`, and the message with which the call fails if the launch makes it true.
+    ///
+    /// It keeps its slot to the end of the phase, and later launches are safe to run either way.
     pub assertion: Option<(usize, String)>,
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::Formula;
-use crate::{DType, Error, HostArray, Result, count, ensure, list};
+use crate::{DType, Error, Result, count, ensure, list};
 
 /// The value of each run-time size, or -1 if it is not known yet. Inline, so that a call allocates nothing.
 pub type Sizes = SmallVec<[i64; 16]>;
@@ -14,6 +14,14 @@ pub type Sizes = SmallVec<[i64; 16]>;
 /// How a program spells a stored name: `fc1.weight` is `fc1_weight`.
 pub fn identifier(stored: &str) -> String {
     stored.chars().map(|it| if it.is_alphanumeric() { it } else { '_' }).collect()
+}
+
+/// An array on any device, as far as the checks go.
+pub trait Shaped: std::fmt::Debug {
+    /// The type of the elements.
+    fn dtype(&self) -> DType;
+    /// The size of each dimension.
+    fn shape(&self) -> &[usize];
 }
 
 /// A program's arguments and results.
@@ -55,34 +63,34 @@ pub struct Check {
 
 impl Signature {
     /// Checks the params, and gives the sizes that follow from them.
-    pub fn solve_params(&self, params: &[&HostArray]) -> Result<Sizes> {
+    pub fn solve_params(&self, params: &[&impl Shaped]) -> Result<Sizes> {
         let mut sizes = Sizes::from_elem(-1, self.sizes.len());
         self.solve("param", &self.params, params.iter().copied(), &mut sizes)?;
         self.check(&sizes).map(|()| sizes)
     }
 
     /// Checks the inputs of a call, and gives all sizes. `bound` is what [`Self::solve_params`] gave.
-    pub fn solve_call(&self, bound: &[i64], inputs: &[&HostArray]) -> Result<Sizes> {
+    pub fn solve_call(&self, bound: &[i64], inputs: &[&impl Shaped]) -> Result<Sizes> {
         let mut sizes = Sizes::from_slice(bound);
         self.solve("input", &self.inputs, inputs.iter().copied(), &mut sizes)?;
         self.check(&sizes).map(|()| sizes)
     }
 
     /// Checks the arrays that a call with these sizes is to fill.
-    pub fn check_outputs<'a>(
+    pub fn check_outputs<'a, A: Shaped + 'a>(
         &self,
         sizes: &[i64],
-        outputs: impl ExactSizeIterator<Item = &'a HostArray> + Clone,
+        outputs: impl ExactSizeIterator<Item = &'a A> + Clone,
     ) -> Result<()> {
         self.solve("output", &self.outputs, outputs, &mut Sizes::from_slice(sizes))
     }
 
     /// Learns the unknown `sizes` from `arrays`, and checks that the arrays match `ports`.
-    fn solve<'a>(
+    fn solve<'a, A: Shaped + 'a>(
         &self,
         role: &str,
         ports: &[Port],
-        arrays: impl ExactSizeIterator<Item = &'a HostArray> + Clone,
+        arrays: impl ExactSizeIterator<Item = &'a A> + Clone,
         sizes: &mut [i64],
     ) -> Result<()> {
         let names = || list(ports.iter().map(|port| &port.name));
@@ -125,7 +133,7 @@ impl Signature {
     }
 
     /// The arrays for `params`, in order, picked by name from `given`. Others are ignored.
-    pub fn pick_params<'a>(&self, given: &[(&str, &'a HostArray)]) -> Result<Vec<&'a HostArray>> {
+    pub fn pick_params<'a, A>(&self, given: &[(&str, &'a A)]) -> Result<Vec<&'a A>> {
         // An exact name comes later, so it wins.
         let spelled = given.iter().map(|&(name, array)| (identifier(name), array));
         let by_name: HashMap<_, _> =
@@ -142,12 +150,12 @@ impl Signature {
         Error::invalid(format!("the module's params ({names}) have no values")).help("call `bind` first")
     }
 
-    /// Zeroed arrays for the results of a call with these sizes.
-    pub fn allocate_outputs(&self, sizes: &[i64]) -> Result<Vec<HostArray>> {
+    /// Arrays for the results of a call with these sizes.
+    pub fn allocate_outputs<A>(&self, sizes: &[i64], new: impl Fn(&[usize], DType) -> Result<A>) -> Result<Vec<A>> {
         let allocate = |port: &Port| {
             let shape = port.shape.iter().map(|size| size.evaluate(sizes).and_then(|size| usize::try_from(size).ok()));
             let shape: Option<Vec<usize>> = shape.collect();
-            HostArray::zeros(&shape.ok_or_else(|| Error::system("it is larger than any memory"))?, port.dtype)
+            new(&shape.ok_or_else(|| Error::system("it is larger than any memory"))?, port.dtype)
         };
         let outputs = self.outputs.iter();
         outputs.map(|port| allocate(port).map_err(|error| error.context(format!("output `{}`", port.name)))).collect()

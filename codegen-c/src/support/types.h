@@ -37,12 +37,12 @@ INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
 #define NAN_$V __builtin_nan$f("")
 
 //> splat: vector
-INLINE $V splat_$V($T x) { return ($V){$EACH}; }
+INLINE $V splat_$V($T x) { return ($V){$EACH<x>}; }
 
 //> between: i32 vector
 // The mask of the lanes from `first` up to `end`.
 INLINE $V between_$V(i64 first, i64 end) {
-    $V lane = {$COUNT};
+    $V lane = {$EACH<#>};
     return (lane >= (i32)min(max(first, 0), $LANES)) & (lane < (i32)min(max(end, 0), $LANES));
 }
 

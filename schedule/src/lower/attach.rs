@@ -1,15 +1,17 @@
 //! Puts producers and caches into the loops that they are computed at, and points reads at their buffers.
 
 use indexmap::IndexSet;
+use tenweft_abi::{DType, Scalar};
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Body, Facts, Form, Index};
+use tenweft_te::ir::{Body, Builder, Facts, Form, Index, Kind, Op, Read};
 
 use super::draft::{Draft, Task};
-use super::gpu;
 use super::instance::Instance;
 use super::ir::{Access, BufferId, Stmt};
 use super::layout::Layout;
-use super::region::{Footprint, Span};
+use super::prefetch::Prefetch;
+use super::region::{Footprint, Readers, Span};
+use super::shared;
 use crate::Scope;
 use crate::schedule::{LoopId, StageId};
 
@@ -34,8 +36,14 @@ impl<'a> Draft<'a> {
         parts.map(|(region, body)| Instance::new(self, id, region, body)).collect()
     }
 
-    /// `body`, after all that is computed at the loop `at` of `host`.
-    pub fn attach(&mut self, host: StageId, at: LoopId, mut body: Vec<Stmt>) -> Vec<Stmt> {
+    /// `body`, after all that is computed at the loop `at` of `host`, but for what `prefetch` takes to fill ahead.
+    pub fn attach(
+        &mut self,
+        host: StageId,
+        at: LoopId,
+        mut body: Vec<Stmt>,
+        prefetch: &mut Option<Prefetch>,
+    ) -> Vec<Stmt> {
         // Consumers first, so that each producer sees every read of it.
         for producer in self.schedule.attached_at(host, at).into_iter().rev() {
             let tensor = &self.schedule[producer].tensor;
@@ -44,12 +52,16 @@ impl<'a> Draft<'a> {
             let reads: IndexSet<Vec<Index>> =
                 loads.filter(|load| wholes.contains(&load.buffer)).map(|load| load.indices.clone()).collect();
             let bodies = self.schedule.resolved(producer);
-            let for_all_threads =
-                self.schedule[producer].is_shared() || self.schedule[producer].scope == Some(Scope::Global);
-            for footprint in
-                self.footprints(reads.into_iter().collect(), &tensor.extents(), for_all_threads).iter().rev()
-            {
-                body = self.provide(producer, &bodies, &wholes, footprint, body);
+            let scheduled = &self.schedule[producer];
+            let readers = match scheduled.scope {
+                Some(Scope::Shared) if self.unguarded.contains(&host) => Readers::Unguarded,
+                Some(Scope::Global) => Readers::AllThreads,
+                _ if scheduled.is_shared() => Readers::AllThreads,
+                _ => Readers::OneThread,
+            };
+            for footprint in self.footprints(reads.into_iter().collect(), &tensor.extents(), readers).iter().rev() {
+                let prefetch = prefetch.as_mut().filter(|_| scheduled.slots > 1);
+                body = self.provide(producer, &bodies, &wholes, (footprint, readers), body, prefetch);
             }
         }
         body
@@ -61,15 +73,22 @@ impl<'a> Draft<'a> {
         producer: StageId,
         bodies: &[Body],
         wholes: &[BufferId],
-        footprint: &Footprint,
+        (footprint, readers): (&Footprint, Readers),
         mut body: Vec<Stmt>,
+        prefetch: Option<&mut Prefetch>,
     ) -> Vec<Stmt> {
         let scheduled = &self.schedule[producer];
         let is_global = scheduled.scope == Some(Scope::Global);
         // A global cache is filled even when the loops around its reader have no iterations.
         let known = if is_global { Facts::default() } else { self.facts.clone() };
-        let region = self.region(footprint, &scheduled.tensor.extents(), &known);
-        let layout = Layout::new(self, scheduled, &region, &bodies[0]);
+        let shape = scheduled.tensor.extents();
+        // Unguarded readers get a whole tile, with zeros outside the tensor, or else checks of their own.
+        let whole = footprint.whole().filter(|_| readers == Readers::Unguarded);
+        let is_checked = readers == Readers::Unguarded && whole.is_none();
+        let padded = whole.is_some().then(|| [zero_outside(&bodies[0], &shape)]);
+        let bodies = padded.as_ref().map_or(bodies, |padded| padded);
+        let region = whole.unwrap_or_else(|| self.region(footprint, &shape, &known));
+        let layout = Layout::new(self, scheduled, &region, &bodies[0], prefetch.as_ref().map(|it| (it.var, it.slots)));
         let allocate =
             |tensor: &Tensor| self.buffer(tensor.name().to_owned(), tensor.dtype(), layout.shape.clone(), false);
         let buffers: Vec<BufferId> = scheduled.tensor.siblings().iter().map(allocate).collect();
@@ -83,7 +102,9 @@ impl<'a> Draft<'a> {
                     Some(output) => Access {
                         buffer: buffers[output],
                         indices: layout.locate(&access.indices),
-                        checks: access.checks.clone(),
+                        checks: (access.checks.iter().cloned())
+                            .chain(inside(&access.indices, &shape).filter(|_| is_checked))
+                            .collect(),
                     },
                     None => access.clone(),
                 });
@@ -110,7 +131,39 @@ impl<'a> Draft<'a> {
         }
         let is_shared = scheduled.is_shared() && self.target.is_gpu();
         buffers.iter().for_each(|buffer| self.buffers[buffer.0].is_shared = is_shared);
-        let body = if is_shared { gpu::synchronized(fill(self), &buffers, body) } else { [fill(self), body].concat() };
+        if let Some(prefetch) = prefetch {
+            buffers.iter().for_each(|buffer| self.buffers[buffer.0].prefetched = true);
+            prefetch.fill.splice(..0, fill(self));
+            prefetch.buffers.extend(buffers);
+            return body;
+        }
+        let body =
+            if is_shared { shared::synchronized(fill(self), &buffers, body) } else { [fill(self), body].concat() };
         vec![Stmt::Allocate { buffers, body }]
     }
+}
+
+/// The conditions under which `indices` are those of an element.
+pub(super) fn inside<'i>(indices: &'i [Index], shape: &'i [Index]) -> impl Iterator<Item = Index> + 'i {
+    indices.iter().zip(shape).flat_map(|(index, size)| [index.clone(), size - 1 - index])
+}
+
+/// A map's body that may also run outside its shape, and gives 0 there.
+fn zero_outside(body: &Body, shape: &[Index]) -> Body {
+    let conditions: Vec<Index> = inside(&Index::axes(shape.len()), shape).collect();
+    let checked = |read: &Read| Kind::Read(Read { checks: [&read.checks[..], &conditions].concat(), ..read.clone() });
+    let mut builder = Builder::default();
+    let mut value =
+        builder.splice(body, |builder, node| builder.push(node.dtype, node.kind.map_leaf(Index::clone, checked)))[0];
+    let dtype = builder.node(value).dtype;
+    // A read that fails its checks is 0 already.
+    for condition in conditions.iter().filter(|_| body.nodes.len() > 1 || body.reads().next().is_none()) {
+        let choice = [
+            builder.push(DType::Bool, Kind::Holds(condition.clone())),
+            value,
+            builder.push(dtype, Kind::Constant(Scalar::Int(0))),
+        ];
+        value = builder.apply(Op::Select, dtype, &choice);
+    }
+    builder.finish(vec![value])
 }

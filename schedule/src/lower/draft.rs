@@ -1,7 +1,7 @@
 //! The state of one kernel while its loop nests are built.
 
-use rustc_hash::FxHashMap;
-use tenweft_abi::{DType, Target};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenweft_abi::{DType, Error, Target};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Facts, Index, Var};
 
@@ -19,6 +19,9 @@ pub(super) struct DraftBuffer {
     pub padded: bool,
     /// It is in a GPU's shared memory.
     pub is_shared: bool,
+    pub prefetched: bool,
+    /// How many threads share out its elements among their registers, as tensor cores have them.
+    pub holders: usize,
 }
 
 /// A loop nest that becomes one launch.
@@ -44,8 +47,12 @@ pub(super) struct Draft<'a> {
     pub tails: Vec<Index>,
     /// The nests that fill global caches, each before those that it reads.
     pub fills: Vec<Task>,
+    /// Why the schedule cannot be lowered, if it cannot.
+    pub refusal: Option<Error>,
     /// How many stage instances there are so far.
     pub owners: usize,
+    /// The stages that compute whole tiles, past any tail, and so need whole tiles of their caches.
+    pub unguarded: FxHashSet<StageId>,
     by_tensor: FxHashMap<Tensor, BufferId>,
 }
 
@@ -61,7 +68,9 @@ impl<'a> Draft<'a> {
             threads: [None; 3],
             tails,
             fills,
+            refusal: None,
             owners: 0,
+            unguarded: FxHashSet::default(),
             by_tensor: FxHashMap::default(),
         }
     }
@@ -75,8 +84,22 @@ impl<'a> Draft<'a> {
         &self.vars[var.0 as usize].1
     }
 
+    /// The threads of the block along one of x, y and z.
+    pub fn width(&self, axis: usize) -> usize {
+        self.threads[axis].map_or(1, |thread| self.limit(thread).constant() as usize)
+    }
+
     pub fn buffer(&mut self, name: String, dtype: DType, shape: Vec<Index>, padded: bool) -> BufferId {
-        self.buffers.push(DraftBuffer { name: Label(name), dtype, shape, tensor: None, padded, is_shared: false });
+        self.buffers.push(DraftBuffer {
+            name: Label(name),
+            dtype,
+            shape,
+            tensor: None,
+            padded,
+            is_shared: false,
+            prefetched: false,
+            holders: 1,
+        });
         BufferId(self.buffers.len() - 1)
     }
 

@@ -9,13 +9,15 @@ use tenweft_abi::list;
 use tenweft_te::ir::{Facts, Index, Int, Var};
 
 use super::draft::{Draft, Task};
-use super::ir::{Access, Block, Buffer, BufferId, For, Kernel, Label, Place, Stmt};
+use super::ir::{Access, Block, Buffer, BufferId, For, Kernel, Label, Place, Stmt, Teamwork};
 
 /// Twice the registers of AVX-512. Anything larger gains nothing from the stack, which may be small.
 const MAX_STACK_BYTES: Int = 4096;
 /// A GPU has no scratch, so its threads' buffers must be on the stack, of which each may have 512 KiB.
 const MAX_GPU_BYTES: Int = 256 << 10;
 const CACHE_LINE: usize = 64;
+/// What a GPU's widest access needs of an address. Its kernels may assume this of their arguments.
+const GPU_ALIGNMENT: usize = 16;
 
 /// A buffer of the draft that the kernel is given.
 pub(super) struct Parameter {
@@ -87,6 +89,8 @@ impl Flatten<'_> {
             dtype: buffer.dtype,
             place,
             padded: buffer.padded,
+            prefetched: buffer.prefetched,
+            swizzled: false,
         });
         BufferId(self.buffers.insert_full(id, base).0)
     }
@@ -131,29 +135,37 @@ impl Flatten<'_> {
                 self.kernel.scratch = Facts::default().simplify(&self.kernel.scratch.greater(&used));
                 Stmt::Allocate { buffers, body: self.body(body, &used) }
             }
-            Stmt::Barrier => Stmt::Barrier,
+            Stmt::Sync(_) => stmt.clone(),
             Stmt::Define { var, from } => Stmt::Define { var: self.declare(*var), from: self.renumbered_buffer(*from) },
             Stmt::Block(block) => {
                 block.accesses().for_each(|access| self.note_argument(access));
+                let teamwork = match block.teamwork {
+                    Teamwork::Matrix(axes) => Teamwork::Matrix(axes.map(|(var, count)| (self.declare(var), count))),
+                    other => other,
+                };
                 let flat = |access: &Access| Access {
                     buffer: self.renumbered_buffer(access.buffer),
                     indices: vec![self.renumbered(&self.offset(access)) - self.buffers[&access.buffer]],
                     checks: access.checks.iter().map(|check| self.renumbered(check)).collect(),
                 };
                 let block = block.map(|index| self.renumbered(index), flat);
-                Stmt::Block(Block { owner: self.owners.insert_full(block.owner).0, ..block })
+                Stmt::Block(Block { owner: self.owners.insert_full(block.owner).0, teamwork, ..block })
             }
         }
     }
 
     fn allocate(&mut self, id: BufferId, used: &mut Index) -> BufferId {
+        // Prefetching copies a fill, with its buffers.
+        if self.buffers.contains_key(&id) {
+            return self.renumbered_buffer(id);
+        }
         let buffer = &self.draft.buffers[id.0];
         let bytes = aligned_bytes(&buffer.shape, buffer.dtype.bytes());
         let is_gpu = self.draft.target.is_gpu();
         let small = bytes.as_constant().filter(|&bytes| bytes <= if is_gpu { MAX_GPU_BYTES } else { MAX_STACK_BYTES });
-        let place = match small.map(|bytes| (bytes as usize / buffer.dtype.bytes()).max(1)) {
-            Some(elements) if buffer.is_shared => Place::Shared { elements },
-            Some(elements) => Place::Stack { elements },
+        let place = match small.map(|bytes| bytes as usize) {
+            Some(bytes) if buffer.is_shared => Place::Shared { offset: 0, bytes },
+            Some(bytes) => Place::Stack { elements: (bytes / buffer.dtype.bytes() / buffer.holders).max(1) },
             None => Place::Scratch { offset: std::mem::replace(used, &*used + bytes) },
         };
         self.add(id, place, 0)
@@ -163,9 +175,11 @@ impl Flatten<'_> {
     fn note_argument(&mut self, access: &Access) {
         if !self.buffers.contains_key(&access.buffer) {
             let written = self.written.contains(&access.buffer);
-            let base = self.offset(access).constant();
+            let bytes = self.draft.buffers[access.buffer.0].dtype.bytes();
+            let unit = if self.draft.target.is_gpu() { (GPU_ALIGNMENT / bytes) as Int } else { 1 };
+            let base = self.offset(access).constant().div_euclid(unit) * unit;
             self.add(access.buffer, Place::Argument { position: self.parameters.len(), written }, base);
-            let byte_offset = (base as i64).wrapping_mul(self.draft.buffers[access.buffer.0].dtype.bytes() as i64);
+            let byte_offset = (base as i64).wrapping_mul(bytes as i64);
             self.parameters.push(Parameter { buffer: access.buffer, byte_offset, written });
         }
     }

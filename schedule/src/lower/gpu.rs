@@ -1,48 +1,28 @@
-//! What only GPUs need: barriers around shared buffers, and the limits of a block.
+//! The threads of a GPU's block, and what a schedule needs of its target.
 
 use tenweft_abi::{Error, Result, Target, list};
 
-use super::ir::{BufferId, Kernel, Place, Stmt};
+use super::levels::count;
+use super::matrix::team_size;
 use crate::Schedule;
-use crate::schedule::{Mode, Placement};
+use crate::schedule::{Placement, StageId};
 
-/// The limits of every CUDA device from compute capability 5.0 on, for statically sized shared memory.
+/// The limits of every CUDA device from compute capability 5.0 on.
 const MAX_THREADS: usize = 1024;
 const MAX_THREADS_IN_Z: usize = 64;
-const MAX_SHARED_BYTES: usize = 48 << 10;
-
-/// `body`, after the threads of a block have filled `buffers` together.
-///
-/// One barrier comes between the fill and the first read, and one between the last read and the next
-/// iteration's fill. Buffers that are filled side by side share both.
-pub(super) fn synchronized(mut fill: Vec<Stmt>, buffers: &[BufferId], body: Vec<Stmt>) -> Vec<Stmt> {
-    let straight = straight_line(&body);
-    let reads = |stmt: &Stmt| {
-        let blocks = Stmt::blocks(std::slice::from_ref(stmt));
-        blocks.iter().any(|block| block.code.reads().any(|load| buffers.contains(&load.buffer)))
-    };
-    let is_barrier = |stmt: Option<&&Stmt>| matches!(stmt, Some(Stmt::Barrier));
-    let is_published = is_barrier(straight.iter().find(|stmt| matches!(stmt, Stmt::Barrier) || reads(stmt)));
-    let is_released = is_barrier(straight.last());
-    fill.extend((!is_published).then_some(Stmt::Barrier));
-    fill.extend(body);
-    fill.extend((!is_released).then_some(Stmt::Barrier));
-    fill
-}
-
-/// The statements that are certain to run, in order.
-fn straight_line(body: &[Stmt]) -> Vec<&Stmt> {
-    body.iter()
-        .flat_map(|stmt| if let Stmt::Allocate { body, .. } = stmt { straight_line(body) } else { vec![stmt] })
-        .collect()
-}
 
 /// Checks that the target has what the schedule's bindings need.
 pub(super) fn check_bindings(schedule: &Schedule, target: &Target) -> Result<()> {
     for id in schedule.ids().filter(|&id| matches!(schedule[id].placement, Placement::Root | Placement::At(..))) {
         let (stage, nest) = (&schedule[id], &schedule[id].nest);
-        for &own in &nest.order {
-            let Mode::Bound(binding) = nest[own].mode else { continue };
+        if nest.tensorized().is_some() && !target.has_tensor_cores() {
+            let message = format!(
+                "tensorize: `{}` needs the tensor cores of sm_80 or later, and the target is {target}",
+                stage.name
+            );
+            return Err(Error::invalid(message));
+        }
+        for (own, binding) in nest.bindings() {
             let bound = format!("bind: `{}.{}` is bound to {binding}", stage.name, nest[own].name);
             if !target.is_gpu() {
                 return Err(
@@ -59,41 +39,35 @@ pub(super) fn check_bindings(schedule: &Schedule, target: &Target) -> Result<()>
     Ok(())
 }
 
-/// Checks that a block can hold the kernel.
-pub(super) fn check_limits(kernel: &Kernel) -> Result<()> {
-    let refuse = |primitive: &str, fault: String, help: &str| {
-        Err(Error::invalid(format!("{primitive}: the kernel of `{}` {fault}", kernel.name.0)).help(help))
-    };
-    let threads = kernel.block_shape();
-    if threads.into_iter().fold(1, usize::saturating_mul) > MAX_THREADS || threads[2] > MAX_THREADS_IN_Z {
-        let loops =
-            list(kernel.threads.iter().flatten().map(|(var, _)| format!("`{}`", kernel.vars[var.0 as usize].0)));
-        let fault = format!(
-            "has {threads:?} threads for {loops}, and a block has at most {MAX_THREADS}, with {MAX_THREADS_IN_Z} in z"
-        );
-        return refuse("bind", fault, "split by smaller factors");
+/// The threads of `root`'s kernel along x, y and z, where there are several: the name of a loop, and their number.
+pub(super) fn threads(schedule: &Schedule, root: StageId) -> Result<[Option<(String, usize)>; 3]> {
+    let mut threads: [Option<(String, usize)>; 3] = Default::default();
+    for id in schedule.nested_in(root) {
+        let (nest, mut wanted) = (&schedule[id].nest, Vec::new());
+        let extents = nest.extents(&schedule[id].stage().extents());
+        for (own, binding) in nest.bindings().filter(|(_, binding)| binding.is_thread()) {
+            // A short loop still gets a power of two, which shuffles need.
+            let count = match (nest.factor_of(own), count(&extents[own.0])) {
+                (Some(factor), extent) => extent.map_or(factor, |extent| extent.next_power_of_two().min(factor)),
+                (None, extent) => extent.filter(|_| id == root).unwrap_or(1),
+            };
+            wanted.push((binding.axis(), own, count));
+        }
+        wanted.extend(nest.tensorized().map(|[rows, ..]| (0, rows, team_size(count(&extents[rows.0]).unwrap_or(0)))));
+        for (axis, own, count) in wanted {
+            if count > threads[axis].as_ref().map_or(1, |most| most.1) {
+                threads[axis] = Some((nest[own].name.clone(), count));
+            }
+        }
     }
-    if let Some(buffer) = kernel.buffers.iter().find(|buffer| matches!(buffer.place, Place::Scratch { .. })) {
-        let fault = format!(
-            "needs a buffer for `{}` that is too large, or whose size is not known until a call",
-            buffer.name.0
+    let shape = threads.each_ref().map(|axis| axis.as_ref().map_or(1, |axis| axis.1));
+    if shape.into_iter().fold(1, usize::saturating_mul) > MAX_THREADS || shape[2] > MAX_THREADS_IN_Z {
+        let message = format!(
+            "bind: the kernel of `{}` has {shape:?} threads for {}, and a block has at most {MAX_THREADS}, with {MAX_THREADS_IN_Z} in z",
+            schedule[root].name,
+            list(threads.iter().flatten().map(|(name, _)| format!("`{name}`")))
         );
-        return refuse("compute_at or cache_read", fault, "compute or cache it at a loop further in");
+        return Err(Error::invalid(message).help("split by smaller factors"));
     }
-    let shared = || {
-        kernel
-            .buffers
-            .iter()
-            .filter_map(|it| if let Place::Shared { elements } = it.place { Some((it, elements)) } else { None })
-    };
-    let bytes: usize = shared().map(|(buffer, elements)| elements * buffer.dtype.bytes()).sum();
-    if bytes > MAX_SHARED_BYTES {
-        let names = list(shared().map(|(buffer, _)| &buffer.name.0));
-        return refuse(
-            "cache_read",
-            format!("needs {bytes} bytes of shared memory ({names}), and a block has {MAX_SHARED_BYTES}"),
-            "use smaller tiles",
-        );
-    }
-    Ok(())
+    Ok(threads)
 }

@@ -2,12 +2,13 @@
 
 use tenweft_te::ir::{Body, Code, Combiner, Form, Index, Kind, Op, Read, Var};
 
+use super::attach::inside;
 use super::draft::Draft;
-use super::ir::{Access, LoopKind};
+use super::ir::{Access, LoopKind, Teamwork};
 use super::levels::{Level, Levels};
 use super::region::Span;
 use crate::Scope;
-use crate::schedule::{LoopId, StageId};
+use crate::schedule::{LoopId, Placement, StageId};
 
 /// A variable whose value is read from data.
 pub(super) struct Control {
@@ -22,7 +23,8 @@ pub(super) struct Instance<'a> {
     pub owner: usize,
     pub levels: Vec<Level>,
     pub grid: Vec<Var>,
-    pub threads: [Option<Var>; 3],
+    /// The block's threads, if they run it together.
+    threads: [Option<Var>; 3],
     /// The levels before this one hold barriers, so all threads of a block must run them alike.
     pub converged: usize,
     /// The element that an iteration computes.
@@ -36,14 +38,28 @@ pub(super) struct Instance<'a> {
     pub sums_products: bool,
     /// The positions in `levels` before which an accumulator starts, in order.
     pub accumulators: Vec<(usize, Scope)>,
+    /// Within an accumulator it computes whole tiles: it reads only whole shared ones, and the write-back drops the rest.
+    pub is_unguarded: bool,
+    /// How its threads run the block that computes an element.
+    pub teamwork: Teamwork,
+    /// Its loops stay within its region's buffer, even past a tail.
+    pub fits_buffer: bool,
+}
+
+/// Which of an instance's conditions a piece of code tests.
+#[derive(Clone, Copy)]
+pub(super) enum Tested {
+    All,
+    /// Those on the reduction's loops.
+    Reduction,
+    /// The rest.
+    Spatial,
 }
 
 /// A control is computed outside some loops, where the proofs that they made possible may not hold.
 fn checked_everywhere(control: &Body) -> Body {
     let checked = |read: &Read| {
-        let bounds =
-            read.indices.iter().zip(read.tensor.extents()).flat_map(|(index, size)| [index.clone(), size - 1 - index]);
-        Kind::Read(Read { checks: bounds.collect(), ..read.clone() })
+        Kind::Read(Read { checks: inside(&read.indices, &read.tensor.extents()).collect(), ..read.clone() })
     };
     control.map(|leaf| leaf.map_leaf(Index::clone, checked))
 }
@@ -54,10 +70,11 @@ impl<'a> Instance<'a> {
         let (nest, stage) = (&scheduled.nest, scheduled.stage());
         let reduced = &stage.extents()[region.len()..];
         let limits = nest.extents(&region.iter().map(|span| &span.limit).chain(reduced).cloned().collect::<Vec<_>>());
-        let Levels { levels, grid, threads, mut values, tails: mut conditions } =
-            Levels::new(draft, scheduled, &limits, body);
+        let Levels { levels, grid, mut values, tails: mut conditions } = Levels::new(draft, scheduled, &limits, body);
         conditions.extend(nest.derive_axes(&mut values, &limits));
         draft.tails.extend(conditions.iter().cloned());
+        let splits_tails = conditions.clone();
+        let threads = if scheduled.is_cooperative() { draft.threads } else { [None; 3] };
         for (span, value) in region.iter().zip(&mut values) {
             let extent = &span.end - &span.start;
             conditions.extend((extent != span.limit).then(|| extent - 1 - &*value));
@@ -90,11 +107,21 @@ impl<'a> Instance<'a> {
             Form::Update { target, .. } => target.iter().map(|index| index.at(&values)).collect(),
             _ => values[..region.len()].to_vec(),
         };
-        if scheduled.is_shared() {
-            // Along an axis that the stage does not bind, one thread does the work.
-            let is_unbound = |axis: &usize| nest.bindings().all(|(_, binding)| binding.axis() != *axis);
-            conditions.extend((0..3).filter(is_unbound).filter_map(|axis| Some(-Index::from(draft.threads[axis]?))));
-        }
+        // Along an axis that the stage does not bind, one thread does the work.
+        let is_bound = |axis: usize| {
+            nest.bindings().any(|(_, binding)| binding.is_thread() && binding.axis() == axis)
+                || axis == 0 && nest.tensorized().is_some()
+        };
+        conditions.extend((0..3).filter(|&axis| !is_bound(axis)).filter_map(|axis| Some(-Index::from(threads[axis]?))));
+        let is_own_tile = |read: &Read| {
+            let source = &draft.schedule[draft.schedule.id_of(&read.tensor)];
+            source.scope == Some(Scope::Shared) && matches!(source.placement, Placement::At(host, _) if host == id)
+        };
+        let is_unguarded = draft.target.is_gpu()
+            && !scheduled.accumulators.is_empty()
+            && stage.control.is_none()
+            && body.reads().all(is_own_tile);
+        draft.unguarded.extend(is_unguarded.then_some(id));
         let has_barriers =
             |at: LoopId| draft.schedule.attached_at(id, at).iter().any(|&it| draft.schedule[it].is_shared());
         let converged =
@@ -115,11 +142,26 @@ impl<'a> Instance<'a> {
             combiner,
             sums_products,
             accumulators,
+            is_unguarded,
+            teamwork: Teamwork::None,
+            fits_buffer: false,
         };
+        instance.fits_buffer = region.iter().all(|span| span.start == span.origin)
+            && splits_tails.iter().all(|tail| instance.is_of_reduction(tail));
+        if instance.reducing_threads().next().is_some() {
+            // The threads' partial results meet in an accumulator of their own, which all of them must reach.
+            let first = instance.levels.iter().position(|level| level.reduces).unwrap_or_default();
+            let start = instance.accumulators.first().map_or(first, |&(start, _)| start.min(first));
+            instance.accumulators.insert(0, (start, Scope::Local));
+            instance.converged = instance.converged.max(start + 1);
+        }
+        if nest.tensorized().is_some() {
+            draft.take_matrix(&mut instance);
+        }
         if let Some(control) = control {
             instance.take_control(draft, control, first_reduced);
         }
-        if instance.reduces_lanes() && instance.accumulators.is_empty() {
+        if instance.reduces_lanes() && scheduled.accumulators.is_empty() {
             let start = instance.levels.iter().rposition(|level| !level.reduces).map_or(0, |last| last + 1);
             instance.accumulators.push((start, Scope::Local));
         }
@@ -162,19 +204,42 @@ impl<'a> Instance<'a> {
         self.lanes().is_some() && self.levels.last().is_some_and(|level| level.reduces)
     }
 
+    /// The threads that share a loop of the reduction.
+    pub fn reducing_threads(&self) -> impl Iterator<Item = Var> {
+        self.levels.iter().filter(|level| level.reduces).filter_map(|level| level.thread)
+    }
+
+    pub fn is_of_reduction(&self, condition: &Index) -> bool {
+        let reducing = self.levels.iter().filter(|level| level.reduces);
+        reducing.flat_map(|level| [level.var, level.thread]).flatten().any(|var| condition.uses(var))
+    }
+
+    /// Leaves out those on a matrix instruction's variables, which it cannot test.
+    fn tested(&self, tested: Tested) -> impl Iterator<Item = &Index> {
+        let matrix = if let Teamwork::Matrix(axes) = &self.teamwork { &axes[..] } else { &[] };
+        self.conditions.iter().filter(move |condition| {
+            matrix.iter().all(|&(var, _)| !condition.uses(var))
+                && match tested {
+                    Tested::All => true,
+                    Tested::Reduction => self.is_of_reduction(condition),
+                    Tested::Spatial => !self.is_of_reduction(condition),
+                }
+        })
+    }
+
     /// The conditions that can be tested outside all loops.
     pub fn outer_conditions(&self) -> Vec<Index> {
         let is_outer =
             |condition: &&Index| !self.diverges(condition, 0) && self.loop_vars(0).all(|var| !condition.uses(var));
-        self.conditions.iter().filter(is_outer).cloned().collect()
+        self.tested(Tested::All).filter(is_outer).cloned().collect()
     }
 
     /// The conditions that differ between threads, and had to wait for the last barrier.
-    pub fn postponed_conditions(&self) -> Vec<Index> {
+    pub fn postponed_conditions(&self, tested: Tested) -> Vec<Index> {
         let is_postponed = |condition: &&Index| {
             self.diverges(condition, 0) && self.loop_vars(self.converged).all(|var| !condition.uses(var))
         };
-        self.conditions.iter().filter(is_postponed).cloned().collect()
+        self.tested(tested).filter(is_postponed).cloned().collect()
     }
 
     /// Whether testing `condition` at `position` could keep some threads from a barrier.
@@ -187,11 +252,11 @@ impl<'a> Instance<'a> {
     }
 
     /// Where the loop over `var` at `position` ends, and the conditions that are left for its body to test.
-    pub fn bounds(&self, position: usize, var: Var, limit: &Index) -> (Index, Vec<Index>) {
+    pub fn bounds(&self, position: usize, var: Var, limit: &Index, tested: Tested) -> (Index, Vec<Index>) {
         let falling = |condition: &Index, var| condition.stride(var)?.as_constant().filter(|&stride| stride < 0);
         let (mut end, mut guards) = (limit.clone(), Vec::new());
         for condition in
-            self.conditions.iter().filter(|condition| condition.uses(var) && !self.diverges(condition, position))
+            self.tested(tested).filter(|condition| condition.uses(var) && !self.diverges(condition, position))
         {
             let inner: Vec<Var> = self.loop_vars(position + 1).filter(|&inner| condition.uses(inner)).collect();
             match falling(condition, var) {

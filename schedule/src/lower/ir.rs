@@ -7,6 +7,8 @@ use std::sync::Arc;
 use tenweft_abi::DType;
 use tenweft_te::ir::{Code, Index, Kind, Var};
 
+pub use super::matrix::{MatrixStep, Operation, Tile};
+
 /// A name for people to read. All labels are equal, so kernels that differ only in names are one kernel.
 #[derive(Clone, Debug)]
 pub struct Label(pub String);
@@ -36,6 +38,10 @@ pub struct Buffer {
     pub place: Place,
     /// It holds whole vectors, and lanes past a tail may hold anything, so its accesses need no masks.
     pub padded: bool,
+    /// A plain copy into it need not land before the next [`Sync::AwaitCopies`].
+    pub prefetched: bool,
+    /// In each 8 rows of 128 bytes, piece `p` of 16 bytes of row `r` is stored at piece `p ^ r`.
+    pub swizzled: bool,
 }
 
 /// Where a buffer is.
@@ -46,8 +52,8 @@ pub enum Place {
     Argument { position: usize, written: bool },
     /// On the stack, or in registers.
     Stack { elements: usize },
-    /// In a GPU block's shared memory.
-    Shared { elements: usize },
+    /// At a byte offset in a GPU block's shared memory.
+    Shared { offset: usize, bytes: usize },
     /// At a byte offset in the task's scratch.
     Scratch { offset: Index },
 }
@@ -74,6 +80,34 @@ pub struct Block {
     pub lanes: Option<(Var, usize)>,
     /// Tells apart the stage instances of a kernel.
     pub owner: usize,
+    /// What it needs of a GPU's other threads.
+    pub teamwork: Teamwork,
+}
+
+/// How a GPU's threads run a block together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Teamwork {
+    /// Each for itself.
+    None,
+    /// Each stores the values of the thread whose number in the warp is its own xor this.
+    Shuffle(usize),
+    /// Each adds its values to what is in memory, and no other thread comes between.
+    Atomic,
+    /// Those along x run it for all values of three variables: a matrix's rows, columns and depth. See [`MatrixStep`].
+    Matrix([(Var, usize); 3]),
+}
+
+/// What a GPU's thread waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Sync {
+    /// All threads of its block.
+    Barrier,
+    /// Nothing, but its copies into prefetched buffers since the last commit become a group.
+    CommitCopies,
+    /// All but this many of its latest groups of copies.
+    AwaitCopies(usize),
+    /// Its warpgroup's matrix products, but those that this many of the latest such statements came after.
+    AwaitProducts(usize),
 }
 
 /// How a loop runs. A finished kernel has only serial loops.
@@ -120,8 +154,7 @@ pub enum Stmt {
         var: Var,
         from: BufferId,
     },
-    /// Waits for all threads of a GPU block.
-    Barrier,
+    Sync(Sync),
 }
 
 /// A function that is run once for each task.
@@ -137,7 +170,7 @@ pub struct Kernel {
     pub threads: [Option<(Var, usize)>; 3],
     /// Its arguments and its own buffers.
     pub buffers: Vec<Buffer>,
-    /// The bytes of scratch that a task needs.
+    /// The bytes of scratch that a task needs: on a GPU, of shared memory.
     pub scratch: Index,
     /// One task's work.
     pub body: Vec<Stmt>,
@@ -156,7 +189,7 @@ impl Kernel {
             stmt.walk(&mut |stmt| match stmt {
                 Stmt::For(own) => indices.extend([&own.start, &own.end]),
                 Stmt::If { condition, .. } => indices.push(condition),
-                Stmt::Allocate { .. } | Stmt::Define { .. } | Stmt::Barrier => {}
+                Stmt::Allocate { .. } | Stmt::Define { .. } | Stmt::Sync(_) => {}
                 Stmt::Block(block) => {
                     indices.extend(block.code.index_values());
                     indices.extend(block.accesses().flat_map(|access| access.indices.iter().chain(&access.checks)));
@@ -189,6 +222,10 @@ impl Access {
 }
 
 impl Block {
+    pub(super) fn new(code: Code<Access>, stores: Vec<Access>, owner: usize) -> Self {
+        Self { code, stores, lanes: None, owner, teamwork: Teamwork::None }
+    }
+
     /// Every load and store.
     pub fn accesses(&self) -> impl Iterator<Item = &Access> {
         self.code.reads().chain(&self.stores)
@@ -202,6 +239,8 @@ impl Block {
 }
 
 impl Stmt {
+    pub(super) const BARRIER: Self = Self::Sync(Sync::Barrier);
+
     /// Visits this statement and all inside it, outermost first.
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Stmt)) {
         visit(self);
@@ -210,7 +249,7 @@ impl Stmt {
                 body.iter().for_each(|inner| inner.walk(visit))
             }
             Self::If { then, otherwise, .. } => then.iter().chain(otherwise).for_each(|inner| inner.walk(visit)),
-            Self::Block(_) | Self::Define { .. } | Self::Barrier => {}
+            Self::Block(_) | Self::Define { .. } | Self::Sync(_) => {}
         }
     }
 
@@ -231,9 +270,37 @@ impl Stmt {
                     [then, otherwise].into_iter().for_each(|body| Self::edit_blocks(body, edit))
                 }
                 Self::Block(block) => edit(block),
-                Self::Define { .. } | Self::Barrier => {}
+                Self::Define { .. } | Self::Sync(_) => {}
             }
         }
+    }
+
+    /// `body` with variables replaced.
+    pub(super) fn substituted(body: &[Stmt], value: &impl Fn(Var) -> Option<Index>) -> Vec<Stmt> {
+        let (index, inner) = (|index: &Index| index.substitute(value), |body| Self::substituted(body, value));
+        let all = |indices: &[Index]| indices.iter().map(index).collect();
+        let access = |own: &Access| Access { buffer: own.buffer, indices: all(&own.indices), checks: all(&own.checks) };
+        let stmt = |stmt| match stmt {
+            &Self::For(For { var, ref start, ref end, kind, ref body }) => {
+                Self::For(For { var, start: index(start), end: index(end), kind, body: inner(body) })
+            }
+            Self::If { condition, then, otherwise } => {
+                Self::If { condition: index(condition), then: inner(then), otherwise: inner(otherwise) }
+            }
+            Self::Allocate { buffers, body } => Self::Allocate { buffers: buffers.clone(), body: inner(body) },
+            Self::Block(block) => Self::Block(block.map(index, access)),
+            Self::Define { .. } | Self::Sync(_) => stmt.clone(),
+        };
+        body.iter().map(stmt).collect()
+    }
+
+    /// Whether all threads of a GPU block, or of a warp, must reach it alike.
+    pub(super) fn needs_convergence(&self) -> bool {
+        let mut found = false;
+        self.walk(&mut |inner| {
+            found |= matches!(inner, Self::Sync(_) | Self::Block(Block { teamwork: Teamwork::Shuffle(_), .. }));
+        });
+        found
     }
 
     /// `body`, where all `conditions` hold.

@@ -2,12 +2,13 @@
 
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
-use tenweft_abi::Target;
+use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Graph, Index};
 
 use super::draft::{Draft, Task};
 use super::flatten::{self, aligned_bytes};
+use super::gpu;
 use super::ir::{Access, BufferId, Kernel};
 use super::region::Span;
 use crate::Schedule;
@@ -37,7 +38,7 @@ pub(super) struct Launch {
     pub failure: Option<String>,
 }
 
-pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> (Vec<Kernel>, Vec<Launch>) {
+pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Result<(Vec<Kernel>, Vec<Launch>)> {
     let given_sizes: FxHashSet<_> = graph.params.iter().flat_map(Graph::sizes_given_by).collect();
     let params: FxHashSet<&Tensor> = graph.params.iter().collect();
     let mut fixed = vec![false; schedule.stages.len()];
@@ -50,7 +51,10 @@ pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> (V
     let mut collector = Collector::default();
     for root in roots_in_order(schedule) {
         let mut draft = Draft::new(schedule, target);
+        draft.threads =
+            gpu::threads(schedule, root)?.map(|axis| axis.map(|(name, count)| draft.var(&name, count.into())));
         let tasks = draft_root(&mut draft, root);
+        draft.refusal.take().map_or(Ok(()), Err)?;
         let mut caches = FxHashMap::default();
         for task in draft.fills.iter().rev().chain(&tasks) {
             let is_fixed = schedule.members(task.stage).all(|id| fixed[id.0]);
@@ -60,7 +64,7 @@ pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> (V
             });
         }
     }
-    (collector.kernels.into_iter().collect(), collector.launches)
+    Ok((collector.kernels.into_iter().collect(), collector.launches))
 }
 
 /// The stages that have kernels, each after those that it reads.
@@ -92,12 +96,11 @@ fn draft_root(draft: &mut Draft<'_>, root: StageId) -> Vec<Task> {
     let mut tasks = Vec::new();
     for instance in draft.instances(root, &region, &schedule.resolved(root)) {
         let stores = outputs.iter().map(|&buffer| Access::new(buffer, instance.element.clone())).collect();
-        draft.threads = instance.threads;
         tasks.push(Task {
             stage: root,
             body: draft.loops(&instance, stores),
             grid: instance.grid,
-            threads: instance.threads,
+            threads: draft.threads,
         });
     }
     tasks

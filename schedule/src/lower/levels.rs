@@ -1,10 +1,11 @@
 //! Gives each of a stage's loops its variables, as its mode says.
 
+use tenweft_abi::Target;
 use tenweft_te::ir::{Body, Index, Var};
 
 use super::draft::Draft;
 use super::ir::LoopKind;
-use crate::schedule::{LoopId, Mode, Placement, Scheduled};
+use crate::schedule::{LoopId, Mode, Scheduled};
 
 /// A vectorized loop of up to this many vectors is written out, so that a tile can stay in registers.
 const MAX_UNROLLED_VECTORS: usize = 8;
@@ -16,11 +17,13 @@ const MAX_UNROLLED_COST: usize = 64;
 pub(super) struct Level {
     /// `None` for a loop of one iteration.
     pub var: Option<Var>,
-    /// `None` if the number of the task or of the thread sets the variable.
+    /// `None` if the number of the task sets the variable, or a matrix instruction runs over it.
     pub kind: Option<LoopKind>,
     pub reduces: bool,
     /// The schedule's loop, at which things may be computed or cached.
     pub source: Option<LoopId>,
+    /// The threads among which its iterations are shared out.
+    pub thread: Option<Var>,
 }
 
 #[derive(Default)]
@@ -28,8 +31,6 @@ pub(super) struct Levels {
     pub levels: Vec<Level>,
     /// The variables that a task's number sets, slowest first.
     pub grid: Vec<Var>,
-    /// The variables of a root's threads along x, y and z.
-    pub threads: [Option<Var>; 3],
     /// The value of each live loop, by its id.
     pub values: Vec<Index>,
     /// They cut off the lanes and threads that lie past a loop's end.
@@ -41,7 +42,16 @@ pub(crate) fn lane_count(body: &Body, vector_bytes: usize) -> usize {
     vector_bytes / body.nodes.iter().map(|node| node.dtype.bytes()).fold(4, usize::max)
 }
 
-fn count(limit: &Index) -> Option<usize> {
+/// The lanes of a vectorized loop. A GPU has no vector registers, so a short loop is one vector, whatever its length.
+pub(super) fn lanes(target: &Target, body: &Body, limit: &Index) -> usize {
+    if target.is_gpu() {
+        count(limit).filter(|&count| count <= 16).map_or(4, usize::next_power_of_two)
+    } else {
+        lane_count(body, target.vector_bytes())
+    }
+}
+
+pub(super) fn count(limit: &Index) -> Option<usize> {
     usize::try_from(limit.as_constant()?).ok()
 }
 
@@ -54,9 +64,13 @@ impl Levels {
         let is_plain_copy = scheduled.scope.is_some() && nest.is_plain() && scheduled.attached.is_empty() && !is_tiled;
         for &id in &nest.order {
             let (info, limit) = (&nest[id], &limits[id.0]);
+            let thread = match info.mode {
+                Mode::Bound(binding) if binding.is_thread() => draft.threads[binding.axis()],
+                _ => None,
+            };
             let mut level = |draft: &mut Draft<'_>, suffix: &str, limit: &Index, kind, source| {
                 let var = (!limit.is(1)).then(|| draft.var(&format!("{}{suffix}", info.name), limit.clone()));
-                own.levels.push(Level { var, kind, reduces: info.reduces, source });
+                own.levels.push(Level { var, kind, reduces: info.reduces, source, thread });
                 var.map_or_else(Index::default, Index::from)
             };
             let unrolled = |count: Option<usize>| Some(count.map_or(LoopKind::Serial, LoopKind::Unrolled));
@@ -69,32 +83,25 @@ impl Levels {
             };
             let mode = if is_plain_copy && id == nest.innermost() { Mode::Vectorized } else { info.mode };
             let (value, covered) = match mode {
-                Mode::Vectorized if !matches!(count(limit), Some(0 | 1)) && !draft.target.is_gpu() => {
-                    let lanes = lane_count(body, draft.target.vector_bytes());
+                Mode::Vectorized if !matches!(count(limit), Some(0 | 1)) => {
+                    let lanes = lanes(draft.target, body, limit);
                     let (vectors, kind) = steps(lanes);
                     let first = level(draft, "", &vectors, kind, None) * lanes;
                     (first + level(draft, "_lane", &lanes.into(), Some(LoopKind::Lanes(lanes)), None), vectors * lanes)
                 }
-                // The block has the root's threads, however many iterations there are to share among them.
-                Mode::Bound(binding) if scheduled.placement != Placement::Root => {
-                    let thread = draft.threads[binding.axis()];
-                    let width = thread.and_then(|thread| count(draft.limit(thread))).unwrap_or(1);
+                // The block has its threads, however many iterations there are to share among them.
+                Mode::Bound(binding) if binding.is_thread() => {
+                    let width = draft.width(binding.axis());
                     let (rounds, kind) = steps(width);
-                    (
-                        level(draft, "", &rounds, kind, Some(id)) * width
-                            + thread.map_or_else(Index::default, Index::from),
-                        rounds * width,
-                    )
+                    let first = level(draft, "", &rounds, kind, Some(id)) * width;
+                    (first + thread.map_or_else(Index::default, Index::from), rounds * width)
                 }
                 Mode::Parallel | Mode::Bound(_) => {
                     let value = level(draft, "", limit, None, Some(id));
-                    match mode {
-                        Mode::Bound(binding) if binding.is_thread() => own.threads[binding.axis()] = value.as_var(),
-                        Mode::Bound(binding) => grid.push((3 - binding.axis(), value.as_var())),
-                        _ => grid.push((0, value.as_var())),
-                    }
+                    grid.push((if let Mode::Bound(binding) = mode { 3 - binding.axis() } else { 0 }, value.as_var()));
                     (value, limit.clone())
                 }
+                Mode::Tensorized => (level(draft, "", limit, None, Some(id)), limit.clone()),
                 Mode::Unrolled | Mode::Vectorized => {
                     (level(draft, "", limit, unrolled(count(limit)), Some(id)), limit.clone())
                 }

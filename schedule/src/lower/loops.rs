@@ -1,4 +1,4 @@
-//! Builds the loops of one instance, with its accumulators.
+//! Builds the loops of one instance.
 //!
 //! A destination is written plainly until a loop of the reduction is met. There it is set to the
 //! identity, and from there on it is combined into. An accumulator is a fresh destination.
@@ -7,36 +7,48 @@ use tenweft_abi::DType;
 use tenweft_te::ir::{Builder, Index, Kind, Op, Value, Var};
 
 use super::draft::Draft;
-use super::instance::Instance;
-use super::ir::{Access, Block, For, LoopKind, Stmt};
-use crate::Scope;
+use super::instance::{Instance, Tested};
+use super::ir::{Access, Block, For, LoopKind, Stmt, Sync, Teamwork};
+use super::levels::Level;
+use super::prefetch::Prefetch;
 
 /// Where an iteration's results go.
 #[derive(Clone)]
-struct Destination {
-    accesses: Vec<Access>,
+pub(super) struct Destination {
+    pub accesses: Vec<Access>,
     /// It holds a partial result, which new values are combined with.
-    started: bool,
+    pub started: bool,
     /// The number of accumulators around it.
-    depth: usize,
+    pub depth: usize,
     /// The loops of the reduction that have partial results of their own: the lanes, and the vectors if they are written out.
-    partials: Vec<(Var, LoopKind)>,
+    pub partials: Vec<(Var, LoopKind)>,
+}
+
+impl Destination {
+    pub fn fresh(accesses: Vec<Access>) -> Self {
+        Self { accesses, started: false, depth: 0, partials: Vec::new() }
+    }
 }
 
 impl<'a> Draft<'a> {
     /// The loops that compute `instance` into `accesses`.
     pub fn loops(&mut self, instance: &Instance<'a>, accesses: Vec<Access>) -> Vec<Stmt> {
-        let destination = Destination { accesses, started: false, depth: 0, partials: Vec::new() };
+        let destination = Destination::fresh(accesses);
         let body = self.within(&instance.grid, |draft| draft.descend(instance, 0, &destination));
         Stmt::guarded(instance.outer_conditions(), body)
     }
 
-    fn descend(&mut self, instance: &Instance<'a>, position: usize, destination: &Destination) -> Vec<Stmt> {
+    pub fn descend(&mut self, instance: &Instance<'a>, position: usize, destination: &Destination) -> Vec<Stmt> {
         if let Some(&(_, scope)) = instance.accumulators.get(destination.depth).filter(|(start, _)| *start == position)
         {
             return self.accumulate(instance, position, scope, destination);
         }
-        if !destination.started && instance.levels.get(position).is_some_and(|it| it.reduces && it.var.is_some()) {
+        let repeats = |level: &Level| level.reduces && level.var.or(level.thread).is_some();
+        // Fragments are cleared outside the instruction's own loops.
+        let is_matrix = matches!(instance.teamwork, Teamwork::Matrix(_)) && destination.depth > 0;
+        // A thread that is past a tail skips what is inside this level, and must still have a partial result.
+        let may_skip = position + 1 == instance.converged && instance.reducing_threads().next().is_some();
+        if !destination.started && (is_matrix || may_skip || instance.levels.get(position).is_some_and(repeats)) {
             let mut body = self.start(instance, position, destination);
             body.extend(self.descend(instance, position, &Destination { started: true, ..destination.clone() }));
             return body;
@@ -46,12 +58,7 @@ impl<'a> Draft<'a> {
             return body;
         };
         let from = self.buffer("from_data".to_owned(), DType::I64, Vec::new(), false);
-        let computed = Block {
-            code: control.code.clone(),
-            stores: vec![Access::new(from, Vec::new())],
-            lanes: None,
-            owner: instance.owner,
-        };
+        let computed = Block::new(control.code.clone(), vec![Access::new(from, Vec::new())], instance.owner);
         let body = [Stmt::Block(computed), Stmt::Define { var: control.var, from }].into_iter().chain(body).collect();
         vec![Stmt::Allocate { buffers: vec![from], body }]
     }
@@ -60,32 +67,45 @@ impl<'a> Draft<'a> {
     fn level(&mut self, instance: &Instance<'a>, position: usize, destination: &Destination) -> Vec<Stmt> {
         let Some(level) = instance.levels.get(position) else { return vec![self.update(instance, destination)] };
         let own = level.var.filter(|_| level.kind.is_some());
+        let tested = if instance.is_unguarded && destination.depth > 0 { Tested::Reduction } else { Tested::All };
+        let mut prefetch = Prefetch::new(self, instance, level);
         let body = self.within(own.as_slice(), |draft| {
             let mut body = draft.descend(instance, position + 1, destination);
             if position + 1 == instance.converged {
-                body = Stmt::guarded(instance.postponed_conditions(), body);
+                body = Stmt::guarded(instance.postponed_conditions(tested), body);
             }
-            level.source.into_iter().fold(body, |body, at| draft.attach(instance.stage, at, body))
+            let Some(at) = level.source else { return body };
+            if instance.is_asynchronous() && !draft.schedule.attached_at(instance.stage, at).is_empty() {
+                body.push(Stmt::Sync(Sync::AwaitProducts(prefetch.as_ref().map_or(0, |it| it.lag))));
+            }
+            draft.attach(instance.stage, at, body, &mut prefetch)
         });
-        self.wrap(instance, position, body)
+        let mut nest = self.wrap(instance, position, body, tested);
+        match (prefetch, nest.pop()) {
+            (Some(prefetch), Some(Stmt::For(own))) => vec![prefetch.around(self, own)],
+            (_, last) => nest.into_iter().chain(last).collect(),
+        }
     }
 
-    fn wrap(&self, instance: &Instance<'_>, position: usize, body: Vec<Stmt>) -> Vec<Stmt> {
+    fn wrap(&self, instance: &Instance<'_>, position: usize, body: Vec<Stmt>, tested: Tested) -> Vec<Stmt> {
         let level = &instance.levels[position];
         let (Some(var), Some(kind)) = (level.var, level.kind) else { return body };
-        let (end, guards) = instance.bounds(position, var, self.limit(var));
+        let (end, guards) = instance.bounds(position, var, self.limit(var), tested);
         vec![Stmt::For(For { var, start: 0.into(), end, kind, body: Stmt::guarded(guards, body) })]
     }
 
     /// `body`, in the loops from `position` on that are not the reduction's.
-    fn wrap_spatial(&self, instance: &Instance<'_>, position: usize, body: Vec<Stmt>) -> Vec<Stmt> {
+    pub fn wrap_spatial(&self, instance: &Instance<'_>, position: usize, body: Vec<Stmt>) -> Vec<Stmt> {
         let spatial = (position..instance.levels.len()).filter(|&inner| !instance.levels[inner].reduces);
-        let body =
-            if position < instance.converged { Stmt::guarded(instance.postponed_conditions(), body) } else { body };
-        spatial.rev().fold(body, |body, inner| self.wrap(instance, inner, body))
+        let body = if position < instance.converged {
+            Stmt::guarded(instance.postponed_conditions(Tested::Spatial), body)
+        } else {
+            body
+        };
+        spatial.rev().fold(body, |body, inner| self.wrap(instance, inner, body, Tested::Spatial))
     }
 
-    fn wrap_fully(&self, (var, kind): (Var, LoopKind), body: Stmt) -> Stmt {
+    pub fn wrap_fully(&self, (var, kind): (Var, LoopKind), body: Stmt) -> Stmt {
         Stmt::For(For { var, start: 0.into(), end: self.limit(var).clone(), kind, body: vec![body] })
     }
 
@@ -94,19 +114,21 @@ impl<'a> Draft<'a> {
         let identity = instance.combiner.iter().flat_map(|combiner| &combiner.identity);
         let constant = |(access, &value)| builder.push(self.dtype(access), Kind::Constant(value));
         let values = destination.accesses.iter().zip(identity).map(constant).collect();
-        let block = block(instance, builder, values, &destination.accesses);
+        let teamwork = if destination.depth > 0 { instance.teamwork } else { Teamwork::None };
+        let block = Stmt::Block(Block { teamwork, ..block(instance, builder, values, &destination.accesses) });
         let all_partials =
             destination.partials.iter().rev().fold(block, |body, &partial| self.wrap_fully(partial, body));
         if destination.depth == 0 {
             return self.wrap_spatial(instance, position, vec![all_partials]);
         }
         // An accumulator has room for a full tile, so starting all of it needs no guards.
+        vec![self.wrap_tile(instance, position, all_partials)]
+    }
+
+    /// `body`, in the loops from `position` on that are not the reduction's, without their tails cut off.
+    pub fn wrap_tile(&self, instance: &Instance<'_>, position: usize, body: Stmt) -> Stmt {
         let spatial = instance.levels[position..].iter().filter(|level| !level.reduces);
-        vec![
-            spatial
-                .filter_map(|level| level.var.zip(level.kind))
-                .rfold(all_partials, |body, own| self.wrap_fully(own, body)),
-        ]
+        spatial.filter_map(|level| level.var.zip(level.kind)).rfold(body, |body, own| self.wrap_fully(own, body))
     }
 
     fn update(&self, instance: &Instance<'_>, destination: &Destination) -> Stmt {
@@ -130,84 +152,11 @@ impl<'a> Draft<'a> {
                 }
             }
         }
-        block(instance, builder, values, &destination.accesses)
-    }
-
-    fn accumulate(&mut self, instance: &Instance<'a>, position: usize, scope: Scope, outer: &Destination) -> Vec<Stmt> {
-        let is_innermost = outer.depth + 1 == instance.accumulators.len();
-        let vector_start = (is_innermost && instance.reduces_lanes()).then(|| instance.levels.len() - 2);
-        // In shared memory, each thread has a part of its own.
-        let mut dimensions: Vec<Var> =
-            self.threads.into_iter().rev().flatten().filter(|_| scope == Scope::Shared).collect();
-        let mut partials = Vec::new();
-        for (inner, level) in instance.levels.iter().enumerate().skip(position) {
-            let (Some(var), Some(kind)) = (level.var, level.kind) else { continue };
-            let is_partial = vector_start.is_some_and(|start| inner >= start) && kind != LoopKind::Serial;
-            dimensions.extend((is_partial || !level.reduces).then_some(var));
-            partials.extend(is_partial.then_some((var, kind)));
-        }
-        let accesses = self.scratch_like(outer, "tile", &dimensions);
-        let is_shared = scope == Scope::Shared && self.target.is_gpu();
-        accesses.iter().for_each(|access| self.buffers[access.buffer.0].is_shared = is_shared);
-        let inner = Destination { accesses, started: false, depth: outer.depth + 1, partials };
-        let mut body = self.descend(instance, position, &inner);
-        let write_back = if inner.partials.is_empty() {
-            self.merge(instance, std::slice::from_ref(&inner.accesses), outer)
-        } else {
-            self.fold_lanes(instance, &inner, outer)
-        };
-        body.extend(self.wrap_spatial(instance, position, vec![write_back]));
-        vec![Stmt::Allocate { buffers: inner.accesses.iter().map(|access| access.buffer).collect(), body }]
-    }
-
-    /// A new buffer for each of a destination's, indexed by `dimensions`.
-    fn scratch_like(&mut self, destination: &Destination, suffix: &str, dimensions: &[Var]) -> Vec<Access> {
-        let shape: Vec<Index> = dimensions.iter().map(|&var| self.limit(var).greater(1)).collect();
-        let like = |access: &Access| {
-            let original = &self.buffers[access.buffer.0];
-            let name = format!("{}_{suffix}", original.name.0.trim_end_matches("_tile"));
-            let buffer = self.buffer(name, original.dtype, shape.clone(), true);
-            Access::new(buffer, dimensions.iter().map(|&var| var.into()).collect())
-        };
-        destination.accesses.iter().map(like).collect()
-    }
-
-    /// Combines the partial results of all vectors, and then halves of the vector until one is left.
-    fn fold_lanes(&mut self, instance: &Instance<'_>, partial: &Destination, outer: &Destination) -> Stmt {
-        let at = |accesses: &[Access], var: Var, value: Index| -> Vec<Access> {
-            let moved = |access: &Access| {
-                Access::new(access.buffer, access.indices.iter().map(|it| it.with(var, &value)).collect())
-            };
-            accesses.iter().map(moved).collect()
-        };
-        let fresh = |accesses| Destination { accesses, started: false, depth: 0, partials: Vec::new() };
-        let Some((lane, mut width)) = instance.lanes() else {
-            unreachable!("only a vectorized loop has partial results")
-        };
-        let halves = self.scratch_like(partial, "lanes", &[lane]);
-        let vectors = match partial.partials[0] {
-            (var, LoopKind::Unrolled(count)) => {
-                (0..count).map(|vector| at(&partial.accesses, var, vector.into())).collect()
-            }
-            _ => vec![partial.accesses.clone()],
-        };
-        let mut body = vec![
-            self.wrap_fully((lane, LoopKind::Lanes(width)), self.merge(instance, &vectors, &fresh(halves.clone()))),
-        ];
-        while width > 2 {
-            width /= 2;
-            let var = self.var("lane", width.into());
-            let pair = [at(&halves, lane, var.into()), at(&halves, lane, Index::from(var) + width)];
-            body.push(
-                self.wrap_fully((var, LoopKind::Lanes(width)), self.merge(instance, &pair, &fresh(pair[0].clone()))),
-            );
-        }
-        body.push(self.merge(instance, &[at(&halves, lane, 0.into()), at(&halves, lane, 1.into())], outer));
-        Stmt::Allocate { buffers: halves.iter().map(|access| access.buffer).collect(), body }
+        Stmt::Block(Block { teamwork: instance.teamwork, ..block(instance, builder, values, &destination.accesses) })
     }
 
     /// Writes the combination of `sources` to `destination`.
-    fn merge(&self, instance: &Instance<'_>, sources: &[Vec<Access>], destination: &Destination) -> Stmt {
+    pub fn merge(&self, instance: &Instance<'_>, sources: &[Vec<Access>], destination: &Destination) -> Stmt {
         let mut builder = Builder::default();
         let all = sources.iter().chain(destination.started.then_some(&destination.accesses));
         let mut tuples: Vec<Vec<Value>> = all.map(|accesses| self.load(&mut builder, accesses)).collect();
@@ -215,14 +164,14 @@ impl<'a> Draft<'a> {
             let pair: Vec<_> = tuples.drain(..2).collect();
             tuples.push(combine(instance, &mut builder, &pair[0], &pair[1]));
         }
-        block(instance, builder, tuples.remove(0), &destination.accesses)
+        Stmt::Block(block(instance, builder, tuples.remove(0), &destination.accesses))
     }
 
     fn dtype(&self, access: &Access) -> DType {
         self.buffers[access.buffer.0].dtype
     }
 
-    fn load(&self, builder: &mut Builder<Access>, accesses: &[Access]) -> Vec<Value> {
+    pub fn load(&self, builder: &mut Builder<Access>, accesses: &[Access]) -> Vec<Value> {
         accesses.iter().map(|access| builder.push(self.dtype(access), Kind::Read(access.clone()))).collect()
     }
 }
@@ -236,6 +185,6 @@ fn combine(instance: &Instance<'_>, builder: &mut Builder<Access>, first: &[Valu
     })
 }
 
-fn block(instance: &Instance<'_>, builder: Builder<Access>, values: Vec<Value>, stores: &[Access]) -> Stmt {
-    Stmt::Block(Block { code: builder.finish(values), stores: stores.to_vec(), lanes: None, owner: instance.owner })
+pub(super) fn block(instance: &Instance<'_>, builder: Builder<Access>, values: Vec<Value>, stores: &[Access]) -> Block {
+    Block::new(builder.finish(values), stores.to_vec(), instance.owner)
 }

@@ -6,7 +6,7 @@ use tenweft_te::Tensor;
 use tenweft_te::ir::{Facts, Graph, Index};
 
 use super::flatten::aligned_bytes;
-use super::launches::{Array, Launch};
+use super::launches::{Array, Launch, Operand};
 
 pub(super) fn plan(graph: &Graph, launches: &[Launch]) -> (Phase, Phase) {
     let mut storage: FxHashMap<Array, Storage> = FxHashMap::default();
@@ -67,6 +67,9 @@ impl Planner<'_> {
                 });
                 arguments.push(Argument { storage, offset: operand.byte_offset });
             }
+            // A GPU reads assertions only at the end, so that nothing waits between its kernels.
+            let is_asserted = |operand: &Operand| operand.written && launch.failure.is_some();
+            launch.operands.iter().filter(|it| is_asserted(it)).for_each(|it| _ = held.remove(&it.array));
             let finished = launch.operands.iter().filter(|operand| self.last_use[&operand.array] == self.time);
             slots.free.extend(finished.filter_map(|operand| held.remove(&operand.array)));
             let assertion = launch.operands.iter().position(|operand| operand.written).zip(launch.failure.clone());

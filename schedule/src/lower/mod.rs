@@ -1,8 +1,11 @@
 //! From a schedule to kernels and the launches that run them.
 
+mod accumulate;
 mod attach;
+mod combine_threads;
 mod draft;
 mod flatten;
+mod fragments;
 mod gpu;
 mod instance;
 pub mod ir;
@@ -10,13 +13,17 @@ mod launches;
 mod layout;
 mod levels;
 mod loops;
+mod matrix;
 mod memory;
+mod prefetch;
 mod print;
 mod region;
+mod shared;
 mod specialize;
 mod versions;
 
 pub(crate) use levels::lane_count;
+pub(crate) use matrix::{PANEL, team_size};
 use tenweft_abi::plan::Phase;
 use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
@@ -41,10 +48,11 @@ pub fn lower(schedule: &Schedule, inputs: &[Tensor], target: &Target) -> Result<
     let graph = Graph::new(inputs, schedule.outputs())?;
     gpu::check_bindings(schedule, target)?;
     // Loop nests, with producers inside them; then flat buffers; then equal kernels made one.
-    let (kernels, launches) = launches::collect(schedule, &graph, target);
-    kernels.iter().filter(|_| target.is_gpu()).try_for_each(gpu::check_limits)?;
+    let (mut kernels, launches) = launches::collect(schedule, &graph, target)?;
+    kernels.iter_mut().filter(|_| target.is_gpu()).try_for_each(|kernel| shared::place(kernel, target))?;
     // Tails and guards peeled, loops unrolled, lanes made vectors.
     let kernels: Vec<ir::Kernel> = kernels.into_iter().map(specialize::kernel).collect();
+    kernels.iter().try_for_each(matrix::check)?;
     let (bind, call) = memory::plan(&graph, &launches);
     tracing::debug!(kernels = kernels.len(), bind = bind.launches.len(), call = call.launches.len(), "lowered");
     Ok(Program { graph, kernels, bind, call })

@@ -6,7 +6,7 @@ use tenweft_abi::list;
 use tenweft_te::ir::{Atom, Index, Kind, Var};
 
 use super::Program;
-use super::ir::{Access, Block, BufferId, Kernel, Stmt};
+use super::ir::{Access, Block, BufferId, Kernel, Stmt, Sync, Teamwork};
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -68,7 +68,10 @@ impl Kernel {
                     section(format!("with {}:", list(buffers.iter().map(|&id| self.buffer(id)))), body)?
                 }
                 Stmt::Define { var, from } => section(format!("{} = {}[0]", self.var(*var), self.buffer(*from)), &[])?,
-                Stmt::Barrier => section("barrier".to_owned(), &[])?,
+                Stmt::Sync(Sync::Barrier) => section("barrier".to_owned(), &[])?,
+                Stmt::Sync(Sync::CommitCopies) => section("commit copies".to_owned(), &[])?,
+                Stmt::Sync(Sync::AwaitCopies(left)) => section(format!("await copies but {left}"), &[])?,
+                Stmt::Sync(Sync::AwaitProducts(left)) => section(format!("await products but {left}"), &[])?,
                 Stmt::Block(block) => self.block(block).into_iter().try_for_each(|line| section(line, &[]))?,
             }
         }
@@ -96,6 +99,14 @@ impl Kernel {
         }
         let lanes =
             block.lanes.map(|(var, count)| format!("  for {} in {count} lanes", self.var(var))).unwrap_or_default();
+        let lanes = match block.teamwork {
+            Teamwork::None => lanes,
+            Teamwork::Shuffle(distance) => format!("  from thread ^ {distance}"),
+            Teamwork::Atomic => "  added atomically".to_owned(),
+            Teamwork::Matrix(axes) => {
+                format!("  as a matrix of {}", list(axes.map(|(var, count)| format!("{} in {count}", self.var(var)))))
+            }
+        };
         let stores = block.stores.iter().zip(&block.code.results);
         lines.extend(stores.map(|(store, value)| format!("{} = {}{lanes}", self.access(store), texts[value.0])));
         lines

@@ -29,6 +29,8 @@ impl Span {
 pub(super) struct Footprint {
     edges: Vec<(Index, Index)>,
     pub reads: Vec<Vec<Index>>,
+    /// The edges bound unguarded reads outside the tensor too.
+    is_tight: bool,
 }
 
 impl Footprint {
@@ -48,20 +50,41 @@ impl Footprint {
             (*first, *last) = (first.lesser(other_first), last.greater(other_last));
         }
         self.reads.extend(other.reads);
+        self.is_tight &= other.is_tight;
         self
+    }
+
+    /// All of it, whether inside the tensor or not, if its size is constant.
+    pub fn whole(&self) -> Option<Vec<Span>> {
+        let span = |(first, last): &(Index, Index)| {
+            let width = (last - first + 1).as_constant().filter(|&width| width >= 0 && self.is_tight)?;
+            Some(Span { origin: first.clone(), start: first.clone(), end: last + 1, limit: width.into() })
+        };
+        self.edges.iter().map(span).collect()
     }
 }
 
+/// Whose reads a buffer serves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Readers {
+    OneThread,
+    AllThreads,
+    /// All threads, which run on past any tail.
+    Unguarded,
+}
+
 impl Draft<'_> {
-    /// The disjoint boxes that hold `reads`, as the loops inside the current place run, for one thread or for all.
-    pub fn footprints(&self, reads: Vec<Vec<Index>>, shape: &[Index], for_all_threads: bool) -> Vec<Footprint> {
+    /// The disjoint boxes that hold `reads`, as the loops inside the current place run.
+    pub fn footprints(&self, reads: Vec<Vec<Index>>, shape: &[Index], readers: Readers) -> Vec<Footprint> {
         let mut boxes: Vec<Footprint> = Vec::new();
         for read in reads {
             let edges = read
                 .iter()
                 .zip(shape)
-                .map(|(index, size)| self.edges(index, for_all_threads).unwrap_or_else(|| (0.into(), size - 1)));
-            let mut grown = Footprint { edges: edges.collect(), reads: vec![read] };
+                .map(|(index, size)| self.edges(index, readers).unwrap_or_else(|| (0.into(), size - 1)));
+            let is_tight =
+                read.iter().all(|index| readers != Readers::Unguarded || self.edges(index, readers).is_some());
+            let mut grown = Footprint { edges: edges.collect(), reads: vec![read], is_tight };
             while let Some(met) = boxes.iter().position(|other| other.meets(&grown) || boxes.len() >= MAX_BOXES) {
                 grown = boxes.remove(met).absorb(grown);
             }
@@ -70,18 +93,16 @@ impl Draft<'_> {
         boxes
     }
 
-    fn edges(&self, index: &Index, for_all_threads: bool) -> Option<(Index, Index)> {
+    fn edges(&self, index: &Index, readers: Readers) -> Option<(Index, Index)> {
         let (mut inner, mut all) = (Facts::default(), self.facts.clone());
-        for var in index
-            .vars()
-            .into_iter()
-            .filter(|&var| !self.facts.declares(var) && (for_all_threads || !self.threads.contains(&Some(var))))
-        {
+        for var in index.vars().into_iter().filter(|&var| {
+            !self.facts.declares(var) && (readers != Readers::OneThread || !self.threads.contains(&Some(var)))
+        }) {
             [&mut inner, &mut all].into_iter().for_each(|facts| facts.declare(var, &0.into(), self.limit(var)));
         }
         let is_inner =
             |tail: &&Index| !tail.vars().is_empty() && tail.vars().into_iter().all(|var| inner.declares(var));
-        let tails: Vec<&Index> = self.tails.iter().filter(is_inner).collect();
+        let tails: Vec<&Index> = self.tails.iter().filter(is_inner).filter(|_| readers != Readers::Unguarded).collect();
         tails.into_iter().for_each(|tail| inner.assume(tail));
         // A tile of a fused loop may be known to stay within one row.
         let index = all.simplify(index);

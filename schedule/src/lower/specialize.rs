@@ -7,7 +7,7 @@
 use tenweft_abi::Scalar;
 use tenweft_te::ir::{Facts, Index, Kind, Var};
 
-use super::ir::{Access, Block, Buffer, For, Kernel, LoopKind, Stmt};
+use super::ir::{Access, Block, Buffer, For, Kernel, LoopKind, Stmt, Teamwork};
 use super::versions;
 
 /// A loop is not unrolled into more values than this: the C compiler's time grows faster than the code.
@@ -81,7 +81,12 @@ impl Place<'_> {
                 body if body.is_empty() => body,
                 body => vec![Stmt::Allocate { buffers: buffers.clone(), body }],
             },
-            Stmt::Define { .. } | Stmt::Barrier => vec![stmt.clone()],
+            Stmt::Define { .. } | Stmt::Sync(_) => vec![stmt.clone()],
+            Stmt::Block(block @ Block { teamwork: Teamwork::Matrix(axes), .. }) => {
+                let facts =
+                    axes.iter().fold(self.facts.clone(), |facts, &(var, count)| facts.within(var, &count.into()));
+                vec![Stmt::Block(self.block(block, &facts, &[]))]
+            }
             Stmt::Block(block) => vec![Stmt::Block(self.block(block, &self.facts, &[]))],
         }
     }
@@ -131,6 +136,7 @@ impl Place<'_> {
         }
         let [Stmt::Block(block)] = body else { unreachable!("nothing is computed at a vectorized loop") };
         let all_lanes = Self { facts: self.facts.within(own.var, &count.into()), ..self.clone() };
+        masks = masks.iter().map(|mask| all_lanes.facts.simplify(mask)).collect();
         masks.retain(|mask| !all_lanes.facts.proves(mask));
         let active = masks.iter().fold(all_lanes.facts.clone(), |facts, mask| facts.given(mask));
         let mut block = all_lanes.block(block, &active, &masks);

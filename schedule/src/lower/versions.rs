@@ -16,7 +16,7 @@ pub(super) fn size(stmt: &Stmt) -> usize {
         Stmt::For(For { kind: LoopKind::Unrolled(count), body, .. }) => total(body).saturating_mul(*count),
         Stmt::For(For { body, .. }) | Stmt::Allocate { body, .. } | Stmt::If { then: body, .. } => total(body),
         Stmt::Block(block) => block.code.nodes.len(),
-        Stmt::Define { .. } | Stmt::Barrier => 1,
+        Stmt::Define { .. } | Stmt::Sync(_) => 1,
     }
 }
 
@@ -25,8 +25,7 @@ pub(super) fn size(stmt: &Stmt) -> usize {
 /// A statement that holds several stages has none, so that one stage's tails do not copy the others.
 pub(super) fn choose(stmt: &Stmt, facts: &Facts, chosen: &[Index]) -> Option<Index> {
     let blocks = Stmt::blocks(std::slice::from_ref(stmt));
-    let mut is_one_stage = blocks.iter().all(|block| block.owner == blocks[0].owner);
-    stmt.walk(&mut |inner| is_one_stage &= *inner != Stmt::Barrier);
+    let is_one_stage = blocks.iter().all(|block| block.owner == blocks[0].owner) && !stmt.needs_convergence();
     if !is_one_stage || chosen.len() >= MAX_CONDITIONS || size(stmt) > MAX_SIZE >> (chosen.len() + 1) {
         return None;
     }
@@ -50,7 +49,7 @@ fn gather(stmt: &Stmt, tile: &Facts, tails: &mut Vec<Index>, guards: &mut Vec<In
             descend(then, tile);
             tails.extend(tile.lower_bound(condition));
         }
-        Stmt::Define { .. } | Stmt::Barrier => {}
+        Stmt::Define { .. } | Stmt::Sync(_) => {}
         Stmt::Block(block) => {
             let checks = block.code.reads().flat_map(|load| &load.checks).cloned();
             let tested = block

@@ -2,7 +2,7 @@
 
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use tenweft_abi::Result;
+use tenweft_abi::{Result, Target};
 use tenweft_te::ir::{Form, Index, Stage};
 
 use super::estimate::{elements, points};
@@ -13,6 +13,8 @@ use crate::schedule::StageId;
 pub(super) const MAX_COST: usize = 400;
 /// About what storing a value and loading it again costs, in instructions.
 const STORE_COST: usize = 4;
+/// The same for a row of a reduction on a GPU, which would go through the device's memory.
+const GPU_STORE_COST: usize = 64;
 /// Every use is carried back through each inlined stage, so this bounds the time for a long chain of views.
 const MAX_USES: usize = 1024;
 /// Inlined pieces are told apart by cutting loops, which copies the loop's body for each.
@@ -51,37 +53,40 @@ pub(super) fn identity(stage: &Stage) -> Vec<Index> {
         .collect()
 }
 
-pub(super) fn choose(schedule: &mut Schedule) -> Result<Fusion> {
+pub(super) fn choose(schedule: &mut Schedule, target: &Target) -> Result<Fusion> {
     let count = schedule.stages.len();
-    let mut fusion = Fusion { uses: vec![IndexSet::default(); count], cost: vec![0; count], is_fixed: Vec::new() };
+    let mut fusion =
+        Fusion { uses: vec![IndexSet::default(); count], cost: vec![0; count], is_fixed: vec![false; count] };
     // What recomputing an element costs, counting the element-wise stages behind it.
-    let mut depth: Vec<usize> = Vec::new();
-    let mut needs_input: Vec<bool> = Vec::new();
-    for id in schedule.ids() {
+    let mut depth: Vec<usize> = vec![0; count];
+    let mut needs_input = vec![false; count];
+    let order = schedule.ids_in_order();
+    for &id in &order {
         let (stage, size) = (schedule[id].stage(), elements(&schedule[id].tensor));
         let inputs = || stage.inputs.iter().map(|input| schedule.id_of(input).0);
-        needs_input.push(matches!(stage.form, Form::Input) || inputs().any(|input| needs_input[input]));
+        needs_input[id.0] = matches!(stage.form, Form::Input) || inputs().any(|input| needs_input[input]);
         let has_param = matches!(stage.form, Form::Param) || inputs().any(|input| fusion.is_fixed[input]);
-        fusion.is_fixed.push(has_param && !needs_input[id.0]);
+        fusion.is_fixed[id.0] = has_param && !needs_input[id.0];
         let full = inputs().filter(|&input| elements(&schedule.stages[input].tensor) >= size);
         let own = full.map(|input| depth[input]).fold(own_cost(stage), usize::saturating_add);
-        depth.push(if matches!(stage.form, Form::Reduce { .. }) { 0 } else { own });
+        depth[id.0] = if matches!(stage.form, Form::Reduce { .. }) { 0 } else { own };
     }
-    for id in schedule.ids().rev() {
+    for &id in order.iter().rev() {
         let tensor = schedule[id].tensor.clone();
         if tensor.stage().is_given() {
             continue;
         }
-        let places = if fusion.should_inline(schedule, id, depth[id.0]) {
+        let places = if fusion.should_inline(schedule, id, depth[id.0], target) {
             schedule.compute_inline(&tensor)?;
             fusion.uses[id.0].iter().cloned().collect()
         } else {
             let host = fusion.join_group(schedule, id).unwrap_or(id);
-            vec![Use { host, indices: identity(tensor.stage()) }]
+            vec![Use { host, indices: identity(schedule[id].stage()) }]
         };
+        let stage = schedule[id].stage();
         for place in places {
-            fusion.cost[place.host.0] += own_cost(tensor.stage()) + tensor.stage().inputs.len().saturating_sub(1);
-            for read in tensor.stage().form.bodies().into_iter().flat_map(|body| body.reads()) {
+            fusion.cost[place.host.0] += own_cost(stage) + stage.inputs.len().saturating_sub(1);
+            for read in stage.form.bodies().into_iter().flat_map(|body| body.reads()) {
                 let read_use = Use {
                     host: place.host,
                     indices: read.indices.iter().map(|index| index.at(&place.indices)).collect(),
@@ -94,7 +99,7 @@ pub(super) fn choose(schedule: &mut Schedule) -> Result<Fusion> {
 }
 
 impl Fusion {
-    fn should_inline(&self, schedule: &Schedule, id: StageId, depth: usize) -> bool {
+    fn should_inline(&self, schedule: &Schedule, id: StageId, depth: usize, target: &Target) -> bool {
         let (stage, uses) = (schedule[id].stage(), &self.uses[id.0]);
         let is_simple = match &stage.form {
             Form::Map(_) => true,
@@ -125,12 +130,12 @@ impl Fusion {
         let evaluations: f64 = uses.iter().map(|it| points(schedule[it.host].stage()) as f64).sum();
         let repeats = evaluations / elements(&schedule[id].tensor).max(1) as f64 - 1.0;
         // A product reads each operand many times, in a loop that must stay small.
-        let is_operand = |own: &Use| {
-            matches!(schedule[own.host].stage().form, Form::Reduce { .. })
-                && points(schedule[own.host].stage()) > elements(&schedule[id].tensor)
-        };
+        let is_reduced = |own: &Use| matches!(schedule[own.host].stage().form, Form::Reduce { .. });
+        let is_operand =
+            |own: &Use| is_reduced(own) && points(schedule[own.host].stage()) > elements(&schedule[id].tensor);
         let recomputed = if uses.len() > 1 { depth } else { own_cost(stage) };
-        repeats * recomputed as f64 <= STORE_COST as f64 && !uses.iter().any(is_operand)
+        let store_cost = if target.is_gpu() && uses.iter().any(is_reduced) { GPU_STORE_COST } else { STORE_COST };
+        repeats * recomputed as f64 <= store_cost as f64 && !uses.iter().any(is_operand)
     }
 
     /// Stores the stage from the loops of its first reader, if that reads it element for element.

@@ -1,17 +1,17 @@
 //! The default schedules. They look only at a graph's structure, and use only the public primitives.
 //!
 //! Three steps: [`inline`] chooses what is stored, [`cluster`] which stored stages share a kernel,
-//! and [`tile`] each kernel's loops.
+//! and [`cpu`] or [`gpu`] each kernel's loops.
 
 mod cluster;
-mod contraction;
+mod cpu;
 mod estimate;
+mod gpu;
 mod inline;
-mod reduction;
-mod tile;
+mod steps;
 mod twins;
 
-use tenweft_abi::{Error, Result, Target};
+use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
 
 use crate::Schedule;
@@ -26,16 +26,14 @@ enum Level {
 }
 
 fn apply(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target, level: Level) -> Result<Schedule> {
-    if target.is_gpu() {
-        return Err(Error::unavailable(format!("there are no default schedules for {target} yet"))
-            .help("write one, with `bind`"));
-    }
     let mut schedule = Schedule::new(outputs)?;
-    let fusion = inline::choose(&mut schedule)?;
-    twins::store_alike(&mut schedule, &fusion)?;
-    for cluster in cluster::choose(&schedule, &fusion, target, level) {
-        tile::apply(&mut schedule, &cluster, &fusion, target)?;
+    if target.is_gpu() {
+        gpu::split_long_reductions(&mut schedule, target, level)?;
     }
+    let fusion = inline::choose(&mut schedule, target)?;
+    twins::store_alike(&mut schedule, &fusion)?;
+    let tile = if target.is_gpu() { gpu::apply } else { cpu::apply };
+    tile(&mut schedule, &fusion, target, level)?;
     Ok(schedule)
 }
 
@@ -56,7 +54,7 @@ pub fn gemm(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target) ->
     apply(outputs, target, Level::Gemm)
 }
 
-/// [`gemm`], and fuses a product with the stages that feed it where that saves memory traffic, as attention needs.
+/// [`gemm`], and fuses a product with the stages that feed it where that saves memory traffic, as attention needs. On a GPU it is [`gemm`].
 pub fn auto(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target) -> Result<Schedule> {
     apply(outputs, target, Level::Auto)
 }

@@ -52,13 +52,15 @@ impl Schedule {
     fn verify(&self, root: StageId) -> Result<()> {
         for id in self.nested_in(root) {
             self.verify_modes(id)?;
+            self.verify_tensorized(id)?;
+            self.verify_slots(id)?;
             if let Placement::At(host, at) = self[id].placement {
                 ensure!(self.enclosing(id).count() <= MAX_DEPTH, "stages would be nested more than {MAX_DEPTH} deep");
                 ensure!(
-                    !self[id].is_shared() || host == root,
-                    "`{}` is shared by a block's threads, so it must be computed at a loop of the kernel's root, `{}`",
+                    !self[id].is_shared() || self[host].is_cooperative(),
+                    "`{}` is shared by a block's threads, and `{}` is not, so it cannot be computed there",
                     self[id].name,
-                    self[root].name
+                    self[host].name
                 );
                 let outside = |&reader: &StageId| !self.is_inside(reader, host, at) && self.reads(reader, id);
                 if let Some(reader) = self.readers(id).iter().find(|reader| outside(reader)) {

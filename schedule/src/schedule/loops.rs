@@ -148,9 +148,12 @@ impl Schedule {
 
     /// Runs a loop's iterations on a GPU's blocks or threads.
     ///
-    /// The loops of a kernel's root that are bound to threads make the block, and need constant extents. A stage
-    /// that is computed at one of the root's loops may bind loops of any extent to those threads. They then
-    /// compute it together in shared memory, between barriers.
+    /// The block is as large as the thread loops of the kernel's root, which need constant extents, and as any other
+    /// thread loop that is the inner one of a split. Loops of any extent are shared out among those threads. A stage
+    /// that binds threads inside another is computed by all of them together, in shared memory, between barriers.
+    ///
+    /// Threads that share a reduction's loop each keep a partial result. These are combined at the end, by warp
+    /// shuffles if the binding is `ThreadX` and has a power of two of threads.
     pub fn bind(&mut self, handle: Loop, binding: Binding) -> Result<()> {
         self.annotate("bind", handle, Mode::Bound(binding))
     }
@@ -158,7 +161,8 @@ impl Schedule {
     fn annotate(&mut self, primitive: &'static str, handle: Loop, mode: Mode) -> Result<()> {
         self.primitive(primitive, |s| {
             s.locate_serial(handle)?;
-            if matches!(mode, Mode::Parallel | Mode::Bound(_)) && s[handle.stage].nest[handle.id].reduces {
+            let has_tasks = mode == Mode::Parallel || matches!(mode, Mode::Bound(binding) if !binding.is_thread());
+            if has_tasks && s[handle.stage].nest[handle.id].reduces {
                 let message =
                     format!("`{}` is a reduction, so its iterations write the same elements", s.loop_name(handle));
                 return Err(Error::invalid(message)
@@ -167,7 +171,7 @@ impl Schedule {
             match mode {
                 Mode::Vectorized => s.check_dependence(handle, Dependence::None)?,
                 Mode::Parallel | Mode::Bound(_) => s.check_dependence(handle, Dependence::Address)?,
-                Mode::Serial | Mode::Unrolled => {}
+                Mode::Serial | Mode::Unrolled | Mode::Tensorized => {}
             }
             s.checked(&[handle.stage], |s| s.edit(handle.stage).nest.set_mode(handle.id, mode))?;
             let binding = if let Mode::Bound(binding) = mode { format!(" {binding}") } else { String::new() };
@@ -185,13 +189,13 @@ impl Schedule {
         bail!("the iterations of `{}` {reason}", self.loop_name(handle))
     }
 
-    fn locate_real(&self, handle: Loop) -> Result<usize> {
+    pub(super) fn locate_real(&self, handle: Loop) -> Result<usize> {
         let position = self.locate(handle)?;
         ensure!(position > 0, "`{}` is only a place to compute or cache at", self.loop_name(handle));
         Ok(position)
     }
 
-    fn locate_serial(&self, handle: Loop) -> Result<usize> {
+    pub(super) fn locate_serial(&self, handle: Loop) -> Result<usize> {
         let position = self.locate_real(handle)?;
         let mode = self[handle.stage].nest[handle.id].mode;
         ensure!(mode == Mode::Serial, "`{}` is already {mode}", self.loop_name(handle));

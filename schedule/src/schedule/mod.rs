@@ -9,6 +9,8 @@ mod position;
 mod print;
 mod resolve;
 mod rfactor;
+mod storage;
+mod tensorize;
 mod trace;
 mod words;
 
@@ -23,6 +25,8 @@ use tenweft_te::ir::{Form, Graph, Stage};
 
 pub(crate) use nest::{LoopId, Mode, Nest};
 use position::Position;
+pub(crate) use storage::Alignment;
+pub(crate) use tensorize::half_factors;
 pub use trace::Trace;
 pub use words::{Binding, Scope};
 
@@ -93,6 +97,9 @@ pub(crate) struct Scheduled {
     pub redirects: Vec<(Tensor, Tensor)>,
     /// Set if the stage is a cache.
     pub scope: Option<Scope>,
+    pub alignment: Option<Alignment>,
+    /// For how many iterations of its loop a cache has room.
+    pub slots: usize,
 }
 
 /// A fresh buffer in which the results of each iteration of a loop gather.
@@ -131,7 +138,14 @@ impl Scheduled {
     /// Whether the threads of a GPU block compute it together, inside another stage.
     pub fn is_shared(&self) -> bool {
         matches!(self.placement, Placement::At(..))
-            && (self.scope == Some(Scope::Shared) || self.nest.bindings().next().is_some())
+            && (self.scope == Some(Scope::Shared)
+                || self.nest.bindings().next().is_some()
+                || self.nest.tensorized().is_some())
+    }
+
+    /// Whether all threads of a GPU block run its loops.
+    pub fn is_cooperative(&self) -> bool {
+        self.placement == Placement::Root || self.is_shared()
     }
 }
 
@@ -254,6 +268,8 @@ impl Schedule {
             accumulators: Vec::new(),
             redirects: Vec::new(),
             scope: None,
+            alignment: None,
+            slots: 1,
         });
         id
     }

@@ -20,6 +20,7 @@ pub(crate) enum Mode {
     Vectorized,
     Parallel,
     Bound(Binding),
+    Tensorized,
 }
 
 #[derive(Clone)]
@@ -116,6 +117,19 @@ impl Nest {
         self.order
             .iter()
             .filter_map(|&id| if let Mode::Bound(binding) = self[id].mode { Some((id, binding)) } else { None })
+    }
+
+    /// The factor of the split that made `id` as its inner loop, if one did.
+    pub fn factor_of(&self, id: LoopId) -> Option<usize> {
+        self.relations.iter().find_map(|relation| match *relation {
+            Relation::Split { inner, factor, .. } if inner == id => Some(factor),
+            _ => None,
+        })
+    }
+
+    /// The loops over a matrix instruction's rows, columns and depth.
+    pub fn tensorized(&self) -> Option<[LoopId; 3]> {
+        self.order.last_chunk().copied().filter(|_| self[self.innermost()].mode == Mode::Tensorized)
     }
 
     /// Drops the reduction's loops but `own`, which then runs over the stage's axis number `rank`.
@@ -216,7 +230,7 @@ impl Nest {
         conditions
     }
 
-    /// The values of the live loops at which the axes have these values.
+    /// The values of all loops at which the axes have these values.
     pub fn coordinates(&self, axes: &[Index], extents: &[Index]) -> Vec<Index> {
         let mut values = axes.to_vec();
         values.resize(self.loops.len(), 0.into());
@@ -235,6 +249,6 @@ impl Nest {
                 Relation::Same { axis, own } => values[own.0] = values[axis.0].clone(),
             }
         }
-        self.order.iter().map(|id| values[id.0].clone()).collect()
+        values
     }
 }

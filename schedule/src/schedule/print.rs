@@ -14,6 +14,7 @@ impl fmt::Display for Mode {
             Self::Unrolled => f.write_str("unrolled"),
             Self::Vectorized => f.write_str("vectorized"),
             Self::Parallel => f.write_str("parallel"),
+            Self::Tensorized => f.write_str("tensorized"),
             Self::Bound(binding) => write!(f, "bound to {binding}"),
         }
     }

@@ -25,7 +25,7 @@ impl Schedule {
             let others = nest.order.iter().copied().filter(|&own| nest[own].reduces && own != factored.id);
             let loops: Vec<_> = [factored.id].into_iter().chain(others).collect();
             let is_annotated = loops.iter().any(|&own| nest[own].mode != Mode::Serial || s.holds_something(id, own));
-            if is_annotated || !stage.redirects.is_empty() {
+            if is_annotated || stage.alignment.is_some() || !stage.redirects.is_empty() {
                 let message = format!("the reduction of `{}` is already annotated, or reads a cache", stage.name);
                 return Err(Error::invalid(message).help("apply `rfactor` right after splitting"));
             }

@@ -14,7 +14,7 @@ use super::{Loop, Schedule};
 const HEADING: &str = "tenweft-trace 1";
 
 /// Each primitive with what it takes and gives. `...` stands for one or more.
-const USAGE: [&str; 15] = [
+const USAGE: [&str; 19] = [
     "split LOOP FACTOR -> OUTER INNER",
     "tile LOOP LOOP FACTOR FACTOR -> OUTER OUTER INNER INNER",
     "fuse OUTER INNER -> LOOP",
@@ -23,6 +23,7 @@ const USAGE: [&str; 15] = [
     "vectorize LOOP",
     "parallel LOOP",
     "bind LOOP BINDING",
+    "tensorize LOOP",
     "rfactor LOOP -> STAGE",
     "compute_inline STAGE",
     "compute_at STAGE LOOP",
@@ -30,6 +31,9 @@ const USAGE: [&str; 15] = [
     "group STAGE...",
     "cache_read READER SOURCE SCOPE LOOP -> STAGE",
     "cache_write STAGE SCOPE LOOP -> STAGE",
+    "storage_align LOOP FACTOR OFFSET",
+    "double_buffer STAGE",
+    "multi_buffer STAGE SLOTS",
 ];
 
 /// The primitives that made a schedule, one a line. It prints, parses, and [replays](Schedule::replay).
@@ -178,6 +182,7 @@ impl<'a> Replay<'a> {
         let factor = |word: &str| {
             word.parse().map_err(|_| Error::invalid(format!("the factor `{word}` is not an integer from 1 to 2^48")))
         };
+        let number = |word: &str| word.parse().map_err(|_| Error::invalid(format!("`{word}` is not a whole number")));
         let (mut new_loops, mut new_stage) = (Vec::new(), None);
         let (own, stage) = (
             |s: &Schedule, at: usize| self.named_loop(s, words[at]),
@@ -197,6 +202,10 @@ impl<'a> Replay<'a> {
             "vectorize" => s.vectorize(own(s, 0)?)?,
             "parallel" => s.parallel(own(s, 0)?)?,
             "bind" => s.bind(own(s, 0)?, words[1].parse()?)?,
+            "tensorize" => s.tensorize(own(s, 0)?)?,
+            "storage_align" => s.storage_align(own(s, 0)?, factor(words[1])?, number(words[2])?)?,
+            "double_buffer" => s.double_buffer(stage(s, 0)?)?,
+            "multi_buffer" => s.multi_buffer(stage(s, 0)?, number(words[1])?)?,
             "rfactor" => new_stage = Some(s.rfactor(own(s, 0)?)?),
             "compute_inline" => s.compute_inline(stage(s, 0)?)?,
             "compute_at" => s.compute_at(stage(s, 0)?, own(s, 1)?)?,

@@ -63,7 +63,8 @@ const LAST: [&str; 8] = [
 /// Whole numbers from -4 to 4, and if `is_awkward` a few NaNs and infinities.
 fn values(like: &NdArray, seed: u64, is_awkward: bool) -> NdArray {
     let noise = random_array(like.shape(), DType::F64, seed);
-    filled(like.shape(), like.dtype(), |position| match noise.host().get(position).to_f64() {
+    let noise = noise.host().unwrap();
+    filled(like.shape(), like.dtype(), |position| match noise.get(position).to_f64() {
         0.995.. if is_awkward && like.dtype().is_float() => {
             Scalar::Float([f64::NAN, f64::INFINITY, f64::NEG_INFINITY][position % 3])
         }

@@ -93,7 +93,7 @@ fn the_bits_do_not_depend_on_the_thread_count() {
     let run = |threads| {
         let schedule = schedule::auto(problem.graph.outputs(), &device.target().clone().with_threads(threads)).unwrap();
         let results = problem.module(&schedule, &device).run(problem.inputs()).unwrap();
-        results.iter().map(|array| array.host().bytes().to_vec()).collect::<Vec<_>>()
+        results.iter().map(|array| array.host().unwrap().bytes().to_vec()).collect::<Vec<_>>()
     };
     assert!(run(1) == run(7) && run(1) == run(64));
 }

@@ -8,6 +8,8 @@ use tenweft::prelude::*;
 const MIN_SAMPLES: usize = 5;
 /// A sample is a batch of calls that lasts at least this long, so that reading the clock does not count.
 const MIN_SAMPLE: Duration = Duration::from_micros(10);
+/// The same on a GPU, where a sample's events and its first launch take about 10 µs.
+const MIN_GPU_SAMPLE: Duration = Duration::from_millis(1);
 
 pub struct Timing {
     /// Microseconds for one call, in each sample, sorted.
@@ -22,14 +24,13 @@ pub fn parse_seconds(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "expected a number of seconds".to_owned())
 }
 
-pub fn measure(module: &Module, inputs: &[&NdArray], duration: Duration) -> Result<Timing> {
+pub fn measure(module: &Module, device: &Device, inputs: &[NdArray], duration: Duration) -> Result<Timing> {
     let mut outputs = module.run(inputs)?;
-    let mut time = |calls: usize| {
-        let start = Instant::now();
-        (0..calls).try_for_each(|_| module.run_into(inputs, &mut outputs)).map(|()| start.elapsed())
-    };
+    let mut time = |calls: usize| device.time(|| (0..calls).try_for_each(|_| module.run_into(inputs, &mut outputs)));
+    // The second call with the same arrays may record a graph.
+    time(2)?;
     let mut batch = 1;
-    while time(batch)? < MIN_SAMPLE {
+    while time(batch)? < if device.target().is_gpu() { MIN_GPU_SAMPLE } else { MIN_SAMPLE } {
         batch *= 2;
     }
     let (start, mut samples) = (Instant::now(), Vec::new());

@@ -52,13 +52,22 @@ impl Inputs {
         self.0.iter()
     }
 
-    /// The array for each tensor.
-    pub fn pick(&self, tensors: &[Tensor]) -> Result<Vec<&NdArray>> {
+    /// The array for each tensor, on `device`.
+    pub fn into_arguments(mut self, tensors: &[Tensor], device: &Device) -> Result<Vec<NdArray>> {
+        self.check(tensors)?;
+        tensors.iter().filter_map(|tensor| self.0.remove(tensor.name())).map(|array| array.moved_to(device)).collect()
+    }
+
+    /// Checks that there is an array for each tensor.
+    pub fn check(&self, tensors: &[Tensor]) -> Result<()> {
         let missing = |name: &str| {
             let error = Error::invalid(format!("no array was supplied for the input `{name}`"));
             error.help(format!("add `-i {name}=FILE.npy`")).suggest(name, self.0.keys().map(String::as_str))
         };
-        tensors.iter().map(|tensor| self.0.get(tensor.name()).ok_or_else(|| missing(tensor.name()))).collect()
+        tensors
+            .iter()
+            .find(|tensor| !self.0.contains_key(tensor.name()))
+            .map_or(Ok(()), |tensor| Err(missing(tensor.name())))
     }
 }
 

@@ -74,7 +74,7 @@ struct Job {
     /// NAME=file.npy, or a .npz or .safetensors file that supplies every name it holds
     #[arg(short, long = "input", value_name = "INPUT", num_args = 1..)]
     inputs: Vec<OsString>,
-    /// cpu (or cpu:avx2 and the like), or reference for the evaluator; for `show`, also cuda:sm_90 and the like
+    /// cpu (or cpu:avx2 and the like), cuda or nvptx (or cuda:1, cuda:sm_80), or reference for the evaluator
     #[arg(long, default_value = "cpu", value_parser = known_target)]
     target: String,
     /// Use this trace, as `show --emit schedule` prints it, in place of the default schedule
@@ -90,6 +90,8 @@ enum Emit {
     Ir,
     /// The generated source
     Source,
+    /// What NVRTC makes of the source, for a CUDA target
+    Ptx,
     /// The graph and its kernels, for Graphviz
     Dot,
 }
@@ -107,19 +109,31 @@ impl Job {
         Ok((program.graph_with(inputs.named())?, inputs))
     }
 
+    /// That of the device if it is here, so that `show` prints what `run` runs.
+    fn target(&self) -> Result<Target> {
+        let named: Target = self.target.parse()?;
+        Ok(match Device::open(&self.target) {
+            Ok(device) => device.target().clone(),
+            Err(_) if named.is_gpu() => named,
+            Err(_) => named.with_threads(tenweft_runtime::thread_count()),
+        })
+    }
+
     fn replayed(&self, graph: &Graph) -> Result<Option<Schedule>> {
         self.schedule.as_ref().map(|path| Schedule::replay(graph.outputs(), &Trace::load(path)?)).transpose()
     }
 
-    fn module(&self, graph: &Graph, inputs: &Inputs) -> Result<(Module, Device)> {
-        inputs.pick(graph.inputs())?;
+    /// The module, bound, with its device and the inputs of a call.
+    fn module(&self, graph: &Graph, inputs: Inputs) -> Result<(Module, Device, Vec<NdArray>)> {
+        inputs.check(graph.inputs())?;
         let device = Device::open(&self.target)?;
         let module = match self.replayed(graph)? {
             Some(schedule) => build(&schedule, graph.inputs(), &device)?,
             None => compile(graph.inputs(), graph.outputs(), &device)?,
         };
-        let module = module.bind(inputs.named());
-        Ok((module.map_err(|error| error.context(self.program.display()))?, device))
+        let module = module.bind(inputs.named()).map_err(|error| error.context(self.program.display()))?;
+        let inputs = inputs.into_arguments(graph.inputs(), &device)?;
+        Ok((module, device, inputs))
     }
 }
 
@@ -132,31 +146,32 @@ fn execute(command: Command) -> Result<String> {
                 let dtypes: Vec<DType> = graph.outputs().iter().map(Tensor::dtype).collect();
                 Format::of(path)?.check(&dtypes).map_err(|error| error.context(path.display()))?;
             }
-            let (module, device) = job.module(&graph, &inputs)?;
-            let results =
-                module.run(inputs.pick(graph.inputs())?).map_err(|error| error.context(job.program.display()))?;
+            let (module, device, inputs) = job.module(&graph, inputs)?;
+            let results = module.run(inputs).map_err(|error| error.context(job.program.display()))?;
             let named = graph.output_names().iter().zip(&results);
             match output {
                 Some(path) => device.save(path, named).map(|()| String::new()),
-                None => Ok(named
-                    .map(|(name, array)| format!("{name}: {array:?}\n{}\n", print::array(array.host())))
-                    .collect()),
+                None => named
+                    .map(|(name, array)| Ok(format!("{name}: {array:?}\n{}\n", print::array(&*array.host()?))))
+                    .collect(),
             }
         }
         Command::Bench { job, seconds, json } => {
             let (graph, inputs) = job.read()?;
-            let timing = bench::measure(&job.module(&graph, &inputs)?.0, &inputs.pick(graph.inputs())?, seconds)?;
+            let (module, device, inputs) = job.module(&graph, inputs)?;
+            let timing = bench::measure(&module, &device, &inputs, seconds)?;
             Ok(if json { timing.json() } else { timing.to_string() } + "\n")
         }
         Command::Show { job, emit } => {
             let (graph, _) = job.read()?;
-            let target = job.target.parse::<Target>()?.with_threads(tenweft_runtime::thread_count());
+            let target = job.target()?;
             let schedule = job.replayed(&graph)?.map_or_else(|| schedule::auto(graph.outputs(), &target), Ok)?;
             let lowered = || lower(&schedule, graph.inputs(), &target);
             match emit {
                 Emit::Schedule => Ok(schedule.trace().to_string()),
                 Emit::Ir => Ok(lowered()?.to_string()),
                 Emit::Source => Ok(lowered()?.source()),
+                Emit::Ptx => lowered()?.ptx(),
                 Emit::Dot => Ok(schedule.dot()),
             }
         }
@@ -165,7 +180,10 @@ fn execute(command: Command) -> Result<String> {
                 Ok(device) => format!("{name:10} {device:?}\n"),
                 Err(error) => format!("{name:10} unavailable: {}\n", error.to_string().replace("\n  = help:", ";")),
             };
-            Ok(["cpu", "reference"].into_iter().chain(Target::GPU_NAMES).map(line).collect())
+            let further_gpus = (1..Device::all().iter().filter(|it| it.target().is_gpu()).count())
+                .map(|index| format!("cuda:{index}"));
+            let names = ["cpu", "reference"].into_iter().chain(Target::GPU_NAMES).map(String::from).chain(further_gpus);
+            Ok(names.map(|name| line(&name)).collect())
         }
     }
 }

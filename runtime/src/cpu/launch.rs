@@ -1,20 +1,44 @@
 //! Lays out one phase of a plan for given sizes, and runs its launches.
 
-use tenweft_abi::plan::{Formula, Phase, Storage};
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use tenweft_abi::plan::Phase;
 use tenweft_abi::{DType, Error, HostArray, Plan, Result};
 
-use crate::library::Function;
-use crate::team;
+use super::library::{Function, Library};
+use super::{Compiler, team};
+use crate::module::{Kernels, Locate, Workspace, address, count};
 
 /// Threads' scratch areas are this far apart at least, so that none prefetches another's.
 const PAGE: usize = 4096;
 
-/// The memory of one run of a phase. Kept from call to call, so that a call allocates nothing.
-#[derive(Default)]
-pub(crate) struct Workspace {
+/// A plan's kernels.
+pub(crate) struct Functions {
+    functions: Vec<Function>,
+    _libraries: Vec<Library>,
+}
+
+impl Functions {
+    pub fn load(plan: &Plan, compiler: &Compiler) -> Result<Self> {
+        let libraries = plan.units.par_iter().map(|unit| Library::of(unit, compiler)).collect::<Result<Vec<_>>>()?;
+        let functions = plan.kernels.iter().map(|kernel| libraries[kernel.unit].function(&kernel.symbol));
+        Ok(Self { functions: functions.collect::<Result<_>>()?, _libraries: libraries })
+    }
+}
+
+impl Kernels for Functions {
+    fn workspace(self: Arc<Self>) -> Box<dyn Workspace> {
+        let (sizes, arena, scratch, tasks, arguments) = Default::default();
+        Box::new(Launcher { kernels: self, sizes, arena, scratch, tasks, arguments })
+    }
+}
+
+struct Launcher {
+    kernels: Arc<Functions>,
     /// What it is laid out for.
     sizes: Option<Vec<i64>>,
-    pub arena: Arena,
+    arena: Arena,
     scratch: Arena,
     /// For each kernel that the phase launches.
     tasks: Vec<usize>,
@@ -23,8 +47,10 @@ pub(crate) struct Workspace {
 
 /// One allocation, cut into slots.
 #[derive(Default)]
-pub(crate) struct Arena {
+struct Arena {
     memory: Option<HostArray>,
+    /// The address of `memory`.
+    start: usize,
     offsets: Vec<usize>,
 }
 
@@ -38,37 +64,20 @@ impl Arena {
         }
         if self.memory.as_ref().is_none_or(|memory| memory.bytes().len() < total) {
             self.memory = None;
-            self.memory =
-                Some(HostArray::zeros(&[total], DType::U8).map_err(|error| error.context("temporary arrays"))?);
+            let memory = HostArray::zeros(&[total], DType::U8).map_err(|error| error.context("temporary arrays"))?;
+            self.start = self.memory.insert(memory).bytes_mut().as_mut_ptr().expose_provenance();
         }
         Ok(())
     }
 
-    /// For reading only.
-    pub fn slot(&self, slot: usize) -> *mut u8 {
-        self.memory
-            .as_ref()
-            .map_or(std::ptr::null(), |memory| memory.bytes().as_ptr())
-            .wrapping_add(self.offsets[slot])
-            .cast_mut()
-    }
-
-    fn slot_mut(&mut self, slot: usize) -> *mut u8 {
-        self.memory
-            .as_mut()
-            .map_or(std::ptr::null_mut(), |memory| memory.bytes_mut().as_mut_ptr())
-            .wrapping_add(self.offsets[slot])
+    fn slot(&self, slot: usize) -> usize {
+        self.start + self.offsets[slot]
     }
 }
 
-impl Workspace {
+impl Launcher {
     fn prepare(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64]) -> Result<()> {
-        let count = |formula: &Formula| {
-            let value = formula.evaluate(sizes).and_then(|value| usize::try_from(value.max(0)).ok());
-            value.ok_or_else(|| {
-                Error::system("with these sizes, a temporary array or a number of tasks is larger than any memory")
-            })
-        };
+        let count = |formula| count(formula, sizes);
         let mut known = self.sizes.take().unwrap_or_default();
         self.arena.lay_out(phase.slots.iter().map(count))?;
         self.tasks.resize(plan.kernels.len(), 0);
@@ -83,40 +92,24 @@ impl Workspace {
         self.sizes = Some(known);
         Ok(())
     }
+}
 
-    /// Runs `phase`. `locate` gives the buffers that are not in its arena.
-    ///
-    /// # Safety
-    /// `functions` must be the plan's kernels. `sizes` must have passed the plan's checks, and each buffer
-    /// must have the dtype and shape that they imply. An output must not be in use elsewhere.
-    pub unsafe fn run(
-        &mut self,
-        (plan, functions): (&Plan, &[Function]),
-        phase: &Phase,
-        sizes: &[i64],
-        mut locate: impl FnMut(Storage) -> Option<*mut u8>,
-    ) -> Result<()> {
+impl Workspace for Launcher {
+    fn slot(&self, slot: usize) -> usize {
+        self.arena.slot(slot)
+    }
+
+    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>) -> Result<()> {
         if self.sizes.as_deref() != Some(sizes) {
             self.prepare(plan, phase, sizes)?;
         }
-        let arena = if phase.slots.is_empty() { std::ptr::null_mut() } else { self.arena.slot_mut(0) };
-        let scratch = self.scratch.slot_mut(0).expose_provenance();
         for launch in &phase.launches {
             self.arguments.clear();
-            for argument in &launch.arguments {
-                let start = match (locate(argument.storage), argument.storage) {
-                    (Some(start), _) => start,
-                    (None, Storage::Bound(slot) | Storage::Temporary(slot)) => {
-                        arena.wrapping_add(self.arena.offsets[slot])
-                    }
-                    (None, other) => unreachable!("{other:?} is not available in this phase"),
-                };
-                self.arguments.push(start.wrapping_offset(argument.offset as isize).expose_provenance());
-            }
+            self.arguments.extend(launch.arguments.iter().map(|it| address(it, locate, |slot| self.arena.slot(slot))));
             let (function, arguments, seats) =
-                (functions[launch.kernel], &self.arguments[..], &self.scratch.offsets[..]);
+                (self.kernels.functions[launch.kernel], &self.arguments[..], &self.scratch);
             team::run(self.tasks[launch.kernel], &|tasks, seat| {
-                let scratch = std::ptr::with_exposed_provenance_mut(scratch + seats[seat]);
+                let scratch = std::ptr::with_exposed_provenance_mut(seats.slot(seat));
                 for task in tasks {
                     // SAFETY: the compiler proved the kernel's accesses in bounds for these sizes, tasks write
                     // different elements, and the seat's scratch is used by nobody else.

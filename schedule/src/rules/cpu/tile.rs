@@ -3,10 +3,11 @@
 use tenweft_abi::{Result, Target};
 use tenweft_te::ir::{Dependence, Form, Index};
 
-use super::cluster::{Cluster, Member, SERIAL_WORK};
-use super::estimate::{estimate, product, real_axes, stride, var};
-use super::inline::Fusion;
+use super::{Cluster, Member, SERIAL_WORK};
 use super::{contraction, reduction};
+use crate::rules::estimate::{estimate, product, real_axes, stride, var};
+use crate::rules::inline::Fusion;
+use crate::rules::steps::reorder;
 use crate::schedule::StageId;
 use crate::{Loop, Schedule};
 
@@ -81,7 +82,7 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, fusion: &Fusion,
         let reused_by_blocks = |member: &Member, column| {
             (block != task && member.root_axis(column, &cluster.shared).is_none()).then_some(task)
         };
-        match (&member.contraction, &schedule[member.id].stage().form) {
+        match (&member.product, &schedule[member.id].stage().form) {
             (Some(product), _) => {
                 product.apply(schedule, fusion, &inner, reused_by_blocks(member, product.column), target)?
             }
@@ -91,12 +92,6 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, fusion: &Fusion,
         }
     }
     Ok(())
-}
-
-/// [`Schedule::reorder`], unless the loops are in that order already.
-pub(super) fn reorder(schedule: &mut Schedule, loops: &[Loop]) -> Result<()> {
-    let is_sorted = loops.is_sorted_by_key(|it| schedule[it.stage].nest.position(it.id));
-    if is_sorted { Ok(()) } else { schedule.reorder(loops.iter().copied()) }
 }
 
 fn vectorize_last(schedule: &mut Schedule, loops: &[Loop], extents: &[Index]) -> Result<()> {

@@ -1,5 +1,12 @@
 // What CUDA spells otherwise. These come before the C printer's own templates; NVRTC has no headers.
 
+//> type: vector
+struct __align__($ALIGNMENT) $V {
+    $T lanes[$LANES];
+    __device__ $T &operator[](int lane) { return lanes[lane]; }
+    __device__ $T operator[](int lane) const { return lanes[lane]; }
+};
+
 //> type: u8
 typedef unsigned char u8;
 
@@ -21,12 +28,18 @@ typedef long long i64;
 //> INLINE
 #define INLINE static __device__ __forceinline__
 
+//> least
+template <class A, class B> INLINE auto least(A a, B b) { return a < b ? a + B() : b + A(); }
+
+//> greatest
+template <class A, class B> INLINE auto greatest(A a, B b) { return a > b ? a + B() : b + A(); }
+
 //> min
-// CUDA's own overloads are ambiguous for an int and an i64.
-#define min min_i64
+// CUDA's own overloads are ambiguous for an i32 and an i64.
+#define min least
 
 //> max
-#define max max_i64
+#define max greatest
 
 //> INFINITY: float
 #define INFINITY_$V (($V)__int_as_float(0x7f800000))
@@ -42,8 +55,14 @@ INLINE f32 widen_$V($V x) { return __uint_as_float((unsigned)x << 16); }
 
 //> narrow: bf16
 INLINE $V narrow_$V(f32 x) {
+#if __CUDA_ARCH__ >= 800
+    $V narrow;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow) : "f"(x));
+    return narrow;
+#else
     unsigned bits = __float_as_uint(x);
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
 }
 
 //> widen: f16

@@ -10,12 +10,12 @@ use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Form, Index, Read};
 
-use super::cluster::Cluster;
-use super::estimate::{estimate, is_contiguous, points, product, real_axes, uses, var};
-use super::inline::Fusion;
-use super::reduction::{FAN_IN, tree};
-use super::tile::{Cut, Inner, reorder};
+use super::Cluster;
+use super::tile::{Cut, Inner};
 use crate::lower::lane_count;
+use crate::rules::estimate::{estimate, is_contiguous, points, product, real_axes, uses, var};
+use crate::rules::inline::Fusion;
+use crate::rules::steps::{FAN_IN, reorder, tree};
 use crate::schedule::{Placement, StageId};
 use crate::{Loop, Schedule, Scope};
 
@@ -157,7 +157,7 @@ fn register_tile(rows: usize, vectors: usize, registers: usize) -> (usize, usize
 
 /// The root's blocks, if the kernel has a product: one panel wide, and as tall as keeps every thread busy.
 pub(super) fn cuts(cluster: &Cluster, extents: &[Index], target: &Target) -> Option<Vec<Cut>> {
-    let products = cluster.members.iter().filter_map(|member| Some((member, member.contraction.as_ref()?)));
+    let products = cluster.members.iter().filter_map(|member| Some((member, member.product.as_ref()?)));
     let (member, main) = products.rev().max_by_key(|(_, product)| product.points)?;
     let column = member.root_axis(main.column, &cluster.shared);
     let row = main.row.and_then(|row| member.root_axis(row, &cluster.shared));

@@ -1,11 +1,8 @@
 //! GPU schedules: printed as CUDA, compiled by NVRTC if it is here, and run if a GPU is.
 
-use std::cell::Cell;
-
 use tenweft::prelude::*;
 use tenweft_tests::{Problem, report};
 
-use crate::cuda_harness::{Gpu, compile_with_nvrtc, has_nvrtc};
 use crate::random_schedules::check_random_schedules;
 
 fn target() -> Target {
@@ -82,57 +79,4 @@ fn a_target_refuses_what_it_lacks() -> Result<()> {
     ];
     insta::assert_snapshot!(refusals.join("\n"));
     Ok(())
-}
-
-#[test]
-fn nvrtc_compiles_a_matmul_and_every_operator() -> Result<()> {
-    if !has_nvrtc() {
-        return Ok(());
-    }
-    for dtype in ["f32", "f16", "bf16"] {
-        let (problem, s) = matmul(dtype, [1, 1, 1]);
-        let ptx = compile_with_nvrtc(&lower(&s, problem.graph.inputs(), &target())?.source()).to_src();
-        assert!(["bar.sync", "ld.shared", "fma.rn.f32"].iter().all(|instruction| ptx.contains(instruction)), "{ptx}");
-    }
-    let functions =
-        "exp expm1 log log1p sqrt tanh erf sin cos tan asin acos atan floor ceil round trunc abs sign isinf";
-    let terms: Vec<String> = functions.split(' ').map(|function| format!("{function}(x)")).collect();
-    for dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::Bool) {
-        let shifts = if dtype.is_float() { "maximum(x, nan)" } else { "(x << x) + (x >> x)" };
-        let text = format!(
-            "input x: {dtype}[5]; a = {} + x // x + x % x + x ** x + minimum(x, 1) + {shifts}
-            b = cast(x, i8); c = cast(x, f16); d = cast(x, bf16); e = argmax(x); output a, b, c, d, e",
-            terms.join(" + ")
-        );
-        let graph = Program::parse(&text)?.graph()?;
-        compile_with_nvrtc(&lower(&Schedule::new(graph.outputs())?, graph.inputs(), &target())?.source());
-    }
-    Ok(())
-}
-
-#[test]
-fn a_matmul_is_right_on_a_gpu() {
-    let Some(gpu) = Gpu::open() else { return };
-    for dtype in ["f32", "f16", "bf16"] {
-        for sizes in [[1, 1, 1], [128, 64, 192], [131, 37, 70], [5, 0, 3]] {
-            let (problem, s) = matmul(dtype, sizes);
-            assert_eq!(problem.fault_in(&gpu.run(&problem, &s, &target()), 1e-4), None, "{dtype} {sizes:?}");
-        }
-    }
-}
-
-#[test]
-fn random_gpu_schedules() {
-    let (gpu, has_nvrtc, with_barriers) = (Gpu::open(), has_nvrtc(), Cell::new(0));
-    check_random_schedules(60, &[target()], |problem, s, target| {
-        // A block's limits may refuse it.
-        let source = lower(s, problem.graph.inputs(), target).ok()?.source();
-        with_barriers.set(with_barriers.get() + usize::from(source.contains("__syncthreads")));
-        if gpu.is_none() && has_nvrtc {
-            compile_with_nvrtc(&source);
-        }
-        problem.fault_in(&gpu.as_ref()?.run(problem, s, target), 1e-4)
-    });
-    report(&format!("random GPU schedules: {} have barriers", with_barriers.get()));
-    assert!(with_barriers.get() >= 5);
 }

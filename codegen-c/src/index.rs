@@ -1,0 +1,95 @@
+//! Prints indices. On a GPU they are computed in 32 bits wherever that cannot overflow, since 64 take twice the instructions.
+
+use tenweft_schedule::ir::BufferId;
+use tenweft_te::ir::{Atom, Index, Int, Var};
+
+use crate::kernel::Printer;
+
+impl Printer<'_> {
+    fn c_type(&self, magnitude: Int) -> &'static str {
+        if self.support.dialect.gpu.is_some() && magnitude <= i32::MAX.into() { "i32" } else { "i64" }
+    }
+
+    /// Records how large a variable gets, and gives the type to declare it with.
+    pub fn limit_var(&mut self, var: Var, magnitude: Int) -> &'static str {
+        self.magnitudes[var.0 as usize] = magnitude;
+        self.c_type(magnitude)
+    }
+
+    /// A number that neither the index nor any partial sum or product in it is larger than.
+    pub fn magnitude(&self, index: &Index) -> Int {
+        let atom = |atom: &Atom| match atom {
+            Atom::Var(var) => self.magnitudes[var.0 as usize],
+            Atom::Size(_) => Int::MAX,
+            Atom::Div(a, b) => {
+                self.magnitude(a) / b.as_constant().unwrap_or(1).max(1) + Int::from(self.magnitude(a) < Int::MAX)
+            }
+            Atom::Mod(_, b) => self.magnitude(b),
+            Atom::Min(options) => options.iter().map(|option| self.magnitude(option)).fold(0, Int::max),
+        };
+        let terms = (index.terms().iter()).map(|term| {
+            term.atoms.iter().map(|it| atom(it).max(1)).fold(term.coefficient.saturating_abs(), Int::saturating_mul)
+        });
+        terms.fold(index.constant().saturating_abs(), Int::saturating_add)
+    }
+
+    pub fn index(&self, index: &Index) -> String {
+        let c_type = self.c_type(self.magnitude(index));
+        index.print(&|atom| {
+            let (text, own_type) = match atom {
+                Atom::Var(var) => (self.var(*var).to_owned(), self.c_type(self.magnitudes[var.0 as usize])),
+                Atom::Size(name) => (self.sizes.iter().find(|size| size.0 == **name)?.1.clone(), "i64"),
+                Atom::Div(a, b) => self.division(a, b, '/', "floordiv"),
+                Atom::Mod(a, b) => self.division(a, b, '%', "floormod"),
+                Atom::Min(_) => return None,
+            };
+            Some(if own_type == c_type { text } else { format!("({c_type}){text}") })
+        })
+    }
+
+    /// C's operator rounds toward 0, so it serves only where nothing is negative. Gives the type too.
+    fn division(&self, a: &Index, b: &Index, operator: char, routine: &str) -> (String, &'static str) {
+        let operand = |index: &Index| {
+            if index.as_atom().is_some() || index.terms().is_empty() {
+                self.index(index)
+            } else {
+                format!("({})", self.index(index))
+            }
+        };
+        let c_type = self.c_type(self.magnitude(a).max(self.magnitude(b)));
+        if self.facts.proves(a) && self.facts.proves(&(b - 1)) {
+            (format!("({} {operator} {})", operand(a), operand(b)), c_type)
+        } else {
+            (format!("{routine}_{c_type}({}, {})", self.index(a), self.index(b)), c_type)
+        }
+    }
+
+    /// `condition >= 0`.
+    pub fn condition(&self, condition: &Index) -> String {
+        let (variable, constant) = (condition - condition.constant(), condition.constant());
+        if variable.terms().iter().all(|term| term.coefficient < 0) {
+            format!("{} <= {constant}", self.index(&-variable))
+        } else {
+            format!("{} >= {}", self.index(&variable), -constant)
+        }
+    }
+
+    /// That all `conditions` hold.
+    pub fn conditions(&self, conditions: &[Index]) -> String {
+        conditions.iter().map(|condition| self.condition(condition)).collect::<Vec<_>>().join(" && ")
+    }
+
+    /// `if (conditions) `, or nothing if there are none.
+    pub fn guard(&self, conditions: &[Index]) -> String {
+        if conditions.is_empty() { String::new() } else { format!("if ({}) ", self.conditions(conditions)) }
+    }
+
+    /// Where in a buffer the element at `offset` is stored.
+    pub fn position(&self, buffer: BufferId, offset: &Index) -> String {
+        if self.kernel.buffers[buffer.0].swizzled {
+            format!("swizzle({})", self.index(offset))
+        } else {
+            self.index(offset)
+        }
+    }
+}

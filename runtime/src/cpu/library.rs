@@ -1,0 +1,57 @@
+//! Loaded kernels.
+
+use std::path::Path;
+
+use tenweft_abi::plan::Unit;
+use tenweft_abi::{Error, Result};
+
+use super::Compiler;
+use crate::cache::Entry;
+
+/// See [`tenweft_abi::plan::Kernel`].
+pub(crate) type Function =
+    unsafe extern "C" fn(buffers: *const *mut u8, sizes: *const i64, task: i64, scratch: *mut u8);
+
+pub(crate) struct Library(libloading::Library);
+
+impl Library {
+    /// The library of `unit`, from the cache if it is there.
+    pub fn of(unit: &Unit, compiler: &Compiler) -> Result<Self> {
+        let entry = Entry::new(unit, &compiler.identity(), "so");
+        if let Some(library) = entry.read().and_then(|_| Self::open(entry.path.as_ref()?).ok()) {
+            return Ok(library);
+        }
+        let beside_entry = || tempfile::tempdir_in(entry.path.as_ref()?.parent()?).ok();
+        let workshop = tempfile::tempdir().or_else(|error| beside_entry().ok_or(error));
+        let workshop =
+            workshop.map_err(|error| Error::system(format!("cannot make a folder to compile in: {error}")))?;
+        let (bytes, stored) = entry.fill(|| compiler.compile(unit, workshop.path()))?;
+        if let Some(library) = stored.and_then(|path| Self::open(path).ok()) {
+            return Ok(library);
+        }
+        // The loader goes by path, so the name must be the key's here too.
+        let private = workshop.path().join(&entry.name);
+        std::fs::write(&private, bytes)
+            .map_err(|error| Error::system(format!("cannot write {}: {error}", private.display())))?;
+        Self::open(&private)
+    }
+
+    /// `path` must hold a library that was compiled from a plan's source.
+    fn open(path: &Path) -> Result<Self> {
+        // SAFETY: generated source has no initializers, and the cache checks what it hands over.
+        let library = unsafe { libloading::Library::new(path.as_os_str()) };
+        library.map(Self).map_err(|error| load_error(&path.display().to_string(), &error))
+    }
+
+    /// The function is valid while the library lives.
+    pub fn function(&self, symbol: &str) -> Result<Function> {
+        // SAFETY: every kernel has this signature.
+        let function = unsafe { self.0.get::<Function>(symbol) };
+        function.map(|function| *function).map_err(|error| load_error(symbol, &error))
+    }
+}
+
+fn load_error(what: &str, error: &libloading::Error) -> Error {
+    let cause = std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string);
+    Error::system(format!("cannot load {what}: {cause}"))
+}

@@ -1,0 +1,151 @@
+//! One GPU: its context, and the one stream in which all of its work runs in order.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUmemPool_attribute, CUresult};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
+use tenweft_abi::{Error, Result, Target, count};
+
+/// The first driver with the graph calls that are used here, as `cuDriverGetVersion` counts.
+const OLDEST_DRIVER: i32 = 12_000;
+
+/// A GPU that is open. It stays so until the process ends.
+pub struct Gpu {
+    pub(super) stream: Arc<CudaStream>,
+    name: String,
+    target: Target,
+    /// The CUDA version that its driver supports: 13000 for 13.0.
+    pub(super) driver: i32,
+}
+
+impl Gpu {
+    /// The GPU with this number among those that `CUDA_VISIBLE_DEVICES` leaves.
+    pub fn open(index: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(gpu) = open.iter().find(|gpu| gpu.index() == index) {
+            return Ok(gpu);
+        }
+        let driver = start_driver()?;
+        let present = CudaContext::device_count().map_err(failure("count the GPUs"))? as usize;
+        if index >= present {
+            return Err(Error::unavailable(format!(
+                "there is no CUDA device {index}: the driver sees {}",
+                count(present, "GPU")
+            )));
+        }
+        let gpu =
+            Self::new(index, driver).map_err(|error| Error::unavailable(failure("open the GPU")(error).to_string()))?;
+        let gpu = &*Box::leak(Box::new(gpu));
+        open.push(gpu);
+        Ok(gpu)
+    }
+
+    fn new(index: usize, driver: i32) -> Result<Self, DriverError> {
+        let context = CudaContext::new(index)?;
+        // SAFETY: all work goes to one stream, which orders it without events.
+        unsafe { context.disable_event_tracking() };
+        if context.has_async_alloc() {
+            // By default the driver's pool gives all free memory back at each wait, and is slow to get it again.
+            let (attribute, mut kept) = (CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
+            // SAFETY: the device is valid, and the attribute is a `u64`.
+            unsafe {
+                let pool = result::device::get_mem_pool(context.cu_device())?;
+                result::mem_pool::set_attribute(pool, attribute, (&raw mut kept).cast())?;
+            }
+        }
+        let (major, minor) = context.compute_capability()?;
+        let multiprocessors = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let target = Target::cuda((10 * major + minor) as u32, multiprocessors as usize);
+        Ok(Self { stream: context.new_stream()?, name: context.name()?, target, driver })
+    }
+
+    /// Its number.
+    pub fn index(&self) -> usize {
+        self.stream.context().ordinal()
+    }
+
+    /// The name of its model.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its own architecture and size.
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// Waits for all work so far.
+    pub fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize().map_err(failure("finish its work"))
+    }
+
+    /// How long the GPU takes over what `work` queues, by events in its stream.
+    pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        let record =
+            || self.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).map_err(failure("time its work"));
+        let start = record()?;
+        work()?;
+        let (end, mut milliseconds) = (record()?, 0.0_f32);
+        self.synchronize()?;
+        // `cudarc` has only a newer form of this function, which drivers before CUDA 12.8 lack.
+        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
+        // SAFETY: that is its signature, and both events are complete.
+        let status = unsafe {
+            let elapsed = sys::culib().get::<Elapsed>(b"cuEventElapsedTime");
+            elapsed.map_or(CUresult::CUDA_ERROR_NOT_FOUND, |elapsed| {
+                elapsed(&raw mut milliseconds, start.cu_event(), end.cu_event())
+            })
+        };
+        status.result().map_err(failure("time its work")).map(|()| Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+
+    /// Makes its context this thread's, as every call of the driver needs.
+    pub(super) fn enter(&self) -> Result<(), DriverError> {
+        self.stream.context().bind_to_thread()
+    }
+}
+
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        self.index() == other.index()
+    }
+}
+
+impl Eq for Gpu {}
+
+/// Gives its version.
+fn start_driver() -> Result<i32> {
+    let advice = "install NVIDIA's driver, version 525 or later, or use the `cpu` target";
+    // SAFETY: this only tries to load NVIDIA's library. `cudarc` would panic at any other call without it.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::unavailable("no CUDA driver: libcuda.so.1 was not found").help(advice));
+    }
+    let mut version = 0;
+    // SAFETY: it writes one `int`, and needs no context.
+    let status = unsafe { sys::cuDriverGetVersion(&raw mut version) };
+    if status == CUresult::CUDA_SUCCESS && version < OLDEST_DRIVER {
+        let message =
+            format!("the CUDA driver is too old: it supports CUDA {}.{}", version / 1000, version % 1000 / 10);
+        return Err(Error::unavailable(message).help(advice));
+    }
+    match status.result().and_then(|()| result::init()) {
+        Ok(()) => Ok(version),
+        Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => {
+            Err(Error::unavailable("the CUDA driver sees no GPU").help("check `nvidia-smi` and CUDA_VISIBLE_DEVICES"))
+        }
+        Err(DriverError(code)) => {
+            Err(Error::unavailable(format!("the CUDA driver cannot start: {code:?}")).help(advice))
+        }
+    }
+}
+
+/// Turns the driver's error into ours. `action` is what the GPU was to do.
+pub(super) fn failure(action: &str) -> impl Fn(DriverError) -> Error {
+    move |error| {
+        let cause =
+            error.error_string().map_or_else(|_| format!("{:?}", error.0), |text| text.to_string_lossy().into_owned());
+        Error::system(format!("CUDA cannot {action}: {cause}"))
+    }
+}

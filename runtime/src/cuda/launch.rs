@@ -1,0 +1,198 @@
+//! Loads a plan's kernels on a GPU, and queues a phase's launches. Nothing waits between them.
+
+use std::ffi::{CString, c_void};
+use std::sync::Arc;
+
+use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS, CUfunction, CUfunction_attribute, CUmodule};
+use cudarc::driver::{DriverError, result};
+use rayon::prelude::*;
+use tenweft_abi::plan::{Phase, Storage};
+use tenweft_abi::{Error, Plan, Result};
+
+use super::gpu::{Gpu, failure};
+use super::graph::Graphs;
+use super::{Memory, Nvrtc};
+use crate::module::{Kernels, Locate, Workspace, address, count};
+
+/// The most blocks along a grid's x axis.
+const MAX_BLOCKS: usize = i32::MAX as usize;
+/// A kernel must ask for more shared memory than this before it is launched.
+const DEFAULT_SHARED_BYTES: usize = 48 << 10;
+
+/// A plan's kernels.
+pub(crate) struct Functions {
+    gpu: &'static Gpu,
+    modules: Vec<CUmodule>,
+    functions: Vec<CUfunction>,
+}
+
+// SAFETY: the driver's handles belong to the context, not to a thread, and are not changed after `load`.
+unsafe impl Send for Functions {}
+// SAFETY: as above.
+unsafe impl Sync for Functions {}
+
+impl Functions {
+    pub fn load(plan: &Plan, gpu: &'static Gpu, nvrtc: &Nvrtc) -> Result<Self> {
+        let images = plan.units.par_iter().map(|unit| nvrtc.cached(unit)).collect::<Result<Vec<_>>>()?;
+        let (mut own, failed) = (Self { gpu, modules: Vec::new(), functions: Vec::new() }, failure("load the kernels"));
+        gpu.enter().map_err(&failed)?;
+        for image in images {
+            // SAFETY: NVRTC made the image, and the cache checks what it hands over.
+            own.modules.push(unsafe { result::module::load_data(image.as_ptr().cast()) }.map_err(&failed)?);
+        }
+        for kernel in &plan.kernels {
+            let symbol = CString::new(&*kernel.symbol).map_err(|_| Error::invalid("a kernel's name holds a 0 byte"))?;
+            // SAFETY: the module is loaded.
+            let function =
+                unsafe { result::module::get_function(own.modules[kernel.unit], symbol) }.map_err(&failed)?;
+            let shared = count(&kernel.scratch, &[])?;
+            if shared > DEFAULT_SHARED_BYTES {
+                let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                // SAFETY: the function is valid.
+                unsafe { result::function::set_function_attribute(function, attribute, shared as i32) }
+                    .map_err(&failed)?;
+            }
+            own.functions.push(function);
+        }
+        Ok(own)
+    }
+}
+
+impl Drop for Functions {
+    fn drop(&mut self) {
+        if self.gpu.synchronize().is_ok() {
+            // SAFETY: no launch of theirs is still running, and every workspace that could start one is gone.
+            self.modules.iter().for_each(|&module| _ = unsafe { result::module::unload(module) });
+        }
+    }
+}
+
+impl Kernels for Functions {
+    fn workspace(self: Arc<Self>) -> Box<dyn Workspace> {
+        let (sizes, slots, steps, words, pointers) = Default::default();
+        Box::new(Launcher { graphs: Graphs::new(self.gpu), kernels: self, sizes, slots, steps, words, pointers })
+    }
+}
+
+/// A launch that has blocks.
+struct Step {
+    /// Its position in the phase.
+    launch: usize,
+    blocks: u32,
+    shared_bytes: u32,
+    /// Where its parameters start in `words`.
+    first_word: usize,
+}
+
+struct Launcher {
+    /// Before the kernels, so that it is dropped before them.
+    graphs: Graphs,
+    kernels: Arc<Functions>,
+    /// What it is laid out for.
+    sizes: Option<Vec<i64>>,
+    slots: Vec<Memory>,
+    steps: Vec<Step>,
+    /// The parameters of all steps. Each is 64 bits wide.
+    words: Vec<u64>,
+    /// The address of each word, which is how the driver takes them.
+    pointers: Vec<usize>,
+}
+
+impl Launcher {
+    fn prepare(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64]) -> Result<()> {
+        let (gpu, mut known) = (self.kernels.gpu, self.sizes.take().unwrap_or_default());
+        for (number, bytes) in phase.slots.iter().enumerate() {
+            let bytes = count(bytes, sizes)?;
+            if self.slots.get(number).is_none_or(|slot| slot.len() < bytes) {
+                self.slots.truncate(number);
+                self.slots.push(Memory::new(gpu, bytes).map_err(|error| error.context("temporary arrays"))?);
+            }
+        }
+        self.steps.clear();
+        self.words.clear();
+        for (position, launch) in phase.launches.iter().enumerate() {
+            let kernel = &plan.kernels[launch.kernel];
+            let (blocks, shared_bytes) = (count(&kernel.tasks, sizes)?, count(&kernel.scratch, sizes)? as u32);
+            if blocks > MAX_BLOCKS {
+                let message =
+                    format!("{} needs {blocks} blocks, and a GPU's grid has at most {MAX_BLOCKS}", kernel.symbol);
+                return Err(Error::invalid(message).help("give each block more of the work"));
+            }
+            if blocks > 0 {
+                self.steps.push(Step {
+                    launch: position,
+                    blocks: blocks as u32,
+                    shared_bytes,
+                    first_word: self.words.len(),
+                });
+                self.words.extend(
+                    launch.arguments.iter().map(|_| 0).chain(kernel.sizes.iter().map(|&size| sizes[size] as u64)),
+                );
+            }
+        }
+        sizes.clone_into(&mut known);
+        self.sizes = Some(known);
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Workspace::run`], with the addresses in `words`.
+    unsafe fn queue(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64]) -> Result<(), DriverError> {
+        let (gpu, pointers) = (self.kernels.gpu, self.pointers.as_mut_ptr().cast::<*mut c_void>());
+        gpu.enter()?;
+        let nodes = self.steps.iter().map(|step| {
+            let kernel = phase.launches[step.launch].kernel;
+            let [x, y, z] = plan.kernels[kernel].threads.map(|count| count as u32);
+            CUDA_KERNEL_NODE_PARAMS {
+                func: self.kernels.functions[kernel],
+                gridDimX: step.blocks,
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: x,
+                blockDimY: y,
+                blockDimZ: z,
+                sharedMemBytes: step.shared_bytes,
+                kernelParams: pointers.wrapping_add(step.first_word),
+                extra: std::ptr::null_mut(),
+                kern: std::ptr::null_mut(),
+                ctx: std::ptr::null_mut(),
+            }
+        });
+        // SAFETY: the compiler proved the kernels' accesses in bounds for these sizes.
+        unsafe { self.graphs.launch(sizes, &self.words, nodes) }
+    }
+}
+
+impl Workspace for Launcher {
+    fn slot(&self, slot: usize) -> usize {
+        self.slots[slot].address()
+    }
+
+    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>) -> Result<()> {
+        if self.sizes.as_deref() != Some(sizes) {
+            self.prepare(plan, phase, sizes)?;
+        }
+        for step in &self.steps {
+            for (word, argument) in self.words[step.first_word..].iter_mut().zip(&phase.launches[step.launch].arguments)
+            {
+                *word = address(argument, locate, |slot| self.slots[slot].address()) as u64;
+            }
+        }
+        self.pointers.clear();
+        self.pointers.extend(self.words.iter().map(|word| std::ptr::from_ref(word).expose_provenance()));
+        // SAFETY: the caller's promises are passed on.
+        unsafe { self.queue(plan, phase, sizes) }.map_err(failure("launch a kernel"))?;
+        for launch in &phase.launches {
+            let Some((position, message)) = &launch.assertion else { continue };
+            let (Storage::Bound(slot) | Storage::Temporary(slot)) = launch.arguments[*position].storage else {
+                unreachable!("an assertion is never an output")
+            };
+            let mut has_failed = [0];
+            self.slots[slot].read(&mut has_failed)?;
+            if has_failed != [0] {
+                return Err(Error::invalid(message));
+            }
+        }
+        Ok(())
+    }
+}

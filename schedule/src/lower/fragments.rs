@@ -1,0 +1,118 @@
+//! Tensorized instances, whose accumulators are fragments: matrices that the threads along x hold between them.
+
+use tenweft_abi::{Error, Result, bail, ensure};
+use tenweft_te::ir::{Builder, Index, Var};
+
+use super::draft::Draft;
+use super::instance::Instance;
+use super::ir::{Access, Block, LoopKind, Stmt, Sync, Teamwork};
+use super::levels::count;
+use super::loops::{Destination, block};
+use super::matrix::{WARPGROUP, team_size};
+use crate::Scope;
+
+impl Instance<'_> {
+    /// Whether its matrix products go on after their instruction, until they are waited for.
+    pub fn is_asynchronous(&self) -> bool {
+        matches!(self.teamwork, Teamwork::Matrix([(_, rows), ..]) if team_size(rows) == WARPGROUP)
+    }
+}
+
+impl Draft<'_> {
+    /// Makes the instance's last three loops one instruction, or records why they cannot be.
+    pub fn take_matrix(&mut self, instance: &mut Instance<'_>) {
+        match self.matrix_axes(instance) {
+            Ok(axes) => {
+                instance.teamwork = Teamwork::Matrix(axes);
+                // The write-back may have barriers.
+                instance.converged = instance.converged.max(instance.accumulators[0].0 + 1);
+            }
+            Err(error) => {
+                self.refusal = Some(error.context(format!("tensorize: `{}`", self.schedule[instance.stage].name)))
+            }
+        }
+    }
+
+    fn matrix_axes(&self, instance: &Instance<'_>) -> Result<[(Var, usize); 3]> {
+        let levels = &instance.levels[instance.levels.len() - 3..];
+        let axes: Vec<(Var, usize)> =
+            levels.iter().filter_map(|it| Some((it.var?, count(self.limit(it.var?))?))).collect();
+        let axes = match axes[..] {
+            [rows @ (_, 16), columns @ (_, 16), depth @ (_, 16)] => [rows, columns, depth],
+            [rows @ (_, 64), columns @ (_, 8..=256), depth @ (_, 16)]
+                if columns.1 % 8 == 0 && self.target.has_warpgroups() =>
+            {
+                [rows, columns, depth]
+            }
+            _ => {
+                let extents: Vec<Index> =
+                    levels.iter().map(|it| it.var.map_or(1.into(), |var| self.limit(var).clone())).collect();
+                let error = Error::invalid(format!("{} has no instruction for loops of {extents:?}", self.target));
+                return Err(error.help("use [16, 16, 16], or on sm_90 [64, N, 16] with N a multiple of 8 up to 256"));
+            }
+        };
+        let team = team_size(axes[0].1);
+        ensure!(self.width(0) == team, "it needs {team} threads along x, and the block has {}", self.width(0));
+        let ([(start, Scope::Local)], true) = (&instance.accumulators[..], instance.is_unguarded) else {
+            bail!("it needs one local `cache_write`, and shared caches of both operands at its own loops")
+        };
+        ensure!(
+            instance.levels[..*start].iter().all(|level| !level.reduces || level.var.is_none()),
+            "its `cache_write` must be outside all loops of the reduction"
+        );
+        // The caches hold zeros past their tensors' ends, which makes such a tail of the depth harmless.
+        let is_end_of = |condition: &Index, load: &Access| {
+            let ends =
+                load.indices.iter().zip(&self.buffers[load.buffer.0].shape).map(|(index, size)| size - 1 - index);
+            ends.into_iter().any(|end| end == *condition)
+        };
+        let mut tails = instance.conditions.iter().filter(|condition| condition.uses(axes[2].0));
+        ensure!(
+            tails.all(|condition| instance.code.reads().all(|load| is_end_of(condition, load))),
+            "its depth has a tail that does not end where both operands do"
+        );
+        Ok(axes)
+    }
+
+    /// Writes the accumulator `own`, which starts at `position`, to `outer`.
+    ///
+    /// A fragment can only be stored whole. Unless `outer` is a shared buffer with room for that, it goes through one.
+    pub fn store_fragments(
+        &mut self,
+        instance: &Instance<'_>,
+        position: usize,
+        own: &Access,
+        outer: &Destination,
+    ) -> Vec<Stmt> {
+        let Teamwork::Matrix([(row, rows), (column, columns), _]) = instance.teamwork else { unreachable!() };
+        self.buffers[own.buffer.0].holders = team_size(rows);
+        let store = |draft: &Self, to: &[Access]| {
+            let mut builder = Builder::default();
+            let values = draft.load(&mut builder, std::slice::from_ref(own));
+            Stmt::Block(Block { teamwork: instance.teamwork, ..block(instance, builder, values, to) })
+        };
+        let mut body = Vec::from_iter(instance.is_asynchronous().then_some(Stmt::Sync(Sync::AwaitProducts(0))));
+        if instance.fits_buffer && self.buffers[outer.accesses[0].buffer.0].is_shared {
+            body.extend(self.wrap_spatial(instance, position, vec![store(self, &outer.accesses)]));
+            return body;
+        }
+
+        let teams = self.threads[1..].iter().rev().flatten().copied();
+        let dimensions: Vec<Var> = teams.chain(own.indices.iter().filter_map(Index::as_var)).collect();
+        let staged = self.scratch_like(outer, "staged", &dimensions);
+        self.buffers[staged[0].buffer.0].is_shared = true;
+        let round = self.var("round", (rows * columns / self.width(0)).into());
+        let element = Index::from(round) * self.width(0) + self.threads[0].map_or_else(Index::default, Index::from);
+        let tails = instance.conditions.iter().filter(|it| it.uses(row) || it.uses(column)).cloned();
+        let copy = Stmt::guarded(tails, vec![self.merge(instance, std::slice::from_ref(&staged), outer)]);
+        let place = |var| {
+            (var == row).then(|| element.floor_div(columns)).or((var == column).then(|| element.floor_mod(columns)))
+        };
+        let copy = Stmt::substituted(&copy, &place).remove(0);
+        let mut through = vec![self.wrap_tile(instance, position, store(self, &staged)), Stmt::BARRIER];
+        through.extend(self.wrap_spatial(instance, position, vec![self.wrap_fully((round, LoopKind::Serial), copy)]));
+        through.push(Stmt::BARRIER);
+        body.push(Stmt::Allocate { buffers: vec![staged[0].buffer], body: through });
+        body
+    }
+}

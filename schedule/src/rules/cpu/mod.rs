@@ -1,0 +1,105 @@
+//! The rules for CPUs: which stages share a kernel, so that what passes between them stays in a cache.
+
+mod contraction;
+mod reduction;
+mod tile;
+
+use tenweft_abi::{Result, Target};
+
+use super::Level;
+use super::cluster::{self, Policy, heft};
+use super::estimate::{bytes, elements, estimate, product};
+use super::inline::Fusion;
+use crate::Schedule;
+use crate::schedule::StageId;
+use contraction::Contraction;
+
+type Cluster = cluster::Cluster<Contraction>;
+type Member = cluster::Member<Contraction>;
+
+/// A kernel of fewer scalar instructions takes a few microseconds, which is too little to share out.
+const SERIAL_WORK: usize = 1 << 17;
+/// The fewest rows that keep a product's register tile busy.
+const TILE_ROWS: usize = 8;
+
+pub(super) fn apply(schedule: &mut Schedule, fusion: &Fusion, target: &Target, level: Level) -> Result<()> {
+    let clusters = cluster::choose(schedule, fusion, &Chooser { schedule, fusion, target, level }, level);
+    clusters.iter().try_for_each(|cluster| tile::apply(schedule, cluster, fusion, target))
+}
+
+struct Chooser<'a> {
+    schedule: &'a Schedule,
+    fusion: &'a Fusion,
+    target: &'a Target,
+    level: Level,
+}
+
+impl Policy for Chooser<'_> {
+    type Product = Contraction;
+
+    fn product(&self, id: StageId) -> Option<Contraction> {
+        Contraction::of(self.schedule, self.fusion, id, self.target)
+    }
+
+    fn admits(&self, cluster: &Cluster, member: &Member, shared: &[usize]) -> bool {
+        let is_operand = cluster.members.iter().any(|host| host.product.is_some() && self.reads(host, member));
+        (!is_operand || self.may_feed_product(cluster, member.id)) && self.is_worthwhile(cluster, member, shared)
+    }
+}
+
+impl Chooser<'_> {
+    fn reads(&self, host: &Member, member: &Member) -> bool {
+        self.fusion.uses[member.id.0].iter().any(|it| it.host == host.id)
+    }
+
+    /// Whether one of the cluster's products needs another.
+    fn has_chained_products(&self, cluster: &Cluster) -> bool {
+        // The products, and what they need.
+        let mut needed: Vec<&Member> = Vec::new();
+        cluster.members.iter().any(|member| {
+            let is_needed = needed.iter().any(|host| self.reads(host, member));
+            needed.extend((is_needed || member.product.is_some()).then_some(member));
+            is_needed && member.product.is_some()
+        })
+    }
+
+    /// Once in a kernel, a product may take in an operand that would fall out of the cache, or that is made row by row anyway.
+    fn may_feed_product(&self, cluster: &Cluster, id: StageId) -> bool {
+        let tensor = &self.schedule[id].tensor;
+        let is_row_statistic = |input: &_| {
+            let source = self.schedule.id_of(input);
+            elements(input) < elements(tensor)
+                && heft(self.schedule, source) >= elements(tensor)
+                && !self.fusion.is_fixed[source.0]
+        };
+        let is_first = !self.has_chained_products(cluster);
+        let pays = bytes(tensor) > self.target.l2_bytes() / 2 || self.schedule.sources(id).iter().any(is_row_statistic);
+        self.level == Level::Auto && is_first && pays
+    }
+
+    fn is_worthwhile(&self, cluster: &Cluster, member: &Member, shared: &[usize]) -> bool {
+        let root = &self.schedule[cluster.members[0].id].tensor;
+        if cluster.work.saturating_add(member.work) <= SERIAL_WORK {
+            return true;
+        }
+        let all = || cluster.members.iter().chain([member]);
+        let blocks = product(shared.iter().map(|&axis| estimate(root.shape()[axis].index())));
+        let rows = if all().any(|member| member.product.is_some()) { TILE_ROWS } else { 1 };
+        let inner_bytes = cluster.inner_bytes.saturating_add(bytes(&self.schedule[member.id].tensor));
+        let is_whole = cluster.is_whole(self.schedule);
+        let is_parallel =
+            is_whole && shared == cluster.shared && !shared.is_empty() && root.stage().extents().len() == root.rank()
+                || blocks >= 2 * rows * self.target.threads();
+        let fits = (inner_bytes / blocks.max(1)).saturating_mul(rows) <= 4 * self.target.l2_bytes();
+        // A product whose columns are not shared reads all of its right operand for each block of rows.
+        let keeps_operand = |member: &Member| {
+            member.product.as_ref().is_none_or(|it| {
+                let stays_in_cache = it.operand_bytes <= self.target.l2_bytes() / 2;
+                member.root_axis(it.column, shared).is_some()
+                    || stays_in_cache
+                    || inner_bytes.max(bytes(root)) / 8 >= it.operand_bytes
+            })
+        };
+        cluster.can_spare_axes(self.schedule, member.id, shared) && is_parallel && fits && all().all(keeps_operand)
+    }
+}

@@ -1,0 +1,190 @@
+//! Chooses the tiles of a kernel's products: a block's, and within it each thread's or each warp's.
+
+use tenweft_abi::Target;
+use tenweft_te::ir::Index;
+
+use super::product::Product;
+use crate::lower::{PANEL, team_size};
+use crate::rules::estimate::{estimate, product};
+
+/// One way to tile a product. Pairs are for the rows and the columns.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    /// What one instruction computes: an element, or a fragment on tensor cores.
+    pub instruction: [usize; 2],
+    /// The threads of a block, or its teams of threads on tensor cores.
+    pub threads: [usize; 2],
+    /// The instructions of each.
+    pub repeats: [usize; 2],
+    /// The depth of the operands' tiles.
+    pub depth: usize,
+    /// How many threads share that depth out.
+    pub depth_threads: usize,
+    /// For how many iterations the operands' tiles have room.
+    pub slots: usize,
+    /// Its rate on a large product, in TFLOP/s on an H100.
+    rate: usize,
+}
+
+const fn shape(
+    instruction: [usize; 2],
+    threads: [usize; 2],
+    repeats: [usize; 2],
+    [depth, depth_threads, slots, rate]: [usize; 4],
+) -> Shape {
+    Shape { instruction, threads, repeats, depth, depth_threads, slots, rate }
+}
+
+const SHAPES: [Shape; 13] = [
+    shape([64, 256], [2, 1], [1, 1], [PANEL, 1, 4, 600]),
+    shape([64, 128], [2, 1], [1, 1], [PANEL, 1, 3, 500]),
+    shape([64, 64], [1, 1], [1, 1], [PANEL, 1, 4, 300]),
+    shape([16, 16], [2, 2], [4, 4], [32, 1, 3, 290]),
+    shape([16, 16], [2, 2], [2, 2], [64, 1, 3, 180]),
+    shape([16, 16], [2, 2], [1, 1], [64, 1, 3, 90]),
+    shape([16, 16], [1, 1], [1, 1], [64, 1, 3, 40]),
+    shape([1, 1], [16, 16], [8, 16], [16, 1, 3, 46]),
+    shape([1, 1], [16, 16], [8, 8], [16, 1, 3, 43]),
+    shape([1, 1], [16, 16], [4, 4], [16, 1, 3, 30]),
+    shape([1, 1], [8, 8], [4, 4], [64, 4, 3, 22]),
+    shape([1, 1], [8, 8], [2, 2], [128, 4, 3, 11]),
+    // It fits whatever the operands are.
+    shape([1, 1], [8, 8], [1, 1], [8, 1, 1, 1]),
+];
+
+/// How a block's part of one axis is shared out: `outer` times, each of `threads` takes `inner` elements in a row.
+#[derive(Clone, Copy)]
+pub(super) struct Cut {
+    pub outer: usize,
+    pub threads: usize,
+    pub inner: usize,
+}
+
+impl Cut {
+    pub const SINGLE: Self = Self { outer: 1, threads: 1, inner: 1 };
+
+    pub fn size(self) -> usize {
+        self.outer * self.threads * self.inner
+    }
+}
+
+/// A shape, fitted to a kernel.
+pub(super) struct Tiling {
+    pub shape: Shape,
+    /// For each axis of the root.
+    pub cuts: Vec<Cut>,
+    /// The threads along x, y and z.
+    pub block: [usize; 3],
+}
+
+/// A kernel's products, as far as their tiles go.
+pub(super) struct Demand<'a> {
+    /// The root's.
+    pub extents: &'a [Index],
+    /// The root's axes along the rows, and along the columns.
+    pub sides: &'a [Vec<usize>; 2],
+    /// Each product, with the root's axis for each of its own.
+    pub products: &'a [(&'a Product, Vec<Option<usize>>)],
+    /// How many tiles of results a block keeps in shared memory for its root.
+    pub instances: usize,
+}
+
+impl Shape {
+    pub fn uses_tensor_cores(&self) -> bool {
+        self.instruction[0] > 1
+    }
+
+    pub fn uses_warpgroups(&self) -> bool {
+        team_size(self.instruction[0]) > team_size(16)
+    }
+}
+
+impl Demand<'_> {
+    /// The tiling whose waves of blocks should finish first.
+    pub fn choose(&self, target: &Target) -> Tiling {
+        let time = |tiling: &Tiling| {
+            let blocks = product(
+                self.extents.iter().zip(&tiling.cuts).map(|(extent, cut)| estimate(extent).div_ceil(cut.size())),
+            );
+            // A tile that a short axis has cut down is no faster for it.
+            let Shape { instruction, threads, repeats, rate, .. } = tiling.shape;
+            let area = product([instruction, threads, repeats].concat());
+            blocks.max(1).div_ceil(target.threads()).saturating_mul((area << 10) / rate)
+        };
+        if let Ok(text) = std::env::var("TENWEFT_SHAPE") {
+            let n: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect();
+            return self.fit(shape([n[0], n[1]], [n[2], n[3]], [n[4], n[5]], [n[6], n[7], n[8], 1]));
+        }
+        let suited = SHAPES.into_iter().map(|shape| self.fit(shape)).filter(|tiling| self.suits(tiling, target));
+        suited.min_by_key(time).unwrap_or_else(|| self.fit(SHAPES[SHAPES.len() - 1]))
+    }
+
+    fn fit(&self, shape: Shape) -> Tiling {
+        let (mut cuts, mut used) = (vec![Cut::SINGLE; self.extents.len()], [1, 1]);
+        for (side, axes) in self.sides.iter().enumerate() {
+            let (mut threads, mut repeats) = (shape.threads[side], shape.repeats[side]);
+            for (position, &axis) in axes.iter().rev().enumerate() {
+                let wanted = estimate(&self.extents[axis]).clamp(1, 1 << 20).next_power_of_two();
+                let cut = &mut cuts[axis];
+                if shape.uses_tensor_cores() {
+                    *cut = Cut { outer: 1, threads, inner: repeats * shape.instruction[side] };
+                    used[side] = threads;
+                    break;
+                }
+                // Runs of 4 make the widest loads, and neighbouring threads' runs hit different banks.
+                cut.inner = if position == 0 { repeats.min(4).min(wanted) } else { 1 };
+                cut.threads = threads.min(wanted / cut.inner);
+                cut.outer = (repeats / cut.inner).min(wanted / cut.inner / cut.threads);
+                (threads, repeats) = (threads / cut.threads, repeats / cut.inner / cut.outer);
+                used[side] *= cut.threads;
+            }
+        }
+        let block = if shape.uses_tensor_cores() {
+            [team_size(shape.instruction[0]), used[0], used[1]]
+        } else {
+            [used[1], used[0], shape.depth_threads]
+        };
+        Tiling { shape, cuts, block }
+    }
+
+    fn suits(&self, tiling: &Tiling, target: &Target) -> bool {
+        let (shape, area) = (&tiling.shape, product(tiling.cuts.iter().map(|cut| cut.size())));
+        let fits_axes = || {
+            let is_long =
+                |(extent, cut): (&Index, &Cut)| extent.as_constant().is_none() || estimate(extent) >= cut.size();
+            self.extents.iter().zip(&tiling.cuts).all(is_long)
+        };
+        self.products.iter().all(|(own, axes)| {
+            let has_instructions = if shape.uses_tensor_cores() {
+                let is_present =
+                    if shape.uses_warpgroups() { target.has_warpgroups() } else { target.has_tensor_cores() };
+                is_present && fits_axes() && own.suits_tensor_cores(shape)
+            } else {
+                shape.repeats[0] * shape.repeats[1] <= own.max_registers()
+            };
+            let (operands, result) =
+                (own.operand_bytes(&tiling.sizes(own, axes)) * shape.slots, area * own.result_bytes);
+            // One tile of results may take the room of the operands. Padding adds up to an eighth.
+            let bytes = match (self.instances, own.is_chunked(shape)) {
+                (0 | 1, false) => {
+                    operands.max(result * shape.depth_threads) + result * usize::from(shape.depth_threads > 1)
+                }
+                _ => operands.max(result * shape.depth_threads) + result * self.instances,
+            };
+            has_instructions && bytes + bytes / 8 <= target.shared_bytes()
+        })
+    }
+}
+
+impl Tiling {
+    /// The extent of a tile along each of a product's axes. `axes` has the root's axis for those that it does not reduce.
+    pub fn sizes(&self, own: &Product, axes: &[Option<usize>]) -> Vec<usize> {
+        let size = |axis: usize| match axes.get(axis) {
+            Some(root_axis) => root_axis.map_or(1, |root_axis| self.cuts[root_axis].size()),
+            None if axis == own.depth => own.tile_depth(&self.shape),
+            None if own.window.contains(&axis) => estimate(&own.extents[axis]),
+            None => 1,
+        };
+        (0..own.extents.len()).map(size).collect()
+    }
+}

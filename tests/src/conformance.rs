@@ -1,0 +1,111 @@
+//! The cases in `checks/cases`, whose format `checks/check.py` describes.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use rayon::prelude::*;
+use serde::Deserialize;
+use serde_json::Value;
+use tenweft::prelude::*;
+use tenweft_abi::Scalar;
+
+use crate::{Problem, difference, filled};
+
+#[derive(Deserialize)]
+struct Case {
+    name: String,
+    program: String,
+    inputs: BTreeMap<String, Array>,
+    #[serde(default)]
+    outputs: BTreeMap<String, Array>,
+    #[serde(default)]
+    tolerance: f64,
+    floor: Option<f64>,
+    error: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct Array {
+    dtype: String,
+    shape: Vec<usize>,
+    data: Vec<Value>,
+}
+
+impl Array {
+    fn values(&self) -> NdArray {
+        let scalar = |value: &Value| match value {
+            Value::Bool(truth) => (*truth).into(),
+            Value::String(name) => Scalar::Float(name.parse().unwrap()),
+            number => number.as_i64().map_or_else(|| Scalar::Float(number.as_f64().unwrap()), Scalar::Int),
+        };
+        let data: Vec<Scalar> = self.data.iter().map(scalar).collect();
+        filled(&self.shape, self.dtype.parse().unwrap(), |position| data[position % data.len()])
+    }
+}
+
+impl Case {
+    fn run(&self, device: &Device) -> Result<BTreeMap<String, NdArray>> {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("p.te"), &self.program).unwrap();
+        let mut arrays: Vec<_> = self.inputs.iter().map(|(name, array)| (name.clone(), array.values())).collect();
+        let graph =
+            Program::load(folder.path().join("p.te"))?.graph_with(arrays.iter().map(|(name, array)| (name, array)))?;
+        let place = |name: &str| graph.inputs().iter().position(|input| input.name() == name.replace('.', "_"));
+        arrays.sort_by_key(|(name, _)| place(name).unwrap_or(usize::MAX));
+        let problem = Problem { graph, arrays };
+        let module = compile(problem.graph.inputs(), problem.graph.outputs(), device)?;
+        let module = module.bind(problem.arrays.iter().map(|(name, array)| (name, array)))?;
+        // A GPU reports a kernel's fault at the next wait.
+        let results =
+            module.run(problem.inputs_on(device)).and_then(|results| device.synchronize().map(|()| results))?;
+        Ok(problem.graph.output_names().iter().cloned().zip(results).collect())
+    }
+
+    fn fault(&self, device: &Device) -> Option<String> {
+        match (self.run(device), &self.error) {
+            (Err(error), Some(words)) => {
+                let message = error.to_string();
+                words
+                    .iter()
+                    .find(|word| !message.contains(*word))
+                    .map(|word| format!("the message lacks {word:?}: {message}"))
+            }
+            (Err(error), None) => Some(error.to_string()),
+            (Ok(_), Some(_)) => Some("there is no error".to_owned()),
+            (Ok(got), None) if !got.keys().eq(self.outputs.keys()) => Some(format!("the outputs are {got:?}")),
+            (Ok(got), None) => {
+                let compare = |(name, want): (&String, &Array)| {
+                    difference(&got[name], &want.values(), self.tolerance, self.floor.unwrap_or(1.0))
+                };
+                self.outputs.iter().find_map(compare)
+            }
+        }
+    }
+}
+
+/// Runs the cases in `folder` whose names are chosen. Those in `unsupported.txt` must be refused, and the rest must pass.
+///
+/// Gives a summary, or else what is wrong.
+pub fn check(folder: &Path, device: &Device, is_chosen: impl Fn(&str) -> bool) -> Result<String, String> {
+    let read =
+        |path: &Path| fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()));
+    let unsupported = read(&folder.join("unsupported.txt"))?;
+    let files = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let text: String =
+        files.filter(|path| path.extension().unwrap() == "jsonl").map(|path| read(&path)).collect::<Result<_, _>>()?;
+    let cases =
+        text.lines().map(|line| serde_json::from_str::<Case>(line).unwrap()).filter(|case| is_chosen(&case.name));
+    let (refused, cases): (Vec<Case>, Vec<Case>) =
+        cases.partition(|case| unsupported.lines().any(|name| name == case.name));
+    let mut faults: Vec<String> =
+        cases.par_iter().filter_map(|case| Some(format!("{}: {}", case.name, case.fault(device)?))).collect();
+    let running = refused.iter().filter(|case| case.run(device).is_ok());
+    faults.extend(running.map(|case| format!("{} runs; take it off the unsupported list", case.name)));
+    faults.extend(cases.is_empty().then(|| "no case is chosen".to_owned()));
+    if faults.is_empty() {
+        Ok(format!("conformance on {device}: {} pass, {} skipped as unsupported", cases.len(), refused.len()))
+    } else {
+        Err(faults.join("\n"))
+    }
+}

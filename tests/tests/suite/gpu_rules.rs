@@ -1,0 +1,111 @@
+//! The default schedules for GPUs.
+
+use rayon::prelude::*;
+use tenweft::prelude::*;
+use tenweft_tests::{Problem, models, present};
+
+/// Checks `auto` for each architecture that the device runs, and for a GPU so small that it takes large tiles.
+/// `expected` must be in the source for the latest.
+fn check(programs: &[(&str, &str)]) {
+    let devices = present("GPU rules", &["cuda"]).into_iter().chain(Device::open("cuda:sm_80"));
+    for (number, device) in devices.enumerate() {
+        let fault = |&(text, expected): &(&str, &str)| {
+            let problem = Problem::new(text, &[("M", 70), ("K", 75), ("N", 140)]);
+            let small = schedule::auto(problem.graph.outputs(), &device.target().clone().with_threads(1)).unwrap();
+            let schedules = [small, problem.auto(&device)];
+            let source = |s| lower(s, problem.graph.inputs(), device.target()).unwrap().source();
+            let is_expected = schedules.iter().any(|s| source(s).contains(expected)) || number > 0 || !device.target().has_warpgroups();
+            assert!(is_expected, "no `{expected}` for {text}");
+            let tolerance = if text.contains("f16") { 1e-2 } else { 1e-4 };
+let is_new = |position: usize| position == 0 || schedules[1].trace() != schedules[0].trace();
+            let wrong =
+                (0..2).filter(|&it| is_new(it)).find_map(|it| problem.fault(&schedules[it], &device, tolerance));
+            wrong.map(|fault| format!("on {device}: {fault}\n{text}"))
+        };
+        // Only tensor cores differ between architectures.
+        let chosen = programs.par_iter().filter(|program| number == 0 || program.0.contains("f16"));
+        assert_eq!(chosen.filter_map(fault).collect::<Vec<_>>().join("\n"), "");
+    }
+}
+
+#[test]
+fn element_wise_stages() {
+    check(&[
+        ("input x: f32[33, 101], b: f32[101]; y = sigmoid(x) + b", "f32x4"),
+        ("input x: f32[M, N], b: f32[N]; y = x * b", "f32x4"),
+        ("input x: bf16[5000]; y = strided_slice(x, [3], [4999]) + strided_slice(x, [0], [4996])", "bf16x8"),
+        ("input x: f32[3, 70, 130]; y = transpose(x, [0, 2, 1]) + 1", "__shared__"),
+        ("input x: i64[M, N]; y = transpose(x)", "__shared__"),
+        ("input x: f32[40, 50], z: f32[40, 3]; y = concatenate([x, z, x, x, z], 1)", "threadIdx"),
+        ("input x: f32[M, N]; y = cumsum(x, 0) + cumsum(x, 1)", "threadIdx"),
+    ]);
+}
+
+#[test]
+fn reductions() {
+    check(&[
+        ("input x: f32[9, 1003]; y = softmax(x)", "shuffle"),
+        ("input x: f32[M, N], g: f32[N]; y = layer_norm(x, g, g)", "shuffle"),
+        ("input x: f32[300, 37]; y = log_softmax(x, 0)", "__syncthreads"),
+        ("input x: f32[6, 5, 7, 8]; y = x - mean(x, [0, 2, 3], true)", "shuffle"),
+        ("input x: f32[7, 5000]; y = argmax(x, 1)", "shuffle"),
+        ("input x: f32[200003]; y = sum(x); z = argmin(x); output y, z", "partial"),
+        ("input x: f32[5001, 40]; y = sum(x, 0)", "partial"),
+        ("input x: f32[N]; y = softmax(x)", "partial"),
+        ("input x: f32[2, 3, 17, 19]; y = avg_pool2d(x, 3, 2, 1)", "threadIdx"),
+        ("input x: f32[300], w: f32[300, 50]; y = relu(x @ w)", "threadIdx"),
+    ]);
+}
+
+#[test]
+fn products() {
+    check(&[
+        ("input a: f32[130, 50], b: f32[50, 260]; y = a @ b", "copy_ahead<16>"),
+        ("input a: f32[M, K], b: f32[N, K], c: f32[N]; y = relu(dense(a, b, c))", "copy_ahead<4>"),
+        ("input a: f32[M, K], b: f32[K, N]; y = a @ b", "copy_ahead<16>"),
+        ("input a: f32[3, 33, 35]; y = matmul(a, a, transpose_a=true)", "copy_ahead"),
+        ("input a: f32[5, 4608], b: f32[4608, 9]; y = tanh(a @ b * 0.01)", "partial"),
+        ("input a: f64[6, 9001], b: f64[9001, 7]; y = a @ b", "copy_ahead<8>"),
+        ("input a: f32[40, 21], b: f32[21, 50]; y[I, J] <= a[I, L] + b[L, J]", "copy_ahead"),
+        ("input a: i8[20, 33], b: i8[33, 40]; y = a @ b", "__shared__"),
+        ("input x: f32[2, 11, 15, 18], w: f32[12, 11, 3, 3]; y = relu(conv2d(x, w, stride=2, padding=1))", "copy_ahead"),
+        (&models::attention(2, 40, 24), "copy_ahead"),
+    ]);
+}
+
+#[test]
+fn tensor_cores() {
+    check(&[
+        ("input a: bf16[128, 328], b: bf16[328, 256]; y = a @ b", "m64n256k16"),
+        ("input a: f16[130, 72], b: f16[140, 72], c: f16[140]; y = relu(dense(a, b, c))", "wgmma"),
+        ("input a: bf16[70, 66], b: bf16[70, 67]; y = matmul(a, b, transpose_a=true)", "wgmma"),
+        ("input a: bf16[M, K], b: bf16[K, N]; y = a @ b", "wgmma"),
+        ("input a: f16[2, 40, 40]; y = a @ a", "wmma_f16"),
+        ("input a: bf16[70, 64], b: bf16[64, 75]; y[I, J] += a[I, L].cast(f32) * b[L, J].cast(f32)", "staged"),
+        ("input a: bf16[16, 4096], b: bf16[4096, 20]; y = a @ b", "wmma_bf16"),
+        (&models::convolution("bf16", 1, 20, 18), "wmma_bf16"),
+    ]);
+}
+
+#[test]
+fn launches() -> Result<()> {
+    let expected = [
+        (models::lltm("64", 784, 128), 1),
+        (models::lltm("B", 784, 128), 1),
+        (models::mlp(64, &[784, 512, 512, 10]), 3),
+        (models::lstm(64, 28, 28, 128), 28),
+        ("input x: f32[1024, 1024]; y = softmax(x)".to_owned(), 1),
+        ("input x: f32[B, N]; y = softmax(x)".to_owned(), 1),
+        ("input x: f32[1024]; y = softmax(x)".to_owned(), 1),
+        ("input x: bf16[64, 4096], g: bf16[4096]; y = layer_norm(x, g, g)".to_owned(), 1),
+        ("input x: f32[100000000]; y = sum(x)".to_owned(), 2),
+    ];
+    for (text, count) in expected {
+        for target in ["cuda:sm_75", "cuda:sm_80", "cuda:sm_90"] {
+            let (graph, target) = (Program::parse(&text)?.graph()?, target.parse()?);
+            let lowered = lower(&schedule::auto(graph.outputs(), &target)?, graph.inputs(), &target)?;
+            assert_eq!(lowered.launch_count(), count, "{target}: {text}");
+        }
+    }
+    Ok(())
+}

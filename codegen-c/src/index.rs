@@ -5,6 +5,9 @@ use tenweft_te::ir::{Atom, Index, Int, Var};
 
 use crate::kernel::Printer;
 
+/// The elements, of 2 bytes, in 8 rows of a swizzled buffer.
+const SWIZZLE_PERIOD: Int = 512;
+
 impl Printer<'_> {
     fn c_type(&self, magnitude: Int) -> &'static str {
         if self.support.dialect.gpu.is_some() && magnitude <= i32::MAX.into() { "i32" } else { "i64" }
@@ -86,10 +89,13 @@ impl Printer<'_> {
 
     /// Where in a buffer the element at `offset` is stored.
     pub fn position(&self, buffer: BufferId, offset: &Index) -> String {
-        if self.kernel.buffers[buffer.0].swizzled {
-            format!("swizzle({})", self.index(offset))
-        } else {
-            self.index(offset)
+        if !self.kernel.buffers[buffer.0].swizzled {
+            return self.index(offset);
         }
+        // Whole periods stay outside, so that a thread's accesses share one swizzle.
+        let periodic = offset.terms().iter().filter(|term| term.coefficient % SWIZZLE_PERIOD == 0).cloned();
+        let periods =
+            periodic.fold(Index::from(offset.constant() / SWIZZLE_PERIOD * SWIZZLE_PERIOD), |sum, term| sum + term);
+        format!("{} + swizzle({})", self.index(&periods), self.index(&(offset - &periods)))
     }
 }

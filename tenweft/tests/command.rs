@@ -1,6 +1,7 @@
 //! The `tenweft` command, as a user runs it.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -119,9 +120,32 @@ fn the_status_says_what_is_missing() {
     assert_fails(sandbox.command("run p.te -i x.npy").env("CC", "no-such-cc"), 3, &["no C compiler", "no-such-cc"]);
     assert_fails(sandbox.command("run p.te -i x.npy").env_remove("CC").env("PATH", ""), 3, &["no C compiler"]);
     assert_fails(sandbox.command("run p.te -i x.npy").env("CC", "false"), 1, &["made no library"]);
-    assert_fails(&mut sandbox.command("run p.te -i x.npy --target cuda"), 3, &["cuda"]);
+    assert_fails(sandbox.command("run p.te -i x.npy --target cuda").env("CUDA_VISIBLE_DEVICES", ""), 3, &["CUDA driver"]);
     assert_fails(&mut sandbox.command("run p.te -i x.npy --target cpuu"), 2, &["did you mean `cpu`"]);
     assert_fails(&mut sandbox.command("run p.te -i y.npy"), 1, &["y.npy"]);
+}
+
+#[test]
+fn on_a_simulated_gpu() {
+    let Some(simulator) = std::env::var_os("GPU_SIM_FOLDER").map(PathBuf::from) else {
+        return _ = writeln!(std::io::stderr(), "the command on a GPU: skipped, outside the simulator");
+    };
+    let sandbox = Sandbox::new("total = sum(x)");
+    let command = |arguments: &str| sandbox.command(&format!("{arguments} p.te -i x.npy --target cuda"));
+    assert!(String::from_utf8_lossy(&command("run").assert().success().get_output().stdout).contains("40.25"));
+    let again = command("bench -v --json --seconds 0").assert().success().get_output().clone();
+    assert!(String::from_utf8_lossy(&again.stdout).contains("median_us"));
+    assert!(String::from_utf8_lossy(&again.stderr).contains("found in the cache"));
+    assert_fails(command("run").env("GPU_SIM_DRIVER", "11080"), 3, &["too old", "11.8", "525"]);
+    assert_fails(command("run").env("GPU_SIM_DRIVER", "12040"), 3, &["too old for NVRTC", "update the driver"]);
+    assert_fails(command("run").env("GPU_SIM_ARCH", "61"), 3, &["cannot compile for sm_61"]);
+    assert_fails(&mut sandbox.command("run p.te -i x.npy --target cuda:1"), 3, &["no CUDA device 1"]);
+
+    fs::copy(simulator.join("libcuda.so"), sandbox.path("libcuda.so")).unwrap();
+    let alone = command("run").env("LD_LIBRARY_PATH", sandbox.path("")).output().unwrap();
+    // Unless the machine has NVRTC of its own, whose output the simulator refuses.
+    let message = String::from_utf8_lossy(&alone.stderr);
+    assert!(message.contains("pip install nvidia-cuda-nvrtc") || message.contains("not the simulator's"), "{message}");
 }
 
 #[test]

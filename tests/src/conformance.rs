@@ -45,7 +45,7 @@ impl Array {
 }
 
 impl Case {
-    fn run(&self, device: &Device) -> Result<BTreeMap<String, NdArray>> {
+    fn problem(&self) -> Result<Problem> {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("p.te"), &self.program).unwrap();
         let mut arrays: Vec<_> = self.inputs.iter().map(|(name, array)| (name.clone(), array.values())).collect();
@@ -53,7 +53,11 @@ impl Case {
             Program::load(folder.path().join("p.te"))?.graph_with(arrays.iter().map(|(name, array)| (name, array)))?;
         let place = |name: &str| graph.inputs().iter().position(|input| input.name() == name.replace('.', "_"));
         arrays.sort_by_key(|(name, _)| place(name).unwrap_or(usize::MAX));
-        let problem = Problem { graph, arrays };
+        Ok(Problem { graph, arrays })
+    }
+
+    fn run(&self, device: &Device) -> Result<BTreeMap<String, NdArray>> {
+        let problem = self.problem()?;
         let module = compile(problem.graph.inputs(), problem.graph.outputs(), device)?;
         let module = module.bind(problem.arrays.iter().map(|(name, array)| (name, array)))?;
         // A GPU reports a kernel's fault at the next wait.
@@ -84,18 +88,31 @@ impl Case {
     }
 }
 
+fn read(path: &Path) -> Result<String, String> {
+    fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
+}
+
+fn cases(folder: &Path) -> Result<Vec<Case>, String> {
+    let files = fs::read_dir(folder).map_err(|error| format!("cannot read {}: {error}", folder.display()))?;
+    let mut paths: Vec<_> =
+        files.map(|entry| entry.unwrap().path()).filter(|path| path.extension().unwrap() == "jsonl").collect();
+    paths.sort();
+    let text: String = paths.iter().map(|path| read(path)).collect::<Result<_, _>>()?;
+    Ok(text.lines().map(|line| serde_json::from_str(line).unwrap()).collect())
+}
+
+/// The graph of each case in `folder` that has one, by name.
+pub fn graphs(folder: &Path) -> Result<Vec<(String, tenweft::Graph)>, String> {
+    let valid = cases(folder)?.into_iter().filter(|case| case.error.is_none());
+    Ok(valid.filter_map(|case| Some((case.name.clone(), case.problem().ok()?.graph))).collect())
+}
+
 /// Runs the cases in `folder` whose names are chosen. Those in `unsupported.txt` must be refused, and the rest must pass.
 ///
 /// Gives a summary, or else what is wrong.
 pub fn check(folder: &Path, device: &Device, is_chosen: impl Fn(&str) -> bool) -> Result<String, String> {
-    let read =
-        |path: &Path| fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()));
+    let cases = cases(folder)?.into_iter().filter(|case| is_chosen(&case.name));
     let unsupported = read(&folder.join("unsupported.txt"))?;
-    let files = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    let text: String =
-        files.filter(|path| path.extension().unwrap() == "jsonl").map(|path| read(&path)).collect::<Result<_, _>>()?;
-    let cases =
-        text.lines().map(|line| serde_json::from_str::<Case>(line).unwrap()).filter(|case| is_chosen(&case.name));
     let (refused, cases): (Vec<Case>, Vec<Case>) =
         cases.partition(|case| unsupported.lines().any(|name| name == case.name));
     let mut faults: Vec<String> =

@@ -1,10 +1,11 @@
 //! One stage over one region: a variable for each loop, and the conditions that cut off tails.
 
-use tenweft_te::ir::{Body, Code, Combiner, Form, Index, Kind, Op, Read, Var};
+use tenweft_abi::Scalar;
+use tenweft_te::ir::{Body, Builder, Code, Combiner, Dependence, Form, Index, Kind, Op, Read, Var};
 
 use super::attach::inside;
 use super::draft::Draft;
-use super::ir::{Access, LoopKind, Teamwork};
+use super::ir::{Access, BufferId, LoopKind, Teamwork};
 use super::levels::{Level, Levels};
 use super::region::Span;
 use crate::Scope;
@@ -155,6 +156,10 @@ impl<'a> Instance<'a> {
             instance.accumulators.insert(0, (start, Scope::Local));
             instance.converged = instance.converged.max(start + 1);
         }
+        let collides = nest.bindings().any(|(own, _)| nest[own].dependence == Dependence::Collision);
+        if let Some(base) = scheduled.read_base().filter(|_| collides) {
+            instance.add_atomically(draft.whole(base));
+        }
         if nest.tensorized().is_some() {
             draft.take_matrix(&mut instance);
         }
@@ -189,6 +194,21 @@ impl<'a> Instance<'a> {
             position = first;
         }
         self.control = Some(Control { var, code, position });
+    }
+
+    /// Makes a scatter-add compute only what it adds to `base`.
+    fn add_atomically(&mut self, base: BufferId) {
+        let (mut builder, mut values) = (Builder::default(), Vec::new());
+        for node in &self.code.nodes {
+            values.push(match &node.kind {
+                // Adding -0 changes no value.
+                Kind::Read(old) | Kind::Lookup(old, _) if old.buffer == base => {
+                    builder.push(node.dtype, Kind::Constant(Scalar::Float(-0.0)))
+                }
+                _ => builder.copy(node, &values, |builder, leaf| builder.push(leaf.dtype, leaf.kind.clone())),
+            });
+        }
+        (self.code, self.teamwork) = (builder.finish(vec![values[self.code.results[0].0]]), Teamwork::Atomic);
     }
 
     /// The variable over lanes, and their number.

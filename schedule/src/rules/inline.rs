@@ -145,7 +145,13 @@ impl Fusion {
         let is_direct = self.uses[id.0].iter().all(|it| it.host != host || it.indices == identity(leader.stage()));
         let fits =
             self.cost[host.0] + own_cost(own.stage()) <= MAX_COST / 2 && self.is_fixed[id.0] == self.is_fixed[host.0];
+        // A group has a kernel of its own, and a row's statistic belongs in that of the row.
+        let is_broadcast = |it: &Use| {
+            matches!(schedule[it.host].stage().form, Form::Map(_))
+                && elements(&schedule[it.host].tensor) > elements(&own)
+        };
+        let is_statistic = !schedule[id].is_output && self.uses[id.0].iter().any(is_broadcast);
         // `group` refuses other forms, other shapes, and cycles.
-        (is_direct && fits && schedule.group([leader, own]).is_ok()).then_some(host)
+        (is_direct && fits && !is_statistic && schedule.group([leader, own]).is_ok()).then_some(host)
     }
 }

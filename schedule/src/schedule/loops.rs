@@ -153,7 +153,8 @@ impl Schedule {
     /// that binds threads inside another is computed by all of them together, in shared memory, between barriers.
     ///
     /// Threads that share a reduction's loop each keep a partial result. These are combined at the end, by warp
-    /// shuffles if the binding is `ThreadX` and has a power of two of threads.
+    /// shuffles if the binding is `ThreadX` and has a power of two of threads. A scatter's loops may be bound
+    /// too; one that adds does so atomically, which needs `f32`, `f64`, `i32` or `i64`.
     pub fn bind(&mut self, handle: Loop, binding: Binding) -> Result<()> {
         self.annotate("bind", handle, Mode::Bound(binding))
     }
@@ -170,6 +171,9 @@ impl Schedule {
             }
             match mode {
                 Mode::Vectorized => s.check_dependence(handle, Dependence::None)?,
+                Mode::Bound(_) if s[handle.stage].tolerates_collisions() => {
+                    s.check_dependence(handle, Dependence::Collision)?
+                }
                 Mode::Parallel | Mode::Bound(_) => s.check_dependence(handle, Dependence::Address)?,
                 Mode::Serial | Mode::Unrolled | Mode::Tensorized => {}
             }

@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 use indexmap::IndexMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::plan::identifier;
-use tenweft_abi::{Error, Result, bail, count, ensure, list};
+use tenweft_abi::{DType, Error, Result, bail, count, ensure, list};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Form, Graph, Stage};
 
@@ -141,6 +141,17 @@ impl Scheduled {
             && (self.scope == Some(Scope::Shared)
                 || self.nest.bindings().next().is_some()
                 || self.nest.tensorized().is_some())
+    }
+
+    /// The array that it changes in place, if it also reads that.
+    pub fn read_base(&self) -> Option<&Tensor> {
+        let Form::Update { base, body, .. } = &self.stage().form else { return None };
+        body.reads().any(|read| read.tensor == *base).then_some(base)
+    }
+
+    /// Whether a GPU's threads may write one element of a scatter at once: any one wins, or they add atomically.
+    pub fn tolerates_collisions(&self) -> bool {
+        self.read_base().is_none_or(|base| matches!(base.dtype(), DType::F32 | DType::F64 | DType::I32 | DType::I64))
     }
 
     /// Whether all threads of a GPU block run its loops.

@@ -1,13 +1,16 @@
 //! The cases in `checks/cases`, on each kind of device.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tenweft_tests::{conformance, present, report};
 
+pub fn folder() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/cases")
+}
+
 fn check(name: &str, is_chosen: fn(&str) -> bool) {
     for device in present("conformance", &[name]) {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/cases");
-        report(&conformance::check(&folder, &device, is_chosen).unwrap_or_else(|faults| panic!("{faults}")));
+        report(&conformance::check(&folder(), &device, is_chosen).unwrap_or_else(|faults| panic!("{faults}")));
     }
 }
 

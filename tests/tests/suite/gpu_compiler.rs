@@ -1,1 +1,118 @@
+//! What NVIDIA's own compiler makes of generated CUDA. It needs NVRTC and `nvdisasm`, and no GPU.
 
+use std::process::Command;
+
+use rayon::prelude::*;
+use tenweft::prelude::*;
+use tenweft_runtime::{Image, Nvrtc};
+use tenweft_tests::{conformance, is_required, models, report};
+
+use crate::gpu_schedules::matmul;
+
+const TARGETS: [&str; 2] = ["cuda:sm_80", "cuda:sm_90"];
+
+fn has_nvrtc() -> bool {
+    // The simulator's stand-in does not count.
+    let is_present =
+        std::env::var_os("GPU_SIM_FOLDER").is_none() && Nvrtc::find(&TARGETS[0].parse().unwrap(), Image::Cubin).is_ok();
+    if !is_present {
+        assert!(!is_required("nvrtc"), "NVRTC is required, and absent");
+        report("NVIDIA's compiler: skipped, since NVRTC is absent");
+    }
+    is_present
+}
+
+/// The cubin, and the assembler's report.
+fn assemble(schedule: &Schedule, inputs: &[Tensor], target: &Target) -> Result<(Vec<u8>, String)> {
+    let mut unit = lower(schedule, inputs, target)?.unit();
+    unit.flags.push("--ptxas-options=--verbose".to_owned());
+    Nvrtc::find(target, Image::Cubin)?.compile(&unit)
+}
+
+fn assemble_auto(graph: &tenweft::Graph, target: &str) -> Result<(Vec<u8>, String)> {
+    let target = target.parse()?;
+    assemble(&schedule::auto(graph.outputs(), &target)?, graph.inputs(), &target)
+}
+
+#[test]
+fn it_compiles_every_conformance_case() {
+    if has_nvrtc() {
+        let graphs = conformance::graphs(&crate::conformance::folder()).unwrap();
+        // CI takes the targets in turns. `ALL_TARGETS` makes it take both for each.
+        let is_due = |number: usize, turn: usize| number % 2 == turn || std::env::var_os("ALL_TARGETS").is_some();
+        graphs.par_iter().enumerate().for_each(|(number, (name, graph))| {
+            for (_, target) in TARGETS.into_iter().enumerate().filter(|(turn, _)| is_due(number, *turn)) {
+                assemble_auto(graph, target).unwrap_or_else(|error| panic!("{name} for {target}: {error}"));
+            }
+        });
+        assert!(graphs.len() > 250);
+    }
+}
+
+#[test]
+fn it_compiles_every_function_for_every_dtype() -> Result<()> {
+    let functions =
+        "exp expm1 log log1p sqrt tanh erf sin cos tan asin acos atan floor ceil round trunc abs sign isinf";
+    let terms: Vec<String> = functions.split(' ').map(|function| format!("{function}(x)")).collect();
+    for dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::Bool && has_nvrtc()) {
+        let shifts = if dtype.is_float() { "maximum(x, nan)" } else { "(x << x) + (x >> x)" };
+        let text = format!(
+            "input x: {dtype}[50]; a = {} + x // x + x % x + x ** x + minimum(x, 1) + {shifts}
+            b = cast(x, i8); c = cast(x, f16); d = cast(x, bf16); e = argmax(x); output a, b, c, d, e",
+            terms.join(" + ")
+        );
+        assemble_auto(&Program::parse(&text)?.graph()?, "cuda:sm_75")?;
+    }
+    Ok(())
+}
+
+#[test]
+fn it_compiles_a_schedule_that_was_written_by_hand() -> Result<()> {
+    if has_nvrtc() {
+        let (problem, s) = matmul("f32", [1, 1, 1]);
+        let ptx = lower(&s, problem.graph.inputs(), &TARGETS[0].parse()?)?.ptx()?;
+        assert!(["bar.sync", "ld.shared", "fma.rn.f32"].iter().all(|instruction| ptx.contains(instruction)), "{ptx}");
+    }
+    Ok(())
+}
+
+fn disassemble(cubin: &[u8]) -> Option<String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, cubin).unwrap();
+    let output = Command::new("nvdisasm").arg(file.path()).output();
+    assert!(output.is_ok() || !is_required("nvrtc"), "nvdisasm is required, and absent");
+    output
+        .inspect_err(|_| report("disassembly: skipped, since nvdisasm is absent"))
+        .ok()
+        .map(|it| String::from_utf8(it.stdout).unwrap())
+}
+
+#[test]
+fn kernels_spill_nothing_and_have_the_instructions_that_they_should() {
+    let product =
+        |dtype: &str, [m, k, n]: [&str; 3]| format!("input a: {dtype}[{m}, {k}], b: {dtype}[{k}, {n}]; y = a @ b");
+    // The instruction for each target.
+    let programs = [
+        (product("f32", ["4096"; 3]), ["LDGSTS.E.BYPASS.128"; 2]),
+        (product("f32", ["1024"; 3]), ["LDS.128"; 2]),
+        (product("f32", ["511", "383", "257"]), ["FFMA"; 2]),
+        (product("f32", ["M", "K", "N"]), ["FFMA"; 2]),
+        (product("bf16", ["4096"; 3]), ["HMMA.16816.F32.BF16", "HGMMA.64x256x16.F32.BF16"]),
+        (product("f16", ["M", "K", "N"]), ["HMMA.16816.F32", "HGMMA"]),
+        (models::lltm("64", 784, 128), ["FFMA"; 2]),
+        ("input x: f32[1024, 1024]; y = sigmoid(x)".to_owned(), ["STG.E.128"; 2]),
+        ("input x: f32[1024, 1024]; y = softmax(x)".to_owned(), ["SHFL.BFLY"; 2]),
+    ];
+    programs[..if has_nvrtc() { programs.len() } else { 0 }].par_iter().for_each(|(text, instructions)| {
+        for (target, instruction) in TARGETS.into_iter().zip(instructions) {
+            let (cubin, log) = assemble_auto(&Program::parse(text).unwrap().graph().unwrap(), target).unwrap();
+            let frames: Vec<&str> = log.lines().filter(|line| line.contains("spill")).collect();
+            let is_clean = |line: &&str| line.contains(" 0 bytes stack frame, 0 bytes spill stores");
+            assert!(!frames.is_empty() && frames.iter().all(is_clean), "{target}: {text}\n{log}");
+            assert!(
+                disassemble(&cubin).is_none_or(|code| code.contains(instruction)),
+                "no {instruction} for {target}: {text}"
+            );
+        }
+    });
+}

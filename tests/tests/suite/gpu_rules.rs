@@ -14,10 +14,12 @@ fn check(programs: &[(&str, &str)]) {
             let small = schedule::auto(problem.graph.outputs(), &device.target().clone().with_threads(1)).unwrap();
             let schedules = [small, problem.auto(&device)];
             let source = |s| lower(s, problem.graph.inputs(), device.target()).unwrap().source();
-            let is_expected = schedules.iter().any(|s| source(s).contains(expected)) || number > 0 || !device.target().has_warpgroups();
+            let is_expected = schedules.iter().any(|s| source(s).contains(expected))
+                || number > 0
+                || !device.target().has_warpgroups();
             assert!(is_expected, "no `{expected}` for {text}");
             let tolerance = if text.contains("f16") { 1e-2 } else { 1e-4 };
-let is_new = |position: usize| position == 0 || schedules[1].trace() != schedules[0].trace();
+            let is_new = |position: usize| position == 0 || schedules[1].trace() != schedules[0].trace();
             let wrong =
                 (0..2).filter(|&it| is_new(it)).find_map(|it| problem.fault(&schedules[it], &device, tolerance));
             wrong.map(|fault| format!("on {device}: {fault}\n{text}"))
@@ -38,6 +40,8 @@ fn element_wise_stages() {
         ("input x: i64[M, N]; y = transpose(x)", "__shared__"),
         ("input x: f32[40, 50], z: f32[40, 3]; y = concatenate([x, z, x, x, z], 1)", "threadIdx"),
         ("input x: f32[M, N]; y = cumsum(x, 0) + cumsum(x, 1)", "threadIdx"),
+        ("input x: f32[M, N], i: u8[M]; y = full([256, N], 1.0); y[i[I], J] +=. x[I, J] * 2", "add_atomically"),
+        ("input x: i16[500], i: u8[500]; y = full([256], 1, i16); y[i[I]] +=. x[I]", "for ("),
     ]);
 }
 
@@ -68,7 +72,10 @@ fn products() {
         ("input a: f64[6, 9001], b: f64[9001, 7]; y = a @ b", "copy_ahead<8>"),
         ("input a: f32[40, 21], b: f32[21, 50]; y[I, J] <= a[I, L] + b[L, J]", "copy_ahead"),
         ("input a: i8[20, 33], b: i8[33, 40]; y = a @ b", "__shared__"),
-        ("input x: f32[2, 11, 15, 18], w: f32[12, 11, 3, 3]; y = relu(conv2d(x, w, stride=2, padding=1))", "copy_ahead"),
+        (
+            "input x: f32[2, 11, 15, 18], w: f32[12, 11, 3, 3]; y = relu(conv2d(x, w, stride=2, padding=1))",
+            "copy_ahead",
+        ),
         (&models::attention(2, 40, 24), "copy_ahead"),
     ]);
 }

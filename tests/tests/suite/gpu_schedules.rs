@@ -1,15 +1,17 @@
-//! GPU schedules: printed as CUDA, compiled by NVRTC if it is here, and run if a GPU is.
+//! Schedules for GPUs that users write.
+
+use std::cell::Cell;
 
 use tenweft::prelude::*;
-use tenweft_tests::{Problem, report};
+use tenweft_tests::{Problem, present, report};
 
 use crate::random_schedules::check_random_schedules;
 
-fn target() -> Target {
+pub fn target() -> Target {
     "cuda:sm_80".parse().unwrap()
 }
 
-fn matmul(dtype: &str, [m, k, n]: [usize; 3]) -> (Problem, Schedule) {
+pub fn matmul(dtype: &str, [m, k, n]: [usize; 3]) -> (Problem, Schedule) {
     let text = format!("input a: {dtype}[M, K], b: {dtype}[K, N]; c = cast(a, f32) @ cast(b, f32)");
     let problem = Problem::new(&text, &[("M", m), ("K", k), ("N", n)]);
     let schedule = tiled(&problem.graph.outputs()[0]).unwrap();
@@ -51,7 +53,7 @@ fn tiled(c: &Tensor) -> Result<Schedule> {
 fn lower_places_two_barriers_around_both_shared_tiles() -> Result<()> {
     let (problem, s) = matmul("f32", [1, 1, 1]);
     let source = lower(&s, problem.graph.inputs(), &target())?.source();
-    assert_eq!([source.matches("__shared__").count(), source.matches("__syncthreads()").count()], [2, 2]);
+    assert_eq!([source.matches("(shared + ").count(), source.matches("__syncthreads()").count()], [2, 2]);
     // Every thread reaches them: nothing around them tests `iii` or `jii`, the loops that are bound to threads.
     let mut around = Vec::new();
     for line in source[source.find("extern").unwrap()..].lines() {
@@ -74,9 +76,106 @@ fn a_target_refuses_what_it_lacks() -> Result<()> {
         refusal("bind y.i block.x", "cpu:portable")?,
         refusal("bind y.i thread.x", "cuda:sm_80")?,
         refusal("bind y.j thread.x", "cuda:sm_80")?,
-        refusal("cache_read y x shared y.i", "cuda:sm_80")?,
+        refusal("cache_read y x shared y.i", "cuda:sm_75")?,
         refusal("cache_read y x local y.whole", "cuda:sm_80")?,
     ];
     insta::assert_snapshot!(refusals.join("\n"));
     Ok(())
+}
+
+/// A warp for each 16 x 32 of a block's 32 x 32.
+const WMMA: &str = "tile c.i c.j 32 32 -> by bx i j
+    tile i j 16 16 -> warp column rows columns
+    split c.k 16 -> ko depth
+    reorder by bx warp ko column rows columns depth
+    bind by block.y
+    bind bx block.x
+    bind warp thread.y
+    unroll column
+    cache_write c local warp
+    tensorize rows
+    cache_read c a shared ko -> left
+    storage_align left.i 16 8
+    bind left.j thread.x
+    double_buffer left
+    cache_read c b shared ko -> right
+    bind right.j thread.x";
+
+fn half_product(depth: &str) -> Problem {
+    Problem::new(
+        &format!("input a: bf16[40, 50], b: bf16[50, 45]; c[i, j] += a[i, k].cast(f32) * b[k, j].cast(f32) {depth}"),
+        &[],
+    )
+}
+
+#[test]
+fn tensor_cores_by_hand() -> Result<()> {
+    let problem = half_product("");
+    let s = Schedule::replay(problem.graph.outputs(), &WMMA.parse()?)?;
+    assert_eq!(lower(&s, problem.graph.inputs(), &target())?.source().matches(" wmma_bf16(row").count(), 2);
+    for device in present("tensor cores", &["cuda"]).iter().filter(|device| device.target().has_tensor_cores()) {
+        assert_eq!(problem.fault(&s, device, 1e-5), None);
+    }
+    Ok(())
+}
+
+#[test]
+fn what_tensor_cores_cannot_do_is_refused() -> Result<()> {
+    let refusal = |depth: &str, [old, new]: [&str; 2], target: &str| -> Result<String> {
+        let graph = half_product(depth).graph;
+        let s = Schedule::replay(graph.outputs(), &WMMA.replace(old, new).parse()?);
+        let error = s.and_then(|s| lower(&s, graph.inputs(), &target.parse()?)).unwrap_err();
+        Ok(error
+            .to_string()
+            .lines()
+            .filter(|line| !line.contains('|') && !line.contains("-->"))
+            .collect::<Vec<_>>()
+            .join("\n"))
+    };
+    let edits = [
+        ["tensorize rows", "tensorize columns"],
+        ["split c.k 16", "split c.k 8"],
+        ["cache_write c local warp", ""],
+        ["cache_write c local warp", "cache_write c local ko"],
+        ["left.i 16 8", "left.i 16 4"],
+        ["left.i 16 8", "left.i 16 16"],
+        ["bind warp thread.y", "bind warp thread.x"],
+        ["bind right.j thread.x", "split right.j 64 -> rounds threads\nbind threads thread.x"],
+        ["double_buffer left", "double_buffer c"],
+        ["double_buffer left", "multi_buffer left 9"],
+        ["double_buffer left", "double_buffer left\ncache_read left a local ko"],
+    ];
+    let mut refusals = edits.into_iter().map(|edit| refusal("", edit, "cuda:sm_80")).collect::<Result<Vec<_>>>()?;
+    refusals.extend([refusal("where k in 49", ["", ""], "cuda:sm_80")?, refusal("", ["", ""], "cuda:sm_75")?]);
+    insta::assert_snapshot!(refusals.join("\n"));
+    Ok(())
+}
+
+#[test]
+fn a_tiled_matmul_is_right() {
+    for device in present("a tiled matmul", &["cuda"]) {
+        for (dtype, sizes) in [("f32", [1, 1, 1]), ("f32", [128, 64, 192]), ("f16", [131, 37, 70]), ("f16", [5, 0, 3])]
+        {
+            let (problem, s) = matmul(dtype, sizes);
+            assert_eq!(problem.fault(&s, &device, 1e-4), None, "{dtype} {sizes:?}");
+        }
+    }
+}
+
+#[test]
+fn random_ones_are_right() {
+    for device in present("random GPU schedules", &["cuda"]) {
+        let features = ["void", "__syncthreads", "shuffle", "await_copies", "mma"].map(|mark| (mark, Cell::new(0)));
+        check_random_schedules(60, &[device.target().clone()], |problem, s, target| {
+            // A block's limits may refuse it.
+            let source = lower(s, problem.graph.inputs(), target).ok()?.source();
+            features.iter().for_each(|(mark, count)| count.set(count.get() + usize::from(source.contains(mark))));
+            problem.fault(s, &device, 1e-4)
+        });
+        let [ran, barriers, shuffles, prefetches, matrices] = features.map(|(_, count)| count.get());
+        report(&format!(
+            "{ran} GPU schedules ran: {barriers} with barriers, {shuffles} with shuffles, {prefetches} with prefetching, {matrices} on tensor cores"
+        ));
+        assert!(ran >= 30 && barriers >= 10 && shuffles > 0 && prefetches > 0);
+    }
 }

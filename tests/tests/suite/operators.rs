@@ -143,7 +143,8 @@ fn norms_do_not_overflow() -> Result<()> {
             assert_eq!(difference(&got, &want, tolerance, 0.0), None, "{norm} with {epsilon}");
         }
     }
-    let first = |norm, epsilon, line| run(norm, DType::F64, epsilon, &[line]).map(|it| it.host().unwrap().get(0).to_f64());
+    let first =
+        |norm, epsilon, line| run(norm, DType::F64, epsilon, &[line]).map(|it| it.host().unwrap().get(0).to_f64());
     assert_eq!(first(layer, "1e-5", [2_f64.powi(700); 3])?, 0.0);
     assert_eq!(first(rms, "0.25", [1e-200; 3])?, 2e-200);
     Ok(())

@@ -1,4 +1,4 @@
-//! Random graphs of operators: the default schedule on the CPU agrees with the evaluator.
+//! Random graphs of operators: the default schedule agrees with the evaluator.
 
 use std::cell::Cell;
 
@@ -73,16 +73,27 @@ fn values(like: &NdArray, seed: u64, is_awkward: bool) -> NdArray {
 }
 
 #[test]
-fn auto_matches_the_evaluator() {
+fn auto_matches_the_evaluator_on_the_cpu() {
+    check_auto(80, present("vector widths", &BACKENDS[..3]));
+}
+
+#[test]
+fn auto_matches_the_evaluator_on_a_gpu() {
+    let devices = present("random graphs", &["cuda"]);
+    if !devices.is_empty() {
+        check_auto(30, devices.into_iter().chain(Device::open("cuda:sm_80")).collect());
+    }
+}
+
+fn check_auto(cases: u32, devices: Vec<Device>) {
     let setting = |name: &str, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
-    let (cases, rng_seed) = (setting("GRAPHS", 80), RngSeed::Fixed(setting("SEED", 1).into()));
+    let (cases, rng_seed) = (setting("GRAPHS", cases), RngSeed::Fixed(setting("SEED", 1).into()));
     let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 100, ..Config::default() };
     let size = || select(vec![0, 1, 2, 7, 16, 33, 70, 150]);
     let statement = |options: &[&'static str]| (select(options.to_vec()), any::<[u8; 2]>());
     let statements = (prop::collection::vec(statement(&EXACT), 1..9), statement(&LAST));
     let dtypes = [select(DType::ALL), select(DType::ALL)];
-    let strategy =
-        (statements, [size(), size()], dtypes, any::<[bool; 3]>(), select(present("vector widths", &BACKENDS[..3])));
+    let strategy = (statements, [size(), size()], dtypes, any::<[bool; 3]>(), select(devices));
     let applied = Cell::new(0);
     let result = TestRunner::new(config).run(
         &strategy,

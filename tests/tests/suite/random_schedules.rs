@@ -10,7 +10,7 @@ use tenweft::prelude::*;
 use tenweft_tests::{BACKENDS, Problem, present, report};
 
 /// Each makes a `[M, N]` tensor from two earlier ones, `$a` and `$b`, and may use `w: [N, N]`.
-const STATEMENTS: [&str; 19] = [
+const STATEMENTS: [&str; 20] = [
     "$y = $a * 0.5 + $b",
     "$y = tanh($a) - flip($b, 1)",
     "$y = softmax($a) + $b",
@@ -30,10 +30,11 @@ const STATEMENTS: [&str; 19] = [
     "$y = $a * 1; $y[(x[I, 0 * J] * 9).cast(i32) % M, J] +=. $b[I, J] * 0.1",
     "$y = $a + sparse_matmul(x @ full([N], 0.1), arange(M) // 2, arange(M + 1) // 3 * 3, $b)",
     "$y = cast(cast($a, f64) * 0.5, f32) + $b",
+    "$y_x = cast(x, bf16); $y_w = cast(w, bf16); $y[I, J] += $y_x[I, K].cast(f32) * $y_w[K, J].cast(f32)",
 ];
 
-/// What the random steps do, and how often. The last two bind loops.
-const PRIMITIVES: [(&str, usize); 16] = [
+/// What the random steps do, and how often. The last three are for GPUs.
+const PRIMITIVES: [(&str, usize); 18] = [
     ("split", 3),
     ("tile", 1),
     ("fuse", 1),
@@ -48,6 +49,8 @@ const PRIMITIVES: [(&str, usize); 16] = [
     ("compute_root", 1),
     ("cache_read", 2),
     ("cache_write", 1),
+    ("storage_align", 2),
+    ("prefetch", 2),
     ("bind blocks", 1),
     ("bind threads", 5),
 ];
@@ -115,9 +118,18 @@ fn apply(s: &mut Schedule, primitive: &str, [first, second, third, fourth]: [usi
         "compute_at" => s.compute_at(producer?, place),
         "cache_read" => s.cache_read(&stage, producer?, scope, place).map(drop),
         "cache_write" => s.cache_write(&stage, scope, place).map(drop),
+        "storage_align" => {
+            let mut all: Vec<_> = stages.iter().rev().flat_map(|stage| s.all_loops(stage).unwrap()).collect();
+            let start = second % all.len().clamp(1, 8);
+            all.rotate_left(start);
+            return all.into_iter().find_map(|own| s.storage_align(own, 1 + third % 8, fourth % (1 + third % 8)).ok());
+        }
+        "prefetch" => {
+            s.cache_read(&stage, producer?, Scope::Shared, own?).and_then(|cache| s.multi_buffer(cache, 2 + fourth % 3))
+        }
         "bind blocks" => s.bind(own?, pick(&[Binding::BlockX, Binding::BlockY, Binding::BlockZ], third)?),
         _ => {
-            let (_, threads) = s.split(own?, pick(&[2, 3, 8], fourth)?).ok()?;
+            let (_, threads) = s.split(own?, pick(&[2, 3, 8, 64], fourth)?).ok()?;
             s.bind(threads, pick(&[Binding::ThreadX, Binding::ThreadY, Binding::ThreadZ], third)?)
         }
     }
@@ -136,11 +148,11 @@ pub fn check_random_schedules(
     let (cases, rng_seed) = (setting("SCHEDULES", cases), RngSeed::Fixed(setting("SEED", 1).into()));
     let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 200, ..Config::default() };
     let is_gpu = targets[0].is_gpu();
-    let primitives = &PRIMITIVES[..PRIMITIVES.len() - if is_gpu { 0 } else { 2 }];
+    let primitives = &PRIMITIVES[..PRIMITIVES.len() - if is_gpu { 0 } else { 3 }];
     let weighted: Vec<&str> = primitives.iter().flat_map(|&(name, weight)| vec![name; weight]).collect();
     let steps = prop::collection::vec((select(weighted), any::<[u16; 4]>()), 0..40);
     let accepted = RefCell::new(BTreeMap::<&str, u32>::new());
-    let strategy = (program(), steps, select(targets.to_vec()), prop::bool::weighted(if is_gpu { 0.0 } else { 0.2 }));
+    let strategy = (program(), steps, select(targets.to_vec()), prop::bool::weighted(if is_gpu { 0.4 } else { 0.2 }));
     let result = TestRunner::new(config).run(&strategy, |((text, [m, n]), steps, target, starts_from_auto)| {
         let problem = Problem::new(&text, &[("M", m), ("N", n)]);
         let outputs = problem.graph.outputs();

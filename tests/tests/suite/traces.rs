@@ -10,12 +10,14 @@ fn replaying_each_rules_trace_gives_the_same_source() -> Result<()> {
         models::lltm("B", 50, 70),
         models::lstm(64, 3, 28, 128),
         models::attention(8, 512, 64),
+        models::convolution("bf16", 2, 32, 20),
         "input größe: f16[9, 70000]; a = argmax(größe, 1); b = softmax(größe, 0); output a, b, größe".to_owned(),
     ];
-    for text in programs {
-        let (graph, target) = (Program::parse(&text)?.graph()?, cpu().target().clone());
+    let targets = [cpu().target().clone(), "cuda:sm_90".parse()?];
+    for (text, target) in programs.iter().flat_map(|text| targets.clone().map(|target| (text, target))) {
+        let graph = Program::parse(text)?.graph()?;
         // From the text again, as a later process would.
-        let again = Program::parse(&text)?.graph()?;
+        let again = Program::parse(text)?.graph()?;
         for rule in [schedule::injective, schedule::reduce, schedule::gemm, schedule::auto] {
             let chosen: Schedule = rule(graph.outputs(), &target)?;
             let replayed = Schedule::replay(again.outputs(), &chosen.trace().to_string().parse()?)?;

@@ -4,7 +4,7 @@
 //! The threads along x take whichever of the two walks through memory, and those along y the other.
 
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::{Form, Index};
+use tenweft_te::ir::{Dependence, Form, Index};
 
 use super::threads::{BLOCK, WARP, bind_off, lanes, make_grid, split_off};
 use super::{Cluster, Member};
@@ -86,6 +86,9 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, target: &Target)
     if cluster.members.len() == 1 {
         // With no producer that needs a box, the rows are one long axis. A reduction's threads follow its operand.
         let mut axes = cluster.shared.clone();
+        let collides = |&axis: &usize| schedule[id].stage().dependence(axis) == Dependence::Collision;
+        axes.extend((0..extents.len()).filter(collides).filter(|_| schedule[id].tolerates_collisions()));
+        axes.sort_unstable();
         let last = memory_axis(schedule, id).0.filter(|_| matches!(schedule[id].stage().form, Form::Reduce { .. }));
         axes.sort_by_key(|&axis| Some(axis) == last);
         let rows: Vec<Loop> = axes.iter().map(|&axis| loops[axis]).collect();

@@ -97,8 +97,9 @@ impl Printer<'_> {
         };
         let (start, facts) = (access.offset().with(lane, 0), self.facts.within(lane, &count.into()));
         let misalignment = facts.simplify(&start.floor_mod(own.bytes().min(WIDEST) / buffer.dtype.bytes()));
-        let is_memory = !matches!(buffer.place, Place::Stack { .. }) && !(buffer.swizzled && own.bytes() > WIDEST);
-        if !is_memory || !access.offset().stride(lane)?.is(1) || misalignment.as_constant().is_some_and(|it| it != 0) {
+        let is_scattered = matches!(buffer.place, Place::Stack { .. }) || buffer.swizzled && own.bytes() > WIDEST;
+        if is_scattered || !access.offset().stride(lane)?.is(1) || misalignment.as_constant().is_some_and(|it| it != 0)
+        {
             return None;
         }
         let (mut uniform, mut whole) = (Vec::new(), Vec::from_iter((!misalignment.is(0)).then(|| -misalignment)));

@@ -2,6 +2,7 @@
 
 mod tensor_cores;
 
+use tenweft_abi::plan::MAX_GPU_PARAMETERS;
 use tenweft_abi::{Target, list};
 use tenweft_codegen_c::{Dialect, Gpu, Interface, Templates};
 use tenweft_schedule::ir::Sync;
@@ -28,12 +29,18 @@ pub static CUDA: Dialect = Dialect {
 };
 
 fn opening(interface: &Interface) -> (String, Vec<String>) {
-    let buffers = interface.buffers.iter().map(|buffer| format!("{}__restrict__ {}", buffer.c_type, buffer.name));
-    let parameters = list(buffers.chain(interface.sizes.iter().map(|size| format!("{}{}", size.c_type, size.name))));
+    let buffers = interface.buffers.iter().map(|buffer| (format!("{}__restrict__ ", buffer.c_type), &buffer.name));
+    let all: Vec<_> = buffers.chain(interface.sizes.iter().map(|size| (size.c_type.clone(), &size.name))).collect();
+    let mut lines = Vec::from_iter(interface.has_tasks.then(|| "i32 task = blockIdx.x;".to_owned()));
+    let parameters = if all.len() > MAX_GPU_PARAMETERS {
+        let unpack = |(position, (c_type, name))| format!("{c_type}{name} = ({c_type})parameters[{position}];");
+        lines.extend(all.into_iter().enumerate().map(unpack));
+        "const i64 *__restrict__ parameters".to_owned()
+    } else {
+        list(all.iter().map(|(c_type, name)| format!("{c_type}{name}")))
+    };
     let threads: usize = interface.threads.iter().product();
-    let signature =
-        format!("extern \"C\" __global__ void __launch_bounds__({threads}) {}({parameters})", interface.symbol);
-    (signature, interface.has_tasks.then(|| "i32 task = blockIdx.x;".to_owned()).into_iter().collect())
+    (format!("extern \"C\" __global__ void __launch_bounds__({threads}) {}({parameters})", interface.symbol), lines)
 }
 
 /// The runtime adds the architecture.

@@ -120,7 +120,11 @@ fn the_status_says_what_is_missing() {
     assert_fails(sandbox.command("run p.te -i x.npy").env("CC", "no-such-cc"), 3, &["no C compiler", "no-such-cc"]);
     assert_fails(sandbox.command("run p.te -i x.npy").env_remove("CC").env("PATH", ""), 3, &["no C compiler"]);
     assert_fails(sandbox.command("run p.te -i x.npy").env("CC", "false"), 1, &["made no library"]);
-    assert_fails(sandbox.command("run p.te -i x.npy --target cuda").env("CUDA_VISIBLE_DEVICES", ""), 3, &["CUDA driver"]);
+    assert_fails(
+        sandbox.command("run p.te -i x.npy --target cuda").env("CUDA_VISIBLE_DEVICES", ""),
+        3,
+        &["CUDA driver"],
+    );
     assert_fails(&mut sandbox.command("run p.te -i x.npy --target cpuu"), 2, &["did you mean `cpu`"]);
     assert_fails(&mut sandbox.command("run p.te -i y.npy"), 1, &["y.npy"]);
 }
@@ -128,7 +132,8 @@ fn the_status_says_what_is_missing() {
 #[test]
 fn on_a_simulated_gpu() {
     let Some(simulator) = std::env::var_os("GPU_SIM_FOLDER").map(PathBuf::from) else {
-        return _ = writeln!(std::io::stderr(), "the command on a GPU: skipped, outside the simulator");
+        writeln!(std::io::stderr(), "the command on a GPU: skipped, outside the simulator").unwrap();
+        return;
     };
     let sandbox = Sandbox::new("total = sum(x)");
     let command = |arguments: &str| sandbox.command(&format!("{arguments} p.te -i x.npy --target cuda"));

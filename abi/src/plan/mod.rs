@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 pub use formula::{Formula, floor_div, floor_mod};
 pub use signature::{Check, Port, Shaped, Signature, Sizes, identifier};
 
+/// Every CUDA driver takes 4 KiB of parameters.
+pub const MAX_GPU_PARAMETERS: usize = 512;
+
 /// Everything needed to run a program. The runtime trusts it as it would a shared library.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -34,7 +37,8 @@ pub struct Unit {
 
 /// On a CPU, a function `void symbol(void *const *buffers, const int64_t *sizes, int64_t task, char *scratch)`.
 ///
-/// On a GPU a task is a block, and the parameters are each buffer and then each of [`Self::sizes`].
+/// On a GPU a task is a block, and the parameters are each buffer and then each of [`Self::sizes`]. If those are more than
+/// [`MAX_GPU_PARAMETERS`], the only parameter is the address of an array of them, at 64 bits each.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kernel {
     /// The function's name.

@@ -1,12 +1,13 @@
 //! Loads a plan's kernels on a GPU, and queues a phase's launches. Nothing waits between them.
 
 use std::ffi::{CString, c_void};
+use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS, CUfunction, CUfunction_attribute, CUmodule};
 use cudarc::driver::{DriverError, result};
 use rayon::prelude::*;
-use tenweft_abi::plan::{Phase, Storage};
+use tenweft_abi::plan::{MAX_GPU_PARAMETERS, Phase, Storage};
 use tenweft_abi::{Error, Plan, Result};
 
 use super::gpu::{Gpu, failure};
@@ -80,8 +81,10 @@ struct Step {
     launch: usize,
     blocks: u32,
     shared_bytes: u32,
-    /// Where its parameters start in `words`.
-    first_word: usize,
+    /// Where its parameters are in `words`.
+    words: Range<usize>,
+    /// A copy of them on the device, if they are too many to pass. Its address then follows them.
+    table: Option<Memory>,
 }
 
 struct Launcher {
@@ -119,15 +122,15 @@ impl Launcher {
                 return Err(Error::invalid(message).help("give each block more of the work"));
             }
             if blocks > 0 {
-                self.steps.push(Step {
-                    launch: position,
-                    blocks: blocks as u32,
-                    shared_bytes,
-                    first_word: self.words.len(),
-                });
+                let first = self.words.len();
                 self.words.extend(
                     launch.arguments.iter().map(|_| 0).chain(kernel.sizes.iter().map(|&size| sizes[size] as u64)),
                 );
+                let words = first..self.words.len();
+                let table =
+                    (words.len() > MAX_GPU_PARAMETERS).then(|| Memory::new(gpu, 8 * words.len())).transpose()?;
+                self.words.extend(table.as_ref().map(|table| table.address() as u64));
+                self.steps.push(Step { launch: position, blocks: blocks as u32, shared_bytes, words, table });
             }
         }
         sizes.clone_into(&mut known);
@@ -152,7 +155,11 @@ impl Launcher {
                 blockDimY: y,
                 blockDimZ: z,
                 sharedMemBytes: step.shared_bytes,
-                kernelParams: pointers.wrapping_add(step.first_word),
+                kernelParams: pointers.wrapping_add(if step.table.is_some() {
+                    step.words.end
+                } else {
+                    step.words.start
+                }),
                 extra: std::ptr::null_mut(),
                 kern: std::ptr::null_mut(),
                 ctx: std::ptr::null_mut(),
@@ -172,10 +179,13 @@ impl Workspace for Launcher {
         if self.sizes.as_deref() != Some(sizes) {
             self.prepare(plan, phase, sizes)?;
         }
-        for step in &self.steps {
-            for (word, argument) in self.words[step.first_word..].iter_mut().zip(&phase.launches[step.launch].arguments)
-            {
+        for step in &mut self.steps {
+            let words = &mut self.words[step.words.clone()];
+            for (word, argument) in words.iter_mut().zip(&phase.launches[step.launch].arguments) {
                 *word = address(argument, locate, |slot| self.slots[slot].address()) as u64;
+            }
+            if let Some(table) = &mut step.table {
+                table.write(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>())?;
             }
         }
         self.pointers.clear();

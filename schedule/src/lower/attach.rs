@@ -1,6 +1,6 @@
 //! Puts producers and caches into the loops that they are computed at, and points reads at their buffers.
 
-use indexmap::IndexSet;
+use indexmap::IndexMap;
 use tenweft_abi::{DType, Scalar};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Body, Builder, Facts, Form, Index, Kind, Op, Read};
@@ -48,9 +48,15 @@ impl<'a> Draft<'a> {
         for producer in self.schedule.attached_at(host, at).into_iter().rev() {
             let tensor = &self.schedule[producer].tensor;
             let wholes: Vec<BufferId> = tensor.siblings().iter().map(|tensor| self.whole(tensor)).collect();
-            let loads = Stmt::blocks(&body).into_iter().flat_map(|block| block.code.reads());
-            let reads: IndexSet<Vec<Index>> =
-                loads.filter(|load| wholes.contains(&load.buffer)).map(|load| load.indices.clone()).collect();
+            let mut reads: IndexMap<Vec<Index>, Option<usize>> = IndexMap::new();
+            for block in Stmt::blocks(&body) {
+                for load in block.code.reads().filter(|load| wholes.contains(&load.buffer)) {
+                    reads
+                        .entry(load.indices.clone())
+                        .or_insert(Some(block.owner))
+                        .take_if(|owner| *owner != block.owner);
+                }
+            }
             let bodies = self.schedule.resolved(producer);
             let scheduled = &self.schedule[producer];
             let readers = match scheduled.scope {
@@ -59,7 +65,7 @@ impl<'a> Draft<'a> {
                 _ if scheduled.is_shared() => Readers::AllThreads,
                 _ => Readers::OneThread,
             };
-            for footprint in self.footprints(reads.into_iter().collect(), &tensor.extents(), readers).iter().rev() {
+            for footprint in self.footprints(reads, &tensor.extents(), readers).iter().rev() {
                 let prefetch = prefetch.as_mut().filter(|_| scheduled.slots > 1);
                 body = self.provide(producer, &bodies, &wholes, (footprint, readers), body, prefetch);
             }

@@ -44,7 +44,8 @@ pub(super) struct Draft<'a> {
     /// The variables of the block's threads along x, y and z. `facts` does not have them.
     pub threads: [Option<Var>; 3],
     /// Conditions that every iteration of the loops so far meets, whatever its region: those that cut off splits' tails.
-    pub tails: Vec<Index>,
+    /// All instances have the same threads, so one that uses a thread holds only for its owner.
+    pub tails: Vec<(Index, Option<usize>)>,
     /// The nests that fill global caches, each before those that it reads.
     pub fills: Vec<Task>,
     /// Why the schedule cannot be lowered, if it cannot.

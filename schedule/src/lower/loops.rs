@@ -6,8 +6,9 @@
 use tenweft_abi::DType;
 use tenweft_te::ir::{Builder, Index, Kind, Op, Value, Var};
 
+use super::conditions::Tested;
 use super::draft::Draft;
-use super::instance::{Instance, Tested};
+use super::instance::Instance;
 use super::ir::{Access, Block, For, LoopKind, Stmt, Sync, Teamwork};
 use super::levels::Level;
 use super::prefetch::Prefetch;

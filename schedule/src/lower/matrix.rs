@@ -121,7 +121,7 @@ impl Tile {
         // Only the depth may start inside a panel.
         let within = start.floor_mod(8 * PANEL).as_constant()? as usize;
         let is_aligned =
-            stride % (8 * PANEL) == 0 && (within == 0 || minor == depth && within % 16 == 0 && within < PANEL);
+            stride % (8 * PANEL) == 0 && (within == 0 || minor == depth && within.is_multiple_of(16) && within < PANEL);
         let is_regular = offset.stride(major)?.is(PANEL as Int)
             && (0..length).all(|position| along(position) == Some(position / PANEL * stride + position % PANEL));
         (is_aligned && is_regular && access.checks.is_empty()).then_some(Self {

@@ -3,6 +3,7 @@
 mod accumulate;
 mod attach;
 mod combine_threads;
+mod conditions;
 mod draft;
 mod flatten;
 mod fragments;
@@ -20,6 +21,7 @@ mod print;
 mod region;
 mod shared;
 mod specialize;
+mod teamwork;
 mod versions;
 
 pub(crate) use levels::lane_count;

@@ -1,5 +1,6 @@
 //! Region inference: which boxes of a producer one iteration of a loop reads.
 
+use indexmap::IndexMap;
 use tenweft_te::ir::{Facts, Index};
 
 use super::draft::Draft;
@@ -74,16 +75,21 @@ pub(super) enum Readers {
 }
 
 impl Draft<'_> {
-    /// The disjoint boxes that hold `reads`, as the loops inside the current place run.
-    pub fn footprints(&self, reads: Vec<Vec<Index>>, shape: &[Index], readers: Readers) -> Vec<Footprint> {
+    /// The disjoint boxes that hold `reads`, as the loops inside the current place run. Each has its owner, if it has only one.
+    pub fn footprints(
+        &self,
+        reads: IndexMap<Vec<Index>, Option<usize>>,
+        shape: &[Index],
+        readers: Readers,
+    ) -> Vec<Footprint> {
         let mut boxes: Vec<Footprint> = Vec::new();
-        for read in reads {
+        for (read, owner) in reads {
             let edges = read
                 .iter()
                 .zip(shape)
-                .map(|(index, size)| self.edges(index, readers).unwrap_or_else(|| (0.into(), size - 1)));
+                .map(|(index, size)| self.edges(index, readers, owner).unwrap_or_else(|| (0.into(), size - 1)));
             let is_tight =
-                read.iter().all(|index| readers != Readers::Unguarded || self.edges(index, readers).is_some());
+                read.iter().all(|index| readers != Readers::Unguarded || self.edges(index, readers, owner).is_some());
             let mut grown = Footprint { edges: edges.collect(), reads: vec![read], is_tight };
             while let Some(met) = boxes.iter().position(|other| other.meets(&grown) || boxes.len() >= MAX_BOXES) {
                 grown = boxes.remove(met).absorb(grown);
@@ -93,7 +99,7 @@ impl Draft<'_> {
         boxes
     }
 
-    fn edges(&self, index: &Index, readers: Readers) -> Option<(Index, Index)> {
+    fn edges(&self, index: &Index, readers: Readers, owner: Option<usize>) -> Option<(Index, Index)> {
         let (mut inner, mut all) = (Facts::default(), self.facts.clone());
         for var in index.vars().into_iter().filter(|&var| {
             !self.facts.declares(var) && (readers != Readers::OneThread || !self.threads.contains(&Some(var)))
@@ -102,7 +108,11 @@ impl Draft<'_> {
         }
         let is_inner =
             |tail: &&Index| !tail.vars().is_empty() && tail.vars().into_iter().all(|var| inner.declares(var));
-        let tails: Vec<&Index> = self.tails.iter().filter(is_inner).filter(|_| readers != Readers::Unguarded).collect();
+        let tails = self
+            .tails
+            .iter()
+            .filter(|tail| readers != Readers::Unguarded && tail.1.is_none_or(|own| Some(own) == owner));
+        let tails: Vec<&Index> = tails.map(|(tail, _)| tail).filter(is_inner).collect();
         tails.into_iter().for_each(|tail| inner.assume(tail));
         // A tile of a fused loop may be known to stay within one row.
         let index = all.simplify(index);
@@ -123,10 +133,19 @@ impl Draft<'_> {
                 known.maximum(&width).map(|most| most.max(0).into())
             };
             match limit.map(|limit| Facts::default().simplify(&limit)) {
-                Some(limit) if !known.proves(&(&limit - size)) => Span { origin: first.clone(), start, end, limit },
+                Some(limit)
+                    if !known.proves(&(&limit - size)) || self.target.is_gpu() && size.as_constant().is_none() =>
+                {
+                    Span { origin: first.clone(), start, end, limit }
+                }
                 _ => Span { origin: 0.into(), start, end, limit: size.clone() },
             }
         };
-        footprint.edges.iter().zip(shape).map(span).collect()
+        // A GPU's buffers need constant sizes.
+        let constant = |span: Span| match Facts::default().maximum(&span.limit).filter(|_| self.target.is_gpu()) {
+            Some(most) => Span { limit: most.max(0).into(), ..span },
+            None => span,
+        };
+        footprint.edges.iter().zip(shape).map(span).map(constant).collect()
     }
 }

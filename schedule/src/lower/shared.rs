@@ -57,7 +57,9 @@ pub(super) fn place(kernel: &mut Kernel, target: &Target) -> Result<()> {
 
     let mut lives = Lives { spans: vec![None; kernel.buffers.len()], time: 0 };
     lives.walk(&kernel.body);
-    let (mut taken, mut names): (Vec<(Range<usize>, Range<usize>)>, Vec<&str>) = Default::default();
+    // The life and the room of each buffer so far.
+    let mut taken: Vec<(Range<usize>, Range<usize>)> = Vec::new();
+    let mut names = Vec::new();
     for (buffer, life) in kernel.buffers.iter_mut().zip(lives.spans) {
         let (Place::Shared { offset, bytes }, Some(life)) = (&mut buffer.place, life) else { continue };
         let others = || taken.iter().filter(|(other, _)| overlap(other, &life)).map(|(_, room)| room);

@@ -142,7 +142,8 @@ impl<P> Cluster<P> {
 pub(super) fn heft(schedule: &Schedule, id: StageId) -> usize {
     let (own, mut behind, mut next) = (elements(&schedule[id].tensor), vec![id], 0);
     while let Some(&stage) = behind.get(next).filter(|_| next < MAX_MEMBERS) {
-        let inputs = schedule[stage].stage().inputs.iter().filter(|input| elements(input) == own);
+        let is_map = matches!(schedule[stage].stage().form, Form::Map(_));
+        let inputs = schedule[stage].stage().inputs.iter().filter(|input| is_map && elements(input) == own);
         behind.extend(inputs.map(|input| schedule.id_of(input)));
         next += 1;
     }

@@ -56,6 +56,7 @@ fn reductions() {
         ("input x: f32[200003]; y = sum(x); z = argmin(x); output y, z", "partial"),
         ("input x: f32[5001, 40]; y = sum(x, 0)", "partial"),
         ("input x: f32[N]; y = softmax(x)", "partial"),
+        ("input x: f32[M, N]; y = softmax(strided_slice(x, [0, 0], [50, 100]), 0)", "threadIdx"),
         ("input x: f32[2, 3, 17, 19]; y = avg_pool2d(x, 3, 2, 1)", "threadIdx"),
         ("input x: f32[300], w: f32[300, 50]; y = relu(x @ w)", "threadIdx"),
     ]);

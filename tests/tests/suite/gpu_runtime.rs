@@ -64,6 +64,17 @@ fn running_out_of_memory_is_an_error_that_passes() -> Result<()> {
 }
 
 #[test]
+fn a_kernel_may_have_more_parameters_than_the_driver_passes() {
+    let terms = |each: fn(usize) -> String, between| (0..520).map(each).collect::<Vec<_>>().join(between);
+    let text =
+        format!("input {}; y[I] = {}", terms(|n| format!("x{n}: i32[N]"), ", "), terms(|n| format!("x{n}[I]"), " + "));
+    for gpu in present("many parameters", &["cuda"]) {
+        let problem = Problem::new(&text, &[("N", 3)]);
+        assert_eq!(problem.fault(&problem.auto(&gpu), &gpu, 0.0), None);
+    }
+}
+
+#[test]
 fn calls_that_repeat_or_run_at_once_give_the_same_results() {
     for gpu in present("repeated calls", &["cuda", "nvptx"]) {
         let problems = [1, 40, 7].map(|batch| {

@@ -163,6 +163,17 @@ fn a_tiled_matmul_is_right() {
 }
 
 #[test]
+fn one_stages_idle_threads_do_not_narrow_what_another_reads() -> Result<()> {
+    let problem =
+        Problem::new("input x: f32[6]; p = exp(x); q[I] = p[I] * 2; y[I] = q[I] + q[I + 2] + p[I] where I in 4", &[]);
+    let trace = "bind y.I thread.x\ncompute_at q y.whole\nsplit q.I 8\nbind q.Ii thread.x\ncompute_at p y.whole\nbind p.i thread.x";
+    for device in present("idle threads", &["cuda"]) {
+        assert_eq!(problem.fault(&Schedule::replay(problem.graph.outputs(), &trace.parse()?)?, &device, 1e-5), None);
+    }
+    Ok(())
+}
+
+#[test]
 fn random_ones_are_right() {
     for device in present("random GPU schedules", &["cuda"]) {
         let features = ["void", "__syncthreads", "shuffle", "await_copies", "mma"].map(|mark| (mark, Cell::new(0)));

@@ -57,7 +57,7 @@ pub(super) fn cache(
 
     let axes = [own.depth, own.own_axis(read)];
     let [depth, side] = axes.map(|axis| plain_dimension(own, read, axis));
-    let minor = if shape.uses_tensor_cores() || std::env::var("TENWEFT_STRAIGHT").is_ok() {
+    let minor = if shape.uses_tensor_cores() {
         contiguous.filter(|&dimension| [depth, side].contains(&Some(dimension))).or(depth)
     } else {
         read.indices.iter().rposition(|index| index.uses(var(axes[1])))

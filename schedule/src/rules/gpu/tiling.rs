@@ -22,7 +22,7 @@ pub(super) struct Shape {
     pub depth_threads: usize,
     /// For how many iterations the operands' tiles have room.
     pub slots: usize,
-    /// Its rate on a large product, in TFLOP/s on an H100.
+    /// An estimate of its rate on a large product, from its reuse of operands. Only the ratios matter.
     rate: usize,
 }
 
@@ -111,10 +111,6 @@ impl Demand<'_> {
             let area = product([instruction, threads, repeats].concat());
             blocks.max(1).div_ceil(target.threads()).saturating_mul((area << 10) / rate)
         };
-        if let Ok(text) = std::env::var("TENWEFT_SHAPE") {
-            let n: Vec<usize> = text.split(',').map(|it| it.parse().unwrap()).collect();
-            return self.fit(shape([n[0], n[1]], [n[2], n[3]], [n[4], n[5]], [n[6], n[7], n[8], 1]));
-        }
         let suited = SHAPES.into_iter().map(|shape| self.fit(shape)).filter(|tiling| self.suits(tiling, target));
         suited.min_by_key(time).unwrap_or_else(|| self.fit(SHAPES[SHAPES.len() - 1]))
     }

@@ -3,6 +3,7 @@
 //! Every node is evaluated, on both sides of a `Select`, so every node is total: a read that
 //! might be out of bounds carries its own checks.
 
+use std::collections::BTreeSet;
 use std::hash::Hash;
 
 use indexmap::IndexSet;
@@ -50,6 +51,15 @@ pub struct Code<R> {
 }
 
 impl<R> Node<R> {
+    fn renumbered(mut self, new: impl Fn(Value) -> Value) -> Self {
+        match &mut self.kind {
+            Kind::Apply(_, operands) => operands.iter_mut().for_each(|operand| *operand = new(*operand)),
+            Kind::Lookup(_, offset) => *offset = new(*offset),
+            _ => {}
+        }
+        self
+    }
+
     /// The values that this one is made from.
     pub fn operands(&self) -> &[Value] {
         match &self.kind {
@@ -108,6 +118,22 @@ impl<R: Clone + Eq + Hash> Code<R> {
         let (mut builder, mut leaf) = (Builder::default(), leaf);
         let results = builder.splice(self, |builder, node| builder.push(node.dtype, leaf(&node.kind)));
         builder.finish(results)
+    }
+
+    pub(crate) fn has_slopes(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.kind, Kind::Apply(Op::Sloped, _)))
+    }
+
+    /// The code that computes the values, without what it states of their derivatives.
+    pub(crate) fn without_slopes(&self) -> Self {
+        let (mut builder, mut values) = (Builder::default(), Vec::<Value>::new());
+        for node in &self.nodes {
+            values.push(match &node.kind {
+                Kind::Apply(Op::Sloped, operands) => values[operands[0].0],
+                _ => builder.copy(node, &values, |builder, leaf| builder.push(leaf.dtype, leaf.kind.clone())),
+            });
+        }
+        builder.finish(self.results.iter().map(|result| values[result.0]).collect()).with_fused_products()
     }
 
     /// Fuses each float product that has one reader into the sum or difference that reads it.
@@ -279,6 +305,21 @@ impl<R: Clone + Eq + Hash> Builder<R> {
         code.results.iter().map(|result| values[result.0]).collect()
     }
 
+    /// The code that computes `result`, in time for that code alone.
+    pub(crate) fn part(&self, result: Value) -> Code<R> {
+        let (mut needed, mut pending) = (BTreeSet::new(), vec![result.0]);
+        while let Some(position) = pending.pop() {
+            if needed.insert(position) {
+                pending.extend(self.nodes[position].operands().iter().map(|operand| operand.0));
+            }
+        }
+        let needed = Vec::from_iter(needed);
+        let moved = |&position: &usize| {
+            self.nodes[position].clone().renumbered(|old| Value(needed.partition_point(|&it| it < old.0)))
+        };
+        Code { nodes: needed.iter().map(moved).collect(), results: vec![Value(needed.len() - 1)] }
+    }
+
     /// The code that computes `results`.
     pub fn finish(self, results: Vec<Value>) -> Code<R> {
         let mut live = vec![false; self.nodes.len()];
@@ -289,14 +330,9 @@ impl<R: Clone + Eq + Hash> Builder<R> {
             }
         }
         let (mut nodes, mut moved) = (Vec::new(), Vec::new());
-        for (mut node, live) in self.nodes.into_iter().zip(live) {
+        for (node, live) in self.nodes.into_iter().zip(live) {
             moved.push(Value(nodes.len()));
-            match &mut node.kind {
-                Kind::Apply(_, operands) => operands.iter_mut().for_each(|operand| *operand = moved[operand.0]),
-                Kind::Lookup(_, offset) => *offset = moved[offset.0],
-                _ => {}
-            }
-            nodes.extend(live.then_some(node));
+            nodes.extend(live.then(|| node.renumbered(|old| moved[old.0])));
         }
         Code { nodes, results: results.iter().map(|result| moved[result.0]).collect() }
     }

@@ -12,6 +12,7 @@ mod elementwise;
 mod evaluate;
 mod expr;
 mod factor;
+mod grad;
 mod graph;
 mod index;
 mod lift;
@@ -28,6 +29,7 @@ pub use compute::{compute, compute_dyn, compute_tuple, param, pieces, placeholde
 pub use elementwise::{Operand, broadcast_index, broadcast_shapes, elementwise};
 pub use evaluate::evaluate;
 pub use expr::{Expr, IndexVar};
+pub use grad::grad;
 pub use reduction::{Reducer, max, min, prod, reduce, sum, sum_between};
 pub use size::{Size, same_size, var};
 pub use tensor::Tensor;

@@ -107,6 +107,7 @@ pub(crate) fn combiner(results: &[Expr]) -> Result<Code<usize>> {
         ExprKind::Argument(position) => Ok(Kind::Read(position)),
         _ => bail!("a combiner may use only its arguments and numbers"),
     })
+    .map(|code| code.without_slopes())
 }
 
 /// What surrounds the stage that is being made.

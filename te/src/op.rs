@@ -51,6 +51,9 @@ pub enum Op {
     Fma,
     /// The second operand where the first holds, else the third.
     Select,
+    /// The first operand, whose derivative is stated: pairs follow of a value and the slope along it. A `bool` slope
+    /// is 1 or exactly 0. Only [`grad`](crate::grad) sees this; a stage's form has it taken out.
+    Sloped,
 }
 
 use Op::*;
@@ -85,7 +88,7 @@ impl Op {
     #[inline]
     pub fn apply(self, dtype: DType, operands: &[Scalar]) -> Scalar {
         let result = match (self, operands) {
-            (Cast, &[a]) => a,
+            (Cast | Sloped, &[a, ..]) => a,
             (Select, &[condition, a, b]) => *if condition.is_true() { &a } else { &b },
             (Fma, &[a, b, c]) if dtype == DType::F32 => {
                 Scalar::Float((a.to_f64() as f32).mul_add(b.to_f64() as f32, c.to_f64() as f32).into())

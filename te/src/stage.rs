@@ -8,7 +8,7 @@ use rustc_hash::FxBuildHasher;
 use tenweft_abi::{DType, Scalar};
 
 use crate::code::{Code, Kind};
-use crate::index::Index;
+use crate::index::{Index, Var};
 use crate::op::Op;
 use crate::size::Requirement;
 use crate::{Size, Tensor};
@@ -96,13 +96,39 @@ pub struct Stage {
     pub(crate) axis_names: Vec<String>,
     pub(crate) name: String,
     pub(crate) requirements: Vec<Requirement>,
+    /// Its body with the derivatives that were stated, if any were.
+    pub(crate) sloped: Option<Body>,
+    /// The same values, defined in a way that is better to differentiate.
+    pub(crate) surrogate: Option<Tensor>,
+}
+
+impl Dependence {
+    /// Along the axis `var` of a scatter to `target`, plus an offset from data.
+    pub(crate) fn of_scatter(target: &[Index], var: Var, moves_offset: bool) -> Self {
+        let tells_apart =
+            |index: &Index| index.vars() == [var] && index.stride(var).is_some_and(|it| it.terms().is_empty());
+        match (target.iter().any(tells_apart), moves_offset) {
+            (true, false) => Self::None,
+            (true, true) => Self::Address,
+            (false, _) => Self::Collision,
+        }
+    }
 }
 
 impl Combiner {
     /// Whether it adds two values and does nothing else.
     pub fn is_sum(&self) -> bool {
+        self.op() == Some(Op::Add)
+    }
+
+    /// The operation, if it applies one to two values and does nothing else.
+    pub(crate) fn op(&self) -> Option<Op> {
         let kinds: Vec<_> = self.code.nodes.iter().map(|node| &node.kind).collect();
-        self.identity.len() == 1 && matches!(kinds[..], [Kind::Read(_), Kind::Read(_), Kind::Apply(Op::Add, _)])
+        if let ([Kind::Read(_), Kind::Read(_), Kind::Apply(op, _)], 1) = (&kinds[..], self.identity.len()) {
+            Some(*op)
+        } else {
+            None
+        }
     }
 }
 
@@ -127,11 +153,18 @@ impl Stage {
         name: &str,
         shape: &[Size],
         dtypes: Vec<DType>,
-        form: Form,
+        mut form: Form,
         control: Option<Body>,
         assertion: Option<&Tensor>,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let sloped = match &mut form {
+            Form::Map(body) | Form::Reduce { body, .. } | Form::Update { body, .. } if body.has_slopes() => {
+                Some(std::mem::replace(body, body.without_slopes()))
+            }
+            _ => None,
+        };
+        let control = control.map(|control| control.without_slopes());
         let base = if let Form::Update { base, .. } = &form { Some(base) } else { None };
         let indexed = form.bodies().into_iter().flat_map(Code::lookups).chain(control.iter().flat_map(Code::reads));
         let stored_inputs: Vec<Tensor> =
@@ -150,6 +183,8 @@ impl Stage {
             failure: None,
             axis_names: Vec::new(),
             name: name.to_owned(),
+            sloped,
+            surrogate: None,
         }
     }
 
@@ -203,11 +238,13 @@ impl Stage {
 /// A long chain would overflow the stack if each stage dropped the one before.
 impl Drop for Stage {
     fn drop(&mut self) {
-        (self.form, self.control, self.stored_inputs) = (Form::Input, None, Vec::new());
+        (self.form, self.control, self.sloped, self.stored_inputs) = (Form::Input, None, None, Vec::new());
         let mut pending = std::mem::take(&mut self.inputs);
+        pending.extend(self.surrogate.take());
         while let Some(tensor) = pending.pop() {
             if let Some(mut stage) = Arc::into_inner(tensor.stage) {
                 pending.append(&mut stage.inputs);
+                pending.extend(stage.surrogate.take());
             }
         }
     }

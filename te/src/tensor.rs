@@ -83,6 +83,13 @@ impl Tensor {
         self
     }
 
+    /// The same values, which [`grad`](crate::grad) differentiates as it would `surrogate`. That must be equal to them.
+    pub fn differentiated_as(&self, surrogate: Tensor) -> Result<Tensor> {
+        let mut copy = self.copy(self.name())?;
+        Arc::get_mut(&mut copy.stage).into_iter().for_each(|stage| stage.surrogate = Some(surrogate.clone()));
+        Ok(copy)
+    }
+
     /// A new stage with the same values.
     pub fn copy(&self, name: &str) -> Result<Tensor> {
         compute_dyn(name, self.shape(), |i| self.at(i))

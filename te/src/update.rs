@@ -63,16 +63,11 @@ pub fn define_scatter(
     old.check()?;
     let ExprKind::Read { indices: fixed, .. } = &old.0.kind else { unreachable!("a read is a read or a fault") };
     let dependence = |axis: &Axis| {
-        let var = axis.var.0;
-        let tells_apart = fixed
-            .iter()
-            .any(|index| index.vars() == [var] && index.stride(var).is_some_and(|it| it.terms().is_empty()));
-        let moves_offset = old.0.operands.iter().any(|offset| offset.0.free.contains(&var));
-        match (tells_apart, moves_offset) {
-            (true, false) => Dependence::None,
-            (true, true) => Dependence::Address,
-            (false, _) => Dependence::Collision,
-        }
+        Dependence::of_scatter(
+            fixed,
+            axis.var.0,
+            old.0.operands.iter().any(|offset| offset.0.free.contains(&axis.var.0)),
+        )
     };
     let value = if adds { &old + value } else { value };
     lift::update(name, axes, &old, &value, axes.iter().map(dependence).collect())?.cast(base.dtype())

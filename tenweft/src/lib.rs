@@ -18,11 +18,13 @@ mod build;
 mod by_name;
 mod device;
 mod evaluator;
+mod gradient_check;
 mod module;
 mod text;
 
 pub use build::{Lowered, build, compile, lower};
 pub use device::Device;
+pub use gradient_check::{GradientCheck, check_gradients};
 pub use module::Module;
 pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result, Target};
 pub use tenweft_runtime::NdArray;
@@ -33,8 +35,8 @@ pub use {half, ndarray};
 /// What to compute: tensors defined by expressions over their indices.
 pub mod te {
     pub use tenweft_te::{
-        Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, compute_tuple, max, min,
-        param, placeholder, prod, reduce, scan, scatter, scatter_add, sum, sum_between, var,
+        Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, compute_tuple, grad, max,
+        min, param, placeholder, prod, reduce, scan, scatter, scatter_add, sum, sum_between, var,
     };
 }
 

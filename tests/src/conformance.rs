@@ -107,21 +107,14 @@ pub fn graphs(folder: &Path) -> Result<Vec<(String, tenweft::Graph)>, String> {
     Ok(valid.filter_map(|case| Some((case.name.clone(), case.problem().ok()?.graph))).collect())
 }
 
-/// Runs the cases in `folder` whose names are chosen. Those in `unsupported.txt` must be refused, and the rest must pass.
-///
-/// Gives a summary, or else what is wrong.
+/// Runs the cases in `folder` whose names are chosen. Gives a summary, or else what is wrong.
 pub fn check(folder: &Path, device: &Device, is_chosen: impl Fn(&str) -> bool) -> Result<String, String> {
-    let cases = cases(folder)?.into_iter().filter(|case| is_chosen(&case.name));
-    let unsupported = read(&folder.join("unsupported.txt"))?;
-    let (refused, cases): (Vec<Case>, Vec<Case>) =
-        cases.partition(|case| unsupported.lines().any(|name| name == case.name));
+    let cases: Vec<Case> = cases(folder)?.into_iter().filter(|case| is_chosen(&case.name)).collect();
     let mut faults: Vec<String> =
         cases.par_iter().filter_map(|case| Some(format!("{}: {}", case.name, case.fault(device)?))).collect();
-    let running = refused.iter().filter(|case| case.run(device).is_ok());
-    faults.extend(running.map(|case| format!("{} runs; take it off the unsupported list", case.name)));
     faults.extend(cases.is_empty().then(|| "no case is chosen".to_owned()));
     if faults.is_empty() {
-        Ok(format!("conformance on {device}: {} pass, {} skipped as unsupported", cases.len(), refused.len()))
+        Ok(format!("conformance on {device}: all {} pass", cases.len()))
     } else {
         Err(faults.join("\n"))
     }

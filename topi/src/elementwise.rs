@@ -39,7 +39,19 @@ fn truth(x: &Expr) -> Expr {
 }
 
 fn logistic(x: &Expr) -> Expr {
-    1.0 / (1.0 + (-x.floating()).exp())
+    let value = 1.0 / (1.0 + (-x.floating()).exp());
+    // Twice, so that the second derivative does not go through an `exp` that overflows either.
+    (0..2).fold(value.clone(), |own, _| value.with_slopes([(x, &own * (1.0 - &own))]))
+}
+
+/// `x`, raised to `min`. Unlike `maximum`, it gives `x` all of the gradient at a tie.
+pub(crate) fn at_least(x: &Expr, min: &Expr) -> Expr {
+    x.max(min).with_slopes([(x, !x.less(min)), (min, x.less(min))])
+}
+
+/// `x`, lowered to `max`.
+pub(crate) fn at_most(x: &Expr, max: &Expr) -> Expr {
+    x.min(max).with_slopes([(x, !x.greater(max)), (max, x.greater(max))])
 }
 
 formulas! {
@@ -57,12 +69,12 @@ formulas! {
     rsqrt(x) = 1.0 / x.sqrt();
     /// The absolute value.
     abs(x) = x.abs();
-    /// `x`, which will have no gradient.
-    stop_gradient(x) = x.clone();
+    /// `x`, with no gradient.
+    stop_gradient(x) = x.with_slopes([]);
     /// `-x`.
     negative(x) = -x;
     /// -1, 0 or 1, or NaN for NaN.
-    sign(x) = Expr::from(true).when(x.greater(0), Expr::from(-1).cast(x.dtype()).when(x.less(0), x));
+    sign(x) = Expr::from(true).when(x.greater(0), Expr::from(-1).cast(x.dtype()).when(x.less(0), x)).with_slopes([]);
     /// Rounds down.
     floor(x) = x.floor();
     /// Rounds up.
@@ -150,7 +162,7 @@ formulas! {
     /// The hyperbolic tangent.
     tanh(x) = x.tanh();
     /// `maximum(x, 0)`.
-    relu(x) = x.max(false);
+    relu(x) = x.max(false).with_slopes([(x, x.greater(0))]);
     /// `x` where it is positive, else `alpha * x`.
     leaky_relu(x, alpha = 0.01) = x.when(x.greater(0), x * alpha);
     /// `x` where it is positive, else `alpha * expm1(x)`.
@@ -160,7 +172,7 @@ formulas! {
     /// `x * sigmoid(x)`.
     silu(x) = x * logistic(x);
     /// `log(1 + exp(x))`, without overflow.
-    softplus(x) = x.max(0.0) + (-x.floating().abs()).exp().log1p();
+    softplus(x) = (x.max(0.0) + (-x.floating().abs()).exp().log1p()).with_slopes([(x, logistic(x))]);
 }
 
 /// `x`, raised to `min` and then lowered to `max`.
@@ -169,7 +181,7 @@ pub fn clip(x: impl Into<Operand>, min: impl Into<Operand>, max: impl Into<Opera
 }
 
 pub(crate) fn clipped(operands: &[Expr]) -> Expr {
-    operands[0].max(&operands[1]).min(&operands[2])
+    at_most(&at_least(&operands[0], &operands[1]), &operands[2])
 }
 
 /// The same values as another dtype. Floats truncate and saturate to integers; integers wrap.

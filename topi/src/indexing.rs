@@ -4,7 +4,9 @@ use tenweft_abi::{DType, Result, ensure};
 use tenweft_te::{self as te, Expr, Size, Tensor, compute, compute_dyn, same_size};
 
 use crate::axes::{IntoAxes, IntoAxis, position, positions};
+use crate::creation::full;
 use crate::layout::{element_count, reshape};
+use crate::reduction::cumsum;
 
 /// The slices of `x` at `indices` along one axis, whose place the axes of `indices` take. With `..`, `x` is flattened first.
 pub fn take(x: impl AsRef<Tensor>, indices: impl AsRef<Tensor>, axis: impl IntoAxes) -> Result<Tensor> {
@@ -62,12 +64,25 @@ pub fn sparse_matmul(
         let count = same_size(&count, &column_count, || format!("{values} and {columns} must have the same length"))?;
         let rows =
             (&starts - 1).requiring(&(&starts - 1), || format!("{row_starts} must have at least one element"))?;
-        compute("sparse_matmul", (rows, width), |[i, j]| {
-            te::sum_between(row_starts.at(i), row_starts.at(i + 1), count, |k| {
+        let product = compute("sparse_matmul", (&rows, &width), |[i, j]| {
+            te::sum_between(row_starts.at(i), row_starts.at(i + 1), &count, |k| {
                 values.at(&k) * dense.at((columns.at(k), j))
             })
             .blaming(format!("a row of sparse_matmul's row_starts {row_starts}"))
-        })
+        })?;
+        if !product.dtype().is_float() {
+            return Ok(product);
+        }
+        // Entry by entry, its gradient takes time for the entries, and not for each pair of a row and an entry.
+        let marks = te::scatter_add("marks", &full(&count + 1, 0, DType::I64)?, &starts, |[i]| (row_starts.at(i), 1))?;
+        let (rows_begun, zeros) = (cumsum(marks, 0)?, full((&rows + 1, &width), 0, product.dtype())?);
+        let entries = te::scatter_add("entries", &zeros, (&count, &width), |[k, j]| {
+            let is_used = rows_begun.at(k).greater(0) & rows_begun.at(k).less_equal(&rows);
+            let term = (values.at(k) * dense.at((columns.at(k), j))).when(&is_used, 0);
+            (((rows_begun.at(k) - 1).when(is_used, &rows), j), term)
+        })?;
+        // The extra row takes the entries that no row has.
+        product.differentiated_as(compute("entries", product.shape(), |[i, j]| entries.at((i, j)))?)
     };
     product().map_err(|error| error.context("sparse_matmul"))
 }

@@ -24,7 +24,8 @@ impl Shifted {
     }
 
     fn at(&self, index: &[IndexVar]) -> Expr {
-        self.x.at(index) - self.lines.of(&self.peak, index)
+        // The shift cancels in every result, and so would its gradient.
+        self.x.at(index) - self.lines.of(&self.peak, index).with_slopes([])
     }
 }
 

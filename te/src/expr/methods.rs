@@ -4,7 +4,7 @@ use std::ops;
 
 use tenweft_abi::DType;
 
-use super::{Expr, IndexVar};
+use super::{Expr, ExprKind, IndexVar};
 use crate::op::Op;
 
 macro_rules! functions {
@@ -54,6 +54,27 @@ impl Expr {
         round => Round,
         /// Rounds toward 0.
         trunc => Trunc,
+    }
+}
+
+impl Expr {
+    /// The same value, with a stated derivative: for each pair, the slope along its first expression.
+    ///
+    /// That can be stabler or cheaper than the one that [`grad`](crate::grad) would derive. With no pairs it has no gradient.
+    /// A `bool` slope passes the gradient on where it holds.
+    pub fn with_slopes<const N: usize>(&self, slopes: [(&Expr, Expr); N]) -> Expr {
+        Expr::or_fault(|| {
+            let dtype = self.dtype();
+            if !dtype.is_float() || self.as_scalar().is_some() || self.check().is_err() {
+                return Ok(self.clone());
+            }
+            let mut operands = vec![self.clone()];
+            for (along, slope) in slopes {
+                let slope_dtype = if slope.dtype() == DType::Bool { DType::Bool } else { dtype };
+                operands.extend([along.promoted(dtype)?, slope.promoted(slope_dtype)?]);
+            }
+            Ok(Expr::new(dtype, ExprKind::Apply(Op::Sloped), operands))
+        })
     }
 }
 

@@ -10,6 +10,7 @@ mod gpu_compiler;
 mod gpu_rules;
 mod gpu_runtime;
 mod gpu_schedules;
+mod gradients;
 mod modules;
 mod operators;
 mod random_graphs;

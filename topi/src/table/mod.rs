@@ -8,7 +8,7 @@ use tenweft_te::{Expr, Operand, Size, Tensor, elementwise};
 pub use argument::Argument;
 use argument::{FromArgument, Kind, Variadic};
 
-use crate::elementwise::{FORMULAS, clipped};
+use crate::elementwise::{FORMULAS, at_least, at_most, clipped};
 use crate::operators::*;
 
 type Axes = Option<Vec<isize>>;
@@ -36,8 +36,8 @@ definitions! {
     };
     clip(x: Operand, min: Option<Operand> = None, max: Option<Operand> = None) => match (min, max) {
         (Some(min), Some(max)) => map("clip", &[x, min, max], clipped),
-        (Some(min), None) => map("clip", &[x, min], |it| it[0].max(&it[1])),
-        (None, Some(max)) => map("clip", &[x, max], |it| it[0].min(&it[1])),
+        (Some(min), None) => map("clip", &[x, min], |it| at_least(&it[0], &it[1])),
+        (None, Some(max)) => map("clip", &[x, max], |it| at_most(&it[0], &it[1])),
         (None, None) => map("clip", &[x], |it| it[0].clone()),
     };
 
@@ -108,6 +108,8 @@ definitions! {
     softmax(x: Tensor, axis: isize = -1);
     log_softmax(x: Tensor, axis: isize = -1);
     softmax_cross_entropy(logits: Tensor, targets: Tensor);
+
+    grad(y: Tensor, inputs: Vec<Tensor>) => tenweft_te::grad(y, inputs);
 }
 
 /// What NumPy or PyTorch calls an operator, where that is too far from our name to be taken for a misspelling.

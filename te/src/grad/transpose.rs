@@ -1,0 +1,151 @@
+//! Sums the values that flow to a read by the element that it reads: as a gather if the read can be inverted, and else as a scatter.
+
+use tenweft_abi::DType;
+
+use super::formula::{Formula, Site, dtype_of};
+use super::solve::{Preimage, preimage};
+use super::terms::Term;
+use crate::Tensor;
+use crate::code::{Builder, Kind, Node};
+use crate::index::{Facts, Index, Var};
+use crate::op::Op;
+use crate::stage::{Body, Dependence, Form, Read};
+
+/// What the tensor of `read` gets, if at each point of `domain` the element that is read gets `value`.
+///
+/// `offset` is a lookup's. Where a guarded read is out of bounds, `value` must be 0.
+pub(super) fn transpose(site: &Site, domain: &[Index], read: &Read, offset: Option<Body>, value: &Body) -> Term {
+    let (mut indices, mut shape) = (read.indices.clone(), read.tensor.extents());
+    let slice =
+        (0..shape.len()).filter(|_| offset.is_none()).find_map(|axis| slice(domain, read, axis).map(|it| (axis, it)));
+    if let Some((axis, (start, length))) = &slice {
+        (indices[*axis], shape[*axis]) = (&indices[*axis] - start, length.clone());
+    }
+    let tensor = match preimage(domain, &indices, &shape).filter(|_| offset.is_none()) {
+        Some(preimage) => gather(site, &shape, preimage, value),
+        None => scatter(site, domain, (&indices, &shape), offset, value),
+    };
+    Term { tensor, start: slice.map(|(axis, (start, _))| (axis, start)), is_guarded: false }
+}
+
+/// The start and the length of the part of `axis` that is read, if that is a plain slice and not all of it.
+fn slice(domain: &[Index], read: &Read, axis: usize) -> Option<(Index, Index)> {
+    let (index, size) = (&read.indices[axis], read.tensor.shape()[axis].index());
+    let (start, length) = match index.vars()[..] {
+        [] => (index.clone(), 1.into()),
+        [var] if index.stride(var)?.is(1) => (index.with(var, 0), domain[var.0 as usize].clone()),
+        _ => return None,
+    };
+    let facts = Facts::default();
+    (length != *size && facts.proves(&start) && facts.proves(&(size - &start - &length))).then_some((start, length))
+}
+
+fn gather(
+    site: &Site,
+    shape: &[Index],
+    Preimage { extents, point, mut conditions, facts }: Preimage,
+    value: &Body,
+) -> Tensor {
+    let mut formula = Formula::default();
+    let placed = formula.splice(value, |index| facts.simplify(&index.at(&point)), &[])[0];
+    let mut body = formula.body(placed);
+    // A product of padded operands has no test in its inner loop, and is tiled like any other.
+    let is_plain = |node: &Node<Read>| matches!(node.kind, Kind::Read(_) | Kind::Apply(Op::Cast, _));
+    if let Some((last, factors)) = body.nodes.split_last()
+        && matches!(last.kind, Kind::Apply(Op::Mul, _))
+        && factors.iter().all(is_plain)
+        && !extents.is_empty()
+    {
+        body = body
+            .map(|leaf| leaf.map_leaf(Index::clone, |read| Kind::Read(padded(site, read, &mut conditions, &facts))));
+    }
+    let value = formula.splice(&body, Index::clone, &conditions)[0];
+    let value = formula.or_zero(&conditions, value);
+    site.reduce(Op::Add, shape, &extents, &formula.body(value))
+}
+
+/// Makes those of `conditions` that keep `read` in bounds needless, by reading a copy with zeros around it.
+fn padded(site: &Site, read: &Read, conditions: &mut Vec<Index>, facts: &Facts) -> Read {
+    let (mut shape, mut inner, mut outer) =
+        (read.tensor.extents(), Index::axes(read.indices.len()), read.indices.clone());
+    let mut inside = Vec::new();
+    for (axis, index) in read.indices.iter().enumerate().filter(|_| read.checks.is_empty()) {
+        let ends = [index.clone(), &shape[axis] - 1 - index];
+        let (Some(least), Some(most)) = (facts.lower_bound(index), facts.upper_bound(index)) else { continue };
+        if conditions.extract_if(.., |condition| ends.contains(condition)).count() > 0 {
+            (inner[axis], outer[axis]) = (&inner[axis] + &least, index - &least);
+            inside.extend([inner[axis].clone(), &shape[axis] - 1 - &inner[axis]]);
+            shape[axis] = Facts::default().simplify(&(most - least + 1).greater(0));
+        }
+    }
+    if inside.is_empty() {
+        return read.clone();
+    }
+    let mut formula = Formula::default();
+    let value = formula.read(&read.tensor, inner, &inside);
+    let value = formula.or_zero(&inside, value);
+    let value = formula.0.cast(value, read.tensor.dtype());
+    Read { tensor: site.map(&shape, &formula.body(value)), indices: outer, checks: Vec::new() }
+}
+
+fn scatter(
+    site: &Site,
+    domain: &[Index],
+    (indices, shape): (&[Index], &[Index]),
+    offset: Option<Body>,
+    value: &Body,
+) -> Tensor {
+    let base = site.filled(shape, dtype_of(value), 0.0);
+    let facts = (0..).zip(domain).fold(Facts::default(), |facts, (var, extent)| facts.within(Var(var), extent));
+    // A guarded read adds its 0 to the nearest element, and to none if there is none.
+    let target: Vec<Index> =
+        indices.iter().zip(shape).map(|(index, size)| facts.simplify(&index.lesser(size - 1).greater(0))).collect();
+    let has_elements = facts.simplify(&shape.iter().fold(Index::from(1), |least, size| least.lesser(size)));
+    let extents = [domain, &[Facts::default().simplify(&has_elements.greater(0))]].concat();
+
+    let mut formula = Formula::default();
+    let old = formula.read(&base, target.clone(), &[]);
+    let old = offset.iter().fold(old, |start, offset| {
+        let offset = formula.splice(offset, Index::clone, &[])[0];
+        formula.0.lookup(start, offset)
+    });
+    let terms = [old, formula.splice(value, Index::clone, &[])[0]];
+    let sum = formula.apply(Op::Add, terms);
+    update(site, base, extents, target, offset, formula.body(sum))
+}
+
+/// A scatter into `base`.
+pub(super) fn update(
+    site: &Site,
+    base: Tensor,
+    extents: Vec<Index>,
+    target: Vec<Index>,
+    offset: Option<Body>,
+    body: Body,
+) -> Tensor {
+    let moves_offset = |var| {
+        offset.iter().any(|code| {
+            code.reads()
+                .flat_map(|read| read.indices.iter().chain(&read.checks))
+                .chain(code.index_values())
+                .any(|it| it.uses(var))
+        })
+    };
+    let dependence = |(var, extent): (Var, &Index)| {
+        if Facts::default().proves(&(-extent + 1)) {
+            Dependence::None
+        } else {
+            Dependence::of_scatter(&target, var, moves_offset(var))
+        }
+    };
+    let dependences = (0..).map(Var).zip(&extents).map(dependence).collect();
+    let (shape, dtype) = (base.extents(), base.dtype());
+    site.stage(&shape, dtype, Form::Update { base, extents, dependences, target, body }, offset)
+}
+
+/// The number of each point of `domain`, as a value.
+pub(super) fn point_number(domain: &[Index]) -> Body {
+    let mut builder = Builder::default();
+    let number = builder.push(DType::I64, Kind::Index(Index::offset(&Index::axes(domain.len()), domain)));
+    builder.finish(vec![number])
+}

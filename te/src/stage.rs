@@ -102,6 +102,16 @@ pub struct Stage {
     pub(crate) surrogate: Option<Tensor>,
 }
 
+impl Body {
+    /// The same code, with each read checked against its tensor's bounds and nothing else.
+    pub fn checked_everywhere(&self) -> Self {
+        let checked = |read: &Read| {
+            Kind::Read(Read { checks: Index::inside(&read.indices, &read.tensor.extents()), ..read.clone() })
+        };
+        self.map(|leaf| leaf.map_leaf(Index::clone, checked))
+    }
+}
+
 impl Dependence {
     /// Along the axis `var` of a scatter to `target`, plus an offset from data.
     pub(crate) fn of_scatter(target: &[Index], var: Var, moves_offset: bool) -> Self {

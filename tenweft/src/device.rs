@@ -47,7 +47,10 @@ impl Device {
         let own = gpu.target();
         let target = if index.is_some() { own.clone() } else { Target::cuda(architecture, own.threads()) };
         if !own.runs(&target) {
-            return Err(Error::unavailable(format!("the GPU is {own}, which cannot run kernels for {target}")));
+            let error = Error::unavailable(format!(
+                "the GPU is {own}, which lacks instructions or shared memory that {target} has"
+            ));
+            return Err(error.help("use `cuda`, which suits the GPU that is here"));
         }
         let nvrtc = Nvrtc::for_gpu(gpu, if backend == "nvptx" { Image::Ptx } else { Image::Cubin })?;
         Ok(Self { target, location: Location::Gpu(gpu), toolchain: Some(Arc::new(Toolchain::Cuda(gpu, nvrtc))) })

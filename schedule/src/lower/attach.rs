@@ -109,7 +109,7 @@ impl<'a> Draft<'a> {
                         buffer: buffers[output],
                         indices: layout.locate(&access.indices),
                         checks: (access.checks.iter().cloned())
-                            .chain(inside(&access.indices, &shape).filter(|_| is_checked))
+                            .chain(Index::inside(&access.indices, &shape).into_iter().filter(|_| is_checked))
                             .collect(),
                     },
                     None => access.clone(),
@@ -149,14 +149,9 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// The conditions under which `indices` are those of an element.
-pub(super) fn inside<'i>(indices: &'i [Index], shape: &'i [Index]) -> impl Iterator<Item = Index> + 'i {
-    indices.iter().zip(shape).flat_map(|(index, size)| [index.clone(), size - 1 - index])
-}
-
 /// A map's body that may also run outside its shape, and gives 0 there.
 fn zero_outside(body: &Body, shape: &[Index]) -> Body {
-    let conditions: Vec<Index> = inside(&Index::axes(shape.len()), shape).collect();
+    let conditions = Index::inside(&Index::axes(shape.len()), shape);
     let checked = |read: &Read| Kind::Read(Read { checks: [&read.checks[..], &conditions].concat(), ..read.clone() });
     let mut builder = Builder::default();
     let mut value =

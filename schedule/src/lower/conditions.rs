@@ -3,7 +3,7 @@
 use tenweft_te::ir::{Index, Var};
 
 use super::instance::Instance;
-use super::ir::Teamwork;
+use super::ir::{LoopKind, Teamwork};
 
 /// Which of an instance's conditions a piece of code tests.
 #[derive(Clone, Copy)]
@@ -62,8 +62,11 @@ impl Instance<'_> {
     pub fn bounds(&self, position: usize, var: Var, limit: &Index, tested: Tested) -> (Index, Vec<Index>) {
         let falling = |condition: &Index, var| condition.stride(var)?.as_constant().filter(|&stride| stride < 0);
         let (mut end, mut guards) = (limit.clone(), Vec::new());
-        for condition in
-            self.tested(tested).filter(|condition| condition.uses(var) && !self.diverges(condition, position))
+        let is_unrolled = matches!(self.levels[position].kind, Some(LoopKind::Unrolled(_)));
+        let is_needless = |condition: &Index| is_unrolled && self.harmless.contains(condition);
+        for condition in self
+            .tested(tested)
+            .filter(|condition| condition.uses(var) && !self.diverges(condition, position) && !is_needless(condition))
         {
             let inner: Vec<Var> = self.loop_vars(position + 1).filter(|&inner| condition.uses(inner)).collect();
             match falling(condition, var) {

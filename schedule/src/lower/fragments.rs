@@ -60,15 +60,9 @@ impl Draft<'_> {
             instance.levels[..*start].iter().all(|level| !level.reduces || level.var.is_none()),
             "its `cache_write` must be outside all loops of the reduction"
         );
-        // The caches hold zeros past their tensors' ends, which makes such a tail of the depth harmless.
-        let is_end_of = |condition: &Index, load: &Access| {
-            let ends =
-                load.indices.iter().zip(&self.buffers[load.buffer.0].shape).map(|(index, size)| size - 1 - index);
-            ends.into_iter().any(|end| end == *condition)
-        };
         let mut tails = instance.conditions.iter().filter(|condition| condition.uses(axes[2].0));
         ensure!(
-            tails.all(|condition| instance.code.reads().all(|load| is_end_of(condition, load))),
+            tails.all(|condition| instance.harmless.contains(condition)),
             "its depth has a tail that does not end where both operands do"
         );
         Ok(axes)

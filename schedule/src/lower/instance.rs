@@ -2,7 +2,6 @@
 
 use tenweft_te::ir::{Body, Code, Combiner, Form, Index, Kind, Op, Read, Var};
 
-use super::attach::inside;
 use super::draft::Draft;
 use super::ir::{Access, LoopKind, Teamwork};
 use super::levels::{Level, Levels};
@@ -40,18 +39,12 @@ pub(super) struct Instance<'a> {
     pub accumulators: Vec<(usize, Scope)>,
     /// Within an accumulator it computes whole tiles: it reads only whole shared ones, and the write-back drops the rest.
     pub is_unguarded: bool,
+    /// Conditions that cut off terms which are 0 anyway, so that an unrolled loop need not test them.
+    pub harmless: Vec<Index>,
     /// How its threads run the block that computes an element.
     pub teamwork: Teamwork,
     /// Its loops stay within its region's buffer, even past a tail.
     pub fits_buffer: bool,
-}
-
-/// A control is computed outside some loops, where the proofs that they made possible may not hold.
-fn checked_everywhere(control: &Body) -> Body {
-    let checked = |read: &Read| {
-        Kind::Read(Read { checks: inside(&read.indices, &read.tensor.extents()).collect(), ..read.clone() })
-    };
-    control.map(|leaf| leaf.map_leaf(Index::clone, checked))
 }
 
 impl<'a> Instance<'a> {
@@ -78,8 +71,9 @@ impl<'a> Instance<'a> {
             })
         };
         let mut placed = |body: &Body| body.map(|leaf| leaf.map_leaf(|index| index.at(&values), &mut load));
+        // A control is computed outside some loops, where the proofs that they made possible may not hold.
         let (code, control) =
-            (placed(body), stage.control.as_ref().map(|control| placed(&checked_everywhere(control))));
+            (placed(body), stage.control.as_ref().map(|control| placed(&control.checked_everywhere())));
 
         let scope = |level: &Level| Some(scheduled.accumulator_at(level.source?)?.scope);
         let accumulators = (1..).zip(&levels).filter_map(|(after, level)| Some((after, scope(level)?))).collect();
@@ -111,6 +105,7 @@ impl<'a> Instance<'a> {
             sums_products,
             accumulators,
             is_unguarded: false,
+            harmless: Vec::new(),
             teamwork: Teamwork::None,
             fits_buffer: false,
         };

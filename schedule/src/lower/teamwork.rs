@@ -1,11 +1,11 @@
 //! Works out how a GPU's threads run an instance together.
 
 use tenweft_abi::Scalar;
-use tenweft_te::ir::{Body, Builder, Dependence, Index, Kind, Read, Var};
+use tenweft_te::ir::{Body, Builder, Dependence, Index, Kind, Node, Op, Read, Var};
 
 use super::draft::Draft;
 use super::instance::Instance;
-use super::ir::{BufferId, Teamwork};
+use super::ir::{Access, BufferId, Teamwork};
 use crate::Scope;
 use crate::schedule::{LoopId, Placement};
 
@@ -33,6 +33,18 @@ impl Instance<'_> {
         self.is_unguarded =
             !self.accumulators.is_empty() && scheduled.stage().control.is_none() && body.reads().all(is_own_tile);
         draft.unguarded.extend(self.is_unguarded.then_some(self.stage));
+
+        let is_factor = |node: &Node<Access>| matches!(node.kind, Kind::Read(_) | Kind::Apply(Op::Cast, _));
+        if self.is_unguarded && self.sums_products && self.code.nodes.iter().rev().skip(1).all(is_factor) {
+            // The caches hold zeros past their tensors' ends.
+            let ends = |load: &Access| Index::inside(&load.indices, &draft.buffers[load.buffer.0].shape);
+            self.harmless = self
+                .conditions
+                .iter()
+                .filter(|it| self.code.reads().all(|load| ends(load).contains(it)))
+                .cloned()
+                .collect();
+        }
 
         let has_barriers = |at: LoopId| schedule.attached_at(self.stage, at).iter().any(|&it| schedule[it].is_shared());
         self.converged =

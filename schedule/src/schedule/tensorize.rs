@@ -32,9 +32,13 @@ impl Schedule {
         self.primitive("tensorize", |s| {
             let (position, id) = (s.locate_serial(rows)?, rows.stage);
             let is_sum = matches!(&s[id].stage().form, Form::Reduce { combiner, .. } if combiner.is_sum());
-            let body = s.resolved(id).remove(0);
+            // A cache will stand for an inlined operand, or else for what that reads.
+            let resolved = s.resolved(id);
+            let mut bodies = resolved.iter().chain(s[id].stage().form.bodies());
             ensure!(
-                is_sum && s[id].stage().control.is_none() && half_factors(&body, body.results[0]).is_some(),
+                is_sum
+                    && s[id].stage().control.is_none()
+                    && bodies.any(|body| half_factors(body, body.results[0]).is_some()),
                 "`{}` is not a sum of products of two `f16` or two `bf16` tensors",
                 s[id].name
             );

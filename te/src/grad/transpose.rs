@@ -103,6 +103,9 @@ fn scatter(
     let has_elements = facts.simplify(&shape.iter().fold(Index::from(1), |least, size| least.lesser(size)));
     let extents = [domain, &[Facts::default().simplify(&has_elements.greater(0))]].concat();
 
+    // The element that is read must be the one that is written, even where the offset's own guards fail.
+    let offset = offset.map(|offset| offset.checked_everywhere());
+
     let mut formula = Formula::default();
     let old = formula.read(&base, target.clone(), &[]);
     let old = offset.iter().fold(old, |start, offset| {

@@ -277,6 +277,11 @@ impl Index {
         indices.iter().zip(shape).fold(Index::default(), |offset, (index, size)| offset * size + index).recombined()
     }
 
+    /// The conditions under which `indices` are those of an element.
+    pub fn inside(indices: &[Index], shape: &[Index]) -> Vec<Index> {
+        indices.iter().zip(shape).flat_map(|(index, size)| [index.clone(), size - 1 - index]).collect()
+    }
+
     fn plus(&self, other: &Index) -> Index {
         let constant = self.constant.saturating_add(other.constant);
         match (&*self.terms, &*other.terms) {

@@ -117,3 +117,24 @@ fn launches() -> Result<()> {
     }
     Ok(())
 }
+
+/// Only lowered, so the shapes can be large.
+#[test]
+fn every_architecture_accepts_awkward_products() {
+    let programs = [
+        "input x: bf16[64, 256], w: bf16[1024, 512]; y = dense(concatenate([x, x], 1), w)",
+        "input x: f16[32, 32]; y = x @ full([32, 32], 1, f16)",
+        "input a: f32[96, 100, 64], b: f32[96, 64, 512]; z = relu(a @ b)",
+        "input a: f32[64, 100000], b: f32[64, 64]; y[I, J] += a[I, K * 1024] * b[K, J]",
+        "input x: f32[1, 64, 512, 512], w: f32[64, 64, 7, 7]; y = conv2d(x, w, stride=16, dilation=16)",
+        "input a: f32[4800000], b: f32[4096, 201]; y[I, J] += a[I * 4096 + K] * b[K, J] where I in 1000",
+        "input x: f32[B, C, 14, 14], w: f32[512, C, P, P]; y = conv2d(x, w, stride=16)",
+        "input x: f32[N, C, 4, 3], w: f32[1, C, P, Q], u: f32[1, J]
+        y = relu(einsum('nihw,ij->jnhw', conv2d(x, w, none, [1, 2], [1, 2, 1, 2], 2), u))",
+    ];
+    for (text, target) in programs.iter().flat_map(|text| [75, 80, 86, 90].map(|it| (text, format!("cuda:sm_{it}")))) {
+        let (graph, target) = (Program::parse(text).unwrap().graph().unwrap(), target.parse().unwrap());
+        let lowered = schedule::auto(graph.outputs(), &target).and_then(|s| lower(&s, graph.inputs(), &target));
+        assert!(lowered.is_ok(), "{target}: {}\n{text}", lowered.unwrap_err());
+    }
+}

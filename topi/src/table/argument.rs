@@ -31,6 +31,8 @@ impl Argument {
         match self {
             Self::Tensor(tensor) => Ok(tensor),
             Self::Scalar(value) => define("constant", &[], &value),
+            // `grad` gives a list even for one tensor.
+            Self::List(mut items) if matches!(items[..], [Self::Tensor(_)]) => items.remove(0).into_tensor(),
             other => Err(other.unexpected("a tensor")),
         }
     }

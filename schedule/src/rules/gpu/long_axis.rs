@@ -26,9 +26,7 @@ pub(in crate::rules) fn split_long_reductions(schedule: &mut Schedule, target: &
         let (Form::Reduce { extents, .. }, None) = (&stage.form, &stage.control) else { continue };
         let loops = schedule.all_loops(&tensor)?;
         let (reduced, part) = match Product::of(schedule, id).filter(|_| level >= Level::Gemm) {
-            Some(own) => {
-                (&loops[own.depth..=own.depth], depth_part(&stage.extents()[own.depth], elements(&tensor), target))
-            }
+            Some(own) => (&loops[own.depth..=own.depth], depth_part(&own, elements(&tensor), target)),
             None => (&loops[tensor.rank()..], row_part(schedule, id, extents, target)),
         };
         if let Some(part) = part
@@ -42,15 +40,20 @@ pub(in crate::rules) fn split_long_reductions(schedule: &mut Schedule, target: &
 }
 
 /// The depth of a part, if a product with this many results should be split.
-fn depth_part(depth: &Index, results: usize, target: &Target) -> Option<usize> {
+fn depth_part(own: &Product, results: usize, target: &Target) -> Option<usize> {
     if results >= target.threads() / 2 * 32 * 32 {
         return None;
     }
-    let Some(depth) = depth.as_constant().map(|_| estimate(depth)) else { return Some(BLOCK_DEPTH / 2) };
+    // Even parts need no guards, and only they can go to tensor cores, which gain more than splitting does.
+    let must_be_even = own.is_half && target.has_tensor_cores();
+    let Some(depth) = own.extents[own.depth].as_constant().map(|_| estimate(&own.extents[own.depth])) else {
+        return (!must_be_even).then_some(BLOCK_DEPTH / 2);
+    };
     let most = (2 * target.threads() / results.div_ceil(64 * 64).max(1)).min(depth / MIN_PART_DEPTH);
-    // Even parts need no guards, and only they can go to tensor cores.
-    let even = (most / 2..=most).rev().find(|&parts| parts > 1 && depth.is_multiple_of(parts * DEPTH_UNIT));
-    (depth >= BLOCK_DEPTH).then(|| depth.div_ceil(even.unwrap_or(most)).next_multiple_of(DEPTH_UNIT))
+    let fewest = if must_be_even { 2 } else { (most / 2).max(2) };
+    let even = (fewest..=most).rev().find(|&parts| depth.is_multiple_of(parts * DEPTH_UNIT));
+    let parts = even.or((!must_be_even).then_some(most)).filter(|_| depth >= BLOCK_DEPTH)?;
+    Some(depth.div_ceil(parts).next_multiple_of(DEPTH_UNIT))
 }
 
 /// The terms of a part, if another reduction over `extents` should be split.

@@ -61,7 +61,9 @@ impl Policy for Chooser<'_> {
     fn admits(&self, cluster: &Cluster, member: &Member, shared: &[usize]) -> bool {
         let (root, own) = (&self.schedule[cluster.members[0].id], &self.schedule[member.id]);
         // Then a block needs a box of it that is no larger than that of the root.
-        let is_followed = real_axes(own.stage()).into_iter().all(|axis| member.root_axis(axis, shared).is_some());
+        let is_followed = |member: &Member| {
+            real_axes(self.schedule[member.id].stage()).into_iter().all(|axis| member.root_axis(axis, shared).is_some())
+        };
         let has_room = instances(self.fusion, cluster.members[1..].iter().chain([member])) <= MAX_INSTANCES;
         let suits = match &member.product {
             Some(_) => {
@@ -83,6 +85,6 @@ impl Policy for Chooser<'_> {
                     && cluster.can_spare_axes(self.schedule, member.id, shared)
             }
         };
-        is_followed && has_room && suits
+        cluster.members[1..].iter().chain([member]).all(is_followed) && has_room && suits
     }
 }

@@ -5,14 +5,14 @@ use tenweft_te::ir::Read;
 
 use super::product::Product;
 use super::threads::{lanes, spread};
-use super::tiling::Tiling;
+use super::tiling::{Shape, Tiling};
 use crate::lower::PANEL;
 use crate::rules::estimate::{is_contiguous, product, var};
 use crate::rules::steps::reorder;
 use crate::{Loop, Schedule, Scope};
 
 /// The size of the tile along each of the operand's dimensions, for tiles of `sizes` along the product's axes.
-pub(super) fn widths(read: &Read, sizes: &[usize]) -> Vec<usize> {
+fn widths(read: &Read, sizes: &[usize]) -> Vec<usize> {
     let width = |index: &tenweft_te::ir::Index| {
         let step = |axis: usize| {
             index.stride(var(axis)).map_or(0, |step| step.constant().unsigned_abs().min(1 << 30) as usize)
@@ -20,6 +20,31 @@ pub(super) fn widths(read: &Read, sizes: &[usize]) -> Vec<usize> {
         sizes.iter().enumerate().map(|(axis, size)| step(axis) * size.saturating_sub(1)).sum::<usize>() + 1
     };
     read.indices.iter().map(width).collect()
+}
+
+/// The most bytes that the tile can take, whichever dimension is padded.
+pub(super) fn bytes(own: &Product, read: &Read, shape: &Shape, sizes: &[usize]) -> usize {
+    let (widths, element) = (widths(read, sizes), read.tensor.dtype().bytes());
+    let (size, unit) = (product(widths.iter().copied()), 16 / element);
+    let padded = |dimension: usize| match widths[dimension] {
+        _ if shape.uses_warpgroups() => size,
+        width if shape.uses_tensor_cores() => size / width * (width + 2 * unit),
+        width => size / width * (width.next_multiple_of(2 * unit) + unit),
+    };
+    let depth = plain_dimension(own, read, own.depth).filter(|_| shape.uses_tensor_cores());
+    depth
+        .into_iter()
+        .chain([side_dimension(own, read, &widths)])
+        .map(padded)
+        .fold(0, usize::max)
+        .saturating_mul(element)
+}
+
+/// The dimension along which a thread's own elements of the tile lie.
+fn side_dimension(own: &Product, read: &Read, widths: &[usize]) -> usize {
+    let is_of_side = |dimension: usize| own.sides.iter().flatten().any(|&axis| read.indices[dimension].uses(var(axis)));
+    let is_innermost = |dimension: usize| read.indices[dimension].uses(var(own.own_axis(read)));
+    (0..widths.len()).max_by_key(|&it| (widths[it] > 1, is_innermost(it), is_of_side(it))).unwrap_or_default()
 }
 
 /// The one dimension that moves with `axis`, if it moves by 1, and with no other axis of a tile.
@@ -57,12 +82,9 @@ pub(super) fn cache(
 
     let axes = [own.depth, own.own_axis(read)];
     let [depth, side] = axes.map(|axis| plain_dimension(own, read, axis));
-    let minor = if shape.uses_tensor_cores() {
-        contiguous.filter(|&dimension| [depth, side].contains(&Some(dimension))).or(depth)
-    } else {
-        read.indices.iter().rposition(|index| index.uses(var(axes[1])))
-    };
-    let minor = minor.unwrap_or(loops.len() - 1);
+    let for_tensor_cores = contiguous.filter(|&dimension| [depth, side].contains(&Some(dimension))).or(depth);
+    let minor =
+        for_tensor_cores.filter(|_| shape.uses_tensor_cores()).unwrap_or_else(|| side_dimension(own, read, &widths));
     let mut dimensions: Vec<usize> = (0..loops.len()).collect();
     dimensions.sort_by_key(|&dimension| {
         (dimension == minor, widths[dimension] > 1 || [depth, side].contains(&Some(dimension)))

@@ -7,7 +7,7 @@
 //! ```
 
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::{Form, Index, Read};
+use tenweft_te::ir::{Form, Index, Int, Read};
 
 use super::operand;
 use super::threads::{THREADS, bind_off, lanes, make_grid, split_off, spread};
@@ -21,6 +21,8 @@ use crate::{Binding, Loop, Schedule, Scope};
 
 /// The most points of a convolution's window that one tile covers.
 const MAX_WINDOW: usize = 49;
+/// A tile has all elements between those that are read, so a larger stride or dilation would leave most of it unused.
+const MAX_STEP: Int = 16;
 /// A body that costs more is bound by arithmetic, and a large tile of it would only be more code.
 const MAX_COST: usize = 4;
 /// The most terms that are summed in a row. A longer depth is summed in chunks of a quarter of this.
@@ -29,6 +31,8 @@ const MAX_RUN: usize = 8192;
 pub(super) struct Product {
     pub id: StageId,
     pub extents: Vec<Index>,
+    /// The number of axes that it does not reduce.
+    pub rank: usize,
     /// The axes that only the left operands move with, and those that only the right ones do.
     pub sides: [Vec<usize>; 2],
     /// The reduced axis that is cut into tiles.
@@ -39,7 +43,7 @@ pub(super) struct Product {
     pub result_bytes: usize,
     cost: usize,
     /// It sums products of two `f16` or `bf16` operands.
-    is_half: bool,
+    pub is_half: bool,
 }
 
 impl Product {
@@ -49,12 +53,12 @@ impl Product {
         let (extents, rank) = (stage.extents(), stage.shape.len());
         let is_deep = |read: &&Read| (rank..extents.len()).any(|axis| uses(read, axis));
         let operands: Vec<Read> = body.reads().filter(is_deep).cloned().collect();
-        // Only along such an axis is the size of an operand's tile known.
+        // Only along such an axis is an operand's tile of a known and modest size.
         let is_linear = |axis: &usize| {
             let cached = body.reads().filter(|read| operands.iter().any(|it| it.tensor == read.tensor));
-            cached
-                .flat_map(|read| &read.indices)
-                .all(|index| index.stride(var(*axis)).is_some_and(|it| it.as_constant().is_some()))
+            cached.flat_map(|read| &read.indices).all(|index| {
+                index.stride(var(*axis)).is_some_and(|it| it.as_constant().is_some_and(|step| step.abs() <= MAX_STEP))
+            })
         };
         let users = |axis: usize| operands.iter().map(|read| uses(read, axis)).collect::<Vec<_>>();
         let axes: Vec<usize> = real_axes(stage).into_iter().filter(is_linear).collect();
@@ -81,17 +85,19 @@ impl Product {
             && operands.len() == 2
             && operands.iter().all(|read| read.checks.is_empty());
         let is_tiled = !sides[0].is_empty() && body.lookups().next().is_none() && operands.len() <= 4;
-        is_tiled.then(|| Self {
+        let product = is_tiled.then(|| Self {
             id,
             result_bytes: stage.dtypes.iter().map(|dtype| dtype.bytes()).sum(),
             cost: body.cost() + combiner.code.cost(),
             extents,
+            rank,
             sides,
             depth,
             window,
             operands,
             is_half,
-        })
+        });
+        product.filter(Tiling::is_possible)
     }
 
     /// The most results that a thread should hold.
@@ -121,18 +127,13 @@ impl Product {
         !shape.uses_tensor_cores() && (depth.as_constant().is_none() || estimate(depth) > MAX_RUN)
     }
 
-    /// The bytes of the operands' tiles, for tiles of `sizes` along its axes.
-    pub fn operand_bytes(&self, sizes: &[usize]) -> usize {
-        let bytes = |read: &Read| {
-            let widths = operand::widths(read, sizes);
-            product(
-                widths
-                    .into_iter()
-                    .map(|width| if width > 1 { width.next_multiple_of(4) } else { 1 })
-                    .chain([read.tensor.dtype().bytes()]),
-            )
-        };
-        self.operands.iter().map(bytes).fold(0, usize::saturating_add).min(1 << 40)
+    /// The most bytes of the operands' tiles in one slot, for tiles of `sizes` along its axes.
+    pub fn operand_bytes(&self, shape: &Shape, sizes: &[usize]) -> usize {
+        self.operands
+            .iter()
+            .map(|read| operand::bytes(self, read, shape, sizes))
+            .fold(0, usize::saturating_add)
+            .min(1 << 40)
     }
 
     pub fn suits_tensor_cores(&self, shape: &Shape) -> bool {
@@ -281,7 +282,11 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, instances: usize
         let last = cluster.shared[cluster.shared.len() - 1];
         let per_thread = product(tile.iter().flatten().copied()) / product(tiling.block);
         let lanes = lanes(root.dtype().bytes(), &root.extents()[last]).min(tiling.cuts[last].size()).min(per_thread);
-        spread(schedule, &root_loops, lanes, tiling.block)?;
+        // An axis of one iteration stays out, or the threads past the end would seem to read its next box.
+        let (many, single): (Vec<_>, Vec<_>) = root_loops.iter().zip(&tiling.cuts).partition(|(_, cut)| cut.size() > 1);
+        let [many, single] = [many, single].map(|loops| loops.into_iter().map(|(&own, _)| own).collect::<Vec<_>>());
+        reorder(schedule, &[&single[..], &many].concat())?;
+        spread(schedule, &many, lanes, tiling.block)?;
     }
     Ok(())
 }

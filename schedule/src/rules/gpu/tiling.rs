@@ -48,7 +48,7 @@ const SHAPES: [Shape; 13] = [
     shape([1, 1], [16, 16], [4, 4], [16, 1, 3, 30]),
     shape([1, 1], [8, 8], [4, 4], [64, 4, 3, 22]),
     shape([1, 1], [8, 8], [2, 2], [128, 4, 3, 11]),
-    // It fits whatever the operands are.
+    // The last resort. What this has no room for is not taken for a product.
     shape([1, 1], [8, 8], [1, 1], [8, 1, 1, 1]),
 ];
 
@@ -159,20 +159,32 @@ impl Demand<'_> {
                 shape.repeats[0] * shape.repeats[1] <= own.max_registers()
             };
             let (operands, result) =
-                (own.operand_bytes(&tiling.sizes(own, axes)) * shape.slots, area * own.result_bytes);
-            // One tile of results may take the room of the operands. Padding adds up to an eighth.
+                (own.operand_bytes(shape, &tiling.sizes(own, axes)) * shape.slots, area * own.result_bytes);
+            // A row of fragments is padded to 8 more than a multiple of 32.
+            let columns = shape.instruction[1] * shape.threads[1] * shape.repeats[1];
+            let result =
+                if shape.uses_tensor_cores() { result / columns * (columns.next_multiple_of(32) + 8) } else { result };
+            // One tile of results may take the room of the operands. Buffers start on whole lines.
             let bytes = match (self.instances, own.is_chunked(shape)) {
                 (0 | 1, false) => {
                     operands.max(result * shape.depth_threads) + result * usize::from(shape.depth_threads > 1)
                 }
                 _ => operands.max(result * shape.depth_threads) + result * self.instances,
             };
-            has_instructions && bytes + bytes / 8 <= target.shared_bytes()
+            has_instructions && bytes + 2048 <= target.shared_bytes()
         })
     }
 }
 
 impl Tiling {
+    /// Whether the smallest tiles of the operands take at most half of any GPU's shared memory.
+    pub fn is_possible(own: &Product) -> bool {
+        let rank = own.rank;
+        let demand = Demand { extents: &own.extents[..rank], sides: &own.sides, products: &[], instances: 0 };
+        let sizes = demand.fit(SHAPES[SHAPES.len() - 1]).sizes(own, &(0..rank).map(Some).collect::<Vec<_>>());
+        own.operand_bytes(&SHAPES[SHAPES.len() - 1], &sizes) <= 24 << 10
+    }
+
     /// The extent of a tile along each of a product's axes. `axes` has the root's axis for those that it does not reduce.
     pub fn sizes(&self, own: &Product, axes: &[Option<usize>]) -> Vec<usize> {
         let size = |axis: usize| match axes.get(axis) {

@@ -20,6 +20,7 @@ mod device;
 mod evaluator;
 mod gradient_check;
 mod module;
+pub mod nn;
 mod text;
 
 pub use build::{Lowered, build, compile, lower};

@@ -1,0 +1,132 @@
+//! Saving and loading. A checkpoint is a state dict with further arrays: its version, and the optimizer's state.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use ndarray::arr0;
+use tenweft_abi::ensure;
+use tenweft_runtime::{Location, files};
+
+use super::optimizer::check_amount;
+use super::params::replacement;
+use super::{Params, TrainStep};
+use crate::prelude::*;
+
+/// What is written. Every later release must still read each earlier version.
+const VERSION: i64 = 1;
+const VERSION_NAME: &str = "format_version";
+const STATE_PREFIX: &str = "optimizer.";
+const RATE_NAME: &str = "optimizer.learning_rate";
+
+/// Whether a checkpoint may use this name for something other than a parameter.
+pub(super) fn reserves(name: &str) -> bool {
+    name == VERSION_NAME || name.starts_with(STATE_PREFIX)
+}
+
+impl Params {
+    /// Writes a state dict, with PyTorch's names and layouts, to a `.safetensors` file. A failure leaves the file as it was.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.device.save(path, self.named_values())
+    }
+
+    /// Reads the values from a state dict or a checkpoint, which must have the same names and shapes. A failure changes nothing.
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let values = Contents::read(path.as_ref(), |contents| contents.take_params(self))?;
+        self.replace_all(values);
+        Ok(())
+    }
+
+    fn replace_all(&mut self, values: Vec<NdArray>) {
+        self.entries.iter_mut().zip(values).for_each(|(entry, value)| entry.value = value);
+    }
+}
+
+impl TrainStep {
+    /// Writes a checkpoint: the parameters, the optimizer's state and the learning rate. The file is replaced atomically.
+    pub fn save(&self, params: &Params, path: impl AsRef<Path>) -> Result<()> {
+        self.check(params)?;
+        let version = NdArray::from_ndarray(&arr0(VERSION))?;
+        let plain = params.named_values().chain([(VERSION_NAME, &version), (RATE_NAME, &self.rate)]);
+        params.device.save(path, plain.map(|(name, array)| (name.to_owned(), array)).chain(self.named_state()))
+    }
+
+    /// Resumes from a checkpoint. Given a plain state dict, it starts the optimizer afresh. A failure changes nothing.
+    pub fn load(&mut self, params: &mut Params, path: impl AsRef<Path>) -> Result<()> {
+        self.check(params)?;
+        let (values, (state, learning_rate)) =
+            Contents::read(path.as_ref(), |contents| Ok((contents.take_params(params)?, contents.take_state(self)?)))?;
+        self.set_learning_rate(learning_rate)?;
+        params.replace_all(values);
+        self.state.iter_mut().zip(state).for_each(|((_, array), value)| *array = value);
+        Ok(())
+    }
+
+    fn named_state(&self) -> impl Iterator<Item = (String, &NdArray)> {
+        self.state.iter().map(|(name, array)| (format!("{STATE_PREFIX}{name}"), array))
+    }
+}
+
+/// The arrays of a file that are not yet taken.
+struct Contents {
+    arrays: BTreeMap<String, NdArray>,
+    is_checkpoint: bool,
+}
+
+impl Contents {
+    /// Puts the path before the errors of `take`.
+    fn read<T>(path: &Path, take: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let arrays = files::load(path)?.into_iter().map(|(name, array)| Ok((name, NdArray::from_host(array?))));
+        let contents = Self::new(arrays.collect::<Result<_>>()?);
+        contents.and_then(|mut contents| take(&mut contents)).map_err(|error| error.context(path.display()))
+    }
+
+    fn new(mut arrays: BTreeMap<String, NdArray>) -> Result<Self> {
+        let version = arrays.remove(VERSION_NAME).map(|version| version.item::<i64>());
+        let version = version.transpose().map_err(|error| error.context(format!("`{VERSION_NAME}`")))?;
+        if let Some(version) = version {
+            ensure!(
+                version == VERSION,
+                "the checkpoint has format version {version}, and this release reads {VERSION}"
+            );
+        }
+        Ok(Self { arrays, is_checkpoint: version.is_some() })
+    }
+
+    fn take(&mut self, name: &str, old: &NdArray) -> Result<NdArray> {
+        let new = self.arrays.remove(name).ok_or_else(|| {
+            Error::invalid(format!("there is no array `{name}`")).suggest(name, self.arrays.keys().map(String::as_str))
+        })?;
+        replacement(name, old, &new)
+    }
+
+    fn take_params(&mut self, params: &Params) -> Result<Vec<NdArray>> {
+        let values = params.named_values().map(|(name, old)| self.take(name, old)).collect::<Result<_>>()?;
+        match self.arrays.keys().find(|name| !(self.is_checkpoint && reserves(name))) {
+            Some(name) => Err(Error::invalid(format!("`{name}` is not among the parameters"))
+                .help("to load a part of a file, use `Device::load` and `Params::set`")),
+            None => Ok(values),
+        }
+    }
+
+    /// The optimizer's state, and the learning rate. The parameters must have been taken.
+    fn take_state(&mut self, step: &TrainStep) -> Result<(Vec<NdArray>, f64)> {
+        if !self.is_checkpoint {
+            let zeros = step.state.iter().map(|(_, old)| NdArray::zeros(old.shape(), old.dtype(), old.location()));
+            return Ok((zeros.collect::<Result<_>>()?, step.learning_rate));
+        }
+        let mut take_all = || {
+            let state = step.named_state().map(|(name, old)| self.take(&name, old)).collect::<Result<Vec<_>>>()?;
+            let rate = self.take(RATE_NAME, &NdArray::zeros(&[], DType::F64, Location::Host)?)?.item()?;
+            match self.arrays.keys().next() {
+                Some(name) => Err(Error::invalid(format!("`{name}` is not a part of this step's state"))),
+                None => Ok((state, rate)),
+            }
+        };
+        let help =
+            "resume with the same optimizer and frozen parameters, or take the weights alone with `Params::load`";
+        let (state, rate) = take_all().map_err(|error| error.help(help))?;
+        let steps = state[0].item::<i64>()?;
+        ensure!(steps >= 0, "the number of steps is {steps}");
+        check_amount("learning rate", rate).map(|()| (state, rate))
+    }
+}

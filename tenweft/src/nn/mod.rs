@@ -1,0 +1,19 @@
+//! Training: parameters, layers, optimizers, and a step that compiles them into one module.
+//!
+//! A layer only names its parameters and calls [`topi`](crate::topi). It has no backward pass of its own.
+
+mod checkpoint;
+mod init;
+mod layers;
+mod optimizer;
+mod params;
+mod step;
+
+pub use init::Init;
+pub use layers::{
+    BatchNorm2d, BatchNorm2dOptions, Conv2d, Conv2dOptions, Dense, DenseOptions, LltmCell, LstmCell, PRelu,
+    PReluOptions,
+};
+pub use optimizer::{Adam, Optimizer, Sgd};
+pub use params::Params;
+pub use step::TrainStep;

@@ -1,0 +1,226 @@
+//! Forward pass, backward pass and update as one module.
+//!
+//! Parameters and the optimizer's state are inputs. Their next values go to spare arrays, which are swapped in
+//! once the call has succeeded.
+
+use std::fmt;
+
+use ndarray::arr0;
+use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
+use tenweft_abi::{count, ensure, list};
+use tenweft_te::ir::Graph;
+
+use super::optimizer::check_amount;
+use super::{Optimizer, Params};
+use crate::prelude::*;
+
+/// A compiled step of training, with its optimizer's state.
+pub struct TrainStep {
+    module: Module,
+    inputs: Vec<Tensor>,
+    /// The parameters that existed when it was made, and whether each was frozen.
+    known: Vec<(Tensor, bool)>,
+    /// The positions of the parameters that it reads.
+    read: Vec<usize>,
+    /// The positions of those that it changes.
+    changed: Vec<usize>,
+    /// By name: the number of steps so far, then the optimizer's arrays.
+    pub(super) state: Vec<(String, NdArray)>,
+    pub(super) learning_rate: f64,
+    /// The learning rate on the device.
+    pub(super) rate: NdArray,
+    /// The user's outputs, then spares for `changed`, then spares for `state`.
+    results: Vec<NdArray>,
+    output_count: usize,
+    /// The shapes of the batch that `results` fit, if they depend on it.
+    batch_shapes: Option<Vec<Vec<usize>>>,
+}
+
+/// What a step changes, each with its next value.
+struct Updates {
+    /// By position in the `Params`.
+    params: Vec<(usize, Tensor)>,
+    state: Vec<(Tensor, Tensor)>,
+}
+
+impl Updates {
+    fn new(params: &Params, outputs: &[Tensor], optimizer: &Optimizer, rate: &Tensor) -> Result<Self> {
+        let loss = outputs.first().ok_or_else(|| Error::invalid("a step needs an output: the loss"))?;
+        if loss.rank() != 0 || !loss.dtype().is_float() {
+            let error = Error::invalid(format!("the first output is the loss, and must be one float, not {loss}"));
+            return Err(error.help("reduce it with `topi::mean(loss, .., false)`"));
+        }
+        let needed = needed_for(&outputs[..1]);
+        let entries = params.entries.iter().enumerate();
+        let (positions, weights): (Vec<usize>, Vec<&Tensor>) = entries
+            .filter(|(_, entry)| !entry.is_buffer && !entry.is_frozen && needed.contains(&entry.tensor))
+            .map(|(position, entry)| (position, &entry.tensor))
+            .unzip();
+        ensure!(!weights.is_empty(), "the loss {loss} depends on no parameter that is not frozen");
+        let gradients = match optimizer.loss_scale() {
+            Some(scale) => {
+                let scaled = te::grad(loss.cast(loss.dtype().arithmetic())? * scale, &weights)?;
+                scaled.iter().map(|gradient| gradient / scale).collect()
+            }
+            None => te::grad(loss, &weights)?,
+        };
+
+        let steps = te::placeholder("step", (), DType::I64)?;
+        let next_step = &steps + 1;
+        let factors = optimizer.factors(rate, &next_step)?;
+        let mut updates = Self { params: Vec::new(), state: vec![(steps, next_step)] };
+        for ((position, weight), gradient) in positions.into_iter().zip(weights).zip(&gradients) {
+            let array = |name| te::placeholder(&format!("{}.{name}", weight.name()), weight.shape(), weight.dtype());
+            let state = optimizer.state_names().iter().map(array).collect::<Result<Vec<_>>>()?;
+            let mut next = optimizer.next(&factors, weight, gradient.clone(), &state)?;
+            updates.params.push((position, next.remove(0)));
+            updates.state.extend(state.into_iter().zip(next));
+        }
+        let needed = needed_for(outputs);
+        for statistics in &params.statistics {
+            updates.params.extend(statistics.updates(params, &needed)?);
+        }
+        if optimizer.loss_scale().is_some() {
+            updates.skip_unless_finite(params, &gradients)?;
+        }
+        Ok(updates)
+    }
+
+    fn skip_unless_finite(&mut self, params: &Params, gradients: &[Tensor]) -> Result<()> {
+        let is_finite = |gradient| topi::all(topi::less(topi::abs(gradient)?, f64::INFINITY)?, .., false);
+        let each = gradients.iter().map(is_finite).collect::<Result<Vec<_>>>()?;
+        let all = te::compute("is_finite", (), |[]| each.iter().fold(Expr::from(true), |all, one| all & one.at(())))?;
+        let of_params = self.params.iter_mut().map(|(position, next)| (&params.entries[*position].tensor, next));
+        for (old, next) in of_params.chain(self.state.iter_mut().map(|(old, next)| (&*old, next))) {
+            *next = topi::select(&all, &*next, old)?;
+        }
+        Ok(())
+    }
+}
+
+fn needed_for(outputs: &[Tensor]) -> FxHashSet<Tensor> {
+    Graph::stages_of(outputs).into_iter().collect()
+}
+
+impl TrainStep {
+    /// Compiles a step that computes `outputs` and lowers the first, which is one float.
+    ///
+    /// It trains each parameter that the loss depends on and that is not frozen.
+    pub fn new(
+        params: &mut Params,
+        inputs: impl IntoIterator<Item: AsRef<Tensor>>,
+        outputs: impl IntoIterator<Item: AsRef<Tensor>>,
+        optimizer: impl Into<Optimizer>,
+    ) -> Result<Self> {
+        let inputs: Vec<Tensor> = inputs.into_iter().map(|input| input.as_ref().clone()).collect();
+        let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
+        let (optimizer, device) = (optimizer.into(), &params.device);
+        let learning_rate = optimizer.learning_rate();
+        check_amount("learning rate", learning_rate)?;
+        optimizer.check()?;
+        params.check_owns(&inputs, &outputs)?;
+
+        let rate = te::placeholder("learning_rate", (), DType::F64)?;
+        let updates = Updates::new(params, &outputs, &optimizer, &rate)?;
+        let (changed, next_params): (Vec<usize>, Vec<Tensor>) = updates.params.into_iter().unzip();
+        let (state, next_state): (Vec<Tensor>, Vec<Tensor>) = updates.state.into_iter().unzip();
+        let results = [&outputs[..], &next_params, &next_state].concat();
+        let (needed, tensor) = (needed_for(&results), |&position: &usize| &params.entries[position].tensor);
+        let read: Vec<usize> = (0..params.entries.len()).filter(|position| needed.contains(tensor(position))).collect();
+        let arguments = inputs.iter().chain(read.iter().map(tensor)).chain(&state).chain([&rate]);
+        let switches = params.statistics.iter().map(|statistics| {
+            Ok((statistics.is_training.name(), device.upload(&arr0(!statistics.is_frozen(params)))?))
+        });
+        let module = compile(arguments, results, device)?.bind(switches.collect::<Result<Vec<_>>>()?)?;
+
+        let zeros = |array: &Tensor| Ok((array.name().to_owned(), device.zeros(array.shape(), array.dtype())?));
+        let depends_on_batch = outputs.iter().flat_map(Tensor::shape).any(|size| size.as_usize().is_none());
+        Ok(Self {
+            module,
+            known: params.entries.iter().map(|entry| (entry.tensor.clone(), entry.is_frozen)).collect(),
+            read,
+            changed,
+            state: state.iter().map(zeros).collect::<Result<_>>()?,
+            learning_rate,
+            rate: device.upload(&arr0(learning_rate))?,
+            results: Vec::new(),
+            output_count: outputs.len(),
+            batch_shapes: depends_on_batch.then(|| vec![Vec::new(); inputs.len()]),
+            inputs,
+        })
+    }
+
+    /// Trains on one batch, and gives the outputs as they were before the update. A step that fails changes nothing.
+    ///
+    /// It makes no arrays after the first call, unless the shapes of the batch change.
+    pub fn run(&mut self, params: &mut Params, batch: impl IntoIterator<Item: AsRef<NdArray>>) -> Result<&[NdArray]> {
+        self.check(params)?;
+        let batch: SmallVec<[_; 8]> = batch.into_iter().collect();
+        ensure!(
+            batch.len() == self.inputs.len(),
+            "expected {} ({}), but got {}",
+            count(self.inputs.len(), "input"),
+            list(self.inputs.iter().map(Tensor::name)),
+            batch.len()
+        );
+        let batch = batch.iter().map(AsRef::<NdArray>::as_ref);
+        let shapes = batch.clone().map(NdArray::shape);
+        let arguments = batch
+            .chain(self.read.iter().map(|&position| &params.entries[position].value))
+            .chain(self.state.iter().map(|(_, array)| array))
+            .chain([&self.rate]);
+        if !self.results.is_empty() && self.batch_shapes.as_ref().is_none_or(|last| shapes.clone().eq(last)) {
+            self.module.run_into(arguments, &mut self.results)?;
+        } else {
+            self.results = self.module.run(arguments)?;
+            self.batch_shapes.iter_mut().flatten().zip(shapes).for_each(|(last, shape)| shape.clone_into(last));
+        }
+
+        let (outputs, spares) = self.results.split_at_mut(self.output_count);
+        let (next_params, next_state) = spares.split_at_mut(self.changed.len());
+        for (&position, next) in self.changed.iter().zip(next_params) {
+            std::mem::swap(&mut params.entries[position].value, next);
+        }
+        self.state.iter_mut().zip(next_state).for_each(|((_, array), next)| std::mem::swap(array, next));
+        Ok(outputs)
+    }
+
+    /// The number of steps so far, with those of a checkpoint that was loaded.
+    pub fn steps(&self) -> Result<usize> {
+        Ok(self.state[0].1.item::<i64>()? as usize)
+    }
+
+    /// The learning rate of the next step.
+    pub fn learning_rate(&self) -> f64 {
+        self.learning_rate
+    }
+
+    /// Changes the learning rate. Nothing is compiled again.
+    pub fn set_learning_rate(&mut self, learning_rate: f64) -> Result<()> {
+        check_amount("learning rate", learning_rate)?;
+        self.rate = NdArray::from_ndarray(&arr0(learning_rate))?.moved_to(self.rate.location())?;
+        self.learning_rate = learning_rate;
+        Ok(())
+    }
+
+    /// Checks that `params` are those that it was compiled for.
+    pub(super) fn check(&self, params: &Params) -> Result<()> {
+        for (position, (tensor, was_frozen)) in self.known.iter().enumerate() {
+            let entry = params.entries.get(position).filter(|entry| entry.tensor == *tensor);
+            let entry = entry.ok_or_else(|| Error::invalid("the step was made for other `Params`"))?;
+            if entry.is_frozen != *was_frozen {
+                let error = Error::invalid(format!("{tensor} was frozen after the step was made"));
+                return Err(error.help("make a new `TrainStep`"));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for TrainStep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("TrainStep");
+        fields.field("inputs", &self.inputs).field("learning_rate", &self.learning_rate).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,57 @@
+//! The three models. `tests/checks/race_training.py` has the same ones in PyTorch.
+
+use tenweft::nn::{Adam, Conv2d, Conv2dOptions, Dense, LstmCell, Optimizer, Params, Sgd};
+use tenweft::prelude::*;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Model {
+    /// 784-128-10, with a ReLU
+    Mlp,
+    /// Two convolutions with pooling, then three dense layers
+    Lenet,
+    /// 128 hidden units, unrolled over the 28 rows
+    Lstm,
+}
+
+impl Model {
+    /// Maps `[batch, 28, 28]` to `[batch, 10]`.
+    pub fn logits(self, params: &mut Params, images: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Mlp => mlp(params, images),
+            Self::Lenet => lenet(params, images),
+            Self::Lstm => lstm(params, images),
+        }
+    }
+
+    pub fn optimizer(self) -> Optimizer {
+        match self {
+            Self::Mlp => Adam::new(1e-3).into(),
+            Self::Lenet => Sgd::new(0.03).momentum(0.9).into(),
+            Self::Lstm => Adam::new(3e-3).into(),
+        }
+    }
+}
+
+fn mlp(params: &mut Params, images: &Tensor) -> Result<Tensor> {
+    let x = topi::relu(Dense::new(params, "fc1", 784, 128)?.forward(topi::flatten(images)?)?)?;
+    Dense::new(params, "fc2", 128, 10)?.forward(x)
+}
+
+fn lenet(params: &mut Params, images: &Tensor) -> Result<Tensor> {
+    let conv1 = Conv2d::new_with(params, "conv1", 1, 6, 5, Conv2dOptions::new().padding(2))?;
+    let conv2 = Conv2d::new(params, "conv2", 6, 16, 5)?;
+    let x = topi::max_pool2d(topi::relu(conv1.forward(topi::expand_dims(images, 1)?)?)?, 2)?;
+    let x = topi::max_pool2d(topi::relu(conv2.forward(x)?)?, 2)?;
+    let x = topi::relu(Dense::new(params, "fc1", 400, 120)?.forward(topi::flatten(x)?)?)?;
+    let x = topi::relu(Dense::new(params, "fc2", 120, 84)?.forward(x)?)?;
+    Dense::new(params, "fc3", 84, 10)?.forward(x)
+}
+
+fn lstm(params: &mut Params, images: &Tensor) -> Result<Tensor> {
+    let cell = LstmCell::new(params, "cell", 28, 128)?;
+    let mut state = cell.zero_state(&images.shape()[0])?;
+    for row in topi::split(images, 28, 1)? {
+        state = cell.forward(topi::flatten(row)?, &state)?;
+    }
+    Dense::new(params, "fc", 128, 10)?.forward(&state[0])
+}

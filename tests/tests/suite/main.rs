@@ -18,3 +18,4 @@ mod random_schedules;
 mod rules;
 mod schedules;
 mod traces;
+mod training;

@@ -35,11 +35,11 @@ pub(super) fn store_alike(schedule: &mut Schedule, fusion: &Fusion) -> Result<()
     let stored: FxHashSet<(u64, usize)> = followers.map(|entry| entry.2).collect();
     for (id, host, _) in entries.into_iter().rev().filter(|entry| stored.contains(&entry.2)) {
         let (own, leader) = (schedule[id].tensor.clone(), schedule[host].tensor.clone());
-        if schedule[id].placement == Placement::Inline && fusion.uses[id.0][0].indices == identity(leader.stage()) {
-            schedule.compute_root(&own)?;
-            if schedule.group([&leader, &own]).is_err() {
-                schedule.compute_inline(&own)?;
-            }
+        let fits =
+            schedule[id].placement == Placement::Inline && fusion.uses[id.0][0].indices == identity(leader.stage());
+        // A stage that lies between two members of a group cannot be stored apart, even for a moment.
+        if fits && schedule.compute_root(&own).is_ok() && schedule.group([&leader, &own]).is_err() {
+            schedule.compute_inline(&own)?;
         }
     }
     Ok(())

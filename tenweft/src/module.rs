@@ -61,10 +61,13 @@ impl Module {
 
     /// Like [`Self::run`], into arrays of the right dtypes and shapes.
     ///
-    /// After the first call with given sizes it allocates no memory, with up to 32 inputs, except to wake threads that went to sleep.
+    /// After the first call with given sizes it allocates no memory, with up to 512 inputs, except to wake threads that went to sleep.
     pub fn run_into(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, outputs: &mut [NdArray]) -> Result<()> {
-        let inputs: SmallVec<[_; 32]> = inputs.into_iter().collect();
-        let inputs: SmallVec<[&NdArray; 32]> = inputs.iter().map(AsRef::as_ref).collect();
+        // Filled in place, since moving them would copy all of their room.
+        let mut held = SmallVec::<[_; 512]>::new();
+        held.extend(inputs);
+        let mut inputs = SmallVec::<[&NdArray; 512]>::new();
+        inputs.extend(held.iter().map(AsRef::as_ref));
         match &self.0 {
             Engine::Compiled(module) => module.run_into(&inputs, outputs),
             Engine::Evaluated(evaluator) => {

@@ -173,4 +173,5 @@ pub fn assert_matches_evaluator(text: &str, sizes: &[(&str, usize)]) {
 #[doc = include_str!("../../docs/gpu.md")]
 #[doc = include_str!("../../docs/operators.md")]
 #[doc = include_str!("../../docs/schedules.md")]
+#[doc = include_str!("../../docs/training.md")]
 struct Manual;

@@ -80,6 +80,8 @@ pub fn save(path: &Path, arrays: &[(&str, &HostArray)]) -> Result<()> {
         }
         writer.flush().map_err(io_error)?;
         drop(writer);
+        // Or a power cut could leave the new name on an empty file.
+        file.as_file().sync_all().map_err(io_error)?;
         file.persist(path).map(drop).map_err(|error| io_error(error.error))
     };
     write().map_err(|error: Error| error.context(format!("cannot write {}", path.display())))

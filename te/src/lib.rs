@@ -40,6 +40,7 @@ pub mod ir {
     pub use crate::code::{Builder, Code, Kind, Node, Value};
     pub use crate::compute::{Axis, define};
     pub use crate::factor::factor_reduction;
+    pub use crate::grad::grad_if_any;
     pub use crate::graph::Graph;
     pub use crate::index::{Atom, Facts, Index, Int, Term, Var};
     pub use crate::op::Op;

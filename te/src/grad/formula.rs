@@ -1,5 +1,6 @@
 //! Writes the code and the stages of a gradient. Their reads are in bounds by construction, so nothing is proven.
 
+use indexmap::IndexSet;
 use tenweft_abi::{DType, Result, Scalar};
 
 use crate::code::{Builder, Code, Kind, Value};
@@ -94,6 +95,12 @@ impl Site {
     pub fn within(tensor: &Tensor, reader: &Stage) -> Self {
         let assertion = reader.stored_inputs.iter().find(|input| input.stage().failure.is_some()).cloned();
         Self { name: format!("d_{}", tensor.name()), requirements: reader.requirements.clone(), assertion }
+    }
+
+    /// For a stage that replaces `terms` of the adjoint of `tensor`, none of which has an assertion.
+    pub fn within_all(tensor: &Tensor, terms: &[Tensor]) -> Self {
+        let requirements: IndexSet<&Requirement> = terms.iter().flat_map(|term| &term.stage().requirements).collect();
+        Self { requirements: requirements.into_iter().cloned().collect(), ..Self::of(tensor) }
     }
 
     /// Makes each call check that `slack` is not negative.

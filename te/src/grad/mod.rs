@@ -8,6 +8,7 @@ mod chain;
 mod forms;
 mod formula;
 mod solve;
+mod stack;
 mod terms;
 mod transpose;
 mod tree;
@@ -19,6 +20,7 @@ use tenweft_abi::{Result, ensure};
 
 use crate::Tensor;
 use formula::Site;
+use stack::Stacks;
 use terms::Term;
 
 /// The gradient of the sum of `y` with respect to each of `xs`, in its shape and dtype.
@@ -26,16 +28,22 @@ use terms::Term;
 /// An `x` may be any tensor of floats: an input, a param or a computed one. Every path from it counts. It gets zeros if `y`
 /// does not depend on it. The results are ordinary tensors, which can be scheduled, and differentiated again.
 pub fn grad(y: impl AsRef<Tensor>, xs: impl IntoIterator<Item: AsRef<Tensor>>) -> Result<Vec<Tensor>> {
-    let (y, xs): (_, Vec<Tensor>) = (y.as_ref(), xs.into_iter().map(|x| x.as_ref().clone()).collect());
-    for x in &xs {
+    let xs: Vec<Tensor> = xs.into_iter().map(|x| x.as_ref().clone()).collect();
+    let zeros = |x: &Tensor| Site::of(x).filled(&x.extents(), x.dtype(), 0.0);
+    Ok(xs.iter().zip(grad_if_any(y.as_ref(), &xs)?).map(|(x, found)| found.unwrap_or_else(|| zeros(x))).collect())
+}
+
+/// [`grad`], with `None` for each `x` that no gradient reaches.
+pub fn grad_if_any(y: &Tensor, xs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
+    for x in xs {
         ensure!(x.dtype().is_float(), "grad: {x} does not hold floats, so it has no gradient");
     }
     let mut sweep = Sweep { wanted: xs.iter().cloned().collect(), ..Sweep::default() };
     sweep.add(y, Term::whole(Site::of(y).filled(&y.extents(), y.dtype().arithmetic(), 1.0)));
     // A stage's id is greater than those of all that it reads, so its readers are done before it.
-    let mut found = FxHashMap::default();
+    let (mut found, mut stacks) = (FxHashMap::default(), Stacks::default());
     while let Some((_, (tensor, terms))) = sweep.pending.pop_last() {
-        let total = |(tensor, terms): (Tensor, Vec<Term>)| terms::total(&tensor, terms);
+        let total = |(tensor, terms): (Tensor, Vec<Term>)| terms::total(&tensor, terms, &mut stacks);
         let adjoints = tensor.siblings().into_iter().zip(terms).map(total).collect::<Result<Vec<_>>>()?;
         let known = tensor.siblings().into_iter().zip(&adjoints).filter(|(tensor, _)| sweep.wanted.contains(tensor));
         found.extend(known.filter_map(|(tensor, adjoint)| Some((tensor, adjoint.as_ref()?.tensor.clone()))));
@@ -43,11 +51,7 @@ pub fn grad(y: impl AsRef<Tensor>, xs: impl IntoIterator<Item: AsRef<Tensor>>) -
             sweep.stage(&tensor, &adjoints).map_err(|error| error.context(format!("grad of `{}`", tensor.name())))?;
         }
     }
-    let result = |x: &Tensor| {
-        let adjoint = found.get(x).cloned().unwrap_or_else(|| Site::of(x).filled(&x.extents(), x.dtype(), 0.0));
-        adjoint.cast(x.dtype())
-    };
-    xs.iter().map(result).collect()
+    xs.iter().map(|x| found.get(x).map(|adjoint| adjoint.cast(x.dtype())).transpose()).collect()
 }
 
 #[derive(Default)]

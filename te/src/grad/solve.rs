@@ -144,6 +144,8 @@ impl System {
 
     /// Several points add up to `total`, as a window's do. The longest axis follows from the others, which remain.
     fn solve_window(&mut self, mut terms: Vec<(Var, Index, Index)>, total: &Index) -> Option<()> {
+        // Of axes with run-time sizes, the first is taken to be the longest: a window's taps come after its place.
+        terms.reverse();
         terms.sort_by_key(|(_, extent, _)| extent.as_constant().unwrap_or(i128::MAX));
         let (var, _, step) = terms.pop()?;
         let tap = terms.iter().position(|(_, _, slope)| slope.is(1) && !step.is(1)).map(|at| terms.remove(at));

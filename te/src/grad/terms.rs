@@ -3,6 +3,7 @@
 use tenweft_abi::Result;
 
 use super::formula::{Formula, Site};
+use super::stack::Stacks;
 use crate::Tensor;
 use crate::compute::pieces;
 use crate::index::{Facts, Index};
@@ -31,7 +32,7 @@ impl Term {
 }
 
 /// The adjoint of `tensor`, or `None` if there are no terms.
-pub(super) fn total(tensor: &Tensor, terms: Vec<Term>) -> Result<Option<Term>> {
+pub(super) fn total(tensor: &Tensor, terms: Vec<Term>, stacks: &mut Stacks) -> Result<Option<Term>> {
     let (site, shape) = (Site::of(tensor), tensor.extents());
     let is_guarded = terms.iter().any(|term| term.is_guarded);
     let (mut whole, mut slices) = (Vec::new(), Vec::new());
@@ -68,7 +69,7 @@ pub(super) fn total(tensor: &Tensor, terms: Vec<Term>) -> Result<Option<Term>> {
         }
         whole.push(pieces(&format!("d_{}", tensor.name()), &parts, axis)?);
     }
-    Ok(sum(&site, whole).map(|tensor| Term { is_guarded, ..Term::whole(tensor) }))
+    Ok(sum(&site, stacks.merge(tensor, whole)?).map(|tensor| Term { is_guarded, ..Term::whole(tensor) }))
 }
 
 fn sum(site: &Site, mut terms: Vec<Tensor>) -> Option<Tensor> {

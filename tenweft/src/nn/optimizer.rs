@@ -83,7 +83,7 @@ impl Adam {
         Self { is_decoupled, ..self }
     }
 
-    /// Multiplies the loss by this and divides the gradients by it, so that those in `f16` do not round to 0.
+    /// Multiplies the loss by this and divides the gradients by it, so that very small ones do not round to 0 on the way.
     ///
     /// A step with a gradient that is not finite then changes nothing, and is not counted.
     pub fn loss_scale(self, loss_scale: f64) -> Self {

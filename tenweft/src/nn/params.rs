@@ -101,6 +101,19 @@ impl Params {
         compile(inputs, outputs, &self.device)?.bind(self.named_values().chain(switches))
     }
 
+    /// [`check_gradients`](crate::check_gradients) for `inputs` and then the parameters, with batch normalization as in training.
+    pub fn check_gradients(
+        &self,
+        y: impl AsRef<Tensor>,
+        inputs: impl IntoIterator<Item = (impl AsRef<Tensor>, impl AsRef<NdArray>)>,
+    ) -> Result<crate::GradientCheck> {
+        let (inputs, on): (Vec<_>, _) = (inputs.into_iter().collect(), self.device.upload(&ndarray::arr0(true))?);
+        let given = inputs.iter().map(|(tensor, array)| (AsRef::<Tensor>::as_ref(tensor), AsRef::as_ref(array)));
+        let own = self.entries.iter().map(|entry| (&entry.tensor, &entry.value));
+        let switches = self.statistics.iter().map(|statistics| (&statistics.is_training, &on));
+        crate::check_gradients(y, given.chain(own).chain(switches), &self.device)
+    }
+
     /// Checks that no param of another model, which might share a name with one here, is needed for `outputs`.
     pub(super) fn check_owns(&self, inputs: &[Tensor], outputs: &[Tensor]) -> Result<()> {
         let switches = self.statistics.iter().map(|statistics| &statistics.is_training);

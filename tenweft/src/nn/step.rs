@@ -9,7 +9,7 @@ use ndarray::arr0;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 use tenweft_abi::{count, ensure, list};
-use tenweft_te::ir::Graph;
+use tenweft_te::ir::{Graph, grad_if_any};
 
 use super::optimizer::check_amount;
 use super::{Optimizer, Params};
@@ -51,26 +51,26 @@ impl Updates {
             let error = Error::invalid(format!("the first output is the loss, and must be one float, not {loss}"));
             return Err(error.help("reduce it with `topi::mean(loss, .., false)`"));
         }
-        let needed = needed_for(&outputs[..1]);
-        let entries = params.entries.iter().enumerate();
-        let (positions, weights): (Vec<usize>, Vec<&Tensor>) = entries
-            .filter(|(_, entry)| !entry.is_buffer && !entry.is_frozen && needed.contains(&entry.tensor))
-            .map(|(position, entry)| (position, &entry.tensor))
-            .unzip();
-        ensure!(!weights.is_empty(), "the loss {loss} depends on no parameter that is not frozen");
+        let entries = params.entries.iter().enumerate().filter(|(_, entry)| !entry.is_buffer && !entry.is_frozen);
+        let (positions, weights): (Vec<usize>, Vec<Tensor>) =
+            entries.map(|(position, entry)| (position, entry.tensor.clone())).unzip();
         let gradients = match optimizer.loss_scale() {
             Some(scale) => {
-                let scaled = te::grad(loss.cast(loss.dtype().arithmetic())? * scale, &weights)?;
-                scaled.iter().map(|gradient| gradient / scale).collect()
+                let scaled = grad_if_any(&(loss.cast(loss.dtype().arithmetic())? * scale), &weights)?;
+                scaled.into_iter().map(|gradient| Some(gradient? / scale)).collect()
             }
-            None => te::grad(loss, &weights)?,
+            None => grad_if_any(loss, &weights)?,
         };
+        let (positions, gradients): (Vec<usize>, Vec<Tensor>) =
+            positions.into_iter().zip(gradients).filter_map(|(position, gradient)| Some((position, gradient?))).unzip();
+        ensure!(!positions.is_empty(), "the gradient of the loss {loss} reaches no parameter that is not frozen");
 
         let steps = te::placeholder("step", (), DType::I64)?;
         let next_step = &steps + 1;
         let factors = optimizer.factors(rate, &next_step)?;
         let mut updates = Self { params: Vec::new(), state: vec![(steps, next_step)] };
-        for ((position, weight), gradient) in positions.into_iter().zip(weights).zip(&gradients) {
+        for (position, gradient) in positions.into_iter().zip(&gradients) {
+            let weight = &params.entries[position].tensor;
             let array = |name| te::placeholder(&format!("{}.{name}", weight.name()), weight.shape(), weight.dtype());
             let state = optimizer.state_names().iter().map(array).collect::<Result<Vec<_>>>()?;
             let mut next = optimizer.next(&factors, weight, gradient.clone(), &state)?;
@@ -106,7 +106,7 @@ fn needed_for(outputs: &[Tensor]) -> FxHashSet<Tensor> {
 impl TrainStep {
     /// Compiles a step that computes `outputs` and lowers the first, which is one float.
     ///
-    /// It trains each parameter that the loss depends on and that is not frozen.
+    /// It trains each parameter that the loss's gradient reaches and that is not frozen.
     pub fn new(
         params: &mut Params,
         inputs: impl IntoIterator<Item: AsRef<Tensor>>,

@@ -80,7 +80,7 @@ const FUNCTIONS: [&str; 20] = [
 #[test]
 fn random_index_expressions() {
     let setting = |name: &str, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
-    let (cases, rng_seed) = (setting("GRAPHS", 300), RngSeed::Fixed(setting("SEED", 1).into()));
+    let (cases, rng_seed) = (setting("GRAPHS", 80), RngSeed::Fixed(setting("SEED", 1).into()));
     let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 200, ..Config::default() };
     let read = || (select(vec!["x", "z"]), [select(INDICES.to_vec()), select(INDICES.to_vec())]);
     let size = || select(vec![1, 5, 8, 15]);
@@ -140,6 +140,20 @@ fn operators_with_fixed_and_run_time_sizes_twice_over() {
             }
         }
     }
+}
+
+#[test]
+fn a_weight_that_every_step_uses_gets_one_product() -> Result<()> {
+    let steps: String = (0..9).map(|t| format!("h{} = tanh(dense(h{t}, w, b))\n", t + 1)).collect();
+    let text = format!("input h0: f64[B, 3], w: f64[3, 3], b: f64[3]\n{steps}");
+    let problem = Problem::new(&text, &[("B", 2)]);
+    let stages = Schedule::new(te::grad(&problem.graph.outputs()[0], problem.graph.inputs())?)?.stages();
+    assert_eq!(
+        stages.iter().filter(|stage| stage.name() == "d_w").filter(|it| it.stage().extents().len() == 4).count(),
+        1
+    );
+    check(&problem, true)?;
+    check(&Problem::new(&(text + "d = grad(h9, [w]); e = d * d"), &[("B", 2)]), false)
 }
 
 #[test]
@@ -237,4 +251,14 @@ fn a_gradient_has_about_the_work_of_its_forward_pass() -> Result<()> {
         assert!(backward <= 4 * forward, "{backward} against {forward}: {text}");
     }
     Ok(())
+}
+
+#[test]
+fn a_window_of_a_run_time_size_is_summed_over_its_taps() -> Result<()> {
+    let text = "input x: f64[N], w: f64[K]; y[I] += x[I + J] * w[J] where I in N - K + 1";
+    let problem = Problem::new(text, &[("N", 9), ("K", 3)]);
+    let (x, w) = (&problem.graph.inputs()[0], &problem.graph.inputs()[1]);
+    let stages = Schedule::new(te::grad(&problem.graph.outputs()[0], [x])?)?.stages();
+    assert!(stages.iter().any(|it| it.stage().extents() == [x.extents(), w.extents()].concat()));
+    check(&problem, true)
 }

@@ -323,3 +323,26 @@ fn mistakes_are_named() -> Result<()> {
     assert_fails(step.run(other, [zeros(5)]), "made for other `Params`");
     Ok(())
 }
+
+#[test]
+fn a_parameter_behind_stop_gradient_does_not_decay() -> Result<()> {
+    let params = &mut Params::new(&cpu(), 0);
+    let (student, teacher) =
+        (params.add("student", (), Init::Constant(0.0))?, params.add("teacher", (), Init::Constant(2.0))?);
+    let loss = topi::power(student - topi::stop_gradient(teacher)?, 2)?;
+    TrainStep::new(params, [] as [Tensor; 0], [loss], Adam::new(0.1).weight_decay(1e-4))?
+        .run(params, [] as [NdArray; 0])?;
+    assert_eq!(params.get("teacher")?.sum(), 2.0);
+    assert_abs_diff_eq!(params.get("student")?.sum(), 0.1, epsilon = 1e-6);
+    Ok(())
+}
+
+#[test]
+fn the_gradients_of_a_model_can_be_checked() -> Result<()> {
+    let params = &mut Params::new(&cpu(), 0);
+    let x = te::placeholder("x", (2, 2, 1, 3), DType::F32)?;
+    let y = topi::tanh(nn::BatchNorm2d::new(params, "norm", 2)?.forward(&x)?)?;
+    let check = params.check_gradients(y, [(&x, tenweft_tests::random_array(&[2, 2, 1, 3], DType::F32, 0))])?;
+    assert!(check.numerical()[2].sum() > 1.0);
+    check.require(1e-2)
+}

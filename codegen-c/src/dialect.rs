@@ -88,6 +88,7 @@ impl Dialect {
             sources[homes[number]] += &functions[number];
         }
         let kernels = program.kernels.iter().zip(homes).enumerate().map(|(number, (kernel, unit))| plan::Kernel {
+            name: kernel.name.0.clone(),
             symbol: kernel::symbol(kernel, number),
             unit,
             tasks: Formula::Product(kernel.grid.iter().map(|(_, extent)| graph.formula(extent)).collect()),

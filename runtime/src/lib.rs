@@ -11,8 +11,10 @@ mod cuda;
 pub mod files;
 #[allow(unsafe_code)]
 mod module;
+mod profile;
 
 pub use array::{Location, NdArray};
 pub use cpu::{Compiler, thread_count};
 pub use cuda::{Gpu, Image, Nvrtc};
+pub use profile::Profile;
 pub use module::{Module, Toolchain};

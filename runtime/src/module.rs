@@ -1,11 +1,12 @@
 //! A plan with its kernels loaded and its params bound.
 
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use tenweft_abi::plan::{Argument, Formula, Phase, Signature, Sizes, Storage};
 use tenweft_abi::{Error, Plan, Result};
 
-use crate::{Compiler, Gpu, Location, NdArray, Nvrtc, cpu, cuda};
+use crate::{Compiler, Gpu, Location, NdArray, Nvrtc, Profile, cpu, cuda};
 
 /// What compiles a plan's source, and where the result runs.
 #[derive(Clone)]
@@ -27,13 +28,16 @@ pub(crate) trait Workspace: Send + Sync {
     /// # Safety
     /// `plan` must be that of the kernels, and `phase` the same each time. `sizes` must have passed the plan's checks, and
     /// each buffer must be on the device, with the dtype and shape that they imply. An output must not be in use elsewhere.
-    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>) -> Result<()>;
+    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>, times: Times<'_>) -> Result<()>;
 
     /// The address of a slot, after a run. For reading only.
     fn slot(&self, slot: usize) -> usize;
 }
 
 pub(crate) type Locate<'a> = dyn FnMut(Storage) -> Option<usize> + 'a;
+
+/// If given, each launch is timed by itself, and has a place here.
+pub(crate) type Times<'a> = Option<&'a mut [Duration]>;
 
 /// A number of bytes or of tasks.
 pub(crate) fn count(formula: &Formula, sizes: &[i64]) -> Result<usize> {
@@ -103,7 +107,7 @@ impl Module {
         };
         let mut workspace = kernels.clone().workspace();
         // SAFETY: the params were checked just now, and the phase writes only to its slots.
-        unsafe { workspace.run(plan, &plan.bind, &sizes, &mut locate)? };
+        unsafe { workspace.run(plan, &plan.bind, &sizes, &mut locate, None)? };
         copies.iter_mut().zip(is_kept).for_each(|(copy, is_kept)| _ = copy.take_if(|_| !is_kept));
         Ok(Self { code: self.code.clone(), bound: Some(Arc::new(Bound { sizes, params: copies, workspace })) })
     }
@@ -122,6 +126,22 @@ impl Module {
 
     /// Checks the arrays, and computes `outputs`.
     pub fn run_into(&self, inputs: &[&NdArray], outputs: &mut [NdArray]) -> Result<()> {
+        self.call(inputs, outputs, None)
+    }
+
+    /// Times each launch, in calls that take about `duration` together.
+    pub fn profile(&self, inputs: &[&NdArray], duration: Duration) -> Result<Profile> {
+        let (plan, mut outputs) = (&self.code.plan, self.run(inputs)?);
+        let (start, mut calls) = (Instant::now(), Vec::new());
+        while calls.len() < 3 || start.elapsed() < duration && calls.len() < 10_000 {
+            let mut times = vec![Duration::ZERO; plan.call.launches.len()];
+            self.call(inputs, &mut outputs, Some(&mut times))?;
+            calls.push(times);
+        }
+        Ok(Profile::new(plan, &plan.signature.solve_call(&self.bound()?.sizes, inputs)?, &calls))
+    }
+
+    fn call(&self, inputs: &[&NdArray], outputs: &mut [NdArray], times: Times<'_>) -> Result<()> {
         let (Code { plan, location, kernels, workspaces }, bound) = (&*self.code, self.bound()?);
         let sizes = plan.signature.solve_call(&bound.sizes, inputs)?;
         plan.signature.check_outputs(&sizes, outputs.iter())?;
@@ -138,7 +158,7 @@ impl Module {
         let mut workspace = pool().pop().unwrap_or_else(|| kernels.clone().workspace());
         // SAFETY: the arrays were checked just now, and the outputs are borrowed exclusively. A GPU may run the call
         // after the borrows end, but in its one stream, and so before any later use or release of the arrays.
-        let result = unsafe { workspace.run(plan, &plan.call, &sizes, &mut locate) };
+        let result = unsafe { workspace.run(plan, &plan.call, &sizes, &mut locate, times) };
         pool().push(workspace);
         result
     }

@@ -28,7 +28,7 @@ pub use device::Device;
 pub use gradient_check::{GradientCheck, check_gradients};
 pub use module::Module;
 pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result, Target};
-pub use tenweft_runtime::NdArray;
+pub use tenweft_runtime::{NdArray, Profile};
 pub use tenweft_te::{Expr, Size, Tensor};
 pub use text::{Graph, Program, Supplied};
 pub use {half, ndarray};

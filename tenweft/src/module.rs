@@ -1,11 +1,12 @@
 //! A program that is ready to run.
 
 use std::fmt;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 use tenweft_abi::plan::{Port, Signature};
-use tenweft_abi::{Result, list};
-use tenweft_runtime::NdArray;
+use tenweft_abi::{Result, bail, list};
+use tenweft_runtime::{NdArray, Profile};
 use tenweft_te::ir::Graph;
 
 use crate::evaluator::Evaluator;
@@ -76,6 +77,13 @@ impl Module {
                 Ok(())
             }
         }
+    }
+
+    /// Times each kernel by itself, in calls that take about `duration` together.
+    pub fn profile(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, duration: Duration) -> Result<Profile> {
+        let inputs: Vec<_> = inputs.into_iter().collect();
+        let Engine::Compiled(module) = &self.0 else { bail!("the evaluator has no kernels to time") };
+        module.profile(&inputs.iter().map(AsRef::as_ref).collect::<Vec<_>>(), duration)
     }
 
     fn signature(&self) -> &Signature {

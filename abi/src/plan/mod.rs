@@ -41,6 +41,8 @@ pub struct Unit {
 /// [`MAX_GPU_PARAMETERS`], the only parameter is the address of an array of them, at 64 bits each.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kernel {
+    /// What it computes, for people to read.
+    pub name: String,
     /// The function's name.
     pub symbol: String,
     /// The unit that defines it.
@@ -75,6 +77,10 @@ pub struct Launch {
     ///
     /// It keeps its slot to the end of the phase, and later launches are safe to run either way.
     pub assertion: Option<(usize, String)>,
+    /// Its arithmetic operations, for a profile.
+    pub operations: Formula,
+    /// The size of the arrays that it reads and writes, for a profile.
+    pub bytes: Formula,
 }
 
 /// A pointer that a kernel is given.

@@ -1,6 +1,7 @@
 //! Lays out one phase of a plan for given sizes, and runs its launches.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use rayon::prelude::*;
 use tenweft_abi::plan::Phase;
@@ -8,7 +9,7 @@ use tenweft_abi::{DType, Error, HostArray, Plan, Result};
 
 use super::library::{Function, Library};
 use super::{Compiler, team};
-use crate::module::{Kernels, Locate, Workspace, address, count};
+use crate::module::{Kernels, Locate, Times, Workspace, address, count};
 
 /// Threads' scratch areas are this far apart at least, so that none prefetches another's.
 const PAGE: usize = 4096;
@@ -99,11 +100,12 @@ impl Workspace for Launcher {
         self.arena.slot(slot)
     }
 
-    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>) -> Result<()> {
+    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>, mut times: Times<'_>) -> Result<()> {
         if self.sizes.as_deref() != Some(sizes) {
             self.prepare(plan, phase, sizes)?;
         }
-        for launch in &phase.launches {
+        for (number, launch) in phase.launches.iter().enumerate() {
+            let start = times.is_some().then(Instant::now);
             self.arguments.clear();
             self.arguments.extend(launch.arguments.iter().map(|it| address(it, locate, |slot| self.arena.slot(slot))));
             let (function, arguments, seats) =
@@ -116,6 +118,7 @@ impl Workspace for Launcher {
                     unsafe { function(arguments.as_ptr().cast(), sizes.as_ptr(), task as i64, scratch) };
                 }
             });
+            times.iter_mut().zip(start).for_each(|(times, start)| times[number] = start.elapsed());
             if let Some((position, failure)) = &launch.assertion {
                 // SAFETY: the argument points at the one byte that the launch has just finished writing.
                 if unsafe { *std::ptr::with_exposed_provenance::<u8>(arguments[*position]) } != 0 {

@@ -36,7 +36,7 @@ impl Graphs {
         Self { gpu, hasher: RandomState::new(), seen: [0; REMEMBERED], graphs: Vec::new() }
     }
 
-    /// Queues the kernels in order. `sizes` and the parameters, `words`, must be all that they differ in from call to call.
+    /// Queues the kernels in order. `sizes` and the parameters, `words`, must be all that several kernels differ in from call to call.
     ///
     /// # Safety
     /// The kernels must be safe to launch, and the GPU's context current.
@@ -47,7 +47,8 @@ impl Graphs {
         mut kernels: impl ExactSizeIterator<Item = CUDA_KERNEL_NODE_PARAMS>,
     ) -> Result<(), DriverError> {
         let stream = self.gpu.stream.cu_stream();
-        if let Some(position) = self.graphs.iter().position(|graph| graph.words == words && graph.sizes == sizes) {
+        let is_same = |graph: &Graph| kernels.len() > 1 && graph.words == words && graph.sizes == sizes;
+        if let Some(position) = self.graphs.iter().position(is_same) {
             self.graphs[..=position].rotate_right(1);
         } else if kernels.len() > 1 && self.is_repeat(sizes, words) {
             self.graphs.truncate(REMEMBERED - 1);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS, CUfunction, CUfunction_attribute, CUmodule};
-use cudarc::driver::{DriverError, result};
+use cudarc::driver::result;
 use rayon::prelude::*;
 use tenweft_abi::plan::{MAX_GPU_PARAMETERS, Phase, Storage};
 use tenweft_abi::{Error, Plan, Result};
@@ -13,7 +13,7 @@ use tenweft_abi::{Error, Plan, Result};
 use super::gpu::{Gpu, failure};
 use super::graph::Graphs;
 use super::{Memory, Nvrtc};
-use crate::module::{Kernels, Locate, Workspace, address, count};
+use crate::module::{Kernels, Locate, Times, Workspace, address, count};
 
 /// The most blocks along a grid's x axis.
 const MAX_BLOCKS: usize = i32::MAX as usize;
@@ -140,10 +140,10 @@ impl Launcher {
 
     /// # Safety
     /// As for [`Workspace::run`], with the addresses in `words`.
-    unsafe fn queue(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64]) -> Result<(), DriverError> {
+    unsafe fn queue(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], steps: Range<usize>) -> Result<()> {
         let (gpu, pointers) = (self.kernels.gpu, self.pointers.as_mut_ptr().cast::<*mut c_void>());
-        gpu.enter()?;
-        let nodes = self.steps.iter().map(|step| {
+        gpu.enter().map_err(failure("launch a kernel"))?;
+        let nodes = self.steps[steps].iter().map(|step| {
             let kernel = phase.launches[step.launch].kernel;
             let [x, y, z] = plan.kernels[kernel].threads.map(|count| count as u32);
             CUDA_KERNEL_NODE_PARAMS {
@@ -166,7 +166,7 @@ impl Launcher {
             }
         });
         // SAFETY: the compiler proved the kernels' accesses in bounds for these sizes.
-        unsafe { self.graphs.launch(sizes, &self.words, nodes) }
+        unsafe { self.graphs.launch(sizes, &self.words, nodes) }.map_err(failure("launch a kernel"))
     }
 }
 
@@ -175,7 +175,7 @@ impl Workspace for Launcher {
         self.slots[slot].address()
     }
 
-    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>) -> Result<()> {
+    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>, times: Times<'_>) -> Result<()> {
         if self.sizes.as_deref() != Some(sizes) {
             self.prepare(plan, phase, sizes)?;
         }
@@ -190,8 +190,18 @@ impl Workspace for Launcher {
         }
         self.pointers.clear();
         self.pointers.extend(self.words.iter().map(|word| std::ptr::from_ref(word).expose_provenance()));
-        // SAFETY: the caller's promises are passed on.
-        unsafe { self.queue(plan, phase, sizes) }.map_err(failure("launch a kernel"))?;
+        let gpu = self.kernels.gpu;
+        match times {
+            // SAFETY: the caller's promises are passed on.
+            None => unsafe { self.queue(plan, phase, sizes, 0..self.steps.len()) }?,
+            Some(times) => {
+                for step in 0..self.steps.len() {
+                    // SAFETY: as above, and the steps keep their order.
+                    let time = gpu.time(|| unsafe { self.queue(plan, phase, sizes, step..step + 1) })?;
+                    times[self.steps[step].launch] = time;
+                }
+            }
+        }
         for launch in &phase.launches {
             let Some((position, message)) = &launch.assertion else { continue };
             let (Storage::Bound(slot) | Storage::Temporary(slot)) = launch.arguments[*position].storage else {

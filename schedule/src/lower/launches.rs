@@ -36,6 +36,7 @@ pub(super) struct Launch {
     pub is_fixed: bool,
     /// The message of the assertion that it computes.
     pub failure: Option<String>,
+    pub operations: Index,
 }
 
 pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Result<(Vec<Kernel>, Vec<Launch>)> {
@@ -62,6 +63,9 @@ pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Re
             collector.add(&draft, task, &mut caches, |kernel| {
                 is_fixed && kernel.sizes().iter().all(|size| given_sizes.contains(size))
             });
+        }
+        if let Some(last) = collector.launches.last_mut().filter(|_| !tasks.is_empty()) {
+            last.operations = super::work::operations(schedule, root);
         }
     }
     Ok((collector.kernels.into_iter().collect(), collector.launches))
@@ -138,7 +142,7 @@ impl Collector {
                 .collect()
         };
         let failure = draft.schedule[task.stage].tensor.stage().failure.clone();
-        let launch = Launch { kernel, operands: operands(self.launches.len()), is_fixed, failure };
+        let launch = Launch { kernel, operands: operands(self.launches.len()), is_fixed, failure, operations: Index::default() };
         if let Some(cache) = launch.operands.iter().position(|it| it.written && matches!(it.array, Array::Cache(..))) {
             let own = &launch.operands[cache].array;
             let first = self.filled.entry((kernel, operands(0))).or_insert_with(|| own.clone());

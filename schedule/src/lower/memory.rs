@@ -73,7 +73,9 @@ impl Planner<'_> {
             let finished = launch.operands.iter().filter(|operand| self.last_use[&operand.array] == self.time);
             slots.free.extend(finished.filter_map(|operand| held.remove(&operand.array)));
             let assertion = launch.operands.iter().position(|operand| operand.written).zip(launch.failure.clone());
-            planned.push(plan::Launch { kernel: launch.kernel, arguments, assertion });
+            let touched = launch.operands.iter().fold(Index::default(), |total, it| total + bytes(&it.array));
+            let [operations, bytes] = [&launch.operations, &touched].map(|amount| self.graph.formula(amount));
+            planned.push(plan::Launch { kernel: launch.kernel, arguments, assertion, operations, bytes });
             self.time += 1;
         }
         Phase { slots: slots.bytes.iter().map(|bytes| self.graph.formula(bytes)).collect(), launches: planned }

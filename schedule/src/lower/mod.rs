@@ -23,6 +23,7 @@ mod shared;
 mod specialize;
 mod teamwork;
 mod versions;
+mod work;
 
 pub(crate) use levels::lane_count;
 pub(crate) use matrix::{PANEL, team_size};

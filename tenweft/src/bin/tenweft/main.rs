@@ -53,6 +53,9 @@ enum Command {
         /// Print the times as JSON
         #[arg(long)]
         json: bool,
+        /// Print each kernel's time, GFLOP/s and GB/s too
+        #[arg(long, conflicts_with = "json")]
+        profile: bool,
     },
     /// Print what a program compiles to; needs no device
     #[command(override_usage = "tenweft show <PROGRAM> [OPTIONS]")]
@@ -156,11 +159,12 @@ fn execute(command: Command) -> Result<String> {
                     .collect(),
             }
         }
-        Command::Bench { job, seconds, json } => {
+        Command::Bench { job, seconds, json, profile } => {
             let (graph, inputs) = job.read()?;
             let (module, device, inputs) = job.module(&graph, inputs)?;
             let timing = bench::measure(&module, &device, &inputs, seconds)?;
-            Ok(if json { timing.json() } else { timing.to_string() } + "\n")
+            let kernels = if profile { module.profile(&inputs, seconds)?.to_string() } else { String::new() };
+            Ok(if json { timing.json() } else { timing.to_string() } + "\n" + &kernels)
         }
         Command::Show { job, emit } => {
             let (graph, _) = job.read()?;

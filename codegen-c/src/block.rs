@@ -5,6 +5,7 @@ use tenweft_schedule::ir::{Access, Block, Teamwork};
 use tenweft_te::ir::{Index, Kind, Node, Op, Var};
 
 use crate::kernel::Printer;
+use crate::mask::Mask;
 use crate::types::{Type, constant};
 
 /// A longer expression gets a name.
@@ -15,29 +16,6 @@ const MAX_EXPRESSION: usize = 100;
 struct Printed {
     text: String,
     own: Type,
-}
-
-/// The lanes in which some conditions hold: `first..end`, provided that the `uniform` ones do.
-struct Mask {
-    first: Index,
-    end: Index,
-    uniform: Vec<Index>,
-}
-
-impl Mask {
-    /// `None` if the lanes are not a range.
-    fn of(conditions: &[Index], lane: Var, count: usize) -> Option<Self> {
-        let mut mask = Self { first: 0.into(), end: count.into(), uniform: Vec::new() };
-        for condition in conditions.iter().flat_map(Index::conjuncts) {
-            let rest = condition.with(lane, 0);
-            match condition.stride(lane)?.as_constant()? {
-                0 => mask.uniform.push(condition),
-                stride @ 1.. => mask.first = mask.first.greater((-rest).ceil_div(stride)),
-                stride => mask.end = mask.end.lesser(rest.floor_div(-stride) + 1),
-            }
-        }
-        Some(mask)
-    }
 }
 
 /// The pieces of a call that loads or stores a vector.
@@ -128,7 +106,11 @@ impl BlockPrinter<'_, '_> {
     }
 
     fn held(&self, access: &Access, is_store: bool) -> Option<String> {
-        self.held.iter().find(|it| it.access == *access && it.is_store == is_store).map(|it| it.variable.clone())
+        self.held
+            .iter()
+            .find(|it| it.access == *access && it.is_store == is_store)
+            .map(|it| it.variable.clone())
+            .or_else(|| self.out.register(access, self.lanes))
     }
 
     fn range(&self, mask: &Mask) -> String {
@@ -202,8 +184,24 @@ impl BlockPrinter<'_, '_> {
             Some(Run { address, part, range, uniform }) => {
                 Printed { text: or_zero(&uniform, format!("load{part}_{own}({address}{range})"), own), own }
             }
-            None => self.by_lane(own, or_zero(&load.checks, self.element(load, &beyond), own.element())),
+            None => match self.shuffled(load, own).filter(|_| offset.is_none()) {
+                Some((call, uniform)) => Printed { text: or_zero(&uniform, call, own), own },
+                None => self.by_lane(own, or_zero(&load.checks, self.element(load, &beyond), own.element())),
+            },
         }
+    }
+
+    /// A load that a shuffle of whole vectors makes, and the conditions that all of its lanes depend on.
+    fn shuffled(&self, load: &Access, own: Type) -> Option<(String, Vec<Index>)> {
+        let (lane, count) = self.lanes?;
+        let name = match load.offset().stride(lane)?.as_constant()? {
+            -1 => "load_reversed",
+            2 => "load_alternate",
+            _ => return None,
+        };
+        let mask = Mask::of(&load.checks, lane, count).filter(|_| self.out.support.has(name, own))?;
+        let (buffer, start) = (&self.out.buffers[load.buffer.0], self.out.index(&load.offset().with(lane, 0)));
+        Some((format!("{name}_{own}({buffer}, {start}, {})", self.range(&mask)), mask.uniform))
     }
 
     fn store(&mut self, store: &Access, value: &Printed) {
@@ -214,7 +212,7 @@ impl BlockPrinter<'_, '_> {
             own,
         };
         if let Some(variable) = self.held(store, true) {
-            self.out.line(&format!("{variable} = {};", value.text));
+            self.out.line(&format!("{variable} = {};", spread(&value, self.lanes.map(|(_, count)| count))));
         } else if let Some(Run { address, part, range, uniform }) = self.contiguous(store, "") {
             let own = Type { lanes: self.lanes.map(|(_, count)| count), ..own };
             self.out.line(&format!(

@@ -23,6 +23,7 @@ pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, support: Supp
         buffers: kernel.buffers.iter().map(|buffer| names.fresh(&buffer.name.0)).collect(),
         sizes: kernel.sizes().iter().map(|size| (size.to_string(), names.fresh(size))).collect(),
         vars: kernel.vars.iter().map(|var| names.fresh(&var.0)).collect(),
+        in_registers: vec![false; kernel.buffers.len()],
         magnitudes: vec![Int::MAX; kernel.vars.len()],
         facts: Facts::default(),
         text: String::from("\n"),
@@ -42,6 +43,8 @@ pub(crate) struct Printer<'a> {
     pub kernel: &'a Kernel,
     pub support: Support<'a>,
     pub buffers: Vec<String>,
+    /// Whether each buffer is declared as an array of vectors.
+    pub in_registers: Vec<bool>,
     pub sizes: Vec<(String, String)>,
     vars: Vec<String>,
     /// For each variable, a number that its size is never above.
@@ -136,11 +139,17 @@ impl Printer<'_> {
         self.kernel.grid.iter().for_each(|(var, extent)| self.facts.declare(*var, &0.into(), extent));
     }
 
-    fn declare(&mut self, id: BufferId) {
+    fn declare(&mut self, id: BufferId, body: &[Stmt]) {
+        let vectors = self.as_vectors(id, body);
+        self.in_registers[id.0] = vectors.is_some();
         let (buffer, name) = (&self.kernel.buffers[id.0], &self.buffers[id.0]);
         let element = Type::stored(buffer.dtype, None);
         self.line(&match &buffer.place {
             Place::Argument { .. } => return,
+            _ if vectors.is_some() => {
+                let (lanes, count) = vectors.unwrap_or_default();
+                format!("{} {name}[{count}];", Type::stored(buffer.dtype, Some(lanes)))
+            }
             Place::Shared { offset, .. } => format!("{element} *{name} = ({element} *)(shared + {offset});"),
             Place::Stack { elements } => format!("{element} {name}[{elements}]{};", self.support.dialect.stack_suffix),
             Place::Scratch { offset } => {
@@ -152,7 +161,9 @@ impl Printer<'_> {
     fn body(&mut self, body: &[Stmt]) {
         let is_matrix =
             |stmt: &Stmt| matches!(stmt, Stmt::Block(block) if matches!(block.teamwork, Teamwork::Matrix(_)));
-        for run in body.chunk_by(|a, b| is_matrix(a) && is_matrix(b)) {
+        let is_cpu = self.support.dialect.gpu.is_none();
+        let joins = |stmt: &Stmt| is_matrix(stmt) || is_cpu && matches!(stmt, Stmt::Block(_));
+        for run in body.chunk_by(|a, b| joins(a) && joins(b)) {
             match &run[0] {
                 first if is_matrix(first) => self.matrix(run),
                 Stmt::For(own) => self.for_loop(own.var, &own.start, &own.end, |printer| printer.body(&own.body)),
@@ -164,13 +175,13 @@ impl Printer<'_> {
                 }
                 Stmt::Allocate { buffers, body: inside } => {
                     let scope = |printer: &mut Self| {
-                        buffers.iter().for_each(|&id| printer.declare(id));
+                        buffers.iter().for_each(|&id| printer.declare(id, inside));
                         printer.body(inside);
                     };
                     if body.len() == 1 { scope(self) } else { self.braces("", scope) }
                 }
-                Stmt::Block(block) if self.support.dialect.gpu.is_some() => self.block_by_lanes(block),
-                Stmt::Block(block) => self.block(block, &[]),
+                Stmt::Block(_) if is_cpu => self.blocks(&Stmt::blocks(run)),
+                Stmt::Block(block) => self.block_by_lanes(block),
                 Stmt::Define { var, from } => {
                     self.line(&format!("const i64 {} = {}[0];", self.var(*var), self.buffers[from.0]))
                 }

@@ -6,8 +6,11 @@ mod dialect;
 mod index;
 mod kernel;
 mod lanes;
+mod mask;
 mod names;
+mod registers;
 mod support;
+mod transposes;
 mod types;
 
 pub use cpu::CPU;

@@ -15,6 +15,7 @@ use crate::types::Type;
 static OWN: Templates = Templates::new(&[
     include_str!("support/types.h"),
     include_str!("support/memory.h"),
+    include_str!("support/shuffles.h"),
     include_str!("support/arithmetic.h"),
     include_str!("support/casts.h"),
     include_str!("support/functions.h"),
@@ -65,6 +66,7 @@ impl<'a> Wanted<'a> {
     fn template(&self, Support { dialect, target }: Support<'_>) -> Option<&'static Template> {
         let holds = |condition: &str, own: Type| match condition {
             "vector" | "scalar" => own.lanes.is_some() == (condition == "vector"),
+            "x4" | "x8" | "x16" => own.lanes == condition[1..].parse().ok(),
             "float" => matches!(own.dtype, DType::F32 | DType::F64),
             "integer" => !own.dtype.is_float(),
             "x86" => matches!(target.instructions(), InstructionSet::Avx2 | InstructionSet::Avx512),

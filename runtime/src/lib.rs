@@ -16,5 +16,5 @@ mod profile;
 pub use array::{Location, NdArray};
 pub use cpu::{Compiler, thread_count};
 pub use cuda::{Gpu, Image, Nvrtc};
-pub use profile::Profile;
 pub use module::{Module, Toolchain};
+pub use profile::Profile;

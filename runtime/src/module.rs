@@ -28,7 +28,14 @@ pub(crate) trait Workspace: Send + Sync {
     /// # Safety
     /// `plan` must be that of the kernels, and `phase` the same each time. `sizes` must have passed the plan's checks, and
     /// each buffer must be on the device, with the dtype and shape that they imply. An output must not be in use elsewhere.
-    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>, times: Times<'_>) -> Result<()>;
+    unsafe fn run(
+        &mut self,
+        plan: &Plan,
+        phase: &Phase,
+        sizes: &[i64],
+        locate: &mut Locate<'_>,
+        times: Times<'_>,
+    ) -> Result<()>;
 
     /// The address of a slot, after a run. For reading only.
     fn slot(&self, slot: usize) -> usize;

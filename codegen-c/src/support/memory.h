@@ -39,6 +39,12 @@ INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
 
 //> store_part: vector avx2 register float|i32|i64
 INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) {
+    // On AMD's processors a masked store takes as long as twenty plain ones.
+    if (__builtin_constant_p(first) && __builtin_constant_p(end)) {
+        first = max(first, 0), end = min(end, $LANES);
+        if (first < end) __builtin_memcpy(&buffer[offset + first], ($T *)&value + first, (end - first) * $BYTES);
+        return;
+    }
     $I lanes = __builtin_convertvector(between_$M(first, end), $I);
     __asm__("vmaskmov$p %3, %4, (%1,%2,$BYTES)"
             : "+m"(*($T (*)[])buffer) : "r"(buffer), "r"(offset), "x"(value), "x"(lanes));

@@ -100,7 +100,14 @@ impl Workspace for Launcher {
         self.arena.slot(slot)
     }
 
-    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>, mut times: Times<'_>) -> Result<()> {
+    unsafe fn run(
+        &mut self,
+        plan: &Plan,
+        phase: &Phase,
+        sizes: &[i64],
+        locate: &mut Locate<'_>,
+        mut times: Times<'_>,
+    ) -> Result<()> {
         if self.sizes.as_deref() != Some(sizes) {
             self.prepare(plan, phase, sizes)?;
         }

@@ -4,8 +4,8 @@ use std::ffi::{CString, c_void};
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS, CUfunction, CUfunction_attribute, CUmodule};
 use cudarc::driver::result;
+use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS, CUfunction, CUfunction_attribute, CUmodule};
 use rayon::prelude::*;
 use tenweft_abi::plan::{MAX_GPU_PARAMETERS, Phase, Storage};
 use tenweft_abi::{Error, Plan, Result};
@@ -175,7 +175,14 @@ impl Workspace for Launcher {
         self.slots[slot].address()
     }
 
-    unsafe fn run(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], locate: &mut Locate<'_>, times: Times<'_>) -> Result<()> {
+    unsafe fn run(
+        &mut self,
+        plan: &Plan,
+        phase: &Phase,
+        sizes: &[i64],
+        locate: &mut Locate<'_>,
+        times: Times<'_>,
+    ) -> Result<()> {
         if self.sizes.as_deref() != Some(sizes) {
             self.prepare(plan, phase, sizes)?;
         }

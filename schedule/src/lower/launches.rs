@@ -142,7 +142,8 @@ impl Collector {
                 .collect()
         };
         let failure = draft.schedule[task.stage].tensor.stage().failure.clone();
-        let launch = Launch { kernel, operands: operands(self.launches.len()), is_fixed, failure, operations: Index::default() };
+        let launch =
+            Launch { kernel, operands: operands(self.launches.len()), is_fixed, failure, operations: Index::default() };
         if let Some(cache) = launch.operands.iter().position(|it| it.written && matches!(it.array, Array::Cache(..))) {
             let own = &launch.operands[cache].array;
             let first = self.filled.entry((kernel, operands(0))).or_insert_with(|| own.clone());

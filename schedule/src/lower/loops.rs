@@ -146,6 +146,16 @@ impl<'a> Draft<'a> {
             };
             // An accumulator is stored without a mask, so lanes past the tail must keep what they have.
             let lane = destination.partials.last();
+            let is_masked = |factor: &Value| match &instance.code.nodes[factor.0].kind {
+                Kind::Read(load) => instance
+                    .lanes()
+                    .is_some_and(|(lane, _)| load.indices.iter().any(|it| it.stride(lane).is_some_and(|it| it.is(1)))),
+                _ => false,
+            };
+            // Masked loads give 0, and so does a product of them.
+            let factors = instance.code.nodes[instance.code.results[0].0].operands();
+            let lane =
+                lane.filter(|_| !instance.sums_products || self.target.is_gpu() || !factors.iter().all(is_masked));
             for condition in instance.conditions.iter().filter(|it| lane.is_some_and(|&(lane, _)| it.uses(lane))) {
                 let active = builder.push(DType::Bool, Kind::Holds(condition.clone()));
                 for (value, &old) in values.iter_mut().zip(&old) {

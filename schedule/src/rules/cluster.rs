@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use tenweft_te::ir::Form;
 
 use super::Level;
+use super::choices::Picker;
 use super::estimate::{bytes, elements, estimate, points, real_axes, var};
 use super::inline::{Fusion, MAX_COST};
 use crate::Schedule;
@@ -20,6 +21,8 @@ const MAX_READS: usize = 8;
 pub(super) trait Policy {
     /// What it knows of a reduction that is shaped like a matrix product.
     type Product;
+    /// How far a block of an element-wise member may reach into the next, as a stencil's does.
+    const MAX_HALO: usize;
 
     fn product(&self, id: StageId) -> Option<Self::Product>;
 
@@ -41,6 +44,8 @@ pub(super) struct Cluster<P> {
     pub members: Vec<Member<P>>,
     /// Axes of the root.
     pub shared: Vec<usize>,
+    /// For each axis of the root, how far the members' blocks reach past its own.
+    pub halos: Vec<usize>,
     /// That of all members.
     pub work: usize,
     /// The bytes of all members but the root.
@@ -59,6 +64,7 @@ pub(super) fn choose<T: Policy>(
     schedule: &Schedule,
     fusion: &Fusion,
     policy: &T,
+    picker: &Picker<'_>,
     level: Level,
 ) -> Vec<Cluster<T::Product>> {
     let mut clusters: Vec<Cluster<T::Product>> = Vec::new();
@@ -73,10 +79,15 @@ pub(super) fn choose<T: Policy>(
         if let Some(home) = home.filter(|&home| level >= Level::Reduce && clusters[home].may_hold(schedule, fusion, id))
         {
             let cluster = &mut clusters[home];
-            let follows = |axis| cluster.shared.contains(&axis).then(|| cluster.follows(schedule, fusion, id, axis))?;
-            member.axes = (0..cluster.members[0].axes.len()).map(follows).collect();
+            let is_plain = matches!(stage.form, Form::Map(_)) && cluster.members.iter().all(|it| it.product.is_none());
+            let most = if is_plain { T::MAX_HALO } else { 0 };
+            let follows =
+                |axis| cluster.shared.contains(&axis).then(|| cluster.follows(schedule, fusion, id, axis, most))?;
+            let found: Vec<_> = (0..cluster.members[0].axes.len()).map(follows).collect();
+            member.axes = found.iter().map(|it| it.map(|(own, _)| own)).collect();
             let shared: Vec<usize> = (0..member.axes.len()).filter(|&axis| member.axes[axis].is_some()).collect();
-            if policy.admits(cluster, &member, &shared) {
+            if policy.admits(cluster, &member, &shared) && picker.pick(id, "fuse", true, [false]) {
+                cluster.halos.iter_mut().zip(found).for_each(|(halo, own)| *halo += own.map_or(0, |(_, own)| own));
                 tracing::debug!(producer = schedule[id].name, consumer = schedule[cluster.members[0].id].name, "fused");
                 cluster.shared = shared;
                 cluster.work = cluster.work.saturating_add(member.work);
@@ -93,6 +104,7 @@ pub(super) fn choose<T: Policy>(
             work: member.work,
             members: vec![member],
             shared: real_axes(stage),
+            halos: vec![0; stage.spatial_rank()],
             inner_bytes: 0,
             cost,
         });
@@ -112,8 +124,17 @@ impl<P> Cluster<P> {
         is_movable && has_room && is_alike && fusion.uses[id.0].len() <= MAX_READS
     }
 
-    /// The stage's axis that every read of it moves along with the root's `axis`, in slices that do not overlap.
-    fn follows(&self, schedule: &Schedule, fusion: &Fusion, id: StageId, axis: usize) -> Option<usize> {
+    /// The stage's axis that every read of it moves along with the root's `axis`, and the halo.
+    ///
+    /// The reads must be of slices that do not overlap, or else lie within `max_halo` of each other.
+    fn follows(
+        &self,
+        schedule: &Schedule,
+        fusion: &Fusion,
+        id: StageId,
+        axis: usize,
+        max_halo: usize,
+    ) -> Option<(usize, usize)> {
         let mut found: Vec<(usize, i128)> = Vec::new();
         for own in &fusion.uses[id.0] {
             let host = var(self.members.iter().find(|member| member.id == own.host)?.axes[axis]?);
@@ -123,7 +144,11 @@ impl<P> Cluster<P> {
         }
         let extent = estimate(schedule[self.members[0].id].tensor.shape()[axis].index()) as i128;
         let apart = |a: &(usize, i128), b: &(usize, i128)| a.0 == b.0 && (a.1 == b.1 || (a.1 - b.1).abs() >= extent);
-        found.iter().all(|a| found.iter().all(|b| apart(a, b))).then(|| found[0].0)
+        if found.iter().all(|a| found.iter().all(|b| apart(a, b))) {
+            return Some((found[0].0, 0));
+        }
+        let (first, last) = (found.iter().min()?, found.iter().max()?);
+        (first.0 == last.0 && last.1 - first.1 <= max_halo as i128).then(|| (first.0, (last.1 - first.1) as usize))
     }
 
     /// Axes are given up once, and only for a stage that is a real part of the work.

@@ -19,6 +19,8 @@ const GPU_STORE_COST: usize = 64;
 const MAX_USES: usize = 1024;
 /// Inlined pieces are told apart by cutting loops, which copies the loop's body for each.
 const MAX_PIECES: usize = 4;
+/// Each stage of a group is a stream of stores, and a processor follows only so many.
+const MAX_SIBLINGS: usize = 6;
 /// Chains of reshapes nest divisions; past this many terms an index costs more than a copy.
 const MAX_INDEX_WEIGHT: usize = 48;
 
@@ -80,7 +82,7 @@ pub(super) fn choose(schedule: &mut Schedule, target: &Target) -> Result<Fusion>
             schedule.compute_inline(&tensor)?;
             fusion.uses[id.0].iter().cloned().collect()
         } else {
-            let host = fusion.join_group(schedule, id).unwrap_or(id);
+            let host = fusion.join_group(schedule, id).or_else(|| fusion.join_sibling(schedule, id)).unwrap_or(id);
             vec![Use { host, indices: identity(schedule[id].stage()) }]
         };
         let stage = schedule[id].stage();
@@ -136,6 +138,32 @@ impl Fusion {
         let recomputed = if uses.len() > 1 { depth } else { own_cost(stage) };
         let store_cost = if target.is_gpu() && uses.iter().any(is_reduced) { GPU_STORE_COST } else { STORE_COST };
         repeats * recomputed as f64 <= store_cost as f64 && !uses.iter().any(is_operand)
+    }
+
+    /// Whether no kernel could take the stage in: all of it is stored anyway, or several products read it.
+    fn stays_whole(&self, schedule: &Schedule, id: StageId) -> bool {
+        let is_product = |own: &&Use| points(schedule[own.host].stage()) > elements(&schedule[id].tensor);
+        let mut products = self.uses[id.0].iter().filter(is_product).map(|own| own.host);
+        let is_spread = schedule[id].consumers.len() > 2 && products.next().is_some();
+        schedule[id].is_output || !schedule[id].followers.is_empty() || is_spread
+    }
+
+    /// Stores the stage from the loops of another that reads the same large input, so that it is read once.
+    fn join_sibling(&self, schedule: &mut Schedule, id: StageId) -> Option<StageId> {
+        let own = schedule[id].tensor.clone();
+        let large = own.stage().inputs.iter().filter(|input| elements(input) >= elements(&own));
+        let hosts = large.flat_map(|input| self.uses[schedule.id_of(input).0].iter().rev().take(MAX_SIBLINGS));
+        let suits = |&host: &StageId| {
+            let has_room = self.cost[host.0] + own_cost(own.stage()) <= MAX_COST / 2
+                && schedule[host].followers.len() < MAX_SIBLINGS;
+            let is_alike = schedule[host].tensor.shape() == own.shape() && self.is_fixed[id.0] == self.is_fixed[host.0];
+            has_room
+                && is_alike
+                && matches!(schedule[host].stage().form, Form::Map(_))
+                && self.stays_whole(schedule, host)
+        };
+        let host = hosts.map(|it| it.host).find(suits).filter(|_| self.stays_whole(schedule, id))?;
+        schedule.group([schedule[host].tensor.clone(), own]).is_ok().then_some(host)
     }
 
     /// Stores the stage from the loops of its first reader, if that reads it element for element.

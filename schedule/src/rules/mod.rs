@@ -3,6 +3,7 @@
 //! Three steps: [`inline`] chooses what is stored, [`cluster`] which stored stages share a kernel,
 //! and [`cpu`] or [`gpu`] each kernel's loops.
 
+mod choices;
 mod cluster;
 mod cpu;
 mod estimate;
@@ -15,6 +16,8 @@ use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
 
 use crate::Schedule;
+use choices::Picker;
+pub use choices::{Choices, Decision, Decisions, Parameter};
 
 /// How much a rule does. Each level includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,15 +29,27 @@ enum Level {
 }
 
 fn apply(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target, level: Level) -> Result<Schedule> {
+    apply_with(outputs, target, level, None).map(|(schedule, _)| schedule)
+}
+
+fn apply_with(
+    outputs: impl IntoIterator<Item: AsRef<Tensor>>,
+    target: &Target,
+    level: Level,
+    choices: Option<&Choices>,
+) -> Result<(Schedule, Decisions)> {
     let mut schedule = Schedule::new(outputs)?;
     if target.is_gpu() {
         gpu::split_long_reductions(&mut schedule, target, level)?;
+    } else {
+        cpu::split_long_reductions(&mut schedule)?;
     }
     let fusion = inline::choose(&mut schedule, target)?;
     twins::store_alike(&mut schedule, &fusion)?;
     let tile = if target.is_gpu() { gpu::apply } else { cpu::apply };
-    tile(&mut schedule, &fusion, target, level)?;
-    Ok(schedule)
+    let picker = choices.map_or_else(Picker::default, |choices| Picker::new(&schedule, &fusion, choices));
+    tile(&mut schedule, &fusion, &picker, target, level)?;
+    Ok((schedule, picker.into_decisions()))
 }
 
 /// Fuses element-wise stages, and vectorizes and parallelizes each kernel. Each reduction is a kernel of its own.
@@ -57,4 +72,9 @@ pub fn gemm(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target) ->
 /// [`gemm`], and fuses a product with the stages that feed it where that saves memory traffic, as attention needs. On a GPU it is [`gemm`].
 pub fn auto(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target) -> Result<Schedule> {
     apply(outputs, target, Level::Auto)
+}
+
+/// [`auto`] with some of its parameters set. Also gives those that it came to.
+pub fn auto_with(outputs: &[Tensor], target: &Target, choices: &Choices) -> Result<(Schedule, Decisions)> {
+    apply_with(outputs, target, Level::Auto, Some(choices))
 }

@@ -5,184 +5,235 @@
 //!   for each few rows:                                 their tile stays in registers
 //!     for k: tile[rows, columns] += left[rows, k] * panel[k, columns]
 //! ```
+//!
+//! A convolution is one too. Its columns are usually the filters, and its rows the places.
 
-use tenweft_abi::{Result, Target};
+use rustc_hash::FxHashSet;
+use tenweft_abi::Result;
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Form, Index, Read};
+use tenweft_te::ir::{Atom, Body, Form, Index, Read};
 
-use super::Cluster;
-use super::tile::{Cut, Inner};
+use super::Context;
+use super::register_tile::{Demand, Motion, Operand, Tile};
+use super::tile::Inner;
 use crate::lower::lane_count;
-use crate::rules::estimate::{estimate, is_contiguous, points, product, real_axes, uses, var};
-use crate::rules::inline::Fusion;
+use crate::rules::estimate::{elements, estimate, product, real_axes, stride, uses, var};
 use crate::rules::steps::{FAN_IN, reorder, tree};
 use crate::schedule::{Placement, StageId};
 use crate::{Loop, Schedule, Scope};
 
-/// Each row of a tile takes a pointer when the depth is a run-time size, and there are 16 integer registers.
-const MAX_TILE_ROWS: usize = 8;
-/// A body that costs more is bound by arithmetic, and a tile of it would only be more code.
+/// A body that costs more is bound by arithmetic, and a large tile of it would only be more code.
 const MAX_COST: usize = 8;
-/// Packing a panel costs about as much as multiplying this many rows with it.
-const PACKING_ROWS: usize = 8;
+/// The most terms that a tile sums in order.
+const MAX_DEPTH: usize = 1024;
+/// A run-time size, as tiles are chosen. Most tiles divide it, so it favours none.
+const GUESSED_EXTENT: usize = 960;
+/// An operand that this many products read is packed once for them all.
+const MANY_READERS: usize = 8;
+/// A reduction of no more terms is written out, since its loops would cost as much as its arithmetic.
+const MAX_UNROLLED_TERMS: usize = 9;
 
 pub(super) struct Contraction {
-    id: StageId,
-    /// The axis that is vectorized. The left operands do not depend on it.
-    pub column: usize,
-    /// An axis that the right operands do not depend on.
-    row: Option<usize>,
-    /// The rows and columns of the register tile.
-    tile: (usize, usize),
-    /// The size of a right operand, for one element of the batch.
-    pub operand_bytes: usize,
-    element_bytes: usize,
-    points: usize,
-    /// Right operands that can be packed: the tensor, its axis along the columns, and whether that is contiguous.
-    packable: Vec<(Tensor, usize, bool)>,
+    pub id: StageId,
+    pub demand: Demand,
+    pub tile: Tile,
+    /// That of each operand.
+    tensors: Vec<Tensor>,
 }
 
 impl Contraction {
-    pub fn of(schedule: &Schedule, fusion: &Fusion, id: StageId, target: &Target) -> Option<Self> {
-        let stage = schedule[id].stage();
-        let (Form::Reduce { extents: depth, .. }, None) = (&stage.form, &stage.control) else { return None };
-        let (body, extents, mut axes) = (schedule.resolved(id).remove(0), stage.extents(), real_axes(stage));
-        let column = axes.pop()?;
-        let is_deep = |read: &&Read| (stage.shape.len()..extents.len()).any(|axis| uses(read, axis));
-        let (right, left): (Vec<&Read>, Vec<&Read>) = body.reads().filter(is_deep).partition(|read| uses(read, column));
-        let row = axes.into_iter().rfind(|&axis| right.iter().all(|read| !uses(read, axis)));
-
-        let column_dimension = |read: &Read| {
-            let is_column = |index: &Index| {
-                (index - var(column)).vars().iter().all(|it| it.0 < column as u64)
-                    && index.stride(var(column)).is_some_and(|it| it.is(1))
-            };
-            let mut moving = read.indices.iter().enumerate().filter(|(_, index)| index.uses(var(column)));
-            let (Some((dimension, index)), None) = (moving.next(), moving.next()) else { return None };
-            let is_only_use = body.reads().all(|other| other.tensor != read.tensor || other == read)
-                && body.lookups().all(|other| other.tensor != read.tensor);
-            (is_column(index) && is_only_use).then(|| (read.tensor.clone(), dimension, is_contiguous(read, column)))
-        };
-        let packable: Vec<_> = right.iter().filter_map(|read| column_dimension(read)).collect();
-        // With one row nothing is reused, so only packing that `bind` does is worth its cost.
-        let is_ready = |read: &&Read| {
-            is_contiguous(read, column)
-                || column_dimension(read).is_some() && fusion.is_fixed[schedule.id_of(&read.tensor).0]
-        };
-        if left.is_empty() || right.is_empty() || row.is_none() && !right.iter().all(is_ready) {
+    pub fn of(schedule: &Schedule, context: &Context<'_>, id: StageId) -> Option<Self> {
+        let (stage, target) = (schedule[id].stage(), context.target);
+        let (Form::Reduce { combiner, .. }, None) = (&stage.form, &stage.control) else { return None };
+        let (body, extents, spatial) = (schedule.resolved(id).remove(0), stage.extents(), real_axes(stage));
+        let reduced: Vec<usize> = (stage.shape.len()..extents.len()).filter(|&axis| !extents[axis].is(1)).collect();
+        let deep: Vec<&Read> = body.reads().filter(|read| reduced.iter().any(|&axis| uses(read, axis))).collect();
+        // The axes along which one operand moves while another is used again.
+        let sides = spatial.iter().filter(|&&axis| deep.iter().any(|read| uses(read, axis)));
+        let sides = sides.filter(|&&axis| deep.iter().any(|read| period(read, axis) != 1)).count();
+        if sides == 0 {
             return None;
         }
+        let operand = |read: &&Read| {
+            let source = schedule.id_of(&read.tensor);
+            let hosts: FxHashSet<StageId> = context.fusion.uses[source.0].iter().map(|it| it.host).collect();
+            let products = hosts.iter().filter(|&&host| matches!(schedule[host].stage().form, Form::Reduce { .. }));
+            Operand {
+                motions: (0..extents.len()).map(|axis| motion(&body, read, axis, stage.shape.len())).collect(),
+                elements: elements(&read.tensor),
+                is_lasting: context.fusion.is_fixed[source.0] || products.count() >= MANY_READERS,
+            }
+        };
+        let is_guessed: Vec<bool> = extents.iter().map(|extent| extent.as_constant().is_none()).collect();
+        let extent =
+            |(extent, &is_guessed)| if is_guessed { GUESSED_EXTENT } else { estimate(extent).clamp(1, 1 << 30) };
+        let is_fused = combiner.is_sum() && body.cost() == 1 && stage.dtypes[0].is_float();
+        let demand = Demand {
+            extents: extents.iter().zip(&is_guessed).map(extent).collect(),
+            is_guessed,
+            spatial,
+            reduced,
+            operands: deep.iter().map(operand).collect(),
+            instructions: if is_fused { 1 } else { body.cost() + combiner.code.cost() },
+            lanes: lane_count(&body, target.vector_bytes()),
+            registers: if body.cost() > MAX_COST { 8 } else { target.vector_registers() } / stage.dtypes.len(),
+        };
+        let mut tiles = context.tiles(&demand).into_iter();
+        // Rows that are summed against one vector are fused with their neighbours as any other rows are.
+        let best = tiles.next().filter(|tile| tile.vector == tile.column || sides > 1)?;
+        let tile = context.picker.pick(id, "tile", best, tiles);
+        Some(Self { id, demand, tile, tensors: deep.iter().map(|read| read.tensor.clone()).collect() })
+    }
 
-        let lanes = lane_count(&body, target.vector_bytes());
-        let (rows, columns) = (row.map_or(1, |row| estimate(&extents[row])), estimate(&extents[column]));
-        let registers = if body.cost() > MAX_COST { 8 } else { target.vector_registers() } / stage.dtypes.len();
-        let (tile_rows, vectors) = register_tile(rows.max(1), columns.div_ceil(lanes).max(1), registers);
-        let element_bytes = target.vector_bytes() / lanes;
-        let operand_bytes = product(depth.iter().map(estimate).chain([columns, element_bytes]));
-        Some(Self {
-            id,
-            column,
-            row,
-            tile: (tile_rows, vectors * lanes),
-            operand_bytes,
-            element_bytes,
-            points: points(stage),
-            packable,
-        })
+    pub fn points(&self) -> usize {
+        product(self.demand.extents.iter().copied())
+    }
+
+    /// The bytes of the right operands, or of the left, for one iteration of the axes that are neither rows nor the column.
+    pub fn bytes(&self, is_right: bool) -> usize {
+        let Self { demand, tile, .. } = self;
+        let rows: Vec<usize> = demand.rows(tile).collect();
+        let of_operand = |(operand, tensor): (&Operand, &Tensor)| {
+            let is_batch =
+                |axis: &&usize| **axis != tile.column && !rows.contains(axis) && operand.motions[**axis].period == 1;
+            let batch = product(demand.spatial.iter().filter(is_batch).map(|&axis| demand.extents[axis]));
+            (operand.elements / batch).saturating_mul(tensor.dtype().bytes())
+        };
+        let side = demand.operands.iter().zip(&self.tensors).filter(|(it, _)| demand.is_right(it, tile) == is_right);
+        side.map(of_operand).fold(0, usize::saturating_add)
+    }
+
+    /// Whether each block of rows packs its panel anew.
+    pub fn repacks(&self) -> bool {
+        self.demand.operands.iter().any(|it| !it.is_lasting && self.demand.is_packed(it, &self.tile))
     }
 
     /// `shared_pack` is a loop outside several blocks that read the same right operand.
     pub fn apply(
         &self,
         schedule: &mut Schedule,
-        fusion: &Fusion,
+        context: &Context<'_>,
         inner: &Inner,
         shared_pack: Option<Loop>,
-        target: &Target,
     ) -> Result<()> {
-        let tensor = schedule[self.id].tensor.clone();
-        let (extents, (tile_rows, tile_columns)) = (tensor.stage().extents(), self.tile);
-        let batch = (0..tensor.rank())
-            .filter(|&axis| axis != self.column && Some(axis) != self.row)
-            .map(|axis| inner.loops[axis]);
-        let (panel, columns) = schedule.split(inner.loops[self.column], tile_columns)?;
-        let rows = self.row.map(|row| schedule.split(inner.loops[row], tile_rows)).transpose()?;
-        let reduced = inner.loops.iter().copied().zip(extents.iter().cloned()).skip(tensor.rank()).collect();
-        let panel_depth = (target.l2_bytes() / 2 / (tile_columns * self.element_bytes)).clamp(FAN_IN, 1024);
-        let mut levels = tree(schedule, reduced, panel_depth, panel_depth * FAN_IN)?;
-        let depth = levels.pop().unwrap_or_default();
-
-        let mut order: Vec<Loop> = batch.chain([panel]).chain(levels.concat()).collect();
-        let block = order[order.len() - 1];
-        order.extend(rows.map(|rows| rows.0));
-        let tile = order[order.len() - 1];
-        order.extend(depth.into_iter().chain(rows.map(|rows| rows.1)).chain([columns]));
-        reorder(schedule, &order)?;
-        for &at in levels.iter().rev().skip(1).filter_map(|level| level.last()).chain([&tile]) {
-            schedule.cache_write(&tensor, Scope::Local, at)?;
+        let (Self { id, demand, tile, .. }, tensor) = (self, schedule[self.id].tensor.clone());
+        let (mut extents, mut outer, mut within) = (tensor.stage().extents(), inner.loops.clone(), Vec::new());
+        let rows: Vec<usize> = demand.rows(tile).collect();
+        let others = || (0..tensor.rank()).filter(|axis| *axis != tile.column && !rows.contains(axis));
+        let depth_lanes = (tile.vector != tile.column).then_some(tile.vector);
+        for axis in rows.iter().copied().chain(others()).chain([tile.column]).chain(depth_lanes) {
+            if tile.sizes[axis] > 1 {
+                let (own, part) = schedule.split(outer[axis], tile.sizes[axis])?;
+                (outer[axis], extents[axis]) = (own, extents[axis].ceil_div(tile.sizes[axis]));
+                within.push(part);
+            }
         }
-        rows.into_iter().try_for_each(|rows| schedule.unroll(rows.1))?;
-        schedule.vectorize(columns)?;
+        let step_bytes = tile.sizes[tile.vector] * context.target.vector_bytes() / demand.lanes;
+        let leaf = (context.target.l2_bytes() / 2 / step_bytes).clamp(FAN_IN, MAX_DEPTH);
+        let leaf = context.picker.pick(*id, "depth", leaf, [leaf / 2, leaf / 4]);
+        let reduced = outer.iter().copied().zip(extents.iter().cloned()).skip(tensor.rank()).collect();
+        let mut levels = tree(schedule, reduced, leaf, leaf * FAN_IN)?;
+        let mut depth = levels.pop().unwrap_or_default();
+        let unrolled = self.unrolled_depth(schedule, context, &mut depth, &extents[tensor.rank()..])?;
 
-        let is_reused = self.row.is_some_and(|row| estimate(&extents[row]) > 2 * PACKING_ROWS);
-        for (source, dimension, is_contiguous) in &self.packable {
-            let id = schedule.id_of(source);
-            let is_stored = schedule[schedule.leader(id)].placement == Placement::Root;
-            let is_one_panel = estimate(source.shape()[*dimension].index()) <= tile_columns;
-            let (scope, at) = match shared_pack.filter(|_| is_stored) {
-                _ if is_stored && fusion.is_fixed[id.0] => (Scope::Global, panel),
-                _ if *is_contiguous && (is_one_panel || !is_reused) => continue,
-                Some(outer) => (Scope::Local, outer),
-                None => (Scope::Local, block),
+        let panel = outer[tile.column];
+        let mut order: Vec<Loop> = others().map(|axis| outer[axis]).chain([panel]).chain(levels.concat()).collect();
+        let block = order[order.len() - 1];
+        order.extend(rows.iter().map(|&axis| outer[axis]));
+        let mut accumulators = vec![order[order.len() - 1]];
+        accumulators.extend(levels.iter().rev().skip(1).filter_map(|level| level.last()));
+        // Blocks of the depth gather in the tile's own layout, so that it is transposed once.
+        accumulators.extend((!levels.is_empty() && demand.spatial.last() != Some(&tile.vector)).then_some(panel));
+        reorder(schedule, &[order, depth, unrolled.clone(), within.clone()].concat())?;
+        accumulators.into_iter().try_for_each(|at| schedule.cache_write(&tensor, Scope::Local, at).map(drop))?;
+        within.pop().into_iter().try_for_each(|lanes| schedule.vectorize(lanes))?;
+        unrolled.into_iter().chain(within).try_for_each(|own| schedule.unroll(own))?;
+
+        for (operand, source) in demand.operands.iter().zip(&self.tensors) {
+            let motion = operand.motions[tile.vector];
+            let Some(dimension) = motion.dimension.filter(|_| depth_lanes.is_none()) else { continue };
+            let is_stored = schedule[schedule.leader(schedule.id_of(source))].placement == Placement::Root;
+            let default = match demand.is_packed(operand, tile) {
+                true if is_stored && operand.is_lasting => "once",
+                is_packed => ["never", "in-task"][usize::from(is_packed)],
+            };
+            let others = [(true, "in-task"), (is_stored, "once"), (motion.stride == Some(1), "never")];
+            let others = others.into_iter().filter_map(|(is_possible, name)| is_possible.then_some(name));
+            let (scope, at) = match context.picker.pick(*id, "pack", default, others) {
+                "never" => continue,
+                "once" => (Scope::Global, panel),
+                _ => (Scope::Local, shared_pack.filter(|_| is_stored).unwrap_or(block)),
             };
             let packed = schedule.cache_read(&tensor, source, scope, at)?;
-            let mut loops = schedule.all_loops(&packed)?;
-            let (panels, lanes) = schedule.split(loops.remove(*dimension), tile_columns)?;
-            reorder(schedule, &[&[panels], &loops[..], &[lanes]].concat())?;
-            schedule.vectorize(lanes)?;
+            let is_timed = !context.fusion.is_fixed[schedule.id_of(source).0];
+            pack(schedule, &packed, dimension, tile.sizes[tile.vector], is_timed)?;
         }
         Ok(())
     }
+
+    /// Takes the loops that are written out from the end of `depth`.
+    fn unrolled_depth(
+        &self,
+        schedule: &mut Schedule,
+        context: &Context<'_>,
+        depth: &mut Vec<Loop>,
+        extents: &[Index],
+    ) -> Result<Vec<Loop>> {
+        if product(extents.iter().map(estimate)) <= MAX_UNROLLED_TERMS {
+            return Ok(std::mem::take(depth));
+        }
+        let last = extents.last().map_or(1, estimate);
+        let factors = if last <= MAX_UNROLLED_TERMS { vec![last] } else { vec![2, 4] };
+        match (context.picker.pick(self.id, "unroll", 1, factors), depth.last_mut()) {
+            (factor @ 2.., Some(own)) => {
+                let (outer, part) = schedule.split(*own, factor)?;
+                *own = outer;
+                Ok(vec![part])
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
 }
 
-/// The rows and vectors of a tile. It shares the registers with a row of the panel and two temporaries.
-fn register_tile(rows: usize, vectors: usize, registers: usize) -> (usize, usize) {
-    let even = |total: usize, most: usize| total.div_ceil(total.div_ceil(most.max(1)));
-    // Eight partial sums hide the latency of two multiply-add units.
-    let widest = (registers / 8).max(8 / rows).min(registers.saturating_sub(2) / (rows.min(3) + 1));
-    let widest = 1 << widest.max(1).ilog2();
-    let vectors = if vectors <= 2 * widest { even(vectors, widest) } else { widest };
-    (even(rows, (registers.saturating_sub(vectors + 2) / vectors).min(MAX_TILE_ROWS)), vectors)
+/// Lays a cache out in panels of `width` along `dimension`. If its speed matters, a source that lies the other way is transposed.
+fn pack(schedule: &mut Schedule, cache: &Tensor, dimension: usize, width: usize, is_timed: bool) -> Result<()> {
+    let mut loops = schedule.all_loops(cache)?;
+    let along_memory = cache.extents().iter().rposition(|extent| !extent.is(1)).filter(|&axis| axis != dimension);
+    let along_memory = along_memory.map(|axis| loops[axis]).filter(|_| is_timed);
+    let (panels, lanes) = schedule.split(loops.remove(dimension), width)?;
+    reorder(schedule, &[&[panels], &loops[..], &[lanes]].concat())?;
+    schedule.vectorize(lanes)?;
+    if let Some(own) = along_memory {
+        schedule.storage_align(panels, 1, 0)?;
+        let (_, columns) = schedule.split(own, super::tile::TRANSPOSED)?;
+        schedule.unroll(columns)?;
+    }
+    Ok(())
 }
 
-/// The root's blocks, if the kernel has a product: one panel wide, and as tall as keeps every thread busy.
-pub(super) fn cuts(cluster: &Cluster, extents: &[Index], target: &Target) -> Option<Vec<Cut>> {
-    let products = cluster.members.iter().filter_map(|member| Some((member, member.product.as_ref()?)));
-    let (member, main) = products.rev().max_by_key(|(_, product)| product.points)?;
-    let column = member.root_axis(main.column, &cluster.shared);
-    let row = main.row.and_then(|row| member.root_axis(row, &cluster.shared));
-    let width = |axis| if Some(axis) == column { main.tile.1 } else { 1 };
-    let others = cluster.shared.iter().filter(|&&axis| Some(axis) != row);
-    let mut cuts: Vec<Cut> = others.map(|&axis| Cut { axis, task: width(axis), block: None }).collect();
-    let Some(row) = row else { return Some(cuts) };
-
-    let size = |axis: usize| estimate(&extents[axis]).max(1);
-    let (tile_rows, threads) = (main.tile.0, target.threads());
-    let tasks = product(cuts.iter().map(|cut| size(cut.axis).div_ceil(cut.task)));
-    let is_regular = cuts.iter().all(|cut| size(cut.axis) <= cut.task || size(cut.axis) % cut.task == 0);
-    let is_balanced = |parts: usize| {
-        is_regular && tasks.saturating_mul(parts) % threads == 0 || tasks.saturating_mul(parts) >= 8 * threads
+/// The length of the aligned runs of `axis` over which `read` stays in place, as over a group of filters. 0 if it never moves.
+fn period(read: &Read, axis: usize) -> usize {
+    let atoms = read.indices.iter().flat_map(Index::terms).flat_map(|term| &term.atoms);
+    let of_atom = |atom: &Atom| match atom {
+        Atom::Div(own, by) if own.as_var() == Some(var(axis)) => by.as_constant().map_or(1, |by| by as usize),
+        _ => usize::from(Index::from(atom.clone()).uses(var(axis))),
     };
-    let most_parts = (size(row) / (2 * PACKING_ROWS)).max(1);
-    let is_known = cluster.shared.iter().all(|&axis| extents[axis].as_constant().is_some());
-    let parts = if is_known { (1..most_parts).find(|&parts| is_balanced(parts)).unwrap_or(most_parts) } else { 4 };
-    let task = size(row).div_ceil(parts).next_multiple_of(tile_rows);
-    // The members of a block stay in L2, beside the panel.
-    let row_bytes = (cluster.inner_bytes / tasks.saturating_mul(size(row))).max(1);
-    let block = (target.l2_bytes() / 8 / row_bytes / tile_rows).max(1) * tile_rows;
-    cuts.push(match column {
-        Some(_) => Cut { axis: row, task: task.min(block), block: None },
-        None => Cut { axis: row, task, block: Some(block) },
-    });
-    Some(cuts)
+    atoms.map(of_atom).fold(0, |a, b| if a == 0 || b == 0 || a == b { a.max(b) } else { 1 })
+}
+
+fn motion(body: &Body, read: &Read, axis: usize, rank: usize) -> Motion {
+    let mut moving = read.indices.iter().enumerate().filter(|(_, index)| index.uses(var(axis)));
+    // Only loops outside the panel's may shift it.
+    let is_in_step = |index: &Index| {
+        (index - var(axis)).vars().iter().all(|it| (it.0 as usize) < axis.min(rank))
+            && index.stride(var(axis)).is_some_and(|it| it.is(1))
+    };
+    let is_only_use = body.reads().all(|other| other.tensor != read.tensor || other == read)
+        && body.lookups().all(|other| other.tensor != read.tensor);
+    let dimension = match (moving.next(), moving.next()) {
+        (Some((dimension, index)), None) if is_in_step(index) && is_only_use => Some(dimension),
+        _ => None,
+    };
+    let stride = stride(read, axis).map(|stride| estimate(&stride).max(estimate(&-stride)));
+    Motion { period: period(read, axis), stride, dimension }
 }

@@ -1,18 +1,27 @@
 //! The rules for CPUs: which stages share a kernel, so that what passes between them stays in a cache.
 
+mod blocks;
 mod contraction;
+mod long_axis;
 mod reduction;
+mod register_tile;
 mod tile;
 
+use std::cell::RefCell;
+
+use rustc_hash::FxHashMap;
 use tenweft_abi::{Result, Target};
 
 use super::Level;
+use super::choices::Picker;
 use super::cluster::{self, Policy, heft};
 use super::estimate::{bytes, elements, estimate, product};
 use super::inline::Fusion;
 use crate::Schedule;
 use crate::schedule::StageId;
 use contraction::Contraction;
+pub(super) use long_axis::split_long_reductions;
+use register_tile::{Demand, Tile};
 
 type Cluster = cluster::Cluster<Contraction>;
 type Member = cluster::Member<Contraction>;
@@ -22,23 +31,45 @@ const SERIAL_WORK: usize = 1 << 17;
 /// The fewest rows that keep a product's register tile busy.
 const TILE_ROWS: usize = 8;
 
-pub(super) fn apply(schedule: &mut Schedule, fusion: &Fusion, target: &Target, level: Level) -> Result<()> {
-    let clusters = cluster::choose(schedule, fusion, &Chooser { schedule, fusion, target, level }, level);
-    clusters.iter().try_for_each(|cluster| tile::apply(schedule, cluster, fusion, target))
+pub(super) fn apply(
+    schedule: &mut Schedule,
+    fusion: &Fusion,
+    picker: &Picker<'_>,
+    target: &Target,
+    level: Level,
+) -> Result<()> {
+    let context = &Context { fusion, picker, target, tiles: RefCell::default() };
+    let clusters = cluster::choose(schedule, fusion, &Chooser { schedule, context, level }, picker, level);
+    clusters.iter().try_for_each(|cluster| tile::apply(schedule, cluster, context))
+}
+
+/// What all of these rules consult.
+struct Context<'a> {
+    fusion: &'a Fusion,
+    picker: &'a Picker<'a>,
+    target: &'a Target,
+    /// The steps of a recurrence all ask for the same.
+    tiles: RefCell<FxHashMap<Demand, Vec<Tile>>>,
+}
+
+impl Context<'_> {
+    fn tiles(&self, demand: &Demand) -> Vec<Tile> {
+        self.tiles.borrow_mut().entry(demand.clone()).or_insert_with(|| demand.tiles()).clone()
+    }
 }
 
 struct Chooser<'a> {
     schedule: &'a Schedule,
-    fusion: &'a Fusion,
-    target: &'a Target,
+    context: &'a Context<'a>,
     level: Level,
 }
 
 impl Policy for Chooser<'_> {
     type Product = Contraction;
+    const MAX_HALO: usize = 8;
 
     fn product(&self, id: StageId) -> Option<Contraction> {
-        Contraction::of(self.schedule, self.fusion, id, self.target)
+        Contraction::of(self.schedule, self.context, id)
     }
 
     fn admits(&self, cluster: &Cluster, member: &Member, shared: &[usize]) -> bool {
@@ -49,7 +80,7 @@ impl Policy for Chooser<'_> {
 
 impl Chooser<'_> {
     fn reads(&self, host: &Member, member: &Member) -> bool {
-        self.fusion.uses[member.id.0].iter().any(|it| it.host == host.id)
+        self.context.fusion.uses[member.id.0].iter().any(|it| it.host == host.id)
     }
 
     /// Whether one of the cluster's products needs another.
@@ -70,10 +101,11 @@ impl Chooser<'_> {
             let source = self.schedule.id_of(input);
             elements(input) < elements(tensor)
                 && heft(self.schedule, source) >= elements(tensor)
-                && !self.fusion.is_fixed[source.0]
+                && !self.context.fusion.is_fixed[source.0]
         };
         let is_first = !self.has_chained_products(cluster);
-        let pays = bytes(tensor) > self.target.l2_bytes() / 2 || self.schedule.sources(id).iter().any(is_row_statistic);
+        let pays = bytes(tensor) > self.context.target.l2_bytes() / 2
+            || self.schedule.sources(id).iter().any(is_row_statistic);
         self.level == Level::Auto && is_first && pays
     }
 
@@ -89,15 +121,15 @@ impl Chooser<'_> {
         let is_whole = cluster.is_whole(self.schedule);
         let is_parallel =
             is_whole && shared == cluster.shared && !shared.is_empty() && root.stage().extents().len() == root.rank()
-                || blocks >= 2 * rows * self.target.threads();
-        let fits = (inner_bytes / blocks.max(1)).saturating_mul(rows) <= 4 * self.target.l2_bytes();
+                || blocks >= 2 * rows * self.context.target.threads();
+        let fits = (inner_bytes / blocks.max(1)).saturating_mul(rows) <= 4 * self.context.target.l2_bytes();
         // A product whose columns are not shared reads all of its right operand for each block of rows.
         let keeps_operand = |member: &Member| {
             member.product.as_ref().is_none_or(|it| {
-                let stays_in_cache = it.operand_bytes <= self.target.l2_bytes() / 2;
-                member.root_axis(it.column, shared).is_some()
+                let stays_in_cache = it.bytes(true) <= self.context.target.l2_bytes() / 2;
+                member.root_axis(it.tile.column, shared).is_some()
                     || stays_in_cache
-                    || inner_bytes.max(bytes(root)) / 8 >= it.operand_bytes
+                    || inner_bytes.max(bytes(root)) / 8 >= it.bytes(true)
             })
         };
         cluster.can_spare_axes(self.schedule, member.id, shared) && is_parallel && fits && all().all(keeps_operand)

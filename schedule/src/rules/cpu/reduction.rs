@@ -3,15 +3,20 @@
 use tenweft_abi::{Result, Target};
 use tenweft_te::ir::Index;
 
+use super::Context;
 use super::tile::Inner;
 use crate::lower::lane_count;
-use crate::rules::estimate::{elements, estimate, is_contiguous, real_axes, uses};
-use crate::rules::steps::accumulate;
+use crate::rules::estimate::{elements, estimate, is_contiguous, product, real_axes, uses};
+use crate::rules::steps::{FAN_IN, accumulate, reorder, rounds, tree};
 use crate::schedule::StageId;
-use crate::{Loop, Schedule};
+use crate::{Loop, Schedule, Scope};
 
 /// Independent partial results, which hide the latency of an addition.
 const CHAINS: usize = 4;
+/// A window of no more terms is written out, so that its masks are constants.
+const MAX_UNROLLED_TERMS: usize = 16;
+/// The rows that a sum down columns reads side by side. A processor follows only so many streams.
+const STREAMS: usize = 8;
 /// The terms that a tree is built for when a run-time size decides.
 const ASSUMED_TERMS: usize = 1 << 24;
 
@@ -26,22 +31,53 @@ pub(super) fn vector_axis(schedule: &Schedule, id: StageId, target: &Target) -> 
     // Lanes along an axis that a reduction's length depends on would all run to its limit.
     let has_one_length =
         |&axis: &usize| stage.control.iter().flat_map(|control| control.reads()).all(|read| !uses(read, axis));
-    along_memory.or(real_axes(stage).into_iter().rfind(has_one_length)).or_else(|| reduced().next_back())
+    let spatial = || real_axes(stage).into_iter().filter(has_one_length);
+    let across = spatial().rfind(|&axis| largest.is_some_and(|read| is_contiguous(read, axis)));
+    along_memory.or(across).or_else(|| spatial().next_back()).or_else(|| reduced().next_back())
 }
 
-pub(super) fn apply(schedule: &mut Schedule, id: StageId, inner: &Inner, target: &Target) -> Result<()> {
+pub(super) fn apply(schedule: &mut Schedule, id: StageId, inner: &Inner, context: &Context<'_>) -> Result<()> {
+    let target = context.target;
     let Some(axis) = vector_axis(schedule, id, target) else { return Ok(()) };
     let tensor = schedule[id].tensor.clone();
-    let width = CHAINS * lane_count(&schedule.resolved(id)[0], target.vector_bytes());
-    let mut loops: Vec<(Loop, Index)> = inner.loops.iter().copied().zip(tensor.stage().extents()).collect();
+    let width = context.picker.pick(id, "vectors", CHAINS, [8, 2, 1])
+        * lane_count(&schedule.resolved(id)[0], target.vector_bytes());
+    let mut loops: Vec<(Loop, Index)> = inner.loops.iter().copied().zip(schedule[id].stage().extents()).collect();
     let (mut vector, extent) = loops.remove(axis);
     let mut reduced = loops.split_off(tensor.rank() - usize::from(axis < tensor.rank()));
-    if extent.as_constant().is_none_or(|extent| extent > width as i128) {
+    let is_wide = extent.as_constant().is_none_or(|extent| extent > width as i128);
+    if is_wide {
         let (outer, lanes) = schedule.split(vector, width)?;
         if axis < tensor.rank() { &mut loops } else { &mut reduced }.push((outer, extent.ceil_div(width)));
         vector = lanes;
     }
     let spatial: Vec<Loop> = loops.into_iter().map(|(own, _)| own).collect();
-    accumulate(schedule, inner.anchor, (&spatial, reduced, &[vector]), ASSUMED_TERMS)?;
+    let (terms, is_across) = (product(reduced.iter().map(|(_, extent)| estimate(extent))), axis < tensor.rank());
+    let is_whole = schedule[id].stage().control.is_none() && schedule.root_of(id) == id;
+    if is_across && is_wide && is_whole && terms > FAN_IN {
+        down_columns(schedule, inner.anchor, spatial, reduced, vector)?;
+    } else {
+        let taps: Vec<Loop> = reduced.iter().map(|(own, _)| *own).collect();
+        accumulate(schedule, inner.anchor, (&spatial, reduced, &[vector]), ASSUMED_TERMS)?;
+        let mut unrolled = taps.into_iter().filter(|_| is_across && terms <= MAX_UNROLLED_TERMS);
+        unrolled.try_for_each(|tap| schedule.unroll(tap))?;
+    }
     schedule.vectorize(vector)
+}
+
+/// Walks a few whole rows at a time, in the order of memory. The last of `spatial` runs along them.
+fn down_columns(
+    schedule: &mut Schedule,
+    anchor: Loop,
+    mut spatial: Vec<Loop>,
+    reduced: Vec<(Loop, Index)>,
+    vector: Loop,
+) -> Result<()> {
+    let (tensor, has_tree) = (schedule[anchor.stage].tensor.clone(), rounds(schedule, anchor.stage));
+    let (along, mut levels) = (spatial.split_off(spatial.len() - 1), tree(schedule, reduced, STREAMS, ASSUMED_TERMS)?);
+    let leaf = levels.pop().unwrap_or_default();
+    reorder(schedule, &[&spatial[..], &levels.concat(), &along, &leaf, &[vector]].concat())?;
+    let ends = levels.iter().rev().skip(1).filter_map(|level| level.last()).filter(|_| has_tree);
+    let mut places = [spatial.last().unwrap_or(&anchor)].into_iter().chain(ends).chain(&along);
+    places.try_for_each(|&at| schedule.cache_write(&tensor, Scope::Local, at).map(drop))
 }

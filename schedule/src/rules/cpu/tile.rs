@@ -1,22 +1,23 @@
 //! Gives a kernel its loops: blocks of the root, which are the tasks, with each member computed in a block.
 
-use tenweft_abi::{Result, Target};
+use tenweft_abi::Result;
 use tenweft_te::ir::{Dependence, Form, Index};
 
-use super::{Cluster, Member, SERIAL_WORK};
-use super::{contraction, reduction};
-use crate::rules::estimate::{estimate, product, real_axes, stride, var};
-use crate::rules::inline::Fusion;
+use super::{Cluster, Context, Member, SERIAL_WORK, blocks, reduction};
+use crate::lower::lane_count;
+use crate::rules::estimate::{elements, estimate, is_contiguous, real_axes, stride, var};
 use crate::rules::steps::reorder;
 use crate::schedule::StageId;
 use crate::{Loop, Schedule};
 
-/// Scalar instructions in a task: about two microseconds, against tens of nanoseconds to claim it.
-const TASK_WORK: usize = 1 << 16;
-/// What a block's members may hold together: half of any L1.
-const BLOCK_BYTES: usize = 16 << 10;
 /// A block is a multiple of this along the vectorized axis: four vectors of the widest target.
 const BLOCK_GRAIN: usize = 64;
+/// A block that is transposed has whole cache lines both ways.
+const TRANSPOSED_GRAIN: usize = 16;
+/// This many strided loads that lie side by side are one transpose in registers.
+pub(super) const TRANSPOSED: usize = 4;
+/// The most columns in a task of a sum down them: a page of `f32`.
+const MAX_COLUMNS: usize = 1024;
 
 /// The loops that a stage has for one block.
 pub(super) struct Inner {
@@ -26,30 +27,28 @@ pub(super) struct Inner {
     pub anchor: Loop,
 }
 
-/// How one of the root's loops is cut up.
-pub(super) struct Cut {
-    /// Its position among the root's loops.
-    pub axis: usize,
-    /// The iterations in a task.
-    pub task: usize,
-    /// The iterations in a block, if a task has several.
-    pub block: Option<usize>,
-}
-
-pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, fusion: &Fusion, target: &Target) -> Result<()> {
-    let root = schedule[cluster.members[0].id].tensor.clone();
+pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, context: &Context<'_>) -> Result<()> {
+    let id = cluster.members[0].id;
+    let root = schedule[id].tensor.clone();
     let (mut loops, mut extents, mut shared) =
-        (schedule.all_loops(&root)?, root.stage().extents(), cluster.shared.clone());
+        (schedule.all_loops(&root)?, schedule[id].stage().extents(), cluster.shared.clone());
+    let mut across = transposed_axis(schedule, id);
     if cluster.members.len() == 1 && matches!(root.stage().form, Form::Map(_)) {
-        fuse_contiguous(schedule, cluster.members[0].id, &mut loops, &mut extents)?;
+        fuse_contiguous(schedule, id, &mut loops, &mut extents, &mut across)?;
         shared = (0..loops.len()).filter(|&axis| !extents[axis].is(1)).collect();
     }
-    let cuts = contraction::cuts(cluster, &extents, target).unwrap_or_else(|| {
-        let vectorized = match root.stage().form {
-            Form::Reduce { .. } => reduction::vector_axis(schedule, cluster.members[0].id, target),
-            _ => extents.iter().rposition(|extent| !extent.is(1)),
-        };
-        plain_cuts(cluster, &shared, &extents, vectorized)
+    let cuts = blocks::of_products(cluster, context, &extents).unwrap_or_else(|| {
+        let mut grains = vec![1; extents.len()];
+        across.into_iter().for_each(|axis| grains[axis] = TRANSPOSED_GRAIN);
+        if matches!(schedule[id].stage().form, Form::Reduce { .. }) {
+            if let Some(axis) = reduction::vector_axis(schedule, id, context.target) {
+                let share = estimate(&extents[axis]).div_ceil(context.target.threads()).clamp(1, MAX_COLUMNS);
+                grains[axis] = if cluster.members.len() == 1 { share } else { 1 }.next_multiple_of(BLOCK_GRAIN);
+            }
+        } else if let Some(last) = extents.iter().rposition(|extent| !extent.is(1)) {
+            grains[last] = BLOCK_GRAIN;
+        }
+        blocks::plain(cluster, context, &shared, &extents, &grains)
     });
 
     let (mut tasks, mut blocks) = (Vec::new(), Vec::new());
@@ -66,7 +65,9 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, fusion: &Fusion,
         }
     }
     reorder(schedule, &[&tasks[..], &blocks, &loops].concat())?;
-    if cluster.work > SERIAL_WORK || extents.iter().any(|extent| extent.as_constant().is_none()) {
+    let is_shared_out = cluster.work > SERIAL_WORK || extents.iter().any(|extent| extent.as_constant().is_none());
+    let is_close = (SERIAL_WORK / 8..SERIAL_WORK * 8).contains(&cluster.work) && !tasks.is_empty();
+    if context.picker.pick(id, "parallel", is_shared_out, is_close.then_some(!is_shared_out)) {
         tasks.iter().try_for_each(|&task| schedule.parallel(task))?;
     }
     let task = tasks.last().copied().unwrap_or(schedule.whole(&root)?);
@@ -84,31 +85,62 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, fusion: &Fusion,
         };
         match (&member.product, &schedule[member.id].stage().form) {
             (Some(product), _) => {
-                product.apply(schedule, fusion, &inner, reused_by_blocks(member, product.column), target)?
+                product.apply(schedule, context, &inner, reused_by_blocks(member, product.tile.column))?
             }
-            (_, Form::Reduce { .. }) => reduction::apply(schedule, member.id, &inner, target)?,
-            _ if member.id == cluster.members[0].id => vectorize_last(schedule, &inner.loops, &extents)?,
-            _ => vectorize_last(schedule, &inner.loops, &schedule[member.id].stage().extents())?,
+            (_, Form::Reduce { .. }) => reduction::apply(schedule, member.id, &inner, context)?,
+            _ if member.id == id => vectorize_last(schedule, context, &inner.loops, &extents, across)?,
+            _ => {
+                let (extents, across) = (schedule[member.id].stage().extents(), transposed_axis(schedule, member.id));
+                vectorize_last(schedule, context, &inner.loops, &extents, across)?;
+            }
         }
     }
     Ok(())
 }
 
-fn vectorize_last(schedule: &mut Schedule, loops: &[Loop], extents: &[Index]) -> Result<()> {
+/// The axis along which a large operand of a map lies in memory, if that is not the map's own last.
+fn transposed_axis(schedule: &Schedule, id: StageId) -> Option<usize> {
+    let (stage, body) = (schedule[id].stage(), schedule.resolved(id).pop()?);
+    let mut axes = real_axes(stage);
+    let last = axes.pop().filter(|_| matches!(stage.form, Form::Map(_)))?;
+    let strided = body.reads().filter(|read| stride(read, last).is_some_and(|it| estimate(&it) >= TRANSPOSED));
+    let largest = strided.max_by_key(|read| elements(&read.tensor))?;
+    axes.into_iter().rfind(|&axis| is_contiguous(largest, axis) && estimate(&stage.extents()[axis]) >= TRANSPOSED)
+}
+
+/// `across` is the position of the loop of the [`transposed_axis`].
+fn vectorize_last(
+    schedule: &mut Schedule,
+    context: &Context<'_>,
+    loops: &[Loop],
+    extents: &[Index],
+    across: Option<usize>,
+) -> Result<()> {
     let Some(last) = extents.iter().rposition(|extent| !extent.is(1)) else { return Ok(()) };
     if schedule[loops[last].stage].nest[loops[last].id].dependence != Dependence::None {
         return Ok(());
     }
     reorder(schedule, &[&loops[last + 1..], &[loops[last]]].concat())?;
-    schedule.vectorize(loops[last])
+    let Some(across) = across.filter(|&across| across < last) else { return schedule.vectorize(loops[last]) };
+    let id = loops[last].stage;
+    let lanes = lane_count(&schedule.resolved(id)[0], context.target.vector_bytes());
+    let width = context.picker.pick(id, "width", TRANSPOSED_GRAIN, [lanes, 2 * TRANSPOSED_GRAIN]);
+    let (lines, columns) = schedule.split(loops[across], TRANSPOSED)?;
+    let (rows, vector) = schedule.split(loops[last], width)?;
+    reorder(schedule, &[&loops[across + 1..last], &[rows, lines, columns, vector]].concat())?;
+    schedule.unroll(columns)?;
+    schedule.vectorize(vector)
 }
 
 /// Fuses neighbouring loops that every read walks as one, so that short rows still fill vectors.
+///
+/// `followed` is the position of a loop, and then of the one that it became part of.
 fn fuse_contiguous(
     schedule: &mut Schedule,
     id: StageId,
     loops: &mut Vec<Loop>,
     extents: &mut Vec<Index>,
+    followed: &mut Option<usize>,
 ) -> Result<()> {
     let (body, axes) = (schedule.resolved(id).remove(0), real_axes(schedule[id].stage()));
     let tested =
@@ -120,25 +152,11 @@ fn fuse_contiguous(
         if !tested(outer) && !tested(inner) && body.reads().all(walks_on) {
             for _ in outer..inner {
                 let next = loops.remove(outer + 1);
+                followed.iter_mut().filter(|place| **place > outer).for_each(|place| *place -= 1);
                 loops[outer] = schedule.fuse(loops[outer], next)?;
                 extents[outer] = extents.remove(outer + 1) * &extents[outer];
             }
         }
     }
     Ok(())
-}
-
-/// Blocks that are filled from the innermost shared axis out, until they hold a task's work or fill the L1 cache.
-fn plain_cuts(cluster: &Cluster, shared: &[usize], extents: &[Index], vectorized: Option<usize>) -> Vec<Cut> {
-    let points = product(shared.iter().map(|&axis| estimate(&extents[axis]))).max(1);
-    let mut room = (TASK_WORK / (cluster.work / points).max(1))
-        .min(BLOCK_BYTES.checked_div(cluster.inner_bytes.div_ceil(points)).unwrap_or(usize::MAX));
-    let mut cuts = Vec::new();
-    for &axis in shared.iter().rev() {
-        let grain = if Some(axis) == vectorized { BLOCK_GRAIN } else { 1 };
-        let task = (room / grain).max(1) * grain;
-        room /= estimate(&extents[axis]).clamp(1, task);
-        cuts.insert(0, Cut { axis, task, block: None });
-    }
-    cuts
 }

@@ -15,6 +15,7 @@ use tenweft_abi::{Result, Target};
 use tenweft_te::ir::{Form, Index};
 
 use super::Level;
+use super::choices::Picker;
 use super::cluster::{self, Policy};
 use super::estimate::{elements, real_axes};
 use super::inline::{Fusion, Use};
@@ -29,10 +30,16 @@ type Member = cluster::Member<Product>;
 /// Each instance of a member has a buffer in shared memory.
 const MAX_INSTANCES: usize = 10;
 
-pub(super) fn apply(schedule: &mut Schedule, fusion: &Fusion, target: &Target, level: Level) -> Result<()> {
-    for cluster in cluster::choose(schedule, fusion, &Chooser { schedule, fusion }, level) {
+pub(super) fn apply(
+    schedule: &mut Schedule,
+    fusion: &Fusion,
+    picker: &Picker<'_>,
+    target: &Target,
+    level: Level,
+) -> Result<()> {
+    for cluster in cluster::choose(schedule, fusion, &Chooser { schedule, fusion }, picker, level) {
         if cluster.members.iter().any(|member| member.product.is_some()) {
-            product::apply(schedule, &cluster, instances(fusion, &cluster.members[1..]), target)?;
+            product::apply(schedule, &cluster, instances(fusion, &cluster.members[1..]), picker, target)?;
         } else if cluster.members.len() > 1 || !transpose::apply(schedule, cluster.members[0].id)? {
             rows::apply(schedule, &cluster, target)?;
         }
@@ -53,6 +60,7 @@ struct Chooser<'a> {
 
 impl Policy for Chooser<'_> {
     type Product = Product;
+    const MAX_HALO: usize = 0;
 
     fn product(&self, id: StageId) -> Option<Product> {
         Product::of(self.schedule, id)

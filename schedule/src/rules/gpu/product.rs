@@ -14,6 +14,7 @@ use super::threads::{THREADS, bind_off, lanes, make_grid, split_off, spread};
 use super::tiling::{Cut, Demand, Shape, Tiling};
 use super::{Cluster, Member};
 use crate::lower::PANEL;
+use crate::rules::choices::Picker;
 use crate::rules::estimate::{estimate, product, real_axes, uses, var};
 use crate::rules::steps::{fuse, reorder};
 use crate::schedule::{StageId, half_factors};
@@ -248,7 +249,13 @@ impl Member {
 }
 
 /// `instances` is the number of tiles that the root reads.
-pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, instances: usize, target: &Target) -> Result<()> {
+pub(super) fn apply(
+    schedule: &mut Schedule,
+    cluster: &Cluster,
+    instances: usize,
+    picker: &Picker<'_>,
+    target: &Target,
+) -> Result<()> {
     let root = schedule[cluster.members[0].id].tensor.clone();
     let root_axes = |member: &Member| {
         (0..schedule[member.id].tensor.rank()).map(|axis| member.root_axis(axis, &cluster.shared)).collect()
@@ -256,7 +263,9 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, instances: usize
     let products: Vec<(&Product, Vec<Option<usize>>)> =
         cluster.members.iter().filter_map(|member| Some((member.product.as_ref()?, root_axes(member)))).collect();
     let sides = cluster.members.iter().find_map(|member| member.sides(&cluster.shared)).unwrap_or_default();
-    let tiling = Demand { extents: &root.extents(), sides: &sides, products: &products, instances }.choose(target);
+    let (best, others) =
+        Demand { extents: &root.extents(), sides: &sides, products: &products, instances }.rank(target);
+    let tiling = picker.pick(products[0].0.id, "tile", best, others);
 
     let (mut root_loops, whole) = (schedule.all_loops(&root)?, schedule.whole(&root)?);
     let tile: Vec<Option<usize>> = tiling.cuts.iter().map(|cut| Some(cut.size())).collect();

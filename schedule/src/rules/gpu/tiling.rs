@@ -1,5 +1,7 @@
 //! Chooses the tiles of a kernel's products: a block's, and within it each thread's or each warp's.
 
+use std::fmt;
+
 use tenweft_abi::Target;
 use tenweft_te::ir::Index;
 
@@ -22,7 +24,7 @@ pub(super) struct Shape {
     pub depth_threads: usize,
     /// For how many iterations the operands' tiles have room.
     pub slots: usize,
-    /// An estimate of its rate on a large product, from its reuse of operands. Only the ratios matter.
+    /// Its TFLOP/s at 4096³ on an H200. Only the ratios matter.
     rate: usize,
 }
 
@@ -36,18 +38,18 @@ const fn shape(
 }
 
 const SHAPES: [Shape; 13] = [
-    shape([64, 256], [2, 1], [1, 1], [PANEL, 1, 4, 600]),
-    shape([64, 128], [2, 1], [1, 1], [PANEL, 1, 3, 500]),
-    shape([64, 64], [1, 1], [1, 1], [PANEL, 1, 4, 300]),
-    shape([16, 16], [2, 2], [4, 4], [32, 1, 3, 290]),
+    shape([64, 256], [2, 1], [1, 1], [PANEL, 1, 4, 690]),
+    shape([64, 128], [2, 1], [1, 1], [PANEL, 1, 3, 560]),
+    shape([64, 64], [1, 1], [1, 1], [PANEL, 1, 4, 390]),
+    shape([16, 16], [2, 2], [4, 4], [32, 1, 3, 330]),
     shape([16, 16], [2, 2], [2, 2], [64, 1, 3, 180]),
     shape([16, 16], [2, 2], [1, 1], [64, 1, 3, 90]),
-    shape([16, 16], [1, 1], [1, 1], [64, 1, 3, 40]),
-    shape([1, 1], [16, 16], [8, 16], [16, 1, 3, 46]),
-    shape([1, 1], [16, 16], [8, 8], [16, 1, 3, 43]),
-    shape([1, 1], [16, 16], [4, 4], [16, 1, 3, 30]),
-    shape([1, 1], [8, 8], [4, 4], [64, 4, 3, 22]),
-    shape([1, 1], [8, 8], [2, 2], [128, 4, 3, 11]),
+    shape([16, 16], [1, 1], [1, 1], [64, 1, 3, 36]),
+    shape([1, 1], [16, 16], [16, 8], [16, 1, 3, 47]),
+    shape([1, 1], [16, 16], [8, 8], [16, 1, 3, 46]),
+    shape([1, 1], [16, 16], [4, 4], [16, 1, 3, 33]),
+    shape([1, 1], [8, 8], [4, 4], [64, 4, 3, 28]),
+    shape([1, 1], [8, 8], [2, 2], [128, 4, 3, 14]),
     // The last resort. What this has no room for is not taken for a product.
     shape([1, 1], [8, 8], [1, 1], [8, 1, 1, 1]),
 ];
@@ -99,9 +101,17 @@ impl Shape {
     }
 }
 
+/// The instruction, the threads and the repeats.
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Shape { instruction, threads, repeats, .. } = self.shape;
+        f.write_str(&[instruction, threads, repeats].map(|[rows, columns]| format!("{rows}x{columns}")).join(","))
+    }
+}
+
 impl Demand<'_> {
-    /// The tiling whose waves of blocks should finish first.
-    pub fn choose(&self, target: &Target) -> Tiling {
+    /// The tiling whose waves of blocks should finish first, and the rest in that order.
+    pub fn rank(&self, target: &Target) -> (Tiling, Vec<Tiling>) {
         let time = |tiling: &Tiling| {
             let blocks = product(
                 self.extents.iter().zip(&tiling.cuts).map(|(extent, cut)| estimate(extent).div_ceil(cut.size())),
@@ -112,7 +122,9 @@ impl Demand<'_> {
             blocks.max(1).div_ceil(target.threads()).saturating_mul((area << 10) / rate)
         };
         let suited = SHAPES.into_iter().map(|shape| self.fit(shape)).filter(|tiling| self.suits(tiling, target));
-        suited.min_by_key(time).unwrap_or_else(|| self.fit(SHAPES[SHAPES.len() - 1]))
+        let mut ranked: Vec<Tiling> = suited.collect();
+        ranked.sort_by_key(time);
+        (if ranked.is_empty() { self.fit(SHAPES[SHAPES.len() - 1]) } else { ranked.remove(0) }, ranked)
     }
 
     fn fit(&self, shape: Shape) -> Tiling {

@@ -65,7 +65,7 @@ fn reductions() {
 #[test]
 fn products() {
     check(&[
-        ("input a: f32[130, 50], b: f32[50, 260]; y = a @ b", "copy_ahead<16>"),
+        ("input a: f32[130, 150], b: f32[150, 260]; y = a @ b", "copy_ahead<16>"),
         ("input a: f32[M, K], b: f32[N, K], c: f32[N]; y = relu(dense(a, b, c))", "copy_ahead<4>"),
         ("input a: f32[M, K], b: f32[K, N]; y = a @ b", "copy_ahead<16>"),
         ("input a: f32[3, 33, 35]; y = matmul(a, a, transpose_a=true)", "copy_ahead"),
@@ -74,7 +74,7 @@ fn products() {
         ("input a: f32[40, 21], b: f32[21, 50]; y[I, J] <= a[I, L] + b[L, J]", "copy_ahead"),
         ("input a: i8[20, 33], b: i8[33, 40]; y = a @ b", "__shared__"),
         (
-            "input x: f32[2, 11, 15, 18], w: f32[12, 11, 3, 3]; y = relu(conv2d(x, w, stride=2, padding=1))",
+            "input x: f32[2, 31, 15, 18], w: f32[12, 31, 3, 3]; y = relu(conv2d(x, w, stride=2, padding=1))",
             "copy_ahead",
         ),
         (&models::attention(2, 40, 24), "copy_ahead"),

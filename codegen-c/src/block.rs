@@ -279,6 +279,7 @@ impl BlockPrinter<'_, '_> {
                     call("narrow", own, &spread(&single, own.lanes))
                 }
                 (_, DType::F16 | DType::BF16) => call("narrow", own, a),
+                (DType::F32, DType::F64) => call("double", own, a).or_else(|| Some(own.convert(a))),
                 (from, to) if from.is_float() && !to.is_float() => {
                     let (least, greatest) = to.integer_range();
                     let limits = [least, greatest].map(|limit| constant(Scalar::Int(limit), DType::I64)).join(", ");

@@ -75,11 +75,11 @@ impl Dialect {
         Support { dialect: self, target }.prepend(&self.functions(program, target).concat())
     }
 
-    /// The plan that runs `program`, with its source cut into units for up to `compilers` at once.
-    pub fn plan(&self, program: &Program, target: &Target, compilers: usize) -> Plan {
+    /// The plan that runs `program`, with its source cut into units for up to `compilers` at once, or else one for each kernel.
+    pub fn plan(&self, program: &Program, target: &Target, compilers: Option<usize>) -> Plan {
         let (functions, graph) = (self.functions(program, target), &program.graph);
-        let count =
-            functions.iter().map(String::len).sum::<usize>().div_ceil(UNIT_BYTES).min(compilers).min(functions.len());
+        let worthwhile = functions.iter().map(String::len).sum::<usize>().div_ceil(UNIT_BYTES);
+        let count = compilers.map_or(usize::MAX, |compilers| compilers.min(worthwhile)).min(functions.len());
         let (mut sources, mut homes) = (vec![String::new(); count], vec![0; functions.len()]);
         let mut longest_first: Vec<usize> = (0..functions.len()).collect();
         longest_first.sort_by_key(|&number| std::cmp::Reverse(functions[number].len()));

@@ -2,7 +2,7 @@
 //!
 //! gcc keeps an array of scalars in registers too, but then moves them about in the inner loop, which costs a quarter of its speed.
 
-use tenweft_schedule::ir::{Access, BufferId, Place, Stmt};
+use tenweft_schedule::ir::{Access, Block, BufferId, Place, Stmt};
 use tenweft_te::ir::Var;
 
 use crate::kernel::Printer;
@@ -28,6 +28,23 @@ impl Printer<'_> {
             }
         }
         found
+    }
+
+    /// What goes before the blocks of a run that update a large tile, so that the compiler finds no use for more registers.
+    pub fn fences(&self, run: &[&Block]) -> Vec<(usize, &'static str)> {
+        let (mut fences, mut updated) = (Vec::new(), Vec::new());
+        let mut is_large = false;
+        for (number, block) in run.iter().enumerate() {
+            let is_update =
+                |store: &&Access| self.in_registers[store.buffer.0] && block.code.reads().any(|load| load == *store);
+            let Some(store) = block.stores.first().filter(is_update) else { continue };
+            let is_next_step = updated.contains(&store);
+            updated.retain(|_| !is_next_step);
+            updated.push(store);
+            is_large |= 2 * updated.len() > self.support.target.vector_registers();
+            fences.push((number, if is_next_step { "FORGET_LOADS;" } else { "KEEP_ORDER;" }));
+        }
+        if is_large { fences } else { Vec::new() }
     }
 
     /// The variable that `access` touches, if its buffer is an array of vectors.

@@ -72,6 +72,7 @@ impl Printer<'_> {
                 }
             }
         }
+        self.fences(run).into_iter().for_each(|(block, fence)| lines[block].insert(0, fence.to_owned()));
         for (number, lines) in lines.iter().enumerate() {
             lines.iter().for_each(|line| self.line(line));
             run.get(number).into_iter().for_each(|block| self.block(block, &held[number]));

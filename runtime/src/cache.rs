@@ -25,7 +25,7 @@ impl Entry {
         let key =
             blake3::hash(format!("{} {compiler} {:?}\n{}", std::env::consts::ARCH, unit.flags, unit.source).as_bytes());
         let name = format!("{}.{extension}", &key.to_hex()[..32]);
-        Self { key, path: folder().map(|folder| folder.join(&name)), name }
+        Self { key, path: folder("kernels").map(|folder| folder.join(&name)), name }
     }
 
     /// The compiler's output, if it is there and intact.
@@ -55,18 +55,33 @@ impl Entry {
     }
 }
 
-/// The cache's folder, unless another user could put code in it.
-fn folder() -> Option<PathBuf> {
+fn place(name: &str) -> Option<PathBuf> {
     let chosen = std::env::var_os("TENWEFT_CACHE_DIR").filter(|chosen| !chosen.is_empty()).map(PathBuf::from);
-    let folder =
-        std::path::absolute(chosen.or_else(|| Some(dirs::cache_dir()?.join("tenweft")))?.join("kernels")).ok()?;
+    std::path::absolute(chosen.or_else(|| Some(dirs::cache_dir()?.join("tenweft")))?.join(name)).ok()
+}
+
+/// Whether [`folder`] has made this one.
+pub fn has_folder(name: &str) -> bool {
+    place(name).is_some_and(|folder| folder.exists())
+}
+
+/// One of the cache's folders, unless another user could put code in it.
+pub fn folder(name: &str) -> Option<PathBuf> {
+    let folder = place(name)?;
     DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
     let status = folder.metadata().ok()?;
     (status.uid() == rustix::process::geteuid().as_raw() && status.mode() & 0o022 == 0).then_some(folder)
 }
 
+/// Waits for the lock on a folder, and holds it while the result lives.
+pub fn lock(folder: &Path) -> io::Result<fs::File> {
+    let file = fs::File::open(folder)?;
+    rustix::fs::flock(&file, rustix::fs::FlockOperation::LockExclusive)?;
+    Ok(file)
+}
+
 /// By rename, so that no process sees half an entry.
-fn write(entry: &Path, bytes: &[u8]) -> io::Result<()> {
+pub fn write(entry: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(entry.parent().unwrap_or(entry))?;
     file.write_all(bytes)?;
     file.persist(entry)?;

@@ -3,7 +3,7 @@
 //! It knows nothing of the compiler. All of tenweft's `unsafe` is in [`module`], [`cpu`] and [`cuda`].
 
 mod array;
-mod cache;
+pub mod cache;
 #[allow(unsafe_code)]
 mod cpu;
 #[allow(unsafe_code)]

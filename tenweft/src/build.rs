@@ -10,6 +10,7 @@ use tenweft_schedule::Schedule;
 use tenweft_te::Tensor;
 use tenweft_te::ir::Graph;
 
+use crate::tune::Records;
 use crate::{Device, Module};
 
 /// A schedule's loops for a target. It needs no device, and prints as the loop IR.
@@ -34,6 +35,13 @@ impl Lowered {
     #[doc(hidden)]
     pub fn unit(&self) -> Unit {
         Unit { source: self.source(), flags: (self.dialect().flags)(&self.target) }
+    }
+
+    /// Compiles it for a device with a toolchain, in up to so many `units`, or else in one for each kernel.
+    pub(crate) fn load(&self, device: &Device, units: Option<usize>) -> Result<Module> {
+        let toolchain = device.toolchain().expect("the evaluator runs no source");
+        let plan = self.dialect().plan(&self.program, &self.target, units);
+        Ok(Module::compiled(tenweft_runtime::Module::new(plan, toolchain)?))
     }
 
     fn dialect(&self) -> &'static Dialect {
@@ -63,7 +71,7 @@ impl fmt::Debug for Lowered {
     }
 }
 
-fn owned(tensors: impl IntoIterator<Item: AsRef<Tensor>>) -> Vec<Tensor> {
+pub(crate) fn owned(tensors: impl IntoIterator<Item: AsRef<Tensor>>) -> Vec<Tensor> {
     tensors.into_iter().map(|tensor| tensor.as_ref().clone()).collect()
 }
 
@@ -75,26 +83,26 @@ pub fn lower(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>
 /// Compiles a schedule for a device, or finds it in the cache. `inputs` are in the order that calls give them in.
 pub fn build(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>, device: &Device) -> Result<Module> {
     match device.toolchain() {
-        Some(toolchain) => {
-            let lowered = lower(schedule, inputs, device.target())?;
-            let plan = lowered.dialect().plan(&lowered.program, &lowered.target, thread_count());
-            Ok(Module::compiled(tenweft_runtime::Module::new(plan, toolchain)?))
-        }
+        Some(_) => lower(schedule, inputs, device.target())?.load(device, Some(thread_count())),
         None => Module::evaluated(Graph::new(&owned(inputs), schedule.outputs())?),
     }
 }
 
-/// [`build`] with the schedule that [`schedule::auto`](crate::schedule::auto) chooses.
+/// [`auto`](crate::schedule::auto), with what [`tune`](crate::tune) has recorded for this device. [`compile`] uses it.
+pub fn tuned(outputs: impl IntoIterator<Item: AsRef<Tensor>>, device: &Device) -> Result<Schedule> {
+    match Records::found(device) {
+        choices if choices.is_empty() => tenweft_schedule::auto(outputs, device.target()),
+        choices => Ok(tenweft_schedule::auto_with(&owned(outputs), device.target(), &choices)?.0),
+    }
+}
+
+/// [`build`] with the schedule that [`schedule::auto`](crate::schedule::auto) chooses, and any [tuning](crate::tune) records.
 pub fn compile(
     inputs: impl IntoIterator<Item: AsRef<Tensor>>,
     outputs: impl IntoIterator<Item: AsRef<Tensor>>,
     device: &Device,
 ) -> Result<Module> {
     // The evaluator is the oracle for the rules, so it does not go through them.
-    let schedule = if device.toolchain().is_some() {
-        tenweft_schedule::auto(outputs, device.target())
-    } else {
-        Schedule::new(outputs)
-    };
+    let schedule = if device.toolchain().is_some() { tuned(outputs, device) } else { Schedule::new(outputs) };
     build(&schedule?, inputs, device)
 }

@@ -22,6 +22,7 @@ mod gradient_check;
 mod module;
 pub mod nn;
 mod text;
+mod tune;
 
 pub use build::{Lowered, build, compile, lower};
 pub use device::Device;
@@ -31,6 +32,7 @@ pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result, Target};
 pub use tenweft_runtime::{NdArray, Profile};
 pub use tenweft_te::{Expr, Size, Tensor};
 pub use text::{Graph, Program, Supplied};
+pub use tune::{Tuning, TuningProgress, tune};
 pub use {half, ndarray};
 
 /// What to compute: tensors defined by expressions over their indices.
@@ -51,13 +53,15 @@ pub mod topi {
 /// How to compute it: the primitives of a [`Schedule`](schedule::Schedule), and the default rules.
 pub mod schedule {
     pub use tenweft_schedule::{Binding, Loop, Schedule, Scope, Trace, auto, gemm, injective, reduce};
+
+    pub use crate::build::tuned;
 }
 
 /// What most programs need.
 pub mod prelude {
     pub use crate::schedule::{Binding, Schedule, Scope};
     pub use crate::{
-        DType, Device, Error, Expr, Module, NdArray, Program, Result, Size, Target, Tensor, build, compile, lower,
-        schedule, te, topi,
+        DType, Device, Error, Expr, Module, NdArray, Program, Result, Size, Target, Tensor, Tuning, build, compile,
+        lower, schedule, te, topi, tune,
     };
 }

@@ -14,6 +14,18 @@ INLINE f32 round_to_odd_$V($V x) {
     return nearest.value;
 }
 
+//> double: f64 vector x86 register
+// gcc would convert each half by itself.
+INLINE $V double_$V($F x) {
+#if $LANES > 2 && !defined __clang__
+    $V wide;
+    __asm__("vcvtps2pd %1, %0" : "=v"(wide) : "vm"(x));
+    return wide;
+#else
+    return __builtin_convertvector(x, $V);
+#endif
+}
+
 //> widen: bf16 scalar
 INLINE f32 widen_$V($V x) { return (union { i32 bits; f32 value; }){x << 16}.value; }
 

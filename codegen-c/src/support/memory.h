@@ -7,6 +7,14 @@
 //> store: vector
 #define store_$V(buffer, offset, value) (*(unaligned_$V *)&(buffer)[offset] = (value))
 
+//> KEEP_ORDER
+// A value that was loaded early would push a tile out of the registers.
+#define KEEP_ORDER __asm__ volatile("")
+
+//> FORGET_LOADS
+// So would one that was kept for the next step.
+#define FORGET_LOADS __asm__ volatile("" ::: "memory")
+
 //> lane_bits
 INLINE unsigned lane_bits(i64 first, i64 end) {
     return ((1u << min(max(end, 0), 16)) - 1) & -(1u << min(max(first, 0), 16));

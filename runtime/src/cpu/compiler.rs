@@ -9,6 +9,9 @@ use std::process::Command;
 use tenweft_abi::plan::Unit;
 use tenweft_abi::{Error, Result};
 
+/// They mix independent chains of arithmetic, as clang does unasked. It refuses them.
+const GCC_FLAGS: [&str; 2] = ["-fschedule-insns", "-fsched-pressure"];
+
 /// The C compiler: `$CC`, or else the first of `cc`, `gcc` and `clang` on the path.
 #[derive(Clone, Debug)]
 pub struct Compiler {
@@ -53,7 +56,16 @@ impl Compiler {
         let stamp = |path: PathBuf| {
             path.metadata().ok().map(|file| (path.canonicalize().ok(), file.len(), file.modified().ok()))
         };
-        format!("{:?} {:?}", programs.map(stamp).collect::<Vec<_>>(), self.arguments)
+        format!("{:?} {:?} {GCC_FLAGS:?}", programs.map(stamp).collect::<Vec<_>>(), self.arguments)
+    }
+
+    /// By its name, with links followed, since asking it would take as long as a small kernel does.
+    fn is_gcc(&self) -> bool {
+        let programs =
+            [self.program.clone()].into_iter().chain(self.arguments.iter().filter_map(|it| locate(Path::new(it))));
+        let name =
+            programs.filter_map(|path| Some(path.canonicalize().ok()?.file_name()?.to_string_lossy().into_owned()));
+        name.last().is_some_and(|name| name.split('-').any(|part| part == "gcc"))
     }
 
     /// Compiles `unit` in `folder`, and gives the shared library's bytes.
@@ -66,6 +78,7 @@ impl Compiler {
         command
             .args(&self.arguments)
             .args(&unit.flags)
+            .args(GCC_FLAGS.iter().filter(|_| self.is_gcc()))
             .args(["-pipe", "-shared", "-fPIC", "-o"])
             .args([&library, &source])
             .arg("-lm");

@@ -9,6 +9,7 @@ mod flatten;
 mod fragments;
 mod gpu;
 mod instance;
+mod interleave;
 pub mod ir;
 mod launches;
 mod layout;
@@ -54,7 +55,7 @@ pub fn lower(schedule: &Schedule, inputs: &[Tensor], target: &Target) -> Result<
     let (mut kernels, launches) = launches::collect(schedule, &graph, target)?;
     kernels.iter_mut().filter(|_| target.is_gpu()).try_for_each(|kernel| shared::place(kernel, target))?;
     // Tails and guards peeled, loops unrolled, lanes made vectors.
-    let kernels: Vec<ir::Kernel> = kernels.into_iter().map(specialize::kernel).collect();
+    let kernels: Vec<ir::Kernel> = kernels.into_iter().map(|kernel| specialize::kernel(kernel, target)).collect();
     kernels.iter().try_for_each(matrix::check)?;
     let (bind, call) = memory::plan(&graph, &launches);
     tracing::debug!(kernels = kernels.len(), bind = bind.launches.len(), call = call.launches.len(), "lowered");

@@ -4,26 +4,27 @@
 //! vector blocks. Where a condition would fix a tile's size or remove a guard, the code gets one
 //! version for each outcome, and a loop that only chooses between versions is cut in two.
 
-use tenweft_abi::Scalar;
+use tenweft_abi::{Scalar, Target};
 use tenweft_te::ir::{Facts, Index, Kind, Var};
 
 use super::ir::{Access, Block, Buffer, For, Kernel, LoopKind, Stmt, Teamwork};
-use super::versions;
+use super::{interleave, versions};
 
 /// A loop is not unrolled into more values than this: the C compiler's time grows faster than the code.
 const MAX_UNROLLED_SIZE: usize = 4096;
 
-pub(super) fn kernel(kernel: Kernel) -> Kernel {
+pub(super) fn kernel(kernel: Kernel, target: &Target) -> Kernel {
     let mut facts = Facts::default();
     kernel.grid.iter().for_each(|(var, extent)| facts.declare(*var, &0.into(), extent));
     kernel.threads.iter().flatten().for_each(|&(var, count)| facts.declare(var, &0.into(), &count.into()));
-    let place = Place { buffers: &kernel.buffers, facts, unrolled: Vec::new(), chosen: Vec::new() };
+    let place = Place { buffers: &kernel.buffers, target, facts, unrolled: Vec::new(), chosen: Vec::new() };
     Kernel { body: place.body(&kernel.body), ..kernel.clone() }
 }
 
 #[derive(Clone)]
 struct Place<'a> {
     buffers: &'a [Buffer],
+    target: &'a Target,
     facts: Facts,
     /// The values of the unrolled loops around it.
     unrolled: Vec<(Var, usize)>,
@@ -68,7 +69,8 @@ impl Place<'_> {
                             place.unrolled.push((own.var, value));
                             place.guarded(&end - 1 - value, &|place| place.body(&own.body))
                         };
-                        (0..count).flat_map(iteration).collect()
+                        let iterations = (0..count).flat_map(iteration).collect();
+                        if self.target.is_gpu() { iterations } else { interleave::joined(iterations) }
                     }
                     _ => {
                         let inside = Self { facts: self.facts.within(own.var, &end), ..self.clone() };

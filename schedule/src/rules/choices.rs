@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
 use indexmap::IndexMap;
-use tenweft_te::ir::{Form, Kind, Node, Read};
+use tenweft_te::ir::{Form, Index, Kind, Node, Read};
 
 use super::estimate::points;
 use super::inline::Fusion;
@@ -86,6 +86,7 @@ fn key(schedule: &Schedule, fusion: &Fusion, id: StageId) -> String {
     let (stage, mut text) = (schedule[id].stage(), String::new());
     for body in schedule.resolved(id) {
         describe(&mut text, &body.nodes, |Read { tensor, indices, .. }| {
+            let indices: Vec<Index> = indices.iter().map(|index| index - index.constant()).collect();
             format!("{:?}{indices:?}{}", tensor.extents(), fusion.is_fixed[schedule.id_of(tensor).0])
         });
     }
@@ -101,7 +102,7 @@ fn key(schedule: &Schedule, fusion: &Fusion, id: StageId) -> String {
     format!("{}:{hash:016x}", sizes.join("x"))
 }
 
-/// Constants are left out, since they change no loop.
+/// Constants are left out, as those in indices are, since they change no loop.
 fn describe<R>(text: &mut String, nodes: &[Node<R>], read: impl Fn(&R) -> String) {
     for node in nodes {
         let what = match &node.kind {

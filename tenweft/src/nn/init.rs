@@ -6,7 +6,7 @@ use rand_distr::StandardNormal;
 use tenweft_abi::{HostArray, Result, ensure};
 
 /// Unlike `StdRng`, it gives the same numbers in every release and on every machine.
-pub(super) type Generator = Xoshiro256PlusPlus;
+pub(crate) type Generator = Xoshiro256PlusPlus;
 
 /// How a parameter is filled. Fans are PyTorch's, for a shape `[out, in, kernel...]`.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,6 +9,7 @@ mod optimizer;
 mod params;
 mod step;
 
+pub(crate) use init::Generator;
 pub use init::Init;
 pub use layers::{
     BatchNorm2d, BatchNorm2dOptions, Conv2d, Conv2dOptions, Dense, DenseOptions, LltmCell, LstmCell, PRelu,

@@ -11,7 +11,7 @@ const TASK_WORK: usize = 1 << 16;
 /// What a block's members may hold together: half of any L1.
 const BLOCK_BYTES: usize = 16 << 10;
 /// A block is this many times as long as its halo, so that little is computed twice.
-const HALO_RATIO: usize = 16;
+const HALO_RATIO: usize = 8;
 /// The rows over which packing a panel costs 3%.
 const REPACKED_ROWS: usize = 32 * PACKING_ROWS;
 /// The share of the time for which every thread must have a task.
@@ -44,7 +44,7 @@ pub(super) fn plain(
     let has_halo = shared.iter().any(|&axis| grain(axis) > grains[axis]);
     // Long rows, which the processor fetches ahead, are worth more than staying in L1.
     let room = if has_halo {
-        fitting(context.target.l2_bytes() / 4).min(points / context.target.threads() / 4)
+        fitting(context.target.l2_bytes() / 3).min(points / context.target.threads() / 4)
     } else {
         fitting(BLOCK_BYTES).min(TASK_WORK / (cluster.work / points).max(1))
     };

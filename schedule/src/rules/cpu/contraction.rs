@@ -11,7 +11,7 @@
 use rustc_hash::FxHashSet;
 use tenweft_abi::Result;
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Atom, Body, Form, Index, Read};
+use tenweft_te::ir::{Atom, Body, Form, Index, Kind, Read};
 
 use super::Context;
 use super::register_tile::{Demand, Motion, Operand, Tile};
@@ -32,6 +32,9 @@ const GUESSED_EXTENT: usize = 960;
 const MANY_READERS: usize = 8;
 /// A reduction of no more terms is written out, since its loops would cost as much as its arithmetic.
 const MAX_UNROLLED_TERMS: usize = 9;
+
+/// Writing out steps of the depth gains about 5%, and doubles the C compiler's time.
+const MIN_UNROLLED_POINTS: usize = 1 << 20;
 
 pub(super) struct Contraction {
     pub id: StageId,
@@ -54,29 +57,35 @@ impl Contraction {
         if sides == 0 {
             return None;
         }
-        let operand = |read: &&Read| {
+        let operand = |(number, read): (usize, &&Read)| {
+            let is_alike = |other: &&Read| (0..extents.len()).all(|axis| uses(other, axis) == uses(read, axis));
             let source = schedule.id_of(&read.tensor);
             let hosts: FxHashSet<StageId> = context.fusion.uses[source.0].iter().map(|it| it.host).collect();
             let products = hosts.iter().filter(|&&host| matches!(schedule[host].stage().form, Form::Reduce { .. }));
             Operand {
                 motions: (0..extents.len()).map(|axis| motion(&body, read, axis, stage.shape.len())).collect(),
                 elements: elements(&read.tensor),
+                is_alternative: !read.checks.is_empty()
+                    && deep[..number].iter().any(|it| !it.checks.is_empty() && is_alike(it)),
                 is_lasting: context.fusion.is_fixed[source.0] || products.count() >= MANY_READERS,
             }
         };
         let is_guessed: Vec<bool> = extents.iter().map(|extent| extent.as_constant().is_none()).collect();
         let extent =
             |(extent, &is_guessed)| if is_guessed { GUESSED_EXTENT } else { estimate(extent).clamp(1, 1 << 30) };
-        let is_fused = combiner.is_sum() && body.cost() == 1 && stage.dtypes[0].is_float();
+        // Lowering cuts the loops where a condition on indices changes.
+        let cost =
+            body.cost().saturating_sub(2 * body.nodes.iter().filter(|it| matches!(it.kind, Kind::Holds(_))).count());
+        let is_fused = combiner.is_sum() && cost == 1 && stage.dtypes[0].is_float();
         let demand = Demand {
             extents: extents.iter().zip(&is_guessed).map(extent).collect(),
             is_guessed,
             spatial,
             reduced,
-            operands: deep.iter().map(operand).collect(),
-            instructions: if is_fused { 1 } else { body.cost() + combiner.code.cost() },
+            operands: deep.iter().enumerate().map(operand).collect(),
+            instructions: if is_fused { 1 } else { cost + combiner.code.cost() },
             lanes: lane_count(&body, target.vector_bytes()),
-            registers: if body.cost() > MAX_COST { 8 } else { target.vector_registers() } / stage.dtypes.len(),
+            registers: if cost > MAX_COST { 8 } else { target.vector_registers() } / stage.dtypes.len(),
         };
         let mut tiles = context.tiles(&demand).into_iter();
         // Rows that are summed against one vector are fused with their neighbours as any other rows are.
@@ -184,7 +193,9 @@ impl Contraction {
         }
         let last = extents.last().map_or(1, estimate);
         let factors = if last <= MAX_UNROLLED_TERMS { vec![last] } else { vec![2, 4] };
-        match (context.picker.pick(self.id, "unroll", 1, factors), depth.last_mut()) {
+        let is_worthwhile = self.points() >= MIN_UNROLLED_POINTS && extents.iter().all(|it| it.as_constant().is_some());
+        let default = if is_worthwhile && self.demand.instructions == 1 { factors[factors.len() - 1] } else { 1 };
+        match (context.picker.pick(self.id, "unroll", default, factors.into_iter().chain([1])), depth.last_mut()) {
             (factor @ 2.., Some(own)) => {
                 let (outer, part) = schedule.split(*own, factor)?;
                 *own = outer;

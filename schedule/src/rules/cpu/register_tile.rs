@@ -46,6 +46,8 @@ pub(super) struct Operand {
     /// For each axis.
     pub motions: Vec<Motion>,
     pub elements: usize,
+    /// It is one more piece of a concatenation, of which each step reads only one.
+    pub is_alternative: bool,
     /// One packed copy serves many calls, or many products.
     pub is_lasting: bool,
 }
@@ -164,10 +166,11 @@ impl Demand {
     /// The right operands' values are held while each row uses them.
     fn fits(&self, tile: &Tile) -> bool {
         let accumulators = self.count(tile, &tile.sizes, None);
-        let right = self.operands.iter().filter(|it| self.is_right(it, tile));
+        let right = self.operands.iter().filter(|it| self.is_right(it, tile) && !it.is_alternative);
         let held =
             right.map(|it| self.count(tile, &tile.sizes, Some(it))).map(|it| if it < accumulators { it } else { 1 });
-        accumulators == 1 || accumulators + held.sum::<usize>() + self.instructions.min(2) <= self.registers
+        let spare = if self.instructions == 1 { 1 } else { 4 };
+        accumulators == 1 || accumulators + held.sum::<usize>() + spare <= self.registers
     }
 
     fn cycles(&self, tile: &Tile) -> f64 {
@@ -202,13 +205,16 @@ impl Demand {
         } else {
             1.03
         };
+        // Other widths split cache lines, and the slices that an epilogue takes.
+        let width = tile.sizes[tile.vector];
+        let risk = if width.is_power_of_two() || width >= self.extents[tile.vector] { risk } else { risk * 1.08 };
         (total + self.operands.iter().map(packing).sum::<f64>()) * risk
     }
 
     /// The cycles of one iteration of the reduction.
     fn step(&self, tile: &Tile, sizes: &[usize]) -> f64 {
         let (mut loads, mut streaming, depth) = (0.0, 0.0, self.reduced.last());
-        for operand in &self.operands {
+        for operand in self.operands.iter().filter(|it| !it.is_alternative) {
             let (count, motion) = (self.count(tile, sizes, Some(operand)) as f64, operand.motions[tile.vector]);
             if motion.varies_over(tile.sizes[tile.vector]) {
                 let each = match motion.stride {

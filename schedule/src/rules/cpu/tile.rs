@@ -1,5 +1,7 @@
 //! Gives a kernel its loops: blocks of the root, which are the tasks, with each member computed in a block.
 
+use std::ops::Range;
+
 use tenweft_abi::Result;
 use tenweft_te::ir::{Dependence, Form, Index};
 
@@ -16,6 +18,9 @@ const BLOCK_GRAIN: usize = 64;
 const TRANSPOSED_GRAIN: usize = 16;
 /// This many strided loads that lie side by side are one transpose in registers.
 pub(super) const TRANSPOSED: usize = 4;
+/// The vectors that are computed side by side, if each is one long chain: a function or two, and little else.
+const CHAINS: usize = 4;
+const CHAIN_COSTS: Range<usize> = 16..40;
 /// The most columns in a task of a sum down them: a page of `f32`.
 const MAX_COLUMNS: usize = 1024;
 
@@ -121,9 +126,22 @@ fn vectorize_last(
         return Ok(());
     }
     reorder(schedule, &[&loops[last + 1..], &[loops[last]]].concat())?;
-    let Some(across) = across.filter(|&across| across < last) else { return schedule.vectorize(loops[last]) };
     let id = loops[last].stage;
-    let lanes = lane_count(&schedule.resolved(id)[0], context.target.vector_bytes());
+    let body = schedule.resolved(id).remove(0);
+    let lanes = lane_count(&body, context.target.vector_bytes());
+    let Some(across) = across.filter(|&across| across < last) else {
+        let is_long = extents[last].as_constant().is_some_and(|extent| extent >= (4 * CHAINS * lanes) as i128);
+        let is_chain =
+            CHAIN_COSTS.contains(&body.cost()) && is_long && matches!(schedule[id].stage().form, Form::Map(_));
+        let chains = if is_chain { context.picker.pick(id, "chains", CHAINS, [2, 1]) } else { 1 };
+        if chains == 1 || elements(&schedule[id].tensor).saturating_mul(body.cost()) < SERIAL_WORK / 8 {
+            return schedule.vectorize(loops[last]);
+        }
+        let (_, step) = schedule.split(loops[last], chains * lanes)?;
+        let (vectors, vector) = schedule.split(step, lanes)?;
+        schedule.unroll(vectors)?;
+        return schedule.vectorize(vector);
+    };
     let width = context.picker.pick(id, "width", TRANSPOSED_GRAIN, [lanes, 2 * TRANSPOSED_GRAIN]);
     let (lines, columns) = schedule.split(loops[across], TRANSPOSED)?;
     let (rows, vector) = schedule.split(loops[last], width)?;

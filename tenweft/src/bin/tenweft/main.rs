@@ -3,6 +3,7 @@
 mod bench;
 mod inputs;
 mod print;
+mod tune;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -56,6 +57,18 @@ enum Command {
         /// Print each kernel's time, GFLOP/s and GB/s too
         #[arg(long, conflicts_with = "json")]
         profile: bool,
+    },
+    /// Search for a faster schedule on the device, which later runs then use
+    #[command(override_usage = "tenweft tune <PROGRAM> [OPTIONS]", mut_arg("schedule", |it| it.hide(true)))]
+    Tune {
+        #[command(flatten)]
+        job: Job,
+        /// The most candidates to try
+        #[arg(long, default_value = "100")]
+        trials: usize,
+        /// The longest to search
+        #[arg(long, value_parser = bench::parse_seconds)]
+        seconds: Option<std::time::Duration>,
     },
     /// Print what a program compiles to; needs no device
     #[command(override_usage = "tenweft show <PROGRAM> [OPTIONS]")]
@@ -166,10 +179,22 @@ fn execute(command: Command) -> Result<String> {
             let kernels = if profile { module.profile(&inputs, seconds)?.to_string() } else { String::new() };
             Ok(if json { timing.json() } else { timing.to_string() } + "\n" + &kernels)
         }
+        Command::Tune { job, trials, seconds } => {
+            tenweft_abi::ensure!(
+                job.schedule.is_none(),
+                "the tuner starts from the default schedule, and takes no other"
+            );
+            let (graph, inputs) = job.read()?;
+            tune::run(&graph, inputs, &Device::open(&job.target)?, trials, seconds)
+        }
         Command::Show { job, emit } => {
             let (graph, _) = job.read()?;
             let target = job.target()?;
-            let schedule = job.replayed(&graph)?.map_or_else(|| schedule::auto(graph.outputs(), &target), Ok)?;
+            let schedule = match (job.replayed(&graph)?, Device::open(&job.target)) {
+                (Some(schedule), _) => schedule,
+                (None, Ok(device)) => schedule::tuned(graph.outputs(), &device)?,
+                (None, Err(_)) => schedule::auto(graph.outputs(), &target)?,
+            };
             let lowered = || lower(&schedule, graph.inputs(), &target);
             match emit {
                 Emit::Schedule => Ok(schedule.trace().to_string()),

@@ -1,0 +1,87 @@
+//! What the tuner found: one text file for each kind of hardware, with a line for each parameter of a kernel.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use tenweft_abi::plan::identifier;
+use tenweft_abi::{Error, Result, Source, ensure};
+use tenweft_runtime::{Toolchain, cache};
+use tenweft_schedule::{Choices, Parameter};
+
+use crate::Device;
+
+/// A file's first line. A change to the format gets a new number, and every earlier one must still be read.
+const HEADING: &str = "tenweft-tuning 1";
+const FOLDER: &str = "tuning";
+
+/// The records for one device.
+pub(crate) struct Records {
+    hardware: String,
+    path: PathBuf,
+}
+
+impl Records {
+    /// An error if none could be written.
+    pub fn open(device: &Device) -> Result<Self> {
+        let folder = cache::folder(FOLDER).ok_or_else(|| {
+            Error::system("the tuner cannot keep its records, since the cache's folder cannot be used")
+                .help("set TENWEFT_CACHE_DIR to a folder that only you can write to")
+        })?;
+        let model = match device.toolchain() {
+            Some(Toolchain::Cuda(gpu, _)) => gpu.name().to_owned(),
+            _ => format!("{}, {}", processor(), tenweft_abi::count(device.target().threads(), "thread")),
+        };
+        let hardware = format!("{device}, {model}");
+        Ok(Self { path: folder.join(identifier(&hardware) + ".txt"), hardware })
+    }
+
+    /// What was found for this device. A build never fails for its records.
+    pub fn found(device: &Device) -> Choices {
+        let read = || Self::open(device)?.read();
+        if !cache::has_folder(FOLDER) {
+            return Choices::new();
+        }
+        read().inspect_err(|error| tracing::warn!(%error, "the tuning records are not used")).unwrap_or_default()
+    }
+
+    /// A line that is not three words is skipped.
+    pub fn read(&self) -> Result<Choices> {
+        if !self.path.exists() {
+            return Ok(Choices::new());
+        }
+        let source = Source::read(&self.path)?;
+        let mut lines = source.text().lines().filter(|line| !line.trim().is_empty());
+        let heading = lines.next().unwrap_or(HEADING);
+        ensure!(
+            heading.split_whitespace().eq(HEADING.split(' ')),
+            "{} does not start with `{HEADING}`: it is damaged, or from a later release",
+            self.path.display()
+        );
+        let record = |line: &str| match line.split('#').next()?.split_whitespace().collect::<Vec<_>>()[..] {
+            [stage, name, option] => Some((Parameter { stage: stage.into(), name: name.into() }, option.to_owned())),
+            _ => None,
+        };
+        Ok(lines.filter_map(record).collect())
+    }
+
+    /// Adds or replaces a record. The file is replaced by rename, under a lock that keeps other tuners' records.
+    pub fn set(&self, parameter: &Parameter, option: &str) -> Result<()> {
+        let failed = |error: std::io::Error| Error::system(format!("cannot write {}: {error}", self.path.display()));
+        let _lock = cache::lock(self.path.parent().unwrap_or(&self.path)).map_err(failed)?;
+        let (mut choices, mut text) = (self.read()?, Vec::new());
+        choices.insert(parameter.clone(), option.to_owned());
+        writeln!(text, "{HEADING}\n# {}", self.hardware).map_err(failed)?;
+        for (Parameter { stage, name }, option) in choices {
+            writeln!(text, "{stage} {name} {option}").map_err(failed)?;
+        }
+        cache::write(&self.path, &text).map_err(failed)
+    }
+}
+
+/// The processor's name and model numbers, which a virtual machine's name leaves out.
+fn processor() -> String {
+    let report = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let first = report.lines().take_while(|line| !line.is_empty()).filter_map(|line| line.split_once(':'));
+    let telling = first.filter(|(key, _)| ["model name", "cpu family", "model", "CPU part"].contains(&key.trim()));
+    telling.map(|(_, value)| value.trim()).collect::<Vec<_>>().join(" ")
+}

@@ -23,6 +23,7 @@ pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, support: Supp
         buffers: kernel.buffers.iter().map(|buffer| names.fresh(&buffer.name.0)).collect(),
         sizes: kernel.sizes().iter().map(|size| (size.to_string(), names.fresh(size))).collect(),
         vars: kernel.vars.iter().map(|var| names.fresh(&var.0)).collect(),
+        loops: Vec::new(),
         in_registers: vec![false; kernel.buffers.len()],
         magnitudes: vec![Int::MAX; kernel.vars.len()],
         facts: Facts::default(),
@@ -43,6 +44,8 @@ pub(crate) struct Printer<'a> {
     pub kernel: &'a Kernel,
     pub support: Support<'a>,
     pub buffers: Vec<String>,
+    /// The loops around the line being printed, each with its most iterations, if there is a number for that.
+    pub loops: Vec<(Var, Option<Int>)>,
     /// Whether each buffer is declared as an array of vectors.
     pub in_registers: Vec<bool>,
     pub sizes: Vec<(String, String)>,
@@ -85,8 +88,10 @@ impl Printer<'_> {
         let c_type = self.limit_var(var, self.magnitude(start).max(self.magnitude(end)));
         let (name, first, last) = (self.var(var), self.index(start), self.index(end));
         self.braces(&format!("for ({c_type} {name} = {first}; {name} < {last}; {name}++)"), |printer| {
+            printer.loops.push((var, printer.facts.maximum(end).filter(|&count| count > 0)));
             printer.facts.declare(var, start, end);
             inside(printer);
+            printer.loops.pop();
         });
     }
 
@@ -166,7 +171,10 @@ impl Printer<'_> {
         for run in body.chunk_by(|a, b| joins(a) && joins(b)) {
             match &run[0] {
                 first if is_matrix(first) => self.matrix(run),
-                Stmt::For(own) => self.for_loop(own.var, &own.start, &own.end, |printer| printer.body(&own.body)),
+                Stmt::For(own) => self.for_loop(own.var, &own.start, &own.end, |printer| {
+                    printer.read_ahead(own).into_iter().for_each(|line| printer.line(&line));
+                    printer.body(&own.body);
+                }),
                 Stmt::If { condition, then, otherwise } => {
                     self.braces(&format!("if ({})", self.condition(condition)), |printer| printer.body(then));
                     if !otherwise.is_empty() {

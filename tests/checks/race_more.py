@@ -1,8 +1,22 @@
 #!/usr/bin/env python3
 """`race.py` on other shapes than its own, and on two whole networks. It takes the same arguments."""
 
+import itertools
+
 import race
-from workloads import Workload, attention, blur, conv, gemm, l1_distance, lenet, lltm, lstm, min_plus, mlp
+from workloads import (
+    Workload,
+    attention,
+    blur,
+    conv,
+    gemm,
+    l1_distance,
+    lenet,
+    lltm,
+    lstm,
+    min_plus,
+    mlp,
+)
 
 
 def resnet18(batch):
@@ -15,7 +29,7 @@ def resnet18(batch):
 
     lines += [f"x0 = max_pool2d(relu({layer('s', 'x', 3, 64, 7, 2)}), 3, stride=2, padding=1)"]
     widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-    for i, (channels, filters) in enumerate(zip(widths, widths[1:])):
+    for i, (channels, filters) in enumerate(itertools.pairwise(widths)):
         stride = filters // channels
         skip = f"x{i}" if stride == 1 else layer(f"d{i}", f"x{i}", channels, filters, 1, 2)
         lines += [f"h{i} = relu({layer(f'a{i}', f'x{i}', channels, filters, 3, stride)})",

@@ -7,6 +7,10 @@
 //> store: vector
 #define store_$V(buffer, offset, value) (*(unaligned_$V *)&(buffer)[offset] = (value))
 
+//> fetch
+// Into L2. The place may lie past the buffer's end, so it is found as a number.
+#define fetch(buffer, offset) __builtin_prefetch((void *)((__UINTPTR_TYPE__)(buffer) + (offset) * sizeof *(buffer)), 0, 2)
+
 //> KEEP_ORDER
 // A value that was loaded early would push a tile out of the registers.
 #define KEEP_ORDER __asm__ volatile("")

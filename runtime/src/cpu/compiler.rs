@@ -49,23 +49,22 @@ impl Compiler {
         &self.program
     }
 
-    /// Changes when the compiler is replaced or upgraded.
-    pub(crate) fn identity(&self) -> String {
-        let programs =
-            [self.program.clone()].into_iter().chain(self.arguments.iter().filter_map(|it| locate(Path::new(it))));
-        let stamp = |path: PathBuf| {
-            path.metadata().ok().map(|file| (path.canonicalize().ok(), file.len(), file.modified().ok()))
-        };
-        format!("{:?} {:?} {GCC_FLAGS:?}", programs.map(stamp).collect::<Vec<_>>(), self.arguments)
+    /// The files that `$CC` names, with links followed. The last is the compiler itself.
+    fn programs(&self) -> impl DoubleEndedIterator<Item = PathBuf> {
+        let later = self.arguments.iter().filter_map(|it| locate(Path::new(it)));
+        [self.program.clone()].into_iter().chain(later).filter_map(|path| path.canonicalize().ok())
     }
 
-    /// By its name, with links followed, since asking it would take as long as a small kernel does.
+    /// Changes when the compiler is replaced or upgraded.
+    pub(crate) fn identity(&self) -> String {
+        let stamp = |path: PathBuf| path.metadata().ok().map(|file| (path, file.len(), file.modified().ok()));
+        format!("{:?} {:?} {GCC_FLAGS:?}", self.programs().map(stamp).collect::<Vec<_>>(), self.arguments)
+    }
+
+    /// By its name, since asking it would take as long as a small kernel does.
     fn is_gcc(&self) -> bool {
-        let programs =
-            [self.program.clone()].into_iter().chain(self.arguments.iter().filter_map(|it| locate(Path::new(it))));
-        let name =
-            programs.filter_map(|path| Some(path.canonicalize().ok()?.file_name()?.to_string_lossy().into_owned()));
-        name.last().is_some_and(|name| name.split('-').any(|part| part == "gcc"))
+        let path = self.programs().next_back().unwrap_or_default();
+        path.file_name().is_some_and(|name| name.to_string_lossy().split('-').any(|part| part == "gcc"))
     }
 
     /// Compiles `unit` in `folder`, and gives the shared library's bytes.

@@ -84,7 +84,11 @@ impl Flatten<'_> {
 
     fn add(&mut self, id: BufferId, place: Place, base: Int) -> BufferId {
         let buffer = &self.draft.buffers[id.0];
+        let (target, bytes) = (self.draft.target, aligned_bytes(&buffer.shape, buffer.dtype.bytes()));
+        let is_cache = buffer.tensor.is_none() && matches!(place, Place::Argument { written: false, .. });
+        let is_large = bytes.as_constant().is_some_and(|bytes| bytes >= target.l2_bytes() as Int / 2);
         self.kernel.buffers.push(Buffer {
+            streamed: is_cache && is_large && !target.is_gpu(),
             name: buffer.name.clone(),
             dtype: buffer.dtype,
             place,

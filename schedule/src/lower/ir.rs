@@ -40,6 +40,8 @@ pub struct Buffer {
     pub padded: bool,
     /// A plain copy into it need not land before the next [`Sync::AwaitCopies`].
     pub prefetched: bool,
+    /// It is a CPU's global cache that is too large to stay near a core, laid out in the order in which it is read.
+    pub streamed: bool,
     /// In each 8 rows of 128 bytes, piece `p` of 16 bytes of row `r` is stored at piece `p ^ r`.
     pub swizzled: bool,
 }

@@ -140,11 +140,10 @@ impl Fusion {
         repeats * recomputed as f64 <= store_cost as f64 && !uses.iter().any(is_operand)
     }
 
-    /// Whether no kernel could take the stage in: all of it is stored anyway, or several products read it.
+    /// Whether no kernel could take the stage in: all of it is stored anyway, or a product and several others read it.
     fn stays_whole(&self, schedule: &Schedule, id: StageId) -> bool {
-        let is_product = |own: &&Use| points(schedule[own.host].stage()) > elements(&schedule[id].tensor);
-        let mut products = self.uses[id.0].iter().filter(is_product).map(|own| own.host);
-        let is_spread = schedule[id].consumers.len() > 2 && products.next().is_some();
+        let is_reused = |own: &Use| points(schedule[own.host].stage()) > elements(&schedule[id].tensor);
+        let is_spread = schedule[id].consumers.len() > 2 && self.uses[id.0].iter().any(is_reused);
         schedule[id].is_output || !schedule[id].followers.is_empty() || is_spread
     }
 

@@ -26,6 +26,8 @@ use crate::{Loop, Schedule, Scope};
 const MAX_COST: usize = 8;
 /// The most terms that a tile sums in order.
 const MAX_DEPTH: usize = 1024;
+/// Windows jump about in memory, so that the processor cannot fetch ahead. Their part and the panel then share L1.
+const WINDOW_PANEL_BYTES: usize = 16 << 10;
 /// A run-time size, as tiles are chosen. Most tiles divide it, so it favours none.
 const GUESSED_EXTENT: usize = 960;
 /// An operand that this many products read is packed once for them all.
@@ -112,6 +114,15 @@ impl Contraction {
         side.map(of_operand).fold(0, usize::saturating_add)
     }
 
+    /// Whether an operand is read through a window that slides, as a convolution's image is.
+    pub fn has_windows(&self) -> bool {
+        let Demand { operands, extents, .. } = &self.demand;
+        let visits = |it: &Operand| {
+            product(extents.iter().zip(&it.motions).filter(|(_, it)| it.period != 0).map(|(extent, _)| *extent))
+        };
+        operands.iter().any(|it| visits(it) / 2 > it.elements)
+    }
+
     /// Whether each block of rows packs its panel anew.
     pub fn repacks(&self) -> bool {
         self.demand.operands.iter().any(|it| !it.is_lasting && self.demand.is_packed(it, &self.tile))
@@ -138,8 +149,9 @@ impl Contraction {
             }
         }
         let step_bytes = tile.sizes[tile.vector] * context.target.vector_bytes() / demand.lanes;
-        let leaf = (context.target.l2_bytes() / 2 / step_bytes).clamp(FAN_IN, MAX_DEPTH);
-        let leaf = context.picker.pick(*id, "depth", leaf, [leaf / 2, leaf / 4]);
+        let panel_bytes = if self.has_windows() { WINDOW_PANEL_BYTES } else { context.target.l2_bytes() / 2 };
+        let leaf = (panel_bytes / step_bytes).clamp(FAN_IN, MAX_DEPTH);
+        let leaf = context.picker.pick(*id, "depth", leaf, [512, 256, MAX_DEPTH]);
         let reduced = outer.iter().copied().zip(extents.iter().cloned()).skip(tensor.rank()).collect();
         let mut levels = tree(schedule, reduced, leaf, leaf * FAN_IN)?;
         let mut depth = levels.pop().unwrap_or_default();
@@ -188,12 +200,13 @@ impl Contraction {
         depth: &mut Vec<Loop>,
         extents: &[Index],
     ) -> Result<Vec<Loop>> {
-        if product(extents.iter().map(estimate)) <= MAX_UNROLLED_TERMS {
+        let is_fixed = extents.iter().all(|it| it.as_constant().is_some());
+        if is_fixed && product(extents.iter().map(estimate)) <= MAX_UNROLLED_TERMS {
             return Ok(std::mem::take(depth));
         }
         let last = extents.last().map_or(1, estimate);
         let factors = if last <= MAX_UNROLLED_TERMS { vec![last] } else { vec![2, 4] };
-        let is_worthwhile = self.points() >= MIN_UNROLLED_POINTS && extents.iter().all(|it| it.as_constant().is_some());
+        let is_worthwhile = self.points() >= MIN_UNROLLED_POINTS && is_fixed;
         let default = if is_worthwhile && self.demand.instructions == 1 { factors[factors.len() - 1] } else { 1 };
         match (context.picker.pick(self.id, "unroll", default, factors.into_iter().chain([1])), depth.last_mut()) {
             (factor @ 2.., Some(own)) => {

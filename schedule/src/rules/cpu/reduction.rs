@@ -57,10 +57,11 @@ pub(super) fn apply(schedule: &mut Schedule, id: StageId, inner: &Inner, context
     if is_across && is_wide && is_whole && terms > FAN_IN {
         down_columns(schedule, inner.anchor, spatial, reduced, vector)?;
     } else {
-        let taps: Vec<Loop> = reduced.iter().map(|(own, _)| *own).collect();
+        let is_fixed = reduced.iter().all(|(_, extent)| extent.as_constant().is_some());
+        let is_window = is_across && is_fixed && terms <= MAX_UNROLLED_TERMS;
+        let taps: Vec<Loop> = reduced.iter().filter(|_| is_window).map(|(own, _)| *own).collect();
         accumulate(schedule, inner.anchor, (&spatial, reduced, &[vector]), ASSUMED_TERMS)?;
-        let mut unrolled = taps.into_iter().filter(|_| is_across && terms <= MAX_UNROLLED_TERMS);
-        unrolled.try_for_each(|tap| schedule.unroll(tap))?;
+        taps.into_iter().try_for_each(|tap| schedule.unroll(tap))?;
     }
     schedule.vectorize(vector)
 }

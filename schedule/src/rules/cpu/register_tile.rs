@@ -208,6 +208,8 @@ impl Demand {
         // Other widths split cache lines, and the slices that an epilogue takes.
         let width = tile.sizes[tile.vector];
         let risk = if width.is_power_of_two() || width >= self.extents[tile.vector] { risk } else { risk * 1.08 };
+        // A further axis takes pointers, and more lines of the cache.
+        let risk = if spanned.len() > 2 && tile.vector == tile.column { risk * 1.06 } else { risk };
         (total + self.operands.iter().map(packing).sum::<f64>()) * risk
     }
 
@@ -219,7 +221,7 @@ impl Demand {
             if motion.varies_over(tile.sizes[tile.vector]) {
                 let each = match motion.stride {
                     _ if self.is_packed(operand, tile) => 1.0,
-                    Some(1) => 1.5,
+                    Some(1) => 2.0,
                     Some(2) => 5.0,
                     _ => 3.0 * self.lanes as f64,
                 };

@@ -19,3 +19,4 @@ mod rules;
 mod schedules;
 mod traces;
 mod training;
+mod tuning;

@@ -28,6 +28,20 @@ fn attention_lltm_and_softmax_are_one_launch() {
 }
 
 #[test]
+fn long_attention_stores_no_score_matrix() {
+    let graph = Program::parse(&models::attention(1, 8192, 64)).unwrap().graph().unwrap();
+    for name in ["cpu:avx512", "cpu:avx2", "cpu:neon"] {
+        let target = name.parse::<Target>().unwrap().with_threads(2);
+        let schedule = schedule::auto(graph.outputs(), &target).unwrap();
+        let program = tenweft_schedule::lower(&schedule, graph.inputs(), &target).unwrap();
+        let plan = tenweft_codegen_c::CPU.plan(&program, &target, None);
+        let held = plan.call.slots.iter().chain(plan.kernels.iter().map(|kernel| &kernel.scratch));
+        let bytes: i64 = held.map(|it| it.evaluate(&[]).unwrap()).sum();
+        assert!(bytes < 8192 * 8192 * 4 / 32, "{name}: {bytes}");
+    }
+}
+
+#[test]
 fn a_chain_of_diamonds_does_not_blow_up() {
     let steps: String = (0..200).map(|n| format!("x{} = exp(x{n} - flip(x{n}, 0))\n", n + 1)).collect();
     let (kernels, launches) = kernels_and_launches(&format!("input x0: f32[4096]\n{steps}"));
@@ -74,6 +88,47 @@ fn a_padded_convolution_matches_the_evaluator() {
 }
 
 #[test]
+fn convolutions_match_the_evaluator() {
+    for (image, filters, options) in [
+        ("1, 40, 14, 14", "72, 40, 3, 3", "padding=1"),
+        ("2, 3, 37, 41", "20, 3, 7, 7", "stride=2, padding=3"),
+        ("1, 70, 9, 23", "33, 70, 1, 1", "stride=2"),
+        ("2, 12, 11, 35", "12, 1, 3, 3", "padding=1, groups=12"),
+        ("1, 16, 12, 12", "32, 8, 3, 2", "dilation=2, groups=2"),
+    ] {
+        let statement = format!("y = max_pool2d(relu(conv2d(x, w, {options})), 3, stride=2, padding=1)");
+        assert_matches_evaluator(&format!("input x: f32[{image}]; param w: f32[{filters}]; {statement}"), &[]);
+    }
+}
+
+#[test]
+fn strided_reads_match_the_evaluator() {
+    let statements = "a = transpose(x) + 1; b = flip(x, 1); c = strided_slice(x, [1], [83], [2], axes=[1])
+        d = strided_slice(x, [0, 82], [37, 0], [3, -2]); output a, b, c, d";
+    for dtype in ["f32", "i64", "i16"] {
+        assert_matches_evaluator(&format!("input x: {dtype}[37, 83]; {statements}"), &[]);
+    }
+    assert_matches_evaluator(&format!("input x: f32[M, N]; {statements}"), &[("M", 37), ("N", 83)]);
+}
+
+#[test]
+fn a_stencil_is_one_kernel_with_the_stage_before_it() {
+    let text = "input x: f32[202, 1002]
+        row[H, W] = sqrt(abs(x[H, W] + x[H, W + 1] + x[H, W + 2])) / 3.0 where W in 1000
+        y[H, W] = row[H, W] + row[H + 1, W] + row[H + 2, W] where H in 200";
+    assert_eq!(kernels_and_launches(text), (1, 1));
+    assert_matches_evaluator(text, &[]);
+}
+
+#[test]
+fn a_long_reduction_is_shared_out() {
+    let text = "input x: f32[300001]; y = sum(x)";
+    assert_eq!(kernels_and_launches(text), (2, 2));
+    assert_matches_evaluator(text, &[]);
+    assert_matches_evaluator("input x: f32[9000, 37]; a = argmax(x, 0); b = mean(x, 0); output a, b", &[]);
+}
+
+#[test]
 fn every_rule_accepts_every_graph() {
     let (device, problem) = (cpu(), Problem::new(&models::attention(2, 33, 17), &[]));
     let outputs = problem.graph.outputs();
@@ -88,7 +143,8 @@ fn every_rule_accepts_every_graph() {
 
 #[test]
 fn the_bits_do_not_depend_on_the_thread_count() {
-    let text = "input x: f32[200, 300], w: f32[300, 70]; y = softmax(x @ w); z = sum(x, 0); output y, z";
+    let text = "input x: f32[600, 300], w: f32[300, 70], f: f32[20, 6, 3, 3]
+        a = softmax(x @ w); b = sum(x, 0); c = sum(x); d = conv2d(reshape(x, [1, 6, 200, 150]), f); output a, b, c, d";
     let (device, problem) = (cpu(), Problem::new(text, &[]));
     let run = |threads| {
         let schedule = schedule::auto(problem.graph.outputs(), &device.target().clone().with_threads(threads)).unwrap();

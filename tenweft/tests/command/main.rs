@@ -1,57 +1,13 @@
 //! The `tenweft` command, as a user runs it.
 
+mod sandbox;
+mod tune;
+
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use assert_cmd::Command;
-use ndarray::array;
-use tempfile::TempDir;
-use tenweft::prelude::*;
-
-/// A folder with a cache of its own, a program `p.te`, and `x.npy`.
-struct Sandbox(TempDir);
-
-impl Sandbox {
-    fn new(program: &str) -> Self {
-        let sandbox = Self(tempfile::tempdir().unwrap());
-        fs::write(sandbox.path("p.te"), program).unwrap();
-        let x = cpu().upload(&array![[1.5_f32, -2.0, 30.25], [4.0, 0.5, 6.0]]).unwrap();
-        cpu().save(sandbox.path("x.npy"), [("x", x)]).unwrap();
-        sandbox
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tenweft"));
-        command.current_dir(self.0.path()).env("TENWEFT_CACHE_DIR", self.path("cache")).args(arguments.split(' '));
-        command
-    }
-
-    fn script(&self, name: &str, body: &str) -> PathBuf {
-        fs::write(self.path(name), format!("#!/bin/sh\n{body}\n")).unwrap();
-        fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755)).unwrap();
-        self.path(name)
-    }
-}
-
-fn cpu() -> Device {
-    Device::open("cpu").unwrap()
-}
-
-fn printed(command: &mut Command) -> String {
-    String::from_utf8(command.assert().success().get_output().stdout.clone()).unwrap()
-}
-
-#[track_caller]
-fn assert_fails(command: &mut Command, status: i32, words: &[&str]) {
-    let message = String::from_utf8(command.assert().code(status).get_output().stderr.clone()).unwrap();
-    assert!(words.iter().all(|word| message.contains(word)), "{message}");
-}
+use sandbox::{Sandbox, assert_fails, cpu, printed};
 
 #[test]
 fn classifies_the_digits() {
@@ -171,6 +127,18 @@ fn show_devices_and_the_evaluator_need_no_compiler() {
 fn bench_prints_json() {
     let text = printed(&mut Sandbox::new("y = exp(x)").command("bench p.te -i x.npy --seconds 0 --json"));
     assert!(serde_json::from_str::<serde_json::Value>(&text).unwrap()["median_us"].is_f64());
+}
+
+#[test]
+fn a_profile_has_a_row_for_each_kernel() {
+    let sandbox = Sandbox::new("a = cumsum(x, 1); b = cumsum(a, 1); total = max(b)");
+    let text = printed(&mut sandbox.command("bench p.te -i x.npy --seconds 0 --profile"));
+    let rows: Vec<Vec<&str>> = text.lines().skip(1).map(|line| line.split_whitespace().collect()).collect();
+    assert_eq!(rows[0], ["kernel", "launches", "µs", "share", "GFLOP/s", "GB/s"]);
+    let shares = rows[1..].iter().map(|row| row[row.len() - 3].trim_end_matches('%').parse::<f64>().unwrap());
+    assert!((shares.sum::<f64>() - 100.0).abs() < 0.5, "{text}");
+    assert!(rows.iter().any(|row| row[..2] == ["total", "1"]), "{text}");
+    assert!(rows.iter().any(|row| row[1] == "2"), "{text}");
 }
 
 #[test]

@@ -1,0 +1,53 @@
+//! A place to run the command in.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use assert_cmd::Command;
+use ndarray::array;
+use tempfile::TempDir;
+use tenweft::prelude::*;
+
+/// A folder with a cache of its own, a program `p.te`, and `x.npy`.
+pub struct Sandbox(TempDir);
+
+impl Sandbox {
+    pub fn new(program: &str) -> Self {
+        let sandbox = Self(tempfile::tempdir().unwrap());
+        fs::write(sandbox.path("p.te"), program).unwrap();
+        let x = cpu().upload(&array![[1.5_f32, -2.0, 30.25], [4.0, 0.5, 6.0]]).unwrap();
+        cpu().save(sandbox.path("x.npy"), [("x", x)]).unwrap();
+        sandbox
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_tenweft"));
+        command.current_dir(self.0.path()).env("TENWEFT_CACHE_DIR", self.path("cache")).args(arguments.split(' '));
+        command
+    }
+
+    pub fn script(&self, name: &str, body: &str) -> PathBuf {
+        fs::write(self.path(name), format!("#!/bin/sh\n{body}\n")).unwrap();
+        fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755)).unwrap();
+        self.path(name)
+    }
+}
+
+pub fn cpu() -> Device {
+    Device::open("cpu").unwrap()
+}
+
+pub fn printed(command: &mut Command) -> String {
+    String::from_utf8(command.assert().success().get_output().stdout.clone()).unwrap()
+}
+
+#[track_caller]
+pub fn assert_fails(command: &mut Command, status: i32, words: &[&str]) {
+    let message = String::from_utf8(command.assert().code(status).get_output().stderr.clone()).unwrap();
+    assert!(words.iter().all(|word| message.contains(word)), "{message}");
+}

@@ -23,5 +23,5 @@ pub fn run(graph: &Graph, inputs: Inputs, device: &Device, trials: usize, time: 
     let outcome = tune(graph.inputs(), graph.outputs(), device, &tuning);
     bar.finish_and_clear();
     outcome?;
-    Ok(if bar.position() == 0 { "nothing was tried".to_owned() } else { bar.message() } + "\n")
+    Ok(if bar.message().is_empty() { "nothing was tried".to_owned() } else { bar.message() } + "\n")
 }

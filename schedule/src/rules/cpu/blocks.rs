@@ -96,7 +96,7 @@ pub(super) fn of_products(cluster: &Cluster, context: &Context<'_>, extents: &[I
     let all_rows = product(main.demand.rows(&main.tile).map(|axis| main.demand.extents[axis]));
     let (left, right) = (main.bytes(false), main.bytes(true));
     // The smaller operand is the one that is read again and again.
-    let is_tall = left > right.max(l2 / 2) && !main.has_windows() || left > 8 * l2;
+    let is_tall = left > right.max(l2 / 2) && !main.has_windows || left > 8 * l2;
     let is_tall = column.is_some() && context.picker.pick(main.id, "rows-first", is_tall, [!is_tall]);
     let cached = left.div_ceil(l2 / 4).min(all_rows / if main.repacks() { REPACKED_ROWS } else { 6 * PACKING_ROWS });
     // The members of a block stay in L2, beside the panel.

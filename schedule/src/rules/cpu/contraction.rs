@@ -11,7 +11,7 @@
 use rustc_hash::FxHashSet;
 use tenweft_abi::Result;
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Atom, Body, Form, Index, Kind, Read};
+use tenweft_te::ir::{Atom, Body, Form, Index, Kind, Node, Read};
 
 use super::Context;
 use super::register_tile::{Demand, Motion, Operand, Tile};
@@ -37,6 +37,8 @@ const MAX_UNROLLED_TERMS: usize = 9;
 
 /// Writing out steps of the depth gains about 5%, and doubles the C compiler's time.
 const MIN_UNROLLED_POINTS: usize = 1 << 20;
+/// One step of a larger tile hides the cost of its loop.
+const MAX_UNROLLED_VECTORS: usize = 16;
 
 pub(super) struct Contraction {
     pub id: StageId,
@@ -44,6 +46,10 @@ pub(super) struct Contraction {
     pub tile: Tile,
     /// That of each operand.
     tensors: Vec<Tensor>,
+    /// Whether an operand is read through a window that slides, as a convolution's image is.
+    pub has_windows: bool,
+    /// The places along the innermost axis where a condition changes, as between the pieces of a concatenation.
+    seams: Vec<Index>,
 }
 
 impl Contraction {
@@ -93,7 +99,9 @@ impl Contraction {
         // Rows that are summed against one vector are fused with their neighbours as any other rows are.
         let best = tiles.next().filter(|tile| tile.vector == tile.column || sides > 1)?;
         let tile = context.picker.pick(id, "tile", best, tiles);
-        Some(Self { id, demand, tile, tensors: deep.iter().map(|read| read.tensor.clone()).collect() })
+        let tensors = deep.iter().map(|read| read.tensor.clone()).collect();
+        let has_windows = deep.iter().any(|read| slides(read, &demand));
+        Some(Self { id, demand, tile, tensors, has_windows, seams: seams(&body, extents.len() - 1) })
     }
 
     pub fn points(&self) -> usize {
@@ -112,15 +120,6 @@ impl Contraction {
         };
         let side = demand.operands.iter().zip(&self.tensors).filter(|(it, _)| demand.is_right(it, tile) == is_right);
         side.map(of_operand).fold(0, usize::saturating_add)
-    }
-
-    /// Whether an operand is read through a window that slides, as a convolution's image is.
-    pub fn has_windows(&self) -> bool {
-        let Demand { operands, extents, .. } = &self.demand;
-        let visits = |it: &Operand| {
-            product(extents.iter().zip(&it.motions).filter(|(_, it)| it.period != 0).map(|(extent, _)| *extent))
-        };
-        operands.iter().any(|it| visits(it) / 2 > it.elements)
     }
 
     /// Whether each block of rows packs its panel anew.
@@ -149,13 +148,13 @@ impl Contraction {
             }
         }
         let step_bytes = tile.sizes[tile.vector] * context.target.vector_bytes() / demand.lanes;
-        let panel_bytes = if self.has_windows() { WINDOW_PANEL_BYTES } else { context.target.l2_bytes() / 2 };
+        let panel_bytes = if self.has_windows { WINDOW_PANEL_BYTES } else { context.target.l2_bytes() / 2 };
         let leaf = (panel_bytes / step_bytes).clamp(FAN_IN, MAX_DEPTH);
         let leaf = context.picker.pick(*id, "depth", leaf, [512, 256, MAX_DEPTH]);
-        let reduced = outer.iter().copied().zip(extents.iter().cloned()).skip(tensor.rank()).collect();
-        let mut levels = tree(schedule, reduced, leaf, leaf * FAN_IN)?;
-        let mut depth = levels.pop().unwrap_or_default();
-        let unrolled = self.unrolled_depth(schedule, context, &mut depth, &extents[tensor.rank()..])?;
+        let mut reduced = outer.iter().copied().zip(extents).skip(tensor.rank()).collect();
+        let (unrolled, terms) = self.unrolled_depth(schedule, context, &mut reduced)?;
+        let mut levels = tree(schedule, reduced, leaf / terms, leaf * FAN_IN)?;
+        let depth = levels.pop().unwrap_or_default();
 
         let panel = outer[tile.column];
         let mut order: Vec<Loop> = others().map(|axis| outer[axis]).chain([panel]).chain(levels.concat()).collect();
@@ -192,30 +191,34 @@ impl Contraction {
         Ok(())
     }
 
-    /// Takes the loops that are written out from the end of `depth`.
+    /// Takes the loops that are written out from the end of `reduced`. Gives them, and their iterations.
     fn unrolled_depth(
         &self,
         schedule: &mut Schedule,
         context: &Context<'_>,
-        depth: &mut Vec<Loop>,
-        extents: &[Index],
-    ) -> Result<Vec<Loop>> {
-        let is_fixed = extents.iter().all(|it| it.as_constant().is_some());
-        if is_fixed && product(extents.iter().map(estimate)) <= MAX_UNROLLED_TERMS {
-            return Ok(std::mem::take(depth));
+        reduced: &mut Vec<(Loop, Index)>,
+    ) -> Result<(Vec<Loop>, usize)> {
+        let is_fixed = reduced.iter().all(|(_, extent)| extent.as_constant().is_some());
+        let terms = product(reduced.iter().map(|(_, extent)| estimate(extent)));
+        let Some((own, extent)) = reduced.last_mut().filter(|_| !is_fixed || terms > MAX_UNROLLED_TERMS) else {
+            return Ok((reduced.drain(..).map(|(own, _)| own).collect(), 1));
+        };
+        let is_window = estimate(extent) <= MAX_UNROLLED_TERMS;
+        let mut factors = if is_window { vec![estimate(extent)] } else { vec![4, 2] };
+        // A loop can be cut at a seam only between its iterations.
+        factors.retain(|&factor| {
+            is_window || self.seams.iter().all(|seam| seam.as_constant().is_some_and(|it| it % factor as i128 == 0))
+        });
+        let is_small = is_window || self.demand.accumulators(&self.tile) <= MAX_UNROLLED_VECTORS;
+        let pays = self.points() >= MIN_UNROLLED_POINTS && is_fixed && is_small && self.demand.instructions == 1;
+        let default = factors.first().copied().filter(|_| pays).unwrap_or(1);
+        let factor = context.picker.pick(self.id, "unroll", default, factors.into_iter().chain([1]));
+        if factor < 2 {
+            return Ok((Vec::new(), 1));
         }
-        let last = extents.last().map_or(1, estimate);
-        let factors = if last <= MAX_UNROLLED_TERMS { vec![last] } else { vec![2, 4] };
-        let is_worthwhile = self.points() >= MIN_UNROLLED_POINTS && is_fixed;
-        let default = if is_worthwhile && self.demand.instructions == 1 { factors[factors.len() - 1] } else { 1 };
-        match (context.picker.pick(self.id, "unroll", default, factors.into_iter().chain([1])), depth.last_mut()) {
-            (factor @ 2.., Some(own)) => {
-                let (outer, part) = schedule.split(*own, factor)?;
-                *own = outer;
-                Ok(vec![part])
-            }
-            _ => Ok(Vec::new()),
-        }
+        let (outer, part) = schedule.split(*own, factor)?;
+        (*own, *extent) = (outer, extent.ceil_div(factor));
+        Ok((vec![part], factor))
     }
 }
 
@@ -233,6 +236,25 @@ fn pack(schedule: &mut Schedule, cache: &Tensor, dimension: usize, width: usize,
         schedule.unroll(columns)?;
     }
     Ok(())
+}
+
+/// Whether several results read each element of `read` at different terms.
+fn slides(read: &Read, demand: &Demand) -> bool {
+    let moves = |index: &Index, axes: &[usize]| axes.iter().any(|&axis| index.uses(var(axis)));
+    let visits = product((0..demand.extents.len()).filter(|&axis| uses(read, axis)).map(|axis| demand.extents[axis]));
+    read.indices.iter().any(|index| moves(index, &demand.spatial) && moves(index, &demand.reduced))
+        && visits / 2 > elements(&read.tensor)
+}
+
+fn seams(body: &Body, axis: usize) -> Vec<Index> {
+    let seam = |node: &Node<Read>| match &node.kind {
+        Kind::Holds(condition) if condition.uses(var(axis)) => {
+            let is_rising = condition.stride(var(axis)).is_some_and(|it| it.is(1));
+            Some(condition.with(var(axis), 0) + usize::from(!is_rising))
+        }
+        _ => None,
+    };
+    body.nodes.iter().filter_map(seam).collect()
 }
 
 /// The length of the aligned runs of `axis` over which `read` stays in place, as over a group of filters. 0 if it never moves.

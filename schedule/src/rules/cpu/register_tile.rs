@@ -163,9 +163,14 @@ impl Demand {
         sizes.iter().enumerate().map(along).product()
     }
 
+    /// The vectors that hold the tile.
+    pub fn accumulators(&self, tile: &Tile) -> usize {
+        self.count(tile, &tile.sizes, None)
+    }
+
     /// The right operands' values are held while each row uses them.
     fn fits(&self, tile: &Tile) -> bool {
-        let accumulators = self.count(tile, &tile.sizes, None);
+        let accumulators = self.accumulators(tile);
         let right = self.operands.iter().filter(|it| self.is_right(it, tile) && !it.is_alternative);
         let held =
             right.map(|it| self.count(tile, &tile.sizes, Some(it))).map(|it| if it < accumulators { it } else { 1 });

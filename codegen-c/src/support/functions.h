@@ -64,23 +64,19 @@ INLINE $V log1p_$V($V x) {
 }
 
 //> erf: f32 vector
-// Minimax fits of `erf(x) / x - 1` up to 1, and of `log(erfc(x))` from there to 4, each within 0.03 ulp.
+// `-expm1(log(erfc(|x|)))`, with the sign of `x`. The fit of `log(erfc(t)) / t + 1` up to 4 is within 0.07 ulp of the result.
 INLINE $V erf_$V($V x) {
-    $V size = abs_$V(x), z = x * x, t = smaller_$V(splat_$V(4.0f), size) - 1.0f;
-    $V p = fma_$V(z, splat_$V(7.8538804e-5f), splat_$V(-8.0102e-4f));
-    p = fma_$V(p, z, splat_$V(5.1883287e-3f));
-    p = fma_$V(p, z, splat_$V(-2.6853813e-2f));
-    p = fma_$V(p, z, splat_$V(1.12835854e-1f));
-    p = fma_$V(p, z, splat_$V(-3.7612626e-1f));
-    p = fma_$V(p, z, splat_$V(1.2837917e-1f));
-    $V q = fma_$V(t, splat_$V(1.8557414e-4f), splat_$V(-1.8261638e-3f));
-    q = fma_$V(q, t, splat_$V(9.890893e-3f));
-    q = fma_$V(q, t, splat_$V(-4.1500688e-2f));
-    q = fma_$V(q, t, splat_$V(-8.431183e-1f));
-    q = fma_$V(q, t, splat_$V(-2.6389668f));
-    q = fma_$V(q, t, splat_$V(-1.8496056f));
-    $V far = ($V)(($I)(1.0f - exp_$V(q)) | (($I)x ^ ($I)size));
-    return select_$V(size < 1.0f, fma_$V(p, x, x), far);
+    $V size = abs_$V(x), t = smaller_$V(splat_$V(4.0f), size);
+    $V p = fma_$V(t, splat_$V(9.3336275e-6f), splat_$V(-1.1843501e-4f));
+    p = fma_$V(p, t, splat_$V(6.361043e-4f));
+    p = fma_$V(p, t, splat_$V(-1.6739425e-3f));
+    p = fma_$V(p, t, splat_$V(1.6839865e-4f));
+    p = fma_$V(p, t, splat_$V(1.9148095e-2f));
+    p = fma_$V(p, t, splat_$V(-1.0277632e-1f));
+    p = fma_$V(p, t, splat_$V(-6.3661957e-1f));
+    p = fma_$V(p, t, splat_$V(-1.2837917e-1f));
+    $V power, rest = exp_parts_$V(fma_$V(p, t, -t), &power);
+    return ($V)(($I)fma_$V(-power, rest, 1.0f - power) | (($I)x ^ ($I)size));
 }
 
 //> sine: f32 vector

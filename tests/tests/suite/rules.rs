@@ -88,6 +88,15 @@ fn a_padded_convolution_matches_the_evaluator() {
 }
 
 #[test]
+fn large_products_of_transposed_and_joined_operands_match_the_evaluator() {
+    assert_matches_evaluator("input a: f32[140, 256], b: f32[140, 260]; y = matmul(a, b, transpose_a=true)", &[]);
+    for seam in [28, 30, 31] {
+        let inputs = format!("input a: f32[20, {seam}], b: f32[20, 1103], w: f32[{}, 50]", seam + 1103);
+        assert_matches_evaluator(&format!("{inputs}; y = concatenate([a, b], 1) @ w"), &[]);
+    }
+}
+
+#[test]
 fn convolutions_match_the_evaluator() {
     for (image, filters, options) in [
         ("1, 40, 14, 14", "72, 40, 3, 3", "padding=1"),

@@ -34,14 +34,9 @@ const GUESSED_EXTENT: usize = 960;
 const MANY_READERS: usize = 8;
 /// A reduction of no more terms is written out, since its loops would cost as much as its arithmetic.
 const MAX_UNROLLED_TERMS: usize = 9;
-const LINE_BYTES: usize = 64;
-/// Lines that lie a multiple of this apart fall into an eighth of a cache's sets, or fewer.
-const COLLIDING_BYTES: usize = 512;
-/// The panels over which it pays to pack the left operand, if its lines collide and if they do not.
+/// The panels over which it pays to pack a left operand that lies across the depth, if its lines collide and if they do not.
 const COLLIDING_PANELS: usize = 4;
 const LEFT_PANELS: usize = 48;
-/// A left operand of no more elements is as fast unpacked.
-const SMALL_LEFT: usize = 1 << 15;
 /// Writing out steps of the depth gains about 5%, and doubles the C compiler's time.
 const MIN_UNROLLED_POINTS: usize = 1 << 20;
 /// One step of a larger tile hides the cost of its loop.
@@ -202,19 +197,14 @@ impl Contraction {
     /// Copies a left operand that lies across the depth, as a transposed one does, into strips of a tile's rows.
     fn pack_left(&self, schedule: &mut Schedule, context: &Context<'_>, each_tile: Loop) -> Result<()> {
         let Self { id, demand, tile, .. } = self;
-        let (Some(row), Some(&depth)) = (demand.rows(tile).rfind(|&row| tile.sizes[row] > 1), demand.reduced.last())
-        else {
-            return Ok(());
-        };
-        for (operand, source) in demand.operands.iter().zip(&self.tensors) {
-            let (along, step) = (operand.motions[row], operand.motions[depth].stride.unwrap_or(0));
-            let is_across = along.stride == Some(1) && step * source.dtype().bytes() > LINE_BYTES;
+        // Each block of a run-time depth would take the room of a full one.
+        let is_fixed = demand.reduced.iter().all(|&axis| !demand.is_guessed[axis]);
+        for (operand, source) in demand.operands.iter().zip(&self.tensors).filter(|_| is_fixed && !self.has_windows) {
             let is_stored = schedule[schedule.leader(schedule.id_of(source))].placement == Placement::Root;
-            let is_possible = is_across && is_stored && !self.has_windows && operand.motions[tile.vector].period == 0;
-            let Some(dimension) = along.dimension.filter(|_| is_possible) else { continue };
+            let Some(row) = demand.across(operand, tile).filter(|_| is_stored) else { continue };
+            let Some(dimension) = operand.motions[row].dimension else { continue };
             let panels = demand.extents[tile.column].div_ceil(tile.sizes[tile.column]);
-            let collides = (step * source.dtype().bytes()).is_multiple_of(COLLIDING_BYTES);
-            let pays = panels >= if collides { COLLIDING_PANELS } else { LEFT_PANELS } && operand.elements > SMALL_LEFT;
+            let pays = panels >= if demand.collides(operand) { COLLIDING_PANELS } else { LEFT_PANELS };
             if context.picker.pick(*id, "pack-left", pays, [!pays]) {
                 let packed = schedule.cache_read(schedule[*id].tensor.clone(), source, Scope::Global, each_tile)?;
                 pack(schedule, &packed, dimension, tile.sizes[row], false)?;

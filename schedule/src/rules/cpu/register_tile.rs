@@ -20,6 +20,10 @@ const LINE: usize = 16;
 pub(super) const PACKING_ROWS: usize = 8;
 /// An operand of this many elements stays in L1 however it lies.
 const SMALL_OPERAND: usize = 4096;
+/// One of this many stays in L2.
+const MEDIUM_OPERAND: usize = 1 << 15;
+/// Lines that lie a multiple of this many elements apart fall into an eighth of a cache's sets, or fewer.
+const COLLIDING: usize = 8 * LINE;
 /// How many tiles a tuner is offered.
 const KEPT: usize = 10;
 
@@ -153,6 +157,20 @@ impl Demand {
             && (operand.is_lasting || motion.stride != Some(1) || is_spread && is_reused())
     }
 
+    /// The axis of the tile's rows, if a large left operand lies along it, so that each step of the depth needs another line.
+    pub fn across(&self, operand: &Operand, tile: &Tile) -> Option<usize> {
+        let is_left = operand.motions[tile.vector].period == 0 && operand.elements > MEDIUM_OPERAND;
+        let is_spread = operand.motions[*self.reduced.last()?].stride? > LINE;
+        let row = self.rows(tile).rfind(|&row| tile.sizes[row] > 1)?;
+        (is_left && is_spread && operand.motions[row].stride == Some(1)).then_some(row)
+    }
+
+    /// Whether the lines that the steps of the depth read evict each other.
+    pub fn collides(&self, operand: &Operand) -> bool {
+        let stride = self.reduced.last().and_then(|&depth| operand.motions[depth].stride);
+        stride.is_some_and(|it| it.is_multiple_of(COLLIDING))
+    }
+
     /// The accumulators and the loads of the operand, or of all, in a tile of these sizes.
     fn count(&self, tile: &Tile, sizes: &[usize], operand: Option<&Operand>) -> usize {
         let along = |(axis, &size): (usize, &usize)| match operand {
@@ -197,6 +215,7 @@ impl Demand {
             }
         }
         let packing = |operand: &Operand| match operand.motions[tile.vector].stride {
+            _ if self.across(operand, tile).is_some() && self.collides(operand) => 2.0 * operand.elements as f64,
             _ if operand.is_lasting || !self.is_packed(operand, tile) => 0.0,
             Some(1) => 2.0 * operand.elements as f64 / self.lanes as f64,
             _ => 5.0 * operand.elements as f64 / self.lanes as f64,

@@ -53,6 +53,12 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, context: &Contex
         } else if let Some(last) = extents.iter().rposition(|extent| !extent.is(1)) {
             grains[last] = BLOCK_GRAIN;
         }
+        let reductions =
+            cluster.members.iter().filter(|it| matches!(schedule[it.id].stage().form, Form::Reduce { .. }));
+        let lanes_of = |it: &Member| it.root_axis(reduction::vector_axis(schedule, it.id, context.target)?, &shared);
+        if let Some(axis) = reductions.max_by_key(|it| it.work).and_then(lanes_of) {
+            grains[axis] = grains[axis].max(BLOCK_GRAIN);
+        }
         blocks::plain(cluster, context, &shared, &extents, &grains)
     });
 

@@ -174,4 +174,5 @@ pub fn assert_matches_evaluator(text: &str, sizes: &[(&str, usize)]) {
 #[doc = include_str!("../../docs/operators.md")]
 #[doc = include_str!("../../docs/schedules.md")]
 #[doc = include_str!("../../docs/training.md")]
+#[doc = include_str!("../../docs/tuning.md")]
 struct Manual;

@@ -64,6 +64,9 @@ impl<'a> Picker<'a> {
         let (names, mut options): (Vec<String>, Vec<T>) = options.into_iter().unzip();
         let parameter = Parameter { stage: stage.clone(), name: name.to_owned() };
         let taken = names.iter().position(|name| Some(name) == choices.get(&parameter)).unwrap_or(0);
+        if let Some(option) = choices.get(&parameter) {
+            tracing::debug!(stage, name, option, is_offered = names[taken] == *option, "chosen by the tuner");
+        }
         let mut decisions = self.decisions.borrow_mut();
         let decision = decisions.entry(parameter).or_insert(Decision { options: names, taken, work: 0 });
         decision.work = decision.work.saturating_add(*work);
@@ -93,13 +96,15 @@ fn key(schedule: &Schedule, fusion: &Fusion, id: StageId) -> String {
     if let Form::Reduce { combiner, .. } = &stage.form {
         describe(&mut text, &combiner.code.nodes, usize::to_string);
     }
-    // FNV-1a.
-    let hash =
-        text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
     let extents = stage.extents();
     let sizes: Vec<String> =
         extents.iter().map(|it| it.as_constant().map_or("n".into(), |it| it.to_string())).collect();
-    format!("{}:{hash:016x}", sizes.join("x"))
+    format!("{}:{:016x}", sizes.join("x"), fingerprint(&text))
+}
+
+/// A hash that is the same in every release: FNV-1a.
+pub fn fingerprint(text: &str) -> u64 {
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
 /// Constants are left out, as those in indices are, since they change no loop.

@@ -17,7 +17,7 @@ use tenweft_te::Tensor;
 
 use crate::Schedule;
 use choices::Picker;
-pub use choices::{Choices, Decision, Decisions, Parameter};
+pub use choices::{Choices, Decision, Decisions, Parameter, fingerprint};
 
 /// How much a rule does. Each level includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

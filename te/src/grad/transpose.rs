@@ -7,7 +7,7 @@ use super::solve::{Preimage, preimage};
 use super::terms::Term;
 use crate::Tensor;
 use crate::code::{Builder, Kind, Node};
-use crate::index::{Facts, Index, Var};
+use crate::index::{Atom, Facts, Index, Var};
 use crate::op::Op;
 use crate::stage::{Body, Dependence, Form, Read};
 
@@ -22,7 +22,10 @@ pub(super) fn transpose(site: &Site, domain: &[Index], read: &Read, offset: Opti
         (indices[*axis], shape[*axis]) = (&indices[*axis] - start, length.clone());
     }
     let tensor = match preimage(domain, &indices, &shape).filter(|_| offset.is_none()) {
-        Some(preimage) => gather(site, &shape, preimage, value),
+        Some(preimage) => by_phases(site, domain, (&indices, &shape), &preimage, value).unwrap_or_else(|| {
+            let (extents, body) = gather(site, preimage, value);
+            site.reduce(Op::Add, &shape, &extents, &body)
+        }),
         None => scatter(site, domain, (&indices, &shape), offset, value),
     };
     Term { tensor, start: slice.map(|(axis, (start, _))| (axis, start)), is_guarded: false }
@@ -40,28 +43,72 @@ fn slice(domain: &[Index], read: &Read, axis: usize) -> Option<(Index, Index)> {
     (length != *size && facts.proves(&start) && facts.proves(&(size - &start - &length))).then_some((start, length))
 }
 
+/// The extents to sum over, and the term.
 fn gather(
     site: &Site,
-    shape: &[Index],
     Preimage { extents, point, mut conditions, facts }: Preimage,
     value: &Body,
-) -> Tensor {
+) -> (Vec<Index>, Body) {
     let mut formula = Formula::default();
     let placed = formula.splice(value, |index| facts.simplify(&index.at(&point)), &[])[0];
     let mut body = formula.body(placed);
     // A product of padded operands has no test in its inner loop, and is tiled like any other.
-    let is_plain = |node: &Node<Read>| matches!(node.kind, Kind::Read(_) | Kind::Apply(Op::Cast, _));
-    if let Some((last, factors)) = body.nodes.split_last()
-        && matches!(last.kind, Kind::Apply(Op::Mul, _))
-        && factors.iter().all(is_plain)
-        && !extents.is_empty()
-    {
+    if is_product(&body) && !extents.is_empty() {
         body = body
             .map(|leaf| leaf.map_leaf(Index::clone, |read| Kind::Read(padded(site, read, &mut conditions, &facts))));
     }
     let value = formula.splice(&body, Index::clone, &conditions)[0];
     let value = formula.or_zero(&conditions, value);
-    site.reduce(Op::Add, shape, &extents, &formula.body(value))
+    (extents, formula.body(value))
+}
+
+fn is_product(body: &Body) -> bool {
+    let is_plain = |node: &Node<Read>| matches!(node.kind, Kind::Read(_) | Kind::Apply(Op::Cast, _));
+    let split = body.nodes.split_last();
+    split.is_some_and(|(last, factors)| matches!(last.kind, Kind::Apply(Op::Mul, _)) && factors.iter().all(is_plain))
+}
+
+/// The gather for a strided window of a product, in which neighbouring elements meet different weights.
+///
+/// It is computed with each `i % stride` as an axis of its own, so that along the rest it is a product like any other.
+fn by_phases(
+    site: &Site,
+    domain: &[Index],
+    (indices, shape): (&[Index], &[Index]),
+    found: &Preimage,
+    value: &Body,
+) -> Option<Tensor> {
+    let stride = |axis: usize| {
+        let mut atoms = found.point.iter().flat_map(Index::terms).flat_map(|term| &term.atoms);
+        let by = atoms.find_map(|atom| match atom {
+            Atom::Mod(own, by) if own.vars()[..] == [Var(axis as u64)] => by.as_constant(),
+            _ => None,
+        });
+        Some((axis, by.filter(|_| indices[axis].vars().len() > 1)?))
+    };
+    let strides: Vec<_> = (0..shape.len()).filter_map(stride).collect();
+    if strides.is_empty() || found.extents.is_empty() || !is_product(value) {
+        return None;
+    }
+    let (mut phased, mut rounded, mut view) = (shape.to_vec(), shape.to_vec(), Index::axes(shape.len()));
+    strides.iter().for_each(|&(axis, by)| rounded[axis] = shape[axis].ceil_div(by) * by);
+    let (extents, body) = gather(site, preimage(domain, indices, &rounded)?, value);
+    let mut places = Index::axes(strides.len() + shape.len() + extents.len());
+    let phases: Vec<Index> = places.drain(..strides.len()).collect();
+    for (&(axis, by), phase) in strides.iter().zip(phases) {
+        (places[axis], phased[axis]) = (&places[axis] * by + phase, shape[axis].ceil_div(by));
+        view[axis] = view[axis].floor_div(by);
+    }
+    phased.splice(..0, strides.iter().map(|&(_, by)| by.into()));
+    view.splice(..0, strides.iter().map(|&(axis, by)| Index::from(Var(axis as u64)).floor_mod(by)));
+
+    let axes = (0..).zip(phased.iter().chain(&extents));
+    let facts = axes.fold(Facts::default(), |facts, (var, extent)| facts.within(Var(var), extent));
+    let mut formula = Formula::default();
+    let term = formula.splice(&body, |index| facts.simplify(&index.at(&places)), &[])[0];
+    let sums = site.reduce(Op::Add, &phased, &extents, &formula.body(term));
+    let element = formula.read(&sums, view, &[]);
+    Some(site.map(shape, &formula.body(element)))
 }
 
 /// Makes those of `conditions` that keep `read` in bounds needless, by reading a copy with zeros around it.

@@ -25,11 +25,14 @@ pub struct Tuning {
     sizes: BTreeMap<String, usize>,
     arrays: BTreeMap<String, Arc<NdArray>>,
     observer: Option<Observer>,
+    reuse: Option<bool>,
+    stop: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { trials: 100, time: Duration::MAX, sizes: BTreeMap::new(), arrays: BTreeMap::new(), observer: None }
+        let (sizes, arrays, observer, reuse, stop) = Default::default();
+        Self { trials: 100, time: Duration::MAX, sizes, arrays, observer, reuse, stop }
     }
 }
 
@@ -59,6 +62,17 @@ impl Tuning {
     pub fn array(mut self, name: &str, array: NdArray) -> Self {
         self.arrays.insert(name.to_owned(), Arc::new(array));
         self
+    }
+
+    /// With `true`, nothing is searched if a search that also set this has finished as many trials of the program. With
+    /// `false`, what was recorded for it is dropped first. If it is not set, the search goes on from the records.
+    pub fn reuse(self, reuse: bool) -> Self {
+        Self { reuse: Some(reuse), ..self }
+    }
+
+    /// Is asked before each trial, and ends the search if it says so.
+    pub fn stop_when(self, stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { stop: Some(Arc::new(stop)), ..self }
     }
 
     /// Is called after each trial, as for a progress bar.
@@ -114,7 +128,7 @@ impl fmt::Display for TuningProgress {
 /// [`compile`], after a search on the device for faster tiles, loop orders, packing and fusion.
 ///
 /// Each gain is recorded as soon as it is confirmed, so an interrupted search keeps it. From then on `compile` uses it for
-/// that kernel on that hardware, in any program. A tuned module may sum in another order than the default one.
+/// stages of that code and those shapes on that hardware, in any program. A tuned module may sum in another order than the default one.
 pub fn tune(
     inputs: impl IntoIterator<Item: AsRef<Tensor>>,
     outputs: impl IntoIterator<Item: AsRef<Tensor>>,

@@ -4,9 +4,9 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use tenweft_abi::plan::identifier;
-use tenweft_abi::{Error, Result, Source, ensure};
+use tenweft_abi::{Error, Result, Source, list};
 use tenweft_runtime::{Toolchain, cache};
-use tenweft_schedule::{Choices, Parameter};
+use tenweft_schedule::{Choices, Decisions, Parameter, fingerprint};
 
 use crate::Device;
 
@@ -29,7 +29,8 @@ impl Records {
         })?;
         let model = match device.toolchain() {
             Some(Toolchain::Cuda(gpu, _)) => gpu.name().to_owned(),
-            _ => format!("{}, {}", processor(), tenweft_abi::count(device.target().threads(), "thread")),
+            // Not the thread count, which must not change a result's bits.
+            _ => processor(),
         };
         let hardware = format!("{device}, {model}");
         Ok(Self { path: folder.join(identifier(&hardware) + ".txt"), hardware })
@@ -44,6 +45,12 @@ impl Records {
         read().inspect_err(|error| tracing::warn!(%error, "the tuning records are not used")).unwrap_or_default()
     }
 
+    /// The record that says how many trials a program with these parameters has had.
+    pub fn mark(decisions: &Decisions) -> Parameter {
+        let stages: String = decisions.keys().map(|parameter| &*parameter.stage).collect();
+        Parameter { stage: format!("program:{:016x}", fingerprint(&stages)), name: "trials".into() }
+    }
+
     /// A line that is not three words is skipped.
     pub fn read(&self) -> Result<Choices> {
         if !self.path.exists() {
@@ -52,11 +59,11 @@ impl Records {
         let source = Source::read(&self.path)?;
         let mut lines = source.text().lines().filter(|line| !line.trim().is_empty());
         let heading = lines.next().unwrap_or(HEADING);
-        ensure!(
-            heading.split_whitespace().eq(HEADING.split(' ')),
-            "{} does not start with `{HEADING}`: it is damaged, or from a later release",
-            self.path.display()
-        );
+        if !heading.split_whitespace().eq(HEADING.split(' ')) {
+            let path = self.path.display();
+            let message = format!("{path} does not start with `{HEADING}`: it is damaged, or from a later release");
+            return Err(Error::invalid(message).help("delete it, or set TENWEFT_CACHE_DIR to another folder"));
+        }
         let record = |line: &str| match line.split('#').next()?.split_whitespace().collect::<Vec<_>>()[..] {
             [stage, name, option] => Some((Parameter { stage: stage.into(), name: name.into() }, option.to_owned())),
             _ => None,
@@ -64,12 +71,13 @@ impl Records {
         Ok(lines.filter_map(record).collect())
     }
 
-    /// Adds or replaces a record. The file is replaced by rename, under a lock that keeps other tuners' records.
-    pub fn set(&self, parameter: &Parameter, option: &str) -> Result<()> {
+    /// The file is replaced by rename, under a lock that keeps other tuners' records.
+    pub fn edit(&self, change: impl FnOnce(&mut Choices)) -> Result<()> {
         let failed = |error: std::io::Error| Error::system(format!("cannot write {}: {error}", self.path.display()));
         let _lock = cache::lock(self.path.parent().unwrap_or(&self.path)).map_err(failed)?;
         let (mut choices, mut text) = (self.read()?, Vec::new());
-        choices.insert(parameter.clone(), option.to_owned());
+        change(&mut choices);
+        tracing::info!(path = %self.path.display(), "recording");
         writeln!(text, "{HEADING}\n# {}", self.hardware).map_err(failed)?;
         for (Parameter { stage, name }, option) in choices {
             writeln!(text, "{stage} {name} {option}").map_err(failed)?;
@@ -82,6 +90,10 @@ impl Records {
 fn processor() -> String {
     let report = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let first = report.lines().take_while(|line| !line.is_empty()).filter_map(|line| line.split_once(':'));
-    let telling = first.filter(|(key, _)| ["model name", "cpu family", "model", "CPU part"].contains(&key.trim()));
-    telling.map(|(_, value)| value.trim()).collect::<Vec<_>>().join(" ")
+    let telling = first.filter_map(|(key, value)| match key.trim() {
+        "model name" => Some(value.trim().to_owned()),
+        key @ ("cpu family" | "model" | "CPU part") => Some(format!("{key} {}", value.trim())),
+        _ => None,
+    });
+    list(telling)
 }

@@ -33,54 +33,74 @@ struct Search<'a> {
     seen: FxHashSet<u64>,
 }
 
+/// How a candidate fared against the best so far.
+enum Trial {
+    /// It has loops that were built before.
+    Repeat,
+    OutOfTime,
+    /// With the leader's time over its own.
+    Timed(Box<Candidate>, f64),
+}
+
 pub(super) fn run(graph: &Graph, device: &Device, tuning: &Tuning) -> Result<()> {
     let (records, deadline) = (Records::open(device)?, Instant::now().checked_add(tuning.time));
     let mut search = Search { graph, device, deadline, seen: FxHashSet::default() };
     let default = search.build(Choices::new())?.expect("nothing was seen yet");
+    let (mut recorded, mark) = (records.read()?, Records::mark(&default.decisions));
+    let searched: usize = recorded.get(&mark).and_then(|trials| trials.parse().ok()).unwrap_or(0);
+    if tuning.reuse == Some(true) && searched >= tuning.trials {
+        return Ok(());
+    }
     let mut bench = Bench::new(graph, &default.unbound, device, tuning)?;
     let (mut progress, plain) = (TuningProgress { trials: 0, failures: 0, speedup: 1.0 }, default.unbound.clone());
-    let recorded = records.read()?;
-    let mut best = match search.build(recorded.clone())? {
-        Some(earlier) => {
-            progress.speedup = search.contest(&mut bench, [&plain, &earlier.unbound])?.map_or(1.0, |it| median(&it));
-            earlier
+    let mut best = default;
+    if let Some(earlier) = search.build(recorded.clone())? {
+        let speedup = search.contest(&mut bench, [&plain, &earlier.unbound])?.map_or(1.0, |it| median(&it));
+        // Records from another machine, or for other sizes, may be worse than none.
+        if speedup * MIN_GAIN < 1.0 || tuning.reuse == Some(false) {
+            let is_own = |it: &Parameter| earlier.decisions.contains_key(it) || best.decisions.contains_key(it);
+            records.edit(|choices| choices.retain(|parameter, _| !is_own(parameter)))?;
+            recorded = records.read()?;
+            search.seen.clear();
+            best = search.build(recorded.clone())?.expect("nothing was seen yet");
+        } else {
+            (progress.speedup, best) = (speedup, earlier);
         }
-        None => Candidate { choices: recorded, ..default },
-    };
+    }
+    best.choices = recorded;
     let mut leader = bench.bind(&best.unbound)?;
     // The options that were tried: at all, and against the present best.
     let (mut ever, mut lately) = (FxHashSet::default(), FxHashSet::default());
-    while progress.trials < tuning.trials && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+    while progress.trials < tuning.trials {
+        if deadline.is_some_and(|deadline| Instant::now() >= deadline) || tuning.stop.as_ref().is_some_and(|it| it()) {
+            return Ok(());
+        }
         let Some(change) = next(&best.decisions, &ever).or_else(|| next(&best.decisions, &lately)) else { break };
         [&mut ever, &mut lately].into_iter().for_each(|tried| _ = tried.insert(change.clone()));
         let mut choices = best.choices.clone();
         choices.insert(change.0.clone(), change.1.clone());
-        let mut attempt = || -> Result<Option<(Candidate, Option<Vec<f64>>)>> {
-            let Some(candidate) = search.build(choices.clone())? else { return Ok(None) };
-            let module = bench.bind(&candidate.unbound)?;
-            bench.check(&module)?;
-            Ok(Some((candidate, bench.race([&leader, &module], FIRST_ROUNDS, deadline)?)))
-        };
-        match attempt() {
-            Ok(None) => continue,
+        match search.attempt(&mut bench, &leader, choices) {
+            Ok(Trial::Repeat | Trial::OutOfTime) => continue,
             Err(error) => {
                 tracing::warn!(?change, %error, "a candidate failed");
                 progress.failures += 1;
             }
-            Ok(Some((candidate, ratios))) => {
-                let ratio = ratios.map_or(0.0, |it| median(&it));
+            Ok(Trial::Timed(candidate, ratio)) => {
                 tracing::info!(stage = change.0.stage, name = change.0.name, option = change.1, ratio, "tried");
                 if ratio >= MIN_GAIN
                     && let Some(speedup) = search.confirm(&mut bench, [&plain, &best.unbound, &candidate.unbound])?
                 {
-                    records.set(&change.0, &change.1)?;
-                    (progress.speedup, leader, best) = (speedup, bench.bind(&candidate.unbound)?, candidate);
+                    records.edit(|choices| choices.extend([change]))?;
+                    (progress.speedup, leader, best) = (speedup, bench.bind(&candidate.unbound)?, *candidate);
                     lately.clear();
                 }
             }
         }
         progress.trials += 1;
         tuning.observer.iter().for_each(|observer| observer(&progress));
+    }
+    if tuning.reuse.is_some() && tuning.trials > searched {
+        records.edit(|choices| choices.extend([(mark, tuning.trials.to_string())]))?;
     }
     Ok(())
 }
@@ -111,6 +131,14 @@ impl Search<'_> {
         }
         // With a unit for each kernel, the cache has all that did not change.
         Ok(Some(Candidate { choices, decisions, unbound: lowered.load(self.device, None)? }))
+    }
+
+    fn attempt(&mut self, bench: &mut Bench<'_>, leader: &Module, choices: Choices) -> Result<Trial> {
+        let Some(candidate) = self.build(choices)? else { return Ok(Trial::Repeat) };
+        let module = bench.bind(&candidate.unbound)?;
+        bench.check(&module)?;
+        let ratios = bench.race([leader, &module], FIRST_ROUNDS, self.deadline)?;
+        Ok(ratios.map_or(Trial::OutOfTime, |ratios| Trial::Timed(candidate.into(), median(&ratios))))
     }
 
     /// Races two modules with memory of their own anew, since where that lies is worth a few percent.

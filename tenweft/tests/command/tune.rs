@@ -44,7 +44,7 @@ fn loops(sandbox: &Sandbox) -> String {
 #[test]
 fn keeps_to_its_limits() {
     let sandbox = Sandbox::new(PROGRAM);
-    assert_eq!(printed(&mut sandbox.command("tune p.te -i x.npy --seconds 0")), "nothing was tried\n");
+    assert_eq!(printed(&mut sandbox.command("tune p.te -i x.npy --seconds 0")), "nothing was tried: the time is up\n");
     assert!(printed(&mut sandbox.command("tune p.te -i x.npy --trials 2")).ends_with("after 2 trials\n"));
     assert_fails(&mut sandbox.command("tune p.te -i x.npy --target reference"), 1, &["no schedule to tune"]);
 }
@@ -70,6 +70,18 @@ fn a_winner_outlives_an_interruption_and_later_builds_use_it() {
     tune(&sandbox, "--trials 9", &slowed(), "ls cache/tuning/*.txt && kill -9 $PPID").assert().interrupted();
     assert_ne!(loops(&sandbox), before);
     assert_eq!(printed(&mut sandbox.command("run p.te -i x.npy")), result);
+}
+
+#[test]
+fn a_record_that_makes_things_slower_is_dropped() {
+    let sandbox = Sandbox::new(PROGRAM);
+    let before = loops(&sandbox);
+    tune(&sandbox, "--trials 1", &slowed(), ":").assert().success();
+    assert_ne!(loops(&sandbox), before);
+    fs::remove_file(sandbox.path("starts")).unwrap();
+    fs::remove_dir_all(sandbox.path("cache/kernels")).unwrap();
+    tune(&sandbox, "--trials 0", ":", &slowed()).assert().success();
+    assert_eq!(loops(&sandbox), before);
 }
 
 #[test]

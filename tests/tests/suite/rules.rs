@@ -153,7 +153,8 @@ fn every_rule_accepts_every_graph() {
 #[test]
 fn the_bits_do_not_depend_on_the_thread_count() {
     let text = "input x: f32[600, 300], w: f32[300, 70], f: f32[20, 6, 3, 3]
-        a = softmax(x @ w); b = sum(x, 0); c = sum(x); d = conv2d(reshape(x, [1, 6, 200, 150]), f); output a, b, c, d";
+        a = softmax(x @ w); b = sum(x, 0); c = sum(x); d = conv2d(reshape(x, [1, 6, 200, 150]), f)
+        e = sum(x - mean(x, 0, keepdims=true), 0); output a, b, c, d, e";
     let (device, problem) = (cpu(), Problem::new(text, &[]));
     let run = |threads| {
         let schedule = schedule::auto(problem.graph.outputs(), &device.target().clone().with_threads(threads)).unwrap();

@@ -2,6 +2,7 @@
 
 use tenweft_te::ir::Index;
 
+use super::contraction::Side;
 use super::register_tile::PACKING_ROWS;
 use super::{Cluster, Context};
 use crate::rules::estimate::{estimate, product};
@@ -14,6 +15,10 @@ const BLOCK_BYTES: usize = 16 << 10;
 const HALO_RATIO: usize = 8;
 /// The rows over which packing a panel costs 3%.
 const REPACKED_ROWS: usize = 32 * PACKING_ROWS;
+/// The rows over which fetching a packed panel into L2 costs little.
+const PANEL_ROWS: usize = 6 * PACKING_ROWS;
+/// With this many tasks for each thread, an uneven last one does not matter.
+const EVEN_TASKS: usize = 8;
 /// The share of the time for which every thread must have a task.
 const MIN_BALANCE: f64 = 0.93;
 
@@ -88,27 +93,27 @@ pub(super) fn of_products(cluster: &Cluster, context: &Context<'_>, extents: &[I
     let most_tasks = (cluster.work / TASK_WORK / 2).max(4 * threads).max(cluster.inner_bytes / (l2 / 8));
     let across = [&others[..], column.as_slice()].concat();
     let (mut cuts, finest) = (parted(&across, most_tasks), count(&parted(&across, usize::MAX >> 1)));
-    if rows.is_empty() || count(&cuts) < finest && main.bytes(false) <= l2 / 2 {
+    if rows.is_empty() || count(&cuts) < finest && main.bytes(Side::Left) <= l2 / 2 {
         return Some(cuts);
     }
 
     let height = product(rows.iter().map(|&axis| size(axis)));
     let all_rows = product(main.demand.rows(&main.tile).map(|axis| main.demand.extents[axis]));
-    let (left, right) = (main.bytes(false), main.bytes(true));
+    let (left, right) = (main.bytes(Side::Left), main.bytes(Side::Right));
     // The smaller operand is the one that is read again and again.
     let is_tall = left > right.max(l2 / 2) && !main.has_windows || left > 8 * l2;
     let is_tall = column.is_some() && context.picker.pick(main.id, "rows-first", is_tall, [!is_tall]);
-    let cached = left.div_ceil(l2 / 4).min(all_rows / if main.repacks() { REPACKED_ROWS } else { 6 * PACKING_ROWS });
+    let cached = left.div_ceil(l2 / 4).min(all_rows / if main.repacks() { REPACKED_ROWS } else { PANEL_ROWS });
     // The members of a block stay in L2, beside the panel.
     let blocks = (cluster.inner_bytes / count(&cuts)).div_ceil(l2 / 8).max(1);
     let fewest = if column.is_some() || rows.len() > 1 { blocks } else { 1 }.max(if is_tall { cached } else { 1 });
     let fewest = context.picker.scale(main.id, "tasks", fewest).min(height);
-    let most = (all_rows / (2 * PACKING_ROWS)).min(height).clamp(fewest, fewest + 8 * threads);
+    let most = (all_rows / (2 * PACKING_ROWS)).min(height).clamp(fewest, fewest + EVEN_TASKS * threads);
     let balance = |&parts: &usize| {
         let all = [&cuts[..], &parted(&rows, parts)].concat();
         let full: f64 = all.iter().map(|cut| cut.task.min(size(cut.axis)) as f64 / size(cut.axis) as f64).product();
-        let slack = if count(&all) >= 8 * threads { 0.0 } else { count(&all).next_multiple_of(threads) as f64 };
-        (1.0 / (full * slack)).min(MIN_BALANCE)
+        let turns = count(&all).next_multiple_of(threads) as f64;
+        if count(&all) >= EVEN_TASKS * threads { MIN_BALANCE } else { (1.0 / (full * turns)).min(MIN_BALANCE) }
     };
     let is_known = shared.iter().all(|&axis| extents[axis].as_constant().is_some());
     let best = (fewest..=most).rev().max_by(|a, b| balance(a).total_cmp(&balance(b))).unwrap_or(fewest);
@@ -117,7 +122,7 @@ pub(super) fn of_products(cluster: &Cluster, context: &Context<'_>, extents: &[I
     let mut down = parted(&rows, if is_known { best } else { best.max(guessed) });
     if let ([row], None) = (&mut down[..], column) {
         // A right operand that does not stay in L2 is fetched for each block.
-        let least = if products().map(|(_, own)| own.bytes(true)).sum::<usize>() > l2 / 2 { 4 } else { 1 };
+        let least = if products().map(|(_, own)| own.bytes(Side::Right)).sum::<usize>() > l2 / 2 { 4 } else { 1 };
         row.block = Some(
             context.picker.scale(main.id, "block", (height / blocks / grain(row.axis)).max(least)) * grain(row.axis),
         );

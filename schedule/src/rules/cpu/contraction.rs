@@ -8,14 +8,16 @@
 //!
 //! A convolution is one too. Its columns are usually the filters, and its rows the places.
 
+use std::fmt;
+
 use rustc_hash::FxHashSet;
 use tenweft_abi::Result;
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Atom, Body, Form, Index, Kind, Node, Read};
 
 use super::Context;
+use super::kernel::Inner;
 use super::register_tile::{Demand, Motion, Operand, Tile};
-use super::tile::Inner;
 use crate::lower::lane_count;
 use crate::rules::estimate::{elements, estimate, product, real_axes, stride, uses, var};
 use crate::rules::steps::{FAN_IN, reorder, tree};
@@ -41,6 +43,30 @@ const LEFT_PANELS: usize = 48;
 const MIN_UNROLLED_POINTS: usize = 1 << 20;
 /// One step of a larger tile hides the cost of its loop.
 const MAX_UNROLLED_VECTORS: usize = 16;
+
+/// The right operands are those that move along a tile's columns.
+pub(super) enum Side {
+    Left,
+    Right,
+}
+
+/// When an operand is copied into panels.
+#[derive(Clone, Copy)]
+enum Packing {
+    Never,
+    InTask,
+    Once,
+}
+
+impl fmt::Display for Packing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Never => "never",
+            Self::InTask => "in-task",
+            Self::Once => "once",
+        })
+    }
+}
 
 pub(super) struct Contraction {
     pub id: StageId,
@@ -110,8 +136,9 @@ impl Contraction {
         product(self.demand.extents.iter().copied())
     }
 
-    /// The bytes of the right operands, or of the left, for one iteration of the axes that are neither rows nor the column.
-    pub fn bytes(&self, is_right: bool) -> usize {
+    /// The bytes of the operands on one side, for one iteration of the axes that are neither rows nor the column.
+    pub fn bytes(&self, side: Side) -> usize {
+        let is_right = matches!(side, Side::Right);
         let Self { demand, tile, .. } = self;
         let rows: Vec<usize> = demand.rows(tile).collect();
         let of_operand = |(operand, tensor): (&Operand, &Tensor)| {
@@ -177,15 +204,17 @@ impl Contraction {
             let Some(dimension) = motion.dimension.filter(|_| depth_lanes.is_none()) else { continue };
             let is_stored = schedule[schedule.leader(schedule.id_of(source))].placement == Placement::Root;
             let default = match demand.is_packed(operand, tile) {
-                true if is_stored && operand.is_lasting => "once",
-                is_packed => ["never", "in-task"][usize::from(is_packed)],
+                true if is_stored && operand.is_lasting => Packing::Once,
+                true => Packing::InTask,
+                false => Packing::Never,
             };
-            let others = [(true, "in-task"), (is_stored, "once"), (motion.stride == Some(1), "never")];
+            let others =
+                [(true, Packing::InTask), (is_stored, Packing::Once), (motion.stride == Some(1), Packing::Never)];
             let others = others.into_iter().filter_map(|(is_possible, name)| is_possible.then_some(name));
             let (scope, at) = match context.picker.pick(*id, "pack", default, others) {
-                "never" => continue,
-                "once" => (Scope::Global, panel),
-                _ => (Scope::Local, shared_pack.filter(|_| is_stored).unwrap_or(block)),
+                Packing::Never => continue,
+                Packing::Once => (Scope::Global, panel),
+                Packing::InTask => (Scope::Local, shared_pack.filter(|_| is_stored).unwrap_or(block)),
             };
             let packed = schedule.cache_read(&tensor, source, scope, at)?;
             let is_timed = !context.fusion.is_fixed[schedule.id_of(source).0];
@@ -254,7 +283,7 @@ fn pack(schedule: &mut Schedule, cache: &Tensor, dimension: usize, width: usize,
     schedule.vectorize(lanes)?;
     if let Some(own) = along_memory {
         schedule.storage_align(panels, 1, 0)?;
-        let (_, columns) = schedule.split(own, super::tile::TRANSPOSED)?;
+        let (_, columns) = schedule.split(own, super::kernel::TRANSPOSED)?;
         schedule.unroll(columns)?;
     }
     Ok(())

@@ -2,10 +2,10 @@
 
 mod blocks;
 mod contraction;
+mod kernel;
 mod long_axis;
 mod reduction;
 mod register_tile;
-mod tile;
 
 use std::cell::RefCell;
 
@@ -19,7 +19,7 @@ use super::estimate::{bytes, elements, estimate, product};
 use super::inline::Fusion;
 use crate::Schedule;
 use crate::schedule::StageId;
-use contraction::Contraction;
+use contraction::{Contraction, Side};
 pub(super) use long_axis::split_long_reductions;
 use register_tile::{Demand, Tile};
 
@@ -40,7 +40,7 @@ pub(super) fn apply(
 ) -> Result<()> {
     let context = &Context { fusion, picker, target, tiles: RefCell::default() };
     let clusters = cluster::choose(schedule, fusion, &Chooser { schedule, context, level }, picker, level);
-    clusters.iter().try_for_each(|cluster| tile::apply(schedule, cluster, context))
+    clusters.iter().try_for_each(|cluster| kernel::apply(schedule, cluster, context))
 }
 
 /// What all of these rules consult.
@@ -126,10 +126,10 @@ impl Chooser<'_> {
         // A product whose columns are not shared reads all of its right operand for each block of rows.
         let keeps_operand = |member: &Member| {
             member.product.as_ref().is_none_or(|it| {
-                let stays_in_cache = it.bytes(true) <= self.context.target.l2_bytes() / 2;
+                let stays_in_cache = it.bytes(Side::Right) <= self.context.target.l2_bytes() / 2;
                 member.root_axis(it.tile.column, shared).is_some()
                     || stays_in_cache
-                    || inner_bytes.max(bytes(root)) / 8 >= it.bytes(true)
+                    || inner_bytes.max(bytes(root)) / 8 >= it.bytes(Side::Right)
             })
         };
         cluster.can_spare_axes(self.schedule, member.id, shared) && is_parallel && fits && all().all(keeps_operand)

@@ -4,7 +4,7 @@ use tenweft_abi::{Result, Target};
 use tenweft_te::ir::Index;
 
 use super::Context;
-use super::tile::Inner;
+use super::kernel::Inner;
 use crate::lower::lane_count;
 use crate::rules::estimate::{elements, estimate, is_contiguous, product, real_axes, uses};
 use crate::rules::steps::{FAN_IN, accumulate, reorder, rounds, tree};
@@ -53,8 +53,8 @@ pub(super) fn apply(schedule: &mut Schedule, id: StageId, inner: &Inner, context
     }
     let spatial: Vec<Loop> = loops.into_iter().map(|(own, _)| own).collect();
     let (terms, is_across) = (product(reduced.iter().map(|(_, extent)| estimate(extent))), axis < tensor.rank());
-    let is_whole = schedule[id].stage().control.is_none() && schedule.root_of(id) == id;
-    if is_across && is_wide && is_whole && terms > FAN_IN {
+    // The order of the sum must not depend on whether it was fused, since that depends on the thread count.
+    if is_across && is_wide && schedule[id].stage().control.is_none() && terms > FAN_IN {
         down_columns(schedule, inner.anchor, spatial, reduced, vector)?;
     } else {
         let is_fixed = reduced.iter().all(|(_, extent)| extent.as_constant().is_some());

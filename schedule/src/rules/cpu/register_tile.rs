@@ -1,5 +1,8 @@
 //! Ranks the register tiles of a product by a model of a core with two multiply-add units and two load units.
 //!
+//! The small weights break ties in the way that timings of the benchmarks' products on AVX2 and AVX-512 did. A run with
+//! `tenweft tune -v` times the tiles that were ranked next.
+//!
 //! Any axis may be the vectorized one: a convolution's filters, its width, or the depth of a dot product.
 
 use std::fmt;
@@ -10,6 +13,8 @@ use crate::rules::estimate::product;
 const LATENCY: f64 = 4.0;
 /// The cycles that a vector takes to come from L2.
 const STREAM: f64 = 1.5;
+/// The loads that one lane of a gather is worth: it goes through the stack, and the vector waits for it there.
+const GATHER: f64 = 8.0;
 /// Rows that lie far apart need a pointer each, or fall into one set of an 8-way L1.
 const MAX_FAR_ROWS: usize = 8;
 /// The most vectors that lowering writes out.
@@ -247,7 +252,7 @@ impl Demand {
                     _ if self.is_packed(operand, tile) => 1.0,
                     Some(1) => 2.0,
                     Some(2) => 5.0,
-                    _ => 3.0 * self.lanes as f64,
+                    _ => GATHER * self.lanes as f64,
                 };
                 loads += count * each + f64::from(!sizes[tile.vector].is_multiple_of(self.lanes));
                 streaming += count * STREAM;

@@ -83,6 +83,19 @@ impl DType {
         if self.is_float() { self } else { F32 }
     }
 
+    /// DLPack's code for its kind of number, and its bits.
+    #[doc(hidden)]
+    pub fn dlpack(self) -> (u8, u8) {
+        let code = match self {
+            I8 | I16 | I32 | I64 => 0,
+            U8 => 1,
+            F16 | F32 | F64 => 2,
+            BF16 => 4,
+            Bool => 6,
+        };
+        (code, 8 * self.bytes() as u8)
+    }
+
     /// The least and greatest value of an integer or `bool` dtype.
     #[doc(hidden)]
     pub fn integer_range(self) -> (i64, i64) {

@@ -4,12 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Error, list};
 
 /// A way to run a program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
     /// Generated C.
     Cpu,
@@ -20,7 +18,7 @@ pub enum Backend {
 }
 
 /// A CPU's vector instructions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum InstructionSet {
     /// Whatever the C compiler makes of 128-bit vectors.
@@ -40,6 +38,17 @@ impl InstructionSet {
             Self::Neon => "neon",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+        }
+    }
+
+    /// By its own name, or that of the x86-64 level that has it.
+    fn named(name: &str) -> Option<Self> {
+        match name {
+            "x86-64" | "x86-64-v1" | "x86-64-v2" => Some(Self::Portable),
+            "x86-64-v3" => Some(Self::Avx2),
+            "x86-64-v4" => Some(Self::Avx512),
+            "native" => Some(HOST.instructions),
+            _ => Self::ALL.into_iter().find(|set| set.name() == name),
         }
     }
 
@@ -67,9 +76,9 @@ impl InstructionSet {
 
 /// A backend and the facts about its hardware that schedules depend on.
 ///
-/// Parses from `cpu` (or `llvm`) and `reference`. `cpu:avx2` and the like choose the instruction set.
+/// Parses from `cpu` (or `llvm`) and `reference`. `cpu:avx2`, `cpu:x86-64-v3` and the like choose the instruction set.
 /// `cuda:sm_90` and the like choose a GPU's architecture; `cuda` alone is `sm_80`. A device's own target describes it better.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     backend: Backend,
     instructions: InstructionSet,
@@ -166,6 +175,8 @@ impl Target {
     }
 }
 
+static HOST: LazyLock<Target> = LazyLock::new(host);
+
 fn host() -> Target {
     let l2_kibibytes = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size")
         .ok()
@@ -183,7 +194,6 @@ impl FromStr for Target {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        static HOST: LazyLock<Target> = LazyLock::new(host);
         let (name, detail) = text.split_once(':').unwrap_or((text, "0"));
         let backend = match name {
             "cpu" | "llvm" => Backend::Cpu,
@@ -206,16 +216,14 @@ impl FromStr for Target {
                 return Err(error.suggest(name, names));
             }
         };
-        let instructions = match (detail.parse::<usize>(), InstructionSet::ALL.iter().find(|set| set.name() == detail))
-        {
+        let instructions = match (detail.parse::<usize>(), InstructionSet::named(detail)) {
             (Ok(0), _) => HOST.instructions,
             (Ok(index), _) => return Err(Error::unavailable(format!("there is no {name} device {index}, only 0"))),
-            (_, Some(&set)) => set,
+            (_, Some(set)) => set,
             _ => {
                 let names = list(InstructionSet::ALL.map(InstructionSet::name));
-                return Err(
-                    Error::invalid(format!("`{detail}` is not an instruction set")).help(format!("use {names}"))
-                );
+                return Err(Error::invalid(format!("`{detail}` is not an instruction set"))
+                    .help(format!("use {names}, or a level such as x86-64-v3")));
             }
         };
         Ok(Self { backend, instructions, ..HOST.clone() })

@@ -101,6 +101,8 @@ impl Dialect {
             flags: (self.flags)(target),
         };
         Plan {
+            target: target.to_string(),
+            constants: graph.constant_values().cloned().collect(),
             signature: graph.signature(),
             units: sources.iter().map(unit).collect(),
             kernels: kernels.collect(),

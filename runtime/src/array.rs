@@ -4,25 +4,20 @@ use std::fmt;
 use std::ops::Deref;
 
 use ndarray::{ArrayBase, ArrayD, Data, Dimension};
-use tenweft_abi::plan::{Port, Shaped};
+use tenweft_abi::plan::Shaped;
 use tenweft_abi::{DType, Element, Error, HostArray, Result, byte_count, ensure};
 
+use crate::Location;
 use crate::cuda::{Gpu, Memory};
+use crate::foreign::Foreign;
 
 /// A row-major array that owns its memory, on one device. `Device::upload`, `zeros` and `load` make one.
-pub struct NdArray(Elements);
+pub struct NdArray(pub(crate) Elements);
 
-enum Elements {
+pub(crate) enum Elements {
     Host(HostArray),
     Gpu { dtype: DType, shape: Vec<usize>, memory: Memory },
-}
-
-/// Whose memory an array is in. The CPU and the evaluator share the host's.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Location {
-    Host,
-    Gpu(&'static Gpu),
+    Foreign(Foreign),
 }
 
 /// An array's elements in the host's memory: its own, or a copy.
@@ -36,7 +31,7 @@ impl NdArray {
     pub fn dtype(&self) -> DType {
         match &self.0 {
             Elements::Host(array) => array.dtype(),
-            Elements::Gpu { dtype, .. } => *dtype,
+            Elements::Gpu { dtype, .. } | Elements::Foreign(Foreign { dtype, .. }) => *dtype,
         }
     }
 
@@ -44,7 +39,7 @@ impl NdArray {
     pub fn shape(&self) -> &[usize] {
         match &self.0 {
             Elements::Host(array) => array.shape(),
-            Elements::Gpu { shape, .. } => shape,
+            Elements::Gpu { shape, .. } | Elements::Foreign(Foreign { shape, .. }) => shape,
         }
     }
 
@@ -77,6 +72,7 @@ impl NdArray {
     fn on_host(&self) -> Result<OnHost<'_>> {
         match &self.0 {
             Elements::Host(array) => Ok(OnHost::Own(array)),
+            Elements::Foreign(array) => array.copy().map(OnHost::Copy),
             Elements::Gpu { dtype, shape, memory } => {
                 let mut copy = HostArray::zeros(shape, *dtype)?;
                 memory.read(copy.bytes_mut()).map(|()| OnHost::Copy(copy))
@@ -112,13 +108,14 @@ impl NdArray {
         match &self.0 {
             Elements::Host(array) => array.bytes().as_ptr().expose_provenance(),
             Elements::Gpu { memory, .. } => memory.address(),
+            Elements::Foreign(array) => array.address,
         }
     }
 
     pub(crate) fn address_mut(&mut self) -> usize {
         match &mut self.0 {
             Elements::Host(array) => array.bytes_mut().as_mut_ptr().expose_provenance(),
-            Elements::Gpu { memory, .. } => memory.address(),
+            _ => self.address(),
         }
     }
 }
@@ -158,34 +155,8 @@ impl NdArray {
         match &self.0 {
             Elements::Host(_) => Location::Host,
             Elements::Gpu { memory, .. } => Location::Gpu(memory.gpu()),
+            Elements::Foreign(array) => array.location,
         }
-    }
-}
-
-impl Location {
-    /// Checks that a module here can use `arrays` for its `ports`.
-    pub fn check<'a>(self, role: &str, ports: &[Port], arrays: impl Iterator<Item = &'a NdArray>) -> Result<()> {
-        ports.iter().zip(arrays).filter(|(_, array)| array.location() != self).try_for_each(
-            |(Port { name, .. }, array)| {
-                let message = format!("{role} `{name}` is on {}, and the module runs on {self}", array.location());
-                Err(Error::invalid(message).help("copy it with `to_device`"))
-            },
-        )
-    }
-}
-
-impl fmt::Display for Location {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Host => f.write_str("the host"),
-            Self::Gpu(gpu) => write!(f, "cuda:{}", gpu.index()),
-        }
-    }
-}
-
-impl AsRef<Location> for Location {
-    fn as_ref(&self) -> &Location {
-        self
     }
 }
 

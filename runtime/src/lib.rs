@@ -1,20 +1,49 @@
-//! Compiles, caches, loads and runs plans, and holds their arrays. Users import the `tenweft` crate instead.
+//! Runs modules that tenweft has exported. It needs no compiler: neither tenweft's, nor `cc`, nor NVRTC.
 //!
-//! It knows nothing of the compiler. All of tenweft's `unsafe` is in [`module`], [`cpu`] and [`cuda`].
+//! ```no_run
+//! use tenweft_runtime::{Location, Module, ndarray::Array2};
+//!
+//! let cpu = Location::open("cpu")?;
+//! let module = Module::load("build/libmatmul.so", cpu)?;
+//! let (a, b) = (Array2::<f32>::ones((64, 784)), Array2::<f32>::ones((784, 512)));
+//! let results = module.run([cpu.upload(&a)?, cpu.upload(&b)?])?;
+//! println!("{}", results[0].to_ndarray::<f32>()?);
+//! # Ok::<(), tenweft_runtime::Error>(())
+//! ```
+//!
+//! The `tenweft` crate, which wraps this one, also has it compile and cache plans. Those items are hidden.
 
 mod array;
+#[doc(hidden)]
 pub mod cache;
+mod compile;
 #[allow(unsafe_code)]
 mod cpu;
 #[allow(unsafe_code)]
 mod cuda;
+#[doc(hidden)]
 pub mod files;
 #[allow(unsafe_code)]
+mod foreign;
+mod load;
+mod location;
+#[allow(unsafe_code)]
 mod module;
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod package;
 mod profile;
 
-pub use array::{Location, NdArray};
-pub use cpu::{Compiler, thread_count};
-pub use cuda::{Gpu, Image, Nvrtc};
-pub use module::{Module, Toolchain};
+pub use array::NdArray;
+pub use location::Location;
+pub use module::Module;
+pub use ndarray;
 pub use profile::Profile;
+pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use {
+    compile::compile_all,
+    cpu::{Compiler, is_in_c_library, thread_count},
+    cuda::{Gpu, Image, Nvrtc},
+    module::{Toolchain, with_references},
+};

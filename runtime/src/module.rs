@@ -1,11 +1,16 @@
 //! A plan with its kernels loaded and its params bound.
 
+use std::collections::HashSet;
+use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
 use tenweft_abi::plan::{Argument, Formula, Phase, Signature, Sizes, Storage};
-use tenweft_abi::{Error, Plan, Result};
+use tenweft_abi::{DType, Error, Plan, Result};
 
+use crate::compile::compile_all;
+use crate::package::{Binding, Writer};
 use crate::{Compiler, Gpu, Location, NdArray, Nvrtc, Profile, cpu, cuda};
 
 /// What compiles a plan's source, and where the result runs.
@@ -54,7 +59,7 @@ pub(crate) fn count(formula: &Formula, sizes: &[i64]) -> Result<usize> {
     })
 }
 
-/// A program that is ready to run on one device. Clones share everything.
+/// A program that is ready to run on one device. Clones are cheap, and any number of threads may call it at once.
 #[derive(Clone)]
 pub struct Module {
     code: Arc<Code>,
@@ -65,75 +70,148 @@ struct Code {
     plan: Plan,
     location: Location,
     kernels: Arc<dyn Kernels>,
+    constants: Vec<NdArray>,
     /// Calls that run at once take one each.
     workspaces: Mutex<Vec<Box<dyn Workspace>>>,
 }
 
-struct Bound {
+pub(crate) struct Bound {
     /// Those that the params give; the rest are unknown.
-    sizes: Sizes,
+    pub sizes: Sizes,
     /// Copies of the params that calls read as they are.
-    params: Vec<Option<NdArray>>,
-    workspace: Box<dyn Workspace>,
+    pub params: Vec<Option<NdArray>>,
+    pub slots: Slots,
 }
 
+/// What the bind phase made.
+pub(crate) enum Slots {
+    Computed(Box<dyn Workspace>),
+    /// Those that calls read.
+    Loaded(Vec<Option<NdArray>>),
+}
+
+impl Slots {
+    fn address(&self, slot: usize) -> usize {
+        match self {
+            Self::Computed(workspace) => workspace.slot(slot),
+            Self::Loaded(arrays) => arrays[slot].as_ref().map_or(0, NdArray::address),
+        }
+    }
+}
+
+impl Module {
+    /// The module with these values for its params. They may be on any device: it keeps its own copies, packed where that helps.
+    ///
+    /// Arrays that no param is named after are ignored. A param's `_` matches any other character than a
+    /// letter or digit, so `fc1_weight` finds `fc1.weight`.
+    pub fn bind(&self, params: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<NdArray>)>) -> Result<Self> {
+        let params: Vec<_> = params.into_iter().collect();
+        let named: Vec<_> = params.iter().map(|(name, array)| (name.as_ref(), array.as_ref())).collect();
+        self.bind_in_order(&self.signature().pick_params(&named)?)
+    }
+
+    /// Computes the outputs into new arrays. The inputs' number, dtypes, shapes and device are checked.
+    pub fn run(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>) -> Result<Vec<NdArray>> {
+        with_references(inputs, |inputs| {
+            let new = |shape: &[usize], dtype| NdArray::for_output(shape, dtype, self.code.location);
+            let mut outputs = self.signature().allocate_outputs(&self.sizes(inputs)?, new)?;
+            self.call(inputs, &mut outputs, None).map(|()| outputs)
+        })
+    }
+
+    /// Like [`Self::run`], into arrays of the right dtypes and shapes.
+    pub fn run_into(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, outputs: &mut [NdArray]) -> Result<()> {
+        with_references(inputs, |inputs| self.call(inputs, outputs, None))
+    }
+}
+
+// For tenweft's own crates.
+#[doc(hidden)]
 impl Module {
     /// Compiles the plan's source, or finds it in the cache, and loads it. The plan is trusted as a library would be.
     pub fn new(plan: Plan, toolchain: &Toolchain) -> Result<Self> {
         let (location, kernels): (_, Arc<dyn Kernels>) = match toolchain {
             Toolchain::Cpu(compiler) => (Location::Host, Arc::new(cpu::Functions::load(&plan, compiler)?)),
-            Toolchain::Cuda(gpu, nvrtc) => (Location::Gpu(gpu), Arc::new(cuda::Functions::load(&plan, gpu, nvrtc)?)),
+            Toolchain::Cuda(gpu, nvrtc) => {
+                let images = compile_all(&plan.units, |unit| Ok(vec![nvrtc.cached(unit)?]))?;
+                (Location::Gpu(gpu), Arc::new(cuda::Functions::load(&plan, gpu, &images)?))
+            }
         };
-        let module =
-            Self { code: Arc::new(Code { plan, location, kernels, workspaces: Mutex::default() }), bound: None };
-        if module.signature().params.is_empty() { module.bind(&[]) } else { Ok(module) }
+        Self::assemble(plan, location, kernels, None)
     }
 
-    /// What it takes and gives.
+    pub(crate) fn assemble(
+        plan: Plan,
+        location: Location,
+        kernels: Arc<dyn Kernels>,
+        bound: Option<Bound>,
+    ) -> Result<Self> {
+        let constants = plan.constants.iter().map(|values| NdArray::from_host(values.try_clone()?).moved_to(location));
+        let code = Code {
+            constants: constants.collect::<Result<_>>()?,
+            plan,
+            location,
+            kernels,
+            workspaces: Mutex::default(),
+        };
+        let module = Self { code: Arc::new(code), bound: bound.map(Arc::new) };
+        if module.signature().params.is_empty() { module.bind_in_order(&[]) } else { Ok(module) }
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.code.plan
+    }
+
     pub fn signature(&self) -> &Signature {
         &self.code.plan.signature
     }
 
-    /// The module with these values for its params, in the signature's order. They may be on any device.
-    pub fn bind(&self, params: &[&NdArray]) -> Result<Self> {
-        let Code { plan, location, kernels, .. } = &*self.code;
+    /// Checks the inputs of a call, and gives its sizes.
+    pub fn sizes(&self, inputs: &[&NdArray]) -> Result<Sizes> {
+        self.signature().solve_call(&self.bound()?.sizes, inputs)
+    }
+
+    fn bind_in_order(&self, params: &[&NdArray]) -> Result<Self> {
+        let Code { plan, location, kernels, constants, .. } = &*self.code;
         let sizes = plan.signature.solve_params(params)?;
-        let mut is_kept = vec![false; params.len()];
-        for argument in plan.call.launches.iter().flat_map(|launch| &launch.arguments) {
-            if let Storage::Param(position) = argument.storage {
-                is_kept[position] = true;
-            }
-        }
-        let copy = |(param, &is_kept): (&&NdArray, _)| {
-            (is_kept || param.location() != *location).then(|| param.to_device(location))
+        let read: HashSet<Storage> = plan.call.storages().collect();
+        let is_kept = |position| read.contains(&Storage::Param(position));
+        let copy = |(position, param): (_, &&NdArray)| {
+            (is_kept(position) || param.location() != *location).then(|| param.to_device(location)).transpose()
         };
-        let mut copies = params.iter().zip(&is_kept).map(|it| copy(it).transpose()).collect::<Result<Vec<_>>>()?;
-        let mut locate = |storage| match storage {
-            Storage::Param(position) => Some(copies[position].as_ref().unwrap_or(params[position]).address()),
-            _ => None,
-        };
+        let mut copies = params.iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
+        let fixed = copies.iter().zip(params).map(|(copy, &param)| copy.as_ref().unwrap_or(param)).chain(constants);
+        let addresses: Vec<usize> = fixed.map(NdArray::address).collect();
+        let mut locate =
+            |storage| if let Storage::Param(position) = storage { Some(addresses[position]) } else { None };
         let mut workspace = kernels.clone().workspace();
         // SAFETY: the params were checked just now, and the phase writes only to its slots.
         unsafe { workspace.run(plan, &plan.bind, &sizes, &mut locate, None)? };
-        copies.iter_mut().zip(is_kept).for_each(|(copy, is_kept)| _ = copy.take_if(|_| !is_kept));
-        Ok(Self { code: self.code.clone(), bound: Some(Arc::new(Bound { sizes, params: copies, workspace })) })
+        copies.iter_mut().enumerate().for_each(|(position, copy)| _ = copy.take_if(|_| !is_kept(position)));
+        let bound = Bound { sizes, params: copies, slots: Slots::Computed(workspace) };
+        Ok(Self { code: self.code.clone(), bound: Some(Arc::new(bound)) })
     }
 
     fn bound(&self) -> Result<&Bound> {
         self.bound.as_deref().ok_or_else(|| self.signature().unbound())
     }
 
-    /// Checks the arrays, and computes new ones.
-    pub fn run(&self, inputs: &[&NdArray]) -> Result<Vec<NdArray>> {
-        let sizes = self.signature().solve_call(&self.bound()?.sizes, inputs)?;
-        let new = |shape: &[usize], dtype| NdArray::for_output(shape, dtype, self.code.location);
-        let mut outputs = self.signature().allocate_outputs(&sizes, new)?;
-        self.run_into(inputs, &mut outputs).map(|()| outputs)
-    }
-
-    /// Checks the arrays, and computes `outputs`.
-    pub fn run_into(&self, inputs: &[&NdArray], outputs: &mut [NdArray]) -> Result<()> {
-        self.call(inputs, outputs, None)
+    /// Writes what calls read of the bound params. `None` if there are none.
+    pub fn store_binding(&self, writer: &mut Writer) -> Result<Option<Binding>> {
+        let Code { plan, location, .. } = &*self.code;
+        let Some(bound) = self.bound.as_deref().filter(|_| !plan.signature.params.is_empty()) else { return Ok(None) };
+        let mut store = |array: &NdArray| Ok(writer.store(&*array.host()?));
+        let params =
+            bound.params.iter().map(|param| param.as_ref().map(&mut store).transpose()).collect::<Result<_>>()?;
+        let read: HashSet<Storage> = plan.call.storages().collect();
+        let mut store_slot = |slot: usize| {
+            let bytes = count(&plan.bind.slots[slot], &bound.sizes)?;
+            // SAFETY: the slot is that large, lives as long as `bound`, and is only read.
+            store(&unsafe { NdArray::foreign(bound.slots.address(slot), vec![bytes], DType::U8, *location) }?)
+        };
+        let slots = (0..plan.bind.slots.len())
+            .map(|slot| read.contains(&Storage::Bound(slot)).then(|| store_slot(slot)).transpose());
+        Ok(Some(Binding { sizes: bound.sizes.to_vec(), params, slots: slots.collect::<Result<_>>()? }))
     }
 
     /// Times each launch, in calls that take about `duration` together.
@@ -145,20 +223,24 @@ impl Module {
             self.call(inputs, &mut outputs, Some(&mut times))?;
             calls.push(times);
         }
-        Ok(Profile::new(plan, &plan.signature.solve_call(&self.bound()?.sizes, inputs)?, &calls))
+        Ok(Profile::new(plan, &self.sizes(inputs)?, &calls))
     }
 
     fn call(&self, inputs: &[&NdArray], outputs: &mut [NdArray], times: Times<'_>) -> Result<()> {
-        let (Code { plan, location, kernels, workspaces }, bound) = (&*self.code, self.bound()?);
+        let (Code { plan, location, kernels, constants, workspaces }, bound) = (&*self.code, self.bound()?);
         let sizes = plan.signature.solve_call(&bound.sizes, inputs)?;
         plan.signature.check_outputs(&sizes, outputs.iter())?;
         location.check("input", &plan.signature.inputs, inputs.iter().copied())?;
         location.check("output", &plan.signature.outputs, outputs.iter())?;
         let mut locate = |storage| match storage {
             Storage::Input(position) => Some(inputs[position].address()),
-            Storage::Param(position) => bound.params[position].as_ref().map(NdArray::address),
+            Storage::Param(position) => bound
+                .params
+                .get(position)
+                .map_or_else(|| Some(&constants[position - bound.params.len()]), Option::as_ref)
+                .map(NdArray::address),
             Storage::Output(position) => Some(outputs[position].address_mut()),
-            Storage::Bound(slot) => Some(bound.workspace.slot(slot)),
+            Storage::Bound(slot) => Some(bound.slots.address(slot)),
             Storage::Temporary(_) => None,
         };
         let pool = || workspaces.lock().unwrap_or_else(PoisonError::into_inner);
@@ -179,4 +261,20 @@ pub(crate) fn address(argument: &Argument, locate: &mut Locate<'_>, slot: impl F
         (None, other) => unreachable!("{other:?} is not available in this phase"),
     };
     start.wrapping_add_signed(argument.offset as isize)
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Module{}", self.signature())
+    }
+}
+
+/// Calls `work` with references to the arrays. It allocates nothing for up to 512.
+pub fn with_references<T>(arrays: impl IntoIterator<Item: AsRef<NdArray>>, work: impl FnOnce(&[&NdArray]) -> T) -> T {
+    // Filled in place, since moving them would copy all of their room.
+    let mut held = SmallVec::<[_; 512]>::new();
+    held.extend(arrays);
+    let mut references = SmallVec::<[&NdArray; 512]>::new();
+    references.extend(held.iter().map(AsRef::as_ref));
+    work(&references)
 }

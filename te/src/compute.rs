@@ -2,7 +2,7 @@
 
 use std::panic::Location;
 
-use tenweft_abi::{DType, Error, Result, bail, byte_count, ensure};
+use tenweft_abi::{DType, Error, HostArray, Result, bail, byte_count, ensure};
 
 use crate::code::{Builder, Kind};
 use crate::index::Index;
@@ -66,7 +66,12 @@ pub fn placeholder(name: &str, shape: impl IntoShape, dtype: DType) -> Result<Te
 
 /// An input that stays fixed between calls, such as a weight. `Module::bind` gives it by name, and may pack it.
 pub fn param(name: &str, shape: impl IntoShape, dtype: DType) -> Result<Tensor> {
-    given(name, shape.into_shape(), dtype, Form::Param)
+    given(name, shape.into_shape(), dtype, Form::Param(None))
+}
+
+/// A tensor with these values.
+pub fn constant(values: HostArray) -> Result<Tensor> {
+    given("constant", values.shape().into_shape(), values.dtype(), Form::Param(Some(values.into())))
 }
 
 /// A tensor whose element at each index is `value(index)`.

@@ -18,7 +18,8 @@ type Shared = Rc<RefCell<HostArray>>;
 /// Computes a graph's outputs. The arrays and `sizes` must have passed the checks of its signature.
 pub fn evaluate(graph: &Graph, inputs: &[&HostArray], params: &[&HostArray], sizes: &[i64]) -> Result<Vec<HostArray>> {
     let mut evaluator = Evaluator { graph, sizes, arrays: FxHashMap::default() };
-    for (tensor, array) in graph.inputs.iter().zip(inputs).chain(graph.params.iter().zip(params)) {
+    let arrays = inputs.iter().chain(params).copied().chain(graph.constant_values().map(|values| &**values));
+    for (tensor, array) in graph.inputs.iter().chain(&graph.fixed()).zip(arrays) {
         evaluator.arrays.insert(tensor.clone(), Shared::new(array.try_clone()?.into()));
     }
     for tensor in graph.stages.iter().filter(|tensor| !tensor.stage().is_given()) {

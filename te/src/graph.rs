@@ -5,10 +5,10 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 use tenweft_abi::plan::{Check, Formula, Port, Signature};
-use tenweft_abi::{Error, Result, bail, ensure};
+use tenweft_abi::{Error, HostArray, Result, bail, ensure};
 
 use crate::Tensor;
-use crate::index::{Atom, Index};
+use crate::index::Index;
 use crate::stage::Form;
 
 /// The stages that some outputs need, with the order in which inputs are given.
@@ -20,6 +20,8 @@ pub struct Graph {
     pub inputs: Vec<Tensor>,
     /// Given once.
     pub params: Vec<Tensor>,
+    /// Params whose values are in the graph.
+    pub constants: Vec<Tensor>,
     /// The results.
     pub outputs: Vec<Tensor>,
     /// The run-time sizes, in the order of the plan.
@@ -46,11 +48,13 @@ impl Graph {
         let mut listed = FxHashSet::default();
         for input in inputs {
             ensure!(input.stage().is_given(), "{input} is computed, so it cannot be an input");
+            ensure!(input.stage().values().is_none(), "{input} is a constant, so it cannot be an input");
             ensure!(listed.insert(input), "{input} is listed twice among the inputs");
         }
         let stages = Self::stages_of(outputs);
-        let params: Vec<Tensor> =
-            stages.iter().filter(|it| it.stage().is_given() && !listed.contains(it)).cloned().collect();
+        let fixed = stages.iter().filter(|it| it.stage().is_given() && !listed.contains(it));
+        let (constants, params): (Vec<Tensor>, Vec<Tensor>) =
+            fixed.cloned().partition(|it| it.stage().values().is_some());
         let mut names = FxHashSet::default();
         for param in &params {
             if matches!(param.stage().form, Form::Input) {
@@ -60,7 +64,7 @@ impl Graph {
             ensure!(names.insert(param.name()), "two params are named `{}`, and `bind` goes by name", param.name());
         }
         let sizes = inputs.iter().chain(&params).flat_map(Self::sizes_given_by).collect();
-        let graph = Self { stages, inputs: inputs.to_vec(), params, outputs: outputs.to_vec(), sizes };
+        let graph = Self { stages, inputs: inputs.to_vec(), params, constants, outputs: outputs.to_vec(), sizes };
         for tensor in graph.stages.iter().chain(inputs) {
             if let Some(size) = tensor.stage().sizes().iter().find(|size| !graph.sizes.contains(*size)) {
                 bail!("{tensor} depends on the size `{size}`, which is not a whole dimension of any input");
@@ -75,12 +79,19 @@ impl Graph {
         Ok(graph)
     }
 
+    /// The params, and then the constants.
+    pub fn fixed(&self) -> Vec<Tensor> {
+        [&self.params[..], &self.constants].concat()
+    }
+
+    /// The values of the constants.
+    pub fn constant_values(&self) -> impl Iterator<Item = &Arc<HostArray>> {
+        self.constants.iter().filter_map(|constant| constant.stage().values())
+    }
+
     /// The sizes that can be read off an array's shape.
     pub fn sizes_given_by(tensor: &Tensor) -> impl Iterator<Item = Arc<str>> {
-        tensor
-            .shape()
-            .iter()
-            .filter_map(|size| if let Atom::Size(name) = size.index().as_atom()? { Some(name.clone()) } else { None })
+        tensor.shape().iter().filter_map(|size| size.name().cloned())
     }
 
     /// The position of a run-time size in the plan.

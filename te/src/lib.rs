@@ -25,7 +25,7 @@ mod tensor;
 mod update;
 
 pub use arguments::{IntoIndices, IntoShape};
-pub use compute::{compute, compute_dyn, compute_tuple, param, pieces, placeholder};
+pub use compute::{compute, compute_dyn, compute_tuple, constant, param, pieces, placeholder};
 pub use elementwise::{Operand, broadcast_index, broadcast_shapes, elementwise};
 pub use evaluate::evaluate;
 pub use expr::{Expr, IndexVar};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tenweft_abi::{Error, Result};
 
-use crate::index::{Facts, Index};
+use crate::index::{Atom, Facts, Index};
 
 /// The size of a dimension: a number, a [`var`], or arithmetic on those. `/` floors.
 #[derive(Clone)]
@@ -56,6 +56,11 @@ impl Size {
 impl Size {
     pub fn index(&self) -> &Index {
         &self.index
+    }
+
+    /// Its name, if it is a run-time size alone.
+    pub fn name(&self) -> Option<&Arc<str>> {
+        if let Atom::Size(name) = self.index.as_atom()? { Some(name) } else { None }
     }
 
     /// This size, on the condition that `slack` is not negative: an error now, or a check before each call.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
-use tenweft_abi::{DType, Scalar};
+use tenweft_abi::{DType, HostArray, Scalar};
 
 use crate::code::{Code, Kind};
 use crate::index::{Index, Var};
@@ -48,8 +48,8 @@ pub struct Piece {
 pub enum Form {
     /// Given on each call.
     Input,
-    /// Given once.
-    Param,
+    /// Given once: by `bind`, or else here.
+    Param(Option<Arc<HostArray>>),
     /// One value for each element.
     Map(Body),
     /// For each element, the combination of a tuple over further axes.
@@ -146,7 +146,7 @@ impl Form {
     /// The code of its values.
     pub fn bodies(&self) -> Vec<&Body> {
         match self {
-            Self::Input | Self::Param => Vec::new(),
+            Self::Input | Self::Param(_) => Vec::new(),
             Self::Map(body) | Self::Reduce { body, .. } | Self::Update { body, .. } => vec![body],
             Self::Pieces { pieces, .. } => pieces.iter().map(|piece| &piece.body).collect(),
         }
@@ -205,9 +205,14 @@ impl Stage {
         self.axis_names.get(axis).cloned().unwrap_or_else(letter)
     }
 
+    /// The values of a constant.
+    pub fn values(&self) -> Option<&Arc<HostArray>> {
+        if let Form::Param(values) = &self.form { values.as_ref() } else { None }
+    }
+
     /// Whether the caller supplies its values.
     pub fn is_given(&self) -> bool {
-        matches!(self.form, Form::Input | Form::Param)
+        matches!(self.form, Form::Input | Form::Param(_))
     }
 
     /// The extent of each axis: first those of the shape, then those that it reduces. An update has axes of its own.

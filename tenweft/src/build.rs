@@ -1,9 +1,10 @@
 //! The pipeline: schedule, loops, source, module.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 
-use tenweft_abi::plan::Unit;
-use tenweft_abi::{Result, Target};
+use tenweft_abi::plan::{ArrayType, Unit};
+use tenweft_abi::{DType, Result, Target};
 use tenweft_codegen_c::Dialect;
 use tenweft_runtime::{Image, Nvrtc, thread_count};
 use tenweft_schedule::Schedule;
@@ -11,7 +12,7 @@ use tenweft_te::Tensor;
 use tenweft_te::ir::Graph;
 
 use crate::tune::Records;
-use crate::{Device, Module};
+use crate::{Device, Module, export};
 
 /// A schedule's loops for a target. It needs no device, and prints as the loop IR.
 pub struct Lowered {
@@ -29,6 +30,11 @@ impl Lowered {
     pub fn ptx(&self) -> Result<String> {
         let ptx = Nvrtc::find(&self.target, Image::Ptx)?.compile(&self.unit())?.0;
         Ok(String::from_utf8_lossy(&ptx).trim_end_matches('\0').to_owned())
+    }
+
+    /// As [`Module::export`], for a target that this machine need not have. A CUDA target needs NVRTC, but no GPU.
+    pub fn export(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        export::write(path.as_ref(), &self.dialect().plan(&self.program, &self.target, Some(thread_count())), None)
     }
 
     /// All kernels as one run of the compiler.
@@ -105,4 +111,17 @@ pub fn compile(
     // The evaluator is the oracle for the rules, so it does not go through them.
     let schedule = if device.toolchain().is_some() { tuned(outputs, device) } else { Schedule::new(outputs) };
     build(&schedule?, inputs, device)
+}
+
+/// The dtypes and shapes of the `outputs` of a call whose `inputs` have these `types`. Nothing is compiled.
+#[doc(hidden)]
+pub fn output_types(
+    inputs: &[Tensor],
+    outputs: &[Tensor],
+    types: &[(DType, Vec<usize>)],
+) -> Result<Vec<(DType, Vec<usize>)>> {
+    let signature = Graph::new(inputs, outputs)?.signature();
+    let types: Vec<ArrayType> = types.iter().map(|(dtype, shape)| ArrayType(*dtype, shape.clone())).collect();
+    let sizes = signature.solve_call(&vec![-1; signature.sizes.len()], &types.iter().collect::<Vec<_>>())?;
+    signature.allocate_outputs(&sizes, |shape, dtype| Ok((dtype, shape.to_vec())))
 }

@@ -69,7 +69,7 @@ impl Device {
 
     /// A copy of an array of any layout.
     pub fn upload<S: Data<Elem: Element>, D: Dimension>(&self, array: &ArrayBase<S, D>) -> Result<NdArray> {
-        NdArray::from_ndarray(array)?.moved_to(self)
+        self.location.upload(array)
     }
 
     /// An array of zeros, such as [`Module::run_into`](crate::Module::run_into) fills.
@@ -83,10 +83,7 @@ impl Device {
 
     /// The named arrays of a `.npz` or `.safetensors` file. That of a `.npy` file is named after the file.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Vec<(String, NdArray)>> {
-        files::load(path.as_ref())?
-            .into_iter()
-            .map(|(name, array)| Ok((name, NdArray::from_host(array?).moved_to(self)?)))
-            .collect()
+        self.location.load(path)
     }
 
     /// Writes named arrays to a `.npz` or `.safetensors` file, or one to a `.npy` file. A failure leaves the file as it was.

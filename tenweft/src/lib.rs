@@ -16,8 +16,10 @@
 
 mod build;
 mod by_name;
+mod constant;
 mod device;
 mod evaluator;
+mod export;
 mod gradient_check;
 mod module;
 pub mod nn;
@@ -33,6 +35,8 @@ pub use tenweft_runtime::{NdArray, Profile};
 pub use tenweft_te::{Expr, Size, Tensor};
 pub use text::{Graph, Program, Supplied};
 pub use tune::{Tuning, TuningProgress, tune};
+#[doc(hidden)]
+pub use {build::output_types, text::Given};
 pub use {half, ndarray};
 
 /// What to compute: tensors defined by expressions over their indices.
@@ -41,6 +45,8 @@ pub mod te {
         Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, compute_tuple, grad, max,
         min, param, placeholder, prod, reduce, scan, scatter, scatter_add, sum, sum_between, var,
     };
+
+    pub use crate::constant::{Values, constant};
 }
 
 /// Operators, each defined with [`te`]. They broadcast and promote as PyTorch's do.

@@ -1,15 +1,16 @@
 //! A program that is ready to run.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use smallvec::SmallVec;
-use tenweft_abi::plan::{Port, Signature};
-use tenweft_abi::{Result, bail, list};
-use tenweft_runtime::{NdArray, Profile};
+use tenweft_abi::plan::Signature;
+use tenweft_abi::{Error, Result, ensure};
+use tenweft_runtime::{NdArray, Profile, with_references};
 use tenweft_te::ir::Graph;
 
 use crate::evaluator::Evaluator;
+use crate::{Device, export};
 
 /// A program that is ready to run on one device. Clones are cheap, and any number of threads may call it at once.
 #[derive(Clone)]
@@ -27,8 +28,35 @@ impl Module {
     }
 
     pub(crate) fn evaluated(graph: Graph) -> Result<Self> {
-        let module = Self(Engine::Evaluated(Evaluator::new(graph)));
-        if module.signature().params.is_empty() { module.bind_in_order(&[]) } else { Ok(module) }
+        let evaluator = Evaluator::new(graph);
+        Ok(Self(Engine::Evaluated(if evaluator.signature.params.is_empty() {
+            evaluator.bind(&[])?
+        } else {
+            evaluator
+        })))
+    }
+
+    /// Loads a library that [`Self::export`] wrote. It has the params that it was exported with, if any.
+    ///
+    /// The library's code is run as any shared library's is, so load only files that you trust. A [`Device`] needs its
+    /// compiler; the crate `tenweft-runtime` loads modules without one.
+    pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Module> {
+        ensure!(device.toolchain().is_some(), "the evaluator cannot run an exported module");
+        tenweft_runtime::Module::load(path, device).map(Self::compiled)
+    }
+
+    /// Given `DIR/NAME`, writes the C library `DIR/libNAME.so` and its header `DIR/NAME.h`, and gives the library's path.
+    ///
+    /// If its params are bound, their values go into the library.
+    pub fn export(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        let module = self.runtime().ok_or_else(|| Error::invalid("the evaluator has no kernels to export"))?;
+        export::write(path.as_ref(), module.plan(), Some(module))
+    }
+
+    /// `None` for the evaluator.
+    #[doc(hidden)]
+    pub fn runtime(&self) -> Option<&tenweft_runtime::Module> {
+        if let Engine::Compiled(module) = &self.0 { Some(module) } else { None }
     }
 
     /// The module with these values for its params. They may be on any device: it keeps its own copies, packed where that helps.
@@ -36,15 +64,13 @@ impl Module {
     /// Arrays that no param is named after are ignored. A param's `_` matches any other character than a
     /// letter or digit, so `fc1_weight` finds `fc1.weight`.
     pub fn bind(&self, params: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<NdArray>)>) -> Result<Module> {
-        let params: Vec<_> = params.into_iter().collect();
-        let named: Vec<_> = params.iter().map(|(name, array)| (name.as_ref(), array.as_ref())).collect();
-        self.bind_in_order(&self.signature().pick_params(&named)?)
-    }
-
-    fn bind_in_order(&self, params: &[&NdArray]) -> Result<Module> {
         Ok(Self(match &self.0 {
             Engine::Compiled(module) => Engine::Compiled(module.bind(params)?),
-            Engine::Evaluated(evaluator) => Engine::Evaluated(evaluator.bind(params)?),
+            Engine::Evaluated(evaluator) => {
+                let params: Vec<_> = params.into_iter().collect();
+                let named: Vec<_> = params.iter().map(|(name, array)| (name.as_ref(), array.as_ref())).collect();
+                Engine::Evaluated(evaluator.bind(&evaluator.signature.pick_params(&named)?)?)
+            }
         }))
     }
 
@@ -52,11 +78,9 @@ impl Module {
     ///
     /// On a GPU it returns once the kernels are queued, unless it must learn whether an index from data was out of range.
     pub fn run(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>) -> Result<Vec<NdArray>> {
-        let inputs: Vec<_> = inputs.into_iter().collect();
-        let inputs: Vec<&NdArray> = inputs.iter().map(AsRef::as_ref).collect();
         match &self.0 {
-            Engine::Compiled(module) => module.run(&inputs),
-            Engine::Evaluated(evaluator) => evaluator.run(&inputs, None),
+            Engine::Compiled(module) => module.run(inputs),
+            Engine::Evaluated(evaluator) => with_references(inputs, |inputs| evaluator.run(inputs, None)),
         }
     }
 
@@ -64,15 +88,10 @@ impl Module {
     ///
     /// After the first call with given sizes it allocates no memory, with up to 512 inputs, except to wake threads that went to sleep.
     pub fn run_into(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, outputs: &mut [NdArray]) -> Result<()> {
-        // Filled in place, since moving them would copy all of their room.
-        let mut held = SmallVec::<[_; 512]>::new();
-        held.extend(inputs);
-        let mut inputs = SmallVec::<[&NdArray; 512]>::new();
-        inputs.extend(held.iter().map(AsRef::as_ref));
         match &self.0 {
-            Engine::Compiled(module) => module.run_into(&inputs, outputs),
+            Engine::Compiled(module) => module.run_into(inputs, outputs),
             Engine::Evaluated(evaluator) => {
-                let results = evaluator.run(&inputs, Some(outputs))?;
+                let results = with_references(inputs, |inputs| evaluator.run(inputs, Some(outputs)))?;
                 outputs.iter_mut().zip(results).for_each(|(output, result)| *output = result);
                 Ok(())
             }
@@ -81,9 +100,8 @@ impl Module {
 
     /// Times each kernel by itself, in calls that take about `duration` together.
     pub fn profile(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, duration: Duration) -> Result<Profile> {
-        let inputs: Vec<_> = inputs.into_iter().collect();
-        let Engine::Compiled(module) = &self.0 else { bail!("the evaluator has no kernels to time") };
-        module.profile(&inputs.iter().map(AsRef::as_ref).collect::<Vec<_>>(), duration)
+        let module = self.runtime().ok_or_else(|| Error::invalid("the evaluator has no kernels to time"))?;
+        with_references(inputs, |inputs| module.profile(inputs, duration))
     }
 
     fn signature(&self) -> &Signature {
@@ -96,7 +114,6 @@ impl Module {
 
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ports = |ports: &[Port]| list(ports.iter().map(|port| format!("{}: {}", port.name, port.declaration)));
-        write!(f, "Module({}) -> ({})", ports(&self.signature().inputs), ports(&self.signature().outputs))
+        write!(f, "Module{}", self.signature())
     }
 }

@@ -138,6 +138,7 @@ int cuStreamSynchronize(void *) { IN_CONTEXT; return std::exchange(has_fault, fa
 
 int cuEventCreate(Time **event, unsigned) { IN_CONTEXT; return *event = new Time, SUCCESS; }
 int cuEventRecord(Time *event, void *) { IN_CONTEXT; return *event = Time::clock::now(), SUCCESS; }
+int cuStreamWaitEvent(void *, Time *, unsigned) { IN_CONTEXT; return SUCCESS; }
 int cuEventDestroy_v2(Time *event) { IN_CONTEXT; return delete event, SUCCESS; }
 
 int cuEventElapsedTime(float *milliseconds, Time *start, Time *end) {

@@ -170,6 +170,7 @@ pub fn assert_matches_evaluator(text: &str, sizes: &[(&str, usize)]) {
 /// Runs the Rust code in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/deploy.md")]
 #[doc = include_str!("../../docs/gpu.md")]
 #[doc = include_str!("../../docs/operators.md")]
 #[doc = include_str!("../../docs/schedules.md")]

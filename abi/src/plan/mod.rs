@@ -3,17 +3,31 @@
 mod formula;
 mod signature;
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 pub use formula::{Formula, floor_div, floor_mod};
-pub use signature::{Check, Port, Shaped, Signature, Sizes, identifier};
+pub use signature::{ArrayType, Check, Port, Shaped, Signature, Sizes, identifier};
+
+use crate::HostArray;
+
+/// A GPU's kernels rely on each array starting on a multiple of this, as `wmma` needs.
+pub const GPU_ALIGNMENT: usize = 32;
 
 /// Every CUDA driver takes 4 KiB of parameters.
 pub const MAX_GPU_PARAMETERS: usize = 512;
 
 /// Everything needed to run a program. The runtime trusts it as it would a shared library.
+///
+/// Exported modules store it, so a change to any type in this folder needs a new version of their format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
+    /// The name of the target that it was made for.
+    pub target: String,
+    /// The values of `te::constant`s, which are bound after the params.
+    #[serde(skip)]
+    pub constants: Vec<Arc<HostArray>>,
     /// What the program takes and gives.
     pub signature: Signature,
     /// Sources that can be compiled side by side.
@@ -24,6 +38,13 @@ pub struct Plan {
     pub bind: Phase,
     /// What runs on every call.
     pub call: Phase,
+}
+
+impl Phase {
+    /// Each storage that its launches use, with repeats.
+    pub fn storages(&self) -> impl Iterator<Item = Storage> {
+        self.launches.iter().flat_map(|launch| &launch.arguments).map(|argument| argument.storage)
+    }
 }
 
 /// One run of the compiler.
@@ -93,10 +114,11 @@ pub struct Argument {
 }
 
 /// Where a buffer lives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Storage {
     Input(usize),
+    /// One of the params, or after them of [`Plan::constants`].
     Param(usize),
     Output(usize),
     /// A slot of [`Plan::bind`], which lives as long as the module.

@@ -1,6 +1,7 @@
 //! What a program takes and gives, and the checks that make a call safe.
 
 use std::collections::HashMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -17,11 +18,30 @@ pub fn identifier(stored: &str) -> String {
 }
 
 /// An array on any device, as far as the checks go.
-pub trait Shaped: std::fmt::Debug {
+pub trait Shaped: fmt::Debug {
     /// The type of the elements.
     fn dtype(&self) -> DType;
     /// The size of each dimension.
     fn shape(&self) -> &[usize];
+}
+
+/// A dtype and a shape, with no elements.
+pub struct ArrayType(pub DType, pub Vec<usize>);
+
+impl Shaped for ArrayType {
+    fn dtype(&self) -> DType {
+        self.0
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.1
+    }
+}
+
+impl fmt::Debug for ArrayType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.0, self.1)
+    }
 }
 
 /// A program's arguments and results.
@@ -164,5 +184,13 @@ impl Signature {
     fn describe(&self, indices: impl Iterator<Item = usize>, sizes: &[i64]) -> String {
         let values = list(indices.map(|index| format!("{} = {}", self.sizes[index], sizes[index])));
         if values.is_empty() { values } else { format!(" (with {values})") }
+    }
+}
+
+/// `(x: f32[B, 784]) -> (y: f32[B, 10])`.
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ports = |ports: &[Port]| list(ports.iter().map(|port| format!("{}: {}", port.name, port.declaration)));
+        write!(f, "({}) -> ({})", ports(&self.inputs), ports(&self.outputs))
     }
 }

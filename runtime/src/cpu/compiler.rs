@@ -9,6 +9,8 @@ use std::process::Command;
 use tenweft_abi::plan::Unit;
 use tenweft_abi::{Error, Result};
 
+use crate::compile::compile_all;
+
 /// They mix independent chains of arithmetic, as clang does unasked. It refuses them.
 const GCC_FLAGS: [&str; 2] = ["-fschedule-insns", "-fsched-pressure"];
 
@@ -69,30 +71,53 @@ impl Compiler {
 
     /// Compiles `unit` in `folder`, and gives the shared library's bytes.
     pub(crate) fn compile(&self, unit: &Unit, folder: &Path) -> Result<Vec<u8>> {
-        let name = self.program.display();
-        let failed = |error: std::io::Error| Error::system(format!("cannot compile in {}: {error}", folder.display()));
-        let (source, library) = (folder.join("kernels.c"), folder.join("kernels.so"));
-        std::fs::write(&source, &unit.source).map_err(failed)?;
+        self.translate(unit, folder, "kernels.so", &["-shared", "-lm"])
+    }
+
+    /// Compiles the units in `folder`, and gives the bytes of one shared library called `name`, which exports only what asks to be.
+    pub fn link(&self, units: &[Unit], name: &str, folder: &Path) -> Result<Vec<u8>> {
+        let objects: Vec<_> = units.iter().enumerate().map(|(number, unit)| (unit, format!("{number}.o"))).collect();
+        compile_all(&objects, |(unit, object)| self.translate(unit, folder, object, &["-c", "-fvisibility=hidden"]))?;
+        let mut command = self.command();
+        command.args(objects.iter().map(|(_, object)| folder.join(object)));
+        command.args(["-shared", "-pthread", "-lm", "-ldl", &format!("-Wl,-soname,{name}")]);
+        self.finish(command, &folder.join(name))
+    }
+
+    fn translate(&self, unit: &Unit, folder: &Path, output: &str, flags: &[&str]) -> Result<Vec<u8>> {
+        let (output, mut command) = (folder.join(output), self.command());
+        let source = output.with_extension("c");
+        std::fs::write(&source, &unit.source).map_err(|error| cannot_use(&source, &error))?;
+        command.args(&unit.flags).args(GCC_FLAGS.iter().filter(|_| self.is_gcc())).args(["-pipe", "-fPIC"]);
+        command.arg(source).args(flags);
+        self.finish(command, &output)
+    }
+
+    fn command(&self) -> Command {
         let mut command = Command::new(&self.program);
+        command.args(&self.arguments);
         command
-            .args(&self.arguments)
-            .args(&unit.flags)
-            .args(GCC_FLAGS.iter().filter(|_| self.is_gcc()))
-            .args(["-pipe", "-shared", "-fPIC", "-o"])
-            .args([&library, &source])
-            .arg("-lm");
-        let output = command
-            .output()
-            .map_err(|error| Error::unavailable(format!("cannot start the C compiler {name}: {error}")))?;
-        if !output.status.success() || !library.exists() {
-            let complaint: String = String::from_utf8_lossy(&output.stderr).chars().take(2000).collect();
-            let message = format!("the C compiler {name} made no library ({})\n{complaint}", output.status);
+    }
+
+    /// Runs `command`, and gives the bytes of its `output`.
+    fn finish(&self, mut command: Command, output: &Path) -> Result<Vec<u8>> {
+        let name = self.program.display();
+        let outcome = command.arg("-o").arg(output).output();
+        let outcome =
+            outcome.map_err(|error| Error::unavailable(format!("cannot start the C compiler {name}: {error}")))?;
+        if !outcome.status.success() || !output.exists() {
+            let complaint: String = String::from_utf8_lossy(&outcome.stderr).chars().take(2000).collect();
+            let message = format!("the C compiler {name} made no library ({})\n{complaint}", outcome.status);
             return Err(
                 Error::system(message.trim_end()).help("CC must be gcc or clang; `tenweft show` prints the source")
             );
         }
-        std::fs::read(&library).map_err(failed)
+        std::fs::read(output).map_err(|error| cannot_use(output, &error))
     }
+}
+
+fn cannot_use(file: &Path, error: &std::io::Error) -> Error {
+    Error::system(format!("cannot compile in {}: {error}", file.parent().unwrap_or(file).display()))
 }
 
 fn locate(name: &Path) -> Option<PathBuf> {

@@ -1,14 +1,15 @@
 //! Lays out one phase of a plan for given sizes, and runs its launches.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rayon::prelude::*;
 use tenweft_abi::plan::Phase;
 use tenweft_abi::{DType, Error, HostArray, Plan, Result};
 
 use super::library::{Function, Library};
 use super::{Compiler, team};
+use crate::compile::compile_all;
 use crate::module::{Kernels, Locate, Times, Workspace, address, count};
 
 /// Threads' scratch areas are this far apart at least, so that none prefetches another's.
@@ -22,9 +23,15 @@ pub(crate) struct Functions {
 
 impl Functions {
     pub fn load(plan: &Plan, compiler: &Compiler) -> Result<Self> {
-        let libraries = plan.units.par_iter().map(|unit| Library::of(unit, compiler)).collect::<Result<Vec<_>>>()?;
+        let libraries = compile_all(&plan.units, |unit| Library::of(unit, compiler))?;
         let functions = plan.kernels.iter().map(|kernel| libraries[kernel.unit].function(&kernel.symbol));
         Ok(Self { functions: functions.collect::<Result<_>>()?, _libraries: libraries })
+    }
+
+    /// Those in the `table` of the exported library at `path`, which holds `bytes`.
+    pub fn exported(plan: &Plan, path: &Path, bytes: &[u8], table: &str) -> Result<Self> {
+        let library = Library::of_copy(path, bytes)?;
+        Ok(Self { functions: library.functions(table, plan.kernels.len())?, _libraries: vec![library] })
     }
 }
 

@@ -36,9 +36,21 @@ impl Library {
         Self::open(&private)
     }
 
+    /// An exported library. The loader knows libraries by their paths and maps their files, so it is given a private copy
+    /// where one can be made: the original may then be replaced, and loaded again.
+    pub fn of_copy(path: &Path, bytes: &[u8]) -> Result<Self> {
+        let copy = || {
+            let folder = tempfile::tempdir().ok()?;
+            let private = folder.path().join("module.so");
+            std::fs::write(&private, bytes).ok().and_then(|()| Self::open(&private).ok())
+        };
+        // A bare name would be searched for.
+        copy().map_or_else(|| Self::open(&Path::new(".").join(path)), Ok)
+    }
+
     /// `path` must hold a library that was compiled from a plan's source.
     fn open(path: &Path) -> Result<Self> {
-        // SAFETY: generated source has no initializers, and the cache checks what it hands over.
+        // SAFETY: generated source initializes only itself, and the cache and a package check what they hand over.
         let library = unsafe { libloading::Library::new(path.as_os_str()) };
         library.map(Self).map_err(|error| load_error(&path.display().to_string(), &error))
     }
@@ -49,6 +61,22 @@ impl Library {
         let function = unsafe { self.0.get::<Function>(symbol) };
         function.map(|function| *function).map_err(|error| load_error(symbol, &error))
     }
+
+    /// The functions in an exported library's `table`, which has `count` of them.
+    pub fn functions(&self, table: &str, count: usize) -> Result<Vec<Function>> {
+        // SAFETY: the table is named after the hash of the plan that has so many kernels.
+        unsafe {
+            let start = self.0.get::<*const Function>(table).map_err(|error| load_error("its kernels", &error))?;
+            Ok(std::slice::from_raw_parts(*start, count).to_vec())
+        }
+    }
+}
+
+/// Whether the C library or its math library defines `name`, so that an exported function would take its place.
+pub fn is_in_c_library(name: &str) -> bool {
+    // SAFETY: these are the system's, and the symbol is not used.
+    let defines = |file| unsafe { libloading::Library::new(file).is_ok_and(|it| it.get::<*const ()>(name).is_ok()) };
+    ["libc.so.6", "libm.so.6"].into_iter().any(defines)
 }
 
 fn load_error(what: &str, error: &libloading::Error) -> Error {

@@ -7,4 +7,5 @@ mod team;
 
 pub use compiler::Compiler;
 pub(crate) use launch::Functions;
+pub use library::is_in_c_library;
 pub use team::thread_count;

@@ -101,6 +101,36 @@ impl Gpu {
         status.result().map_err(failure("time its work")).map(|()| Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
     }
 
+    /// Runs `work` as if it were queued in another library's `stream`: after what is there, and before what follows.
+    ///
+    /// # Safety
+    /// `stream` must be a stream of this GPU's primary context, or 0 for the default one.
+    pub unsafe fn in_stream<T>(&self, stream: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (own, other) = (self.stream.cu_stream(), std::ptr::with_exposed_provenance_mut(stream));
+        let order = |first, second| {
+            let event = self.stream.context().new_event(None)?;
+            // SAFETY: the handles are valid, and the driver keeps a destroyed event until it has happened.
+            unsafe {
+                result::event::record(event.cu_event(), first)?;
+                result::stream::wait_event(second, event.cu_event(), sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT)
+            }
+        };
+        order(other, own).map_err(failure("wait for a stream"))?;
+        let outcome = work();
+        order(own, other).map_err(failure("hold up a stream")).and(outcome)
+    }
+
+    /// Waits for all work so far, and copies to `destination`.
+    ///
+    /// # Safety
+    /// As many bytes must be allocated at `address`.
+    pub(crate) unsafe fn read(&self, address: usize, destination: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise, and the copy is over before `destination` is given back.
+        let copy = |()| unsafe { result::memcpy_dtoh_async(destination, address as u64, self.stream.cu_stream()) };
+        self.enter().and_then(copy).map_err(failure("copy from the GPU"))?;
+        self.synchronize()
+    }
+
     /// Makes its context this thread's, as every call of the driver needs.
     pub(super) fn enter(&self) -> Result<(), DriverError> {
         self.stream.context().bind_to_thread()

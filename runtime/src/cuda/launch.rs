@@ -6,13 +6,12 @@ use std::sync::Arc;
 
 use cudarc::driver::result;
 use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS, CUfunction, CUfunction_attribute, CUmodule};
-use rayon::prelude::*;
 use tenweft_abi::plan::{MAX_GPU_PARAMETERS, Phase, Storage};
 use tenweft_abi::{Error, Plan, Result};
 
+use super::Memory;
 use super::gpu::{Gpu, failure};
 use super::graph::Graphs;
-use super::{Memory, Nvrtc};
 use crate::module::{Kernels, Locate, Times, Workspace, address, count};
 
 /// The most blocks along a grid's x axis.
@@ -33,13 +32,15 @@ unsafe impl Send for Functions {}
 unsafe impl Sync for Functions {}
 
 impl Functions {
-    pub fn load(plan: &Plan, gpu: &'static Gpu, nvrtc: &Nvrtc) -> Result<Self> {
-        let images = plan.units.par_iter().map(|unit| nvrtc.cached(unit)).collect::<Result<Vec<_>>>()?;
+    /// For each unit, the first of its `images` that the driver takes.
+    pub fn load(plan: &Plan, gpu: &'static Gpu, images: &[Vec<Vec<u8>>]) -> Result<Self> {
         let (mut own, failed) = (Self { gpu, modules: Vec::new(), functions: Vec::new() }, failure("load the kernels"));
         gpu.enter().map_err(&failed)?;
-        for image in images {
-            // SAFETY: NVRTC made the image, and the cache checks what it hands over.
-            own.modules.push(unsafe { result::module::load_data(image.as_ptr().cast()) }.map_err(&failed)?);
+        for choices in images {
+            // SAFETY: NVRTC made the image, and the cache and a package check what they hand over.
+            let load = |image: &Vec<u8>| unsafe { result::module::load_data(image.as_ptr().cast()) }.map_err(&failed);
+            let none = Err(Error::invalid("the module has no code for a GPU"));
+            own.modules.push(choices.iter().fold(none, |loaded, image| loaded.or_else(|_| load(image)))?);
         }
         for kernel in &plan.kernels {
             let symbol = CString::new(&*kernel.symbol).map_err(|_| Error::invalid("a kernel's name holds a 0 byte"))?;

@@ -77,7 +77,7 @@ impl Nvrtc {
     }
 
     /// The image of `unit`, from the cache if it is there.
-    pub(super) fn cached(&self, unit: &Unit) -> Result<Vec<u8>> {
+    pub fn cached(&self, unit: &Unit) -> Result<Vec<u8>> {
         let entry = Entry::new(unit, &format!("{self:?}"), if self.image == Image::Cubin { "cubin" } else { "ptx" });
         entry.read().map_or_else(|| Ok(entry.fill(|| Ok(self.compile(unit)?.0))?.0), Ok)
     }

@@ -62,22 +62,29 @@ pub fn load(path: &Path) -> Result<Vec<Entry>> {
     Ok(entries.map_err(|error| error.context(path.display()))?.into_iter().map(in_file).collect())
 }
 
-/// Writes the arrays by rename, so that a failure leaves an existing file as it was.
+/// Writes the arrays. A failure leaves an existing file as it was.
 pub fn save(path: &Path, arrays: &[(&str, &HostArray)]) -> Result<()> {
     let format = Format::of(path)?;
-    let write = || {
+    replace(path, |writer| {
         format.check(&arrays.iter().map(|(_, array)| array.dtype()).collect::<Vec<_>>())?;
+        match format {
+            Format::Npy => numpy::write(writer, arrays[0].1).map_err(io_error),
+            Format::Npz => numpy::write_archive(writer, arrays).map_err(io_error),
+            Format::Safetensors => safetensors::write(writer, arrays),
+        }
+    })
+}
+
+/// Writes a file by rename, so that a failure leaves an existing one as it was.
+pub fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
+    let write = || {
         // Through a symbolic link, not over it.
         let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(io_error)?;
         let permissions = path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions());
         let file = tempfile::Builder::new().permissions(permissions).tempfile_in(path.parent().unwrap_or(&path));
         let file = file.map_err(|error| io_error(error.kind()))?;
         let mut writer = BufWriter::new(file.as_file());
-        match format {
-            Format::Npy => numpy::write(&mut writer, arrays[0].1).map_err(io_error)?,
-            Format::Npz => numpy::write_archive(&mut writer, arrays).map_err(io_error)?,
-            Format::Safetensors => safetensors::write(&mut writer, arrays)?,
-        }
+        fill(&mut writer)?;
         writer.flush().map_err(io_error)?;
         drop(writer);
         // Or a power cut could leave the new name on an empty file.

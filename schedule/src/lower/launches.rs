@@ -41,7 +41,7 @@ pub(super) struct Launch {
 
 pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Result<(Vec<Kernel>, Vec<Launch>)> {
     let given_sizes: FxHashSet<_> = graph.params.iter().flat_map(Graph::sizes_given_by).collect();
-    let params: FxHashSet<&Tensor> = graph.params.iter().collect();
+    let params: FxHashSet<Tensor> = graph.fixed().into_iter().collect();
     let mut fixed = vec![false; schedule.stages.len()];
     for id in schedule.ids_in_order() {
         let stage = schedule[id].stage();

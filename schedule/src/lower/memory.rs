@@ -16,7 +16,7 @@ pub(super) fn plan(graph: &Graph, launches: &[Launch]) -> (Phase, Phase) {
         );
     };
     name(&graph.inputs, Storage::Input);
-    name(&graph.params, Storage::Param);
+    name(&graph.fixed(), Storage::Param);
     name(&graph.outputs, Storage::Output);
 
     // An output is written on every call, and so is whatever is made from one.

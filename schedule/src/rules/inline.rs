@@ -67,7 +67,7 @@ pub(super) fn choose(schedule: &mut Schedule, target: &Target) -> Result<Fusion>
         let (stage, size) = (schedule[id].stage(), elements(&schedule[id].tensor));
         let inputs = || stage.inputs.iter().map(|input| schedule.id_of(input).0);
         needs_input[id.0] = matches!(stage.form, Form::Input) || inputs().any(|input| needs_input[input]);
-        let has_param = matches!(stage.form, Form::Param) || inputs().any(|input| fusion.is_fixed[input]);
+        let has_param = matches!(stage.form, Form::Param(_)) || inputs().any(|input| fusion.is_fixed[input]);
         fusion.is_fixed[id.0] = has_param && !needs_input[id.0];
         let full = inputs().filter(|&input| elements(&schedule.stages[input].tensor) >= size);
         let own = full.map(|input| depth[input]).fold(own_cost(stage), usize::saturating_add);

@@ -57,7 +57,7 @@ impl Sweep {
         let (Some(adjoint), Some(plain)) = (&adjoints[0], stage.form.bodies().first().copied()) else { return Ok(()) };
         let mut seeded = Seeded::new(stage.extents(), stage.sloped.as_ref().unwrap_or(plain), adjoint);
         match &stage.form {
-            Form::Input | Form::Param => {}
+            Form::Input | Form::Param(_) => {}
             Form::Map(_) => {
                 let is_exact = tensor.dtype() == tensor.dtype().arithmetic();
                 seeded.stored = is_exact.then(|| seeded.formula.element(tensor));

@@ -1,6 +1,7 @@
 //! The `.te` language. It only parses, and calls `te` and `topi`: it has no semantics of its own.
 
 mod expression;
+mod given;
 mod index_statement;
 mod lexer;
 mod parser;
@@ -15,6 +16,7 @@ use tenweft_runtime::NdArray;
 use tenweft_te::Tensor;
 use tenweft_topi::table::Argument;
 
+pub use given::Given;
 use syntax::{Statement, Syntax};
 
 /// A parsed program in the `.te` language.
@@ -76,6 +78,18 @@ impl Program {
     ) -> Result<Graph> {
         let supplied = supplied.into_iter().map(|(name, supply)| (name.as_ref().to_owned(), supply.into().0)).collect();
         scope::graph(&self.syntax, supplied).map_err(|error| self.source.locate(error))
+    }
+
+    /// The inputs and params, in the order of their first mention.
+    #[doc(hidden)]
+    pub fn given(&self) -> Vec<Given> {
+        given::of(&self.syntax)
+    }
+
+    /// Whether the program has an `output` statement.
+    #[doc(hidden)]
+    pub fn lists_outputs(&self) -> bool {
+        self.syntax.statements.iter().any(|statement| matches!(statement, Statement::Output(_)))
     }
 
     /// Whether the program reads or declares `name`.

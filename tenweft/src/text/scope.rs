@@ -156,10 +156,10 @@ impl<'a> Scope<'a> {
         for leaf in
             te::ir::Graph::stages_of(std::slice::from_ref(&tensor)).into_iter().filter(|it| it.stage().is_given())
         {
-            let list = if matches!(leaf.stage().form, te::ir::Form::Param) {
-                &mut self.graph.params
-            } else {
-                &mut self.graph.inputs
+            let list = match leaf.stage().form {
+                te::ir::Form::Param(Some(_)) => continue,
+                te::ir::Form::Param(None) => &mut self.graph.params,
+                _ => &mut self.graph.inputs,
             };
             if !is_supplied || !list.contains(&leaf) {
                 list.push(leaf);

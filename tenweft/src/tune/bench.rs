@@ -49,7 +49,7 @@ impl<'a> Bench<'a> {
         let mut bench = Self { device, inputs, params, expected: Vec::new(), outputs: Vec::new(), calls: 1 };
         let default = bench.bind(default)?;
         (bench.expected, bench.outputs) = (default.run(&bench.inputs)?, default.run(&bench.inputs)?);
-        while bench.round(&default)? < ROUND {
+        while bench.round(&default)? < ROUND.as_secs_f64() / bench.calls as f64 {
             bench.calls *= 2;
         }
         Ok(bench)
@@ -81,19 +81,21 @@ impl<'a> Bench<'a> {
             }
             let mut seconds = [0.0; 2];
             for side in [round % 2, 1 - round % 2] {
-                seconds[side] = self.round([old, new][side])?.as_secs_f64();
+                seconds[side] = self.round([old, new][side])?;
             }
-            ratios.push(seconds[0] / seconds[1].max(1e-9));
+            ratios.push(seconds[0] / seconds[1].max(1e-12));
         }
         ratios.sort_by(f64::total_cmp);
         Ok(Some(ratios))
     }
 
-    fn round(&mut self, module: &Module) -> Result<Duration> {
+    /// The seconds of one call.
+    fn round(&mut self, module: &Module) -> Result<f64> {
         let mut call = || module.run_into(&self.inputs, &mut self.outputs);
-        // The other module has had the caches.
-        call()?;
-        self.device.time(|| (0..self.calls).try_for_each(|_| call()))
+        // The other module has had the caches. One that is far slower than the default needs no more calls.
+        let first = self.device.time(&mut call)?;
+        let calls = if first > ROUND { 1 } else { self.calls };
+        Ok(self.device.time(|| (0..calls).try_for_each(|_| call()))?.as_secs_f64() / calls as f64)
     }
 }
 

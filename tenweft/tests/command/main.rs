@@ -1,5 +1,6 @@
 //! The `tenweft` command, as a user runs it.
 
+mod export;
 mod sandbox;
 mod tune;
 

@@ -16,7 +16,7 @@ fn prepending(statement: &str) -> String {
 }
 
 fn slowed() -> String {
-    prepending("int usleep(unsigned); usleep(2000)")
+    prepending("int usleep(unsigned); usleep(4000)")
 }
 
 /// The compiler runs `default` before its first job, which is the default schedule, and `later` before the others.

@@ -5,6 +5,7 @@ mod backends;
 mod cells;
 mod conformance;
 mod errors;
+mod export;
 mod files;
 mod gpu_compiler;
 mod gpu_rules;

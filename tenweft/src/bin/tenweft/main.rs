@@ -79,6 +79,21 @@ enum Command {
         #[arg(long, default_value = "source")]
         emit: Emit,
     },
+    /// Write a C library and its header, which run without tenweft or a compiler
+    #[command(override_usage = "tenweft export <PROGRAM> -o <DIR/NAME> [OPTIONS]")]
+    Export {
+        #[command(flatten)]
+        job: Job,
+        /// Write DIR/libNAME.so and DIR/NAME.h
+        #[arg(short, long, value_name = "DIR/NAME")]
+        output: PathBuf,
+        /// The instruction set: x86-64-v2, x86-64-v3, x86-64-v4, or a name that follows `cpu:` [default: this machine's]
+        #[arg(long, value_name = "LEVEL", value_parser = known_level)]
+        cpu: Option<String>,
+        /// Put the params' values into the library. This machine must be able to run the target
+        #[arg(long)]
+        with_params: bool,
+    },
     /// List the devices that are here, and why the rest are not
     Devices,
 }
@@ -118,6 +133,10 @@ fn known_target(name: &str) -> Result<String> {
     Ok(name.to_owned())
 }
 
+fn known_level(level: &str) -> Result<String> {
+    known_target(&format!("cpu:{level}"))
+}
+
 impl Job {
     fn read(&self) -> Result<(Graph, Inputs)> {
         let program = Program::load(&self.program)?;
@@ -139,15 +158,28 @@ impl Job {
         self.schedule.as_ref().map(|path| Schedule::replay(graph.outputs(), &Trace::load(path)?)).transpose()
     }
 
+    /// The trace's, or else what `compile` would choose. It needs no device.
+    fn schedule(&self, graph: &Graph) -> Result<Schedule> {
+        match (self.replayed(graph)?, Device::open(&self.target)) {
+            (Some(schedule), _) => Ok(schedule),
+            (None, Ok(device)) => schedule::tuned(graph.outputs(), &device),
+            (None, Err(_)) => schedule::auto(graph.outputs(), &self.target()?),
+        }
+    }
+
+    fn bound(&self, graph: &Graph, inputs: &Inputs, device: &Device) -> Result<Module> {
+        let module = match self.replayed(graph)? {
+            Some(schedule) => build(&schedule, graph.inputs(), device)?,
+            None => compile(graph.inputs(), graph.outputs(), device)?,
+        };
+        module.bind(inputs.named()).map_err(|error| error.context(self.program.display()))
+    }
+
     /// The module, bound, with its device and the inputs of a call.
     fn module(&self, graph: &Graph, inputs: Inputs) -> Result<(Module, Device, Vec<NdArray>)> {
         inputs.check(graph.inputs())?;
         let device = Device::open(&self.target)?;
-        let module = match self.replayed(graph)? {
-            Some(schedule) => build(&schedule, graph.inputs(), &device)?,
-            None => compile(graph.inputs(), graph.outputs(), &device)?,
-        };
-        let module = module.bind(inputs.named()).map_err(|error| error.context(self.program.display()))?;
+        let module = self.bound(graph, &inputs, &device)?;
         let inputs = inputs.into_arguments(graph.inputs(), &device)?;
         Ok((module, device, inputs))
     }
@@ -189,12 +221,7 @@ fn execute(command: Command) -> Result<String> {
         }
         Command::Show { job, emit } => {
             let (graph, _) = job.read()?;
-            let target = job.target()?;
-            let schedule = match (job.replayed(&graph)?, Device::open(&job.target)) {
-                (Some(schedule), _) => schedule,
-                (None, Ok(device)) => schedule::tuned(graph.outputs(), &device)?,
-                (None, Err(_)) => schedule::auto(graph.outputs(), &target)?,
-            };
+            let (target, schedule) = (job.target()?, job.schedule(&graph)?);
             let lowered = || lower(&schedule, graph.inputs(), &target);
             match emit {
                 Emit::Schedule => Ok(schedule.trace().to_string()),
@@ -203,6 +230,23 @@ fn execute(command: Command) -> Result<String> {
                 Emit::Ptx => lowered()?.ptx(),
                 Emit::Dot => Ok(schedule.dot()),
             }
+        }
+        Command::Export { mut job, output, cpu, with_params } => {
+            if let Some(target) = cpu {
+                tenweft_abi::ensure!(
+                    ["cpu", "llvm"].contains(&&*job.target),
+                    "`--cpu` cannot go with `--target {}`",
+                    job.target
+                );
+                job.target = target;
+            }
+            let (graph, inputs) = job.read()?;
+            let library = if with_params {
+                job.bound(&graph, &inputs, &Device::open(&job.target)?)?.export(output)?
+            } else {
+                lower(&job.schedule(&graph)?, graph.inputs(), &job.target()?)?.export(output)?
+            };
+            Ok(format!("{}\n", library.display()))
         }
         Command::Devices => {
             let line = |name: &str| match Device::open(name) {

@@ -1,0 +1,145 @@
+//! What an exported library holds beside its code: the plan, a GPU's images, and values.
+//!
+//! | bytes | hold |
+//! |---|---|
+//! | 0 to 16 | [`MAGIC`] |
+//! | 16 to 24 | the format's version. Numbers are little-endian |
+//! | 24 to 32 | the length of the package |
+//! | 32 to 40 | where the manifest starts |
+//! | 40 to 72 | the BLAKE3 hash of all that follows |
+//! | then | the bytes that [`Span`]s point at, and last the [`Manifest`] as JSON |
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use tenweft_abi::{DType, Error, HostArray, Plan, Result, ensure};
+
+const MAGIC: &[u8; 16] = b"\x89tenweft module\n";
+/// A change to the manifest or the plan gets a new number, and every earlier one must still load.
+const VERSION: u64 = 1;
+const HASH: Range<usize> = 40..72;
+/// Of the package in its library, and of each span in the package. It suits any array on any device.
+pub const ALIGNMENT: usize = 256;
+
+/// Bytes of a package.
+pub type Span = Range<usize>;
+
+/// An array in a package.
+#[derive(Serialize, Deserialize)]
+pub struct Stored {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub span: Span,
+}
+
+/// What `bind` had made. Only what calls read is kept.
+#[derive(Serialize, Deserialize)]
+pub struct Binding {
+    pub sizes: Vec<i64>,
+    pub params: Vec<Option<Stored>>,
+    pub slots: Vec<Option<Stored>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    pub plan: Plan,
+    pub constants: Vec<Stored>,
+    pub binding: Option<Binding>,
+    /// For each of a GPU's units: machine code, and then PTX.
+    pub images: Vec<Vec<Span>>,
+}
+
+/// Collects a package's bytes.
+pub struct Writer(Vec<u8>);
+
+/// A whole package that has been checked.
+pub struct Package<'a> {
+    pub manifest: Manifest,
+    pub bytes: &'a [u8],
+}
+
+impl Default for Writer {
+    fn default() -> Self {
+        Self(vec![0; ALIGNMENT])
+    }
+}
+
+impl Writer {
+    /// Where the next span starts.
+    pub fn position(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn add(&mut self, bytes: &[u8]) -> Span {
+        let span = self.0.len()..self.0.len() + bytes.len();
+        self.0.extend_from_slice(bytes);
+        self.0.resize(span.end.next_multiple_of(ALIGNMENT), 0);
+        span
+    }
+
+    pub fn store(&mut self, array: &HostArray) -> Stored {
+        Stored { dtype: array.dtype(), shape: array.shape().to_vec(), span: self.add(array.bytes()) }
+    }
+
+    pub fn finish(self, manifest: &Manifest) -> Result<Vec<u8>> {
+        let (start, mut bytes) = (self.position(), self.0);
+        serde_json::to_writer(&mut bytes, manifest).map_err(|error| Error::system(error.to_string()))?;
+        let numbers = [VERSION, bytes.len() as u64, start as u64].map(u64::to_le_bytes);
+        let hash = blake3::hash(&bytes[HASH.end..]);
+        bytes[..HASH.end].copy_from_slice(&[MAGIC, numbers.as_flattened(), hash.as_bytes()].concat());
+        Ok(bytes)
+    }
+}
+
+/// The little-endian number in `place`.
+fn number(bytes: &[u8], place: Range<usize>) -> Option<usize> {
+    bytes.get(place)?.iter().rev().try_fold(0_usize, |value, &byte| value.checked_mul(256)?.checked_add(byte.into()))
+}
+
+/// Whether an ELF file has its section headers, which come last. The system's loader crashes on one that is cut short.
+fn is_whole(library: &[u8]) -> bool {
+    let end = || number(library, 40..48)?.checked_add(number(library, 58..60)? * number(library, 60..62)?);
+    end().is_some_and(|end| end <= library.len())
+}
+
+impl<'a> Package<'a> {
+    /// Finds the package in a library's file.
+    pub fn find(library: &'a [u8]) -> Result<Self> {
+        let start = (0..library.len()).step_by(ALIGNMENT).find(|&start| library[start..].starts_with(MAGIC));
+        ensure!(!library.starts_with(b"\x7fELF") || is_whole(library), "the file is cut short");
+        Self::read(&library[start.ok_or_else(|| Error::invalid("it is not a library that tenweft exported"))?..])
+    }
+
+    /// Reads the package that `bytes` start with.
+    pub fn read(bytes: &'a [u8]) -> Result<Self> {
+        let damaged = || Error::invalid("the module in it is damaged");
+        let version = number(bytes, 16..24).ok_or_else(damaged)?;
+        if version as u64 > VERSION {
+            let message = format!("its format is version {version}, and this release reads up to version {VERSION}");
+            return Err(Error::invalid(message).help("update tenweft"));
+        }
+        let bytes = number(bytes, 24..32).and_then(|length| bytes.get(..length)).ok_or_else(damaged)?;
+        let is_intact = bytes.get(HASH.end..).is_some_and(|rest| blake3::hash(rest).as_bytes()[..] == bytes[HASH]);
+        let text =
+            number(bytes, 32..40).and_then(|start| bytes.get(start..)).filter(|_| is_intact).ok_or_else(damaged)?;
+        let manifest = serde_json::from_slice(text)
+            .map_err(|error| Error::invalid(format!("its plan cannot be read: {error}")))?;
+        Ok(Self { manifest, bytes })
+    }
+
+    /// The symbol of a CPU library's table of kernels. No other package gives the same one.
+    pub fn table_symbol(&self) -> String {
+        self.bytes[HASH].iter().take(16).fold("tenweft_kernels_".to_owned(), |name, byte| format!("{name}{byte:02x}"))
+    }
+
+    pub fn span(&self, span: &Span) -> Result<&'a [u8]> {
+        self.bytes.get(span.clone()).ok_or_else(|| Error::invalid("the module in it is damaged"))
+    }
+
+    pub fn array(&self, stored: &Stored) -> Result<HostArray> {
+        let (mut array, bytes) = (HostArray::zeros(&stored.shape, stored.dtype)?, self.span(&stored.span)?);
+        ensure!(array.bytes().len() == bytes.len(), "the module in it is damaged");
+        array.bytes_mut().copy_from_slice(bytes);
+        Ok(array)
+    }
+}

@@ -1,0 +1,96 @@
+//! Writes a plan as a C library. Its kernels are linked with the plan as tables, and with `support/*.h`, which follow them.
+
+mod interface;
+mod tables;
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use tenweft_abi::plan::Unit;
+use tenweft_abi::{Backend, Error, Plan, Result, Target, ensure};
+use tenweft_runtime::package::{self, Manifest, Package, Span, Writer};
+use tenweft_runtime::{Compiler, Image, Module, Nvrtc, compile_all, files};
+
+use interface::Interface;
+use tables::literal;
+
+const SYSTEM_HEADERS: &str =
+    "dlfcn pthread sched signal stdarg stdatomic stdbool stddef stdint stdio stdlib string time";
+
+/// `module` is the one that runs `plan`, if there is one. Gives the library's path.
+pub(crate) fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBuf> {
+    let target: Target = plan.target.parse()?;
+    ensure!(target.backend() != Backend::Reference, "the evaluator has no kernels to export");
+    let is_folder = path.as_os_str().as_bytes().ends_with(b"/");
+    let name = path.file_name().filter(|_| !is_folder).unwrap_or_default().to_string_lossy();
+    interface::check_name(&name).map_err(|error| error.context(format!("cannot export to {}", path.display())))?;
+    let compiler = Compiler::find()?;
+    let (bytes, values) = pack(plan, &target, module)?;
+    // Read as `Module::load` will read it.
+    let package = Package::read(&bytes)?;
+    let interface = Interface::new(&name, &package.manifest, &target);
+
+    let failed = |error: std::io::Error| Error::system(format!("cannot export to {}: {error}", path.display()));
+    let workshop = tempfile::tempdir().map_err(failed)?;
+    let embedded = workshop.path().join("package");
+    fs::write(&embedded, &bytes).map_err(failed)?;
+    let sources = [main_source(&package, &values, &target, &embedded), interface.source()];
+    let own = sources.map(|source| Unit { source, flags: ["-std=gnu11", "-O2", "-w"].map(String::from).into() });
+    let units: Vec<Unit> = plan.units.iter().filter(|_| !target.is_gpu()).cloned().chain(own).collect();
+    let file_name = format!("lib{name}.so");
+    let library = compiler.link(&units, &file_name, workshop.path())?;
+
+    path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
+    for (file_name, bytes) in [(&file_name, &library[..]), (&format!("{name}.h"), interface.header().as_bytes())] {
+        files::replace(&path.with_file_name(file_name), |file| {
+            file.write_all(bytes).map_err(|it| Error::system(it.to_string()))
+        })?;
+    }
+    Ok(path.with_file_name(file_name))
+}
+
+/// The package, and the part of it that holds values.
+fn pack(plan: &Plan, target: &Target, module: Option<&Module>) -> Result<(Vec<u8>, Span)> {
+    let mut writer = Writer::default();
+    let start = writer.position();
+    let constants = plan.constants.iter().map(|values| writer.store(values)).collect();
+    let binding = module.map_or(Ok(None), |module| module.store_binding(&mut writer))?;
+    let (values, mut images) = (start..writer.position(), Vec::new());
+    if target.is_gpu() {
+        let compilers = [Nvrtc::find(target, Image::Cubin)?, Nvrtc::find(target, Image::Ptx)?];
+        let compile = |unit: &Unit| compilers.iter().map(|nvrtc| nvrtc.cached(unit)).collect::<Result<Vec<_>>>();
+        for own in compile_all(&plan.units, compile)? {
+            images.push(own.iter().map(|image| writer.add(image)).collect());
+        }
+    }
+    Ok((writer.finish(&Manifest { plan: plan.clone(), constants, binding, images })?, values))
+}
+
+/// All of the library but its interface and a CPU's kernels. `embedded` is the package's file.
+fn main_source(package: &Package<'_>, values: &Span, target: &Target, embedded: &Path) -> String {
+    let includes: String = SYSTEM_HEADERS.split(' ').map(|header| format!("#include <{header}.h>\n")).collect();
+    // The path is a string for the assembler, inside one for C.
+    let assembly = format!(
+        ".pushsection .rodata\n.balign {}\n.hidden tenweft_package\n.globl tenweft_package\ntenweft_package: .incbin {}\n.popsection",
+        package::ALIGNMENT,
+        literal(embedded.as_os_str().as_bytes())
+    );
+    let device: &[&str] = if target.is_gpu() {
+        &[include_str!("support/cuda.h")]
+    } else {
+        &[include_str!("support/threads.h"), include_str!("support/cpu.h")]
+    };
+    [
+        &format!("#define _GNU_SOURCE\n{includes}__asm__({});", literal(assembly)),
+        include_str!("support/dlpack.h"),
+        include_str!("support/entry.h"),
+        include_str!("support/plan.h"),
+        &tables::print(package, values, target),
+        &device.concat(),
+        include_str!("support/arguments.h"),
+        include_str!("support/module.h"),
+    ]
+    .join("\n")
+}

@@ -1,0 +1,186 @@
+// Follows the plan, as `runtime/src/module.rs` does.
+
+// The params' values on one device, and what the bind phase made of them.
+struct Bound {
+    int device;
+    int64_t sizes[SIZES + 1];
+    // The params, and then the constants.
+    char *params[PARAMS + CONSTANTS + 1], *slots[BOUND_SLOTS + 1];
+    // What it owns.
+    char *arena, *copies;
+};
+
+static int64_t aligned(int64_t bytes) {
+    return bytes == NONE ? NONE : bytes <= 0 ? 0 : product(quotient(sum(bytes, SLOT_ALIGNMENT - 1), SLOT_ALIGNMENT), SLOT_ALIGNMENT);
+}
+
+static int too_large(void) { return FAIL(SYSTEM, "with these sizes, a temporary array or a number of tasks is larger than any memory"); }
+
+static char *address(const Argument *argument, char **places[STORAGES]) {
+    return (char *)((uintptr_t)places[argument->storage][argument->number] + argument->offset);
+}
+
+// Fills in the addresses of the phase's own slots. The caller releases the `arena`, if there is one.
+static int run_phase(Call *call, const Phase *phase, const int64_t *sizes, char **places[STORAGES], bool is_temporary, char **arena) {
+    int64_t slot_bytes = 0, stride = 0;
+    EACH(slot, phase->slots) slot_bytes = sum(slot_bytes, aligned(formula(*slot, sizes)));
+    EACH(own, phase->launches) {
+        const int64_t scratch = scratch_stride(formula(kernels[own->kernel].scratch, sizes));
+        if (scratch == NONE || formula(kernels[own->kernel].tasks, sizes) == NONE) return too_large();
+        if (scratch > stride) stride = scratch;
+    }
+    const int64_t bytes = sum(slot_bytes, scratch_total(stride));
+    if (bytes == NONE) return too_large();
+    if (bytes > 0) TRY(allocate(call, bytes, is_temporary, arena));
+    uintptr_t next = (uintptr_t)*arena;
+    EACH(slot, phase->slots) places[phase->own][slot - phase->slots.at] = (char *)next, next += aligned(formula(*slot, sizes));
+
+    EACH(own, phase->launches) {
+        char *buffers[own->arguments.count + 1];
+        EACH(argument, own->arguments) buffers[argument - own->arguments.at] = address(argument, places);
+        const int64_t tasks = formula(kernels[own->kernel].tasks, sizes);
+        if (tasks > 0) TRY(launch(call, own, buffers, sizes, tasks, (char *)next, stride));
+    }
+    EACH(own, phase->launches) {
+        char has_failed = 0;
+        if (own->failure) TRY(read_byte(call, address(&own->arguments.at[own->assertion], places), &has_failed));
+        if (has_failed) return FAIL(INVALID, "%s", own->failure);
+    }
+    return OK;
+}
+
+static pthread_mutex_t first_use = PTHREAD_MUTEX_INITIALIZER;
+
+// The address on the device of the values in the package: constants, and what was bound before the export.
+static int find_values(Call *call, char **values) {
+    static char *_Atomic placed[DEVICES];
+    int status = OK;
+    if ((*values = placed[call->device]) || value_span.start == value_span.end) return OK;
+    pthread_mutex_lock(&first_use);
+    if (!(*values = placed[call->device]) && (status = place_values(call, values)) == OK) placed[call->device] = *values;
+    pthread_mutex_unlock(&first_use);
+    return status;
+}
+
+static void unbind(Call *call, Bound *bound, bool is_temporary) {
+    if (bound->arena) release(call, bound->arena, is_temporary);
+    if (bound->copies) release(call, bound->copies, is_temporary);
+    bound->arena = bound->copies = NULL;
+}
+
+static void forget_sizes(int64_t *sizes) {
+    for (int size = 0; size < SIZES; size++) sizes[size] = -1;
+}
+
+// A temporary one reads the params where they are. Any other copies those that calls read.
+static int bind(Call *call, Bound *bound, Tensors given, bool is_temporary) {
+    char *values;
+    TRY(find_values(call, &values));
+    for (int n = 0; n < CONSTANTS; n++) bound->params[PARAMS + n] = values + constant_offsets[n];
+    for (int n = 0; n < PARAMS; n++) bound->params[n] = start_of(given[n]);
+    char **places[STORAGES] = {[PARAM] = bound->params, [BOUND] = bound->slots};
+    TRY(run_phase(call, &bind_phase, bound->sizes, places, is_temporary, &bound->arena));
+    if (is_temporary) return OK;
+    int64_t bytes = 0;
+    EACH(n, kept_params) bytes = sum(bytes, aligned(bytes_of(given[*n])));
+    if (bytes == NONE) return too_large();
+    if (bytes > 0) TRY(allocate(call, bytes, false, &bound->copies));
+    char *next = bound->copies;
+    EACH(n, kept_params) {
+        if (bytes_of(given[*n]) == 0) continue;
+        TRY(copy(call, next, bound->params[*n], bytes_of(given[*n])));
+        bound->params[*n] = next;
+        next += aligned(bytes_of(given[*n]));
+    }
+    return finish(call);
+}
+
+// The module as it was bound before the export, or else with no params to bind.
+static int bind_as_exported(Call *call, Bound *bound) {
+    char *values;
+    if (!IS_BOUND) return bind(call, bound, NULL, false);
+    TRY(find_values(call, &values));
+    for (int n = 0; n < PARAMS; n++) bound->params[n] = values + param_offsets[n];
+    for (int n = 0; n < CONSTANTS; n++) bound->params[PARAMS + n] = values + constant_offsets[n];
+    for (int n = 0; n < BOUND_SLOTS; n++) bound->slots[n] = values + slot_offsets[n];
+    return OK;
+}
+
+static int find_exported(Call *call, const Bound **found) {
+    static Bound bounds[DEVICES];
+    static atomic_bool is_ready[DEVICES];
+    static pthread_mutex_t binding = PTHREAD_MUTEX_INITIALIZER;
+    Bound *own = &bounds[call->device];
+    int status = OK;
+    if (!is_ready[call->device]) {
+        pthread_mutex_lock(&binding);
+        if (!is_ready[call->device]) {
+            forget_sizes(own->sizes);
+            if ((status = bind_as_exported(call, own)) == OK) is_ready[call->device] = true;
+            else unbind(call, own, false);
+        }
+        pthread_mutex_unlock(&binding);
+    }
+    return *found = own, status;
+}
+
+static int run(Call *call, const Bound *bound, const int64_t *sizes, Tensors given, Tensors results) {
+    char *input_starts[INPUTS + 1], *output_starts[OUTPUTS + 1], *slots[TEMPORARY_SLOTS + 1], *arena = NULL;
+    for (int n = 0; n < INPUTS; n++) input_starts[n] = start_of(given[n]);
+    for (int n = 0; n < OUTPUTS; n++) output_starts[n] = start_of(results[n]);
+    char **places[STORAGES] = {input_starts, (char **)bound->params, output_starts, (char **)bound->slots, slots};
+    const int status = run_phase(call, &call_phase, sizes, places, true, &arena);
+    if (arena) release(call, arena, true);
+    return status;
+}
+
+int tenweft_call(const Bound *bound, Tensors weights, Tensors given, Tensors results) {
+    Call call = {.device = bound ? bound->device : -1};
+    Bound once;
+    int64_t sizes[SIZES + 1];
+    once.arena = once.copies = NULL;
+    memcpy(sizes, bound ? bound->sizes : exported_sizes, sizeof sizes);
+    if (weights) {
+        forget_sizes(sizes);
+        TRY(solve(&params, weights, sizes, &call.device));
+        memcpy(once.sizes, sizes, sizeof sizes);
+    }
+    TRY(solve(&inputs, given, sizes, &call.device));
+    TRY(solve(&outputs, results, sizes, &call.device));
+    TRY(check_apart(results, &inputs, given));
+    TRY(check_apart(results, &outputs, results));
+    if (weights) TRY(check_apart(results, &params, weights));
+    if (call.device < 0) call.device = 0;
+    TRY(enter(&call));
+    int status = weights ? bind(&call, &once, weights, true) : bound ? OK : find_exported(&call, &bound);
+    if (status == OK) status = run(&call, weights ? &once : bound, sizes, given, results);
+    unbind(&call, &once, true);
+    return leave(&call), status;
+}
+
+int tenweft_run(const Bound *bound, Tensors given, Tensors results) {
+    return bound ? tenweft_call(bound, NULL, given, results) : FAIL(INVALID, "the bound module is NULL");
+}
+
+int tenweft_bind(Tensors weights, Bound **made) {
+    if (!made) return FAIL(INVALID, "the place for the bound module is NULL");
+    *made = NULL;
+    Call call = {.device = -1};
+    Bound *bound = calloc(1, sizeof *bound);
+    if (!bound) return FAIL(SYSTEM, "there is not enough memory");
+    forget_sizes(bound->sizes);
+    int status = solve(&params, weights, bound->sizes, &call.device);
+    if (status == OK && (status = enter(&call)) == OK) {
+        bound->device = call.device;
+        if ((status = bind(&call, bound, weights, false)) != OK) unbind(&call, bound, false);
+        leave(&call);
+    }
+    return status == OK ? (*made = bound, OK) : (free(bound), status);
+}
+
+void tenweft_free(Bound *bound) {
+    if (!bound) return;
+    Call call = {.device = bound->device};
+    if (enter(&call) == OK) unbind(&call, bound, false), leave(&call);
+    free(bound);
+}

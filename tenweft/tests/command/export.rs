@@ -1,0 +1,54 @@
+//! `tenweft export`.
+
+use std::process;
+
+use assert_cmd::Command;
+use ndarray::array;
+use tenweft::prelude::*;
+
+use crate::sandbox::{Sandbox, assert_fails, cpu, printed};
+
+#[test]
+fn a_c_program_needs_only_the_libraries_and_a_cpu_that_has_their_instructions() {
+    let sandbox = Sandbox::new("");
+    let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/deploy/build"));
+    build.env("TENWEFT", env!("CARGO_BIN_EXE_tenweft")).arg(sandbox.path("out")).assert().success();
+    let wrong_shape = "a wrong shape gives 1: input `b` must be f32[K, N] (with K = 3, N = 5), but is f32[4, 5]";
+    let program = sandbox.path("out/matmul");
+    assert_eq!(printed(Command::new(&program).env_clear().env("PATH", "")), format!("all are right\n{wrong_shape}\n"));
+
+    if process::Command::new("qemu-x86_64").arg("--version").output().is_err() || cpu().to_string() == "cpu:portable" {
+        assert!(!std::env::var("TENWEFT_TEST_REQUIRE").is_ok_and(|required| required.contains("qemu")));
+        return eprintln!("an older CPU: skipped, for want of qemu-x86_64");
+    }
+    let mut on_older = Command::new("qemu-x86_64");
+    on_older.args(["-cpu", "Nehalem"]).arg(&program).arg("20");
+    assert_fails(&mut on_older, 1, &["this CPU cannot run cpu:avx", "--cpu"]);
+    printed(&mut sandbox.command("export out/matmul_nn.te -o out/matmul_nn --cpu x86-64-v2"));
+    assert!(printed(&mut on_older).ends_with("microseconds\n"));
+}
+
+#[test]
+fn params_go_into_the_library_only_if_asked() -> Result<()> {
+    let sandbox = Sandbox::new("param x; input v: f32[N, 2]; y = v @ x");
+    assert_eq!(printed(&mut sandbox.command("export p.te -i x.npy -o new/bare")), "new/libbare.so\n");
+    printed(&mut sandbox.command("export p.te -i x.npy -o whole --with-params"));
+    let run = |file| Module::load(sandbox.path(file), &cpu())?.run([cpu().upload(&array![[2.0_f32, 1.0]])?]);
+    assert!(run("new/libbare.so").unwrap_err().to_string().contains("call `bind` first"));
+    assert_eq!(run("libwhole.so")?[0].to_ndarray::<f32>()?, array![[7.0, -3.5, 66.5]].into_dyn());
+    Ok(())
+}
+
+#[test]
+fn what_cannot_be_exported_is_refused() {
+    let sandbox = Sandbox::new("y = x + 1");
+    for (flags, status, words) in [
+        ("-o my-model", 1, "not a name for a C function"),
+        ("-o p.te/model", 1, "cannot export to p.te/model"),
+        ("-o model --cpu pentium", 2, "x86-64-v3"),
+        ("-o model --cpu avx2 --target cuda", 1, "cannot go with"),
+        ("-o model --target reference", 1, "no kernels"),
+    ] {
+        assert_fails(&mut sandbox.command(&format!("export p.te -i x.npy {flags}")), status, &[words]);
+    }
+}

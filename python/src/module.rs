@@ -1,0 +1,69 @@
+//! Calls a module on the arrays of another library.
+
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+use tenweft::{Device, Error, NdArray, Result};
+use tenweft_runtime::Location;
+
+use crate::{detached, dlpack, exception};
+
+type Capsule<'py> = Bound<'py, PyCapsule>;
+
+#[pyclass(frozen)]
+pub struct Module {
+    module: tenweft_runtime::Module,
+    location: Location,
+}
+
+impl Module {
+    pub fn new(module: &tenweft::Module, device: &Device) -> Result<Self> {
+        let module = module.runtime().ok_or_else(|| Error::invalid("the evaluator cannot be used from Python"))?;
+        Ok(Self { module: module.clone(), location: *device.as_ref() })
+    }
+
+    /// The result must not outlive the method that was given the capsule.
+    fn view(&self, name: &str, capsule: &Capsule<'_>) -> PyResult<NdArray> {
+        // SAFETY: the capsule outlives the view. Outputs are new, and a thread that writes to an input during the call
+        // has the race that it would have with NumPy's own functions.
+        unsafe { dlpack::view(capsule, self.location) }.map_err(|error| exception(error.context(format!("`{name}`"))))
+    }
+}
+
+#[pymethods]
+impl Module {
+    fn bind(&self, py: Python<'_>, params: Vec<(String, Capsule<'_>)>) -> PyResult<Self> {
+        let arrays =
+            params.iter().map(|(name, capsule)| Ok((name, self.view(name, capsule)?))).collect::<PyResult<Vec<_>>>()?;
+        Ok(Self { module: detached(py, || self.module.bind(arrays))?, location: self.location })
+    }
+
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        capsules: Vec<Capsule<'py>>,
+        allocate: &Bound<'py, PyAny>,
+        stream: usize,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let signature = self.module.signature();
+        let name = |position: usize| signature.inputs.get(position).map_or("an input", |port| &port.name);
+        let inputs = capsules
+            .iter()
+            .enumerate()
+            .map(|(at, capsule)| self.view(name(at), capsule))
+            .collect::<PyResult<Vec<_>>>()?;
+        let sizes = self.module.sizes(&inputs.iter().collect::<Vec<_>>()).map_err(exception)?;
+        let types =
+            signature.allocate_outputs(&sizes, |shape, dtype| Ok((dtype.name(), shape.to_vec()))).map_err(exception)?;
+        let made: Vec<(Bound<'py, PyAny>, Capsule<'py>)> =
+            types.into_iter().map(|own| allocate.call1(own)?.extract()).collect::<PyResult<_>>()?;
+        let views = signature.outputs.iter().zip(&made).map(|(port, (_, capsule))| self.view(&port.name, capsule));
+        let mut outputs = views.collect::<PyResult<Vec<_>>>()?;
+        let mut call = || self.module.run_into(&inputs, &mut outputs);
+        detached(py, || match self.location {
+            // SAFETY: the stream is PyTorch's for this GPU, and PyTorch uses the primary context.
+            Location::Gpu(gpu) => unsafe { gpu.in_stream(stream, call) },
+            _ => call(),
+        })?;
+        Ok(made.into_iter().map(|(array, _)| array).collect())
+    }
+}

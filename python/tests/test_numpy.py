@@ -1,0 +1,118 @@
+import pickle
+import sys
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tenweft
+
+random = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return random.standard_normal(shape, dtype=np.float32)
+
+
+def test_inputs_go_by_position_or_name_and_may_change_shape():
+    product = tenweft.compile("c[N, M] += a[N, K] * b[K, M]")
+    assert product.inputs == ("a", "b")
+    for a, b in [(floats(3, 4), floats(4, 5)), (floats(0, 2), floats(2, 7))]:
+        for got in [product(a, b), product(a, b=b), product(b=b, a=a)]:
+            np.testing.assert_allclose(got, a @ b, atol=1e-5, strict=True)
+    with pytest.raises(TypeError, match=r"\(a, b\)"):
+        product(a, c=b)
+
+
+def test_inputs_are_told_from_other_names():
+    text = "input x: f32[B, 2]; t = cast(z, f64); u[N] = table[picks[N]] + B; y = t + sum(u) + sum(x); output y, extra"
+    assert tenweft.compile(text).inputs == ("x", "z", "table", "picks", "extra")
+
+
+def test_one_build_serves_a_run_time_size(monkeypatch):
+    both = tenweft.compile("input x: f32[B, 4]; s = sum(x, 1); m = max(x); output s, m")
+    both(floats(2, 4))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    x = floats(9, 4)
+    sums, largest = both(x)
+    np.testing.assert_allclose(sums, x.sum(1), atol=1e-5)
+    assert largest.shape == () and largest == x.max()
+    with pytest.raises(tenweft.UnavailableError, match="no-such-compiler"):
+        tenweft.compile("y = x")(x)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"])
+def test_every_dtype_crosses(dtype):
+    x = np.arange(5).astype(dtype)
+    np.testing.assert_array_equal(tenweft.compile("y[N] = x[4 - N] where N in 5")(x), x[::-1], strict=True)
+
+
+def test_any_layout_gives_the_same_result():
+    double, x = tenweft.compile("y = x * 2"), floats(6, 4)
+    unaligned = np.frombuffer(b"." + x.tobytes(), "f4", offset=1).reshape(6, 4)
+    read_only = np.frombuffer(x.tobytes(), "f4").reshape(6, 4)
+    for same in [np.asfortranarray(x), x.astype(">f4"), x[::-1].copy()[::-1], unaligned, read_only]:
+        np.testing.assert_array_equal(double(same), x * 2, strict=True)
+    np.testing.assert_array_equal(double(np.broadcast_to(x[0], (6, 4))), np.tile(x[0] * 2, (6, 1)))
+
+
+def test_a_contiguous_array_is_not_copied_or_kept():
+    total, x = tenweft.compile("y = sum(x)"), np.ones(1 << 20, "f4")
+    total(x)
+    references = sys.getrefcount(x)
+    tracemalloc.start()
+    assert total(x) == x.size
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < x.nbytes // 100 and sys.getrefcount(x) == references
+
+
+def test_bind_copies_and_a_param_may_be_passed_instead():
+    layer, x, w = tenweft.compile("param fc_w; y = x @ fc_w"), floats(3, 4), floats(4, 5)
+    want, bound = x @ w, layer.bind({"fc.w": w, "other": x})
+    np.testing.assert_allclose(layer(w, x), want, atol=1e-5)
+    w[:] = 0
+    np.testing.assert_allclose(bound(x), want, atol=1e-5)
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(bound))(x), want, atol=1e-5)
+    with pytest.raises(ValueError, match="`x` is not a param"):
+        layer.bind(x=x)
+
+
+@pytest.mark.parametrize(
+    ("text", "arrays", "words"),
+    [
+        ("y = x +", [], "program:1:"),
+        ("input x: f32[3]; y = x", [np.zeros(3)], r"must be f32\[3\], but is f64\[3\]"),
+        ("y = x", [np.zeros(3, complex)], "complex128"),
+        ("y = x", [np.ma.array([1.0], mask=[True])], "masked"),
+        ("y = cast(x, bf16)", [floats(3)], "NumPy has no bf16"),
+        ("y[N] = x[at[N]]", [floats(3), np.array([3])], "out of range"),
+    ],
+)
+def test_faults_are_exceptions(text, arrays, words):
+    with pytest.raises(tenweft.InvalidError, match=words):
+        tenweft.compile(text)(*arrays)
+
+
+def test_threads_call_at_once():
+    square, xs = tenweft.compile("y = x @ x"), [floats(100, 100) for _ in range(32)]
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_allclose(list(pool.map(square, xs)), [x @ x for x in xs], atol=1e-4)
+
+
+def test_other_threads_run_during_a_call():
+    square, x = tenweft.compile("y = x @ x"), floats(300, 300)
+    square(x)
+    go, ran, interval = threading.Event(), [], sys.getswitchinterval()
+    other = threading.Thread(target=lambda: go.wait() and ran.append(True))
+    other.start()
+    # Now the other thread can run only if this one gives up the lock.
+    sys.setswitchinterval(1000)
+    try:
+        go.set()
+        assert any(square(x) is not None and ran for _ in range(5000))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()

@@ -8,6 +8,7 @@ use tenweft_te::ir::{Facts, Graph, Index, Int, Var};
 
 use crate::dialect::{Gpu, Interface, Parameter};
 use crate::names::{Names, sanitized};
+use crate::rare;
 use crate::support::Support;
 use crate::types::Type;
 
@@ -30,6 +31,7 @@ pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, support: Supp
         text: String::from("\n"),
         depth: 0,
         temporaries: 0,
+        is_rare: false,
     };
     let (signature, first_lines) = (support.dialect.opening)(&printer.interface(symbol(kernel, number), graph));
     printer.braces(&signature, |printer| {
@@ -54,6 +56,8 @@ pub(crate) struct Printer<'a> {
     pub magnitudes: Vec<Int>,
     /// What is known at the line being printed.
     pub facts: Facts,
+    /// Whether the line being printed is in a tail that runs seldom beside its loop's other versions.
+    pub is_rare: bool,
     text: String,
     depth: usize,
     temporaries: usize,
@@ -163,6 +167,13 @@ impl Printer<'_> {
         });
     }
 
+    fn version(&mut self, body: &[Stmt], is_rare: bool) {
+        let outer = self.is_rare;
+        self.is_rare |= is_rare;
+        self.body(body);
+        self.is_rare = outer;
+    }
+
     fn body(&mut self, body: &[Stmt]) {
         let is_matrix =
             |stmt: &Stmt| matches!(stmt, Stmt::Block(block) if matches!(block.teamwork, Teamwork::Matrix(_)));
@@ -173,12 +184,14 @@ impl Printer<'_> {
                 first if is_matrix(first) => self.matrix(run),
                 Stmt::For(own) => self.for_loop(own.var, &own.start, &own.end, |printer| {
                     printer.read_ahead(own).into_iter().for_each(|line| printer.line(&line));
-                    printer.body(&own.body);
+                    printer.version(&own.body, rare::is_rare_loop(own, body));
                 }),
                 Stmt::If { condition, then, otherwise } => {
                     self.braces(&format!("if ({})", self.condition(condition)), |printer| printer.body(then));
                     if !otherwise.is_empty() {
-                        self.braces("else", |printer| printer.body(otherwise));
+                        self.braces("else", |printer| {
+                            printer.version(otherwise, rare::seldom_fails(condition, &printer.facts))
+                        });
                     }
                 }
                 Stmt::Allocate { buffers, body: inside } => {

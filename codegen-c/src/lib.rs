@@ -8,6 +8,7 @@ mod kernel;
 mod lanes;
 mod mask;
 mod names;
+mod rare;
 mod read_ahead;
 mod registers;
 mod support;

@@ -57,7 +57,8 @@ impl Printer<'_> {
                     [&(&rows.start + first), &rows.stride, &rows.mask.first, &rows.mask.end].map(|it| self.index(it));
                 let arguments = format!("{}, {start}, {stride}, {from}, {to}", self.buffers[rows.buffer.0]);
                 if rows.is_store {
-                    lines[run.len()].push(format!("store_columns_{own}({arguments}, {});", names.join(", ")));
+                    let function = if self.is_rare { "store_columns_rarely" } else { "store_columns" };
+                    lines[run.len()].push(format!("{function}_{own}({arguments}, {});", names.join(", ")));
                 } else {
                     lines[before].push(format!("load_columns_{own}({arguments}, &{});", names.join(", &")));
                 }

@@ -84,3 +84,9 @@ INLINE void store_columns_$V($T *buffer, i64 offset, i64 stride, i64 first, i64 
     store_rows_$V(buffer, offset, stride, first, end, 2, c);
     store_rows_$V(buffer, offset, stride, first, end, 3, d);
 }
+
+//> store_columns_rarely: vector
+// Inlined in each of a product's tails, these stores are most of the compiler's time.
+static __attribute__((noinline)) void store_columns_rarely_$V($T *buffer, i64 offset, i64 stride, i64 first, i64 end, $V a, $V b, $V c, $V d) {
+    store_columns_$V(buffer, offset, stride, first, end, a, b, c, d);
+}

@@ -22,8 +22,9 @@ impl Program {
         detached(py, || tenweft::Program::parse(text).map(Self))
     }
 
-    fn given(&self) -> Vec<(String, bool, bool)> {
-        self.0.given().into_iter().map(|it| (it.name, it.is_param, it.is_declared)).collect()
+    fn given(&self) -> Vec<(String, bool, Option<String>)> {
+        let short = |dtype: String| dtype.parse::<DType>().map_or(dtype, |own| own.to_string());
+        self.0.given().into_iter().map(|it| (it.name, it.is_param, it.dtype.map(short))).collect()
     }
 
     fn lists_outputs(&self) -> bool {

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import re
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,8 +16,8 @@ from tenweft._errors import InvalidError
 Array = NDArray[Any]
 Type = tuple[str, tuple[int, ...]]
 
-# A build for each set of undeclared shapes stays loaded, up to so many.
-BUILDS = 64
+# The latest builds stay loaded: fewer if each has its own packed copy of the params.
+_BUILDS, _BOUND_BUILDS = 256, 8
 _DTYPES = {"bool": "?", "u8": "u1", "i8": "i1", "i16": "i2", "i32": "i4", "i64": "i8", "f16": "f2", "f32": "f4", "f64": "f8"}
 _NAMES = {np.dtype(code): name for name, code in _DTYPES.items()}
 
@@ -64,9 +64,10 @@ class Function:
         self._text, self._values, self._program = text, values, _native.Program(text)
         given = self._program.given()
         self._params = [name for name, is_param, _ in given if is_param]
-        self._declared = {name for name, _, is_declared in given if is_declared}
+        self._declared = {name: dtype for name, _, dtype in given if dtype}
         self._inputs = tuple(name for name, _, _ in given if name not in values)
-        self._build = functools.lru_cache(BUILDS)(self._build_anew)
+        self._builds: dict[tuple[Type | None, ...], _native.Module] = {}
+        self._building = threading.Lock()
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -74,26 +75,31 @@ class Function:
         return self._inputs
 
     def bind(self, arrays: Mapping[str, ArrayLike] | None = None, /, **params: ArrayLike) -> Function:
-        """The function with copies of these values for its params, which are then packed once and not on each call.
+        """The function with copies of these values for its params, which each build then packs once.
 
         In `arrays`, `fc1.weight` finds the param `fc1_weight`, and what no param is named after is ignored.
         """
         if unknown := [name for name in params if name not in self._params]:
             raise InvalidError(f"`{unknown[0]}` is not a param; declare it with `param {unknown[0]}`")
-        stored = arrays or {}
-        keys = {re.sub(r"\W", "_", key): key for key in stored} | {key: key for key in stored}
-        found = {name: stored[keys[name]] for name in self._params if name in keys} | params
+        stored, found = arrays or {}, dict(params)
+        for key in stored:
+            name = re.sub(r"\W", "_", key)
+            if name in self._params and name not in params and (name == key or name not in stored):
+                if name in found:
+                    raise InvalidError(f"param `{name}` could be `{key}` or another of the arrays")
+                found[name] = stored[key]
         if not found:
             raise InvalidError(f"no array was given for any param ({', '.join(self._params)})")
         bound = object.__new__(Function)
-        bound._prepare(self._text, self._values | {name: _prepared(name, found[name]).copy() for name in found})
+        bound._prepare(self._text, self._values | {name: own.copy() for name, own in zip(found, self._arrays(found))})
         return bound
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         if named or len(arrays) != len(self._inputs):
             arrays = self._in_order(arrays, named)
-        inputs = list(map(_prepared, self._inputs, arrays))
-        outputs = self._build(*map(self._type, self._inputs, inputs)).run(list(map(_capsule, inputs)), _allocate, 0)
+        inputs = self._arrays(dict(zip(self._inputs, arrays)))
+        types = tuple(map(self._type, self._inputs, inputs))
+        outputs = (self._builds.get(types) or self._build(types)).run(list(map(_capsule, inputs)), _allocate, 0)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _in_order(self, arrays: tuple[ArrayLike, ...], named: dict[str, ArrayLike]) -> tuple[ArrayLike, ...]:
@@ -103,13 +109,29 @@ class Function:
             raise TypeError(f"expected the inputs ({', '.join(self._inputs)}), but got {got}")
         return (*arrays, *(named[name] for name in rest))
 
+    def _arrays(self, values: Mapping[str, ArrayLike]) -> list[Array]:
+        """A Python number takes its input's declared dtype, or else as in NumPy that of the arrays beside it."""
+        arrays = {name: _prepared(name, value) for name, value in values.items() if type(value) not in (int, float)}
+        for name, value in values.items() if len(arrays) < len(values) else ():
+            if name not in arrays and isinstance(value, int | float):
+                declared = _DTYPES.get(self._declared.get(name, ""))
+                floats = [own.dtype for own in arrays.values() if own.dtype.kind == "f" and own.ndim]
+                beside = [np.dtype(declared)] if declared else floats if isinstance(value, float) else []
+                arrays[name] = _prepared(name, np.asarray(value, np.result_type(*beside, value)))
+        return [arrays[name] for name in values]
+
     def _type(self, name: str, array: Array) -> Type | None:
         return None if name in self._declared else (_NAMES[array.dtype], array.shape)
 
-    def _build_anew(self, *types: Type | None) -> _native.Module:
+    def _build(self, types: tuple[Type | None, ...]) -> _native.Module:
         params = [(name, self._type(name, array)) for name, array in self._values.items()]
         module = self._program.graph(list(zip(self._inputs, types)), params).compile("cpu")
-        return module.bind([(name, _capsule(array)) for name, array in self._values.items()])
+        module = module.bind([(name, _capsule(array)) for name, array in self._values.items()])
+        with self._building:
+            self._builds[types] = module
+            if len(self._builds) > (_BOUND_BUILDS if self._values else _BUILDS):
+                del self._builds[next(iter(self._builds))]
+        return module
 
     def __getstate__(self) -> tuple[str, dict[str, Array]]:
         return self._text, self._values

@@ -49,6 +49,14 @@ def test_every_dtype_crosses(dtype):
     np.testing.assert_array_equal(tenweft.compile("y[N] = x[4 - N] where N in 5")(x), x[::-1], strict=True)
 
 
+def test_a_python_number_does_not_widen_the_result():
+    x = floats(3)
+    for text in ["y = x * s", "input s: float32[]; y = x * s"]:
+        np.testing.assert_array_equal(tenweft.compile(text)(x=x, s=2.5), x * 2.5, strict=True)
+    with pytest.raises(tenweft.InvalidError, match=r"must be i32\[\]"):
+        tenweft.compile("input s: i32[]; y = s")(2.5)
+
+
 def test_any_layout_gives_the_same_result():
     double, x = tenweft.compile("y = x * 2"), floats(6, 4)
     unaligned = np.frombuffer(b"." + x.tobytes(), "f4", offset=1).reshape(6, 4)
@@ -78,6 +86,8 @@ def test_bind_copies_and_a_param_may_be_passed_instead():
     np.testing.assert_allclose(pickle.loads(pickle.dumps(bound))(x), want, atol=1e-5)
     with pytest.raises(ValueError, match="`x` is not a param"):
         layer.bind(x=x)
+    with pytest.raises(ValueError, match="could be"):
+        layer.bind({"fc.w": w, "fc/w": w})
 
 
 @pytest.mark.parametrize(

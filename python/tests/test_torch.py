@@ -6,6 +6,7 @@ import signal
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import tenweft
@@ -65,6 +66,29 @@ def test_an_input_that_changed_before_backward_is_an_error():
     x += 1
     with pytest.raises(RuntimeError, match="inplace"):
         result.sum().backward()
+
+
+def test_a_gradient_of_zeros_with_no_memory_is_read_as_zeros():
+    op, x, w, b = layer(requires_grad=True)
+    torch.sgn(op(x, w, b)).sum().backward()
+    assert not x.grad.any()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_tracers_record_the_operator_and_its_gradient():
+    op, x, w, b = layer(requires_grad=True)
+    other = torch.randn_like(x, requires_grad=True)
+    want = torch.addmm(b, other, w).tanh()
+    (slope,) = torch.autograd.grad(want.sum(), other)
+    for traced in [
+        make_fx(lambda x, w, b: op(x, w, b))(x, w, b),
+        torch.export.export(op, (x, w, b)).module(),
+        torch.jit.trace(op, (x, w, b)),
+        torch.compile(op, backend="aot_eager", fullgraph=True),
+    ]:
+        got = traced(other, w, b)
+        assert_close((got, *torch.autograd.grad(got.sum(), other)), (want, slope))
+    assert op(*(own.to("meta") for own in (x, w, b))).shape == (5, 3)
 
 
 def test_faults_are_exceptions():

@@ -21,6 +21,7 @@ impl NdArray {
     /// to it during a call that uses it, nor read it during one that fills it.
     #[doc(hidden)]
     pub unsafe fn foreign(address: usize, shape: Vec<usize>, dtype: DType, location: Location) -> Result<Self> {
+        ensure!(address != 0 || shape.contains(&0), "it has no data");
         let alignment = if location == Location::Host { dtype.bytes() } else { GPU_ALIGNMENT };
         ensure!(
             address.is_multiple_of(alignment) || shape.contains(&0),

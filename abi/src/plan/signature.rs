@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::Formula;
-use crate::{DType, Error, Result, count, ensure, list};
+use crate::{DType, Error, Result, bail, count, ensure, list};
 
 /// The value of each run-time size, or -1 if it is not known yet. Inline, so that a call allocates nothing.
 pub type Sizes = SmallVec<[i64; 16]>;
@@ -154,14 +154,21 @@ impl Signature {
 
     /// The arrays for `params`, in order, picked by name from `given`. Others are ignored.
     pub fn pick_params<'a, A>(&self, given: &[(&str, &'a A)]) -> Result<Vec<&'a A>> {
-        // An exact name comes later, so it wins.
-        let spelled = given.iter().map(|&(name, array)| (identifier(name), array));
-        let by_name: HashMap<_, _> =
-            spelled.chain(given.iter().map(|&(name, array)| (name.to_owned(), array))).collect();
-        let missing = |name: &str| {
-            Error::invalid(format!("no array was given for param `{name}`")).suggest(name, given.iter().map(|it| it.0))
+        let mut by_spelling: HashMap<String, Vec<(&str, &A)>> = HashMap::new();
+        given.iter().for_each(|&entry| by_spelling.entry(identifier(entry.0)).or_default().push(entry));
+        let pick = |Port { name, .. }: &Port| {
+            let alike = by_spelling.get(&identifier(name)).map_or(&[][..], Vec::as_slice);
+            match (alike.iter().rfind(|entry| entry.0 == name), alike) {
+                (Some(&(_, array)), _) => Ok(array),
+                (None, &[(_, array)]) if identifier(name) == *name => Ok(array),
+                (None, [first, second, ..]) if identifier(name) == *name => {
+                    bail!("param `{name}` could be `{}` or `{}`", first.0, second.0)
+                }
+                _ => Err(Error::invalid(format!("no array was given for param `{name}`"))
+                    .suggest(name, given.iter().map(|it| it.0))),
+            }
         };
-        self.params.iter().map(|port| by_name.get(&*port.name).copied().ok_or_else(|| missing(&port.name))).collect()
+        self.params.iter().map(pick).collect()
     }
 
     /// The error for a call that comes before `bind`.

@@ -19,6 +19,14 @@
 // So would one that was kept for the next step.
 #define FORGET_LOADS __asm__ volatile("" ::: "memory")
 
+//> ALL_OF
+// Tells the compiler what an instruction may touch. To clang, any operand in memory stands for all that it could reach.
+#ifdef __clang__
+#define ALL_OF(buffer) *(buffer)
+#else
+#define ALL_OF(buffer) *(__typeof__(*(buffer)) (*)[])(buffer)
+#endif
+
 //> lane_bits
 INLINE unsigned lane_bits(i64 first, i64 end) {
     return ((1u << min(max(end, 0), 16)) - 1) & -(1u << min(max(first, 0), 16));
@@ -29,7 +37,7 @@ INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     $V value;
     unsigned short lanes = lane_bits(first, min(end, $LANES));
     __asm__("vmovdqu$BITS (%1,%2,$BYTES), %0%{%3%}%{z%}"
-            : "=v"(value) : "r"(buffer), "r"(offset), "Yk"(lanes), "m"(*(const $T (*)[])buffer));
+            : "=v"(value) : "r"(buffer), "r"(offset), "Yk"(lanes), "m"(ALL_OF(buffer)));
     return value;
 }
 
@@ -37,7 +45,7 @@ INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
 INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) {
     unsigned short lanes = lane_bits(first, min(end, $LANES));
     __asm__("vmovdqu$BITS %3, (%1,%2,$BYTES)%{%4%}"
-            : "+m"(*($T (*)[])buffer) : "r"(buffer), "r"(offset), "v"(value), "Yk"(lanes));
+            : "+m"(ALL_OF(buffer)) : "r"(buffer), "r"(offset), "v"(value), "Yk"(lanes));
 }
 
 //> load_part: vector avx2 register float|i32|i64
@@ -45,7 +53,7 @@ INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     $V value;
     $I lanes = __builtin_convertvector(between_$M(first, end), $I);
     __asm__("vmaskmov$p (%1,%2,$BYTES), %3, %0"
-            : "=x"(value) : "r"(buffer), "r"(offset), "x"(lanes), "m"(*(const $T (*)[])buffer));
+            : "=x"(value) : "r"(buffer), "r"(offset), "x"(lanes), "m"(ALL_OF(buffer)));
     return value;
 }
 
@@ -59,7 +67,7 @@ INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) 
     }
     $I lanes = __builtin_convertvector(between_$M(first, end), $I);
     __asm__("vmaskmov$p %3, %4, (%1,%2,$BYTES)"
-            : "+m"(*($T (*)[])buffer) : "r"(buffer), "r"(offset), "x"(value), "x"(lanes));
+            : "+m"(ALL_OF(buffer)) : "r"(buffer), "r"(offset), "x"(value), "x"(lanes));
 }
 
 //> load_part: vector

@@ -74,13 +74,17 @@ impl Compiler {
         self.translate(unit, folder, "kernels.so", &["-shared", "-lm"])
     }
 
-    /// Compiles the units in `folder`, and gives the bytes of one shared library called `name`, which exports only what asks to be.
-    pub fn link(&self, units: &[Unit], name: &str, folder: &Path) -> Result<Vec<u8>> {
+    /// Compiles the units in `folder`, and gives the bytes of one shared library called `name`, which exports only what asks to be,
+    /// with this `version`.
+    pub fn link(&self, units: &[Unit], name: &str, version: &str, folder: &Path) -> Result<Vec<u8>> {
         let objects: Vec<_> = units.iter().enumerate().map(|(number, unit)| (unit, format!("{number}.o"))).collect();
         compile_all(&objects, |(unit, object)| self.translate(unit, folder, object, &["-c", "-fvisibility=hidden"]))?;
         let mut command = self.command();
         command.args(objects.iter().map(|(_, object)| folder.join(object)));
         command.args(["-shared", "-pthread", "-lm", "-ldl", &format!("-Wl,-soname,{name}")]);
+        let script = folder.join("versions");
+        std::fs::write(&script, format!("{version} {{ global: *; }};")).map_err(|error| cannot_use(&script, &error))?;
+        command.args(["-Xlinker", "--version-script", "-Xlinker"]).arg(script);
         self.finish(command, &folder.join(name))
     }
 

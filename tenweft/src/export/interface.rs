@@ -2,21 +2,24 @@
 
 use std::collections::HashSet;
 
-use tenweft_abi::plan::Port;
-use tenweft_abi::{Error, Result, Target, list};
+use tenweft_abi::plan::{GPU_ALIGNMENT, Port};
+use tenweft_abi::{Error, Result, Target, bail, list};
 use tenweft_runtime::is_in_c_library;
 use tenweft_runtime::package::Manifest;
+use tenweft_schedule::fingerprint;
 
 use super::tables::literal;
 
-/// Those of C and C++, and names that the header relies on.
+/// Those of C and C++, and names of types and libraries that an export relies on.
 const RESERVED: &str = "alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return \
     co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do double \
     dynamic_cast else enum explicit export extern false float for friend goto if inline int linux long main mutable namespace \
     new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires restrict \
     return short signed sizeof static static_assert static_cast std struct switch template this thread_local throw true try \
     typedef typeid typename typeof union unix unsigned using virtual void volatile wchar_t while xor xor_eq \
-    Bound DLDataType DLDevice DLTensor NULL Parallel Tensors c dl m pthread";
+    Bound DLDataType DLDevice DLTensor NULL Parallel Tensors assert complex c cuda dl m pthread";
+/// Those of a library's other names, and of C's types.
+const ENDINGS: &str = "_bind _bound _error _free _run _set_stream _set_threads _shapes _t";
 
 /// Refuses a name that cannot be that of a C function and its library.
 pub(super) fn check_name(name: &str) -> Result<()> {
@@ -26,7 +29,14 @@ pub(super) fn check_name(name: &str) -> Result<()> {
         let error = Error::invalid(format!("`{name}` is not a name for a C function"));
         return Err(error.help("end the path in a name of letters, digits and `_`, such as build/model"));
     }
-    if RESERVED.split_whitespace().any(|word| word == name) || name.starts_with("tenweft") || is_in_c_library(name) {
+    if let Some(ending) = ENDINGS.split(' ').find(|ending| name.ends_with(ending)) {
+        bail!("`{name}` ends in `{ending}`, so it could clash with a name of another library");
+    }
+    if name.starts_with("kDL")
+        || RESERVED.split_whitespace().any(|word| word == name)
+        || name.to_lowercase().starts_with("tenweft")
+        || is_in_c_library(name)
+    {
         let error = Error::invalid(format!("`{name}` already has a meaning in C"));
         return Err(error.help(format!("choose another name, such as my_{name}")));
     }
@@ -73,6 +83,8 @@ pub(super) struct Interface<'a> {
     name: &'a str,
     target: &'a Target,
     has_params: bool,
+    /// That of its symbols. It changes with their parameters, so the loader refuses a program that expects others.
+    pub version: String,
     functions: Vec<Function>,
 }
 
@@ -92,16 +104,21 @@ impl<'a> Interface<'a> {
                 body: body.into(),
             });
         };
-        let call = |weights: &str| format!("return tenweft_call(0, {weights}, {}, {});", inputs.array, outputs.array);
-        if has_params && manifest.binding.is_none() {
-            let comment =
-                format!("Computes the outputs. It packs the params each time, which `{name}_bind` does once.");
-            let all = [&inputs.declarations[..], &params.declarations, &outputs.declarations];
-            add(&(comment + &inputs.types + &params.types + &outputs.types), "int ", "", &all, &call(&params.array));
+        let takes_params = has_params && manifest.binding.is_none();
+        let none = Tensors { declarations: Vec::new(), array: "0".to_owned(), types: String::new() };
+        let weights = if takes_params { &params } else { &none };
+        let all = [&inputs.declarations[..], &weights.declarations, &outputs.declarations];
+        let arrays = list([&weights.array, &inputs.array, &outputs.array]);
+        let advice = if takes_params {
+            format!(" It packs the params each time, which `{name}_bind` does once.")
         } else {
-            let comment = format!("Computes the outputs.{}{}", inputs.types, outputs.types);
-            add(&comment, "int ", "", &[&inputs.declarations, &outputs.declarations], &call("0"));
-        }
+            String::new()
+        };
+        let comment = format!("Computes the outputs.{advice}{}{}{}", inputs.types, weights.types, outputs.types);
+        add(&comment, "int ", "", &all, &format!("return tenweft_call(0, {arrays});"));
+        let comment =
+            "Fills in the outputs' ndim, shape, dtype and device. Each ndim must first give the room in its shape.";
+        add(comment, "int ", "_shapes", &all, &format!("return tenweft_shapes({arrays});"));
         if has_params {
             let comment = format!("Keeps its own copies of these params, packed where that helps.{}", params.types);
             let body = format!("return tenweft_bind({}, (Bound **)bound);", params.array);
@@ -131,7 +148,8 @@ impl<'a> Interface<'a> {
             let parameters = ["int count", parallel, "void *context"].map(String::from);
             add(comment, "void ", "_set_threads", &[&parameters], "tenweft_set_threads(count, parallel, context);");
         }
-        Self { name, target, has_params, functions }
+        let roles = [&inputs, weights, &outputs, &params].map(|tensors| tensors.declarations.concat());
+        Self { name, target, has_params, version: format!("ARGUMENTS_{:016x}", fingerprint(&list(roles))), functions }
     }
 
     fn declaration(&self, function: &Function) -> String {
@@ -148,15 +166,21 @@ impl<'a> Interface<'a> {
         format!(
             "/* lib{name}.so, which tenweft exported for {target}. Any number of threads may call it at once.
  *
- * Tensors are contiguous and row-major. The caller allocates the outputs, which overlap no other argument.
- * A status is 0 for success, 1 for wrong arguments, 2 if the processor or its driver cannot run the library, and 3 if
- * the system refused. */
+ * Tensors are contiguous and row-major, and on a GPU start on a multiple of {GPU_ALIGNMENT} bytes. The caller allocates the
+ * outputs, which overlap no other argument. */
 #ifndef TENWEFT_LIBRARY_{name}
 #define TENWEFT_LIBRARY_{name}
 
 #include <stdint.h>
 
 {dlpack}
+#ifndef TENWEFT_OK
+#define TENWEFT_OK 0
+#define TENWEFT_INVALID 1     /* The arguments are wrong. */
+#define TENWEFT_UNAVAILABLE 2 /* The processor or its driver cannot run the library. */
+#define TENWEFT_SYSTEM 3      /* The system refused, as when memory runs out. */
+#endif
+
 #ifdef __cplusplus
 extern \"C\" {{
 #endif

@@ -3,13 +3,13 @@
 mod interface;
 mod tables;
 
-use std::fs;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use tenweft_abi::plan::Unit;
-use tenweft_abi::{Backend, Error, Plan, Result, Target, ensure};
+use tenweft_abi::{Backend, Error, InstructionSet, Plan, Result, Target, ensure};
 use tenweft_runtime::package::{self, Manifest, Package, Span, Writer};
 use tenweft_runtime::{Compiler, Image, Module, Nvrtc, compile_all, files};
 
@@ -26,6 +26,15 @@ pub(crate) fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result
     let is_folder = path.as_os_str().as_bytes().ends_with(b"/");
     let name = path.file_name().filter(|_| !is_folder).unwrap_or_default().to_string_lossy();
     interface::check_name(&name).map_err(|error| error.context(format!("cannot export to {}", path.display())))?;
+    let architecture = match target.instructions() {
+        InstructionSet::Avx2 | InstructionSet::Avx512 => "x86_64",
+        InstructionSet::Neon => "aarch64",
+        InstructionSet::Portable => env::consts::ARCH,
+    };
+    if architecture != env::consts::ARCH && env::var_os("CC").is_none() {
+        let error = Error::unavailable(format!("{target} needs a C compiler for {architecture}"));
+        return Err(error.help(format!("set CC to one, such as {architecture}-linux-gnu-gcc")));
+    }
     let compiler = Compiler::find()?;
     let (bytes, values) = pack(plan, &target, module)?;
     // Read as `Module::load` will read it.
@@ -40,7 +49,7 @@ pub(crate) fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result
     let own = sources.map(|source| Unit { source, flags: ["-std=gnu11", "-O2", "-w"].map(String::from).into() });
     let units: Vec<Unit> = plan.units.iter().filter(|_| !target.is_gpu()).cloned().chain(own).collect();
     let file_name = format!("lib{name}.so");
-    let library = compiler.link(&units, &file_name, workshop.path())?;
+    let library = compiler.link(&units, &file_name, &interface.version, workshop.path())?;
 
     path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
     for (file_name, bytes) in [(&file_name, &library[..]), (&format!("{name}.h"), interface.header().as_bytes())] {

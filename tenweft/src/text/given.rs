@@ -11,8 +11,8 @@ use super::syntax::{Declaration, Name, NodeKind, Statement, Syntax};
 pub struct Given {
     pub name: String,
     pub is_param: bool,
-    /// Whether the program states its type.
-    pub is_declared: bool,
+    /// As the program spells it, if it states the type.
+    pub dtype: Option<String>,
 }
 
 pub(super) fn of(syntax: &Syntax) -> Vec<Given> {
@@ -45,8 +45,8 @@ pub(super) fn of(syntax: &Syntax) -> Vec<Given> {
     names.sort_by_key(|name| name.span.start);
     let given = |name: &Name| {
         let declaration = declarations.get(&*name.text);
-        let (is_param, is_declared) = declaration.map_or((false, false), |it| (it.is_param, it.declared.is_some()));
-        Given { name: name.text.clone(), is_param, is_declared }
+        let dtype = declaration.and_then(|it| Some(it.declared.as_ref()?.0.text.clone()));
+        Given { name: name.text.clone(), is_param: declaration.is_some_and(|it| it.is_param), dtype }
     };
     names.into_iter().filter(|name| others.insert(&name.text)).map(given).collect()
 }

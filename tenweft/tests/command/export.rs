@@ -1,12 +1,23 @@
 //! `tenweft export`.
 
-use std::process;
+use std::io::{self, Write};
+use std::{env, fs, process};
 
 use assert_cmd::Command;
 use ndarray::array;
 use tenweft::prelude::*;
 
 use crate::sandbox::{Sandbox, assert_fails, cpu, printed};
+
+/// Reports a program that is absent, which CI does not allow.
+fn is_installed(program: &str) -> bool {
+    let is_installed = process::Command::new(program).arg("--version").output().is_ok();
+    if !is_installed {
+        assert!(!env::var("TENWEFT_TEST_REQUIRE").is_ok_and(|required| required.split(',').any(|it| it == program)));
+        io::stderr().write_all(format!("export: skipped with {program}\n").as_bytes()).unwrap();
+    }
+    is_installed
+}
 
 #[test]
 fn a_c_program_needs_only_the_libraries_and_a_cpu_that_has_their_instructions() {
@@ -17,9 +28,8 @@ fn a_c_program_needs_only_the_libraries_and_a_cpu_that_has_their_instructions() 
     let program = sandbox.path("out/matmul");
     assert_eq!(printed(Command::new(&program).env_clear().env("PATH", "")), format!("all are right\n{wrong_shape}\n"));
 
-    if process::Command::new("qemu-x86_64").arg("--version").output().is_err() || cpu().to_string() == "cpu:portable" {
-        assert!(!std::env::var("TENWEFT_TEST_REQUIRE").is_ok_and(|required| required.contains("qemu")));
-        return eprintln!("an older CPU: skipped, for want of qemu-x86_64");
+    if !cpu().to_string().starts_with("cpu:avx") || !is_installed("qemu-x86_64") {
+        return;
     }
     let mut on_older = Command::new("qemu-x86_64");
     on_older.args(["-cpu", "Nehalem"]).arg(&program).arg("20");
@@ -36,6 +46,39 @@ fn params_go_into_the_library_only_if_asked() -> Result<()> {
     let run = |file| Module::load(sandbox.path(file), &cpu())?.run([cpu().upload(&array![[2.0_f32, 1.0]])?]);
     assert!(run("new/libbare.so").unwrap_err().to_string().contains("call `bind` first"));
     assert_eq!(run("libwhole.so")?[0].to_ndarray::<f32>()?, array![[7.0, -3.5, 66.5]].into_dyn());
+    Ok(())
+}
+
+#[test]
+fn a_program_does_not_start_with_a_library_that_takes_other_arguments() {
+    let sandbox = Sandbox::new("");
+    let export = |text: &str| {
+        fs::write(sandbox.path("p.te"), text).unwrap();
+        printed(&mut sandbox.command("export p.te -o minus"));
+    };
+    export("input a: f32[N], b: f32[N]; y = a - b");
+    fs::write(sandbox.path("a.c"), "#include \"minus.h\"\nint main(void) { return minus(0, 0, 0) != 1; }").unwrap();
+    Command::new("cc")
+        .current_dir(sandbox.path(""))
+        .args(["a.c", "-L.", "-lminus", "-Wl,-rpath,$ORIGIN"])
+        .assert()
+        .success();
+    export("input a: f64[N], b: f64[N]; y = a - 2 * b");
+    Command::new(sandbox.path("a.out")).assert().success();
+    export("input b: f32[N], a: f32[N]; y = a - b");
+    assert_fails(&mut Command::new(sandbox.path("a.out")), 1, &["ARGUMENTS_", "not found"]);
+}
+
+#[test]
+fn clang_builds_a_library_too() -> Result<()> {
+    if !is_installed("clang") {
+        return Ok(());
+    }
+    let sandbox = Sandbox::new("input v: f32[N, 2]; y = v @ x + 1");
+    printed(sandbox.command("export p.te -i x.npy -o product").env("CC", "clang"));
+    let inputs = [cpu().upload(&array![[2.0_f32, 1.0]])?, cpu().load(sandbox.path("x.npy"))?.remove(0).1];
+    let results = Module::load(sandbox.path("libproduct.so"), &cpu())?.run(inputs)?;
+    assert_eq!(results[0].to_ndarray::<f32>()?, array![[8.0, -2.5, 67.5]].into_dyn());
     Ok(())
 }
 

@@ -178,7 +178,7 @@ fn names_stay_text() -> Result<()> {
     succeeds(
         Command::new("c++").args(["-Wall", "-Werror", "-fsyntax-only", "-xc++"]).arg(folder.path().join("product.h")),
     );
-    for name in ["", "a-b", "lib.so", "2x", "int", "exp", "malloc", "tenweft_call", "dir/"] {
+    for name in ["", "a-b", "lib.so", "2x", "int", "exp", "malloc", "tenweft_call", "model_run", "size_t", "dir/"] {
         assert!(module.export(folder.path().join(name)).is_err(), "{name}");
     }
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);

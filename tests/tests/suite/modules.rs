@@ -33,6 +33,10 @@ fn binding_again_leaves_the_first_module_as_it_was() -> Result<()> {
     let first =
         compile(graph.inputs(), graph.outputs(), &device)?.bind([("fc.w", device.zeros((2, 2), DType::F32)?)])?;
     let second = first.bind([("fc_w", device.upload(&ndarray::Array::from_elem((2, 2), f32::NEG_INFINITY))?)])?;
+    let zeros = device.zeros((2, 2), DType::F32)?;
+    assert!(
+        first.bind([("fc.w", &zeros), ("fc/w", &zeros)]).unwrap_err().to_string().contains("could be `fc.w` or `fc/w`")
+    );
     let x = device.upload(&array![[1.0_f32, 2.0]])?;
     assert_eq!(first.run([&x])?[0].to_ndarray::<f32>()?, array![[3.0, 3.0]].into_dyn());
     assert_eq!(second.run([&x])?[0].to_ndarray::<f32>()?, array![[0.0, 0.0]].into_dyn());

@@ -11,9 +11,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use tenweft::Graph;
 use tenweft::prelude::*;
 use tenweft::schedule::Trace;
+use tenweft::{Graph, Supplied};
 use tenweft_runtime::files::Format;
 
 use inputs::Inputs;
@@ -90,7 +90,7 @@ enum Command {
         /// The instruction set: x86-64-v2, x86-64-v3, x86-64-v4, or a name that follows `cpu:` [default: this machine's]
         #[arg(long, value_name = "LEVEL", value_parser = known_level)]
         cpu: Option<String>,
-        /// Put the params' values into the library. This machine must be able to run the target
+        /// Put the params' values into the library
         #[arg(long)]
         with_params: bool,
     },
@@ -144,6 +144,17 @@ impl Job {
         Ok((program.graph_with(inputs.named())?, inputs))
     }
 
+    /// The graph, with each param's array as a constant in its place.
+    fn with_constant_params(&self) -> Result<Graph> {
+        let (graph, inputs) = self.read()?;
+        inputs.check(graph.params())?;
+        let params = inputs.named().filter(|(name, _)| graph.params().iter().any(|param| param.name() == *name));
+        let constants = params.map(|(name, array)| Ok((name, te::constant(array)?))).collect::<Result<Vec<_>>>()?;
+        // A later one of the same name wins.
+        let arrays = inputs.named().map(|(name, array)| (name, Supplied::from(array)));
+        Program::load(&self.program)?.graph_with(arrays.chain(constants.iter().map(|(name, it)| (*name, it.into()))))
+    }
+
     /// That of the device if it is here, so that `show` prints what `run` runs.
     fn target(&self) -> Result<Target> {
         let named: Target = self.target.parse()?;
@@ -167,19 +178,15 @@ impl Job {
         }
     }
 
-    fn bound(&self, graph: &Graph, inputs: &Inputs, device: &Device) -> Result<Module> {
-        let module = match self.replayed(graph)? {
-            Some(schedule) => build(&schedule, graph.inputs(), device)?,
-            None => compile(graph.inputs(), graph.outputs(), device)?,
-        };
-        module.bind(inputs.named()).map_err(|error| error.context(self.program.display()))
-    }
-
     /// The module, bound, with its device and the inputs of a call.
     fn module(&self, graph: &Graph, inputs: Inputs) -> Result<(Module, Device, Vec<NdArray>)> {
         inputs.check(graph.inputs())?;
         let device = Device::open(&self.target)?;
-        let module = self.bound(graph, &inputs, &device)?;
+        let module = match self.replayed(graph)? {
+            Some(schedule) => build(&schedule, graph.inputs(), &device)?,
+            None => compile(graph.inputs(), graph.outputs(), &device)?,
+        };
+        let module = module.bind(inputs.named()).map_err(|error| error.context(self.program.display()))?;
         let inputs = inputs.into_arguments(graph.inputs(), &device)?;
         Ok((module, device, inputs))
     }
@@ -240,12 +247,8 @@ fn execute(command: Command) -> Result<String> {
                 );
                 job.target = target;
             }
-            let (graph, inputs) = job.read()?;
-            let library = if with_params {
-                job.bound(&graph, &inputs, &Device::open(&job.target)?)?.export(output)?
-            } else {
-                lower(&job.schedule(&graph)?, graph.inputs(), &job.target()?)?.export(output)?
-            };
+            let graph = if with_params { job.with_constant_params()? } else { job.read()?.0 };
+            let library = lower(&job.schedule(&graph)?, graph.inputs(), &job.target()?)?.export(output)?;
             Ok(format!("{}\n", library.display()))
         }
         Command::Devices => {

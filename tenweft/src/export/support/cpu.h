@@ -2,6 +2,7 @@
 
 #define DEVICE_TYPE kDLCPU
 #define DEVICES 1
+#define CAN_UNLOAD 1
 #define SLOT_ALIGNMENT 64
 // Threads' scratch areas are this far apart at least, so that none prefetches another's.
 #define PAGE 4096
@@ -36,6 +37,8 @@ typedef struct Block { _Alignas(SLOT_ALIGNMENT) struct Block *next; size_t bytes
 // What finished calls used, since fresh pages cost more than most kernels.
 static Block *spare_blocks;
 static bool can_run;
+// Calls hold it for reading.
+static pthread_rwlock_t in_use = PTHREAD_RWLOCK_INITIALIZER;
 
 static void lock(void) { pthread_mutex_lock(&team.lock); }
 static void unlock(void) { pthread_mutex_unlock(&team.lock); }
@@ -46,21 +49,17 @@ __attribute__((constructor)) static void on_load(void) {
     pthread_atfork(lock, unlock, forget_workers);
 }
 
-__attribute__((destructor)) static void on_unload(void) {
-    // The process may be ending while another thread is in a call.
-    if (atomic_exchange(&team.is_taken, true)) return;
+static void release_all(void) {
     end_workers();
-    lock();
     for (Block *block; (block = spare_blocks); free(block)) spare_blocks = block->next;
-    unlock();
 }
 
 static int enter(Call *call) {
-    if (can_run) return OK;
+    if (can_run) return pthread_rwlock_rdlock(&in_use), OK;
     return FAIL(UNAVAILABLE, "this CPU cannot run " TARGET "; export the library again with a lower `--cpu`");
 }
 
-static void leave(Call *call) {}
+static void leave(Call *call) { pthread_rwlock_unlock(&in_use); }
 
 static int allocate(Call *call, size_t bytes, bool is_temporary, char **memory) {
     Block *block = NULL;

@@ -2,6 +2,8 @@
 
 #define DEVICE_TYPE kDLCUDA
 #define DEVICES 64
+// When a process ends, the driver may be gone before this library is.
+#define CAN_UNLOAD 0
 #define SLOT_ALIGNMENT 256
 
 // The driver's numbers for these.

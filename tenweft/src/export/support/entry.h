@@ -6,6 +6,7 @@ typedef void Parallel(void *context, int count, void (*work)(void *job, int inde
 
 // With the params of `bound`, or else with `weights`, or else as exported.
 int tenweft_call(const Bound *bound, Tensors weights, Tensors given, Tensors results);
+int tenweft_shapes(Tensors weights, Tensors given, Tensors results);
 int tenweft_run(const Bound *bound, Tensors given, Tensors results);
 int tenweft_bind(Tensors weights, Bound **made);
 void tenweft_free(Bound *bound);

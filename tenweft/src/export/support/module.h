@@ -106,9 +106,21 @@ static int bind_as_exported(Call *call, Bound *bound) {
     return OK;
 }
 
+static Bound bounds[DEVICES];
+static atomic_bool is_ready[DEVICES];
+
+#if CAN_UNLOAD
+__attribute__((destructor)) static void on_unload(void) {
+    // The process may be ending while another thread is in a call.
+    if (pthread_rwlock_trywrlock(&in_use) != 0) return;
+    is_ready[0] = false;
+    unbind(NULL, &bounds[0], false);
+    release_all();
+    pthread_rwlock_unlock(&in_use);
+}
+#endif
+
 static int find_exported(Call *call, const Bound **found) {
-    static Bound bounds[DEVICES];
-    static atomic_bool is_ready[DEVICES];
     static pthread_mutex_t binding = PTHREAD_MUTEX_INITIALIZER;
     Bound *own = &bounds[call->device];
     int status = OK;
@@ -156,6 +168,25 @@ int tenweft_call(const Bound *bound, Tensors weights, Tensors given, Tensors res
     if (status == OK) status = run(&call, weights ? &once : bound, sizes, given, results);
     unbind(&call, &once, true);
     return leave(&call), status;
+}
+
+int tenweft_shapes(Tensors weights, Tensors given, Tensors results) {
+    int device = -1;
+    int64_t sizes[SIZES + 1];
+    memcpy(sizes, exported_sizes, sizeof sizes);
+    if (weights) TRY(solve(&params, weights, sizes, &device));
+    TRY(solve(&inputs, given, sizes, &device));
+    EACH(port, outputs.list) {
+        DLTensor *tensor = (DLTensor *)results[port - outputs.list.at];
+        if (!tensor || tensor->ndim < port->shape.count || (port->shape.count > 0 && !tensor->shape)) {
+            return FAIL(INVALID, "output `%s` needs a shape with room for %d sizes, and an ndim that says so", port->name, port->shape.count);
+        }
+        tensor->ndim = port->shape.count, tensor->dtype = port->dtype;
+        tensor->device = (DLDevice){DEVICE_TYPE, device < 0 ? 0 : device};
+        for (int axis = 0; axis < tensor->ndim; axis++) tensor->shape[axis] = formula(port->shape.at[axis].formula, sizes);
+        if (bytes_of(tensor) == NONE) return FAIL(SYSTEM, "output `%s` is larger than any memory", port->name);
+    }
+    return OK;
 }
 
 int tenweft_run(const Bound *bound, Tensors given, Tensors results) {

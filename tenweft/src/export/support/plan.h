@@ -1,5 +1,6 @@
 // A plan as tables, which follow `abi/src/plan/`. A formula is the number of a case of `formula`.
 
+// The header gives users the same numbers.
 enum { OK, INVALID, UNAVAILABLE, SYSTEM };
 #define TRY(step) do { const int status_ = (step); if (status_ != OK) return status_; } while (0)
 

@@ -138,7 +138,7 @@ static void end_workers(void) {
 // A forked child has none of its parent's other threads.
 static void forget_workers(void) {
     memset(&team.job, 0, sizeof team.job);
-    team.started = team.sleepers = team.is_taken = 0;
+    team.started = 0, team.sleepers = 0, team.is_taken = false;
     team.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     team.alarm = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 }

@@ -11,7 +11,7 @@
 #include "model.h"
 
 #define CHECK(holds) ((holds) ? (void)0 : (printf("line %d: %s | %s\n", __LINE__, model_error(), fixed_error()), exit(1)))
-#define REFUSED(call, words) CHECK((call) == 1 && strstr(model_error(), words))
+#define REFUSED(call, words) CHECK((call) == TENWEFT_INVALID && strstr(model_error(), words))
 enum { ROWS = 300, DEPTH = 40, WIDTH = 70 };
 
 #if ON_GPU
@@ -97,6 +97,12 @@ int main(void) {
     DLTensor x = make(kDLFloat, ROWS, DEPTH, 1), picks = make(kDLInt, ROWS, 0, 2), y = make(kDLFloat, ROWS, WIDTH, 0);
     DLTensor w = make(kDLFloat, WIDTH, DEPTH, 4), table = make(kDLFloat, WIDTH, 0, 4), bad;
     CHECK(model(&x, &picks, &w, &table, &y) == 0), check_result(&y, 4);
+    bad = (DLTensor){.ndim = 3, .shape = (int64_t[3]){0}};
+    CHECK(model_shapes(&x, &picks, &w, &table, &bad) == TENWEFT_OK && bad.ndim == 2 && bad.shape[0] == ROWS && bad.shape[1] == WIDTH);
+    bad.data = y.data;
+    CHECK(fixed(&x, &picks, &bad) == 0), check_result(&y, 3);
+    bad.ndim = 1;
+    REFUSED(model_shapes(&x, &picks, &w, &table, &bad), "room for 2 sizes");
     CHECK(model_bind(&w, &table, &bound) == 0);
     fill(&w, 5), fill(&table, 5);
     pthread_t threads[4];

@@ -35,6 +35,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # A GPU's kernels need it, and a slice of a tensor may not have it.
 _GPU_ALIGNMENT = 32
 _BUILDS = 1024
+_latest: dict[object, Kernels] = {}
 
 
 def type_of(name: str, tensor: torch.Tensor) -> Type:
@@ -49,7 +50,8 @@ def _capsule(tensor: torch.Tensor) -> object:
     # Autograd has zeros with no memory behind them.
     if tensor._is_zerotensor():
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    tensor = tensor.resolve_neg().contiguous()
+    if tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.resolve_neg().contiguous()
     return to_dlpack(tensor.clone() if tensor.is_cuda and tensor.data_ptr() % _GPU_ALIGNMENT else tensor)
 
 
@@ -57,7 +59,7 @@ class Kernels:
     """One graph on one device. It is compiled when it is first needed."""
 
     def __init__(self, graph: _native.Graph, device: torch.device) -> None:
-        self.graph, self.device = graph, device
+        self.graph, self.device, self.is_cpu = graph, device, device.type == "cpu"
 
     @functools.cached_property
     def module(self) -> _native.Module:
@@ -76,7 +78,7 @@ class Kernels:
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         capsules = [_capsule(tensor) for tensor in inputs]
-        if self.device.type == "cpu":
+        if self.is_cpu:
             return self.module.run(capsules, self.allocate, 0)
         with self.current():
             return self.module.run(capsules, self.allocate, torch.cuda.current_stream().cuda_stream)
@@ -117,16 +119,25 @@ def kernels_for(recipe: str, types: Sequence[Type], device: torch.device) -> Ker
 
 
 def _types(recipe: str, inputs: Sequence[torch.Tensor]) -> list[Type]:
-    named = list(zip([name for name, _ in _inputs(recipe)] + ["a gradient"] * len(inputs), inputs))
-    types = [type_of(name, tensor) for name, tensor in named]
-    for name, tensor in named[1:]:
-        if tensor.device != inputs[0].device:
-            raise InvalidError(f"`{name}` is on {tensor.device}, and `{named[0][0]}` is on {inputs[0].device}")
+    names, device = _inputs(recipe), inputs[0].device
+    types = []
+    for position, tensor in enumerate(inputs):
+        name = names[position][0] if position < len(names) else "a gradient"
+        types.append(type_of(name, tensor))
+        if tensor.device != device:
+            raise InvalidError(f"`{name}` is on {tensor.device}, and `{names[0][0]}` is on {device}")
     return types
 
 
 def _run(inputs: list[torch.Tensor], recipe: str) -> list[torch.Tensor]:
-    return kernels_for(recipe, _types(recipe, inputs), inputs[0].device).run(inputs)
+    # One lookup finds what an earlier call like this one checked.
+    key = (recipe, *[(own.dtype, own.shape, own.device, own.layout) for own in inputs])
+    kernels = _latest.get(key)
+    if kernels is None:
+        if len(_latest) >= _BUILDS:
+            _latest.clear()
+        kernels = _latest[key] = kernels_for(recipe, _types(recipe, inputs), inputs[0].device)
+    return kernels.run(inputs)
 
 
 def _gradients(ctx: Any, needs: Sequence[bool], seeds: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -170,15 +181,27 @@ def _without_values(inputs: list[torch.Tensor], recipe: str) -> list[torch.Tenso
     return [inputs[0].new_empty(shape, dtype=DTYPES[dtype]) for dtype, shape in outputs]
 
 
+def _is_watched(inputs: Sequence[torch.Tensor]) -> bool:
+    """Whether a tracer, a mode or a subclass of tensors must see the call."""
+    if torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack() or torch.overrides.has_torch_function(inputs):
+        return True
+    return any(type(own) not in (torch.Tensor, torch.nn.Parameter) or own.is_meta for own in inputs)
+
+
+def _is_differentiated(inputs: Sequence[torch.Tensor]) -> bool:
+    # Autograd refuses forward mode and `torch.func`, whose derivatives would otherwise be lost in silence.
+    if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return True
+    return torch.is_grad_enabled() and any(own.requires_grad for own in inputs)
+
+
 def apply(recipe: str, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """There must be an input, which says where it runs."""
-    is_watched = (
-        torch.compiler.is_compiling()
-        or torch._C._get_tracing_state()
-        or torch._C._len_torch_dispatch_stack()
-        or torch.overrides.has_torch_function(inputs)
-        or any(type(own) not in (torch.Tensor, torch.nn.Parameter) or own.is_meta for own in inputs)
-    )
     outputs: Sequence[torch.Tensor]
-    outputs = _traceable(list(inputs), recipe) if is_watched else _Direct.apply(recipe, *inputs)  # type: ignore[no-untyped-call]
+    if torch.compiler.is_compiling() or _is_watched(inputs):
+        outputs = _traceable(list(inputs), recipe)
+    elif _is_differentiated(inputs):
+        outputs = _Direct.apply(recipe, *inputs)  # type: ignore[no-untyped-call]
+    else:
+        outputs = _run(list(inputs), recipe)
     return outputs

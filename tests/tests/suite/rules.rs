@@ -196,6 +196,25 @@ fn masked_vectors_may_start_outside_their_buffers() {
 }
 
 #[test]
+fn only_a_costly_second_pass_over_a_large_array_fetches_ahead() -> Result<()> {
+    for (text, fetches) in [
+        ("input x: f32[1100, 1000]; y = softmax(x)", true),
+        ("input x: f32[16, 1000]; y = softmax(x)", false),
+        ("input x: f32[1100, 1000]; y = x - mean(x * x, 1, keepdims=true)", false),
+    ] {
+        let problem = Problem::new(text, &[]);
+        let schedule = problem.auto(&cpu());
+        assert_eq!(
+            lower(&schedule, problem.graph.inputs(), cpu().target())?.source().contains("fetch("),
+            fetches,
+            "{text}"
+        );
+        assert_eq!(problem.fault(&schedule, &cpu(), 1e-4), None);
+    }
+    Ok(())
+}
+
+#[test]
 fn axes_multiply_in_an_index() {
     assert_matches_evaluator("input x: f32[35], w: f32[35]; y[K] += x[J] * w[K * J % 35] where K in 35", &[]);
 }

@@ -112,7 +112,7 @@ def test_faults_are_exceptions():
         CustomOp(ir="input x: f32[B, 4]; y = x", input_orders={"x": x})
 
 
-def test_tuning_is_reused_only_when_asked(monkeypatch, tmp_path):
+def test_tuning_is_reused_only_when_asked(monkeypatch, tmp_path, request):
     monkeypatch.setenv("TENWEFT_CACHE_DIR", str(tmp_path))
     reports, x = [], torch.randn(50, 300)
     monkeypatch.setattr(tenweft.torch, "_show", lambda line: line and reports.append(line))
@@ -125,6 +125,9 @@ def test_tuning_is_reused_only_when_asked(monkeypatch, tmp_path):
 
     reports.clear()
     monkeypatch.setattr(tenweft.torch, "_show", lambda line: line and (reports.append(line), os.kill(os.getpid(), signal.SIGINT)))
+    # A background job inherits the signal as ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with pytest.raises(KeyboardInterrupt):
         op.tune(step=100)
     assert len(reports) == 1

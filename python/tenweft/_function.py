@@ -112,7 +112,7 @@ class Function:
     def _arrays(self, values: Mapping[str, ArrayLike]) -> list[Array]:
         """A Python number takes its input's declared dtype, or else as in NumPy that of the arrays beside it."""
         arrays = {name: _prepared(name, value) for name, value in values.items() if type(value) not in (int, float)}
-        for name, value in values.items() if len(arrays) < len(values) else ():
+        for name, value in values.items():
             if name not in arrays and isinstance(value, int | float):
                 declared = _DTYPES.get(self._declared.get(name, ""))
                 floats = [own.dtype for own in arrays.values() if own.dtype.kind == "f" and own.ndim]

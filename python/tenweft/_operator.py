@@ -38,9 +38,13 @@ _BUILDS = 1024
 _latest: dict[object, Kernels] = {}
 
 
+def check_is_tensor(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"`{name}` must be a torch.Tensor, not {type(value).__name__}")
+
+
 def type_of(name: str, tensor: torch.Tensor) -> Type:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"`{name}` must be a torch.Tensor, not {type(tensor).__name__}")
+    check_is_tensor(name, tensor)
     if tensor.dtype not in _NAMES or tensor.layout != torch.strided:
         raise InvalidError(f"`{name}` is {tensor.dtype} and {tensor.layout}; tenweft takes dense tensors of {', '.join(DTYPES)}")
     return _NAMES[tensor.dtype], tuple(map(int, tensor.shape))

@@ -11,7 +11,7 @@ import torch
 
 from tenweft import _native
 from tenweft._errors import InvalidError, UnavailableError
-from tenweft._operator import DTYPES, Kernels, apply, kernels_for, recipe_of, type_of
+from tenweft._operator import DTYPES, Kernels, apply, check_is_tensor, kernels_for, recipe_of, type_of
 
 __all__ = ["CustomOp"]
 
@@ -93,8 +93,7 @@ class CustomOp(torch.nn.Module):
         if len(inputs) != len(self._names):
             raise TypeError(f"expected {len(self._names)} inputs ({', '.join(self._names)}), but got {len(inputs)}")
         for name, tensor in zip(self._names, inputs):
-            if not isinstance(tensor, torch.Tensor):
-                type_of(name, tensor)
+            check_is_tensor(name, tensor)
         outputs = apply(self._recipe, inputs) if inputs else self._declared_kernels().run([])
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

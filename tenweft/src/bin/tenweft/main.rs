@@ -138,21 +138,27 @@ fn known_level(level: &str) -> Result<String> {
 }
 
 impl Job {
-    fn read(&self) -> Result<(Graph, Inputs)> {
+    fn load(&self) -> Result<(Program, Inputs)> {
         let program = Program::load(&self.program)?;
         let inputs = Inputs::load(&self.inputs, &program)?;
+        Ok((program, inputs))
+    }
+
+    fn read(&self) -> Result<(Graph, Inputs)> {
+        let (program, inputs) = self.load()?;
         Ok((program.graph_with(inputs.named())?, inputs))
     }
 
     /// The graph, with each param's array as a constant in its place.
     fn with_constant_params(&self) -> Result<Graph> {
-        let (graph, inputs) = self.read()?;
+        let (program, inputs) = self.load()?;
+        let graph = program.graph_with(inputs.named())?;
         inputs.check(graph.params())?;
         let params = inputs.named().filter(|(name, _)| graph.params().iter().any(|param| param.name() == *name));
         let constants = params.map(|(name, array)| Ok((name, te::constant(array)?))).collect::<Result<Vec<_>>>()?;
         // A later one of the same name wins.
         let arrays = inputs.named().map(|(name, array)| (name, Supplied::from(array)));
-        Program::load(&self.program)?.graph_with(arrays.chain(constants.iter().map(|(name, it)| (*name, it.into()))))
+        program.graph_with(arrays.chain(constants.iter().map(|(name, it)| (*name, it.into()))))
     }
 
     /// That of the device if it is here, so that `show` prints what `run` runs.

@@ -16,4 +16,4 @@ pub use error::{Error, ErrorKind, Result, count, list};
 pub use plan::Plan;
 pub use scalar::Scalar;
 pub use source::Source;
-pub use target::{Backend, InstructionSet, Target};
+pub use target::{Backend, InstructionSet, Limits, Target};

@@ -1,21 +1,22 @@
 //! Prints straight-line code. In a vector block, a value that is the same in every lane stays a scalar.
 
-use tenweft_abi::{DType, Scalar};
+use tenweft_abi::DType;
 use tenweft_schedule::ir::{Access, Block, Teamwork};
-use tenweft_te::ir::{Index, Kind, Node, Op, Var};
+use tenweft_te::ir::{Index, Kind, Node, Var};
 
 use crate::kernel::Printer;
 use crate::mask::Mask;
-use crate::types::{Type, constant};
+use crate::syntax::Element;
+use crate::types::Type;
 
 /// A longer expression gets a name.
 const MAX_EXPRESSION: usize = 100;
 
 /// A C expression that binds as tightly as a call does.
 #[derive(Clone)]
-struct Printed {
-    text: String,
-    own: Type,
+pub(crate) struct Printed {
+    pub text: String,
+    pub own: Type,
 }
 
 /// The pieces of a call that loads or stores a vector.
@@ -28,8 +29,8 @@ struct Run {
     uniform: Vec<Index>,
 }
 
-struct BlockPrinter<'a, 'b> {
-    out: &'a mut Printer<'b>,
+pub(crate) struct BlockPrinter<'a, 'b> {
+    pub out: &'a mut Printer<'b>,
     lanes: Option<(Var, usize)>,
     held: &'a [Held],
     teamwork: Teamwork,
@@ -72,7 +73,7 @@ impl BlockPrinter<'_, '_> {
             return value;
         }
         let name = self.out.temporary();
-        self.out.line(&format!("const {} {name} = {};", value.own, value.text));
+        self.out.define(value.own, &name, &value.text);
         Printed { text: name, ..value }
     }
 
@@ -88,7 +89,7 @@ impl BlockPrinter<'_, '_> {
         self.out.line(&format!("{}{statement}", heading.unwrap_or_default()));
     }
 
-    fn lane_of(&mut self, value: &Printed) -> Printed {
+    pub fn lane_of(&mut self, value: &Printed) -> Printed {
         let Some((lane, _)) = self.lanes.filter(|_| value.own.lanes.is_some()) else { return value.clone() };
         Printed {
             text: format!("{}[{}]", self.named(value.clone()).text, self.out.var(lane)),
@@ -97,7 +98,7 @@ impl BlockPrinter<'_, '_> {
     }
 
     /// A value of type `own`, from a scalar expression that may use the lane.
-    fn by_lane(&mut self, own: Type, element: String) -> Printed {
+    pub fn by_lane(&mut self, own: Type, element: String) -> Printed {
         let Some((lane, _)) = self.lanes.filter(|_| own.lanes.is_some()) else { return Printed { text: element, own } };
         let name = self.out.temporary();
         self.out.line(&format!("{own} {name};"));
@@ -120,23 +121,24 @@ impl BlockPrinter<'_, '_> {
     fn node(&mut self, node: &Node<Access>, earlier: &[Printed]) -> Printed {
         let typed = |lanes: Option<(Var, usize)>| Type::value(node.dtype, lanes.map(|(_, count)| count));
         match &node.kind {
-            Kind::Constant(value) => Printed { text: constant(*value, node.dtype), own: typed(None) },
-            Kind::Index(index) => {
-                self.by_lane(typed(self.varying([index])), format!("(i64)({})", self.out.index(index)))
-            }
+            Kind::Constant(value) => Printed { text: self.out.syntax.number(*value, node.dtype), own: typed(None) },
+            Kind::Index(index) => self.by_lane(
+                typed(self.varying([index])),
+                self.out.syntax.convert(DType::I64.into(), &self.out.index(index)),
+            ),
             Kind::Holds(condition) => {
                 let lanes = self.varying([condition]);
                 match lanes.and_then(|(lane, count)| Mask::of(std::slice::from_ref(condition), lane, count)) {
                     Some(mask) if mask.uniform.is_empty() => {
                         Printed { text: format!("between_{}({})", typed(lanes), self.range(&mask)), own: typed(lanes) }
                     }
-                    _ => self.by_lane(typed(lanes), format!("(-({}))", self.out.condition(condition))),
+                    _ => self.by_lane(typed(lanes), self.out.syntax.mask(&self.out.condition(condition))),
                 }
             }
             Kind::Read(load) | Kind::Lookup(load, _) => {
                 match self.load(load, node.dtype, node.operands().first().map(|it| &earlier[it.0])) {
                     Printed { text, own } if node.dtype == DType::Bool => {
-                        Printed { text: compare("!=", own, &text, &zero(own)), own: own.of(DType::I32) }
+                        Printed { text: self.compare("!=", own, &text, &zero(own)), own: own.of(DType::I32) }
                     }
                     value => value,
                 }
@@ -158,8 +160,24 @@ impl BlockPrinter<'_, '_> {
         Some(Run { address, part, range, uniform: mask.uniform })
     }
 
-    fn element(&self, access: &Access, beyond: &str) -> String {
-        format!("{}[{}{beyond}]", self.out.buffers[access.buffer.0], self.out.position(access.buffer, access.offset()))
+    fn element(&self, access: &Access, beyond: &str) -> Element<'_> {
+        if beyond.is_empty() {
+            return self.out.element(access.buffer, access.offset(), None);
+        }
+        self.out.element_at(access.buffer, (self.out.index_as(access.offset(), DType::I64) + beyond, DType::I64), None)
+    }
+
+    /// `value` where all `checks` hold. Elsewhere it is not evaluated.
+    fn or_zero(&mut self, checks: &[Index], value: String, own: Type) -> String {
+        if checks.is_empty() {
+            return value;
+        }
+        self.out.syntax.choose(&self.out.conditions(checks), &value, &zero(own)).unwrap_or_else(|| {
+            let name = self.out.temporary();
+            self.out.line(&self.out.syntax.variable(own, &name, None));
+            self.out.line(&self.out.guarded(checks, format!("{name} = {value};")));
+            name
+        })
     }
 
     /// `offset` is a lookup's.
@@ -173,20 +191,17 @@ impl BlockPrinter<'_, '_> {
             return Printed { text, own };
         }
         let beyond = offset.map(|offset| format!(" + {}", self.lane_of(offset).text)).unwrap_or_default();
-        let or_zero = |checks: &[Index], value: String, own: Type| {
-            if checks.is_empty() {
-                value
-            } else {
-                format!("({} ? {value} : {})", self.out.conditions(checks), zero(own))
-            }
-        };
         match self.contiguous(load, &beyond).filter(|_| gathered.is_none()) {
             Some(Run { address, part, range, uniform }) => {
-                Printed { text: or_zero(&uniform, format!("load{part}_{own}({address}{range})"), own), own }
+                Printed { text: self.or_zero(&uniform, format!("load{part}_{own}({address}{range})"), own), own }
             }
             None => match self.shuffled(load, own).filter(|_| offset.is_none()) {
-                Some((call, uniform)) => Printed { text: or_zero(&uniform, call, own), own },
-                None => self.by_lane(own, or_zero(&load.checks, self.element(load, &beyond), own.element())),
+                Some((call, uniform)) => Printed { text: self.or_zero(&uniform, call, own), own },
+                None => {
+                    let element = self.out.syntax.load(&self.element(load, &beyond));
+                    let element = self.or_zero(&load.checks, element, own.element());
+                    self.by_lane(own, element)
+                }
             },
         }
     }
@@ -205,97 +220,36 @@ impl BlockPrinter<'_, '_> {
     }
 
     fn store(&mut self, store: &Access, value: &Printed) {
-        let dtype = self.out.kernel.buffers[store.buffer.0].dtype;
+        let (dtype, syntax) = (self.out.kernel.buffers[store.buffer.0].dtype, self.out.syntax);
         let own = Type::stored(dtype, value.own.lanes);
         let value = Printed {
-            text: if dtype == DType::Bool { own.convert(&format!("{} & 1", value.text)) } else { value.text.clone() },
+            text: if dtype == DType::Bool {
+                syntax.convert(own, &format!("{} & 1", value.text))
+            } else {
+                value.text.clone()
+            },
             own,
         };
         if let Some(variable) = self.held(store, true) {
             self.out.line(&format!("{variable} = {};", spread(&value, self.lanes.map(|(_, count)| count))));
         } else if let Some(Run { address, part, range, uniform }) = self.contiguous(store, "") {
             let own = Type { lanes: self.lanes.map(|(_, count)| count), ..own };
-            self.out.line(&format!(
-                "{}store{part}_{own}({address}, {}{range});",
-                self.out.guard(&uniform),
-                spread(&value, own.lanes)
-            ));
+            let statement = format!("store{part}_{own}({address}, {}{range});", spread(&value, own.lanes));
+            self.out.line(&self.out.guarded(&uniform, statement));
         } else {
             let (value, element) = (self.lane_of(&value).text, self.element(store, ""));
             let statement = match self.teamwork {
-                Teamwork::Shuffle(distance) => format!("{element} = shuffle({value}, {distance})"),
-                Teamwork::Atomic => format!("add_atomically_{own}(&{element}, {value})"),
-                _ => format!("{element} = {value}"),
+                Teamwork::Shuffle(distance) => syntax.store(&element, &format!("shuffle({value}, {distance})")),
+                Teamwork::Atomic => syntax.add(&element, &value),
+                _ => syntax.store(&element, &value),
             };
-            self.for_each_lane(&format!("{}{statement};", self.out.guard(&store.checks)));
-        }
-    }
-
-    fn apply(&mut self, op: Op, dtype: DType, operands: Vec<Printed>) -> Printed {
-        let own = Type::value(dtype, operands.iter().find_map(|operand| operand.own.lanes));
-        if let Some(text) = self.spelled(op, own, &operands) {
-            return Printed { text, own };
-        }
-        if own.lanes.is_none() {
-            // Four lanes fill the narrowest register.
-            let wide = self.spelled(op, Type { lanes: Some(4), ..own }, &operands);
-            return Printed {
-                text: format!("{}[0]", wide.expect("every operation has a scalar or a vector form")),
-                own,
-            };
-        }
-        let elements = operands.iter().map(|operand| self.lane_of(operand)).collect();
-        let element = self.apply(op, dtype, elements);
-        self.by_lane(own, element.text)
-    }
-
-    /// The operation as one expression of type `own`, if there is a form for that many lanes.
-    fn spelled(&self, op: Op, own: Type, operands: &[Printed]) -> Option<String> {
-        let texts: Vec<String> = operands.iter().map(|operand| spread(operand, own.lanes)).collect();
-        let call = |name: &str, suffix: Type, arguments: &str| {
-            self.out.support.has(name, suffix).then(|| format!("{name}_{suffix}({arguments})"))
-        };
-        // C widens narrow scalars before it computes.
-        let wrapped = |text: String| {
-            if own.lanes.is_none() && own.dtype.bytes() < 4 { own.convert(&text) } else { format!("({text})") }
-        };
-        let source = own.of(operands[0].own.dtype);
-        // A routine comes before C's operator, so that a dialect can replace one.
-        if let Some(text) = call(&op.name(), own, &texts.join(", ")) {
-            return Some(text);
-        }
-        match (op, operator(op), &texts[..]) {
-            (_, Some(symbol), [a, b]) if op.is_comparison() => Some(compare(symbol, source, a, b)),
-            (_, Some(symbol), [a, b]) => Some(wrapped(format!("{a} {symbol} {b}"))),
-            (_, Some(symbol), [a]) => Some(wrapped(format!("{symbol}{a}"))),
-            (Op::Cast, _, [a]) => match (source.dtype, own.dtype) {
-                (DType::F16 | DType::BF16, _) => call("widen", source, a),
-                (DType::F64, DType::F16 | DType::BF16) if operands[0].own.lanes.is_some() => None,
-                (DType::F64, DType::F16 | DType::BF16) => {
-                    let single = Printed {
-                        text: call("round_to_odd", source.element(), &operands[0].text)?,
-                        own: Type::value(DType::F32, None),
-                    };
-                    call("narrow", own, &spread(&single, own.lanes))
-                }
-                (_, DType::F16 | DType::BF16) => call("narrow", own, a),
-                (DType::F32, DType::F64) => call("double", own, a).or_else(|| Some(own.convert(a))),
-                (from, to) if from.is_float() && !to.is_float() => {
-                    let (least, greatest) = to.integer_range();
-                    let limits = [least, greatest].map(|limit| constant(Scalar::Int(limit), DType::I64)).join(", ");
-                    Some(own.convert(&call("saturate", source, &format!("{a}, {limits}"))?))
-                }
-                // gcc converts narrow integers to floats lane by lane.
-                (from, to) if to.is_float() && from.bytes() < 4 => Some(own.convert(&own.of(DType::I32).convert(a))),
-                _ => Some(own.convert(a)),
-            },
-            _ => None,
+            self.for_each_lane(&self.out.guarded(&store.checks, statement));
         }
     }
 }
 
 /// The value with as many lanes.
-fn spread(value: &Printed, lanes: Option<usize>) -> String {
+pub(crate) fn spread(value: &Printed, lanes: Option<usize>) -> String {
     if value.own.lanes == lanes {
         value.text.clone()
     } else {
@@ -305,31 +259,4 @@ fn spread(value: &Printed, lanes: Option<usize>) -> String {
 
 fn zero(own: Type) -> String {
     spread(&Printed { text: "0".to_owned(), own: own.element() }, own.lanes)
-}
-
-fn compare(symbol: &str, operands: Type, a: &str, b: &str) -> String {
-    let comparison = format!("{a} {symbol} {b}");
-    match operands.lanes {
-        None => format!("(-({comparison}))"),
-        Some(_) if operands.dtype.bytes() == 4 => format!("({comparison})"),
-        Some(_) => operands.of(DType::I32).convert(&comparison),
-    }
-}
-
-fn operator(op: Op) -> Option<&'static str> {
-    Some(match op {
-        Op::Add => "+",
-        Op::Sub | Op::Neg => "-",
-        Op::Mul => "*",
-        Op::Div => "/",
-        Op::And => "&",
-        Op::Or => "|",
-        Op::Xor => "^",
-        Op::Not => "~",
-        Op::Eq => "==",
-        Op::Ne => "!=",
-        Op::Lt => "<",
-        Op::Le => "<=",
-        _ => return None,
-    })
 }

@@ -2,23 +2,23 @@
 
 use tenweft_abi::{InstructionSet, Target};
 
-use crate::dialect::{Dialect, Interface};
-use crate::support::Templates;
-
-static TEMPLATES: Templates = Templates::new(&[]);
+use crate::dialect::Dialect;
+use crate::interface::Interface;
+use crate::support::C_TEMPLATES;
+use crate::syntax::C;
 
 /// The dialect of CPUs.
 pub static CPU: Dialect = Dialect {
-    templates: &TEMPLATES,
-    math_prefix: "__builtin_",
+    syntax: &C { stack_suffix: " __attribute__((aligned(64)))", ..C::PLAIN },
+    templates: &[&C_TEMPLATES],
+    math_affixes: ["__builtin_", "f"],
     opening,
     flags,
-    stack_suffix: " __attribute__((aligned(64)))",
     gpu: None,
 };
 
-fn opening(interface: &Interface) -> (String, Vec<String>) {
-    let lists = [("sizes", &interface.sizes), ("buffers", &interface.buffers)];
+fn opening(interface: &Interface<'_>) -> (String, Vec<String>) {
+    let lists = [("sizes", &interface.sizes), ("buffers", &interface.arguments)];
     let unpacked = lists.into_iter().flat_map(|(array, parameters)| {
         parameters
             .iter()

@@ -6,24 +6,26 @@ use tenweft_schedule::Program;
 use tenweft_schedule::ir::{BufferId, MatrixStep, Sync};
 use tenweft_te::ir::Index;
 
+use crate::interface::Interface;
 use crate::kernel;
 use crate::support::{Support, Templates};
+use crate::syntax::Syntax;
 
 /// Less source than this compiles faster than another compiler starts.
 const UNIT_BYTES: usize = 8 << 10;
 
 /// A few overrides of the one printer.
 pub struct Dialect {
-    /// Tried before the printer's own.
-    pub templates: &'static Templates,
-    /// Goes before the names of C's math functions.
-    pub math_prefix: &'static str,
-    /// A kernel's signature, and its first lines. After them the buffers, the sizes and any `task` must be defined.
-    pub opening: fn(&Interface) -> (String, Vec<String>),
+    /// Its spellings.
+    pub syntax: &'static dyn Syntax,
+    /// Its types and routines. Earlier ones win.
+    pub templates: &'static [&'static Templates],
+    /// What goes before the names of C's math functions, and what goes after those for `f32`.
+    pub math_affixes: [&'static str; 2],
+    /// A kernel's signature, and its first lines. After them the arguments, the sizes, and any `task` and `shared` must be defined.
+    pub opening: fn(&Interface<'_>) -> (String, Vec<String>),
     /// What its compiler must be told.
     pub flags: fn(&Target) -> Vec<String>,
-    /// Follows the declaration of an array on the stack.
-    pub stack_suffix: &'static str,
     /// Set for a GPU's. It computes with scalars, so its vectors only move data, and prefers 32-bit indices.
     pub gpu: Option<Gpu>,
 }
@@ -32,41 +34,28 @@ pub struct Dialect {
 pub type Address<'a> = dyn Fn(BufferId, &Index) -> String + 'a;
 
 /// What only GPUs' dialects have.
+#[derive(Clone, Copy)]
 pub struct Gpu {
     /// A thread's position along x, y and z.
     pub thread_index: [&'static str; 3],
-    /// Declares the bytes `shared`, which start on a multiple of 1024.
-    pub shared: &'static str,
-    /// A statement that waits, given whether a warpgroup's matrix products read the kernel's shared memory.
-    pub sync: fn(Sync, bool) -> String,
+    /// A statement that waits, if one is needed. It is told whether a warpgroup's products read the kernel's shared memory.
+    pub sync: fn(&Gpu, Sync, bool) -> Option<String>,
+    /// Waits for all threads of a block.
+    pub barrier: &'static str,
     /// The lines of matrix instructions that follow each other.
     pub matrix: fn(&[MatrixStep], &Address<'_>) -> Vec<String>,
 }
 
-/// What a kernel is given.
-pub struct Interface {
-    /// The function's name.
-    pub symbol: String,
-    /// In the order of the launch's arguments.
-    pub buffers: Vec<Parameter>,
-    /// The run-time sizes that it uses.
-    pub sizes: Vec<Parameter>,
-    /// Whether it reads `task`.
-    pub has_tasks: bool,
-    /// The threads of a task along x, y and z.
-    pub threads: [usize; 3],
-}
-
-/// A buffer or a size.
-pub struct Parameter {
-    /// Ends in a space or a `*`.
-    pub c_type: String,
-    /// Its identifier.
-    pub name: String,
-    /// Its position among the launch's arguments, or among the plan's sizes.
-    pub position: usize,
-    /// Whether the body mentions it.
-    pub is_used: bool,
+impl Gpu {
+    /// One without tensor cores, whose copies land at once.
+    pub const fn plain(thread_index: [&'static str; 3], barrier: &'static str) -> Self {
+        Self {
+            thread_index,
+            sync: |gpu, sync, _| (sync == Sync::Barrier).then(|| gpu.barrier.to_owned()),
+            barrier,
+            matrix: |_, _| unreachable!("`lower` refuses `tensorize` where there are no tensor cores"),
+        }
+    }
 }
 
 impl Dialect {
@@ -95,6 +84,7 @@ impl Dialect {
             scratch: graph.formula(&kernel.scratch),
             threads: kernel.block_shape(),
             sizes: kernel.sizes().iter().map(|size| graph.size_position(size)).collect(),
+            bindings: kernel.bindings(target.limits().buffers),
         });
         let unit = |source: &String| Unit {
             source: Support { dialect: self, target }.prepend(source),

@@ -1,5 +1,6 @@
 //! Prints indices. On a GPU they are computed in 32 bits wherever that cannot overflow, since 64 take twice the instructions.
 
+use tenweft_abi::DType;
 use tenweft_schedule::ir::BufferId;
 use tenweft_te::ir::{Atom, Index, Int, Var};
 
@@ -9,14 +10,19 @@ use crate::kernel::Printer;
 const SWIZZLE_PERIOD: Int = 512;
 
 impl Printer<'_> {
-    fn c_type(&self, magnitude: Int) -> &'static str {
-        if self.support.dialect.gpu.is_some() && magnitude <= i32::MAX.into() { "i32" } else { "i64" }
+    fn holding(&self, magnitude: Int) -> DType {
+        if self.support.dialect.gpu.is_some() && magnitude <= i32::MAX.into() { DType::I32 } else { DType::I64 }
+    }
+
+    /// What [`Self::index`] computes it in.
+    pub fn dtype_of(&self, index: &Index) -> DType {
+        self.holding(self.magnitude(index))
     }
 
     /// Records how large a variable gets, and gives the type to declare it with.
-    pub fn limit_var(&mut self, var: Var, magnitude: Int) -> &'static str {
+    pub fn limit_var(&mut self, var: Var, magnitude: Int) -> DType {
         self.magnitudes[var.0 as usize] = magnitude;
-        self.c_type(magnitude)
+        self.holding(magnitude)
     }
 
     /// A number that neither the index nor any partial sum or product in it is larger than.
@@ -37,43 +43,47 @@ impl Printer<'_> {
     }
 
     pub fn index(&self, index: &Index) -> String {
-        let c_type = self.c_type(self.magnitude(index));
+        let dtype = self.dtype_of(index);
         index.print(&|atom| {
-            let (text, own_type) = match atom {
-                Atom::Var(var) => (self.var(*var).to_owned(), self.c_type(self.magnitudes[var.0 as usize])),
-                Atom::Size(name) => (self.sizes.iter().find(|size| size.0 == **name)?.1.clone(), "i64"),
+            let (text, own) = match atom {
+                Atom::Var(var) => (self.var(*var).to_owned(), self.holding(self.magnitudes[var.0 as usize])),
+                Atom::Size(name) => (self.sizes.iter().find(|size| size.0 == **name)?.1.clone(), DType::I64),
                 Atom::Div(a, b) => self.division(a, b, '/', "floordiv"),
                 Atom::Mod(a, b) => self.division(a, b, '%', "floormod"),
                 Atom::Min(_) => return None,
             };
-            Some(if own_type == c_type { text } else { format!("({c_type}){text}") })
+            Some(if own == dtype { text } else { self.syntax.convert(dtype.into(), &text) })
         })
     }
 
+    /// WGSL converts nothing unasked, but a number.
+    pub fn index_as(&self, index: &Index, dtype: DType) -> String {
+        let is_such = index.terms().is_empty() || self.dtype_of(index) == dtype;
+        if is_such { self.index(index) } else { self.syntax.convert(dtype.into(), &self.index(index)) }
+    }
+
     /// C's operator rounds toward 0, so it serves only where nothing is negative. Gives the type too.
-    fn division(&self, a: &Index, b: &Index, operator: char, routine: &str) -> (String, &'static str) {
-        let operand = |index: &Index| {
-            if index.as_atom().is_some() || index.terms().is_empty() {
-                self.index(index)
-            } else {
-                format!("({})", self.index(index))
-            }
+    fn division(&self, a: &Index, b: &Index, operator: char, routine: &str) -> (String, DType) {
+        let dtype = self.holding(self.magnitude(a).max(self.magnitude(b)));
+        let operand = |index: &Index| match self.index_as(index, dtype) {
+            text if index.as_atom().is_some() || index.terms().is_empty() => text,
+            text => format!("({text})"),
         };
-        let c_type = self.c_type(self.magnitude(a).max(self.magnitude(b)));
         if self.facts.proves(a) && self.facts.proves(&(b - 1)) {
-            (format!("({} {operator} {})", operand(a), operand(b)), c_type)
+            (format!("({} {operator} {})", operand(a), operand(b)), dtype)
         } else {
-            (format!("{routine}_{c_type}({}, {})", self.index(a), self.index(b)), c_type)
+            (format!("{routine}_{dtype}({}, {})", self.index_as(a, dtype), self.index_as(b, dtype)), dtype)
         }
     }
 
     /// `condition >= 0`.
     pub fn condition(&self, condition: &Index) -> String {
         let (variable, constant) = (condition - condition.constant(), condition.constant());
+        let dtype = self.holding(self.magnitude(&variable).max(constant.saturating_abs()));
         if variable.terms().iter().all(|term| term.coefficient < 0) {
-            format!("{} <= {constant}", self.index(&-variable))
+            format!("{} <= {constant}", self.index_as(&-variable, dtype))
         } else {
-            format!("{} >= {}", self.index(&variable), -constant)
+            format!("{} >= {}", self.index_as(&variable, dtype), -constant)
         }
     }
 
@@ -82,9 +92,13 @@ impl Printer<'_> {
         conditions.iter().map(|condition| self.condition(condition)).collect::<Vec<_>>().join(" && ")
     }
 
-    /// `if (conditions) `, or nothing if there are none.
-    pub fn guard(&self, conditions: &[Index]) -> String {
-        if conditions.is_empty() { String::new() } else { format!("if ({}) ", self.conditions(conditions)) }
+    /// `statement`, where all `conditions` hold.
+    pub fn guarded(&self, conditions: &[Index], statement: String) -> String {
+        if conditions.is_empty() {
+            statement
+        } else {
+            format!("if ({}) {{ {statement} }}", self.conditions(conditions))
+        }
     }
 
     /// Where in a buffer the element at `offset` is stored.

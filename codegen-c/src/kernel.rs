@@ -3,13 +3,16 @@
 use std::fmt::Write;
 
 use rustc_hash::FxHashSet;
+use tenweft_abi::DType;
 use tenweft_schedule::ir::{BufferId, Kernel, MatrixStep, Place, Stmt, Teamwork};
 use tenweft_te::ir::{Facts, Graph, Index, Int, Var};
 
-use crate::dialect::{Gpu, Interface, Parameter};
+use crate::dialect::Gpu;
+use crate::interface::{Interface, Parameter};
 use crate::names::{Names, sanitized};
 use crate::rare;
 use crate::support::Support;
+use crate::syntax::{Element, Syntax};
 use crate::types::Type;
 
 pub(crate) fn symbol(kernel: &Kernel, number: usize) -> String {
@@ -20,7 +23,9 @@ pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, support: Supp
     let mut names = Names::default();
     let mut printer = Printer {
         kernel,
+        number,
         support,
+        syntax: support.dialect.syntax,
         buffers: kernel.buffers.iter().map(|buffer| names.fresh(&buffer.name.0)).collect(),
         sizes: kernel.sizes().iter().map(|size| (size.to_string(), names.fresh(size))).collect(),
         vars: kernel.vars.iter().map(|var| names.fresh(&var.0)).collect(),
@@ -28,23 +33,26 @@ pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, support: Supp
         in_registers: vec![false; kernel.buffers.len()],
         magnitudes: vec![Int::MAX; kernel.vars.len()],
         facts: Facts::default(),
-        text: String::from("\n"),
+        text: String::new(),
         depth: 0,
         temporaries: 0,
         is_rare: false,
     };
-    let (signature, first_lines) = (support.dialect.opening)(&printer.interface(symbol(kernel, number), graph));
+    let interface = printer.interface(graph);
+    let (signature, first_lines) = (support.dialect.opening)(&interface);
     printer.braces(&signature, |printer| {
         first_lines.iter().for_each(|line| printer.line(line));
         printer.prologue();
         printer.body(&kernel.body);
     });
-    printer.text
+    format!("\n{}{}", printer.syntax.declarations(&interface, &printer.text), printer.text)
 }
 
 pub(crate) struct Printer<'a> {
     pub kernel: &'a Kernel,
+    number: usize,
     pub support: Support<'a>,
+    pub syntax: &'static dyn Syntax,
     pub buffers: Vec<String>,
     /// The loops around the line being printed, each with its most iterations, if there is a number for that.
     pub loops: Vec<(Var, Option<Int>)>,
@@ -63,7 +71,7 @@ pub(crate) struct Printer<'a> {
     temporaries: usize,
 }
 
-impl Printer<'_> {
+impl<'a> Printer<'a> {
     pub fn line(&mut self, line: &str) {
         let _ = writeln!(self.text, "{:indent$}{line}", "", indent = 4 * self.depth);
     }
@@ -89,9 +97,10 @@ impl Printer<'_> {
 
     /// Prints a loop, with what is known inside it.
     pub fn for_loop(&mut self, var: Var, start: &Index, end: &Index, inside: impl FnOnce(&mut Self)) {
-        let c_type = self.limit_var(var, self.magnitude(start).max(self.magnitude(end)));
-        let (name, first, last) = (self.var(var), self.index(start), self.index(end));
-        self.braces(&format!("for ({c_type} {name} = {first}; {name} < {last}; {name}++)"), |printer| {
+        let dtype = self.limit_var(var, self.magnitude(start).max(self.magnitude(end)));
+        let (name, last) = (self.var(var), self.index_as(end, dtype));
+        let first = self.syntax.variable(dtype.into(), name, Some(&self.index_as(start, dtype)));
+        self.braces(&format!("for ({first} {name} < {last}; {name}++)"), |printer| {
             printer.loops.push((var, printer.facts.maximum(end).filter(|&count| count > 0)));
             printer.facts.declare(var, start, end);
             inside(printer);
@@ -99,49 +108,70 @@ impl Printer<'_> {
         });
     }
 
-    fn gpu(&self) -> &Gpu {
+    /// The element of a buffer at a `position` of this dtype, or so many `lanes` from there on.
+    pub fn element_at(&self, id: BufferId, (position, index): (String, DType), lanes: Option<usize>) -> Element<'_> {
+        let (buffer, name) = (&self.kernel.buffers[id.0], &self.buffers[id.0]);
+        Element { kernel: self.number, buffer, name, position, index, own: Type::stored(buffer.dtype, lanes) }
+    }
+
+    pub fn element(&self, id: BufferId, offset: &Index, lanes: Option<usize>) -> Element<'_> {
+        self.element_at(id, (self.position(id, offset), self.dtype_of(offset)), lanes)
+    }
+
+    /// Prints a name for a value.
+    pub fn define(&mut self, own: Type, name: &str, value: &str) {
+        self.line(&self.syntax.define(own, name, value));
+    }
+
+    fn gpu(&self) -> &'a Gpu {
         self.support.dialect.gpu.as_ref().expect("`lower` gives threads only to a GPU's kernels")
     }
 
-    fn interface(&self, symbol: String, graph: &Graph) -> Interface {
+    fn interface(&self, graph: &Graph) -> Interface<'a> {
         let blocks = Stmt::blocks(&self.kernel.body);
         let used: FxHashSet<BufferId> = blocks.iter().flat_map(|block| block.accesses()).map(|it| it.buffer).collect();
-        let buffers = self.kernel.buffers.iter().enumerate().filter_map(|(id, buffer)| {
-            let Place::Argument { position, written } = buffer.place else { return None };
-            let c_type = format!("{}{} *", if written { "" } else { "const " }, Type::stored(buffer.dtype, None));
-            Some(Parameter { c_type, name: self.buffers[id].clone(), position, is_used: used.contains(&BufferId(id)) })
-        });
+        let buffers = self.kernel.buffers.iter().zip(&self.buffers).enumerate();
+        let arguments = buffers.filter_map(|(id, (it, name))| Parameter::of(it, name, used.contains(&BufferId(id))));
         let sizes = self.sizes.iter().map(|(size, name)| Parameter {
             c_type: "const i64 ".to_owned(),
             name: name.clone(),
             position: graph.size_position(size),
             is_used: true,
         });
-        let (has_tasks, threads) = (!self.kernel.grid.is_empty(), self.kernel.block_shape());
-        Interface { symbol, buffers: buffers.collect(), sizes: sizes.collect(), has_tasks, threads }
+        Interface {
+            kernel: self.kernel,
+            number: self.number,
+            symbol: symbol(self.kernel, self.number),
+            names: self.buffers.clone(),
+            arguments: arguments.collect(),
+            sizes: sizes.collect(),
+            bindings: self.kernel.bindings(self.support.target.limits().buffers),
+        }
+    }
+
+    fn define_var(&mut self, var: Var, dtype: DType, value: &str) {
+        self.line(&self.syntax.define(dtype.into(), self.var(var), value));
     }
 
     fn prologue(&mut self) {
-        if self.kernel.buffers.iter().any(|buffer| matches!(buffer.place, Place::Shared { .. })) {
-            self.line(self.gpu().shared);
-        }
         for (axis, thread) in self.kernel.threads.iter().enumerate() {
             if let Some((var, count)) = *thread {
-                let c_type = self.limit_var(var, count as Int);
-                self.line(&format!("const {c_type} {} = {};", self.var(var), self.gpu().thread_index[axis]));
+                let dtype = self.limit_var(var, count as Int);
+                self.define_var(var, dtype, self.gpu().thread_index[axis]);
                 self.facts.declare(var, &0.into(), &count.into());
             }
         }
         // There are tasks only if no extent is 0. A GPU has fewer than 2^31.
         for (position, (var, extent)) in self.kernel.grid.iter().enumerate().rev() {
-            let c_type = self.limit_var(*var, self.magnitude(extent).min(i32::MAX.into()));
-            let name = self.var(*var).to_owned();
-            let extent =
-                extent.as_constant().map_or_else(|| format!("({c_type})({})", self.index(extent)), |it| it.to_string());
+            let dtype = self.limit_var(*var, self.magnitude(extent).min(i32::MAX.into()));
+            let extent = match extent.as_constant() {
+                Some(number) => number.to_string(),
+                None => self.syntax.convert(dtype.into(), &self.index(extent)),
+            };
             if position == 0 {
-                self.line(&format!("const {c_type} {name} = task;"));
+                self.define_var(*var, dtype, "task");
             } else {
-                self.line(&format!("const {c_type} {name} = task % {extent};"));
+                self.define_var(*var, dtype, &format!("task % {extent}"));
                 self.line(&format!("task /= {extent};"));
             }
         }
@@ -153,18 +183,14 @@ impl Printer<'_> {
         self.in_registers[id.0] = vectors.is_some();
         let (buffer, name) = (&self.kernel.buffers[id.0], &self.buffers[id.0]);
         let element = Type::stored(buffer.dtype, None);
-        self.line(&match &buffer.place {
-            Place::Argument { .. } => return,
-            _ if vectors.is_some() => {
-                let (lanes, count) = vectors.unwrap_or_default();
-                format!("{} {name}[{count}];", Type::stored(buffer.dtype, Some(lanes)))
+        let line = match (&buffer.place, vectors) {
+            (_, Some((lanes, count))) => Some(format!("{} {name}[{count}];", Type::stored(buffer.dtype, Some(lanes)))),
+            (Place::Scratch { offset }, _) => {
+                Some(format!("{element} *{name} = ({element} *)(scratch + {});", self.index(offset)))
             }
-            Place::Shared { offset, .. } => format!("{element} *{name} = ({element} *)(shared + {offset});"),
-            Place::Stack { elements } => format!("{element} {name}[{elements}]{};", self.support.dialect.stack_suffix),
-            Place::Scratch { offset } => {
-                format!("{element} *{name} = ({element} *)(scratch + {});", self.index(offset))
-            }
-        });
+            _ => self.syntax.allocate(buffer, name),
+        };
+        line.iter().for_each(|line| self.line(line));
     }
 
     fn version(&mut self, body: &[Stmt], is_rare: bool) {
@@ -204,10 +230,12 @@ impl Printer<'_> {
                 Stmt::Block(_) if is_cpu => self.blocks(&Stmt::blocks(run)),
                 Stmt::Block(block) => self.block_by_lanes(block),
                 Stmt::Define { var, from } => {
-                    self.line(&format!("const i64 {} = {}[0];", self.var(*var), self.buffers[from.0]))
+                    let value = self.syntax.load(&self.element(*from, &0.into(), None));
+                    self.define_var(*var, DType::I64, &value)
                 }
                 Stmt::Sync(sync) => {
-                    self.line(&(self.gpu().sync)(*sync, self.kernel.buffers.iter().any(|it| it.swizzled)))
+                    let has_warpgroups = self.kernel.buffers.iter().any(|it| it.swizzled);
+                    (self.gpu().sync)(self.gpu(), *sync, has_warpgroups).iter().for_each(|line| self.line(line))
                 }
             }
         }

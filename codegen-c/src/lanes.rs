@@ -5,6 +5,7 @@ use tenweft_te::ir::{Index, Kind, Var};
 
 use crate::block::Held;
 use crate::kernel::Printer;
+use crate::syntax::Element;
 use crate::types::Type;
 
 /// The widest access. One of any width needs an address that is a multiple of it.
@@ -13,8 +14,8 @@ const WIDEST: usize = 16;
 /// An access whose lanes lie side by side in memory.
 struct Wide {
     own: Type,
-    /// The element of lane 0.
-    first: String,
+    /// The offset of lane 0.
+    start: Index,
     /// Unless these hold, no lane touches memory.
     uniform: Vec<Index>,
     /// Unless these hold too, some lanes do not, or the address is not aligned. The lanes then go one by one.
@@ -33,20 +34,21 @@ impl Printer<'_> {
             .iter()
             .filter_map(|node| if let Kind::Read(load) = &node.kind { Some(load) } else { None });
         let stores = block.stores.iter().filter(|_| block.teamwork == Teamwork::None);
-        let (mut held, mut wide_stores) = (Vec::new(), Vec::new());
+        let (mut held, mut wide_stores, syntax) = (Vec::new(), Vec::new(), self.syntax);
         for (access, is_store) in loads.map(|load| (load, false)).chain(stores.map(|store| (store, true))) {
             let Some(wide) = self.wide(access, block.lanes) else { continue };
             let name = self.temporary();
-            let variable = format!("{name}[{}]", self.var(lane));
+            let variable = format!("{name}.lanes[{}]", self.var(lane));
+            let all = syntax.load(&self.element(access.buffer, &wide.start, Some(count)));
             if is_store {
-                self.line(&format!("{} {name};", wide.own));
+                self.line(&syntax.variable(wide.own, &name, None));
                 wide_stores.push((access, wide, name, variable.clone()));
             } else if wide.uniform.is_empty() && wide.whole.is_empty() {
-                self.line(&format!("const {0} {name} = *(const {0} *)&{1};", wide.own, wide.first));
+                self.define(wide.own, &name, &all);
             } else {
-                self.line(&format!("{} {name} = {{}};", wide.own));
-                let at_once = format!("{name} = *(const {} *)&{};", wide.own, wide.first);
-                self.either(&wide, &at_once, access, (lane, count), |element| format!("{variable} = {element};"));
+                self.line(&syntax.variable(wide.own, &name, None));
+                let one = |element: &Element<'_>| format!("{variable} = {};", syntax.load(element));
+                self.either(&wide, format!("{name} = {all};"), access, (lane, count), one);
             }
             held.push(Held { access: access.clone(), is_store, variable });
         }
@@ -54,8 +56,8 @@ impl Printer<'_> {
             printer.block(&Block { lanes: None, ..block.clone() }, &held)
         });
         for (access, wide, name, variable) in wide_stores {
-            let at_once = format!("*({} *)&{} = {name};", wide.own, wide.first);
-            self.either(&wide, &at_once, access, (lane, count), |element| format!("{element} = {variable};"));
+            let at_once = syntax.store(&self.element(access.buffer, &wide.start, Some(count)), &name);
+            self.either(&wide, at_once, access, (lane, count), |element| syntax.store(element, &variable));
         }
     }
 
@@ -63,24 +65,20 @@ impl Printer<'_> {
     fn either(
         &mut self,
         wide: &Wide,
-        at_once: &str,
+        at_once: String,
         access: &Access,
         (lane, count): (Var, usize),
-        one: impl Fn(&str) -> String,
+        one: impl Fn(&Element<'_>) -> String,
     ) {
-        self.line(&format!("{}{at_once}", self.guard(&[&wide.uniform[..], &wide.whole].concat())));
+        self.line(&self.guarded(&[&wide.uniform[..], &wide.whole].concat(), at_once));
         if !wide.whole.is_empty() {
             self.braces("else", |printer| {
                 printer.for_loop(lane, &0.into(), &count.into(), |printer| {
-                    let element = printer.element(access, access.offset());
-                    printer.line(&(printer.guard(&access.checks) + &one(&element)));
+                    let statement = one(&printer.element(access.buffer, access.offset(), None));
+                    printer.line(&printer.guarded(&access.checks, statement));
                 });
             });
         }
-    }
-
-    fn element(&self, access: &Access, offset: &Index) -> String {
-        format!("{}[{}]", self.buffers[access.buffer.0], self.position(access.buffer, offset))
     }
 
     /// `None` for registers, and for lanes that are apart or never aligned. A scalar is one lane.
@@ -90,7 +88,7 @@ impl Printer<'_> {
         let Some((lane, count)) = lanes else {
             return Some(Wide {
                 own,
-                first: self.element(access, access.offset()),
+                start: access.offset().clone(),
                 uniform: access.checks.clone(),
                 whole: Vec::new(),
             });
@@ -109,7 +107,7 @@ impl Printer<'_> {
             let is_uniform = !facts.simplify(&check.floor_div(count)).uses(lane);
             if is_uniform { &mut uniform } else { &mut whole }.push(check.with(lane, last));
         }
-        Some(Wide { own, first: self.element(access, &start), uniform, whole })
+        Some(Wide { own, start, uniform, whole })
     }
 
     /// Prints a plain copy from an argument to a prefetched buffer as one that does not block, if it can be.
@@ -123,23 +121,22 @@ impl Printer<'_> {
         let Some((from, to)) = pair.flatten().filter(|(from, _)| [4, 8, WIDEST].contains(&from.own.bytes())) else {
             return false;
         };
-        let copy = |printer: &Self, to: &str, from: &str, own: Type, checks: &[Index]| {
+        let copy = |printer: &Self, [to, from]: [&Index; 2], own: Type, checks: &[Index]| {
+            let [to, from] =
+                [(store, to), (load, from)].map(|(it, at)| printer.syntax.load(&printer.element(it.buffer, at, None)));
             let is_inside = if checks.is_empty() { "true".to_owned() } else { printer.conditions(checks) };
             format!("copy_ahead<{}>(&{to}, &{from}, {is_inside});", own.bytes())
         };
         let whole = [&to.uniform[..], &to.whole, &from.whole].concat();
-        self.line(&(self.guard(&whole) + &copy(self, &to.first, &from.first, from.own, &from.uniform)));
+        self.line(&self.guarded(&whole, copy(self, [&to.start, &from.start], from.own, &from.uniform)));
         if let Some((lane, count)) = block.lanes.filter(|_| whole.len() > to.uniform.len()) {
             self.braces("else", |printer| {
                 printer.for_loop(lane, &0.into(), &count.into(), |printer| {
                     if from.own.element().bytes() < 4 {
                         return printer.block(&Block { lanes: None, ..block.clone() }, &[]);
                     }
-                    let [to, source] = [store, load].map(|access| printer.element(access, access.offset()));
-                    printer.line(
-                        &(printer.guard(&store.checks)
-                            + &copy(printer, &to, &source, from.own.element(), &load.checks)),
-                    );
+                    let one = copy(printer, [store.offset(), load.offset()], from.own.element(), &load.checks);
+                    printer.line(&printer.guarded(&store.checks, one));
                 });
             });
         }

@@ -1,20 +1,28 @@
-//! The one printer for the C family, and its CPU dialect. Users import the `tenweft` crate instead.
+//! The one printer for the C family, and its CPU and OpenCL dialects. Users import the `tenweft` crate instead.
 
 mod block;
 mod cpu;
 mod dialect;
 mod index;
+mod interface;
 mod kernel;
 mod lanes;
 mod mask;
 mod names;
+mod opencl;
+mod operation;
 mod rare;
 mod read_ahead;
 mod registers;
 mod support;
+mod syntax;
 mod transposes;
 mod types;
 
 pub use cpu::CPU;
-pub use dialect::{Address, Dialect, Gpu, Interface, Parameter};
-pub use support::Templates;
+pub use dialect::{Address, Dialect, Gpu};
+pub use interface::{Interface, Parameter};
+pub use opencl::OPENCL;
+pub use support::{C_TEMPLATES, GPU_TEMPLATES, Templates};
+pub use syntax::{C, Element, Syntax};
+pub use types::{Type, constant};

@@ -12,7 +12,11 @@ use tenweft_abi::{DType, InstructionSet, Target, list};
 use crate::dialect::Dialect;
 use crate::types::Type;
 
-static OWN: Templates = Templates::new(&[
+/// What the GPUs' dialects of C share. They go before [`C_TEMPLATES`].
+pub static GPU_TEMPLATES: Templates = Templates::new(&[include_str!("support/gpu.h")]);
+
+/// Those of C.
+pub static C_TEMPLATES: Templates = Templates::new(&[
     include_str!("support/types.h"),
     include_str!("support/memory.h"),
     include_str!("support/shuffles.h"),
@@ -81,9 +85,10 @@ impl<'a> Wanted<'a> {
                 && template.conditions.is_empty() == self.suffix.is_none()
                 && self.suffix.is_none_or(suits)
         };
-        // The printer's own vector routines are in GCC's extensions.
+        // C's vector routines are in GCC's extensions.
         let is_foreign = dialect.gpu.is_some() && self.suffix.is_some_and(|own| own.lanes.is_some());
-        dialect.templates.all().iter().chain(OWN.all().iter().filter(|_| !is_foreign)).find(fits)
+        let usable = dialect.templates.iter().filter(|it| !(is_foreign && std::ptr::eq(**it, &C_TEMPLATES)));
+        usable.flat_map(|it| it.all()).find(fits)
     }
 
     fn fill(&self, text: &str, dialect: &Dialect) -> String {
@@ -92,22 +97,22 @@ impl<'a> Wanted<'a> {
         let is_single = own.dtype == DType::F32;
         let placeholders = [
             ("$NAME", self.name.to_owned()),
-            ("$MATH_", dialect.math_prefix.to_owned()),
+            ("$MATH_", dialect.math_affixes[0].to_owned()),
             ("$BITS", (8 * own.dtype.bytes()).to_string()),
             ("$BYTES", own.dtype.bytes().to_string()),
             ("$LANES", own.lanes.unwrap_or(1).to_string()),
             ("$BEYOND", (own.lanes.unwrap_or(1) + 1).to_string()),
             ("$ALIGNMENT", own.bytes().min(16).to_string()),
             ("$V", own.to_string()),
-            // The type of one element.
-            ("$T", own.element().to_string()),
+            // The type of one element, as the language calls it.
+            ("$T", dialect.syntax.type_name(own.element())),
             // With as many lanes: signed integers of the same width, masks, and `f32`.
             ("$I", own.of(integer).to_string()),
             ("$M", own.of(DType::I32).to_string()),
             ("$F", own.of(DType::F32).to_string()),
             // The suffixes of x86 instructions and of C's math functions.
             ("$p", if own.dtype.bytes() == 4 { "ps" } else { "pd" }.to_owned()),
-            ("$f", if is_single { "f" } else { "" }.to_owned()),
+            ("$f", if is_single { dialect.math_affixes[1] } else { "" }.to_owned()),
         ];
         // `$EACH<f(#)>` is `f(0), f(1)` and so on for every lane.
         let each = |(number, part): (usize, &str)| match part.split_once('>').filter(|_| number > 0) {

@@ -6,22 +6,32 @@ use tenweft_abi::{DType, Scalar};
 
 /// A scalar or a vector. `f16` and `bf16` are their bits. A `bool` value is an `i32` mask, and is stored as a `u8`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Type {
+pub struct Type {
+    /// That of each lane.
     pub dtype: DType,
+    /// `None` for a scalar.
     pub lanes: Option<usize>,
 }
 
+impl From<DType> for Type {
+    fn from(dtype: DType) -> Self {
+        Self::value(dtype, None)
+    }
+}
+
 impl Type {
+    /// As it is computed with.
     pub fn value(dtype: DType, lanes: Option<usize>) -> Self {
         Self { dtype: if dtype == DType::Bool { DType::I32 } else { dtype }, lanes }
     }
 
+    /// As it is in memory.
     pub fn stored(dtype: DType, lanes: Option<usize>) -> Self {
         Self { dtype: if dtype == DType::Bool { DType::U8 } else { dtype }, lanes }
     }
 
     /// Reads `f32` or `f32x16`.
-    pub fn parse(name: &str) -> Option<Self> {
+    pub(crate) fn parse(name: &str) -> Option<Self> {
         let (dtype, lanes) = match name.split_once('x') {
             Some((dtype, lanes)) => (dtype, Some(lanes.parse().ok()?)),
             None => (name, None),
@@ -29,20 +39,22 @@ impl Type {
         DType::ALL.iter().find(|it| it.name() == dtype && **it != DType::Bool).map(|&dtype| Self { dtype, lanes })
     }
 
-    pub fn of(self, dtype: DType) -> Self {
+    pub(crate) fn of(self, dtype: DType) -> Self {
         Self { dtype, ..self }
     }
 
+    /// That of one lane.
     pub fn element(self) -> Self {
         Self { lanes: None, ..self }
     }
 
+    /// Its size.
     pub fn bytes(self) -> usize {
         self.dtype.bytes() * self.lanes.unwrap_or(1)
     }
 
     /// `value`, of another integer or native float type with as many lanes, converted as C converts.
-    pub fn convert(self, value: &str) -> String {
+    pub(crate) fn convert(self, value: &str) -> String {
         if self.lanes.is_some() {
             format!("__builtin_convertvector({value}, {self})")
         } else {
@@ -60,7 +72,8 @@ impl fmt::Display for Type {
     }
 }
 
-pub(crate) fn constant(value: Scalar, dtype: DType) -> String {
+/// As C spells it.
+pub fn constant(value: Scalar, dtype: DType) -> String {
     let text = match (value, dtype) {
         (Scalar::Int(truth), DType::Bool) => (-truth).to_string(),
         (Scalar::Int(i64::MIN), _) => format!("{} - 1", i64::MIN + 1),

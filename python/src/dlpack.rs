@@ -50,8 +50,7 @@ pub unsafe fn view(capsule: &Bound<'_, PyCapsule>, location: Location) -> Result
     let is_there = match location {
         // Type 3 is the host's pinned memory.
         Location::Host => matches!(tensor.device_type, 1 | 3),
-        Location::Gpu(gpu) => tensor.device_type == 2 && tensor.device_id as usize == gpu.index(),
-        _ => false,
+        _ => tensor.device_type == 2 && location.cuda().is_some_and(|gpu| tensor.device_id as usize == gpu.index()),
     };
     if !is_there {
         return Err(Error::invalid(format!("it is not on {location}")));

@@ -59,10 +59,10 @@ impl Module {
         let views = signature.outputs.iter().zip(&made).map(|(port, (_, capsule))| self.view(&port.name, capsule));
         let mut outputs = views.collect::<PyResult<Vec<_>>>()?;
         let mut call = || self.module.run_into(&inputs, &mut outputs);
-        detached(py, || match self.location {
+        detached(py, || match self.location.cuda() {
             // SAFETY: the stream is PyTorch's for this GPU, and PyTorch uses the primary context.
-            Location::Gpu(gpu) => unsafe { gpu.in_stream(stream, call) },
-            _ => call(),
+            Some(gpu) => unsafe { gpu.in_stream(stream, call) },
+            None => call(),
         })?;
         Ok(made.into_iter().map(|(array, _)| array).collect())
     }

@@ -8,15 +8,15 @@ use tenweft_abi::plan::Shaped;
 use tenweft_abi::{DType, Element, Error, HostArray, Result, byte_count, ensure};
 
 use crate::Location;
-use crate::cuda::{Gpu, Memory};
 use crate::foreign::Foreign;
+use crate::gpu::{Gpu, Memory};
 
 /// A row-major array that owns its memory, on one device. `Device::upload`, `zeros` and `load` make one.
 pub struct NdArray(pub(crate) Elements);
 
 pub(crate) enum Elements {
     Host(HostArray),
-    Gpu { dtype: DType, shape: Vec<usize>, memory: Memory },
+    Gpu { dtype: DType, shape: Vec<usize>, memory: Box<dyn Memory> },
     Foreign(Foreign),
 }
 
@@ -80,19 +80,19 @@ impl NdArray {
         }
     }
 
-    fn uploaded(array: &HostArray, gpu: &'static Gpu) -> Result<Self> {
+    fn uploaded(array: &HostArray, gpu: &'static dyn Gpu) -> Result<Self> {
         Self::on_gpu(array.shape(), array.dtype(), gpu, |memory| memory.write(array.bytes()))
     }
 
     fn on_gpu(
         shape: &[usize],
         dtype: DType,
-        gpu: &'static Gpu,
-        fill: impl FnOnce(&mut Memory) -> Result<()>,
+        gpu: &'static dyn Gpu,
+        fill: impl FnOnce(&mut dyn Memory) -> Result<()>,
     ) -> Result<Self> {
         let bytes = byte_count(shape, dtype).unwrap_or(usize::MAX);
-        let mut memory = Memory::new(gpu, bytes).map_err(|error| error.context(format!("{dtype}{shape:?}")))?;
-        fill(&mut memory).map(|()| Self(Elements::Gpu { dtype, shape: shape.to_vec(), memory }))
+        let mut memory = gpu.allocate(bytes).map_err(|error| error.context(format!("{dtype}{shape:?}")))?;
+        fill(&mut *memory).map(|()| Self(Elements::Gpu { dtype, shape: shape.to_vec(), memory }))
     }
 
     /// An array that kernels are about to fill, so a GPU need not clear it.
@@ -138,7 +138,7 @@ impl NdArray {
     pub fn zeros(shape: &[usize], dtype: DType, location: Location) -> Result<Self> {
         match location {
             Location::Host => HostArray::zeros(shape, dtype).map(Self::from_host),
-            Location::Gpu(gpu) => Self::on_gpu(shape, dtype, gpu, Memory::clear),
+            Location::Gpu(gpu) => Self::on_gpu(shape, dtype, gpu, |memory| memory.clear()),
         }
     }
 

@@ -21,6 +21,7 @@ impl NdArray {
     /// to it during a call that uses it, nor read it during one that fills it.
     #[doc(hidden)]
     pub unsafe fn foreign(address: usize, shape: Vec<usize>, dtype: DType, location: Location) -> Result<Self> {
+        ensure!(location == Location::Host || location.cuda().is_some(), "{location} cannot share arrays");
         ensure!(address != 0 || shape.contains(&0), "it has no data");
         let alignment = if location == Location::Host { dtype.bytes() } else { GPU_ALIGNMENT };
         ensure!(
@@ -37,12 +38,10 @@ impl Foreign {
         let bytes = copy.bytes_mut();
         // SAFETY: whoever made the array promised that so many bytes are there.
         unsafe {
-            match self.location {
+            match self.location.cuda() {
                 _ if bytes.is_empty() => {}
-                Location::Host => {
-                    bytes.as_mut_ptr().copy_from(std::ptr::with_exposed_provenance(self.address), bytes.len())
-                }
-                Location::Gpu(gpu) => gpu.read(self.address, bytes)?,
+                None => bytes.as_mut_ptr().copy_from(std::ptr::with_exposed_provenance(self.address), bytes.len()),
+                Some(gpu) => gpu.read(self.address, bytes)?,
             }
         }
         Ok(copy)

@@ -21,10 +21,15 @@ mod compile;
 mod cpu;
 #[allow(unsafe_code)]
 mod cuda;
+#[allow(unsafe_code)]
+mod drivers;
 #[doc(hidden)]
 pub mod files;
 #[allow(unsafe_code)]
 mod foreign;
+mod gpu;
+#[allow(unsafe_code)]
+mod kernels;
 mod load;
 mod location;
 #[allow(unsafe_code)]
@@ -33,6 +38,7 @@ mod module;
 #[allow(missing_docs)]
 pub mod package;
 mod profile;
+mod toolchain;
 
 pub use array::NdArray;
 pub use location::Location;
@@ -44,6 +50,9 @@ pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result};
 pub use {
     compile::compile_all,
     cpu::{Compiler, is_in_c_library, thread_count},
-    cuda::{Gpu, Image, Nvrtc},
-    module::{Toolchain, with_references},
+    cuda::{Cuda, Image, Nvrtc},
+    drivers::Hiprtc,
+    gpu::Gpu,
+    module::with_references,
+    toolchain::Toolchain,
 };

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use tenweft_abi::{Error, Result, Target, bail};
 
-use crate::module::{Bound, Kernels, Slots};
+use crate::gpu::Gpu;
+use crate::kernels::Kernels;
+use crate::module::{Bound, Slots};
 use crate::package::{Package, Span, Stored};
 use crate::{Location, Module, NdArray, cpu, cuda};
 
@@ -24,15 +26,15 @@ fn load(path: &Path, location: Location) -> Result<Module> {
     let package = Package::find(&library)?;
     let (manifest, mut plan) = (&package.manifest, package.manifest.plan.clone());
     let target: Target = plan.target.parse()?;
-    let kernels: Arc<dyn Kernels> = match location {
-        Location::Host if !target.is_gpu() => {
+    let kernels: Arc<dyn Kernels> = match (location, location.cuda()) {
+        (Location::Host, _) if !target.is_gpu() => {
             if !target.instructions().is_present() {
                 let error = Error::unavailable(format!("this CPU cannot run {target}"));
                 return Err(error.help("export the library again with a lower `--cpu`"));
             }
             Arc::new(cpu::Functions::exported(&plan, path, &library, &package.table_symbol())?)
         }
-        Location::Gpu(gpu) if target.is_gpu() => {
+        (_, Some(gpu)) if target.is_gpu() => {
             if !gpu.target().runs(&target) {
                 let error = Error::unavailable(format!("it is for {target}, which this GPU cannot run"));
                 return Err(error.help(format!("export it again for {}", gpu.target())));

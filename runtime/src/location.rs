@@ -1,5 +1,6 @@
 //! Whose memory an array is in.
 
+use std::any::Any;
 use std::fmt;
 use std::path::Path;
 
@@ -7,25 +8,32 @@ use ndarray::{ArrayBase, Data, Dimension};
 use tenweft_abi::plan::Port;
 use tenweft_abi::{DType, Element, Error, Result, Target};
 
-use crate::{Gpu, NdArray, files};
+use crate::{Cuda, Gpu, NdArray, files, gpu};
 
 /// Where arrays live and a module runs: the host, or one GPU.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 #[non_exhaustive]
 pub enum Location {
     #[doc(hidden)]
     Host,
     #[doc(hidden)]
-    Gpu(&'static Gpu),
+    Gpu(&'static dyn Gpu),
 }
 
 impl Location {
-    /// `cpu`, `cuda`, or `cuda:1` for the second GPU. If it is absent, the error [`is_unavailable`](Error::is_unavailable).
+    /// `cpu`, a GPU such as `cuda`, or `cuda:1` for the second. If it is absent, the error [`is_unavailable`](Error::is_unavailable).
     pub fn open(name: &str) -> Result<Self> {
-        if !name.parse::<Target>()?.is_gpu() {
+        let target: Target = name.parse()?;
+        if !target.is_gpu() {
             return Ok(Self::Host);
         }
-        Gpu::open(name.split_once(':').and_then(|(_, index)| index.parse().ok()).unwrap_or(0)).map(Self::Gpu)
+        gpu::open(target.backend(), Target::device_number(name).unwrap_or(0)).map(Self::Gpu)
+    }
+
+    /// The GPU, if it is CUDA's.
+    #[doc(hidden)]
+    pub fn cuda(self) -> Option<&'static Cuda> {
+        if let Self::Gpu(gpu) = self { (gpu as &dyn Any).downcast_ref() } else { None }
     }
 
     /// A copy of an array of any layout.
@@ -56,11 +64,22 @@ impl Location {
     }
 }
 
+impl PartialEq for Location {
+    fn eq(&self, other: &Self) -> bool {
+        match (*self, *other) {
+            (Self::Gpu(own), Self::Gpu(other)) => std::ptr::addr_eq(own, other),
+            (own, other) => matches!((own, other), (Self::Host, Self::Host)),
+        }
+    }
+}
+
+impl Eq for Location {}
+
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Host => f.write_str("the host"),
-            Self::Gpu(gpu) => write!(f, "cuda:{}", gpu.index()),
+            Self::Gpu(gpu) => f.write_str(&gpu.label()),
         }
     }
 }

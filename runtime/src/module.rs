@@ -6,58 +6,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
-use tenweft_abi::plan::{Argument, Formula, Phase, Signature, Sizes, Storage};
-use tenweft_abi::{DType, Error, Plan, Result};
+use tenweft_abi::plan::{Signature, Sizes, Storage};
+use tenweft_abi::{DType, Plan, Result};
 
-use crate::compile::compile_all;
+use crate::kernels::{Kernels, Times, Workspace, count};
 use crate::package::{Binding, Writer};
-use crate::{Compiler, Gpu, Location, NdArray, Nvrtc, Profile, cpu, cuda};
-
-/// What compiles a plan's source, and where the result runs.
-#[derive(Clone)]
-#[allow(missing_docs)]
-pub enum Toolchain {
-    Cpu(Compiler),
-    Cuda(&'static Gpu, Nvrtc),
-}
-
-/// A plan's kernels, loaded on a device.
-pub(crate) trait Kernels: Send + Sync {
-    fn workspace(self: Arc<Self>) -> Box<dyn Workspace>;
-}
-
-/// The memory of one run of a phase. Kept from call to call, so that a call allocates nothing.
-pub(crate) trait Workspace: Send + Sync {
-    /// Runs `phase`, or on a GPU queues it. `locate` gives the addresses of the buffers that are not in its slots.
-    ///
-    /// # Safety
-    /// `plan` must be that of the kernels, and `phase` the same each time. `sizes` must have passed the plan's checks, and
-    /// each buffer must be on the device, with the dtype and shape that they imply. An output must not be in use elsewhere.
-    unsafe fn run(
-        &mut self,
-        plan: &Plan,
-        phase: &Phase,
-        sizes: &[i64],
-        locate: &mut Locate<'_>,
-        times: Times<'_>,
-    ) -> Result<()>;
-
-    /// The address of a slot, after a run. For reading only.
-    fn slot(&self, slot: usize) -> usize;
-}
-
-pub(crate) type Locate<'a> = dyn FnMut(Storage) -> Option<usize> + 'a;
-
-/// If given, each launch is timed by itself, and has a place here.
-pub(crate) type Times<'a> = Option<&'a mut [Duration]>;
-
-/// A number of bytes or of tasks.
-pub(crate) fn count(formula: &Formula, sizes: &[i64]) -> Result<usize> {
-    let value = formula.evaluate(sizes).and_then(|value| usize::try_from(value.max(0)).ok());
-    value.ok_or_else(|| {
-        Error::system("with these sizes, a temporary array or a number of tasks is larger than any memory")
-    })
-}
+use crate::{Location, NdArray, Profile, Toolchain};
 
 /// A program that is ready to run on one device. Clones are cheap, and any number of threads may call it at once.
 #[derive(Clone)]
@@ -130,14 +84,8 @@ impl Module {
 impl Module {
     /// Compiles the plan's source, or finds it in the cache, and loads it. The plan is trusted as a library would be.
     pub fn new(plan: Plan, toolchain: &Toolchain) -> Result<Self> {
-        let (location, kernels): (_, Arc<dyn Kernels>) = match toolchain {
-            Toolchain::Cpu(compiler) => (Location::Host, Arc::new(cpu::Functions::load(&plan, compiler)?)),
-            Toolchain::Cuda(gpu, nvrtc) => {
-                let images = compile_all(&plan.units, |unit| Ok(vec![nvrtc.cached(unit)?]))?;
-                (Location::Gpu(gpu), Arc::new(cuda::Functions::load(&plan, gpu, &images)?))
-            }
-        };
-        Self::assemble(plan, location, kernels, None)
+        let kernels = toolchain.load(&plan)?;
+        Self::assemble(plan, toolchain.location(), kernels, None)
     }
 
     pub(crate) fn assemble(
@@ -251,16 +199,6 @@ impl Module {
         pool().push(workspace);
         result
     }
-}
-
-/// The address that a kernel is given. `slot` gives those of the running phase's own slots.
-pub(crate) fn address(argument: &Argument, locate: &mut Locate<'_>, slot: impl FnOnce(usize) -> usize) -> usize {
-    let start = match (locate(argument.storage), argument.storage) {
-        (Some(start), _) => start,
-        (None, Storage::Bound(number) | Storage::Temporary(number)) => slot(number),
-        (None, other) => unreachable!("{other:?} is not available in this phase"),
-    };
-    start.wrapping_add_signed(argument.offset as isize)
 }
 
 impl fmt::Debug for Module {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use tenweft_abi::plan::{ArrayType, Unit};
-use tenweft_abi::{DType, Result, Target};
+use tenweft_abi::{Backend, DType, Result, Target};
 use tenweft_codegen_c::Dialect;
 use tenweft_runtime::{Image, Nvrtc, thread_count};
 use tenweft_schedule::Schedule;
@@ -51,7 +51,13 @@ impl Lowered {
     }
 
     fn dialect(&self) -> &'static Dialect {
-        if self.target.is_gpu() { &tenweft_codegen_cuda::CUDA } else { &tenweft_codegen_c::CPU }
+        match self.target.backend() {
+            Backend::Cpu | Backend::Reference => &tenweft_codegen_c::CPU,
+            Backend::Cuda(_) => &tenweft_codegen_cuda::CUDA,
+            Backend::Rocm(_) => &tenweft_codegen_cuda::HIP,
+            Backend::OpenCl => &tenweft_codegen_c::OPENCL,
+            Backend::Metal | Backend::Vulkan => tenweft_codegen_wgsl::dialect(&self.target),
+        }
     }
 
     /// The number of distinct kernels, which is what is compiled.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ndarray::{ArrayBase, Data, Dimension};
-use tenweft_abi::{Backend, DType, Element, Error, Result, Target, count};
-use tenweft_runtime::{Compiler, Gpu, Image, Location, NdArray, Nvrtc, Toolchain, files, thread_count};
+use tenweft_abi::{DType, Element, Error, Result, Target};
+use tenweft_runtime::{Location, NdArray, Toolchain, files};
 use tenweft_te::{IntoShape, Size};
 
 /// Something that runs modules: the CPU, a GPU, or the reference evaluator.
@@ -23,42 +23,20 @@ impl Device {
     /// Opens a device by the name of its [`Target`].
     ///
     /// `cuda:1` is the second GPU, and `nvptx` is `cuda` through PTX. `cuda:sm_80` is the first GPU, with only the
-    /// instructions of that architecture. If the device or its compiler is absent, the error [`is_unavailable`](Error::is_unavailable).
+    /// instructions of that architecture, and `vulkan:portable` the first with only what nearly all have.
+    /// If the device or its compiler is absent, the error [`is_unavailable`](Error::is_unavailable).
     pub fn open(name: &str) -> Result<Self> {
-        let target: Target = name.parse()?;
-        if let Backend::Cuda(architecture) = target.backend() {
-            return Self::open_cuda(name, architecture);
-        }
-        if !target.instructions().is_present() {
-            return Err(Error::unavailable(format!("this CPU cannot run {}", target.instructions().name())));
-        }
-        let toolchain = (target.backend() == Backend::Cpu).then(Compiler::find).transpose()?.map(Toolchain::Cpu);
-        Ok(Self {
-            target: target.with_threads(thread_count()),
-            location: Location::Host,
-            toolchain: toolchain.map(Arc::new),
-        })
-    }
-
-    fn open_cuda(name: &str, architecture: u32) -> Result<Self> {
-        let (backend, detail) = name.split_once(':').unwrap_or((name, "0"));
-        let index = detail.parse::<usize>().ok();
-        let gpu = Gpu::open(index.unwrap_or(0))?;
-        let own = gpu.target();
-        let target = if index.is_some() { own.clone() } else { Target::cuda(architecture, own.threads()) };
-        if !own.runs(&target) {
-            let error = Error::unavailable(format!(
-                "the GPU is {own}, which lacks instructions or shared memory that {target} has"
-            ));
-            return Err(error.help("use `cuda`, which suits the GPU that is here"));
-        }
-        let nvrtc = Nvrtc::for_gpu(gpu, if backend == "nvptx" { Image::Ptx } else { Image::Cubin })?;
-        Ok(Self { target, location: Location::Gpu(gpu), toolchain: Some(Arc::new(Toolchain::Cuda(gpu, nvrtc))) })
+        let (target, toolchain) = Toolchain::open(name)?;
+        let location = toolchain.as_ref().map_or(Location::Host, Toolchain::location);
+        Ok(Self { target, location, toolchain: toolchain.map(Arc::new) })
     }
 
     /// The devices that are present and run generated code. The evaluator is not among them.
+    ///
+    /// A GPU that several backends reach is there once for each.
     pub fn all() -> Vec<Self> {
-        let gpus = (0..).map_while(|index: usize| Self::open(&format!("cuda:{index}")).ok());
+        let of = |backend| (0..).map_while(move |number: usize| Self::open(&format!("{backend}:{number}")).ok());
+        let gpus = Target::GPU_NAMES.into_iter().filter(|&backend| backend != "nvptx").flat_map(of);
         Self::open("cpu").into_iter().chain(gpus).collect()
     }
 
@@ -103,10 +81,10 @@ impl Device {
         if let Location::Gpu(gpu) = self.location { gpu.synchronize() } else { Ok(()) }
     }
 
-    /// How long the device takes over the calls that `work` makes. A GPU is timed by events in its stream.
+    /// How long the device takes over the calls that `work` makes. A CUDA GPU is timed by events in its stream.
     pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
         let start = Instant::now();
-        if let Location::Gpu(gpu) = self.location { gpu.time(work) } else { work().map(|()| start.elapsed()) }
+        if let Location::Gpu(gpu) = self.location { gpu.time(Box::new(work)) } else { work().map(|()| start.elapsed()) }
     }
 
     pub(crate) fn toolchain(&self) -> Option<&Toolchain> {
@@ -131,20 +109,7 @@ impl fmt::Display for Device {
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.toolchain() {
-            Some(Toolchain::Cuda(gpu, nvrtc)) => {
-                write!(
-                    f,
-                    "{self}, {}, {}, compiled by {nvrtc}",
-                    gpu.name(),
-                    count(self.target.threads(), "multiprocessor")
-                )
-            }
-            Some(Toolchain::Cpu(compiler)) => write!(
-                f,
-                "{self}, {}, compiled by {}",
-                count(self.target.threads(), "thread"),
-                compiler.program().display()
-            ),
+            Some(toolchain) => write!(f, "{self}, {toolchain}"),
             None => f.write_str("the evaluator: slow, and the standard for the rest"),
         }
     }

@@ -90,8 +90,8 @@ const char *run_warp(unsigned first, unsigned count) {
 
 const char *run_block(unsigned threads) {
     for (;; pass_barrier()) {
-        for (unsigned first = 0; first < threads; first += WARP) {
-            if (const char *wrong = run_warp(first, std::min(WARP, threads - first))) return wrong;
+        for (unsigned first = 0; first < threads; first += kernel->warp) {
+            if (const char *wrong = run_warp(first, std::min(kernel->warp, threads - first))) return wrong;
         }
         const std::span<Fiber> all(fibers, threads);
         if (std::ranges::all_of(all, [](Fiber &it) { return it.state == State::Done; })) return nullptr;

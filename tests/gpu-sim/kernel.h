@@ -1,4 +1,4 @@
-// What CUDA C++ has built in, for g++. It includes no header, since every kernel is compiled behind it.
+// What CUDA C++ and HIP have built in, for g++. It includes no header, since every kernel is compiled behind it.
 #pragma once
 
 namespace sim {
@@ -14,7 +14,7 @@ struct Operand {
 // A kernel, and the function that calls it with the driver's array of parameters.
 struct Kernel {
     void (*call)(const unsigned long long *parameters);
-    unsigned parameter_count, max_threads;
+    unsigned parameter_count, max_threads, warp;
 };
 
 [[gnu::const]] Dim thread_index(), block_index();
@@ -73,7 +73,14 @@ extern "C" char shared[];
         sim::execute(&parsed, text, operands); \
     } while (0)
 
+// HIP's source is compiled as architecture 0.
+#if __CUDA_ARCH__
+#define SIM_WARP 32
 template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
+#else
+#define SIM_WARP 64
+template <class T> T __shfl_xor(T value, int distance) {
+#endif
     return sim::Bits<T>{sim::shuffle(sim::in(value).bits, distance)}.value;
 }
 

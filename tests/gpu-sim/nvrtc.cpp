@@ -61,7 +61,7 @@ std::string descriptions(const std::string &source) {
         const long count = close == open + 1 ? 0 : std::count(&source[open], &source[close], ',') + 1;
         out += "\nextern \"C\" const sim::Kernel " + symbol + "_launch = {[](const unsigned long long *words) { " + symbol + "(";
         for (long n = 0; n < count; n++) out += std::string(n ? ", " : "") + "sim::Word{words[" + std::to_string(n) + "]}";
-        out += "); }, " + std::to_string(count) + ", " + std::to_string(std::atoi(&source[at + marker.size()])) + "};";
+        out += "); }, " + std::to_string(count) + ", " + std::to_string(std::atoi(&source[at + marker.size()])) + ", SIM_WARP};";
     }
     return out;
 }
@@ -124,7 +124,7 @@ int nvrtcCompileProgram(Program *program, int count, const char **options) {
         {"g++", "-std=c++20", "-Og", "-w", "-pipe", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", "-fno-exceptions",
          "-fsanitize=thread,alignment,bounds", "--param=tsan-instrument-func-entry-exit=0", "-shared", "-fPIC", "-nostdlib",
          "-D__CUDA_ARCH__=" + std::to_string(10 * std::stoi(architecture)), "-include", std::string(home) + "/kernel.h",
-         work + "/kernels.cpp", "-o", work + "/kernels.so", std::string(home) + "/libcuda.so", "-lm", "-lc"},
+         work + "/kernels.cpp", "-o", work + "/kernels.so", std::string(home) + "/libcuda.so", "-lm", "-lgcc", "-lc"},
         work + "/log");
     const std::string library = contents(work + "/kernels.so");
     program->log = contents(work + "/log");

@@ -60,6 +60,9 @@ pub struct Unit {
 ///
 /// On a GPU a task is a block, and the parameters are each buffer and then each of [`Self::sizes`]. If those are more than
 /// [`MAX_GPU_PARAMETERS`], the only parameter is the address of an array of them, at 64 bits each.
+///
+/// GPUs other than CUDA's hand out no addresses. There a kernel is given a table, and then its [`Self::bindings`]. The
+/// table has a 64-bit word for the number of tasks, for each argument's byte offset in its binding, and for each size.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kernel {
     /// What it computes, for people to read.
@@ -76,6 +79,18 @@ pub struct Kernel {
     pub threads: [usize; 3],
     /// The positions of the run-time sizes that it uses.
     pub sizes: Vec<usize>,
+    /// The buffers that hold its arguments. Only targets that cannot be exported use them.
+    #[serde(skip)]
+    pub bindings: Vec<Binding>,
+}
+
+/// A buffer that a kernel is given.
+#[derive(Clone, Debug)]
+pub struct Binding {
+    /// The positions of the arguments in it. Several are copied into one before each launch.
+    pub arguments: Vec<usize>,
+    /// Whether the kernel writes to it.
+    pub is_written: bool,
 }
 
 /// Launches in order, and the memory that they need.

@@ -97,7 +97,7 @@ INLINE $V abs_$V($V x) { return ($V)(($I)x & __INT$BITS_MAX__); }
 INLINE $V abs_$V($V x) { return select_$V(__builtin_convertvector(x < 0, $M), -x, x); }
 
 //> abs: integer scalar
-INLINE $V abs_$V($V x) { return x < 0 ? -(unsigned long long)x : x; }
+INLINE $V abs_$V($V x) { return x < 0 ? -(u64)x : x; }
 
 //> floormod: integer scalar
 INLINE $V floormod_$V($V a, $V b) {
@@ -108,7 +108,7 @@ INLINE $V floormod_$V($V a, $V b) {
 
 //> floordiv: integer scalar
 INLINE $V floordiv_$V($V a, $V b) {
-    if (b == 0 || b == -1) return (unsigned long long)a * b;
+    if (b == 0 || b == -1) return (u64)a * b;
     return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
@@ -128,7 +128,7 @@ INLINE $V floordiv_$V($V a, $V b) {
 //> pow: integer scalar
 INLINE $V pow_$V($V base, $V exponent) {
     if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
-    unsigned long long power = 1, square = base;
+    u64 power = 1, square = base;
     for (; exponent != 0; exponent >>= 1, square *= square) power *= exponent & 1 ? square : 1;
     return power;
 }
@@ -142,7 +142,7 @@ INLINE $V shl_$V($V a, $V count) {
 INLINE $V shr_$V($V a, $V count) { return a >> ((count | ($V)((unsigned_$V)count >= $BITS)) & ($BITS - 1)); }
 
 //> shl: integer scalar
-INLINE $V shl_$V($V a, $V count) { return count < 0 || count >= $BITS ? 0 : (unsigned long long)a << count; }
+INLINE $V shl_$V($V a, $V count) { return count < 0 || count >= $BITS ? 0 : (u64)a << count; }
 
 //> shr: integer scalar
 INLINE $V shr_$V($V a, $V count) { return count < 0 || count >= $BITS ? -(a < 0) : a >> count; }

@@ -14,9 +14,9 @@ INLINE f32 round_to_odd_$V($V x) {
     return nearest.value;
 }
 
-//> double: f64 vector x86 register
+//> from_f32: f64 vector x86 register
 // gcc would convert each half by itself.
-INLINE $V double_$V($F x) {
+INLINE $V from_f32_$V($F x) {
 #if $LANES > 2 && !defined __clang__
     $V wide;
     __asm__("vcvtps2pd %1, %0" : "=v"(wide) : "vm"(x));

@@ -15,6 +15,9 @@ typedef __UINT$BITS_TYPE__ $V;
 //> type: integer
 typedef __INT$BITS_TYPE__ $V;
 
+//> u64
+typedef unsigned long long u64;
+
 //> unsigned: integer vector
 typedef __UINT$BITS_TYPE__ unsigned_$V __attribute__((vector_size($LANES * $BITS / 8)));
 

@@ -3,12 +3,6 @@
 //> shuffle
 template <class T> INLINE T shuffle(T x, int distance) { return __shfl_xor_sync(0xffffffff, +x, distance); }
 
-//> add_atomically: f32|f64|i32
-#define add_atomically_$V atomicAdd
-
-//> add_atomically: i64
-#define add_atomically_$V(to, x) atomicAdd((unsigned long long *)(to), (unsigned long long)(x))
-
 //> shared_address
 INLINE unsigned shared_address(const void *element) { return __cvta_generic_to_shared(element); }
 

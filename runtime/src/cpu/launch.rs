@@ -10,7 +10,7 @@ use tenweft_abi::{DType, Error, HostArray, Plan, Result};
 use super::library::{Function, Library};
 use super::{Compiler, team};
 use crate::compile::compile_all;
-use crate::module::{Kernels, Locate, Times, Workspace, address, count};
+use crate::kernels::{Kernels, Locate, Times, Workspace, address, count};
 
 /// Threads' scratch areas are this far apart at least, so that none prefetches another's.
 const PAGE: usize = 4096;

@@ -5,14 +5,14 @@ use std::hash::{BuildHasher, RandomState};
 use cudarc::driver::sys::{self, CUDA_KERNEL_NODE_PARAMS, CUgraph, CUgraphExec};
 use cudarc::driver::{DriverError, result};
 
-use super::Gpu;
+use super::Cuda;
 
 /// Enough for arrays that take turns, as a recurrence's states do, and those that the pool hands out again.
 const REMEMBERED: usize = 8;
 
 /// The calls of one phase that were seen last, latest first.
 pub(super) struct Graphs {
-    gpu: &'static Gpu,
+    gpu: &'static Cuda,
     hasher: RandomState,
     /// The hashes of those that were seen once.
     seen: [u64; REMEMBERED],
@@ -20,7 +20,7 @@ pub(super) struct Graphs {
 }
 
 struct Graph {
-    gpu: &'static Gpu,
+    gpu: &'static Cuda,
     sizes: Vec<i64>,
     words: Vec<u64>,
     executable: CUgraphExec,
@@ -32,7 +32,7 @@ unsafe impl Send for Graph {}
 unsafe impl Sync for Graph {}
 
 impl Graphs {
-    pub fn new(gpu: &'static Gpu) -> Self {
+    pub fn new(gpu: &'static Cuda) -> Self {
         Self { gpu, hasher: RandomState::new(), seen: [0; REMEMBERED], graphs: Vec::new() }
     }
 

@@ -6,22 +6,21 @@ use std::sync::Arc;
 
 use cudarc::driver::result;
 use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS, CUfunction, CUfunction_attribute, CUmodule};
-use tenweft_abi::plan::{MAX_GPU_PARAMETERS, Phase, Storage};
+use tenweft_abi::plan::{MAX_GPU_PARAMETERS, Phase};
 use tenweft_abi::{Error, Plan, Result};
 
-use super::Memory;
-use super::gpu::{Gpu, failure};
+use super::Allocation;
+use super::device::{Cuda, failure};
 use super::graph::Graphs;
-use crate::module::{Kernels, Locate, Times, Workspace, address, count};
+use crate::gpu::{Gpu, Memory};
+use crate::kernels::{Kernels, Locate, Times, Workspace, address, blocks, check_assertions, count};
 
-/// The most blocks along a grid's x axis.
-const MAX_BLOCKS: usize = i32::MAX as usize;
 /// A kernel must ask for more shared memory than this before it is launched.
 const DEFAULT_SHARED_BYTES: usize = 48 << 10;
 
 /// A plan's kernels.
 pub(crate) struct Functions {
-    gpu: &'static Gpu,
+    gpu: &'static Cuda,
     modules: Vec<CUmodule>,
     functions: Vec<CUfunction>,
 }
@@ -33,7 +32,7 @@ unsafe impl Sync for Functions {}
 
 impl Functions {
     /// For each unit, the first of its `images` that the driver takes.
-    pub fn load(plan: &Plan, gpu: &'static Gpu, images: &[Vec<Vec<u8>>]) -> Result<Self> {
+    pub fn load(plan: &Plan, gpu: &'static Cuda, images: &[Vec<Vec<u8>>]) -> Result<Self> {
         let (mut own, failed) = (Self { gpu, modules: Vec::new(), functions: Vec::new() }, failure("load the kernels"));
         gpu.enter().map_err(&failed)?;
         for choices in images {
@@ -85,7 +84,7 @@ struct Step {
     /// Where its parameters are in `words`.
     words: Range<usize>,
     /// A copy of them on the device, if they are too many to pass. Its address then follows them.
-    table: Option<Memory>,
+    table: Option<Allocation>,
 }
 
 struct Launcher {
@@ -94,7 +93,7 @@ struct Launcher {
     kernels: Arc<Functions>,
     /// What it is laid out for.
     sizes: Option<Vec<i64>>,
-    slots: Vec<Memory>,
+    slots: Vec<Allocation>,
     steps: Vec<Step>,
     /// The parameters of all steps. Each is 64 bits wide.
     words: Vec<u64>,
@@ -109,19 +108,14 @@ impl Launcher {
             let bytes = count(bytes, sizes)?;
             if self.slots.get(number).is_none_or(|slot| slot.len() < bytes) {
                 self.slots.truncate(number);
-                self.slots.push(Memory::new(gpu, bytes).map_err(|error| error.context("temporary arrays"))?);
+                self.slots.push(Allocation::new(gpu, bytes).map_err(|error| error.context("temporary arrays"))?);
             }
         }
         self.steps.clear();
         self.words.clear();
         for (position, launch) in phase.launches.iter().enumerate() {
             let kernel = &plan.kernels[launch.kernel];
-            let (blocks, shared_bytes) = (count(&kernel.tasks, sizes)?, count(&kernel.scratch, sizes)? as u32);
-            if blocks > MAX_BLOCKS {
-                let message =
-                    format!("{} needs {blocks} blocks, and a GPU's grid has at most {MAX_BLOCKS}", kernel.symbol);
-                return Err(Error::invalid(message).help("give each block more of the work"));
-            }
+            let (blocks, shared_bytes) = (blocks(kernel, sizes)?, count(&kernel.scratch, sizes)? as u32);
             if blocks > 0 {
                 let first = self.words.len();
                 self.words.extend(
@@ -129,7 +123,7 @@ impl Launcher {
                 );
                 let words = first..self.words.len();
                 let table =
-                    (words.len() > MAX_GPU_PARAMETERS).then(|| Memory::new(gpu, 8 * words.len())).transpose()?;
+                    (words.len() > MAX_GPU_PARAMETERS).then(|| Allocation::new(gpu, 8 * words.len())).transpose()?;
                 self.words.extend(table.as_ref().map(|table| table.address() as u64));
                 self.steps.push(Step { launch: position, blocks: blocks as u32, shared_bytes, words, table });
             }
@@ -205,22 +199,11 @@ impl Workspace for Launcher {
             Some(times) => {
                 for step in 0..self.steps.len() {
                     // SAFETY: as above, and the steps keep their order.
-                    let time = gpu.time(|| unsafe { self.queue(plan, phase, sizes, step..step + 1) })?;
+                    let time = gpu.time(Box::new(|| unsafe { self.queue(plan, phase, sizes, step..step + 1) }))?;
                     times[self.steps[step].launch] = time;
                 }
             }
         }
-        for launch in &phase.launches {
-            let Some((position, message)) = &launch.assertion else { continue };
-            let (Storage::Bound(slot) | Storage::Temporary(slot)) = launch.arguments[*position].storage else {
-                unreachable!("an assertion is never an output")
-            };
-            let mut has_failed = [0];
-            self.slots[slot].read(&mut has_failed)?;
-            if has_failed != [0] {
-                return Err(Error::invalid(message));
-            }
-        }
-        Ok(())
+        check_assertions(phase, |slot| &self.slots[slot])
     }
 }

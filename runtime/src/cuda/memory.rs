@@ -4,19 +4,20 @@ use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaSlice, DevicePtr, DriverError};
 use tenweft_abi::{Error, Result};
 
-use super::gpu::{Gpu, failure};
+use super::device::{Cuda, failure};
+use crate::gpu::{Gpu, LESS_MEMORY, Memory};
 
 /// Bytes on a GPU, aligned for any access.
-pub(crate) struct Memory {
-    gpu: &'static Gpu,
+pub(crate) struct Allocation {
+    gpu: &'static Cuda,
     /// `None` if there are no bytes.
     bytes: Option<CudaSlice<u8>>,
     address: usize,
 }
 
-impl Memory {
+impl Allocation {
     /// It holds anything, until it is written.
-    pub fn new(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
+    pub fn new(gpu: &'static Cuda, bytes: usize) -> Result<Self> {
         // SAFETY: any bits are a `u8`.
         let allocated = (bytes > 0).then(|| unsafe { gpu.stream.alloc::<u8>(bytes) }).transpose();
         let bytes = allocated.map_err(|error| match error {
@@ -27,7 +28,7 @@ impl Memory {
                     "cuda:{} is out of memory: {bytes} bytes are needed, and {free} of {total} are free",
                     gpu.index()
                 );
-                Error::system(message).help("use smaller batches, or drop arrays and modules that are no longer needed")
+                Error::system(message).help(LESS_MEMORY)
             }
             _ => failure("allocate memory")(error),
         })?;
@@ -35,47 +36,52 @@ impl Memory {
         Ok(Self { gpu, bytes, address })
     }
 
-    pub fn gpu(&self) -> &'static Gpu {
-        self.gpu
-    }
-
-    pub fn address(&self) -> usize {
-        self.address
-    }
-
     pub fn len(&self) -> usize {
         self.bytes.as_ref().map_or(0, CudaSlice::len)
     }
+}
 
-    pub fn clear(&mut self) -> Result<()> {
+impl Memory for Allocation {
+    fn gpu(&self) -> &'static dyn Gpu {
+        self.gpu
+    }
+
+    fn address(&self) -> usize {
+        self.address
+    }
+
+    fn clear(&mut self) -> Result<()> {
         self.bytes.iter_mut().try_for_each(|own| self.gpu.stream.memset_zeros(own)).map_err(failure("clear memory"))
     }
 
-    /// The driver has read pageable memory by the time that it returns, so `source` need not outlive the call.
-    pub fn write(&mut self, source: &[u8]) -> Result<()> {
+    /// The driver has read pageable memory by the time that it returns.
+    fn write(&mut self, source: &[u8]) -> Result<()> {
         self.bytes
             .iter_mut()
             .try_for_each(|own| self.gpu.stream.memcpy_htod(source, own))
             .map_err(failure("copy to the GPU"))
     }
 
-    /// Waits for all work so far, and copies as many of the first bytes as `destination` has.
-    pub fn read(&self, destination: &mut [u8]) -> Result<()> {
-        let copy = |own: &CudaSlice<u8>| self.gpu.stream.memcpy_dtoh(&own.slice(..destination.len()), destination);
-        self.bytes.iter().try_for_each(copy).map_err(failure("copy from the GPU"))?;
-        self.gpu.synchronize()
+    fn read(&self, destination: &mut [u8]) -> Result<()> {
+        assert!(destination.len() <= self.len(), "only what was allocated is read");
+        // SAFETY: so many bytes are there.
+        if destination.is_empty() {
+            self.gpu.synchronize()
+        } else {
+            unsafe { self.gpu.read(self.address, destination) }
+        }
     }
 
-    pub fn try_clone(&self) -> Result<Self> {
+    fn try_clone(&self) -> Result<Box<dyn Memory>> {
         let mut copy = Self::new(self.gpu, self.len())?;
         if let (Some(source), Some(destination)) = (&self.bytes, &mut copy.bytes) {
             self.gpu.stream.memcpy_dtod(source, destination).map_err(failure("copy an array"))?;
         }
-        Ok(copy)
+        Ok(Box::new(copy))
     }
 }
 
-impl Drop for Memory {
+impl Drop for Allocation {
     fn drop(&mut self) {
         // `cudarc` releases the bytes without making the context current, and this may be a new thread.
         let _ = self.gpu.enter();

@@ -1,12 +1,12 @@
 //! Runs plans on NVIDIA's GPUs, through `cudarc`. The driver and NVRTC are loaded when they are first needed.
 
-mod gpu;
+mod device;
 mod graph;
 mod launch;
 mod memory;
 mod nvrtc;
 
-pub use gpu::Gpu;
+pub use device::Cuda;
 pub(crate) use launch::Functions;
-pub(crate) use memory::Memory;
+use memory::Allocation;
 pub use nvrtc::{Image, Nvrtc};

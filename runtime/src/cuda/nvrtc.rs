@@ -7,8 +7,9 @@ use cudarc::nvrtc::sys;
 use tenweft_abi::plan::Unit;
 use tenweft_abi::{Backend, Error, Result, Target};
 
-use super::Gpu;
+use super::Cuda;
 use crate::cache::Entry;
+use crate::gpu::Gpu;
 
 /// What NVRTC makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +65,7 @@ impl Nvrtc {
     }
 
     /// [`Self::find`], for output that this GPU's driver can load.
-    pub fn for_gpu(gpu: &Gpu, image: Image) -> Result<Self> {
+    pub fn for_gpu(gpu: &Cuda, image: Image) -> Result<Self> {
         let nvrtc = Self::find(gpu.target(), image)?;
         let (own, driver) = (nvrtc.version, (gpu.driver / 1000, gpu.driver % 1000 / 10));
         // Machine code loads on any driver of its major version, but PTX on no earlier one.

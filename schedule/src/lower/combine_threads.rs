@@ -7,7 +7,8 @@ use super::instance::Instance;
 use super::ir::{Access, Block, For, LoopKind, Stmt, Teamwork};
 use super::loops::{Destination, block};
 
-const WARP: usize = 32;
+/// One thread collects up to twice this many results. More take another round, which costs a barrier.
+const FAN_IN: usize = 16;
 
 impl Draft<'_> {
     /// `own` is each thread's accumulator, which starts at `position`. All of the block's threads must run the result.
@@ -20,14 +21,18 @@ impl Draft<'_> {
     ) -> Vec<Stmt> {
         let width = self.limit(thread).constant() as usize;
         // Only neighbours along x are in one warp.
-        let shuffled = if self.threads[0] == Some(thread) && width.is_power_of_two() { width.min(WARP) } else { 1 };
+        let is_along_warps = self.threads[0] == Some(thread) && width.is_power_of_two();
+        let mut done = if is_along_warps { width.min(self.target.limits().warp) } else { 1 };
         let total = Destination { started: true, ..Destination::fresh(own.to_vec()) };
         let mut body = Vec::new();
-        if shuffled > 1 {
-            body.push(self.shuffle(instance, position, &total, shuffled));
+        if done > 1 {
+            body.push(self.shuffle(instance, position, &total, done));
         }
-        if width > shuffled {
-            body.push(self.gather(instance, position, &total, thread, shuffled));
+        while done < width {
+            let has_more_rounds = width > 2 * FAN_IN * done && width.is_multiple_of(FAN_IN * done);
+            let span = if has_more_rounds { FAN_IN * done } else { width };
+            body.push(self.gather(instance, position, &total, thread, [done, span]));
+            done = span;
         }
         body
     }
@@ -50,14 +55,14 @@ impl Draft<'_> {
         loops.rfold(rounds, |body, own| self.wrap_fully(own, body))
     }
 
-    /// Hands the result of every `step`th thread to the first, through shared memory.
+    /// Hands the result of every `step`th thread to the first of each `span`, through shared memory.
     fn gather(
         &mut self,
         instance: &Instance<'_>,
         position: usize,
         total: &Destination,
         thread: Var,
-        step: usize,
+        [step, span]: [usize; 2],
     ) -> Stmt {
         let groups = self.limit(thread).floor_div(step);
         let group = self.var("group", groups.clone());
@@ -77,18 +82,21 @@ impl Draft<'_> {
             std::slice::from_ref(&total.accesses),
             &Destination::fresh(at(thread.floor_div(step))),
         );
-        let collect = self.wrap_tile(instance, position, self.merge(instance, &[at(Index::from(group) + 1)], total));
+        let is_last_round = groups.is((span / step) as i128);
+        let first = if is_last_round { 0.into() } else { thread.floor_div(step) };
+        let collect =
+            self.wrap_tile(instance, position, self.merge(instance, &[at(first + Index::from(group) + 1)], total));
         let collect = Stmt::For(For {
             var: group,
             start: 0.into(),
-            end: groups - 1,
+            end: (span / step - 1).into(),
             kind: LoopKind::Serial,
             body: vec![collect],
         });
         let body = [
             Stmt::guarded([-thread.floor_mod(step)], vec![self.wrap_tile(instance, position, publish)]),
             vec![Stmt::BARRIER],
-            Stmt::guarded([-thread], vec![collect]),
+            Stmt::guarded([if is_last_round { -thread } else { -thread.floor_mod(span) }], vec![collect]),
             vec![Stmt::BARRIER],
         ];
         Stmt::Allocate { buffers: slots.iter().map(|slot| slot.buffer).collect(), body: body.concat() }

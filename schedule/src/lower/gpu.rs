@@ -1,15 +1,12 @@
 //! The threads of a GPU's block, and what a schedule needs of its target.
 
-use tenweft_abi::{Error, Result, Target, list};
+use tenweft_abi::{Error, Limits, Result, Target, list};
+use tenweft_te::ir::Dependence;
 
 use super::levels::count;
 use super::matrix::team_size;
 use crate::Schedule;
 use crate::schedule::{Placement, StageId};
-
-/// The limits of every CUDA device from compute capability 5.0 on.
-const MAX_THREADS: usize = 1024;
-const MAX_THREADS_IN_Z: usize = 64;
 
 /// Checks that the target has what the schedule's bindings need.
 pub(super) fn check_bindings(schedule: &Schedule, target: &Target) -> Result<()> {
@@ -29,6 +26,12 @@ pub(super) fn check_bindings(schedule: &Schedule, target: &Target) -> Result<()>
                     Error::invalid(format!("{bound}, and {target} is not a GPU")).help("use `parallel` on a CPU")
                 );
             }
+            let dtype = stage.tensor.dtype();
+            if nest[own].dependence == Dependence::Collision && !target.tolerates_collisions(dtype) {
+                let error =
+                    Error::invalid(format!("{bound}, and on {target} two threads cannot write one {dtype} at once"));
+                return Err(error.help("leave that loop serial"));
+            }
             let extent = &nest.extents(&stage.stage().extents())[own.0];
             if binding.is_thread() && stage.placement == Placement::Root && extent.as_constant().is_none() {
                 let error = Error::invalid(format!("{bound}, and its extent, {extent}, is not known until a call"));
@@ -40,7 +43,7 @@ pub(super) fn check_bindings(schedule: &Schedule, target: &Target) -> Result<()>
 }
 
 /// The threads of `root`'s kernel along x, y and z, where there are several: the name of a loop, and their number.
-pub(super) fn threads(schedule: &Schedule, root: StageId) -> Result<[Option<(String, usize)>; 3]> {
+pub(super) fn threads(schedule: &Schedule, root: StageId, target: &Target) -> Result<[Option<(String, usize)>; 3]> {
     let mut threads: [Option<(String, usize)>; 3] = Default::default();
     for id in schedule.nested_in(root) {
         let (nest, mut wanted) = (&schedule[id].nest, Vec::new());
@@ -61,9 +64,10 @@ pub(super) fn threads(schedule: &Schedule, root: StageId) -> Result<[Option<(Str
         }
     }
     let shape = threads.each_ref().map(|axis| axis.as_ref().map_or(1, |axis| axis.1));
-    if shape.into_iter().fold(1, usize::saturating_mul) > MAX_THREADS || shape[2] > MAX_THREADS_IN_Z {
+    if target.is_gpu() && !target.limits().allow_block(shape) {
+        let Limits { block_threads, block_shape, .. } = target.limits();
         let message = format!(
-            "bind: the kernel of `{}` has {shape:?} threads for {}, and a block has at most {MAX_THREADS}, with {MAX_THREADS_IN_Z} in z",
+            "bind: the kernel of `{}` has {shape:?} threads for {}, and a block has at most {block_threads}, within {block_shape:?}",
             schedule[root].name,
             list(threads.iter().flatten().map(|(name, _)| format!("`{name}`")))
         );

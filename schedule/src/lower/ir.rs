@@ -5,6 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use tenweft_abi::DType;
+use tenweft_abi::plan::Binding;
 use tenweft_te::ir::{Code, Index, Kind, Var};
 
 pub use super::matrix::{MatrixStep, Operation, Tile};
@@ -204,6 +205,21 @@ impl Kernel {
     /// A task's threads along x, y and z.
     pub fn block_shape(&self) -> [usize; 3] {
         self.threads.map(|axis| axis.map_or(1, |(_, count)| count))
+    }
+
+    /// Its arguments in at most so many buffers. Those that are written come first, and the last takes all that are left.
+    pub fn bindings(&self, most: usize) -> Vec<Binding> {
+        let own = |buffer: &Buffer| match buffer.place {
+            Place::Argument { position, written } => Some(Binding { arguments: vec![position], is_written: written }),
+            _ => None,
+        };
+        let mut bindings: Vec<Binding> = self.buffers.iter().filter_map(own).collect();
+        bindings.sort_by_key(|binding| !binding.is_written);
+        let rest = bindings.split_off(most.min(bindings.len()));
+        if let Some(last) = bindings.last_mut() {
+            last.arguments.extend(rest.into_iter().flat_map(|binding| binding.arguments));
+        }
+        bindings
     }
 
     /// The run-time sizes that it uses.

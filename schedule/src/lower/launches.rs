@@ -53,7 +53,7 @@ pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Re
     for root in roots_in_order(schedule) {
         let mut draft = Draft::new(schedule, target);
         draft.threads =
-            gpu::threads(schedule, root)?.map(|axis| axis.map(|(name, count)| draft.var(&name, count.into())));
+            gpu::threads(schedule, root, target)?.map(|axis| axis.map(|(name, count)| draft.var(&name, count.into())));
         let tasks = draft_root(&mut draft, root);
         draft.refusal.take().map_or(Ok(()), Err)?;
         let mut caches = FxHashMap::default();

@@ -14,6 +14,7 @@ pub mod ir;
 mod launches;
 mod layout;
 mod levels;
+mod limits;
 mod loops;
 mod matrix;
 mod memory;
@@ -59,5 +60,6 @@ pub fn lower(schedule: &Schedule, inputs: &[Tensor], target: &Target) -> Result<
     kernels.iter().try_for_each(matrix::check)?;
     let (bind, call) = memory::plan(&graph, &launches);
     tracing::debug!(kernels = kernels.len(), bind = bind.launches.len(), call = call.launches.len(), "lowered");
-    Ok(Program { graph, kernels, bind, call })
+    let program = Program { graph, kernels, bind, call };
+    limits::check(&program, target).map(|()| program)
 }

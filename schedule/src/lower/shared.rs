@@ -70,7 +70,7 @@ pub(super) fn place(kernel: &mut Kernel, target: &Target) -> Result<()> {
         taken.push((life, *offset..*offset + *bytes));
         names.push(&buffer.name.0);
     }
-    let (bytes, most) = (taken.iter().map(|(_, room)| room.end).max().unwrap_or(0), target.shared_bytes());
+    let (bytes, most) = (taken.iter().map(|(_, room)| room.end).max().unwrap_or(0), target.limits().shared_bytes);
     if bytes > most {
         let message = format!(
             "cache_read: the kernel of `{name}` needs {bytes} bytes of shared memory ({}), and a block has {most}",

@@ -23,6 +23,11 @@ const SYSTEM_HEADERS: &str =
 pub(crate) fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBuf> {
     let target: Target = plan.target.parse()?;
     ensure!(target.backend() != Backend::Reference, "the evaluator has no kernels to export");
+    if !matches!(target.backend(), Backend::Cpu | Backend::Cuda(_)) {
+        return Err(
+            Error::invalid(format!("a module for {target} cannot be exported")).help("export it for `cpu` or `cuda`")
+        );
+    }
     let is_folder = path.as_os_str().as_bytes().ends_with(b"/");
     let name = path.file_name().filter(|_| !is_folder).unwrap_or_default().to_string_lossy();
     interface::check_name(&name).map_err(|error| error.context(format!("cannot export to {}", path.display())))?;

@@ -46,7 +46,8 @@ impl TrainStep {
     pub fn save(&self, params: &Params, path: impl AsRef<Path>) -> Result<()> {
         self.check(params)?;
         let version = NdArray::from_ndarray(&arr0(VERSION))?;
-        let plain = params.named_values().chain([(VERSION_NAME, &version), (RATE_NAME, &self.rate)]);
+        let rate = NdArray::from_ndarray(&arr0(self.learning_rate))?;
+        let plain = params.named_values().chain([(VERSION_NAME, &version), (RATE_NAME, &rate)]);
         params.device.save(path, plain.map(|(name, array)| (name.to_owned(), array)).chain(self.named_state()))
     }
 

@@ -171,15 +171,15 @@ impl Optimizer {
         }
     }
 
-    /// `step` counts from 1. The corrections are taken in `f64`, since `1 - 0.999` has four digits left in `f32`.
+    /// `step` counts from 1. The corrections go through `expm1`, since `1 - 0.999` has four digits left in `f32`.
     pub(super) fn factors(&self, rate: &Tensor, step: &Tensor) -> Result<Factors> {
         let betas = if let Rule::Adam(adam) = self.0 { adam.betas } else { [0.0; 2] };
-        let [first, second] = betas.map(|beta| 1.0 - Expr::from(beta).pow(step.at(()).cast(DType::F64)));
-        let narrow = |name, value: Expr| te::compute(name, (), |[]| value.cast(DType::F32));
+        let [first, second] = betas.map(|beta| -(step.at(()).cast(DType::F32) * beta.ln()).expm1());
+        let factor = |name, value: Expr| te::compute(name, (), |[]| value);
         Ok(Factors {
-            rate: narrow("rate", rate.at(()))?,
-            step_size: narrow("step_size", rate.at(()) / first)?,
-            root_correction: narrow("root_correction", 1.0 / second.sqrt())?,
+            rate: factor("rate", rate.at(()))?,
+            step_size: factor("step_size", rate.at(()) / first)?,
+            root_correction: factor("root_correction", 1.0 / second.sqrt())?,
         })
     }
 

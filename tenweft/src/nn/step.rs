@@ -29,7 +29,7 @@ pub struct TrainStep {
     pub(super) state: Vec<(String, NdArray)>,
     pub(super) learning_rate: f64,
     /// The learning rate on the device.
-    pub(super) rate: NdArray,
+    rate: NdArray,
     /// The user's outputs, then spares for `changed`, then spares for `state`.
     results: Vec<NdArray>,
     output_count: usize,
@@ -121,7 +121,7 @@ impl TrainStep {
         optimizer.check()?;
         params.check_owns(&inputs, &outputs)?;
 
-        let rate = te::placeholder("learning_rate", (), DType::F64)?;
+        let rate = te::placeholder("learning_rate", (), DType::F32)?;
         let updates = Updates::new(params, &outputs, &optimizer, &rate)?;
         let (changed, next_params): (Vec<usize>, Vec<Tensor>) = updates.params.into_iter().unzip();
         let (state, next_state): (Vec<Tensor>, Vec<Tensor>) = updates.state.into_iter().unzip();
@@ -143,7 +143,7 @@ impl TrainStep {
             changed,
             state: state.iter().map(zeros).collect::<Result<_>>()?,
             learning_rate,
-            rate: device.upload(&arr0(learning_rate))?,
+            rate: device.upload(&arr0(learning_rate as f32))?,
             results: Vec::new(),
             output_count: outputs.len(),
             batch_shapes: depends_on_batch.then(|| vec![Vec::new(); inputs.len()]),
@@ -199,7 +199,7 @@ impl TrainStep {
     /// Changes the learning rate. Nothing is compiled again.
     pub fn set_learning_rate(&mut self, learning_rate: f64) -> Result<()> {
         check_amount("learning rate", learning_rate)?;
-        self.rate = NdArray::from_ndarray(&arr0(learning_rate))?.moved_to(self.rate.location())?;
+        self.rate = NdArray::from_ndarray(&arr0(learning_rate as f32))?.moved_to(self.rate.location())?;
         self.learning_rate = learning_rate;
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use tenweft_abi::plan::identifier;
 use tenweft_abi::{Error, Result, Source, list};
-use tenweft_runtime::{Toolchain, cache};
+use tenweft_runtime::{Location, cache};
 use tenweft_schedule::{Choices, Decisions, Parameter, fingerprint};
 
 use crate::Device;
@@ -27,8 +27,8 @@ impl Records {
             Error::system("the tuner cannot keep its records, since the cache's folder cannot be used")
                 .help("set TENWEFT_CACHE_DIR to a folder that only you can write to")
         })?;
-        let model = match device.toolchain() {
-            Some(Toolchain::Cuda(gpu, _)) => gpu.name().to_owned(),
+        let model = match device.as_ref() {
+            Location::Gpu(gpu) => gpu.name().to_owned(),
             // Not the thread count, which must not change a result's bits.
             _ => processor(),
         };

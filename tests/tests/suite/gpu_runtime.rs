@@ -6,12 +6,12 @@ use std::ffi::{CStr, c_char};
 use ndarray::array;
 use tenweft::prelude::*;
 use tenweft_abi::Plan;
-use tenweft_runtime::{Gpu, Image, Nvrtc, Toolchain};
+use tenweft_runtime::{Cuda, Gpu, Image, Nvrtc, Toolchain};
 use tenweft_tests::{Problem, cpu, difference, models, present, report};
 
 fn simulator() -> Option<Device> {
     let device = present("the simulator's checks", &["cuda"]).pop()?;
-    let is_simulated = Gpu::open(0).unwrap().name() == "simulator";
+    let is_simulated = Cuda::open(0).unwrap().name() == "simulator";
     if !is_simulated {
         report("the simulator's checks: skipped, since the GPU is real");
     }
@@ -119,7 +119,7 @@ fn complaint(text: &str, target: &str, edit: impl Fn(&str) -> String) -> Result<
     let edited = edit(&plan.units[0].source);
     assert_ne!(edited, plan.units[0].source);
     plan.units[0].source = edited;
-    let gpu = Gpu::open(0)?;
+    let gpu = Cuda::open(0)?;
     let module = tenweft_runtime::Module::new(plan, &Toolchain::Cuda(gpu, Nvrtc::for_gpu(gpu, Image::Cubin)?))?;
     module.run(&problem.inputs_on(&device).iter().collect::<Vec<_>>())?;
     Ok(device.synchronize().unwrap_err().to_string())

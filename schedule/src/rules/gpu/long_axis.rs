@@ -25,7 +25,7 @@ pub(in crate::rules) fn split_long_reductions(schedule: &mut Schedule, target: &
         let (tensor, stage) = (schedule[id].tensor.clone(), schedule[id].stage());
         let (Form::Reduce { extents, .. }, None) = (&stage.form, &stage.control) else { continue };
         let loops = schedule.all_loops(&tensor)?;
-        let (reduced, part) = match Product::of(schedule, id).filter(|_| level >= Level::Gemm) {
+        let (reduced, part) = match Product::of(schedule, id, target).filter(|_| level >= Level::Gemm) {
             Some(own) => (&loops[own.depth..=own.depth], depth_part(&own, elements(&tensor), target)),
             None => (&loops[tensor.rank()..], row_part(schedule, id, extents, target)),
         };

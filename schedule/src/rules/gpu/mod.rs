@@ -37,10 +37,10 @@ pub(super) fn apply(
     target: &Target,
     level: Level,
 ) -> Result<()> {
-    for cluster in cluster::choose(schedule, fusion, &Chooser { schedule, fusion }, picker, level) {
+    for cluster in cluster::choose(schedule, fusion, &Chooser { schedule, fusion, target }, picker, level) {
         if cluster.members.iter().any(|member| member.product.is_some()) {
             product::apply(schedule, &cluster, instances(fusion, &cluster.members[1..]), picker, target)?;
-        } else if cluster.members.len() > 1 || !transpose::apply(schedule, cluster.members[0].id)? {
+        } else if cluster.members.len() > 1 || !transpose::apply(schedule, cluster.members[0].id, target)? {
             rows::apply(schedule, &cluster, target)?;
         }
     }
@@ -56,6 +56,7 @@ fn instances<'a>(fusion: &Fusion, members: impl IntoIterator<Item = &'a Member>)
 struct Chooser<'a> {
     schedule: &'a Schedule,
     fusion: &'a Fusion,
+    target: &'a Target,
 }
 
 impl Policy for Chooser<'_> {
@@ -63,7 +64,7 @@ impl Policy for Chooser<'_> {
     const MAX_HALO: usize = 0;
 
     fn product(&self, id: StageId) -> Option<Product> {
-        Product::of(self.schedule, id)
+        Product::of(self.schedule, id, self.target)
     }
 
     fn admits(&self, cluster: &Cluster, member: &Member, shared: &[usize]) -> bool {

@@ -48,7 +48,7 @@ pub(super) struct Product {
 }
 
 impl Product {
-    pub fn of(schedule: &Schedule, id: StageId) -> Option<Self> {
+    pub fn of(schedule: &Schedule, id: StageId, target: &Target) -> Option<Self> {
         let stage = schedule[id].stage();
         let (Form::Reduce { body, combiner, .. }, None) = (&stage.form, &stage.control) else { return None };
         let (extents, rank) = (stage.extents(), stage.shape.len());
@@ -98,7 +98,7 @@ impl Product {
             operands,
             is_half,
         });
-        product.filter(Tiling::is_possible)
+        product.filter(|own| Tiling::is_possible(own, target))
     }
 
     /// The most results that a thread should hold.

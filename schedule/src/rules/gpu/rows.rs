@@ -6,14 +6,15 @@
 use tenweft_abi::{Result, Target};
 use tenweft_te::ir::{Dependence, Form, Index};
 
-use super::threads::{BLOCK, WARP, bind_off, lanes, make_grid, split_off};
+use super::threads::{WARP, bind_off, lanes, make_grid, most_threads, split_off, usual_threads};
 use super::{Cluster, Member};
 use crate::rules::estimate::{elements, estimate, is_contiguous, points, product};
 use crate::rules::steps::{accumulate, fuse, reorder};
 use crate::schedule::StageId;
 use crate::{Binding, Loop, Schedule};
 
-const MAX_THREADS: usize = 1024;
+/// With fewer threads than this on each multiprocessor, a GPU's memory is left idle.
+const BUSY_THREADS: usize = 512;
 /// The vectors of a row that each thread takes, which spreads the cost of combining the threads' results.
 const VECTORS_PER_THREAD: usize = 4;
 /// A shorter row is left to one thread.
@@ -47,31 +48,30 @@ fn shares(schedule: &Schedule, cluster: &Cluster, main: &Member, target: &Target
     let length = if is_reduction { points(stage) / rows } else { 1 };
     let along = memory_axis.filter(|&axis| main.root_axis(axis, &cluster.shared).is_none());
     let share = |threads: usize, binding, lanes| Share { threads: threads.max(1), binding, lanes };
-    // Fewer threads than this leave a GPU's memory idle.
-    let enough = target.threads() * MAX_THREADS / 2;
+    let (enough, block, most) = (target.threads() * BUSY_THREADS, usual_threads(target), most_threads(target));
 
     if length >= MIN_SHARED_LENGTH && (along.is_some() || rows == 1) {
         let lanes =
             along.map_or(1, |axis| lanes(bytes, &if rows == 1 { 0.into() } else { stage.extents()[axis].clone() }));
         let vectors = length.div_ceil(lanes).min(1 << 20).next_power_of_two();
-        let usual = (vectors / VECTORS_PER_THREAD).clamp(vectors.min(8), BLOCK);
-        let threads = usual.max((enough / rows).next_power_of_two().min(vectors).min(MAX_THREADS));
-        return [share((BLOCK / 2 / threads).min(rows), Binding::ThreadY, 1), share(threads, Binding::ThreadX, lanes)];
+        let usual = (vectors / VECTORS_PER_THREAD).max(vectors.min(8)).min(block);
+        let threads = usual.max((enough / rows).next_power_of_two().min(vectors).min(most));
+        return [share((block / 2 / threads).min(rows), Binding::ThreadY, 1), share(threads, Binding::ThreadX, lanes)];
     }
     if length >= MIN_SHARED_LENGTH && rows < enough {
-        let across = rows.next_power_of_two().min(WARP);
+        let across = rows.next_power_of_two().min(WARP).min(most);
         let threads =
-            (length / VECTORS_PER_THREAD).min(enough / rows + 1).next_power_of_two().clamp(4, MAX_THREADS / across);
+            (length / VECTORS_PER_THREAD).min(enough / rows + 1).next_power_of_two().max(4).min(most / across);
         return [share(across, Binding::ThreadX, 1), share(threads, Binding::ThreadY, 1)];
     }
     let is_elementwise = cluster.members.len() == 1 && matches!(stage.form, Form::Map(_) | Form::Pieces { .. });
     // A small stage is better off with more threads.
-    let lanes = if is_elementwise && rows >= 4 * BLOCK {
+    let lanes = if is_elementwise && rows >= 4 * block {
         lanes(bytes.min(schedule[main.id].tensor.dtype().bytes()), &0.into())
     } else {
         1
     };
-    [share(BLOCK, Binding::ThreadX, lanes), share(1, Binding::ThreadY, 1)]
+    [share(block, Binding::ThreadX, lanes), share(1, Binding::ThreadY, 1)]
 }
 
 pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, target: &Target) -> Result<()> {
@@ -87,7 +87,8 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, target: &Target)
         // With no producer that needs a box, the rows are one long axis. A reduction's threads follow its operand.
         let mut axes = cluster.shared.clone();
         let collides = |&axis: &usize| schedule[id].stage().dependence(axis) == Dependence::Collision;
-        axes.extend((0..extents.len()).filter(collides).filter(|_| schedule[id].tolerates_collisions()));
+        let may_collide = schedule[id].tolerates_collisions() && target.tolerates_collisions(root.dtype());
+        axes.extend((0..extents.len()).filter(collides).filter(|_| may_collide));
         axes.sort_unstable();
         let last = memory_axis(schedule, id).0.filter(|_| matches!(schedule[id].stage().form, Form::Reduce { .. }));
         axes.sort_by_key(|&axis| Some(axis) == last);

@@ -1,6 +1,6 @@
 //! Shares loops out among a GPU's blocks and threads.
 
-use tenweft_abi::Result;
+use tenweft_abi::{Result, Target};
 use tenweft_te::ir::Index;
 
 use crate::rules::steps::{fuse, reorder};
@@ -8,10 +8,22 @@ use crate::{Binding, Loop, Schedule};
 
 pub(super) const THREADS: [Binding; 3] = [Binding::ThreadX, Binding::ThreadY, Binding::ThreadZ];
 /// Small enough that several blocks share a multiprocessor, and one can run while another waits at a barrier.
-pub(super) const BLOCK: usize = 256;
+const BLOCK: usize = 256;
 pub(super) const WARP: usize = 32;
 /// The widest load or store.
 const VECTOR_BYTES: usize = 16;
+
+/// The most threads along x or y in a block. Without shuffles a larger one than usual costs more in barriers than it gains.
+pub(super) fn most_threads(target: &Target) -> usize {
+    let limits = target.limits();
+    let wanted = if limits.warp > 1 { 4 * BLOCK } else { BLOCK };
+    1 << wanted.min(limits.block_threads).min(limits.block_shape[0]).min(limits.block_shape[1]).max(1).ilog2()
+}
+
+/// The threads of a block, where nothing speaks for more.
+pub(super) fn usual_threads(target: &Target) -> usize {
+    BLOCK.min(most_threads(target))
+}
 
 /// The most elements in a vector, such that every row of `length` starts on one.
 pub(super) fn lanes(element_bytes: usize, length: &Index) -> usize {

@@ -183,18 +183,22 @@ impl Demand<'_> {
                 }
                 _ => operands.max(result * shape.depth_threads) + result * self.instances,
             };
-            has_instructions && bytes + 2048 <= target.shared_bytes()
+            has_instructions
+                && bytes + 2048 <= target.limits().shared_bytes
+                && target.limits().allow_block(tiling.block)
         })
     }
 }
 
 impl Tiling {
-    /// Whether the smallest tiles of the operands take at most half of any GPU's shared memory.
-    pub fn is_possible(own: &Product) -> bool {
+    /// Whether the GPU allows the smallest block, and its operands' tiles leave half of the shared memory, and of CUDA's least.
+    pub fn is_possible(own: &Product, target: &Target) -> bool {
         let rank = own.rank;
         let demand = Demand { extents: &own.extents[..rank], sides: &own.sides, products: &[], instances: 0 };
-        let sizes = demand.fit(SHAPES[SHAPES.len() - 1]).sizes(own, &(0..rank).map(Some).collect::<Vec<_>>());
-        own.operand_bytes(&SHAPES[SHAPES.len() - 1], &sizes) <= 24 << 10
+        let (smallest, limits) = (demand.fit(SHAPES[SHAPES.len() - 1]), target.limits());
+        let sizes = smallest.sizes(own, &(0..rank).map(Some).collect::<Vec<_>>());
+        own.operand_bytes(&smallest.shape, &sizes) <= limits.shared_bytes.min(48 << 10) / 2
+            && limits.allow_block(smallest.block)
     }
 
     /// The extent of a tile along each of a product's axes. `axes` has the root's axis for those that it does not reduce.

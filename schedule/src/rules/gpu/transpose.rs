@@ -1,9 +1,9 @@
 //! The loops of an element-wise stage that reads a large operand across its rows. A shared tile turns it around.
 
-use tenweft_abi::Result;
+use tenweft_abi::{Result, Target};
 use tenweft_te::ir::{Form, Read};
 
-use super::threads::{BLOCK, WARP, make_grid, spread};
+use super::threads::{WARP, make_grid, spread, usual_threads};
 use crate::rules::estimate::{elements, estimate, real_axes, var};
 use crate::schedule::StageId;
 use crate::{Schedule, Scope};
@@ -12,7 +12,7 @@ use crate::{Schedule, Scope};
 const TILE: usize = 64;
 
 /// Says whether the stage is such a one. If not, nothing changes.
-pub(super) fn apply(schedule: &mut Schedule, id: StageId) -> Result<bool> {
+pub(super) fn apply(schedule: &mut Schedule, id: StageId, target: &Target) -> Result<bool> {
     let (root, stage) = (schedule[id].tensor.clone(), schedule[id].stage());
     let (Form::Map(_), Some(&last)) = (&stage.form, real_axes(stage).last()) else { return Ok(false) };
     let (body, extents) = (schedule.resolved(id).remove(0), stage.extents());
@@ -29,14 +29,18 @@ pub(super) fn apply(schedule: &mut Schedule, id: StageId) -> Result<bool> {
     };
     let Some((source, axis, dimension)) = body.reads().find_map(crossing) else { return Ok(false) };
 
-    let tile: Vec<_> = (0..extents.len()).map(|own| Some(if own == axis || own == last { TILE } else { 1 })).collect();
+    let has_room = TILE * (TILE + 1) * source.dtype().bytes() <= target.limits().shared_bytes;
+    let side = if has_room { TILE } else { TILE / 2 };
+    let tile: Vec<_> = (0..extents.len()).map(|own| Some(if own == axis || own == last { side } else { 1 })).collect();
     let (mut loops, whole) = (schedule.all_loops(&root)?, schedule.whole(&root)?);
     let block = make_grid(schedule, &mut loops, &tile, whole)?;
     let cache = schedule.cache_read(&root, source, Scope::Shared, block)?;
     let cache_loops = schedule.all_loops(&cache)?;
     schedule.storage_align(cache_loops[dimension], WARP, 1)?;
     for loops in [loops, cache_loops] {
-        spread(schedule, &loops, 1, [BLOCK, 1, 1])?.into_iter().try_for_each(|rounds| schedule.unroll(rounds))?;
+        spread(schedule, &loops, 1, [usual_threads(target), 1, 1])?
+            .into_iter()
+            .try_for_each(|rounds| schedule.unroll(rounds))?;
     }
     Ok(true)
 }

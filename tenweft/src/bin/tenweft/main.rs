@@ -262,9 +262,13 @@ fn execute(command: Command) -> Result<String> {
                 Ok(device) => format!("{name:10} {device:?}\n"),
                 Err(error) => format!("{name:10} unavailable: {}\n", error.to_string().replace("\n  = help:", ";")),
             };
-            let further_gpus = (1..Device::all().iter().filter(|it| it.target().is_gpu()).count())
-                .map(|index| format!("cuda:{index}"));
-            let names = ["cpu", "reference"].into_iter().chain(Target::GPU_NAMES).map(String::from).chain(further_gpus);
+            let further = |backend: &'static str| {
+                let names = (1..).map(move |number: usize| format!("{backend}:{number}"));
+                names.take_while(move |name| backend != "nvptx" && Device::open(name).is_ok())
+            };
+            let gpus =
+                Target::GPU_NAMES.into_iter().flat_map(|name| [name.to_owned()].into_iter().chain(further(name)));
+            let names = ["cpu", "reference"].into_iter().map(String::from).chain(gpus);
             Ok(names.map(|name| line(&name)).collect())
         }
     }

@@ -1,10 +1,16 @@
 //! What code is generated for.
 
+mod cpu;
+mod gpu;
+
 use std::fmt;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
-use crate::{Error, list};
+pub use cpu::InstructionSet;
+pub use gpu::Limits;
+
+use crate::{DType, Error, list};
 
 /// A way to run a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,75 +21,28 @@ pub enum Backend {
     Reference,
     /// Generated CUDA, for the architecture with this number: 90 for `sm_90`.
     Cuda(u32),
-}
-
-/// A CPU's vector instructions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum InstructionSet {
-    /// Whatever the C compiler makes of 128-bit vectors.
-    Portable,
-    Neon,
-    Avx2,
-    Avx512,
-}
-
-impl InstructionSet {
-    const ALL: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
-
-    /// The name that follows `cpu:` in a target.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Portable => "portable",
-            Self::Neon => "neon",
-            Self::Avx2 => "avx2",
-            Self::Avx512 => "avx512",
-        }
-    }
-
-    /// By its own name, or that of the x86-64 level that has it.
-    fn named(name: &str) -> Option<Self> {
-        match name {
-            "x86-64" | "x86-64-v1" | "x86-64-v2" => Some(Self::Portable),
-            "x86-64-v3" => Some(Self::Avx2),
-            "x86-64-v4" => Some(Self::Avx512),
-            "native" => Some(HOST.instructions),
-            _ => Self::ALL.into_iter().find(|set| set.name() == name),
-        }
-    }
-
-    /// Whether this machine runs it.
-    pub fn is_present(self) -> bool {
-        match self {
-            Self::Portable => true,
-            Self::Neon => cfg!(target_arch = "aarch64"),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => {
-                is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
-            }
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => {
-                Self::Avx2.is_present()
-                    && is_x86_feature_detected!("avx512dq")
-                    && is_x86_feature_detected!("avx512bw")
-                    && is_x86_feature_detected!("avx512vl")
-            }
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Avx2 | Self::Avx512 => false,
-        }
-    }
+    /// Generated HIP, for the architecture with these hexadecimal digits: `0x90a` for `gfx90a`.
+    Rocm(u32),
+    /// Generated OpenCL C.
+    OpenCl,
+    /// Generated WGSL, run by Metal.
+    Metal,
+    /// Generated WGSL, run by Vulkan.
+    Vulkan,
 }
 
 /// A backend and the facts about its hardware that schedules depend on.
 ///
 /// Parses from `cpu` (or `llvm`) and `reference`. `cpu:avx2`, `cpu:x86-64-v3` and the like choose the instruction set.
-/// `cuda:sm_90` and the like choose a GPU's architecture; `cuda` alone is `sm_80`. A device's own target describes it better.
+/// `cuda:sm_90` and the like choose a GPU's architecture; `cuda` alone is `sm_80`, and `rocm` alone `rocm:gfx90a`.
+/// `opencl`, `metal` and `vulkan` have limits that most such devices meet. A device's own target describes it better.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     backend: Backend,
     instructions: InstructionSet,
     threads: usize,
     l2_bytes: usize,
+    limits: Limits,
 }
 
 impl Target {
@@ -108,7 +67,7 @@ impl Target {
 // For tenweft's own crates.
 #[doc(hidden)]
 impl Target {
-    /// The names of GPU backends. Only the first two have devices yet.
+    /// The names of GPU backends.
     pub const GPU_NAMES: [&str; 6] = ["cuda", "nvptx", "opencl", "metal", "vulkan", "rocm"];
 
     pub fn backend(&self) -> Backend {
@@ -116,7 +75,16 @@ impl Target {
     }
 
     pub fn is_gpu(&self) -> bool {
-        matches!(self.backend, Backend::Cuda(_))
+        !matches!(self.backend, Backend::Cpu | Backend::Reference)
+    }
+
+    pub fn is_wgsl(&self) -> bool {
+        matches!(self.backend, Backend::Metal | Backend::Vulkan)
+    }
+
+    /// The number in a name like `cuda:1`, or 0 if it has none. `None` if it names an architecture instead.
+    pub fn device_number(name: &str) -> Option<usize> {
+        name.split_once(':').map_or(Some(0), |(_, detail)| detail.parse().ok())
     }
 
     pub fn instructions(&self) -> InstructionSet {
@@ -132,24 +100,22 @@ impl Target {
         Self { threads: threads.max(1), ..self }
     }
 
-    pub fn cuda(architecture: u32, multiprocessors: usize) -> Self {
-        Self {
-            backend: Backend::Cuda(architecture),
-            instructions: InstructionSet::Portable,
-            threads: multiprocessors,
-            l2_bytes: 0,
-        }
+    pub fn gpu(backend: Backend, multiprocessors: usize, limits: Limits) -> Self {
+        Self { backend, instructions: InstructionSet::Portable, threads: multiprocessors.max(1), l2_bytes: 0, limits }
     }
 
-    /// The most shared memory that a block can ask for, by the CUDA programming guide's table of compute capabilities.
-    pub fn shared_bytes(&self) -> usize {
-        1024 * match self.backend {
-            Backend::Cuda(90..=119) => 227,
-            Backend::Cuda(80 | 87) => 163,
-            Backend::Cuda(86..) => 99,
-            Backend::Cuda(70..) => 64,
-            _ => 48,
-        }
+    pub fn cuda(architecture: u32, multiprocessors: usize) -> Self {
+        Self::gpu(Backend::Cuda(architecture), multiprocessors, Limits::cuda(architecture))
+    }
+
+    /// A GPU's.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// Whether a GPU's threads may write one element of this dtype at once. WGSL stores all but 4 bytes in parts.
+    pub fn tolerates_collisions(&self, dtype: DType) -> bool {
+        dtype.bytes() == 4 || !self.is_wgsl() && (dtype.bytes() < 8 || self.limits.has_wide_atomics)
     }
 
     /// Whether it has tensor cores for `f16` and `bf16`, and copies to shared memory that do not block.
@@ -164,9 +130,11 @@ impl Target {
 
     /// Whether this GPU can run source that was written for `other`.
     pub fn runs(&self, other: &Self) -> bool {
-        let is_later =
-            matches!((self.backend, other.backend), (Backend::Cuda(own), Backend::Cuda(other)) if own >= other);
-        is_later && self.shared_bytes() >= other.shared_bytes() && (self.has_warpgroups() || !other.has_warpgroups())
+        let has_instructions = match (self.backend, other.backend) {
+            (Backend::Cuda(own), Backend::Cuda(older)) => own >= older && (own == older || !other.has_warpgroups()),
+            (own, other) => own == other,
+        };
+        has_instructions && self.limits.cover(&other.limits)
     }
 
     /// The size of the largest cache that a CPU's core has to itself.
@@ -183,10 +151,11 @@ fn host() -> Target {
         .and_then(|text| text.trim().strip_suffix('K')?.parse::<usize>().ok());
     Target {
         backend: Backend::Cpu,
-        instructions: InstructionSet::ALL.into_iter().find(|set| set.is_present()).unwrap_or(InstructionSet::Portable),
+        instructions: InstructionSet::native(),
         threads: std::thread::available_parallelism().map_or(1, usize::from),
         // Larger ones are shared between cores.
         l2_bytes: l2_kibibytes.unwrap_or(512).clamp(256, 2048) * 1024,
+        limits: Limits::default(),
     }
 }
 
@@ -198,21 +167,10 @@ impl FromStr for Target {
         let backend = match name {
             "cpu" | "llvm" => Backend::Cpu,
             "reference" => Backend::Reference,
-            "cuda" | "nvptx" => {
-                let named = detail.strip_prefix("sm_").and_then(|number| number.parse().ok()).filter(|&it| it >= 50);
-                let architecture = named.or(detail.parse::<usize>().ok().map(|_| 80)).ok_or_else(|| {
-                    Error::invalid(format!("`{detail}` is neither a device's number nor an architecture like sm_90"))
-                })?;
-                // Those of an H100 and an A100.
-                return Ok(Self::cuda(architecture, if architecture >= 90 { 132 } else { 108 }));
-            }
-            _ if Self::GPU_NAMES.contains(&name) => {
-                return Err(Error::unavailable(format!("this version of tenweft cannot run on {name}")));
-            }
+            _ if Self::GPU_NAMES.contains(&name) => return gpu::named(name, detail),
             _ => {
                 let names = ["cpu", "llvm", "reference"].into_iter().chain(Self::GPU_NAMES);
-                let error =
-                    Error::invalid(format!("`{name}` is not a target")).help("use `cpu`, `cuda` or `reference`");
+                let error = Error::invalid(format!("`{name}` is not a target")).help("`tenweft devices` lists them");
                 return Err(error.suggest(name, names));
             }
         };
@@ -236,6 +194,10 @@ impl fmt::Display for Target {
             Backend::Cpu => write!(f, "cpu:{}", self.instructions.name()),
             Backend::Reference => f.write_str("reference"),
             Backend::Cuda(number) => write!(f, "cuda:sm_{number}"),
+            Backend::Rocm(digits) => write!(f, "rocm:gfx{digits:x}"),
+            Backend::OpenCl => f.write_str("opencl"),
+            Backend::Metal => f.write_str("metal"),
+            Backend::Vulkan => f.write_str("vulkan"),
         }
     }
 }

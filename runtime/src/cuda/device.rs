@@ -1,17 +1,20 @@
 //! One GPU: its context, and the one stream in which all of its work runs in order.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUmemPool_attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
-use tenweft_abi::{Error, Result, Target, count};
+use tenweft_abi::{Error, Result, Target};
+
+use super::Allocation;
+use crate::gpu::{Gpu, Memory, Opened, no_such_device};
 
 /// The first driver with the graph calls that are used here, as `cuDriverGetVersion` counts.
 const OLDEST_DRIVER: i32 = 12_000;
 
 /// A GPU that is open. It stays so until the process ends.
-pub struct Gpu {
+pub struct Cuda {
     pub(super) stream: Arc<CudaStream>,
     name: String,
     target: Target,
@@ -19,27 +22,18 @@ pub struct Gpu {
     pub(super) driver: i32,
 }
 
-impl Gpu {
+impl Cuda {
     /// The GPU with this number among those that `CUDA_VISIBLE_DEVICES` leaves.
     pub fn open(index: usize) -> Result<&'static Self> {
-        static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(gpu) = open.iter().find(|gpu| gpu.index() == index) {
-            return Ok(gpu);
-        }
-        let driver = start_driver()?;
-        let present = CudaContext::device_count().map_err(failure("count the GPUs"))? as usize;
-        if index >= present {
-            return Err(Error::unavailable(format!(
-                "there is no CUDA device {index}: the driver sees {}",
-                count(present, "GPU")
-            )));
-        }
-        let gpu =
-            Self::new(index, driver).map_err(|error| Error::unavailable(failure("open the GPU")(error).to_string()))?;
-        let gpu = &*Box::leak(Box::new(gpu));
-        open.push(gpu);
-        Ok(gpu)
+        static OPENED: Opened<Cuda> = Opened::new();
+        OPENED.get(index, || {
+            let driver = start_driver()?;
+            let present = CudaContext::device_count().map_err(failure("count the GPUs"))? as usize;
+            if index >= present {
+                return Err(no_such_device("CUDA", index, present));
+            }
+            Self::new(index, driver).map_err(|error| Error::unavailable(failure("open the GPU")(error).to_string()))
+        })
     }
 
     fn new(index: usize, driver: i32) -> Result<Self, DriverError> {
@@ -64,41 +58,6 @@ impl Gpu {
     /// Its number.
     pub fn index(&self) -> usize {
         self.stream.context().ordinal()
-    }
-
-    /// The name of its model.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Its own architecture and size.
-    pub fn target(&self) -> &Target {
-        &self.target
-    }
-
-    /// Waits for all work so far.
-    pub fn synchronize(&self) -> Result<()> {
-        self.stream.synchronize().map_err(failure("finish its work"))
-    }
-
-    /// How long the GPU takes over what `work` queues, by events in its stream.
-    pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
-        let record =
-            || self.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).map_err(failure("time its work"));
-        let start = record()?;
-        work()?;
-        let (end, mut milliseconds) = (record()?, 0.0_f32);
-        self.synchronize()?;
-        // `cudarc` has only a newer form of this function, which drivers before CUDA 12.8 lack.
-        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
-        // SAFETY: that is its signature, and both events are complete.
-        let status = unsafe {
-            let elapsed = sys::culib().get::<Elapsed>(b"cuEventElapsedTime");
-            elapsed.map_or(CUresult::CUDA_ERROR_NOT_FOUND, |elapsed| {
-                elapsed(&raw mut milliseconds, start.cu_event(), end.cu_event())
-            })
-        };
-        status.result().map_err(failure("time its work")).map(|()| Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
     }
 
     /// Runs `work` as if it were queued in another library's `stream`: after what is there, and before what follows.
@@ -137,13 +96,47 @@ impl Gpu {
     }
 }
 
-impl PartialEq for Gpu {
-    fn eq(&self, other: &Self) -> bool {
-        self.index() == other.index()
+impl Gpu for Cuda {
+    fn label(&self) -> String {
+        format!("cuda:{}", self.index())
+    }
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn target(&self) -> &Target {
+        &self.target
+    }
+
+    fn allocate(&'static self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Allocation::new(self, bytes)?))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize().map_err(failure("finish its work"))
+    }
+
+    /// By events in its stream.
+    fn time(&self, work: Box<dyn FnOnce() -> Result<()> + '_>) -> Result<Duration> {
+        let record =
+            || self.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).map_err(failure("time its work"));
+        let start = record()?;
+        work()?;
+        let (end, mut milliseconds) = (record()?, 0.0_f32);
+        self.synchronize()?;
+        // `cudarc` has only a newer form of this function, which drivers before CUDA 12.8 lack.
+        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
+        // SAFETY: that is its signature, and both events are complete.
+        let status = unsafe {
+            let elapsed = sys::culib().get::<Elapsed>(b"cuEventElapsedTime");
+            elapsed.map_or(CUresult::CUDA_ERROR_NOT_FOUND, |elapsed| {
+                elapsed(&raw mut milliseconds, start.cu_event(), end.cu_event())
+            })
+        };
+        status.result().map_err(failure("time its work")).map(|()| Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
     }
 }
-
-impl Eq for Gpu {}
 
 /// Gives its version.
 fn start_driver() -> Result<i32> {

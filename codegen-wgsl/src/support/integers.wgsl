@@ -1,0 +1,78 @@
+// Types and integers. codegen-c's support.rs says how templates are chosen. `$T` is what holds a `$V`.
+
+//> type: vector
+struct $V { lanes: array<$T, $LANES> }
+
+//> elements_in
+// The low 32 bits of the quotient, which are all that an offset into a buffer needs.
+fn elements_in(offset: vec2u, bytes: u32) -> i32 {
+    return bitcast<i32>(offset.x / bytes + offset.y * (0xffffffffu / bytes + 1u));
+}
+
+//> joined
+fn joined(words: vec2u) -> u64 { return u64(words.x) | (u64(words.y) << 32u); }
+
+//> parted
+fn parted(x: u64) -> vec2u { return vec2(u32(x), u32(x >> 32u)); }
+
+//> unpack: i64
+fn unpack_$V(words: vec2u) -> $T { return bitcast<$T>(joined(words)); }
+
+//> pack: i64
+fn pack_$V(x: $T) -> vec2u { return parted(bitcast<u64>(x)); }
+
+//> wrap: u8|f16|bf16
+fn wrap_$V(x: i32) -> i32 { return x & ((1 << $BITS) - 1); }
+
+//> wrap: i8|i16
+fn wrap_$V(x: i32) -> i32 { return extractBits(x, 0u, $BITSu); }
+
+//> wrap: integer
+fn wrap_$V(x: $T) -> $T { return x; }
+
+//> select: scalar
+fn select_$V(mask: i32, a: $T, b: $T) -> $T { return select(b, a, mask != 0); }
+
+//> max min: integer
+fn $NAME_$V(a: $T, b: $T) -> $T { return $NAME(a, b); }
+
+//> abs: integer
+fn abs_$V(x: $T) -> $T { return wrap_$V(select(x, -x, x < 0)); }
+
+//> floormod: integer
+fn floormod_$V(a: $T, b: $T) -> $T {
+    if (b == 0) { return 0; }
+    // Vulkan leaves `%` of a negative number undefined.
+    return wrap_$V(a - floordiv_$V(a, b) * b);
+}
+
+//> floordiv: integer
+fn floordiv_$V(a: $T, b: $T) -> $T {
+    if (b == 0 || b == -1) { return wrap_$V(a * b); }
+    let quotient = a / b;
+    return quotient - $T(quotient * b != a && (a < 0) != (b < 0));
+}
+
+//> pow: integer
+fn pow_$V(base: $T, exponent: $T) -> $T {
+    if (exponent < 0) { return select($T(0), select($T(1), base, (exponent & 1) != 0), base == 1 || base == -1); }
+    var power: $T = 1;
+    var square = base;
+    for (var rest = exponent; rest != 0; rest >>= 1u) {
+        if ((rest & 1) != 0) { power *= square; }
+        square *= square;
+    }
+    return wrap_$V(power);
+}
+
+//> shl: integer
+fn shl_$V(a: $T, count: $T) -> $T {
+    if (count < 0 || count >= $BITS) { return 0; }
+    return wrap_$V(a << u32(count));
+}
+
+//> shr: integer
+fn shr_$V(a: $T, count: $T) -> $T {
+    if (count < 0 || count >= $BITS) { return -$T(a < 0); }
+    return a >> u32(count);
+}

@@ -10,6 +10,7 @@ use crate::syntax::C;
 /// The dialect of CPUs.
 pub static CPU: Dialect = Dialect {
     syntax: &C { stack_suffix: " __attribute__((aligned(64)))", ..C::PLAIN },
+    directives: "",
     templates: &[&C_TEMPLATES],
     math_affixes: ["__builtin_", "f"],
     opening,

@@ -18,6 +18,8 @@ const UNIT_BYTES: usize = 8 << 10;
 pub struct Dialect {
     /// Its spellings.
     pub syntax: &'static dyn Syntax,
+    /// The first lines of a file.
+    pub directives: &'static str,
     /// Its types and routines. Earlier ones win.
     pub templates: &'static [&'static Templates],
     /// What goes before the names of C's math functions, and what goes after those for `f32`.
@@ -42,6 +44,8 @@ pub struct Gpu {
     pub sync: fn(&Gpu, Sync, bool) -> Option<String>,
     /// Waits for all threads of a block.
     pub barrier: &'static str,
+    /// A kernel's last statement, if it needs one.
+    pub closing: fn(&Target) -> Option<&'static str>,
     /// The lines of matrix instructions that follow each other.
     pub matrix: fn(&[MatrixStep], &Address<'_>) -> Vec<String>,
 }
@@ -53,6 +57,7 @@ impl Gpu {
             thread_index,
             sync: |gpu, sync, _| (sync == Sync::Barrier).then(|| gpu.barrier.to_owned()),
             barrier,
+            closing: |_| None,
             matrix: |_, _| unreachable!("`lower` refuses `tensorize` where there are no tensor cores"),
         }
     }

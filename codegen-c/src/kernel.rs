@@ -44,6 +44,7 @@ pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, support: Supp
         first_lines.iter().for_each(|line| printer.line(line));
         printer.prologue();
         printer.body(&kernel.body);
+        support.dialect.gpu.iter().filter_map(|gpu| (gpu.closing)(support.target)).for_each(|line| printer.line(line));
     });
     format!("\n{}{}", printer.syntax.declarations(&interface, &printer.text), printer.text)
 }

@@ -12,6 +12,8 @@ static TEMPLATES: Templates = Templates::new(&[include_str!("support/opencl.h")]
 /// The dialect of OpenCL's devices.
 pub static OPENCL: Dialect = Dialect {
     syntax: &C { global: "__global ", shared: "__local ", stack_suffix: "" },
+    // Left to itself the compiler would fuse `a * b + c` in one copy of an expression and not in another.
+    directives: "#pragma OPENCL FP_CONTRACT OFF\n",
     templates: &[&TEMPLATES, &GPU_TEMPLATES, &C_TEMPLATES],
     math_affixes: ["", ""],
     opening,

@@ -16,6 +16,7 @@ static TEMPLATES: Templates = Templates::new(&[
 /// The dialect of NVIDIA's GPUs.
 pub static CUDA: Dialect = Dialect {
     syntax: &C::PLAIN,
+    directives: "",
     templates: &[&TEMPLATES, &COMMON, &GPU_TEMPLATES, &C_TEMPLATES],
     math_affixes: ["", "f"],
     opening,

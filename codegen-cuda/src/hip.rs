@@ -10,6 +10,7 @@ static TEMPLATES: Templates = Templates::new(&[include_str!("support/hip.h")]);
 /// The dialect of AMD's GPUs.
 pub static HIP: Dialect = Dialect {
     syntax: &C::PLAIN,
+    directives: "",
     templates: &[&TEMPLATES, &COMMON, &GPU_TEMPLATES, &C_TEMPLATES],
     math_affixes: ["", "f"],
     opening,

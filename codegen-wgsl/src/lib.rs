@@ -20,14 +20,18 @@ static SOFT_F64: Templates = Templates::new(&[include_str!("support/soft_f64.wgs
 
 static WITH_F64: Dialect = Dialect {
     syntax: &Wgsl { has_f64: true },
+    directives: "enable wgpu_f64;\n",
     templates: &[&TEMPLATES],
     math_affixes: ["", ""],
     opening,
     flags: |_| Vec::new(),
-    gpu: Some(Gpu::plain(["i32(thread.x)", "i32(thread.y)", "i32(thread.z)"], "workgroupBarrier();")),
+    gpu: Some(Gpu {
+        closing: |target| target.limits().cuts_loops.then_some("check_loops();"),
+        ..Gpu::plain(["i32(thread.x)", "i32(thread.y)", "i32(thread.z)"], "workgroupBarrier();")
+    }),
 };
 static WITHOUT_F64: Dialect =
-    Dialect { syntax: &Wgsl { has_f64: false }, templates: &[&SOFT_F64, &TEMPLATES], ..WITH_F64 };
+    Dialect { syntax: &Wgsl { has_f64: false }, directives: "", templates: &[&SOFT_F64, &TEMPLATES], ..WITH_F64 };
 
 /// The dialect for a `metal` or `vulkan` target.
 pub fn dialect(target: &Target) -> &'static Dialect {

@@ -12,13 +12,15 @@ pub(crate) struct Wgsl {
 }
 
 impl Wgsl {
-    /// A call of the element's routine for `action`. A buffer has fewer than 2^31 elements.
+    /// A call of the element's routine for `action`.
     fn call(action: &str, element: &Element<'_>, more: &str) -> String {
         let routine = memory::routine(action, element.own.lanes, element.name, element.kernel);
-        match element.index {
-            DType::I32 => format!("{routine}({}{more})", element.position),
-            _ => format!("{routine}(i32({}){more})", element.position),
-        }
+        format!("{routine}({}{more})", Self::position(element))
+    }
+
+    /// A buffer has fewer than 2^31 elements.
+    fn position(element: &Element<'_>) -> String {
+        if element.index == DType::I32 { element.position.clone() } else { format!("i32({})", element.position) }
     }
 }
 
@@ -46,7 +48,11 @@ impl Syntax for Wgsl {
     }
 
     fn convert(&self, own: Type, value: &str) -> String {
-        if own.dtype.bytes() < 4 { format!("wrap_{own}(i32({value}))") } else { format!("{own}({value})") }
+        match own.dtype {
+            DType::I64 => format!("exact_i64(i64({value}))"),
+            dtype if dtype.bytes() < 4 => format!("wrap_{own}(i32({value}))"),
+            _ => format!("{own}({value})"),
+        }
     }
 
     fn mask(&self, comparison: &str) -> String {
@@ -73,7 +79,7 @@ impl Syntax for Wgsl {
 
     fn load(&self, element: &Element<'_>) -> String {
         match element.buffer.place {
-            Place::Stack { .. } => format!("{}[i32({})]", element.name, element.position),
+            Place::Stack { .. } => format!("{}[{}]", element.name, Self::position(element)),
             _ => Self::call("load", element, ""),
         }
     }

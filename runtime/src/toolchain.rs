@@ -39,12 +39,11 @@ impl Toolchain {
             backend => drivers::open(backend, number.unwrap_or(0)).map(|gpu| (gpu as _, Self::Driver(gpu)))?,
         };
         let own = gpu.target();
-        let target = if number.is_some() { own.clone() } else { named.with_threads(own.threads()) };
-        if !own.runs(&target) {
-            let error =
-                Error::unavailable(format!("the GPU is {own}, which lacks instructions or memory that {name} has"));
-            return Err(error.help(format!("use `{}`, which suits the GPU that is here", gpu.label())));
-        }
+        let target = if number.is_some() { Some(own.clone()) } else { own.limited_to(&named) };
+        let target = target.ok_or_else(|| {
+            Error::unavailable(format!("the GPU is {own}, which lacks instructions or memory that {name} has"))
+                .help(format!("use `{}`, which suits the GPU that is here", gpu.label()))
+        })?;
         Ok((target, Some(toolchain)))
     }
 

@@ -6,7 +6,7 @@ use tenweft::prelude::*;
 fn verify_split(data: &ArrayD<f32>, sections: usize, axis: usize) -> Result<()> {
     let a = te::placeholder("A", data.shape(), DType::F32)?;
     let parts = topi::split(&a, sections, axis)?; // or indices: [2, 4]
-    for name in ["llvm", "nvptx", "cuda", "opencl", "metal", "rocm"] {
+    for name in ["llvm", "nvptx", "cuda", "opencl", "metal", "vulkan", "rocm"] {
         let device = match Device::open(name) {
             Err(error) if error.is_unavailable() => {
                 println!("skip {name}: {error}");

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use rayon::iter::Either;
 use rayon::prelude::*;
 use serde::Deserialize;
 use serde_json::Value;
@@ -56,6 +57,13 @@ impl Case {
         Ok(Problem { graph, arrays })
     }
 
+    fn has_f64(&self) -> bool {
+        self.inputs
+            .values()
+            .chain(self.outputs.values())
+            .any(|array| array.dtype.parse().is_ok_and(|it: DType| it == DType::F64))
+    }
+
     fn run(&self, device: &Device) -> Result<BTreeMap<String, NdArray>> {
         let problem = self.problem()?;
         let module = compile(problem.graph.inputs(), problem.graph.outputs(), device)?;
@@ -66,8 +74,8 @@ impl Case {
         Ok(problem.graph.output_names().iter().cloned().zip(results).collect())
     }
 
-    fn fault(&self, device: &Device) -> Option<String> {
-        match (self.run(device), &self.error) {
+    fn fault(&self, outcome: Result<BTreeMap<String, NdArray>>) -> Option<String> {
+        match (outcome, &self.error) {
             (Err(error), Some(words)) => {
                 let message = error.to_string();
                 words
@@ -110,12 +118,19 @@ pub fn graphs(folder: &Path) -> Result<Vec<(String, tenweft::Graph)>, String> {
 /// Runs the cases in `folder` whose names are chosen. Gives a summary, or else what is wrong.
 pub fn check(folder: &Path, device: &Device, is_chosen: impl Fn(&str) -> bool) -> Result<String, String> {
     let cases: Vec<Case> = cases(folder)?.into_iter().filter(|case| is_chosen(&case.name)).collect();
-    let mut faults: Vec<String> =
-        cases.par_iter().filter_map(|case| Some(format!("{}: {}", case.name, case.fault(device)?))).collect();
-    faults.extend(cases.is_empty().then(|| "no case is chosen".to_owned()));
-    if faults.is_empty() {
-        Ok(format!("conformance on {device}: all {} pass", cases.len()))
-    } else {
-        Err(faults.join("\n"))
+    let (skipped, mut faults): (Vec<&str>, Vec<Option<String>>) =
+        cases.par_iter().partition_map(|case| match case.run(device) {
+            Err(error) if error.is_unavailable() && case.has_f64() && !device.target().limits().has_f64 => {
+                Either::Left(&*case.name)
+            }
+            outcome => Either::Right(case.fault(outcome).map(|fault| format!("{}: {fault}", case.name))),
+        });
+    let ran = faults.len();
+    faults.extend((ran == 0).then(|| Some("no case ran".to_owned())));
+    let faults: Vec<String> = faults.into_iter().flatten().collect();
+    match (&faults[..], &skipped[..]) {
+        ([], []) => Ok(format!("conformance on {device}: all {ran} pass")),
+        ([], _) => Ok(format!("conformance on {device}: {ran} pass; skipped for want of f64: {}", skipped.join(", "))),
+        _ => Err(faults.join("\n")),
     }
 }

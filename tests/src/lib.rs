@@ -35,6 +35,12 @@ pub fn present(test: &str, names: &[&str]) -> Vec<Device> {
     devices
 }
 
+/// Those of the `usual` GPUs that are here. `GPUS` in the environment lists others, since software devices are too slow for all tests.
+pub fn gpus(test: &str, usual: &[&str]) -> Vec<Device> {
+    std::env::var("GPUS")
+        .map_or_else(|_| present(test, usual), |names| present(test, &names.split(',').collect::<Vec<_>>()))
+}
+
 /// Whether `TENWEFT_TEST_REQUIRE` lists it. CI sets that, so that there a suite cannot be skipped.
 pub fn is_required(what: &str) -> bool {
     std::env::var("TENWEFT_TEST_REQUIRE").is_ok_and(|required| required.split(',').any(|name| name == what))

@@ -104,6 +104,12 @@ impl Target {
         Self { backend, instructions: InstructionSet::Portable, threads: multiprocessors.max(1), l2_bytes: 0, limits }
     }
 
+    /// The part of this GPU that `named` describes, if it has that.
+    pub fn limited_to(&self, named: &Self) -> Option<Self> {
+        let limits = Limits { cuts_loops: self.limits.cuts_loops, ..named.limits };
+        self.runs(named).then(|| Self::gpu(named.backend, self.threads, limits))
+    }
+
     pub fn cuda(architecture: u32, multiprocessors: usize) -> Self {
         Self::gpu(Backend::Cuda(architecture), multiprocessors, Limits::cuda(architecture))
     }

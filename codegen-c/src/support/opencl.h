@@ -1,8 +1,6 @@
 // What OpenCL C spells otherwise.
 
 //> KERNEL
-// Left to itself the compiler would fuse `a * b + c` in one copy of an expression and not in another.
-#pragma OPENCL FP_CONTRACT OFF
 #define KERNEL(x, y, z) __kernel __attribute__((reqd_work_group_size(x, y, z)))
 
 //> type: i64

@@ -3,9 +3,6 @@
 // A shader's compiler may regroup sums, fuse a product in one copy of an expression and not in another, and assume that
 // nothing is NaN. So each result passes through `exact`, which it cannot see through, and NaN is told by its bits.
 
-//> unknown_zero
-var<private> unknown_zero: u32;
-
 //> FRACTION: f32
 const FRACTION_$V = 23;
 
@@ -15,11 +12,17 @@ const FRACTION_$V = 52;
 //> BIAS: float
 const BIAS_$V = (1 << ($BITS - FRACTION_$V - 2)) - 1;
 
-//> SIGN: float
-const SIGN_$V = u$BITS(1) << ($BITS - 1);
+//> SIGN: f32
+const SIGN_$V = 0x80000000u;
 
-//> EXPONENT: float
-const EXPONENT_$V = SIGN_$V - (u$BITS(1) << FRACTION_$V);
+//> SIGN: f64
+const SIGN_$V = 0x8000000000000000lu;
+
+//> EXPONENT: f32
+const EXPONENT_$V = 0x7f800000u;
+
+//> EXPONENT: f64
+const EXPONENT_$V = 0x7ff0000000000000lu;
 
 //> bits: float
 fn bits_$V(x: $T) -> u$BITS { return bitcast<u$BITS>(x); }
@@ -43,7 +46,7 @@ fn magnitude_$V(x: $T) -> u$BITS { return bits_$V(x) & ~SIGN_$V; }
 fn infinity_$V() -> $T { return of_bits_$V(EXPONENT_$V); }
 
 //> nan: float
-fn nan_$V() -> $T { return of_bits_$V(EXPONENT_$V | (EXPONENT_$V >> 1u)); }
+fn nan_$V() -> $T { return of_bits_$V(~SIGN_$V); }
 
 //> is_nan: float
 fn is_nan_$V(x: $T) -> bool { return magnitude_$V(x) > EXPONENT_$V; }
@@ -157,7 +160,7 @@ fn saturate_$V(x: $T, least: i64, greatest: i64) -> i64 {
     let is_negative = bits_$V(x) >= SIGN_$V;
     if (is_nan_$V(x) || power < 0) { return 0; }
     if (power >= 63) { return select(greatest, least, is_negative); }
-    let size = i64(((u64(bits_$V(x)) << (63 - FRACTION_$V)) | (1lu << 63)) >> u32(63 - power));
+    let size = i64(((u64(bits_$V(x)) << (63 - FRACTION_$V)) | SIGN_f64) >> u32(63 - power));
     return clamp(select(size, -size, is_negative), least, greatest);
 }
 

@@ -157,7 +157,7 @@ fn quarter_turns_$V(x: $T) -> Split_$V {
     }
     // `x * 2 / pi` modulo 4, in digits of 16 bits from the lowest up. The top two bits are the whole part.
     let place = i32(bits_$V(x) >> FRACTION_$V) - BIAS_$V - FRACTION_$V + 190;
-    let significand = (bits_$V(x) & ~EXPONENT_$V) | (u$BITS(1) << FRACTION_$V);
+    let significand = (bits_$V(x) & ~EXPONENT_$V) | (SIGN_$V - EXPONENT_$V);
     var product: array<u32, 12>;
     for (var i = 0; i < $BITS / 16; i++) {
         var carry = 0u;

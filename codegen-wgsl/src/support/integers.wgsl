@@ -3,6 +3,23 @@
 //> type: vector
 struct $V { lanes: array<$T, $LANES> }
 
+//> unknown_zero
+// A kernel sets it from its table, so a compiler cannot see through what is combined with it.
+var<private> unknown_zero: u32;
+
+//> exact: i64
+// Mesa 22 compares a widened i32 with a constant wrongly.
+fn exact_$V(x: i64) -> i64 { return x ^ i64(unknown_zero); }
+
+//> check_loops
+// A driver that has begun to cut this thread's loops short cuts this one too.
+@group(1) @binding(0) var<storage, read_write> were_loops_cut: u32;
+fn check_loops() {
+    var turns = 0u;
+    while (turns < 2u + unknown_zero) { turns++; }
+    if (turns < 2u) { were_loops_cut = 1u; }
+}
+
 //> elements_in
 // The low 32 bits of the quotient, which are all that an offset into a buffer needs.
 fn elements_in(offset: vec2u, bytes: u32) -> i32 {

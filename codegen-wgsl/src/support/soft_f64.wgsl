@@ -128,4 +128,4 @@ fn from_f64_$V(x: u64) -> f32 {
 fn from_i64_$V(x: i64) -> u64 { return rounded_$V(x < 0, bitcast<u64>(select(x, -x, x < 0)), 0); }
 
 //> from_i32: f64
-fn from_i32_$V(x: i32) -> u64 { return from_i64_$V(i64(x)); }
+fn from_i32_$V(x: i32) -> u64 { return from_i64_$V(exact_i64(i64(x))); }

@@ -13,7 +13,7 @@ pub(super) fn check(program: &Program, target: &Target) -> Result<()> {
     let (graph, limits) = (&program.graph, target.limits());
     let most = limits.buffer_bytes;
     let too_large = |what: &str, bytes: i128| {
-        let message = format!("{what} takes {bytes} bytes, and an array on {target} has at most {most}");
+        let message = format!("{what} takes {bytes} bytes of memory, and an array on {target} has at most {most}");
         Err(Error::invalid(message).help("work on it in parts, or use another target"))
     };
     for tensor in graph.inputs.iter().chain(&graph.fixed()).chain(&graph.outputs) {

@@ -3,11 +3,11 @@
 use ndarray::Array1;
 use tenweft::half::{bf16, f16};
 use tenweft::prelude::*;
-use tenweft_tests::{BACKENDS, cpu, difference, present};
+use tenweft_tests::{BACKENDS, cpu, difference, gpus, present};
 
 fn apply(statement: &str, x: &NdArray, device: &Device) -> NdArray {
     let graph = Program::parse(statement).unwrap().graph_with([("x", x)]).unwrap();
-    compile(graph.inputs(), graph.outputs(), device).unwrap().run([x]).unwrap().remove(0)
+    compile(graph.inputs(), graph.outputs(), device).unwrap().run([x.to_device(device).unwrap()]).unwrap().remove(0)
 }
 
 /// Evenly spread bit patterns: every magnitude, both signs, and NaNs. `SWEEP` in the environment sets how many.
@@ -34,7 +34,7 @@ fn vector_functions_are_within_4_ulp() {
         ("sigmoid", |x| 1.0 / (1.0 + (-x).exp())),
     ];
     let inputs = every_magnitude();
-    for device in present("vector widths", &BACKENDS[..3]) {
+    for device in present("vector widths", &BACKENDS[..3]).into_iter().chain(gpus("accuracy", &["vulkan"])) {
         for (name, exact) in functions {
             let got = apply(&format!("y = {name}(x)"), &device.upload(&inputs).unwrap(), &device)
                 .to_ndarray::<f32>()
@@ -58,7 +58,7 @@ fn vector_functions_are_within_4_ulp() {
 #[test]
 fn half_casts_are_exact() {
     let all_bits = || 0..=u16::MAX;
-    for device in present("vector widths", &BACKENDS[..3]) {
+    for device in present("vector widths", &BACKENDS[..3]).into_iter().chain(gpus("casts", &["vulkan", "opencl"])) {
         let wide = device.upload(&every_magnitude()).unwrap();
         let halves = device.upload(&all_bits().map(f16::from_bits).collect::<Array1<_>>()).unwrap();
         let brains = device.upload(&all_bits().map(bf16::from_bits).collect::<Array1<_>>()).unwrap();

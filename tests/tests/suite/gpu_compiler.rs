@@ -51,16 +51,8 @@ fn it_compiles_every_conformance_case() {
 
 #[test]
 fn it_compiles_every_function_for_every_dtype() -> Result<()> {
-    let functions =
-        "exp expm1 log log1p sqrt tanh erf sin cos tan asin acos atan floor ceil round trunc abs sign isinf";
-    let terms: Vec<String> = functions.split(' ').map(|function| format!("{function}(x)")).collect();
     for dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::Bool && has_nvrtc()) {
-        let shifts = if dtype.is_float() { "maximum(x, nan)" } else { "(x << x) + (x >> x)" };
-        let text = format!(
-            "input x: {dtype}[50]; a = {} + x // x + x % x + x ** x + minimum(x, 1) + {shifts}
-            b = cast(x, i8); c = cast(x, f16); d = cast(x, bf16); e = argmax(x); output a, b, c, d, e",
-            terms.join(" + ")
-        );
+        let text = crate::other_compilers::every_operation(*dtype);
         assemble_auto(&Program::parse(&text)?.graph()?, "cuda:sm_75")?;
     }
     Ok(())

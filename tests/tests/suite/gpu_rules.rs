@@ -2,12 +2,13 @@
 
 use rayon::prelude::*;
 use tenweft::prelude::*;
-use tenweft_tests::{Problem, models, present};
+use tenweft_abi::{Backend, Limits};
+use tenweft_tests::{Problem, gpus, models};
 
 /// Checks `auto` for each architecture that the device runs, and for a GPU so small that it takes large tiles.
 /// `expected` must be in the source for the latest.
 fn check(programs: &[(&str, &str)]) {
-    let devices = present("GPU rules", &["cuda"]).into_iter().chain(Device::open("cuda:sm_80"));
+    let devices = gpus("GPU rules", &["cuda"]).into_iter().chain(Device::open("cuda:sm_80"));
     for (number, device) in devices.enumerate() {
         let fault = |&(text, expected): &(&str, &str)| {
             let problem = Problem::new(text, &[("M", 70), ("K", 75), ("N", 140)]);
@@ -25,7 +26,9 @@ fn check(programs: &[(&str, &str)]) {
             wrong.map(|fault| format!("on {device}: {fault}\n{text}"))
         };
         // Only tensor cores differ between architectures.
-        let chosen = programs.par_iter().filter(|program| number == 0 || program.0.contains("f16"));
+        let chosen = programs
+            .par_iter()
+            .filter(|program| device.to_string() != "cuda:sm_80" || number == 0 || program.0.contains("f16"));
         assert_eq!(chosen.filter_map(fault).collect::<Vec<_>>().join("\n"), "");
     }
 }
@@ -123,6 +126,8 @@ fn launches() -> Result<()> {
 fn every_architecture_accepts_awkward_products() {
     let programs = [
         "input x: bf16[64, 256], w: bf16[1024, 512]; y = dense(concatenate([x, x], 1), w)",
+        "input x: i64[500, 700]; y = transpose(x)",
+        "input x: i64[3, 100000]; y = argmax(x, 1); z = layer_norm(cast(x, f32), full([100000], 1.0), full([100000], 0.0)); output y, z",
         "input x: f16[32, 32]; y = x @ full([32, 32], 1, f16)",
         "input a: f32[96, 100, 64], b: f32[96, 64, 512]; z = relu(a @ b)",
         "input a: f32[64, 100000], b: f32[64, 64]; y[I, J] += a[I, K * 1024] * b[K, J]",
@@ -132,9 +137,20 @@ fn every_architecture_accepts_awkward_products() {
         "input x: f32[N, C, 4, 3], w: f32[1, C, P, Q], u: f32[1, J]
         y = relu(einsum('nihw,ij->jnhw', conv2d(x, w, none, [1, 2], [1, 2, 1, 2], 2), u))",
     ];
-    for (text, target) in programs.iter().flat_map(|text| [75, 80, 86, 90].map(|it| (text, format!("cuda:sm_{it}")))) {
-        let (graph, target) = (Program::parse(text).unwrap().graph().unwrap(), target.parse().unwrap());
-        let lowered = schedule::auto(graph.outputs(), &target).and_then(|s| lower(&s, graph.inputs(), &target));
+    let named = ["cuda:sm_75", "cuda:sm_80", "cuda:sm_86", "cuda:sm_90", "rocm", "opencl", "metal"];
+    let mut targets = Vec::from(named.map(|name| name.parse::<Target>().unwrap()));
+    // The least that Vulkan promises.
+    let least = Limits {
+        block_threads: 128,
+        block_shape: [128, 128, 64],
+        shared_bytes: 16 << 10,
+        buffers: 3,
+        ..*targets[6].limits()
+    };
+    targets.push(Target::gpu(Backend::Vulkan, 4, least));
+    for (text, target) in programs.iter().flat_map(|text| targets.iter().map(move |target| (text, target))) {
+        let graph = Program::parse(text).unwrap().graph().unwrap();
+        let lowered = schedule::auto(graph.outputs(), target).and_then(|s| lower(&s, graph.inputs(), target));
         assert!(lowered.is_ok(), "{target}: {}\n{text}", lowered.unwrap_err());
     }
 }

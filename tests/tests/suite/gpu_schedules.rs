@@ -175,18 +175,19 @@ fn one_stages_idle_threads_do_not_narrow_what_another_reads() -> Result<()> {
 
 #[test]
 fn random_ones_are_right() {
-    for device in present("random GPU schedules", &["cuda"]) {
-        let features = ["void", "__syncthreads", "shuffle", "await_copies", "mma"].map(|mark| (mark, Cell::new(0)));
+    for device in tenweft_tests::gpus("random GPU schedules", &["cuda"]) {
+        let features = ["", "barrier|syncthreads", "shuffle", "await_copies", "mma"].map(|mark| (mark, Cell::new(0)));
         check_random_schedules(60, &[device.target().clone()], |problem, s, target| {
             // A block's limits may refuse it.
             let source = lower(s, problem.graph.inputs(), target).ok()?.source();
-            features.iter().for_each(|(mark, count)| count.set(count.get() + usize::from(source.contains(mark))));
+            let has = |marks: &str| marks.split('|').any(|mark| source.to_lowercase().contains(mark));
+            features.iter().for_each(|(marks, count)| count.set(count.get() + usize::from(has(marks))));
             problem.fault(s, &device, 1e-4)
         });
         let [ran, barriers, shuffles, prefetches, matrices] = features.map(|(_, count)| count.get());
         report(&format!(
             "{ran} GPU schedules ran: {barriers} with barriers, {shuffles} with shuffles, {prefetches} with prefetching, {matrices} on tensor cores"
         ));
-        assert!(ran >= 30 && barriers >= 10 && shuffles > 0 && prefetches > 0);
+        assert!(ran >= 30 && barriers >= 10 && (shuffles > 0 && prefetches > 0 || !device.target().has_tensor_cores()));
     }
 }

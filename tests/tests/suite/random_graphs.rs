@@ -79,7 +79,7 @@ fn auto_matches_the_evaluator_on_the_cpu() {
 
 #[test]
 fn auto_matches_the_evaluator_on_a_gpu() {
-    let devices = present("random graphs", &["cuda"]);
+    let devices = tenweft_tests::gpus("random graphs", &["cuda", "vulkan"]);
     if !devices.is_empty() {
         check_auto(30, devices.into_iter().chain(Device::open("cuda:sm_80")).collect());
     }

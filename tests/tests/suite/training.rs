@@ -175,7 +175,9 @@ fn resuming_gives_the_same_bits_as_going_on() -> Result<()> {
 
 #[test]
 fn a_gpu_trains_as_pytorch_and_resumes() -> Result<()> {
-    present("training", &["cuda"]).iter().try_for_each(|gpu| resumes_exactly("conv", "adam-decay", gpu))
+    present("training", &["cuda", "vulkan:portable"])
+        .iter()
+        .try_for_each(|gpu| resumes_exactly("conv", "adam-decay", gpu))
 }
 
 #[test]

@@ -1,80 +1,31 @@
 //! Metal and Vulkan, through `wgpu`.
 
+mod adapter;
+mod loop_alarm;
+
 use std::num::NonZeroU64;
 use std::sync::mpsc;
 
+pub(super) use adapter::open;
+use loop_alarm::LoopAlarm;
 use pollster::block_on;
 use tenweft_abi::plan::{self, Unit};
-use tenweft_abi::{Backend, Error, Limits, Result, Target};
-use wgpu::{Buffer, BufferUsages, DeviceType, ErrorFilter, Features};
+use tenweft_abi::{Error, Result};
+use wgpu::{Buffer, BufferUsages, ErrorFilter};
 
-use super::{Command, Description, Driver, Launch, refused};
-use crate::gpu::no_such_device;
-
-/// Neither library tells how many a GPU has. These are a mid-sized card's, and an integrated GPU's.
-const DISCRETE_MULTIPROCESSORS: usize = 64;
-const INTEGRATED_MULTIPROCESSORS: usize = 16;
+use super::{Command, Driver, Launch, refused};
 
 pub(super) struct Wgpu {
     device: wgpu::Device,
     queue: wgpu::Queue,
     /// The most workgroups along an axis of the grid.
     grid_width: usize,
+    alarm: Option<LoopAlarm>,
 }
 
 pub(super) struct Pipeline {
     pipeline: wgpu::ComputePipeline,
     layout: wgpu::BindGroupLayout,
-}
-
-/// Discrete GPUs are numbered first, and software last.
-pub(super) fn open(backend: Backend, number: usize) -> Result<(Wgpu, Description)> {
-    let (kind, backends) =
-        if backend == Backend::Metal { ("Metal", wgpu::Backends::METAL) } else { ("Vulkan", wgpu::Backends::VULKAN) };
-    let flags = wgpu::InstanceFlags::empty().with_env();
-    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-        backends,
-        flags,
-        ..wgpu::InstanceDescriptor::new_without_display_handle()
-    });
-    let mut adapters = block_on(instance.enumerate_adapters(backends));
-    let multiprocessors = |adapter: &wgpu::Adapter| match adapter.get_info().device_type {
-        DeviceType::DiscreteGpu => DISCRETE_MULTIPROCESSORS,
-        DeviceType::Cpu => 2,
-        _ => INTEGRATED_MULTIPROCESSORS,
-    };
-    adapters.sort_by_key(|adapter| std::cmp::Reverse(multiprocessors(adapter)));
-    if adapters.is_empty() {
-        let advice = "install the driver of your GPU's maker, or lavapipe for a CPU (Debian: mesa-vulkan-drivers)";
-        return Err(Error::unavailable(format!("{kind} sees no device")).help(advice));
-    }
-    let adapter = adapters.get(number).ok_or_else(|| no_such_device(kind, number, adapters.len()))?;
-
-    let (info, own) = (adapter.get_info(), adapter.limits());
-    let features = adapter.features() & (Features::SHADER_F64 | Features::SHADER_INT64);
-    let request =
-        wgpu::DeviceDescriptor { required_features: features, required_limits: own.clone(), ..Default::default() };
-    let (device, queue) = block_on(adapter.request_device(&request))
-        .map_err(|error| Error::unavailable(format!("{kind} cannot open {}: {error}", info.name)))?;
-    let buffers = own.max_storage_buffers_per_shader_stage.min(own.max_bindings_per_bind_group);
-    let shape = [own.max_compute_workgroup_size_x, own.max_compute_workgroup_size_y, own.max_compute_workgroup_size_z];
-    let limits = Limits {
-        block_threads: own.max_compute_invocations_per_workgroup as usize,
-        block_shape: shape.map(|count| count as usize),
-        shared_bytes: own.max_compute_workgroup_storage_size as usize,
-        warp: 1,
-        // One is the table.
-        buffers: buffers.min(own.max_buffers_and_acceleration_structures_per_shader_stage) as usize - 1,
-        // Kernels reach an element by an `i32`.
-        buffer_bytes: own.max_storage_buffer_binding_size.min(own.max_buffer_size).min(i32::MAX as u64) as usize & !15,
-        has_f64: features.contains(Features::SHADER_F64 | Features::SHADER_INT64),
-        has_i64: features.contains(Features::SHADER_INT64),
-        has_wide_atomics: false,
-    };
-    let compiler = format!("naga and its driver {} {}", info.driver, info.driver_info).trim().to_owned();
-    let description =
-        Description { name: info.name, compiler, target: Target::gpu(backend, multiprocessors(adapter), limits) };
-    Ok((Wgpu { device, queue, grid_width: own.max_compute_workgroups_per_dimension as usize }, description))
 }
 
 impl Wgpu {
@@ -97,22 +48,9 @@ impl Wgpu {
     }
 
     fn pipeline(&self, module: &wgpu::ShaderModule, kernel: &plan::Kernel) -> Pipeline {
-        let entry = |(binding, is_written): (u32, bool)| wgpu::BindGroupLayoutEntry {
-            binding,
-            visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer {
-                ty: wgpu::BufferBindingType::Storage { read_only: !is_written },
-                has_dynamic_offset: false,
-                min_binding_size: None,
-            },
-            count: None,
-        };
-        let written = [false].into_iter().chain(kernel.bindings.iter().map(|binding| binding.is_written));
-        let entries: Vec<_> = (0..).zip(written).map(entry).collect();
-        let layout =
-            self.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
-        let groups =
-            wgpu::PipelineLayoutDescriptor { label: None, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
+        let layout = layout(&self.device, [false].into_iter().chain(kernel.bindings.iter().map(|it| it.is_written)));
+        let layouts: Vec<_> = [&layout].into_iter().chain(self.alarm.iter().map(|it| &it.layout)).map(Some).collect();
+        let groups = wgpu::PipelineLayoutDescriptor { label: None, bind_group_layouts: &layouts, immediate_size: 0 };
         let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: Some(&kernel.symbol),
             layout: Some(&self.device.create_pipeline_layout(&groups)),
@@ -136,6 +74,7 @@ impl Wgpu {
         let group = wgpu::BindGroupDescriptor { label: None, layout: &launch.kernel.layout, entries: &entries };
         pass.set_pipeline(&launch.kernel.pipeline);
         pass.set_bind_group(0, &self.device.create_bind_group(&group), &[]);
+        self.alarm.iter().for_each(|alarm| pass.set_bind_group(1, &alarm.group, &[]));
         let rows = launch.tasks.div_ceil(self.grid_width);
         pass.dispatch_workgroups(launch.tasks.div_ceil(rows) as u32, rows as u32, 1);
     }
@@ -192,7 +131,12 @@ impl Driver for Wgpu {
         // SAFETY: the compiler proved the accesses in bounds, every loop ends, and the routines guard each division.
         let translate =
             || unsafe { self.device.create_shader_module_trusted(source, wgpu::ShaderRuntimeChecks::unchecked()) };
-        let module = self.caught(translate).map_err(|error| refused("naga", &error.to_string()))?;
+        let mut translated = None;
+        let outcome = self.caught(|| translated.insert(translate()).clone());
+        let module = outcome.map_err(|error| {
+            let messages = translated.iter().flat_map(|module| block_on(module.get_compilation_info()).messages);
+            refused("naga", &messages.fold(error.to_string(), |log, it| log + &it.message))
+        })?;
         self.caught(|| kernels.iter().map(|kernel| self.pipeline(&module, kernel)).collect())
             .map_err(|error| refused("the GPU's driver", &error.to_string()))
     }
@@ -215,12 +159,29 @@ impl Driver for Wgpu {
                 }
             }
         };
-        self.caught(|| self.encode(record)).map_err(failure("queue its work"))
+        let queue = || self.caught(|| self.encode(record)).map_err(failure("queue its work"));
+        if let Some(alarm) = &self.alarm { alarm.watch(self, queue) } else { queue() }
     }
 
     fn wait(&self) -> Result<()> {
         self.device.poll(wgpu::PollType::wait_indefinitely()).map(drop).map_err(failure("finish its work"))
     }
+}
+
+/// That of a group of buffers, given whether each is written.
+fn layout(device: &wgpu::Device, written: impl IntoIterator<Item = bool>) -> wgpu::BindGroupLayout {
+    let entry = |(binding, is_written): (u32, bool)| wgpu::BindGroupLayoutEntry {
+        binding,
+        visibility: wgpu::ShaderStages::COMPUTE,
+        ty: wgpu::BindingType::Buffer {
+            ty: wgpu::BufferBindingType::Storage { read_only: !is_written },
+            has_dynamic_offset: false,
+            min_binding_size: None,
+        },
+        count: None,
+    };
+    let entries: Vec<_> = (0..).zip(written).map(entry).collect();
+    device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries })
 }
 
 fn failure<E: std::fmt::Display>(action: &str) -> impl Fn(E) -> Error {

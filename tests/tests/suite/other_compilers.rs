@@ -1,0 +1,118 @@
+//! What naga, hiprtc and Oclgrind make of generated source. None needs a GPU.
+
+use std::process::Command;
+
+use naga::back::msl;
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+use rayon::prelude::*;
+use tenweft::prelude::*;
+use tenweft_runtime::Hiprtc;
+use tenweft_tests::{Problem, conformance, is_required, present, report};
+
+/// Those of `core/`, or with `ALL_TARGETS` in the environment all.
+fn cases() -> Vec<(String, tenweft::Graph)> {
+    let mut graphs = conformance::graphs(&crate::conformance::folder()).unwrap();
+    graphs.retain(|(name, _)| name.starts_with("core/") || std::env::var_os("ALL_TARGETS").is_some());
+    assert!(graphs.len() >= 30);
+    graphs
+}
+
+fn lowered(graph: &tenweft::Graph, target: &Target) -> Result<tenweft::Lowered> {
+    lower(&schedule::auto(graph.outputs(), target)?, graph.inputs(), target)
+}
+
+/// One program for each dtype, with every operation on it.
+pub fn every_operation(dtype: DType) -> String {
+    let functions =
+        "exp expm1 log log1p sqrt tanh erf sin cos tan asin acos atan floor ceil round trunc abs sign isinf";
+    let terms: Vec<String> = functions.split(' ').map(|function| format!("{function}(x)")).collect();
+    let shifts = if dtype.is_float() { "maximum(x, nan)" } else { "(x << x) + (x >> x)" };
+    format!(
+        "input x: {dtype}[50]; a = {} + x // x + x % x + x ** x + minimum(x, 1) + {shifts}
+        b = cast(x, i8); c = cast(x, f16); d = cast(x, bf16); e = argmax(x); output a, b, c, d, e",
+        terms.join(" + ")
+    )
+}
+
+fn with_every_operation(mut graphs: Vec<(String, tenweft::Graph)>) -> Vec<(String, tenweft::Graph)> {
+    let graph = |dtype: &DType| (dtype.to_string(), Program::parse(&every_operation(*dtype)).unwrap().graph().unwrap());
+    graphs.extend(DType::ALL.iter().filter(|&&dtype| dtype != DType::Bool).map(graph));
+    graphs
+}
+
+#[test]
+fn naga_translates_to_metal_all_that_has_no_f64() {
+    let (metal, mut kernels) = ("metal".parse().unwrap(), 0);
+    for (name, graph) in with_every_operation(cases()) {
+        let has_f64 = graph.inputs().iter().chain(graph.outputs()).any(|tensor| tensor.dtype() == DType::F64);
+        let lowered = match lowered(&graph, &metal) {
+            Err(error) if has_f64 && error.is_unavailable() && error.to_string().contains("lacks f64") => continue,
+            other => other.unwrap(),
+        };
+        let source = lowered.source();
+        let module =
+            naga::front::wgsl::parse_str(&source).unwrap_or_else(|it| panic!("{name}: {}", it.emit_to_string(&source)));
+        let validated = Validator::new(ValidationFlags::all(), Capabilities::SHADER_INT64).validate(&module);
+        let info = validated.unwrap_or_else(|it| panic!("{name}: {}", it.emit_to_string(&source)));
+        let options = msl::Options { lang_version: (2, 4), ..Default::default() };
+        let (text, translated) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
+        assert!(
+            translated.entry_point_names.iter().all(|name| name.as_ref().is_ok_and(|name| text.contains(name))),
+            "{name}"
+        );
+        assert_eq!(translated.entry_point_names.len(), lowered.kernel_count());
+        kernels += lowered.kernel_count();
+    }
+    report(&format!("naga translated {kernels} kernels to Metal"));
+}
+
+#[test]
+fn hiprtc_compiles_for_both_architectures() {
+    for (number, target) in ["rocm:gfx90a", "rocm:gfx942"].map(|name| name.parse().unwrap()).iter().enumerate() {
+        // The simulator's stand-in does not count.
+        let Some(hiprtc) = Hiprtc::find(target).ok().filter(|_| std::env::var_os("GPU_SIM_FOLDER").is_none()) else {
+            assert!(!is_required("hiprtc"), "hiprtc is required, and absent");
+            return report("AMD's compiler: skipped, since hiprtc is absent");
+        };
+        let graphs = if number == 0 { with_every_operation(cases()) } else { cases() };
+        graphs.par_iter().for_each(|(name, graph)| {
+            let code = hiprtc.compile(&lowered(graph, target).unwrap().unit());
+            assert!(code.unwrap_or_else(|error| panic!("{name} for {target}: {error}")).starts_with(b"\x7fELF"));
+        });
+    }
+}
+
+/// Oclgrind is an OpenCL library of its own, so the test runs itself again under it.
+#[test]
+fn oclgrind_finds_no_race_or_overrun() {
+    const PROGRAMS: [&str; 7] = [
+        "input a: f32[37, 70], b: f32[70, 45], c: f32[45]; y = relu(a @ b + c)",
+        "input a: f16[M, K], b: f16[N, K]; y = dense(a, b)",
+        "input x: f32[5, 1003]; y = sum(x, 1); z = sum(x, 0); w = argmax(x); output y, z, w",
+        "input x: f32[9, 1003]; y = softmax(x)",
+        "input x: f32[M, N]; y = softmax(x, 0)",
+        "input x: f32[70, 67]; y = transpose(x)",
+        "input x: f32[M, 5], i: u8[M]; y = full([256, 5], 1.0); y[i[I], J] +=. x[I, J]",
+    ];
+    if std::env::var_os("OCLGRIND_DATA_RACES").is_some() {
+        let device = &present("Oclgrind", &["opencl"])[0];
+        assert!(format!("{device:?}").contains("Oclgrind"));
+        for text in PROGRAMS {
+            let problem = Problem::new(text, &[("M", 21), ("K", 35), ("N", 18)]);
+            assert_eq!(problem.fault(&problem.auto(device), device, 1e-2), None, "{text}");
+        }
+        return;
+    }
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut command = Command::new("oclgrind");
+    command.args(["--data-races", "--uniform-writes", "--check-api", "--log"]).arg(log.path());
+    command.arg(std::env::current_exe().unwrap()).arg("oclgrind_finds").env("OPENCL_DYLIB_PATH", "liboclgrind-rt.so");
+    let Ok(output) = command.output() else {
+        assert!(!is_required("oclgrind"), "Oclgrind is required, and absent");
+        return report("Oclgrind: skipped, since it is absent");
+    };
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(printed.contains("1 passed"), "{printed}");
+    // Its exit status says nothing.
+    assert_eq!(std::fs::read_to_string(log.path()).unwrap().chars().take(3000).collect::<String>(), "");
+}

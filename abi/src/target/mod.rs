@@ -106,7 +106,8 @@ impl Target {
 
     /// The part of this GPU that `named` describes, if it has that.
     pub fn limited_to(&self, named: &Self) -> Option<Self> {
-        let limits = Limits { cuts_loops: self.limits.cuts_loops, ..named.limits };
+        let Limits { is_software, cuts_loops, .. } = self.limits;
+        let limits = Limits { is_software, cuts_loops, ..named.limits };
         self.runs(named).then(|| Self::gpu(named.backend, self.threads, limits))
     }
 

@@ -3,13 +3,13 @@
 //> KERNEL
 #define KERNEL(x, y, z) __kernel __attribute__((reqd_work_group_size(x, y, z)))
 
-//> type: i64
+//> type: i64 scalar
 typedef long i64;
 
 //> u64
 typedef ulong u64;
 
-//> type: f64
+//> type: f64 scalar
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 typedef double f64;
 

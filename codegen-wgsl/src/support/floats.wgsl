@@ -144,7 +144,9 @@ fn floormod_$V(a: $T, b: $T) -> $T {
 fn floordiv_$V(a: $T, b: $T) -> $T {
     if (b == 0) { return div_$V(a, b); }
     let rest = remainder_$V(a, b);
-    return round(div_$V(sub_$V(a, rest), b) - select($T(0), 1, rest != 0 && (rest < 0) != (b < 0)));
+    let near = sub_$V(div_$V(sub_$V(a, rest), b), select($T(0), 1, rest != 0 && (rest < 0) != (b < 0)));
+    // A tie goes away from 0, as in C's `round`.
+    return select(round(near), near + 0.5 * sign(near), abs(sub_$V(near, trunc(near))) == 0.5);
 }
 
 //> from_f32: f64

@@ -67,6 +67,7 @@ fn start(device: &Device) -> Result<(OpenCl, Description), ClError> {
         has_f64: has("cl_khr_fp64"),
         has_i64: true,
         has_wide_atomics: has("cl_khr_int64_base_atomics"),
+        is_software: device.dev_type()? & CL_DEVICE_TYPE_GPU == 0,
         cuts_loops: false,
     };
     let description = Description {

@@ -4,7 +4,10 @@ use tenweft_abi::{DType, Error, Result, Target};
 use tenweft_te::ir::{Index, Kind, Op};
 
 use super::Program;
-use super::ir::{Kernel, Stmt};
+use super::ir::{Buffer, Kernel, Place, Stmt};
+
+/// An eighth of the usual stack. PoCL adds several times as much for other variables, and crashes if it overflows.
+const SOFTWARE_STACK_BYTES: usize = 1 << 20;
 
 pub(super) fn check(program: &Program, target: &Target) -> Result<()> {
     if !target.is_gpu() {
@@ -40,6 +43,14 @@ fn check_kernel(kernel: &Kernel, target: &Target) -> Result<()> {
     if kernel.bindings(most).iter().any(|binding| binding.is_written && binding.arguments.len() > 1) {
         let message = format!("{name} writes too many arrays: a kernel on {target} has {most} buffers in all");
         return Err(Error::invalid(message).help("put fewer stages in a `group`"));
+    }
+    let on_stack = |it: &Buffer| if let Place::Stack { elements } = it.place { elements * it.dtype.bytes() } else { 0 };
+    let bytes = kernel.buffers.iter().map(on_stack).sum::<usize>() * kernel.block_shape().iter().product::<usize>();
+    if target.limits().is_software && bytes > SOFTWARE_STACK_BYTES {
+        let message = format!(
+            "{name} has {bytes} bytes of local buffers in a block, and this device allows {SOFTWARE_STACK_BYTES}"
+        );
+        return Err(Error::invalid(message).help("use smaller tiles, or fewer threads"));
     }
     let need = |dtype: DType| if has(target, dtype) { Ok(()) } else { Err(lacking(target, dtype, &name)) };
     if !kernel.sizes().is_empty() {

@@ -36,7 +36,7 @@ struct Options {
     /// Decides the initial weights and the order of the digits
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// cpu, cuda or reference
+    /// cpu, cuda, or another that `tenweft devices` lists
     #[arg(long, default_value = "cpu")]
     device: String,
     /// A .safetensors file to resume from if it exists, and to save to after each epoch

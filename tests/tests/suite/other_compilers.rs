@@ -107,12 +107,14 @@ fn oclgrind_finds_no_race_or_overrun() {
     let mut command = Command::new("oclgrind");
     command.args(["--data-races", "--uniform-writes", "--check-api", "--log"]).arg(log.path());
     command.arg(std::env::current_exe().unwrap()).arg("oclgrind_finds").env("OPENCL_DYLIB_PATH", "liboclgrind-rt.so");
+    // It cannot compile in two threads at once.
+    command.env("RAYON_NUM_THREADS", "1");
     let Ok(output) = command.output() else {
         assert!(!is_required("oclgrind"), "Oclgrind is required, and absent");
         return report("Oclgrind: skipped, since it is absent");
     };
     let printed = String::from_utf8_lossy(&output.stdout);
-    assert!(printed.contains("1 passed"), "{printed}");
+    assert!(printed.contains("1 passed"), "{printed}{}", String::from_utf8_lossy(&output.stderr));
     // Its exit status says nothing.
     assert_eq!(std::fs::read_to_string(log.path()).unwrap().chars().take(3000).collect::<String>(), "");
 }

@@ -59,6 +59,7 @@ pub(in crate::drivers) fn open(backend: Backend, number: usize) -> Result<(Wgpu,
         has_f64: features.contains(Features::SHADER_F64 | Features::SHADER_INT64),
         has_i64: features.contains(Features::SHADER_INT64),
         has_wide_atomics: false,
+        is_software: info.device_type == DeviceType::Cpu,
         cuts_loops,
     };
     let compiler = format!("naga and its driver {} {}", info.driver, info.driver_info).trim().to_owned();

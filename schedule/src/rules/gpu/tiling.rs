@@ -91,6 +91,15 @@ pub(super) struct Demand<'a> {
     pub instances: usize,
 }
 
+/// The results that a thread has registers for. Only CUDA's and ROCm's GPUs are known to have 255, and software has none.
+fn most_results(target: &Target) -> usize {
+    match target.limits() {
+        limits if limits.is_software => 16,
+        limits if limits.warp == 1 => 64,
+        _ => 128,
+    }
+}
+
 impl Shape {
     pub fn uses_tensor_cores(&self) -> bool {
         self.instruction[0] > 1
@@ -168,7 +177,7 @@ impl Demand<'_> {
                     if shape.uses_warpgroups() { target.has_warpgroups() } else { target.has_tensor_cores() };
                 is_present && fits_axes() && own.suits_tensor_cores(shape)
             } else {
-                shape.repeats[0] * shape.repeats[1] <= own.max_registers()
+                shape.repeats[0] * shape.repeats[1] <= own.max_registers().min(most_results(target))
             };
             let (operands, result) =
                 (own.operand_bytes(shape, &tiling.sizes(own, axes)) * shape.slots, area * own.result_bytes);

@@ -105,7 +105,7 @@ struct Job {
     /// NAME=file.npy, or a .npz or .safetensors file that supplies every name it holds
     #[arg(short, long = "input", value_name = "INPUT", num_args = 1..)]
     inputs: Vec<OsString>,
-    /// cpu (or cpu:avx2 and the like), cuda or nvptx (or cuda:1, cuda:sm_80), or reference for the evaluator
+    /// cpu (or cpu:avx2 and the like), cuda or nvptx (or cuda:1, cuda:sm_80), opencl, metal, vulkan, rocm, or reference for the evaluator
     #[arg(long, default_value = "cpu", value_parser = known_target)]
     target: String,
     /// Use this trace, as `show --emit schedule` prints it, in place of the default schedule

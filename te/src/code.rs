@@ -252,7 +252,9 @@ impl<R: Clone + Eq + Hash> Builder<R> {
                 self.cast(wide, to)
             }
             _ if to.arithmetic() != to && !from.is_float() => {
-                let exact = self.cast(value, if from.bytes() < 4 { DType::F32 } else { DType::F64 });
+                // An integer that `f32` rounds is too large for `f16` anyway.
+                let exact =
+                    self.cast(value, if from.bytes() < 4 || to == DType::F16 { DType::F32 } else { DType::F64 });
                 self.cast(exact, to)
             }
             _ if to == DType::Bool => {

@@ -1,7 +1,7 @@
 //! What GPUs can do, and what is assumed of one that is only named.
 
 use super::{Backend, Target};
-use crate::{Error, Result};
+use crate::{Error, Result, ensure};
 
 /// What a GPU allows a kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,10 +35,11 @@ impl Limits {
     const PORTABLE: Self = Self {
         block_threads: 256,
         block_shape: [256, 256, 64],
-        shared_bytes: 32 << 10,
+        // 32 KiB, less what an OpenCL compiler may take.
+        shared_bytes: (32 << 10) - 64,
         warp: 1,
-        // Of Metal's 31, one is the table, and one holds the others' lengths.
-        buffers: 29,
+        // Of Metal's 31, wgpu keeps two, and one is the table.
+        buffers: 28,
         buffer_bytes: 128 << 20,
         has_f64: false,
         has_i64: true,
@@ -108,7 +109,8 @@ pub(super) fn named(name: &str, detail: &str) -> Result<Target> {
         }
         "rocm" => {
             let named = detail.strip_prefix("gfx").and_then(|digits| u32::from_str_radix(digits, 16).ok());
-            let architecture = named.filter(|&it| it >= 0x900).or(is_number.then_some(0x90a));
+            ensure!(named.is_none_or(|it| it >= 0x900), "{detail} is too old: ROCm 6 needs gfx900 or later");
+            let architecture = named.or(is_number.then_some(0x90a));
             let architecture = architecture.ok_or_else(|| neither("an architecture like gfx942"))?;
             // The compute units of an MI210.
             return Ok(Target::gpu(Backend::Rocm(architecture), 104, Limits::rocm(architecture)));

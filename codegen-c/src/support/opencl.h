@@ -32,14 +32,17 @@ typedef double f64;
 #define bits_of_float(x) as_uint(x)
 
 //> widen: f16
-// Every device can load and store a `half`, though few compute with one.
-INLINE f32 widen_$V($V x) { return vload_half(0, (const half *)&x); }
+// Every device can load and store a `half`, though few compute with one. Only bytes may alias it.
+INLINE f32 widen_$V($V x) {
+    const uchar2 bytes = as_uchar2(x);
+    return vload_half(0, (const half *)&bytes);
+}
 
 //> narrow: f16
 INLINE $V narrow_$V(f32 x) {
-    $V narrow;
-    vstore_half_rte(x, 0, (half *)&narrow);
-    return narrow;
+    uchar2 bytes;
+    vstore_half_rte(x, 0, (half *)&bytes);
+    return as_ushort(bytes);
 }
 
 //> swap_if: i32

@@ -28,7 +28,7 @@ const EXPONENT_$V = 0x7ff0000000000000lu;
 fn bits_$V(x: $T) -> u$BITS { return bitcast<u$BITS>(x); }
 
 //> of_bits: float
-fn of_bits_$V(bits: u$BITS) -> $T { return bitcast<$T>(bits ^ u$BITS(unknown_zero)); }
+fn of_bits_$V(bits: u$BITS) -> $T { return bitcast<$T>(hidden_$V(bits)); }
 
 //> exact: float
 fn exact_$V(x: $T) -> $T { return of_bits_$V(bits_$V(x)); }

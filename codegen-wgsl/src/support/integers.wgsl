@@ -7,9 +7,15 @@ struct $V { lanes: array<$T, $LANES> }
 // A kernel sets it from its table, so a compiler cannot see through what is combined with it.
 var<private> unknown_zero: u32;
 
+//> hidden: f32
+fn hidden_$V(bits: u32) -> u32 { return bits ^ unknown_zero; }
+
+//> hidden: f64|i64
+// Mesa 22 wrongly compares a constant with what it sees was widened from 32 bits.
+fn hidden_$V(bits: u64) -> u64 { return bits ^ joined(vec2(unknown_zero)); }
+
 //> exact: i64
-// Mesa 22 compares a widened i32 with a constant wrongly.
-fn exact_$V(x: i64) -> i64 { return x ^ i64(unknown_zero); }
+fn exact_$V(x: i64) -> i64 { return bitcast<i64>(hidden_$V(bitcast<u64>(x))); }
 
 //> check_loops
 // A driver that has begun to cut this thread's loops short cuts this one too.

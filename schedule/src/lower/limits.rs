@@ -53,7 +53,10 @@ fn check_kernel(kernel: &Kernel, target: &Target) -> Result<()> {
         return Err(Error::invalid(message).help("use smaller tiles, or fewer threads"));
     }
     let need = |dtype: DType| if has(target, dtype) { Ok(()) } else { Err(lacking(target, dtype, &name)) };
-    if !kernel.sizes().is_empty() {
+    let is_wide = |index: &&Index| {
+        index.terms().iter().map(|it| it.coefficient).chain([index.constant()]).any(|it| i32::try_from(it).is_err())
+    };
+    if !kernel.sizes().is_empty() || kernel.indices().iter().any(is_wide) {
         need(DType::I64)?;
     }
     for block in Stmt::blocks(&kernel.body) {
@@ -89,5 +92,5 @@ fn has(target: &Target, dtype: DType) -> bool {
 
 fn lacking(target: &Target, dtype: DType, user: &str) -> Error {
     Error::unavailable(format!("this {target} device lacks {dtype}, which {user} needs"))
-        .help("nothing is narrowed in silence: cast to a narrower dtype yourself, or use another target")
+        .help("nothing is narrowed in silence: use a narrower dtype, or another target. docs/backends.md lists the operators that use it inside")
 }

@@ -51,6 +51,7 @@ fn narrow_and_wide_elements_beside_each_other() {
         "input i: u8[900], x: i64[900]; y = full([256], 1, i64); y[i[I]] +=. x[I]",
         "input i: u8[900], x: f32[900]; y = full([256], 1.0); y[i[I]] +=. x[I]",
         "input i: i32[40]; y = where(cast(i, i64) < 0, 7, 9)",
+        "input i: i32[40], x: f32[1, 40]; y[J] = x[i[J] % 1, J]",
         "input x: f32[3, 5000]; y = argmax(x, 1); z = sum(x); output y, z",
     ];
     for device in gpus("packing", &OTHERS) {

@@ -107,7 +107,7 @@ fn oclgrind_finds_no_race_or_overrun() {
     let mut command = Command::new("oclgrind");
     command.args(["--data-races", "--uniform-writes", "--check-api", "--log"]).arg(log.path());
     command.arg(std::env::current_exe().unwrap()).arg("oclgrind_finds").env("OPENCL_DYLIB_PATH", "liboclgrind-rt.so");
-    // It cannot compile in two threads at once.
+    // It has crashed when it compiled in two threads at once.
     command.env("RAYON_NUM_THREADS", "1");
     let Ok(output) = command.output() else {
         assert!(!is_required("oclgrind"), "Oclgrind is required, and absent");

@@ -1,5 +1,7 @@
 //! Finds a device, and its limits.
 
+use std::sync::{Arc, OnceLock};
+
 use pollster::block_on;
 use tenweft_abi::{Backend, Error, Limits, Result, Target};
 use wgpu::{DeviceType, Features};
@@ -67,5 +69,8 @@ pub(in crate::drivers) fn open(backend: Backend, number: usize) -> Result<(Wgpu,
         Description { name: info.name, compiler, target: Target::gpu(backend, multiprocessors(adapter), limits) };
     let (grid_width, alarm) =
         (own.max_compute_workgroups_per_dimension as usize, cuts_loops.then(|| LoopAlarm::new(&device)));
-    Ok((Wgpu { device, queue, grid_width, alarm }, description))
+    let loss = Arc::<OnceLock<String>>::default();
+    let noted = loss.clone();
+    device.set_device_lost_callback(move |_, cause| _ = noted.set(cause));
+    Ok((Wgpu { device, queue, grid_width, alarm, loss }, description))
 }

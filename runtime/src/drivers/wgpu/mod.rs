@@ -4,7 +4,8 @@ mod adapter;
 mod loop_alarm;
 
 use std::num::NonZeroU64;
-use std::sync::mpsc;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, OnceLock, mpsc};
 
 pub(super) use adapter::open;
 use loop_alarm::LoopAlarm;
@@ -21,6 +22,8 @@ pub(super) struct Wgpu {
     /// The most workgroups along an axis of the grid.
     grid_width: usize,
     alarm: Option<LoopAlarm>,
+    /// Why the device was lost. No other call reports that.
+    loss: Arc<OnceLock<String>>,
 }
 
 pub(super) struct Pipeline {
@@ -164,7 +167,15 @@ impl Driver for Wgpu {
     }
 
     fn wait(&self) -> Result<()> {
-        self.device.poll(wgpu::PollType::wait_indefinitely()).map(drop).map_err(failure("finish its work"))
+        // If the device is lost, as when a watchdog ends a long kernel, `poll` panics.
+        let polled = panic::catch_unwind(AssertUnwindSafe(|| self.device.poll(wgpu::PollType::wait_indefinitely())));
+        match (polled, self.loss.get()) {
+            (Ok(status), None) => status.map(drop).map_err(failure("finish its work")),
+            (_, cause) => {
+                Err(Error::system(format!("the GPU was lost: {}", cause.map_or("its driver failed", |it| it)))
+                    .help("a GPU that drives a display may end a kernel that runs for seconds"))
+            }
+        }
     }
 }
 

@@ -35,15 +35,7 @@ impl NdArray {
 impl Foreign {
     pub fn copy(&self) -> Result<HostArray> {
         let mut copy = HostArray::zeros(&self.shape, self.dtype)?;
-        let bytes = copy.bytes_mut();
         // SAFETY: whoever made the array promised that so many bytes are there.
-        unsafe {
-            match self.location.cuda() {
-                _ if bytes.is_empty() => {}
-                None => bytes.as_mut_ptr().copy_from(std::ptr::with_exposed_provenance(self.address), bytes.len()),
-                Some(gpu) => gpu.read(self.address, bytes)?,
-            }
-        }
-        Ok(copy)
+        unsafe { self.location.read(self.address, copy.bytes_mut()) }.map(|()| copy)
     }
 }

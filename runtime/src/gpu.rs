@@ -21,6 +21,16 @@ pub trait Gpu: Any + Send + Sync {
     fn allocate(&'static self, bytes: usize) -> Result<Box<dyn Memory>>;
     /// Waits for all work so far.
     fn synchronize(&self) -> Result<()>;
+    /// Waits for all work so far, and copies from the start of some [`Memory`].
+    ///
+    /// # Safety
+    /// `address` must be that of memory on this GPU with so many bytes.
+    unsafe fn read(&self, address: usize, destination: &mut [u8]) -> Result<()>;
+    /// Copies to it. `source` need not outlive the call.
+    ///
+    /// # Safety
+    /// As for [`Self::read`], and nothing else may use the memory.
+    unsafe fn write(&self, address: usize, source: &[u8]) -> Result<()>;
 
     /// How long it takes over what `work` queues.
     fn time(&self, work: Box<dyn FnOnce() -> Result<()> + '_>) -> Result<Duration> {

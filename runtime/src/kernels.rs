@@ -1,9 +1,10 @@
 //! What each kind of device does for a module, and what they share in doing it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tenweft_abi::plan::{Argument, Formula, Kernel, Phase, Storage};
+use tenweft_abi::plan::{Argument, Formula, Kernel, Launch, Phase, Storage};
 use tenweft_abi::{Error, Plan, Result};
 
 use crate::gpu::Memory;
@@ -15,7 +16,7 @@ pub trait Kernels: Send + Sync {
 
 /// The memory of one run of a phase. Kept from call to call, so that a call allocates nothing.
 pub trait Workspace: Send + Sync {
-    /// Runs `phase`, or on a GPU queues it. `locate` gives the addresses of the buffers that are not in its slots.
+    /// Runs some `launches` of `phase`, or on a GPU queues them. `locate` gives the addresses of the buffers that are not in its slots.
     ///
     /// # Safety
     /// `plan` must be that of the kernels, and `phase` the same each time. `sizes` must have passed the plan's checks, and
@@ -24,12 +25,13 @@ pub trait Workspace: Send + Sync {
         &mut self,
         plan: &Plan,
         phase: &Phase,
+        launches: Range<usize>,
         sizes: &[i64],
         locate: &mut Locate<'_>,
         times: Times<'_>,
     ) -> Result<()>;
 
-    /// The address of a slot, after a run. For reading only.
+    /// The address of a slot, after a run of any of its launches.
     fn slot(&self, slot: usize) -> usize;
 }
 
@@ -56,9 +58,9 @@ pub(crate) fn blocks(kernel: &Kernel, sizes: &[i64]) -> Result<usize> {
     Ok(blocks)
 }
 
-/// If the phase has assertions, waits for the GPU, and gives the first that failed.
-pub(crate) fn check_assertions<'a>(phase: &Phase, slot: impl Fn(usize) -> &'a dyn Memory) -> Result<()> {
-    for launch in &phase.launches {
+/// If the launches have assertions, waits for the GPU, and gives the first that failed.
+pub(crate) fn check_assertions<'a>(launches: &[Launch], slot: impl Fn(usize) -> &'a dyn Memory) -> Result<()> {
+    for launch in launches {
         let Some((position, message)) = &launch.assertion else { continue };
         let (Storage::Bound(number) | Storage::Temporary(number)) = launch.arguments[*position].storage else {
             unreachable!("an assertion is never an output")

@@ -16,6 +16,9 @@
 mod array;
 #[doc(hidden)]
 pub mod cache;
+#[doc(hidden)]
+#[allow(unsafe_code)]
+pub mod collective;
 mod compile;
 #[allow(unsafe_code)]
 mod cpu;
@@ -23,14 +26,18 @@ mod cpu;
 mod cuda;
 #[allow(unsafe_code)]
 mod drivers;
+#[allow(unsafe_code)]
+mod dynamic;
 #[doc(hidden)]
 pub mod files;
 #[allow(unsafe_code)]
 mod foreign;
+#[allow(unsafe_code)]
 mod gpu;
 #[allow(unsafe_code)]
 mod kernels;
 mod load;
+#[allow(unsafe_code)]
 mod location;
 #[allow(unsafe_code)]
 mod module;

@@ -1,8 +1,8 @@
 //! Whose memory an array is in.
 
 use std::any::Any;
-use std::fmt;
 use std::path::Path;
+use std::{fmt, ptr};
 
 use ndarray::{ArrayBase, Data, Dimension};
 use tenweft_abi::plan::Port;
@@ -52,6 +52,36 @@ impl Location {
         files::load(path.as_ref())?.into_iter().map(place).collect()
     }
 
+    /// # Safety
+    /// So many bytes must be here at `address`.
+    pub(crate) unsafe fn read(self, address: usize, destination: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                _ if destination.is_empty() => {}
+                Self::Host => {
+                    destination.as_mut_ptr().copy_from(ptr::with_exposed_provenance(address), destination.len())
+                }
+                Self::Gpu(gpu) => gpu.read(address, destination)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::read`], and nothing else may use them.
+    pub(crate) unsafe fn write(self, address: usize, source: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                _ if source.is_empty() => {}
+                Self::Host => source.as_ptr().copy_to(ptr::with_exposed_provenance_mut(address), source.len()),
+                Self::Gpu(gpu) => gpu.write(address, source)?,
+            }
+        }
+        Ok(())
+    }
+
     /// Checks that a module here can use `arrays` for its `ports`.
     #[doc(hidden)]
     pub fn check<'a>(self, role: &str, ports: &[Port], arrays: impl Iterator<Item = &'a NdArray>) -> Result<()> {
@@ -67,7 +97,7 @@ impl Location {
 impl PartialEq for Location {
     fn eq(&self, other: &Self) -> bool {
         match (*self, *other) {
-            (Self::Gpu(own), Self::Gpu(other)) => std::ptr::addr_eq(own, other),
+            (Self::Gpu(own), Self::Gpu(other)) => ptr::addr_eq(own, other),
             (own, other) => matches!((own, other), (Self::Host, Self::Host)),
         }
     }

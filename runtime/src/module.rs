@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 use tenweft_abi::plan::{Signature, Sizes, Storage};
-use tenweft_abi::{DType, Plan, Result};
+use tenweft_abi::{DType, Plan, Result, ensure};
 
-use crate::kernels::{Kernels, Times, Workspace, count};
+use crate::collective::{Agenda, Transfer};
+use crate::kernels::{Kernels, Times, Workspace, address, count};
 use crate::package::{Binding, Writer};
 use crate::{Location, NdArray, Profile, Toolchain};
 
@@ -67,15 +68,17 @@ impl Module {
     /// Computes the outputs into new arrays. The inputs' number, dtypes, shapes and device are checked.
     pub fn run(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>) -> Result<Vec<NdArray>> {
         with_references(inputs, |inputs| {
-            let new = |shape: &[usize], dtype| NdArray::for_output(shape, dtype, self.code.location);
-            let mut outputs = self.signature().allocate_outputs(&self.sizes(inputs)?, new)?;
-            self.call(inputs, &mut outputs, None).map(|()| outputs)
+            self.with_agenda(|agenda| {
+                let new = |shape: &[usize], dtype| NdArray::for_output(shape, dtype, self.code.location);
+                let mut outputs = self.signature().allocate_outputs(&self.sizes(inputs)?, new)?;
+                self.call(inputs, &mut outputs, agenda, None).map(|()| outputs)
+            })
         })
     }
 
     /// Like [`Self::run`], into arrays of the right dtypes and shapes.
     pub fn run_into(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, outputs: &mut [NdArray]) -> Result<()> {
-        with_references(inputs, |inputs| self.call(inputs, outputs, None))
+        with_references(inputs, |inputs| self.with_agenda(|agenda| self.call(inputs, outputs, agenda, None)))
     }
 }
 
@@ -134,7 +137,7 @@ impl Module {
             |storage| if let Storage::Param(position) = storage { Some(addresses[position]) } else { None };
         let mut workspace = kernels.clone().workspace();
         // SAFETY: the params were checked just now, and the phase writes only to its slots.
-        unsafe { workspace.run(plan, &plan.bind, &sizes, &mut locate, None)? };
+        unsafe { workspace.run(plan, &plan.bind, 0..plan.bind.launches.len(), &sizes, &mut locate, None)? };
         copies.iter_mut().enumerate().for_each(|(position, copy)| _ = copy.take_if(|_| !is_kept(position)));
         let bound = Bound { sizes, params: copies, slots: Slots::Computed(workspace) };
         Ok(Self { code: self.code.clone(), bound: Some(Arc::new(bound)) })
@@ -164,17 +167,29 @@ impl Module {
 
     /// Times each launch, in calls that take about `duration` together.
     pub fn profile(&self, inputs: &[&NdArray], duration: Duration) -> Result<Profile> {
-        let (plan, mut outputs) = (&self.code.plan, self.run(inputs)?);
+        let plan = &self.code.plan;
+        ensure!(plan.call.exchanges.is_empty(), "a profile works on one rank alone, and the module has collectives");
+        let mut outputs = self.run(inputs)?;
         let (start, mut calls) = (Instant::now(), Vec::new());
         while calls.len() < 3 || start.elapsed() < duration && calls.len() < 10_000 {
             let mut times = vec![Duration::ZERO; plan.call.launches.len()];
-            self.call(inputs, &mut outputs, Some(&mut times))?;
+            self.with_agenda(|agenda| self.call(inputs, &mut outputs, agenda, Some(&mut times)))?;
             calls.push(times);
         }
         Ok(Profile::new(plan, &self.sizes(inputs)?, &calls))
     }
 
-    fn call(&self, inputs: &[&NdArray], outputs: &mut [NdArray], times: Times<'_>) -> Result<()> {
+    fn with_agenda<T>(&self, call: impl FnOnce(&mut Agenda<'_>) -> Result<T>) -> Result<T> {
+        Agenda::follow(self.code.plan.call.exchanges.iter().map(|exchange| &exchange.members), call)
+    }
+
+    fn call(
+        &self,
+        inputs: &[&NdArray],
+        outputs: &mut [NdArray],
+        agenda: &mut Agenda<'_>,
+        times: Times<'_>,
+    ) -> Result<()> {
         let (Code { plan, location, kernels, constants, workspaces }, bound) = (&*self.code, self.bound()?);
         let sizes = plan.signature.solve_call(&bound.sizes, inputs)?;
         plan.signature.check_outputs(&sizes, outputs.iter())?;
@@ -195,7 +210,17 @@ impl Module {
         let mut workspace = pool().pop().unwrap_or_else(|| kernels.clone().workspace());
         // SAFETY: the arrays were checked just now, and the outputs are borrowed exclusively. A GPU may run the call
         // after the borrows end, but in its one stream, and so before any later use or release of the arrays.
-        let result = unsafe { workspace.run(plan, &plan.call, &sizes, &mut locate, times) };
+        let run = || unsafe {
+            let mut start = 0;
+            for exchange in &plan.call.exchanges {
+                workspace.run(plan, &plan.call, start..exchange.position, &sizes, &mut locate, None)?;
+                let address = |argument| address(argument, &mut locate, |slot| workspace.slot(slot));
+                agenda.run(&Transfer::of(exchange, *location, &sizes, exchange.arguments.iter().map(address))?)?;
+                start = exchange.position;
+            }
+            workspace.run(plan, &plan.call, start..plan.call.launches.len(), &sizes, &mut locate, times)
+        };
+        let result = { run }();
         pool().push(workspace);
         result
     }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
+use tenweft_abi::plan::{Collective, Members};
 use tenweft_abi::{DType, Error, HostArray, Result, Scalar};
 
 use crate::Tensor;
@@ -15,8 +16,17 @@ use crate::stage::{Body, Form, Stage};
 /// Only an update borrows one mutably.
 type Shared = Rc<RefCell<HostArray>>;
 
+/// Runs a collective on its sources, into its result.
+pub type Exchanger<'a> = dyn FnMut(Collective, &Members, &[&HostArray], &mut HostArray) -> Result<()> + 'a;
+
 /// Computes a graph's outputs. The arrays and `sizes` must have passed the checks of its signature.
-pub fn evaluate(graph: &Graph, inputs: &[&HostArray], params: &[&HostArray], sizes: &[i64]) -> Result<Vec<HostArray>> {
+pub fn evaluate(
+    graph: &Graph,
+    inputs: &[&HostArray],
+    params: &[&HostArray],
+    sizes: &[i64],
+    exchange: &mut Exchanger<'_>,
+) -> Result<Vec<HostArray>> {
     let mut evaluator = Evaluator { graph, sizes, arrays: FxHashMap::default() };
     let arrays = inputs.iter().chain(params).copied().chain(graph.constant_values().map(|values| &**values));
     for (tensor, array) in graph.inputs.iter().chain(&graph.fixed()).zip(arrays) {
@@ -26,6 +36,15 @@ pub fn evaluate(graph: &Graph, inputs: &[&HostArray], params: &[&HostArray], siz
         if let Form::Update { base, .. } = &tensor.stage().form {
             evaluator.update(tensor.stage());
             evaluator.arrays.insert(tensor.clone(), evaluator.arrays[base].clone());
+            continue;
+        }
+        if let Form::Exchange { collective, members, sources } = &tensor.stage().form {
+            let shape: Vec<usize> = evaluator.extents(tensor.stage()).iter().map(|&size| size as usize).collect();
+            let mut result = HostArray::zeros(&shape, tensor.dtype())?;
+            let held: Vec<_> = sources.iter().map(|source| evaluator.arrays[source].borrow()).collect();
+            exchange(*collective, members, &held.iter().map(|array| &**array).collect::<Vec<_>>(), &mut result)?;
+            drop(held);
+            evaluator.arrays.insert(tensor.clone(), Shared::new(result.into()));
             continue;
         }
         let results = evaluator.stage(tensor.stage()).map_err(|error| error.context(format!("`{}`", tensor.name())))?;

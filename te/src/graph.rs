@@ -79,6 +79,14 @@ impl Graph {
         Ok(graph)
     }
 
+    /// Refuses outputs that need a collective, for work that each rank would repeat a different number of times.
+    pub fn check_is_local(outputs: &[Tensor], work: &str) -> Result<()> {
+        match Self::stages_of(outputs).iter().find(|tensor| tensor.stage().is_exchanged()) {
+            Some(tensor) => bail!("{work} works on one rank alone, and {tensor} is a collective"),
+            None => Ok(()),
+        }
+    }
+
     /// The params, and then the constants.
     pub fn fixed(&self) -> Vec<Tensor> {
         [&self.params[..], &self.constants].concat()

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
+use tenweft_abi::plan::{Collective, Members};
 use tenweft_abi::{DType, HostArray, Scalar};
 
 use crate::code::{Code, Kind};
@@ -59,6 +60,8 @@ pub enum Form {
     /// Changes `base`, which nothing else reads, in place. At each point of `extents`, in order, the element at
     /// `target` (plus the stage's control) takes the value of `body`, which may read `base` as it then is.
     Update { base: Tensor, extents: Vec<Index>, dependences: Vec<Dependence>, target: Vec<Index>, body: Body },
+    /// What a collective makes of each rank's `sources`. All ranks run these stages in the order in which they were made.
+    Exchange { collective: Collective, members: Members, sources: Vec<Tensor> },
 }
 
 /// How the iterations of an update along one axis affect each other. Each is stricter than the one before.
@@ -146,7 +149,7 @@ impl Form {
     /// The code of its values.
     pub fn bodies(&self) -> Vec<&Body> {
         match self {
-            Self::Input | Self::Param(_) => Vec::new(),
+            Self::Input | Self::Param(_) | Self::Exchange { .. } => Vec::new(),
             Self::Map(body) | Self::Reduce { body, .. } | Self::Update { body, .. } => vec![body],
             Self::Pieces { pieces, .. } => pieces.iter().map(|piece| &piece.body).collect(),
         }
@@ -175,10 +178,14 @@ impl Stage {
             _ => None,
         };
         let control = control.map(|control| control.without_slopes());
-        let base = if let Form::Update { base, .. } = &form { Some(base) } else { None };
+        let whole = match &form {
+            Form::Update { base, .. } => std::slice::from_ref(base),
+            Form::Exchange { sources, .. } => sources,
+            _ => &[],
+        };
         let indexed = form.bodies().into_iter().flat_map(Code::lookups).chain(control.iter().flat_map(Code::reads));
         let stored_inputs: Vec<Tensor> =
-            indexed.map(|read| &read.tensor).chain(base).chain(assertion).cloned().collect();
+            indexed.map(|read| &read.tensor).chain(whole).chain(assertion).cloned().collect();
         let reads = form.bodies().into_iter().flat_map(Code::reads).map(|read| &read.tensor);
         let inputs: IndexSet<Tensor, FxBuildHasher> = reads.chain(&stored_inputs).cloned().collect();
         Self {
@@ -213,6 +220,21 @@ impl Stage {
     /// Whether the caller supplies its values.
     pub fn is_given(&self) -> bool {
         matches!(self.form, Form::Input | Form::Param(_))
+    }
+
+    /// Whether a collective makes it.
+    pub fn is_exchanged(&self) -> bool {
+        matches!(self.form, Form::Exchange { .. })
+    }
+
+    /// Whether a kernel computes it.
+    pub fn has_loops(&self) -> bool {
+        !self.is_given() && !self.is_exchanged()
+    }
+
+    /// The stage that reports its bad indices.
+    pub(crate) fn assertion(&self) -> Option<&Tensor> {
+        self.stored_inputs.iter().find(|input| input.stage().failure.is_some())
     }
 
     /// The extent of each axis: first those of the shape, then those that it reduces. An update has axes of its own.

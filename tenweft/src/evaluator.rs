@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use tenweft_abi::plan::{Signature, Sizes};
 use tenweft_abi::{HostArray, Result};
+use tenweft_runtime::collective::Agenda;
 use tenweft_runtime::{Location, NdArray};
-use tenweft_te::ir::Graph;
+use tenweft_te::ir::{Form, Graph};
 
 #[derive(Clone)]
 pub(crate) struct Evaluator {
@@ -28,6 +29,14 @@ impl Evaluator {
 
     /// `outputs` are only checked.
     pub fn run(&self, inputs: &[&NdArray], outputs: Option<&[NdArray]>) -> Result<Vec<NdArray>> {
+        let groups = self.graph.stages.iter().filter_map(|tensor| match &tensor.stage().form {
+            Form::Exchange { members, .. } => Some(members),
+            _ => None,
+        });
+        Agenda::follow(groups, |agenda| self.call(inputs, outputs, agenda))
+    }
+
+    fn call(&self, inputs: &[&NdArray], outputs: Option<&[NdArray]>, agenda: &mut Agenda<'_>) -> Result<Vec<NdArray>> {
         let (sizes, params) = &**self.bound.as_ref().ok_or_else(|| self.signature.unbound())?;
         let sizes = self.signature.solve_call(sizes, inputs)?;
         Location::Host.check("input", &self.signature.inputs, inputs.iter().copied())?;
@@ -41,6 +50,10 @@ impl Evaluator {
         let arrays = inputs.iter().copied().chain(params).map(NdArray::host).collect::<Result<Vec<_>>>()?;
         let arrays: Vec<&HostArray> = arrays.iter().map(|array| &**array).collect();
         let (inputs, params) = arrays.split_at(inputs.len());
-        Ok(tenweft_te::evaluate(&self.graph, inputs, params, &sizes)?.into_iter().map(NdArray::from_host).collect())
+        let results =
+            tenweft_te::evaluate(&self.graph, inputs, params, &sizes, &mut |collective, members, sources, result| {
+                agenda.run_on_host(collective, members, sources, result)
+            });
+        Ok(results?.into_iter().map(NdArray::from_host).collect())
     }
 }

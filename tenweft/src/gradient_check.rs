@@ -40,6 +40,7 @@ pub fn check_gradients(
         Ok((Tensor::clone(AsRef::as_ref(&tensor)), NdArray::to_device(AsRef::as_ref(&array), device)?))
     };
     let (tensors, mut arrays): (Vec<Tensor>, Vec<NdArray>) = inputs.into_iter().map(own).collect::<Result<_>>()?;
+    tenweft_te::ir::Graph::check_is_local(std::slice::from_ref(y.as_ref()), "a gradient check")?;
     let floats: Vec<usize> = (0..tensors.len()).filter(|&position| tensors[position].dtype().is_float()).collect();
     let gradients = grad(&y, floats.iter().map(|&position| &tensors[position]))?;
     let analytic = compile(&tensors, gradients, device)?.run(&arrays)?.iter().map(widened).collect::<Result<_>>()?;

@@ -18,6 +18,7 @@ mod build;
 mod by_name;
 mod constant;
 mod device;
+pub mod dist;
 mod evaluator;
 mod export;
 mod gradient_check;

@@ -60,7 +60,8 @@ pub(crate) fn position_among(operator: &str, x: &Tensor, axis: impl IntoAxis, ra
     position.filter(|&it| it < rank).ok_or_else(|| Error::invalid(format!("{operator}: {x} has no axis {axis}")))
 }
 
-pub(crate) fn position(operator: &str, x: &Tensor, axis: impl IntoAxis) -> Result<usize> {
+/// The position of `axis` among those of `x`.
+pub fn position(operator: &str, x: &Tensor, axis: impl IntoAxis) -> Result<usize> {
     position_among(operator, x, axis, x.rank())
 }
 

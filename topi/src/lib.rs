@@ -15,6 +15,8 @@ mod network;
 mod normalization;
 mod reduction;
 pub mod table;
+
+pub use axes::position;
 mod window;
 
 /// Everything that `tenweft::topi` exports.

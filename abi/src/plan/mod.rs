@@ -1,5 +1,6 @@
 //! A compiled program as data: the compiler writes it and the runtime follows it.
 
+mod exchange;
 mod formula;
 mod signature;
 
@@ -7,6 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use exchange::{Collective, Exchange, Members, Reduce};
 pub use formula::{Formula, floor_div, floor_mod};
 pub use signature::{ArrayType, Check, Port, Shaped, Signature, Sizes, identifier};
 
@@ -41,9 +43,10 @@ pub struct Plan {
 }
 
 impl Phase {
-    /// Each storage that its launches use, with repeats.
+    /// Each storage that its steps use, with repeats.
     pub fn storages(&self) -> impl Iterator<Item = Storage> {
-        self.launches.iter().flat_map(|launch| &launch.arguments).map(|argument| argument.storage)
+        let exchanged = self.exchanges.iter().flat_map(|exchange| &exchange.arguments);
+        self.launches.iter().flat_map(|launch| &launch.arguments).chain(exchanged).map(|argument| argument.storage)
     }
 }
 
@@ -100,6 +103,9 @@ pub struct Phase {
     pub slots: Vec<Formula>,
     /// The launches.
     pub launches: Vec<Launch>,
+    /// The collectives between them, in order. A plan that has any cannot be exported.
+    #[serde(skip)]
+    pub exchanges: Vec<Exchange>,
 }
 
 /// All tasks of one kernel.

@@ -1,5 +1,6 @@
 //! Lays out one phase of a plan for given sizes, and runs its launches.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
@@ -111,6 +112,7 @@ impl Workspace for Launcher {
         &mut self,
         plan: &Plan,
         phase: &Phase,
+        launches: Range<usize>,
         sizes: &[i64],
         locate: &mut Locate<'_>,
         mut times: Times<'_>,
@@ -118,7 +120,7 @@ impl Workspace for Launcher {
         if self.sizes.as_deref() != Some(sizes) {
             self.prepare(plan, phase, sizes)?;
         }
-        for (number, launch) in phase.launches.iter().enumerate() {
+        for (number, launch) in launches.clone().zip(&phase.launches[launches]) {
             let start = times.is_some().then(Instant::now);
             self.arguments.clear();
             self.arguments.extend(launch.arguments.iter().map(|it| address(it, locate, |slot| self.arena.slot(slot))));

@@ -79,15 +79,19 @@ impl Cuda {
         order(own, other).map_err(failure("hold up a stream")).and(outcome)
     }
 
-    /// Waits for all work so far, and copies to `destination`.
-    ///
+    /// Its stream, for NCCL, with its context made this thread's.
+    #[cfg(feature = "mpi")]
+    pub(crate) fn stream_handle(&self) -> Result<usize> {
+        self.enter().map_err(failure("enter its context")).map(|()| self.stream.cu_stream().expose_provenance())
+    }
+
     /// # Safety
-    /// As many bytes must be allocated at `address`.
-    pub(crate) unsafe fn read(&self, address: usize, destination: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller's promise, and the copy is over before `destination` is given back.
-        let copy = |()| unsafe { result::memcpy_dtoh_async(destination, address as u64, self.stream.cu_stream()) };
-        self.enter().and_then(copy).map_err(failure("copy from the GPU"))?;
-        self.synchronize()
+    /// As for [`Gpu::write`], and the context must be this thread's.
+    #[cfg(feature = "mpi")]
+    pub(crate) unsafe fn clear(&self, address: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let clear = || unsafe { result::memset_d8_async(address as u64, 0, bytes, self.stream.cu_stream()) };
+        if bytes == 0 { Ok(()) } else { clear().map_err(failure("clear memory")) }
     }
 
     /// Makes its context this thread's, as every call of the driver needs.
@@ -115,6 +119,19 @@ impl Gpu for Cuda {
 
     fn synchronize(&self) -> Result<()> {
         self.stream.synchronize().map_err(failure("finish its work"))
+    }
+
+    unsafe fn read(&self, address: usize, destination: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise, and the copy is over before `destination` is given back.
+        let copy = |()| unsafe { result::memcpy_dtoh_async(destination, address as u64, self.stream.cu_stream()) };
+        self.enter().and_then(copy).map_err(failure("copy from the GPU"))?;
+        self.synchronize()
+    }
+
+    unsafe fn write(&self, address: usize, source: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise. The driver has read pageable memory by the time that it returns.
+        let copy = |()| unsafe { result::memcpy_htod_async(address as u64, source, self.stream.cu_stream()) };
+        self.enter().and_then(copy).map_err(failure("copy to the GPU"))
     }
 
     /// By events in its stream.

@@ -1,5 +1,6 @@
 //! Loads a plan's kernels on a GPU, and queues a phase's launches. Nothing waits between them.
 
+use std::collections::HashMap;
 use std::ffi::{CString, c_void};
 use std::ops::Range;
 use std::sync::Arc;
@@ -71,7 +72,7 @@ impl Drop for Functions {
 impl Kernels for Functions {
     fn workspace(self: Arc<Self>) -> Box<dyn Workspace> {
         let (sizes, slots, steps, words, pointers) = Default::default();
-        Box::new(Launcher { graphs: Graphs::new(self.gpu), kernels: self, sizes, slots, steps, words, pointers })
+        Box::new(Launcher { graphs: HashMap::new(), kernels: self, sizes, slots, steps, words, pointers })
     }
 }
 
@@ -88,8 +89,8 @@ struct Step {
 }
 
 struct Launcher {
-    /// Before the kernels, so that it is dropped before them.
-    graphs: Graphs,
+    /// By the first step of each run between collectives. Before the kernels, so that they are dropped before them.
+    graphs: HashMap<usize, Graphs>,
     kernels: Arc<Functions>,
     /// What it is laid out for.
     sizes: Option<Vec<i64>>,
@@ -138,7 +139,9 @@ impl Launcher {
     unsafe fn queue(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64], steps: Range<usize>) -> Result<()> {
         let (gpu, pointers) = (self.kernels.gpu, self.pointers.as_mut_ptr().cast::<*mut c_void>());
         gpu.enter().map_err(failure("launch a kernel"))?;
-        let nodes = self.steps[steps].iter().map(|step| {
+        let (graphs, steps) = (self.graphs.entry(steps.start).or_insert_with(|| Graphs::new(gpu)), &self.steps[steps]);
+        let words = steps.first().zip(steps.last()).map_or(0..0, |(first, last)| first.words.start..last.words.end);
+        let nodes = steps.iter().map(|step| {
             let kernel = phase.launches[step.launch].kernel;
             let [x, y, z] = plan.kernels[kernel].threads.map(|count| count as u32);
             CUDA_KERNEL_NODE_PARAMS {
@@ -161,7 +164,7 @@ impl Launcher {
             }
         });
         // SAFETY: the compiler proved the kernels' accesses in bounds for these sizes.
-        unsafe { self.graphs.launch(sizes, &self.words, nodes) }.map_err(failure("launch a kernel"))
+        unsafe { graphs.launch(sizes, &self.words[words], nodes) }.map_err(failure("launch a kernel"))
     }
 }
 
@@ -174,6 +177,7 @@ impl Workspace for Launcher {
         &mut self,
         plan: &Plan,
         phase: &Phase,
+        launches: Range<usize>,
         sizes: &[i64],
         locate: &mut Locate<'_>,
         times: Times<'_>,
@@ -181,7 +185,8 @@ impl Workspace for Launcher {
         if self.sizes.as_deref() != Some(sizes) {
             self.prepare(plan, phase, sizes)?;
         }
-        for step in &mut self.steps {
+        let [first, end] = [launches.start, launches.end].map(|it| self.steps.partition_point(|step| step.launch < it));
+        for step in &mut self.steps[first..end] {
             let words = &mut self.words[step.words.clone()];
             for (word, argument) in words.iter_mut().zip(&phase.launches[step.launch].arguments) {
                 *word = address(argument, locate, |slot| self.slots[slot].address()) as u64;
@@ -195,15 +200,15 @@ impl Workspace for Launcher {
         let gpu = self.kernels.gpu;
         match times {
             // SAFETY: the caller's promises are passed on.
-            None => unsafe { self.queue(plan, phase, sizes, 0..self.steps.len()) }?,
+            None => unsafe { self.queue(plan, phase, sizes, first..end) }?,
             Some(times) => {
-                for step in 0..self.steps.len() {
+                for step in first..end {
                     // SAFETY: as above, and the steps keep their order.
                     let time = gpu.time(Box::new(|| unsafe { self.queue(plan, phase, sizes, step..step + 1) }))?;
                     times[self.steps[step].launch] = time;
                 }
             }
         }
-        check_assertions(phase, |slot| &self.slots[slot])
+        check_assertions(&phase.launches[launches], |slot| &self.slots[slot])
     }
 }

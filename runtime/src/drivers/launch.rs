@@ -1,5 +1,6 @@
 //! Turns a phase into a driver's commands. Nothing waits between them.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -33,16 +34,15 @@ impl<D: Driver> Program<D> {
 
 impl<D: Driver> Kernels for Program<D> {
     fn workspace(self: Arc<Self>) -> Box<dyn Workspace> {
-        Box::new(Launcher { program: self, slots: Vec::new(), words: Vec::new(), table: None })
+        Box::new(Launcher { program: self, slots: Vec::new(), tables: HashMap::new() })
     }
 }
 
 struct Launcher<D: Driver> {
     program: Arc<Program<D>>,
     slots: Vec<Allocation<D>>,
-    /// What the table holds. It changes only with the sizes.
-    words: Vec<i64>,
-    table: Option<Allocation<D>>,
+    /// By the first launch of each run between collectives: what its table holds, which changes only with the sizes, and that.
+    tables: HashMap<usize, (Vec<i64>, Allocation<D>)>,
 }
 
 /// A launch that has tasks.
@@ -99,10 +99,11 @@ impl<D: Driver> Step<'_, D> {
 fn lay_out<'a, D: Driver>(
     queue: &'static Queue<D>,
     (plan, phase, sizes): (&Plan, &Phase, &[i64]),
+    launches: Range<usize>,
     mut array: impl FnMut(&Argument) -> &'a Allocation<D>,
 ) -> Result<(Vec<Step<'a, D>>, Vec<i64>)> {
     let (mut steps, mut words) = (Vec::new(), Vec::new());
-    for (position, launch) in phase.launches.iter().enumerate() {
+    for (position, launch) in launches.clone().zip(&phase.launches[launches]) {
         let (kernel, first) = (&plan.kernels[launch.kernel], words.len());
         let tasks = blocks(kernel, sizes)?;
         if tasks == 0 {
@@ -141,6 +142,7 @@ impl<D: Driver> Workspace for Launcher<D> {
         &mut self,
         plan: &Plan,
         phase: &Phase,
+        launches: Range<usize>,
         sizes: &[i64],
         locate: &mut Locate<'_>,
         times: Times<'_>,
@@ -153,17 +155,17 @@ impl<D: Driver> Workspace for Launcher<D> {
                 self.slots.push(queue.allocation(bytes).map_err(|error| error.context("temporary arrays"))?);
             }
         }
-        let (steps, words) = lay_out(queue, (plan, phase, sizes), |argument| {
+        let (steps, words) = lay_out(queue, (plan, phase, sizes), launches.clone(), |argument| {
             let address = address(&Argument { offset: 0, ..*argument }, locate, |slot| self.slots[slot].address());
             // SAFETY: the array is on this device, where an address is that of an allocation, and outlives the call.
-            unsafe { &*std::ptr::with_exposed_provenance::<Allocation<D>>(address) }
+            unsafe { Allocation::at(address) }
         })?;
-        if words != self.words {
+        if self.tables.get(&launches.start).is_none_or(|(known, _)| *known != words) {
             let mut table = queue.allocation(8 * words.len())?;
             table.write(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>())?;
-            (self.table, self.words) = (Some(table), words);
+            self.tables.insert(launches.start, (words, table));
         }
-        let Some(table) = &self.table else { return Ok(()) };
+        let table = &self.tables[&launches.start].1;
         let submit = |steps: &[Step<'_, D>]| {
             let commands = steps.iter().flat_map(|step| step.commands(plan, phase, &self.program, table.buffer()));
             // SAFETY: the compiler proved the kernels' accesses in bounds for these sizes, and a pack has room for its arrays.
@@ -177,6 +179,6 @@ impl<D: Driver> Workspace for Launcher<D> {
                 }
             }
         }
-        check_assertions(phase, |slot| &self.slots[slot])
+        check_assertions(&phase.launches[launches], |slot| &self.slots[slot])
     }
 }

@@ -75,6 +75,16 @@ impl<D: Driver> Gpu for Queue<D> {
     fn synchronize(&self) -> Result<()> {
         self.driver.wait()
     }
+
+    unsafe fn read(&self, address: usize, destination: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { Allocation::<D>::at(address) }.read(destination)
+    }
+
+    unsafe fn write(&self, address: usize, source: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.driver.write(unsafe { Allocation::<D>::at(address) }.buffer(), source)
+    }
 }
 
 impl<D: Driver> Compiling for Queue<D> {
@@ -96,6 +106,13 @@ pub(super) struct Allocation<D: Driver> {
 }
 
 impl<D: Driver> Allocation<D> {
+    /// # Safety
+    /// `address` must be that of an allocation of this driver, which outlives `'a`.
+    pub unsafe fn at<'a>(address: usize) -> &'a Self {
+        // SAFETY: the caller's promise.
+        unsafe { &*std::ptr::with_exposed_provenance(address) }
+    }
+
     pub fn buffer(&self) -> &D::Buffer {
         self.buffer.as_ref().expect("only `drop` takes it")
     }

@@ -4,7 +4,7 @@ use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Graph, Index};
+use tenweft_te::ir::{Form, Graph, Index};
 
 use super::draft::{Draft, Task};
 use super::flatten::{self, aligned_bytes};
@@ -29,14 +29,38 @@ pub(super) struct Operand {
     pub written: bool,
 }
 
+pub(super) enum Work {
+    Kernel(usize),
+    /// The collective that makes this tensor.
+    Exchange(Tensor),
+}
+
 pub(super) struct Launch {
-    pub kernel: usize,
+    pub work: Work,
     pub operands: Vec<Operand>,
     /// Its stages, their proofs and its loops depend only on params.
     pub is_fixed: bool,
     /// The message of the assertion that it computes.
     pub failure: Option<String>,
     pub operations: Index,
+}
+
+impl Launch {
+    fn of_exchange(result: &Tensor, sources: &[Tensor]) -> Self {
+        let operand = |tensor: &Tensor| Operand {
+            array: Array::Tensor(tensor.clone()),
+            byte_offset: 0,
+            written: tensor == result,
+        };
+        let operands = sources.iter().chain([result]).map(operand).collect();
+        Self {
+            work: Work::Exchange(result.clone()),
+            operands,
+            is_fixed: false,
+            failure: None,
+            operations: Index::default(),
+        }
+    }
 }
 
 pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Result<(Vec<Kernel>, Vec<Launch>)> {
@@ -46,11 +70,16 @@ pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Re
     for id in schedule.ids_in_order() {
         let stage = schedule[id].stage();
         let inputs_are_fixed = stage.inputs.iter().all(|input| fixed[schedule.id_of(input).0]);
-        let is_input = stage.is_given() && !params.contains(&schedule[id].tensor);
+        // `bind` is not a collective, so it stops at one.
+        let is_input = !stage.has_loops() && !params.contains(&schedule[id].tensor);
         fixed[id.0] = !is_input && inputs_are_fixed && stage.sizes().iter().all(|size| given_sizes.contains(size));
     }
     let mut collector = Collector::default();
     for root in roots_in_order(schedule) {
+        if let Form::Exchange { sources, .. } = &schedule[root].stage().form {
+            collector.launches.push(Launch::of_exchange(&schedule[root].tensor, sources));
+            continue;
+        }
         let mut draft = Draft::new(schedule, target);
         draft.threads =
             gpu::threads(schedule, root, target)?.map(|axis| axis.map(|(name, count)| draft.var(&name, count.into())));
@@ -71,7 +100,7 @@ pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Re
     Ok((collector.kernels.into_iter().collect(), collector.launches))
 }
 
-/// The stages that have kernels, each after those that it reads.
+/// The stages that have kernels or are collectives, each after those that it reads. Collectives keep the graph's order.
 fn roots_in_order(schedule: &Schedule) -> Vec<StageId> {
     let has_kernel = |id: &StageId| schedule[*id].placement == Placement::Root && !schedule[*id].stage().is_given();
     let mut stack: Vec<(StageId, bool)> = schedule.ids().rev().filter(has_kernel).map(|id| (id, false)).collect();
@@ -142,8 +171,13 @@ impl Collector {
                 .collect()
         };
         let failure = draft.schedule[task.stage].tensor.stage().failure.clone();
-        let launch =
-            Launch { kernel, operands: operands(self.launches.len()), is_fixed, failure, operations: Index::default() };
+        let launch = Launch {
+            work: Work::Kernel(kernel),
+            operands: operands(self.launches.len()),
+            is_fixed,
+            failure,
+            operations: Index::default(),
+        };
         if let Some(cache) = launch.operands.iter().position(|it| it.written && matches!(it.array, Array::Cache(..))) {
             let own = &launch.operands[cache].array;
             let first = self.filled.entry((kernel, operands(0))).or_insert_with(|| own.clone());

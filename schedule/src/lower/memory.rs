@@ -1,12 +1,12 @@
 //! Sorts launches into the two phases, and gives each temporary array a slot for its lifetime.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenweft_abi::plan::{self, Argument, Phase, Storage};
+use tenweft_abi::plan::{self, Argument, Exchange, Phase, Storage};
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Facts, Graph, Index};
+use tenweft_te::ir::{Facts, Form, Graph, Index};
 
 use super::flatten::aligned_bytes;
-use super::launches::{Array, Launch, Operand};
+use super::launches::{Array, Launch, Operand, Work};
 
 pub(super) fn plan(graph: &Graph, launches: &[Launch]) -> (Phase, Phase) {
     let mut storage: FxHashMap<Array, Storage> = FxHashMap::default();
@@ -56,7 +56,7 @@ impl Planner<'_> {
     fn phase(&mut self, launches: &[&Launch], place: fn(usize) -> Storage) -> Phase {
         let mut slots = Slots::default();
         let mut held: FxHashMap<&Array, usize> = FxHashMap::default();
-        let mut planned = Vec::new();
+        let mut phase = Phase::default();
         for launch in launches {
             let mut arguments = Vec::new();
             for operand in &launch.operands {
@@ -72,13 +72,35 @@ impl Planner<'_> {
             launch.operands.iter().filter(|it| is_asserted(it)).for_each(|it| _ = held.remove(&it.array));
             let finished = launch.operands.iter().filter(|operand| self.last_use[&operand.array] == self.time);
             slots.free.extend(finished.filter_map(|operand| held.remove(&operand.array)));
-            let assertion = launch.operands.iter().position(|operand| operand.written).zip(launch.failure.clone());
-            let touched = launch.operands.iter().fold(Index::default(), |total, it| total + bytes(&it.array));
-            let [operations, bytes] = [&launch.operations, &touched].map(|amount| self.graph.formula(amount));
-            planned.push(plan::Launch { kernel: launch.kernel, arguments, assertion, operations, bytes });
+            match &launch.work {
+                Work::Kernel(kernel) => phase.launches.push(self.launch(*kernel, launch, arguments)),
+                Work::Exchange(result) => {
+                    phase.exchanges.extend(self.exchange(result, phase.launches.len(), arguments))
+                }
+            }
             self.time += 1;
         }
-        Phase { slots: slots.bytes.iter().map(|bytes| self.graph.formula(bytes)).collect(), launches: planned }
+        Phase { slots: slots.bytes.iter().map(|bytes| self.graph.formula(bytes)).collect(), ..phase }
+    }
+
+    fn launch(&self, kernel: usize, launch: &Launch, arguments: Vec<Argument>) -> plan::Launch {
+        let assertion = launch.operands.iter().position(|operand| operand.written).zip(launch.failure.clone());
+        let touched = launch.operands.iter().fold(Index::default(), |total, it| total + bytes(&it.array));
+        let [operations, bytes] = [&launch.operations, &touched].map(|amount| self.graph.formula(amount));
+        plan::Launch { kernel, arguments, assertion, operations, bytes }
+    }
+
+    fn exchange(&self, result: &Tensor, position: usize, arguments: Vec<Argument>) -> Option<Exchange> {
+        let Form::Exchange { collective, members, sources } = &result.stage().form else { return None };
+        let shapes = [&sources[0], result].map(|it| it.extents().iter().map(|size| self.graph.formula(size)).collect());
+        Some(Exchange {
+            position,
+            collective: *collective,
+            members: members.clone(),
+            dtype: result.dtype(),
+            arguments,
+            shapes,
+        })
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use tenweft_abi::list;
+use tenweft_abi::plan::Argument;
 use tenweft_te::ir::{Atom, Index, Kind, Var};
 
 use super::Program;
@@ -19,10 +20,17 @@ impl fmt::Display for Program {
             kernel.print(f, &kernel.body, 2)?;
         }
         for (name, phase) in [("bind", &self.bind), ("call", &self.call)] {
-            for launch in &phase.launches {
-                let arguments =
-                    launch.arguments.iter().map(|it| format!("{:?}{:+}", it.storage, it.offset).replace("+0", ""));
-                writeln!(f, "{name}: kernel {}({})", launch.kernel, list(arguments).to_lowercase())?;
+            let arguments = |all: &[Argument]| {
+                list(all.iter().map(|it| format!("{:?}{:+}", it.storage, it.offset).replace("+0", ""))).to_lowercase()
+            };
+            let mut exchanges = phase.exchanges.iter().peekable();
+            for position in 0..=phase.launches.len() {
+                while let Some(exchange) = exchanges.next_if(|exchange| exchange.position == position) {
+                    writeln!(f, "{name}: {}({})", exchange.collective, arguments(&exchange.arguments))?;
+                }
+                if let Some(launch) = phase.launches.get(position) {
+                    writeln!(f, "{name}: kernel {}({})", launch.kernel, arguments(&launch.arguments))?;
+                }
             }
         }
         Ok(())

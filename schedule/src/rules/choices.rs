@@ -50,7 +50,7 @@ pub(super) struct Picker<'a> {
 impl<'a> Picker<'a> {
     pub fn new(schedule: &Schedule, fusion: &Fusion, choices: &'a Choices) -> Self {
         let describe = |id: StageId| match schedule[id].stage() {
-            stage if stage.is_given() || schedule[id].placement != Placement::Root => Default::default(),
+            stage if !stage.has_loops() || schedule[id].placement != Placement::Root => Default::default(),
             stage => (key(schedule, fusion, id), points(stage).saturating_mul(fusion.cost[id.0].max(2))),
         };
         Self { choices: Some(choices), stages: schedule.ids().map(describe).collect(), ..Self::default() }

@@ -69,7 +69,7 @@ pub(super) fn choose<T: Policy>(
 ) -> Vec<Cluster<T::Product>> {
     let mut clusters: Vec<Cluster<T::Product>> = Vec::new();
     let mut homes: FxHashMap<StageId, usize> = FxHashMap::default();
-    let is_stored = |id: &StageId| schedule[*id].placement == Placement::Root && !schedule[*id].stage().is_given();
+    let is_stored = |id: &StageId| schedule[*id].placement == Placement::Root && schedule[*id].stage().has_loops();
     for id in schedule.ids_in_order().into_iter().rev().filter(is_stored) {
         let (stage, cost) = (schedule[id].stage(), fusion.cost[id.0]);
         let product = (level >= Level::Gemm).then(|| policy.product(id)).flatten();

@@ -66,7 +66,8 @@ pub(super) fn choose(schedule: &mut Schedule, target: &Target) -> Result<Fusion>
     for &id in &order {
         let (stage, size) = (schedule[id].stage(), elements(&schedule[id].tensor));
         let inputs = || stage.inputs.iter().map(|input| schedule.id_of(input).0);
-        needs_input[id.0] = matches!(stage.form, Form::Input) || inputs().any(|input| needs_input[input]);
+        needs_input[id.0] =
+            matches!(stage.form, Form::Input | Form::Exchange { .. }) || inputs().any(|input| needs_input[input]);
         let has_param = matches!(stage.form, Form::Param(_)) || inputs().any(|input| fusion.is_fixed[input]);
         fusion.is_fixed[id.0] = has_param && !needs_input[id.0];
         let full = inputs().filter(|&input| elements(&schedule.stages[input].tensor) >= size);
@@ -75,7 +76,7 @@ pub(super) fn choose(schedule: &mut Schedule, target: &Target) -> Result<Fusion>
     }
     for &id in order.iter().rev() {
         let tensor = schedule[id].tensor.clone();
-        if tensor.stage().is_given() {
+        if !tensor.stage().has_loops() {
             continue;
         }
         let places = if fusion.should_inline(schedule, id, depth[id.0], target) {

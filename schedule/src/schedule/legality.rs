@@ -149,8 +149,13 @@ impl Schedule {
 
     /// A group's kernel runs at one moment, so nothing that needs one member may be needed by another.
     fn verify_group(&self, leader: StageId) -> Result<()> {
+        let (first, last) = self.span_of(leader);
+        ensure!(
+            self.exchanges.range(first..last).next().is_none(),
+            "a collective lies between the stages of the group of `{}`, and all ranks must keep their order",
+            self[leader].name
+        );
         // Past this point of the graph's order, no path can lead back, even through other groups.
-        let last = self.span_of(leader).1;
         let horizon = self.group_spans.range(..=last).next_back().map_or(last, |(_, &end)| end.max(last));
         let readers = |root: StageId| self.members(root).flat_map(|member| self.readers(member));
         let mut pending: Vec<StageId> = readers(leader).filter(|&reader| reader != leader).collect();

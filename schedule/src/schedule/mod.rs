@@ -14,7 +14,7 @@ mod tensorize;
 mod trace;
 mod words;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -44,6 +44,8 @@ pub struct Schedule {
     names: IndexMap<String, Tensor>,
     /// The stretches of the graph's order that groups span, merged: start to end.
     group_spans: BTreeMap<usize, usize>,
+    /// The places of the collectives in that order.
+    exchanges: BTreeSet<usize>,
     trace: Trace,
 }
 
@@ -131,7 +133,7 @@ impl Scheduled {
         match self.stage().form {
             Form::Update { .. } => Some("is a scatter or a scan"),
             _ if self.tensor.stage().failure.is_some() => Some("checks indices"),
-            _ => self.is_pinned.then_some("is indexed by data, or updated in place"),
+            _ => self.is_pinned.then_some("is indexed by data, exchanged, or updated in place"),
         }
     }
 
@@ -189,9 +191,11 @@ impl Schedule {
             by_stage: FxHashMap::default(),
             names: IndexMap::new(),
             group_spans: BTreeMap::new(),
+            exchanges: BTreeSet::new(),
             trace: Trace::empty()?,
         };
         for (position, tensor) in Graph::stages_of(&outputs).into_iter().enumerate() {
+            schedule.exchanges.extend(tensor.stage().is_exchanged().then_some(position));
             schedule.add(tensor, Position::nth(position));
         }
         for output in &outputs {
@@ -334,6 +338,7 @@ impl Schedule {
 
     fn with_definition(&self, tensor: &Tensor) -> Result<StageId> {
         ensure!(!tensor.stage().is_given(), "{tensor} is an input, and is not computed");
+        ensure!(!tensor.stage().is_exchanged(), "{tensor} is a collective, and has no loops");
         self.find(tensor)
     }
 

@@ -34,13 +34,13 @@ impl Schedule {
             } else {
                 ""
             };
-            let shape = if stage.stage().is_given() { "ellipse" } else { "box" };
+            let shape = if stage.stage().has_loops() { "box" } else { "ellipse" };
             let declaration = stage.tensor.declaration().replace(['"', '\\'], "_");
             let node = format!("s{} [label=\"{}\\n{declaration}\", shape={shape}{style}];", id.0, stage.name);
             // A stage that is inlined into several kernels is drawn outside them all.
             let homes: BTreeSet<StageId> =
                 if is_inline { self.readers(id) } else { vec![id] }.into_iter().map(|it| self.root_of(it)).collect();
-            match homes.first().filter(|_| homes.len() == 1 && !stage.stage().is_given()) {
+            match homes.first().filter(|_| homes.len() == 1 && stage.stage().has_loops()) {
                 Some(&root) => kernels.entry(root).or_default().push(node),
                 None => lines.push(node),
             }
@@ -85,7 +85,7 @@ impl fmt::Display for Schedule {
         let mut roots = self
             .ids_in_order()
             .into_iter()
-            .filter(|&id| self[id].placement == Placement::Root && !self[id].stage().is_given());
+            .filter(|&id| self[id].placement == Placement::Root && self[id].stage().has_loops());
         roots.try_for_each(|root| self.outline(f, root, 0))
     }
 }

@@ -8,11 +8,11 @@ use super::formula::{Formula, Site};
 use super::terms::Term;
 use super::transpose::{point_number, transpose, update};
 use super::tree::as_tree;
-use crate::Tensor;
 use crate::code::{Kind, Value};
 use crate::index::{Index, Var};
 use crate::op::Op::{self, *};
 use crate::stage::{Body, Dependence, Form, Read};
+use crate::{Tensor, collective};
 
 /// A body, and the gradient with respect to its result at each point of a domain.
 struct Seeded<'a> {
@@ -54,10 +54,14 @@ impl Sweep {
             }
             return Ok(());
         }
+        if let (Some(adjoint), Form::Exchange { collective, members, sources }) = (&adjoints[0], &stage.form) {
+            let tensor = collective::transposed(*collective, members, sources, &adjoint.tensor);
+            self.add(&sources[0], Term { tensor, ..adjoint.clone() });
+        }
         let (Some(adjoint), Some(plain)) = (&adjoints[0], stage.form.bodies().first().copied()) else { return Ok(()) };
         let mut seeded = Seeded::new(stage.extents(), stage.sloped.as_ref().unwrap_or(plain), adjoint);
         match &stage.form {
-            Form::Input | Form::Param(_) => {}
+            Form::Input | Form::Param(_) | Form::Exchange { .. } => {}
             Form::Map(_) => {
                 let is_exact = tensor.dtype() == tensor.dtype().arithmetic();
                 seeded.stored = is_exact.then(|| seeded.formula.element(tensor));

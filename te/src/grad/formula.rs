@@ -93,7 +93,7 @@ impl Site {
 
     /// For what the adjoint of `tensor` gets from `reader`.
     pub fn within(tensor: &Tensor, reader: &Stage) -> Self {
-        let assertion = reader.stored_inputs.iter().find(|input| input.stage().failure.is_some()).cloned();
+        let assertion = reader.assertion().cloned();
         Self { name: format!("d_{}", tensor.name()), requirements: reader.requirements.clone(), assertion }
     }
 

@@ -230,7 +230,12 @@ impl Index {
 
     /// Replaces each run-time size.
     pub fn with_sizes(&self, value: impl Fn(&str) -> Int) -> Index {
-        self.map_leaves(&|atom| if let Atom::Size(name) = atom { Some(value(name).into()) } else { None })
+        self.resized(|name| Some(value(name).into()))
+    }
+
+    /// Replaces each run-time size for which `value` gives something.
+    pub(crate) fn resized(&self, value: impl Fn(&str) -> Option<Index>) -> Index {
+        self.map_leaves(&|atom| if let Atom::Size(name) = atom { value(name) } else { None })
     }
 
     /// If this is a minimum plus something, the options whose minimum it is.

@@ -1,4 +1,4 @@
-//! Trains a classifier of handwritten digits.
+//! Trains a classifier of handwritten digits. Under `mpiexec`, with the feature `mpi`, the ranks share each batch.
 
 mod mnist;
 mod models;
@@ -6,13 +6,13 @@ mod models;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::SliceRandom;
+use tenweft::dist::Group;
 use tenweft::nn::{Params, TrainStep};
 use tenweft::prelude::*;
 
@@ -30,7 +30,7 @@ struct Options {
     /// The passes over the data, with those of the checkpoint
     #[arg(long, default_value_t = 10)]
     epochs: usize,
-    /// The digits in a step
+    /// The digits in a step, on all ranks together
     #[arg(long, default_value = "64")]
     batch: NonZeroUsize,
     /// Decides the initial weights and the order of the digits
@@ -58,7 +58,10 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Outcome<()> {
-    let device = Device::open(&options.device)?;
+    let (world, device) = (Group::world()?, Device::open(&options.device)?);
+    if !options.batch.get().is_multiple_of(world.size()) {
+        Err(format!("a batch of {} does not divide among {} ranks", options.batch, world.size()))?;
+    }
     let [training, test] = options.folder.as_deref().map_or_else(|| mnist::subset(&device), mnist::full)?;
 
     // The last batch of an epoch is smaller, so the size is left open.
@@ -69,15 +72,19 @@ fn run(options: &Options) -> Outcome<()> {
     let loss = topi::mean(topi::softmax_cross_entropy(&logits, topi::one_hot(&labels, 10)?)?, .., false)?;
     let right = topi::sum(topi::equal(topi::argmax(&logits, 1, false)?, &labels)?, .., false)?;
 
-    let mut step = TrainStep::new(&mut params, [&images, &labels], [&loss], options.model.optimizer())?;
+    let mut step =
+        TrainStep::data_parallel(&mut params, [&images, &labels], [&loss], options.model.optimizer(), &world)?;
     if let Some(path) = options.checkpoint.as_ref().filter(|path| path.exists()) {
         step.load(&mut params, path)?;
     }
     if options.time {
         let first: Vec<usize> = (0..training.count().min(options.batch.get())).collect();
-        return time(&mut step, &mut params, &training.batch(&first, &device)?, &device);
+        return time(&mut step, &mut params, &training.batch(share(&first, &world), &device)?, &device, &world);
     }
-    train(&mut step, &mut params, &training, &device, options)?;
+    train(&mut step, &mut params, &training, &device, &world, options)?;
+    if world.rank() > 0 {
+        return Ok(());
+    }
 
     let classifier = params.compile([&images, &labels], [&right])?;
     let mut total = 0;
@@ -88,29 +95,41 @@ fn run(options: &Options) -> Outcome<()> {
     Ok(())
 }
 
+/// This rank's part of a batch. The parts must be equal.
+fn share<'a>(positions: &'a [usize], world: &Group) -> &'a [usize] {
+    let length = positions.len() / world.size();
+    &positions[world.rank() * length..][..length]
+}
+
 fn train(
     step: &mut TrainStep,
     params: &mut Params,
     digits: &Digits,
     device: &Device,
+    world: &Group,
     options: &Options,
 ) -> Outcome<()> {
     let (count, size) = (digits.count(), options.batch.get());
     let style = ProgressStyle::with_template("epoch {prefix} {wide_bar} {pos}/{len} {msg}")?;
-    for epoch in step.steps()? / count.div_ceil(size)..options.epochs {
+    // A few digits may be left out, so that the last batch divides too.
+    let count = count / world.size() * world.size();
+    for epoch in step.steps()? / count.div_ceil(size).max(1)..options.epochs {
         // Seeded by the epoch, so that a resumed run sees the same order.
         let mut order = Vec::from_iter(0..count);
         order.shuffle(&mut Xoshiro256PlusPlus::seed_from_u64(options.seed.rotate_left(32) ^ epoch as u64));
-        let bar = ProgressBar::new(count as u64).with_style(style.clone()).with_prefix((epoch + 1).to_string());
+        let bar = if world.rank() == 0 { ProgressBar::new(count as u64) } else { ProgressBar::hidden() };
+        let bar = bar.with_style(style.clone()).with_prefix((epoch + 1).to_string());
         let mut total = 0.0;
         for positions in order.chunks(size) {
-            let loss = step.run(params, digits.batch(positions, device)?)?[0].item::<f32>()?;
+            let loss = step.run(params, digits.batch(share(positions, world), device)?)?[0].item::<f32>()?;
             total += loss * positions.len() as f32;
             bar.set_message(format!("loss {loss:.4}"));
             bar.inc(positions.len() as u64);
         }
         bar.finish_and_clear();
-        println!("epoch {}: loss {:.4} in {:.2?}", epoch + 1, total / count as f32, bar.elapsed());
+        if world.rank() == 0 {
+            println!("epoch {}: loss {:.4} in {:.2?}", epoch + 1, total / count as f32, bar.elapsed());
+        }
         if let Some(path) = &options.checkpoint {
             step.save(params, path)?;
         }
@@ -118,15 +137,22 @@ fn train(
     Ok(())
 }
 
-fn time(step: &mut TrainStep, params: &mut Params, batch: &[NdArray; 2], device: &Device) -> Outcome<()> {
+fn time(
+    step: &mut TrainStep,
+    params: &mut Params,
+    batch: &[NdArray; 2],
+    device: &Device,
+    world: &Group,
+) -> Outcome<()> {
+    let mut lines = Vec::new();
     for _ in 0..3 {
-        println!("loss {}", step.run(params, batch)?[0].item::<f32>()?);
+        lines.push(format!("loss {}", step.run(params, batch)?[0].item::<f32>()?));
     }
-    let (start, mut times) = (Instant::now(), Vec::new());
-    while start.elapsed() < Duration::from_secs(1) {
-        times.push(device.time(|| step.run(params, batch).map(drop))?);
-    }
+    // A number, and not a time, since all ranks must take as many steps.
+    let mut times = (0..200).map(|_| device.time(|| step.run(params, batch).map(drop))).collect::<Result<Vec<_>>>()?;
     times.sort();
-    println!("microseconds {}", times[times.len() / 2].as_micros());
+    if world.rank() == 0 {
+        println!("{}\nmicroseconds {}", lines.join("\n"), times[times.len() / 2].as_micros());
+    }
     Ok(())
 }

@@ -23,6 +23,7 @@ const SYSTEM_HEADERS: &str =
 pub(crate) fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBuf> {
     let target: Target = plan.target.parse()?;
     ensure!(target.backend() != Backend::Reference, "the evaluator has no kernels to export");
+    ensure!(plan.call.exchanges.is_empty(), "a module with collectives cannot be exported");
     if !matches!(target.backend(), Backend::Cpu | Backend::Cuda(_)) {
         return Err(
             Error::invalid(format!("a module for {target} cannot be exported")).help("export it for `cpu` or `cuda`")

@@ -1,15 +1,18 @@
 //! Saving and loading. A checkpoint is a state dict with further arrays: its version, and the optimizer's state.
+//!
+//! The arrays of a parameter that is local are there for each rank, as `rank0/NAME` and so on.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use ndarray::arr0;
-use tenweft_abi::ensure;
+use tenweft_abi::{count, ensure};
 use tenweft_runtime::{Location, files};
 
 use super::optimizer::check_amount;
 use super::params::replacement;
 use super::{Params, TrainStep};
+use crate::dist::Group;
 use crate::prelude::*;
 
 /// What is written. Every later release must still read each earlier version.
@@ -20,7 +23,13 @@ const RATE_NAME: &str = "optimizer.learning_rate";
 
 /// Whether a checkpoint may use this name for something other than a parameter.
 pub(super) fn reserves(name: &str) -> bool {
-    name == VERSION_NAME || name.starts_with(STATE_PREFIX)
+    name == VERSION_NAME || name.starts_with(STATE_PREFIX) || owner(name).is_some()
+}
+
+/// The rank that a local array is of, and its plain name.
+fn owner(name: &str) -> Option<(usize, &str)> {
+    let (rank, plain) = name.strip_prefix("rank")?.split_once('/')?;
+    Some((rank.parse().ok()?, plain))
 }
 
 impl Params {
@@ -31,7 +40,7 @@ impl Params {
 
     /// Reads the values from a state dict or a checkpoint, which must have the same names and shapes. A failure changes nothing.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let values = Contents::read(path.as_ref(), |contents| contents.take_params(self))?;
+        let values = Contents::read(path.as_ref(), self.group.as_ref(), |contents| contents.take_params(self))?;
         self.replace_all(values);
         Ok(())
     }
@@ -43,19 +52,45 @@ impl Params {
 
 impl TrainStep {
     /// Writes a checkpoint: the parameters, the optimizer's state and the learning rate. The file is replaced atomically.
+    ///
+    /// If the step is data-parallel, all ranks must call it. The first writes the file, and all return once it has.
     pub fn save(&self, params: &Params, path: impl AsRef<Path>) -> Result<()> {
         self.check(params)?;
         let version = NdArray::from_ndarray(&arr0(VERSION))?;
         let rate = NdArray::from_ndarray(&arr0(self.learning_rate))?;
         let plain = params.named_values().chain([(VERSION_NAME, &version), (RATE_NAME, &rate)]);
-        params.device.save(path, plain.map(|(name, array)| (name.to_owned(), array)).chain(self.named_state()))
+        let arrays = plain.map(|(name, array)| (name.to_owned(), array)).chain(self.named_state());
+        let Some(group) = &self.group else { return params.device.save(path, arrays) };
+
+        let is_local = |name: &str| {
+            let of_state = name.strip_prefix(STATE_PREFIX).and_then(|rest| Some(rest.rsplit_once('.')?.0));
+            params.entries.iter().any(|entry| entry.is_local && entry.tensor.name() == of_state.unwrap_or(name))
+        };
+        let (local, shared): (Vec<_>, Vec<_>) = arrays.partition(|(name, _)| is_local(name));
+        group.agree("a checkpoint", Ok(()))?;
+        let mut parts = Vec::new();
+        for (name, array) in local {
+            let each = group.collect(&*array.host()?)?.into_iter().enumerate();
+            parts.extend(each.map(|(rank, part)| (format!("rank{rank}/{name}"), NdArray::from_host(part))));
+        }
+        let arrays = shared.into_iter().chain(parts.iter().map(|(name, part)| (name.clone(), part)));
+        group.agree("writing a checkpoint", if group.rank() == 0 { params.device.save(path, arrays) } else { Ok(()) })
     }
 
     /// Resumes from a checkpoint. Given a plain state dict, it starts the optimizer afresh. A failure changes nothing.
+    ///
+    /// If the step is data-parallel, all ranks must call it, and each reads the file. If any fails, all do.
     pub fn load(&mut self, params: &mut Params, path: impl AsRef<Path>) -> Result<()> {
         self.check(params)?;
-        let (values, (state, learning_rate)) =
-            Contents::read(path.as_ref(), |contents| Ok((contents.take_params(params)?, contents.take_state(self)?)))?;
+        let take = |contents: &mut Contents| Ok((contents.take_params(params)?, contents.take_state(self)?));
+        let read = Contents::read(path.as_ref(), self.group.as_ref(), take);
+        let (values, (state, learning_rate)) = match &self.group {
+            Some(group) => {
+                let steps = read.as_ref().map_or(Ok(0), |(_, (state, _))| state[0].item::<i64>())?;
+                group.agree(&format!("loading a checkpoint of {steps} steps"), read)?
+            }
+            None => read?,
+        };
         self.set_learning_rate(learning_rate)?;
         params.replace_all(values);
         self.state.iter_mut().zip(state).for_each(|((_, array), value)| *array = value);
@@ -67,6 +102,22 @@ impl TrainStep {
     }
 }
 
+/// The shared arrays, and this rank's local ones under their plain names.
+fn of_rank(arrays: BTreeMap<String, NdArray>, group: Option<&Group>) -> Result<BTreeMap<String, NdArray>> {
+    let (rank, size) = group.map_or((0, 1), |group| (group.rank(), group.size()));
+    if let Some(last) = arrays.keys().filter_map(|name| Some(owner(name)?.0)).max().filter(|&last| last != size - 1) {
+        let message =
+            format!("it has the local parameters of ranks 0 to {last}, and the group has {}", count(size, "rank"));
+        return Err(Error::invalid(message)
+            .help("load it into a data-parallel step of as many ranks, or pick from it with `Device::load`"));
+    }
+    let own = |(name, array): (String, _)| match owner(&name) {
+        Some((own, plain)) => (own == rank).then(|| (plain.to_owned(), array)),
+        None => Some((name, array)),
+    };
+    Ok(arrays.into_iter().filter_map(own).collect())
+}
+
 /// The arrays of a file that are not yet taken.
 struct Contents {
     arrays: BTreeMap<String, NdArray>,
@@ -75,9 +126,9 @@ struct Contents {
 
 impl Contents {
     /// Puts the path before the errors of `take`.
-    fn read<T>(path: &Path, take: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    fn read<T>(path: &Path, group: Option<&Group>, take: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let arrays = files::load(path)?.into_iter().map(|(name, array)| Ok((name, NdArray::from_host(array?))));
-        let contents = Self::new(arrays.collect::<Result<_>>()?);
+        let contents = of_rank(arrays.collect::<Result<_>>()?, group).and_then(Self::new);
         contents.and_then(|mut contents| take(&mut contents)).map_err(|error| error.context(path.display()))
     }
 

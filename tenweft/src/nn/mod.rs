@@ -6,6 +6,7 @@ mod checkpoint;
 mod init;
 mod layers;
 mod optimizer;
+mod parallel;
 mod params;
 mod step;
 

@@ -11,6 +11,7 @@ use super::checkpoint;
 use super::init::{Generator, Init};
 use super::layers::Statistics;
 use crate::Element;
+use crate::dist::Group;
 use crate::prelude::*;
 
 /// A model's `f32` parameters and running statistics, by name, with their values on one device.
@@ -20,6 +21,8 @@ pub struct Params {
     pub(super) entries: Vec<Entry>,
     /// One for each batch normalization.
     pub(super) statistics: Vec<Statistics>,
+    /// That of the last data-parallel step, which says whose local parameters these are.
+    pub(super) group: Option<Group>,
     generator: Generator,
 }
 
@@ -29,13 +32,15 @@ pub(super) struct Entry {
     /// Saved with the rest, but not moved by an optimizer.
     pub is_buffer: bool,
     pub is_frozen: bool,
+    /// Each rank has its own.
+    pub is_local: bool,
 }
 
 impl Params {
     /// No parameters yet. Their initial values will depend only on `seed` and on the order in which they are added.
     pub fn new(device: &Device, seed: u64) -> Self {
         let generator = Generator::seed_from_u64(seed);
-        Self { device: device.clone(), entries: Vec::new(), statistics: Vec::new(), generator }
+        Self { device: device.clone(), entries: Vec::new(), statistics: Vec::new(), group: None, generator }
     }
 
     /// Adds a parameter, and gives the tensor that stands for it in a graph.
@@ -53,7 +58,7 @@ impl Params {
         ensure!(self.names().all(|taken| taken != name), "there is a parameter named `{name}` already");
         ensure!(!checkpoint::reserves(name), "the name `{name}` is reserved for checkpoints");
         let value = NdArray::from_host(value).moved_to(&self.device)?;
-        self.entries.push(Entry { tensor: tensor.clone(), value, is_buffer, is_frozen: false });
+        self.entries.push(Entry { tensor: tensor.clone(), value, is_buffer, is_frozen: false, is_local: false });
         Ok(self.entries.len() - 1)
     }
 
@@ -79,11 +84,22 @@ impl Params {
     ///
     /// A frozen [`BatchNorm2d`](super::BatchNorm2d) normalizes by its running statistics in training too.
     pub fn freeze(&mut self, name: &str) -> Result<()> {
+        self.edit(name, |entry| entry.is_frozen = true)
+    }
+
+    /// Makes a parameter, or all of a layer, this rank's own in the [data-parallel](super::TrainStep::data_parallel) steps made from now on.
+    ///
+    /// It is neither broadcast nor averaged, may differ in its sizes from rank to rank, and a checkpoint holds each rank's.
+    pub fn keep_local(&mut self, name: &str) -> Result<()> {
+        self.edit(name, |entry| entry.is_local = true)
+    }
+
+    fn edit(&mut self, name: &str, edit: impl FnMut(&mut Entry)) -> Result<()> {
         let covers = |own: &str| own.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
         if !self.names().any(covers) {
             return Err(self.unknown(name));
         }
-        self.entries.iter_mut().for_each(|entry| entry.is_frozen |= covers(entry.tensor.name()));
+        self.entries.iter_mut().filter(|entry| covers(entry.tensor.name())).for_each(edit);
         Ok(())
     }
 

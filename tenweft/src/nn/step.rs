@@ -12,15 +12,19 @@ use tenweft_abi::{count, ensure, list};
 use tenweft_te::ir::{Graph, grad_if_any};
 
 use super::optimizer::check_amount;
-use super::{Optimizer, Params};
+use super::{Optimizer, Params, parallel};
+use crate::build::owned;
+use crate::dist::{self, Group, Reduce};
 use crate::prelude::*;
 
 /// A compiled step of training, with its optimizer's state.
 pub struct TrainStep {
     module: Module,
     inputs: Vec<Tensor>,
-    /// The parameters that existed when it was made, and whether each was frozen.
-    known: Vec<(Tensor, bool)>,
+    /// Set if it is data-parallel.
+    pub(super) group: Option<Group>,
+    /// The parameters that existed when it was made, and whether each was frozen, and local.
+    known: Vec<(Tensor, [bool; 2])>,
     /// The positions of the parameters that it reads.
     read: Vec<usize>,
     /// The positions of those that it changes.
@@ -45,7 +49,13 @@ struct Updates {
 }
 
 impl Updates {
-    fn new(params: &Params, outputs: &[Tensor], optimizer: &Optimizer, rate: &Tensor) -> Result<Self> {
+    fn new(
+        params: &Params,
+        outputs: &[Tensor],
+        optimizer: &Optimizer,
+        rate: &Tensor,
+        group: Option<&Group>,
+    ) -> Result<Self> {
         let loss = outputs.first().ok_or_else(|| Error::invalid("a step needs an output: the loss"))?;
         if loss.rank() != 0 || !loss.dtype().is_float() {
             let error = Error::invalid(format!("the first output is the loss, and must be one float, not {loss}"));
@@ -61,9 +71,12 @@ impl Updates {
             }
             None => grad_if_any(loss, &weights)?,
         };
-        let (positions, gradients): (Vec<usize>, Vec<Tensor>) =
+        let (positions, mut gradients): (Vec<usize>, Vec<Tensor>) =
             positions.into_iter().zip(gradients).filter_map(|(position, gradient)| Some((position, gradient?))).unzip();
         ensure!(!positions.is_empty(), "the gradient of the loss {loss} reaches no parameter that is not frozen");
+        let is_shared = |position: usize| !params.entries[position].is_local;
+        let shared = gradients.iter_mut().zip(&positions).filter(|(_, position)| is_shared(**position));
+        group.map_or(Ok(()), |group| parallel::average(shared.map(|(gradient, _)| gradient), group))?;
 
         let steps = te::placeholder("step", (), DType::I64)?;
         let next_step = &steps + 1;
@@ -77,20 +90,25 @@ impl Updates {
             updates.params.push((position, next.remove(0)));
             updates.state.extend(state.into_iter().zip(next));
         }
-        let needed = needed_for(outputs);
+        let (needed, trained) = (needed_for(outputs), updates.params.len());
         for statistics in &params.statistics {
             updates.params.extend(statistics.updates(params, &needed)?);
         }
+        let shared = updates.params[trained..].iter_mut().filter(|(position, _)| is_shared(*position));
+        group.map_or(Ok(()), |group| parallel::average(shared.map(|(_, next)| next), group))?;
         if optimizer.loss_scale().is_some() {
-            updates.skip_unless_finite(params, &gradients)?;
+            updates.skip_unless_finite(params, &gradients, group)?;
         }
         Ok(updates)
     }
 
-    fn skip_unless_finite(&mut self, params: &Params, gradients: &[Tensor]) -> Result<()> {
+    fn skip_unless_finite(&mut self, params: &Params, gradients: &[Tensor], group: Option<&Group>) -> Result<()> {
         let is_finite = |gradient| topi::all(topi::less(topi::abs(gradient)?, f64::INFINITY)?, .., false);
         let each = gradients.iter().map(is_finite).collect::<Result<Vec<_>>>()?;
         let all = te::compute("is_finite", (), |[]| each.iter().fold(Expr::from(true), |all, one| all & one.at(())))?;
+        // Only the gradients of local parameters differ between ranks.
+        let group = group.filter(|_| params.entries.iter().any(|entry| entry.is_local));
+        let all = group.map_or(Ok(all.clone()), |group| dist::all_reduce(&all, Reduce::Min, group))?;
         let of_params = self.params.iter_mut().map(|(position, next)| (&params.entries[*position].tensor, next));
         for (old, next) in of_params.chain(self.state.iter_mut().map(|(old, next)| (&*old, next))) {
             *next = topi::select(&all, &*next, old)?;
@@ -113,19 +131,45 @@ impl TrainStep {
         outputs: impl IntoIterator<Item: AsRef<Tensor>>,
         optimizer: impl Into<Optimizer>,
     ) -> Result<Self> {
-        let inputs: Vec<Tensor> = inputs.into_iter().map(|input| input.as_ref().clone()).collect();
-        let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
-        let (optimizer, device) = (optimizer.into(), &params.device);
+        Self::compile(params, owned(inputs), &owned(outputs), &optimizer.into(), None)
+    }
+
+    /// [`Self::new`] for each rank of a group, all of which must call it, and then train on batches of their own.
+    ///
+    /// All take the first rank's values, and each step averages the gradients and any running statistics. With equal
+    /// batches and a loss that is a mean, that is training on all of them together. The outputs are this rank's own.
+    pub fn data_parallel(
+        params: &mut Params,
+        inputs: impl IntoIterator<Item: AsRef<Tensor>>,
+        outputs: impl IntoIterator<Item: AsRef<Tensor>>,
+        optimizer: impl Into<Optimizer>,
+        group: &Group,
+    ) -> Result<Self> {
+        let step = Self::compile(params, owned(inputs), &owned(outputs), &optimizer.into(), Some(group));
+        let step = group.agree("a data-parallel step", step)?;
+        parallel::broadcast(params, group)?;
+        params.group = Some(group.clone());
+        Ok(step)
+    }
+
+    fn compile(
+        params: &Params,
+        inputs: Vec<Tensor>,
+        outputs: &[Tensor],
+        optimizer: &Optimizer,
+        group: Option<&Group>,
+    ) -> Result<Self> {
+        let device = &params.device;
         let learning_rate = optimizer.learning_rate();
         check_amount("learning rate", learning_rate)?;
         optimizer.check()?;
-        params.check_owns(&inputs, &outputs)?;
+        params.check_owns(&inputs, outputs)?;
 
         let rate = te::placeholder("learning_rate", (), DType::F32)?;
-        let updates = Updates::new(params, &outputs, &optimizer, &rate)?;
+        let updates = Updates::new(params, outputs, optimizer, &rate, group)?;
         let (changed, next_params): (Vec<usize>, Vec<Tensor>) = updates.params.into_iter().unzip();
         let (state, next_state): (Vec<Tensor>, Vec<Tensor>) = updates.state.into_iter().unzip();
-        let results = [&outputs[..], &next_params, &next_state].concat();
+        let results = [outputs, &next_params, &next_state].concat();
         let (needed, tensor) = (needed_for(&results), |&position: &usize| &params.entries[position].tensor);
         let read: Vec<usize> = (0..params.entries.len()).filter(|position| needed.contains(tensor(position))).collect();
         let arguments = inputs.iter().chain(read.iter().map(tensor)).chain(&state).chain([&rate]);
@@ -138,7 +182,12 @@ impl TrainStep {
         let depends_on_batch = outputs.iter().flat_map(Tensor::shape).any(|size| size.as_usize().is_none());
         Ok(Self {
             module,
-            known: params.entries.iter().map(|entry| (entry.tensor.clone(), entry.is_frozen)).collect(),
+            group: group.cloned(),
+            known: params
+                .entries
+                .iter()
+                .map(|entry| (entry.tensor.clone(), [entry.is_frozen, entry.is_local]))
+                .collect(),
             read,
             changed,
             state: state.iter().map(zeros).collect::<Result<_>>()?,
@@ -206,11 +255,14 @@ impl TrainStep {
 
     /// Checks that `params` are those that it was compiled for.
     pub(super) fn check(&self, params: &Params) -> Result<()> {
-        for (position, (tensor, was_frozen)) in self.known.iter().enumerate() {
+        for (position, (tensor, marks)) in self.known.iter().enumerate() {
             let entry = params.entries.get(position).filter(|entry| entry.tensor == *tensor);
             let entry = entry.ok_or_else(|| Error::invalid("the step was made for other `Params`"))?;
-            if entry.is_frozen != *was_frozen {
-                let error = Error::invalid(format!("{tensor} was frozen after the step was made"));
+            if [entry.is_frozen, entry.is_local] != *marks {
+                let error = Error::invalid(format!(
+                    "{tensor} was {} after the step was made",
+                    if entry.is_frozen == marks[0] { "kept local" } else { "frozen" }
+                ));
                 return Err(error.help("make a new `TrainStep`"));
             }
         }

@@ -137,6 +137,7 @@ pub fn tune(
 ) -> Result<Module> {
     ensure!(device.toolchain().is_some(), "the evaluator has no schedule to tune");
     let (inputs, outputs) = (crate::build::owned(inputs), crate::build::owned(outputs));
+    Graph::check_is_local(&outputs, "the tuner")?;
     search::run(&Graph::new(&inputs, &outputs)?, device, tuning)?;
     compile(inputs, outputs, device)
 }

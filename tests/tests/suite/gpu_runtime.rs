@@ -19,7 +19,7 @@ fn simulator() -> Option<Device> {
 }
 
 /// How often this thread has called a function of the simulated driver.
-fn calls(name: &CStr) -> u32 {
+pub fn calls(name: &CStr) -> u32 {
     // SAFETY: the simulator is loaded, and this is the function's signature.
     unsafe {
         cudarc::driver::sys::culib().get::<extern "C" fn(*const c_char) -> u32>(b"sim_calls").unwrap()(name.as_ptr())
@@ -75,7 +75,7 @@ fn a_kernel_may_have_more_parameters_than_the_driver_passes() {
 }
 
 #[test]
-fn calls_that_repeat_or_run_at_once_give_the_same_results() {
+pub fn calls_that_repeat_or_run_at_once_give_the_same_results() {
     for gpu in present("repeated calls", &["cuda", "nvptx"]) {
         let problems = [1, 40, 7].map(|batch| {
             Problem::new(&(models::mlp(0, &[20, 30, 10]).replace("[0,", "[B,") + "y = softmax(x2)"), &[("B", batch)])

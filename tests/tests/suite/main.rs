@@ -18,6 +18,7 @@ mod operators;
 mod other_compilers;
 mod random_graphs;
 mod random_schedules;
+mod ranks;
 mod rules;
 mod schedules;
 mod traces;

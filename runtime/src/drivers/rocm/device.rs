@@ -9,8 +9,8 @@ use tenweft_abi::plan::{self, Unit};
 use tenweft_abi::{Backend, Error, Limits, Result, Target};
 
 use super::Hiprtc;
-use super::library::functions;
 use crate::drivers::{Command, Description, Driver, Launch};
+use crate::dynamic::functions;
 use crate::gpu::no_such_device;
 
 /// A pointer into the GPU's memory, or to one of HIP's objects.
@@ -18,7 +18,7 @@ type Handle = usize;
 const DEFAULT_STREAM: Handle = 0;
 
 functions! {
-    Api, "libamdhip64",
+    Api, super::library("libamdhip64"),
     hipGetErrorString(c_int) -> *const c_char;
     hipRuntimeGetVersion(*mut c_int) -> c_int;
     hipGetDeviceCount(*mut c_int) -> c_int;

@@ -6,15 +6,15 @@ use std::{fmt, ptr};
 use tenweft_abi::plan::Unit;
 use tenweft_abi::{Backend, Error, Result, Target, bail};
 
-use super::library::functions;
 use crate::cache::Entry;
 use crate::drivers::refused;
+use crate::dynamic::functions;
 
 type Program = *mut c_void;
 type Texts = *const *const c_char;
 
 functions! {
-    Api, "libhiprtc",
+    Api, super::library("libhiprtc"),
     hiprtcVersion(*mut c_int, *mut c_int) -> c_int;
     hiprtcCreateProgram(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int;
     hiprtcCompileProgram(Program, c_int, Texts) -> c_int;

@@ -1,0 +1,85 @@
+//! The steps of a plan in which ranks exchange arrays.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Argument, Formula};
+use crate::DType;
+
+/// How the ranks' values of an element are combined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduce {
+    /// Their sum. Integers wrap.
+    Sum,
+    /// Their product. Integers wrap.
+    Product,
+    /// The greatest, or NaN if there is one.
+    Max,
+    /// The least, or NaN if there is one.
+    Min,
+}
+
+/// What ranks do together. Each works on row-major elements, whatever the shapes, and its *parts* are equal runs of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Collective {
+    /// Each gets the combination.
+    AllReduce(Reduce),
+    /// Each gets its part of the combination.
+    ReduceScatter(Reduce),
+    /// Each gets all arrays, one after another.
+    AllGather,
+    /// Each gets this one's array.
+    Broadcast(usize),
+    /// This one gets the sum, and the others zeros.
+    SumTo(usize),
+    /// Each gets its part of all arrays, one after another.
+    AllToAll,
+    /// The same, for parts of so many rows as two further `i64` arrays say: to each rank, and from each. Zeros follow them.
+    AllSwap,
+}
+
+/// The ranks that take part, as one of them sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Members {
+    /// Their numbers in the world.
+    pub ranks: Arc<[usize]>,
+    /// This one's position among them.
+    pub own: usize,
+}
+
+/// A collective between two launches.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Exchange {
+    /// How many of the phase's launches come before it.
+    pub position: usize,
+    pub collective: Collective,
+    pub members: Members,
+    pub dtype: DType,
+    /// The source, any counts, and the result.
+    pub arguments: Vec<Argument>,
+    /// Those of the source and of the result.
+    pub shapes: [Vec<Formula>; 2],
+}
+
+impl Members {
+    /// How many they are.
+    pub fn count(&self) -> usize {
+        self.ranks.len()
+    }
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AllReduce(reduce) => write!(f, "all_reduce ({reduce:?})"),
+            Self::ReduceScatter(reduce) => write!(f, "reduce_scatter ({reduce:?})"),
+            Self::AllGather => f.write_str("all_gather"),
+            Self::Broadcast(root) => write!(f, "broadcast (from {root})"),
+            Self::SumTo(root) => write!(f, "the gradient of broadcast (from {root})"),
+            Self::AllToAll => f.write_str("all_to_all"),
+            Self::AllSwap => f.write_str("all_swap"),
+        }
+    }
+}

@@ -65,11 +65,10 @@ fn reduced(
     shape: &[Size],
 ) -> Result<Tensor> {
     let is_extremum = matches!(reduce, Reduce::Max | Reduce::Min);
-    // Those that both MPI and NCCL compute with.
+    // MPI has no halves, NCCL no `i16`, and MPICH 4.0 compares `u8` as signed.
     let wide = match x.dtype() {
         DType::Bool if !is_extremum => bail!("{name}: {x} holds bools, which have only a maximum and a minimum"),
-        DType::Bool => DType::U8,
-        DType::I16 => DType::I32,
+        DType::Bool | DType::U8 | DType::I8 | DType::I16 => DType::I32,
         dtype => dtype.arithmetic(),
     };
     if members.count() == 1 {

@@ -74,7 +74,7 @@ template <class T> void combine(std::string &total, const std::string &other, in
 // Rank `peer` gets the combination of the `count` elements `peer * step` past `from`. With a root, only that one does.
 int reduce(const char *from, char *to, size_t count, size_t step, int type, int operation, int root, Communicator *own) {
     constexpr void (*COMBINE[])(std::string &, const std::string &, int) = {
-        combine<int8_t>, combine<uint8_t>, combine<int32_t>, nullptr, combine<int64_t>, nullptr, nullptr, combine<float>, combine<double>};
+        nullptr, nullptr, combine<int32_t>, nullptr, combine<int64_t>, nullptr, nullptr, combine<float>, combine<double>};
     if (!COMBINE[type]) return INVALID_ARGUMENT;
     int status = SUCCESS;
     for (int peer = 0; peer < own->size; peer++) {

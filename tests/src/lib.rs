@@ -177,6 +177,7 @@ pub fn assert_matches_evaluator(text: &str, sizes: &[(&str, usize)]) {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/deploy.md")]
+#[doc = include_str!("../../docs/distributed.md")]
 #[doc = include_str!("../../docs/gpu.md")]
 #[doc = include_str!("../../docs/operators.md")]
 #[doc = include_str!("../../docs/schedules.md")]

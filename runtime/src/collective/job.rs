@@ -176,9 +176,8 @@ pub(super) fn broadcast(members: &Members, bytes: &mut [u8]) {
 /// Runs a collective on which the ranks have agreed.
 pub(super) fn transfer(ready: &Ready<'_>, source: &[u8], result: &mut [u8]) {
     let run = match ready.transfer.dtype {
-        DType::Bool | DType::U8 => typed::<u8>,
-        DType::I8 => typed::<i8>,
-        // These are only moved.
+        // Those under 4 bytes are only moved.
+        DType::Bool | DType::U8 | DType::I8 => typed::<u8>,
         DType::I16 | DType::F16 | DType::BF16 => typed::<i16>,
         DType::I32 => typed::<i32>,
         DType::F32 => typed::<f32>,

@@ -91,12 +91,11 @@ impl Communicator {
         let (from, to, length, width) = (sources[0].address, result.address, sources[0].length(), dtype.bytes());
         let (own, stream) = (self.handle, gpu.stream_handle()?);
         let kind = match dtype {
-            DType::I8 => Type::ncclInt8,
             DType::I32 => Type::ncclInt32,
             DType::I64 => Type::ncclInt64,
             DType::F32 => Type::ncclFloat32,
             DType::F64 => Type::ncclFloat64,
-            // The others of 2 bytes are only moved.
+            // Those under 4 bytes are only moved.
             _ if width == 2 => Type::ncclFloat16,
             _ => Type::ncclUint8,
         };

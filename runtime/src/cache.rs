@@ -1,15 +1,27 @@
 //! The kernel cache. It is disposable: whatever is wrong with an entry, its source is compiled again.
 //!
 //! An entry is a compiler's output followed by a hash of its key and its bytes, which a library's loader ignores.
+//! Past a bound on their size, those that were used longest ago are removed.
 
 use std::fs::{self, DirBuilder};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
 
 use tenweft_abi::Result;
 use tenweft_abi::plan::Unit;
+
+/// The folder of compiled kernels.
+pub const KERNELS: &str = "kernels";
+/// The folder of the tuner's records, which the bound leaves alone.
+pub const TUNING: &str = "tuning";
+/// Tens of thousands of kernels.
+const DEFAULT_MEBIBYTES: u64 = 1024;
+/// An entry's time says when it was used, to within this.
+const AGE_STEP: Duration = Duration::from_secs(3600);
 
 /// The place of one unit in the cache.
 pub(crate) struct Entry {
@@ -25,12 +37,17 @@ impl Entry {
         let key =
             blake3::hash(format!("{} {compiler} {:?}\n{}", std::env::consts::ARCH, unit.flags, unit.source).as_bytes());
         let name = format!("{}.{extension}", &key.to_hex()[..32]);
-        Self { key, path: folder("kernels").map(|folder| folder.join(&name)), name }
+        Self { key, path: folder(KERNELS).map(|folder| folder.join(&name)), name }
     }
 
     /// The compiler's output, if it is there and intact.
     pub fn read(&self) -> Option<Vec<u8>> {
-        let bytes = fs::read(self.path.as_ref()?).ok()?;
+        let (mut file, mut bytes) = (fs::File::open(self.path.as_ref()?).ok()?, Vec::new());
+        file.read_to_end(&mut bytes).ok()?;
+        if file.metadata().and_then(|it| it.modified()).is_ok_and(|time| time.elapsed().is_ok_and(|age| age > AGE_STEP))
+        {
+            let _ = file.set_modified(SystemTime::now());
+        }
         let (output, hash) = bytes.split_last_chunk()?;
         (self.seal(output).as_bytes() == hash)
             .then(|| output.to_vec())
@@ -44,8 +61,9 @@ impl Entry {
         tracing::info!(name = self.name, seconds = start.elapsed().as_secs_f32(), "compiled");
         let sealed = [&output[..], self.seal(&output).as_bytes()].concat();
         let path = self.path.as_deref().filter(|path| write(path, &sealed).is_ok());
-        if path.is_none() {
-            tracing::warn!("the kernel cache cannot be used");
+        match path {
+            Some(path) => keep_bound(path, sealed.len() as u64),
+            None => tracing::warn!("the kernel cache cannot be used"),
         }
         Ok((output, path))
     }
@@ -55,7 +73,50 @@ impl Entry {
     }
 }
 
-fn place(name: &str) -> Option<PathBuf> {
+/// The most bytes of kernels: `TENWEFT_CACHE_MIB` mebibytes.
+pub fn bound() -> u64 {
+    let chosen = std::env::var("TENWEFT_CACHE_MIB").ok().filter(|text| !text.is_empty());
+    let parse = |text: String| {
+        text.trim().parse().inspect_err(|_| tracing::warn!(text, "TENWEFT_CACHE_MIB is not a number")).ok()
+    };
+    chosen.and_then(parse).unwrap_or(DEFAULT_MEBIBYTES).saturating_mul(1 << 20)
+}
+
+/// Each file in one of the cache's folders, with its size, the longest unused first.
+pub fn files(name: &str) -> Vec<(PathBuf, u64)> {
+    let describe = |entry: fs::DirEntry| {
+        let status = entry.metadata().ok().filter(fs::Metadata::is_file)?;
+        Some((status.modified().ok()?, entry.path(), status.len()))
+    };
+    let entries = place(name).and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
+    let mut all: Vec<_> = entries.filter_map(describe).collect();
+    all.sort_unstable();
+    all.into_iter().map(|(_, path, bytes)| (path, bytes)).collect()
+}
+
+/// Removes old kernels, but not the `new` one. Counting them takes time, so a process does that at its first
+/// entry, and then each time it has added a sixteenth of the bound.
+fn keep_bound(new: &Path, bytes: u64) {
+    static WRITTEN: AtomicU64 = AtomicU64::new(0);
+    let (before, bound) = (WRITTEN.fetch_add(bytes, Relaxed), bound());
+    let step = (bound / 16).max(1);
+    if before > 0 && before / step == (before + bytes) / step {
+        return;
+    }
+    let files = files(KERNELS);
+    let mut total: u64 = files.iter().map(|(_, bytes)| bytes).sum();
+    for (path, bytes) in files.into_iter().filter(|(path, _)| path != new) {
+        if total <= bound - bound / 16 {
+            break;
+        }
+        // Another process may have got there first. One that has it loaded keeps its mapping.
+        let _ = fs::remove_file(path);
+        total -= bytes;
+    }
+}
+
+/// Where one of the cache's folders is, or would be.
+pub fn place(name: &str) -> Option<PathBuf> {
     let chosen = std::env::var_os("TENWEFT_CACHE_DIR").filter(|chosen| !chosen.is_empty()).map(PathBuf::from);
     std::path::absolute(chosen.or_else(|| Some(dirs::cache_dir()?.join("tenweft")))?.join(name)).ok()
 }

@@ -17,6 +17,7 @@ mod grad;
 mod graph;
 mod index;
 mod lift;
+mod long_body;
 mod op;
 mod overflow;
 mod reduction;

@@ -16,7 +16,7 @@ use crate::op::Op;
 use crate::reduction::Reduction;
 use crate::size::Requirement;
 use crate::stage::{Body, Dependence, Form, Read, Stage};
-use crate::{Expr, Size, Tensor, assertion, overflow};
+use crate::{Expr, Size, Tensor, assertion, long_body, overflow};
 
 type NodeKey = *const ExprNode;
 
@@ -148,6 +148,13 @@ impl<'a> Scope<'a> {
         let control = length.map(|_| body.part(values.len()..roots.len()));
         if control.is_some() {
             body = body.part(0..values.len());
+        }
+        if let (None, Ok(domain)) = (&control, valid_extents(&axes, DType::F64)) {
+            body = long_body::cut(body, axes.len(), |part| {
+                let (name, dtype) = (format!("{name}_part"), part.nodes[part.results[0].0].dtype);
+                let stage = Stage::with_control(&name, &domain, vec![dtype], Form::Map(part), None, self.assertion);
+                finished(stage, &axes, &[], requirements.clone()).into()
+            });
         }
         let form = match reduction {
             Some(Reduction { combiner, .. }) => Form::Reduce {

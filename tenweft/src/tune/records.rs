@@ -12,7 +12,6 @@ use crate::Device;
 
 /// A file's first line. A change to the format gets a new number, and every earlier one must still be read.
 const HEADING: &str = "tenweft-tuning 1";
-const FOLDER: &str = "tuning";
 
 /// The records for one device.
 pub(crate) struct Records {
@@ -23,7 +22,7 @@ pub(crate) struct Records {
 impl Records {
     /// An error if none could be written.
     pub fn open(device: &Device) -> Result<Self> {
-        let folder = cache::folder(FOLDER).ok_or_else(|| {
+        let folder = cache::folder(cache::TUNING).ok_or_else(|| {
             Error::system("the tuner cannot keep its records, since the cache's folder cannot be used")
                 .help("set TENWEFT_CACHE_DIR to a folder that only you can write to")
         })?;
@@ -39,7 +38,7 @@ impl Records {
     /// What was found for this device. A build never fails for its records.
     pub fn found(device: &Device) -> Choices {
         let read = || Self::open(device)?.read();
-        if !cache::has_folder(FOLDER) {
+        if !cache::has_folder(cache::TUNING) {
             return Choices::new();
         }
         read().inspect_err(|error| tracing::warn!(%error, "the tuning records are not used")).unwrap_or_default()

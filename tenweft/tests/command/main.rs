@@ -1,6 +1,8 @@
 //! The `tenweft` command, as a user runs it.
 
+mod cache;
 mod export;
+mod limits;
 mod sandbox;
 mod tune;
 
@@ -31,29 +33,6 @@ fn prints_outputs_as_numpy_does() {
         d: f32[2, 3]\n[[ 1.500e+09 -2.000e+09  3.025e+10]\n [ 4.000e+09  5.000e+08  6.000e+09]]\n\
         e: i64[2000]\n[7 7 7 ... 7 7 7]\n";
     assert_eq!(printed(&mut sandbox.command("run p.te -i x=x.npy")), expected);
-}
-
-#[test]
-fn a_warm_cache_starts_no_compiler_and_a_damaged_one_is_rebuilt() {
-    let sandbox = Sandbox::new("y = sum(x)");
-    let compiler = sandbox.script("counting-cc", "echo >> starts; exec cc \"$@\"");
-    let starts_after_a_run = || {
-        assert!(printed(sandbox.command("run p.te -i x.npy").env("CC", &compiler)).contains("40.25"));
-        fs::read(sandbox.path("starts")).unwrap().len()
-    };
-    assert_eq!([starts_after_a_run(), starts_after_a_run()], [1, 1]);
-    for entry in fs::read_dir(sandbox.path("cache/kernels")).unwrap() {
-        fs::File::options().write(true).open(entry.unwrap().path()).unwrap().set_len(1000).unwrap();
-    }
-    assert_eq!([starts_after_a_run(), starts_after_a_run()], [2, 2]);
-}
-
-#[test]
-fn runs_without_a_usable_cache() {
-    let sandbox = Sandbox::new("y = sum(x)");
-    assert!(
-        printed(sandbox.command("run p.te -i x.npy").env("TENWEFT_CACHE_DIR", sandbox.path("p.te"))).contains("40.25")
-    );
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The suites that cross crates and backends, as one binary so that they link once.
 
 mod accuracy;
+mod api;
 mod backends;
 mod cells;
 mod conformance;

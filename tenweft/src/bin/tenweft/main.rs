@@ -1,6 +1,7 @@
 //! The `tenweft` command.
 
 mod bench;
+mod cache;
 mod inputs;
 mod print;
 mod tune;
@@ -29,7 +30,7 @@ struct Cli {
     verbose: bool,
 }
 
-const AFTER_HELP: &str = "Environment: CC (the C compiler), RAYON_NUM_THREADS, TENWEFT_CACHE_DIR.
+const AFTER_HELP: &str = "Environment: CC (the C compiler), RAYON_NUM_THREADS, TENWEFT_CACHE_DIR, TENWEFT_CACHE_MIB.
 Exit status: 1 for a fault in the program or its inputs, 2 for wrong usage, 3 when the device or its compiler is absent.";
 
 #[derive(Subcommand)]
@@ -96,6 +97,15 @@ enum Command {
     },
     /// List the devices that are here, and why the rest are not
     Devices,
+    /// Show what the cache holds, or clear it
+    Cache {
+        /// Remove the compiled kernels
+        #[arg(long)]
+        clear: bool,
+        /// Remove what the tuner found
+        #[arg(long)]
+        clear_tuning: bool,
+    },
 }
 
 #[derive(Args)]
@@ -257,6 +267,7 @@ fn execute(command: Command) -> Result<String> {
             let library = lower(&job.schedule(&graph)?, graph.inputs(), &job.target()?)?.export(output)?;
             Ok(format!("{}\n", library.display()))
         }
+        Command::Cache { clear, clear_tuning } => cache::run(clear, clear_tuning),
         Command::Devices => {
             let line = |name: &str| match Device::open(name) {
                 Ok(device) => format!("{name:10} {device:?}\n"),

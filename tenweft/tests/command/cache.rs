@@ -1,0 +1,85 @@
+//! The kernel cache, when things go wrong.
+
+use std::fs;
+use std::time::{Duration, SystemTime};
+
+use crate::sandbox::{Sandbox, assert_fails, printed};
+
+const RUN: &str = "run p.te -i x.npy";
+
+#[test]
+fn a_warm_cache_starts_no_compiler_and_a_damaged_one_is_rebuilt() {
+    let sandbox = Sandbox::new("y = sum(x)");
+    let compiler = sandbox.script("counting-cc", "echo >> starts; exec cc \"$@\"");
+    let starts_after_a_run = || {
+        assert!(printed(sandbox.command("run p.te -i x.npy").env("CC", &compiler)).contains("40.25"));
+        fs::read(sandbox.path("starts")).unwrap().len()
+    };
+    assert_eq!([starts_after_a_run(), starts_after_a_run()], [1, 1]);
+    for entry in fs::read_dir(sandbox.path("cache/kernels")).unwrap() {
+        fs::File::options().write(true).open(entry.unwrap().path()).unwrap().set_len(1000).unwrap();
+    }
+    assert_eq!([starts_after_a_run(), starts_after_a_run()], [2, 2]);
+}
+
+#[test]
+fn runs_without_a_usable_cache() {
+    let sandbox = Sandbox::new("y = sum(x)");
+    assert!(
+        printed(sandbox.command("run p.te -i x.npy").env("TENWEFT_CACHE_DIR", sandbox.path("p.te"))).contains("40.25")
+    );
+}
+
+#[test]
+fn sixteen_processes_share_an_empty_cache() {
+    let sandbox = Sandbox::new("y = sum(x)");
+    std::thread::scope(|scope| {
+        (0..16).for_each(|_| _ = scope.spawn(|| assert!(printed(&mut sandbox.command(RUN)).contains("40.25"))));
+    });
+    assert_eq!(fs::read_dir(sandbox.path("cache/kernels")).unwrap().count(), 1);
+}
+
+#[test]
+fn the_next_run_works_after_a_kill_or_a_compiler_that_fails() {
+    let sandbox = Sandbox::new("y = sum(x)");
+    let compiler = sandbox.script("moody-cc", "[ -e mood ] && . ./mood; exec cc \"$@\"");
+    let run = || {
+        let mut command = sandbox.command(RUN);
+        command.env("CC", &compiler).env("TMPDIR", sandbox.path(""));
+        command
+    };
+    fs::write(sandbox.path("mood"), "kill -9 $PPID; exit").unwrap();
+    run().assert().interrupted();
+    fs::write(sandbox.path("mood"), "echo out of patience >&2; exit 1").unwrap();
+    assert_fails(&mut run(), 1, &["made no library", "out of patience"]);
+    fs::remove_file(sandbox.path("mood")).unwrap();
+    assert!(printed(&mut run()).contains("40.25"));
+}
+
+#[test]
+fn the_longest_unused_go_past_the_bound_and_the_command_clears_the_rest() {
+    let sandbox = Sandbox::new("y = sum(x)");
+    let run = || printed(sandbox.command(RUN).env("TENWEFT_CACHE_MIB", "2"));
+    let days_ago = |days: u64| SystemTime::now() - Duration::from_secs(days * 86_400);
+    run();
+    let used = fs::read_dir(sandbox.path("cache/kernels")).unwrap().next().unwrap().unwrap().path();
+    fs::File::open(&used).unwrap().set_modified(days_ago(9)).unwrap();
+    run();
+    fs::create_dir(sandbox.path("cache/tuning")).unwrap();
+    let others = [("kernels/old", 3), ("kernels/older", 5), ("tuning/oldest", 7)].map(|(name, days)| {
+        let file = fs::File::create(sandbox.path("cache").join(name)).unwrap();
+        file.set_len(1 << 20).and_then(|()| file.set_modified(days_ago(days))).unwrap();
+        sandbox.path("cache").join(name)
+    });
+    fs::write(sandbox.path("p.te"), "y = max(x)").unwrap();
+    assert!(run().contains("30.25") && used.exists());
+    assert_eq!(others.map(|path| path.exists()), [true, false, true]);
+
+    assert!(printed(&mut sandbox.command("cache")).contains("kernels  3 files, 1.0 MiB of at most 1024"));
+    assert!(
+        printed(&mut sandbox.command("cache --clear"))
+            .ends_with("0 files, 0.0 MiB of at most 1024\ntuning   1 file, 1.0 MiB\n")
+    );
+    assert!(printed(&mut sandbox.command("cache --clear-tuning")).ends_with("tuning   0 files, 0.0 MiB\n"));
+    assert!(run().contains("30.25"));
+}

@@ -16,8 +16,8 @@ use crate::stage::{Body, Form, Stage};
 /// Only an update borrows one mutably.
 type Shared = Rc<RefCell<HostArray>>;
 
-/// Runs a collective on its sources, into its result.
-pub type Exchanger<'a> = dyn FnMut(Collective, &Members, &[&HostArray], &mut HostArray) -> Result<()> + 'a;
+/// Runs a collective of some ranks, for a purpose, on its sources, into its result.
+pub type Exchanger<'a> = dyn FnMut(Collective, (&Members, &str), &[&HostArray], &mut HostArray) -> Result<()> + 'a;
 
 /// Computes a graph's outputs. The arrays and `sizes` must have passed the checks of its signature.
 pub fn evaluate(
@@ -38,11 +38,17 @@ pub fn evaluate(
             evaluator.arrays.insert(tensor.clone(), evaluator.arrays[base].clone());
             continue;
         }
-        if let Form::Exchange { collective, members, sources } = &tensor.stage().form {
+        if let Form::Exchange { collective, party, sources } = &tensor.stage().form {
             let shape: Vec<usize> = evaluator.extents(tensor.stage()).iter().map(|&size| size as usize).collect();
             let mut result = HostArray::zeros(&shape, tensor.dtype())?;
+            let purpose = party.purpose.map(|size| evaluator.concrete(size).constant()).to_string();
             let held: Vec<_> = sources.iter().map(|source| evaluator.arrays[source].borrow()).collect();
-            exchange(*collective, members, &held.iter().map(|array| &**array).collect::<Vec<_>>(), &mut result)?;
+            exchange(
+                *collective,
+                (&party.members, &purpose),
+                &held.iter().map(|array| &**array).collect::<Vec<_>>(),
+                &mut result,
+            )?;
             drop(held);
             evaluator.arrays.insert(tensor.clone(), Shared::new(result.into()));
             continue;

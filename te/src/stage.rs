@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
-use tenweft_abi::plan::{Collective, Members};
+use tenweft_abi::plan::Collective;
 use tenweft_abi::{DType, HostArray, Scalar};
 
 use crate::code::{Code, Kind};
+use crate::collective::Party;
 use crate::index::{Index, Var};
 use crate::op::Op;
 use crate::size::Requirement;
@@ -61,7 +62,7 @@ pub enum Form {
     /// `target` (plus the stage's control) takes the value of `body`, which may read `base` as it then is.
     Update { base: Tensor, extents: Vec<Index>, dependences: Vec<Dependence>, target: Vec<Index>, body: Body },
     /// What a collective makes of each rank's `sources`. All ranks run these stages in the order in which they were made.
-    Exchange { collective: Collective, members: Members, sources: Vec<Tensor> },
+    Exchange { collective: Collective, party: Party, sources: Vec<Tensor> },
 }
 
 /// How the iterations of an update along one axis affect each other. Each is stricter than the one before.
@@ -263,6 +264,9 @@ impl Stage {
         bodies.extend(&self.control);
         if let Form::Update { target, .. } = &self.form {
             extents.extend_from_slice(target);
+        }
+        if let Form::Exchange { party, .. } = &self.form {
+            extents.extend(party.purpose.0.iter().flat_map(|(_, sizes)| sizes).cloned());
         }
         let reads =
             bodies.iter().flat_map(|body| body.reads()).flat_map(|read| read.indices.iter().chain(&read.checks));

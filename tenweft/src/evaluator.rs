@@ -30,7 +30,7 @@ impl Evaluator {
     /// `outputs` are only checked.
     pub fn run(&self, inputs: &[&NdArray], outputs: Option<&[NdArray]>) -> Result<Vec<NdArray>> {
         let groups = self.graph.stages.iter().filter_map(|tensor| match &tensor.stage().form {
-            Form::Exchange { members, .. } => Some(members),
+            Form::Exchange { party, .. } => Some(&party.members),
             _ => None,
         });
         Agenda::follow(groups, |agenda| self.call(inputs, outputs, agenda))

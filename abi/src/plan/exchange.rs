@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Argument, Formula};
-use crate::DType;
+use crate::{DType, list};
 
 /// How the ranks' values of an element are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +61,25 @@ pub struct Exchange {
     pub arguments: Vec<Argument>,
     /// Those of the source and of the result.
     pub shapes: [Vec<Formula>; 2],
+    /// What it is a step of.
+    pub purpose: Purpose<Formula>,
+}
+
+/// What the user asked for, which all ranks must agree on: texts, each followed by a list of sizes.
+#[derive(Clone, Debug)]
+pub struct Purpose<S>(pub Vec<(String, Vec<S>)>);
+
+impl<S> Purpose<S> {
+    /// With other kinds of size.
+    pub fn map<T>(&self, size: impl Fn(&S) -> T) -> Purpose<T> {
+        Purpose(self.0.iter().map(|(text, sizes)| (text.clone(), sizes.iter().map(&size).collect())).collect())
+    }
+}
+
+impl<S: fmt::Debug> fmt::Display for Purpose<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&list(self.0.iter().map(|(text, sizes)| format!("{text}{sizes:?}"))))
+    }
 }
 
 impl Members {

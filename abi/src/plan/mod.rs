@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use exchange::{Collective, Exchange, Members, Reduce};
+pub use exchange::{Collective, Exchange, Members, Purpose, Reduce};
 pub use formula::{Formula, floor_div, floor_mod};
 pub use signature::{ArrayType, Check, Port, Shaped, Signature, Sizes, identifier};
 

@@ -112,7 +112,8 @@ pub(super) fn agree(members: &Members, note: Result<&str, &Error>) -> Result<()>
             finish(group.immediate_all_reduce_into(scope, &own[..], &mut most[..], SystemOperation::max()))
         });
         if most[2] > 0 {
-            return Err(Error::system(format!("rank {} has left the job, before {note}", most[2] - 1)));
+            let next = note.lines().next().unwrap_or_default();
+            return Err(Error::system(format!("rank {} has left the job, before {next}", most[2] - 1)));
         }
         if most[0] == !most[1] {
             return Ok(());
@@ -131,11 +132,10 @@ fn discord(notes: &[(usize, String)]) -> Error {
         return Error::invalid(format!("rank {rank} {note}"));
     }
     let (first, other) = (&notes[0], notes.iter().find(|it| it.1 != notes[0].1).unwrap_or(&notes[1]));
-    Error::invalid(format!(
-        "the ranks disagree: rank {} is at {}, and rank {} at {}",
-        first.0, first.1, other.0, other.1
-    ))
-    .help("all ranks of a group must run the same collectives in the same order, on arrays of the same shape")
+    let mut lines = first.1.lines().zip(other.1.lines());
+    let (own, theirs) = lines.find(|(own, theirs)| own != theirs).unwrap_or((&first.1, &other.1));
+    Error::invalid(format!("the ranks disagree: rank {} is at {own}, and rank {} at {theirs}", first.0, other.0))
+        .help("all ranks of a group must run the same collectives in the same order, on arrays of the same shape")
 }
 
 /// Tells each group, at each of its meetings, that this rank is gone, until the others are going too. Then ends MPI.

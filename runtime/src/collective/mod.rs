@@ -1,7 +1,7 @@
 //! Runs collectives: over NCCL between CUDA's GPUs, and else over MPI, through the host's memory.
 //!
 //! Before each one the ranks compare what they are about to do. So a rank that differs, has failed or has left makes
-//! it fail on all of them, and none waits for ever.
+//! it fail on all of them.
 
 #[cfg_attr(not(feature = "mpi"), path = "alone.rs")]
 mod job;
@@ -62,7 +62,7 @@ impl<'a> Agenda<'a> {
     pub fn run_on_host(
         &mut self,
         collective: Collective,
-        members: &Members,
+        (members, purpose): (&Members, &str),
         sources: &[&HostArray],
         result: &mut HostArray,
     ) -> Result<()> {
@@ -74,7 +74,17 @@ impl<'a> Agenda<'a> {
         let result =
             Operand { address: result.bytes_mut().as_mut_ptr().expose_provenance(), shape: result.shape().to_vec() };
         // SAFETY: the arrays are borrowed, and the result exclusively.
-        unsafe { self.run(&Transfer { collective, members, dtype, location: Location::Host, sources, result }) }
+        unsafe {
+            self.run(&Transfer {
+                collective,
+                members,
+                purpose: purpose.to_owned(),
+                dtype,
+                location: Location::Host,
+                sources,
+                result,
+            })
+        }
     }
 }
 

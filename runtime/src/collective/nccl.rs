@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::nccl::sys::{ncclDataType_t as Type, ncclRedOp_t as Operation, ncclUniqueId};
 use tenweft_abi::plan::{Collective, Members, Reduce};
-use tenweft_abi::{DType, Error, Result};
+use tenweft_abi::{DType, Error, Result, bail};
 
 use super::transfer::{Ready, Transfer};
 use super::{agree, job};
@@ -50,22 +50,28 @@ struct Communicator {
     gpu: usize,
 }
 
+/// By their groups' ranks. `None` for a group that cannot use NCCL.
+static OPEN: Mutex<BTreeMap<Arc<[usize]>, Option<Communicator>>> = Mutex::new(BTreeMap::new());
+
+/// A rank has one GPU in each group.
+pub(super) fn check(members: &Members, gpu: &Cuda) -> Result<()> {
+    match OPEN.lock().unwrap_or_else(PoisonError::into_inner).get(&members.ranks) {
+        Some(Some(own)) if own.gpu != gpu.index() => {
+            bail!("this rank's collectives in the group run on cuda:{}", own.gpu)
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Queues the collective. `None` on all ranks if any of them cannot use NCCL, as when two share a GPU.
 ///
 /// # Safety
 /// As for [`Ready::run`], with the arrays on `gpu`.
 pub(super) unsafe fn run(ready: &Ready<'_>, gpu: &'static Cuda) -> Option<Result<()>> {
-    static OPEN: Mutex<BTreeMap<Arc<[usize]>, Option<Communicator>>> = Mutex::new(BTreeMap::new());
     let (members, mut open) = (ready.transfer.members, OPEN.lock().unwrap_or_else(PoisonError::into_inner));
     let connect =
         || connect(members, gpu).inspect_err(|error| tracing::warn!(%error, "collectives go through the host")).ok();
     let communicator = (members.count() > 1).then(|| *open.entry(members.ranks.clone()).or_insert_with(connect))??;
-    if communicator.gpu != gpu.index() {
-        return Some(Err(Error::invalid(format!(
-            "this rank's collectives in the group run on cuda:{}",
-            communicator.gpu
-        ))));
-    }
     // SAFETY: the caller's promise.
     Some(unsafe { communicator.queue(ready, gpu) })
 }

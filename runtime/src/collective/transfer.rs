@@ -17,6 +17,8 @@ pub(crate) struct Operand {
 pub(crate) struct Transfer<'a> {
     pub collective: Collective,
     pub members: &'a Members,
+    /// What the user asked for.
+    pub purpose: String,
     pub dtype: DType,
     pub location: Location,
     /// The array, and any counts.
@@ -53,7 +55,8 @@ impl<'a> Transfer<'a> {
         let mut sources: Vec<Operand> =
             addresses.zip(shapes).map(|(address, shape)| Operand { address, shape }).collect();
         let result = sources.remove(arguments.len() - 1);
-        Ok(Self { collective, members, dtype, location, sources, result })
+        let purpose = exchange.purpose.map(|size| size.evaluate(sizes).unwrap_or(-1)).to_string();
+        Ok(Self { collective, members, purpose, dtype, location, sources, result })
     }
 
     /// # Safety
@@ -61,7 +64,9 @@ impl<'a> Transfer<'a> {
     pub(super) unsafe fn prepare(&self) -> Result<Ready<'_>> {
         let (ranks, arrays) = (self.members.count(), [&self.sources[0], &self.result]);
         let longest = arrays.map(Operand::length).into_iter().fold(0, usize::max);
-        ensure!(i32::try_from(longest).is_ok(), "{self}: MPI moves fewer than 2^31 elements at once");
+        ensure!(i32::try_from(longest).is_ok(), "{}: MPI moves fewer than 2^31 elements at once", self.purpose);
+        #[cfg(feature = "mpi")]
+        self.location.cuda().map_or(Ok(()), |gpu| super::nccl::check(self.members, gpu))?;
         let mut counts = arrays.map(|array| vec![array.length() / ranks; ranks]);
         for (side, rows) in self.sources[1..].iter().enumerate() {
             // SAFETY: the caller's promise.
@@ -132,10 +137,11 @@ impl Ready<'_> {
     }
 }
 
-/// What must be the same on all ranks.
+/// What must be the same on all ranks: the purpose, and on a second line this step of it.
 impl fmt::Display for Transfer<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shape = &self.sources[0].shape;
+        writeln!(f, "{}", self.purpose)?;
         match self.collective {
             Collective::AllSwap => write!(f, "all_swap of rows of {}{:?}", self.dtype, &shape[1..])?,
             other => write!(f, "{other} of {}{shape:?}", self.dtype)?,

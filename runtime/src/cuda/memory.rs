@@ -64,12 +64,11 @@ impl Memory for Allocation {
 
     fn read(&self, destination: &mut [u8]) -> Result<()> {
         assert!(destination.len() <= self.len(), "only what was allocated is read");
-        // SAFETY: so many bytes are there.
         if destination.is_empty() {
-            self.gpu.synchronize()
-        } else {
-            unsafe { self.gpu.read(self.address, destination) }
+            return self.gpu.synchronize();
         }
+        // SAFETY: so many bytes are there.
+        unsafe { self.gpu.read(self.address, destination) }
     }
 
     fn try_clone(&self) -> Result<Box<dyn Memory>> {

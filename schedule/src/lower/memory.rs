@@ -91,12 +91,13 @@ impl Planner<'_> {
     }
 
     fn exchange(&self, result: &Tensor, position: usize, arguments: Vec<Argument>) -> Option<Exchange> {
-        let Form::Exchange { collective, members, sources } = &result.stage().form else { return None };
+        let Form::Exchange { collective, party, sources } = &result.stage().form else { return None };
         let shapes = [&sources[0], result].map(|it| it.extents().iter().map(|size| self.graph.formula(size)).collect());
         Some(Exchange {
             position,
             collective: *collective,
-            members: members.clone(),
+            members: party.members.clone(),
+            purpose: party.purpose.map(|size| self.graph.formula(size)),
             dtype: result.dtype(),
             arguments,
             shapes,

@@ -54,8 +54,8 @@ impl Sweep {
             }
             return Ok(());
         }
-        if let (Some(adjoint), Form::Exchange { collective, members, sources }) = (&adjoints[0], &stage.form) {
-            let tensor = collective::transposed(*collective, members, sources, &adjoint.tensor);
+        if let (Some(adjoint), Form::Exchange { collective, party, sources }) = (&adjoints[0], &stage.form) {
+            let tensor = collective::transposed(*collective, party, sources, &adjoint.tensor);
             self.add(&sources[0], Term { tensor, ..adjoint.clone() });
         }
         let (Some(adjoint), Some(plain)) = (&adjoints[0], stage.form.bodies().first().copied()) else { return Ok(()) };

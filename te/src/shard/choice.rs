@@ -72,7 +72,7 @@ impl Sharding {
         }
         let extents = self.extents(&stage.extents(), Some(axis));
         let (mut facts, rank) = (Facts::default(), Var(extents.len() as u64));
-        for (number, extent) in extents.iter().chain([&self.members.count().into()]).enumerate() {
+        for (number, extent) in extents.iter().chain([&self.party.count().into()]).enumerate() {
             facts.declare(Var(number as u64), &0.into(), extent);
         }
         // The whole read is in bounds for the first rank and the last, so one that is the same for all is within a part.

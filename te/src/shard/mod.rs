@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::plan::Members;
-use tenweft_abi::{Error, HostArray, Result, ensure};
+use tenweft_abi::{Error, HostArray, Result, ensure, list};
 
-use crate::collective::all_gather;
+use crate::collective::{Party, all_gather};
 use crate::index::Index;
 use crate::stage::{Form, Stage};
 use crate::{Expr, Size, Tensor, compute_dyn};
@@ -28,7 +28,7 @@ struct Placed {
 /// One rank's version of each tensor of a graph.
 #[derive(Clone)]
 pub struct Sharding {
-    members: Members,
+    party: Party,
     placed: FxHashMap<Tensor, Placed>,
     /// The split tensors that have been gathered.
     gathered: FxHashMap<Tensor, Tensor>,
@@ -41,19 +41,25 @@ impl Sharding {
     pub fn new(outputs: &[Tensor], splits: &[(Tensor, usize)], members: &Members) -> Result<Self> {
         let (count, stages) = (members.count(), stages_with_surrogates(outputs));
         let (placed, gathered, sizes) = Default::default();
-        let mut own = Self { members: members.clone(), placed, gathered, sizes };
+        let names = list(splits.iter().map(|(tensor, _)| format!("`{}`", tensor.name())));
+        let party = Party::from(members)
+            .noting(format!("with {names} split along "), splits.iter().map(|it| it.1.into()).collect());
+        let mut own = Self { party, placed, gathered, sizes };
         let (mut axes, needed): (_, FxHashSet<u64>) =
             (FxHashMap::default(), stages.iter().map(|it| it.stage().id).collect());
         for (tensor, axis) in splits {
             ensure!(needed.contains(&tensor.stage().id), "the outputs do not depend on {tensor}");
             ensure!(axes.insert(tensor, *axis).is_none(), "{tensor} is listed twice");
             if let Some(name) = tensor.shape()[*axis].name().filter(|_| count > 1) {
-                own.sizes.insert(name.clone(), Index::size(&format!("{name}_part")) * count);
+                own.sizes.insert(name.clone(), Index::size(&format!("{name}/{count}")) * count);
             }
         }
         for (tensor, axis) in splits {
             let size = tensor.shape()[*axis].index();
-            ensure!(own.part_of(size).is_some(), "axis {axis} of {tensor} does not divide among {count} ranks");
+            ensure!(
+                own.part_of(size).is_some(),
+                "axis {axis} of {tensor} must be a multiple of {count}, or a run-time size alone"
+            );
         }
         for first in stages {
             let wanted = |tensor: &Tensor| axes.get(tensor).copied();
@@ -70,32 +76,34 @@ impl Sharding {
         Ok(own)
     }
 
-    /// What this rank has of a tensor, and the axis along which that is a part.
-    pub fn local(&self, tensor: &Tensor) -> Result<(&Tensor, Option<usize>)> {
-        let placed = self
-            .placed
-            .get(tensor)
-            .ok_or_else(|| Error::invalid(format!("{tensor} is not in the graph that was sharded")))?;
-        Ok((&placed.tensor, placed.axis))
+    /// What this rank has of a tensor, and the axis along which that is a part. An input need not be in the graph.
+    pub fn local(&self, tensor: &Tensor) -> Result<(Tensor, Option<usize>)> {
+        let placed = match self.placed.get(tensor) {
+            Some(placed) => placed.clone(),
+            None if tensor.stage().is_given() => self.given(tensor, None)?,
+            None => return Err(Error::invalid(format!("{tensor} is not in the graph that was sharded"))),
+        };
+        Ok((placed.tensor, placed.axis))
     }
 
     /// All of a tensor.
     pub fn whole(&self, tensor: &Tensor) -> Result<Tensor> {
         match (self.local(tensor)?, self.gathered.get(tensor)) {
-            ((own, None), _) | (_, Some(own)) => Ok(own.clone()),
-            ((own, Some(axis)), _) => all_gather(own, axis, &self.members),
+            (_, Some(whole)) => Ok(whole.clone()),
+            ((own, None), _) => Ok(own),
+            ((own, Some(axis)), _) => all_gather(&own, axis, &self.party),
         }
     }
 
     /// This rank's part of an array along an axis.
     pub fn cut(&self, array: &HostArray, axis: usize) -> Result<HostArray> {
-        let (mut shape, count) = (array.shape().to_vec(), self.members.count());
+        let (mut shape, count) = (array.shape().to_vec(), self.party.count());
         let divides = shape.get(axis).is_some_and(|size| size.is_multiple_of(count));
         ensure!(divides, "axis {axis} of {}{shape:?} does not divide among {count} ranks", array.dtype());
         shape[axis] /= count;
         let mut part = HostArray::zeros(&shape, array.dtype())?;
         let run = (shape[axis..].iter().product::<usize>() * array.dtype().bytes()).max(1);
-        let runs = array.bytes().chunks(run).skip(self.members.own).step_by(count);
+        let runs = array.bytes().chunks(run).skip(self.party.members.own).step_by(count);
         part.bytes_mut().chunks_mut(run).zip(runs).for_each(|(to, from)| to.copy_from_slice(from));
         Ok(part)
     }
@@ -115,7 +123,7 @@ impl Sharding {
         let (whole, shape) = (self.as_whole(tensor)?, self.shape(tensor.stage(), Some(axis)));
         compute_dyn(tensor.name(), &shape, |index| {
             let mut index: Vec<Expr> = index.iter().map(Expr::from).collect();
-            index[axis] = &index[axis] + &shape[axis] * self.members.own;
+            index[axis] = &index[axis] + &shape[axis] * self.party.members.own;
             whole.at(index)
         })
     }
@@ -126,7 +134,7 @@ impl Sharding {
 
     /// `None` unless the extent is certain to divide.
     fn part_of(&self, extent: &Index) -> Option<Index> {
-        self.resized(extent).exact_div(&self.members.count().into())
+        self.resized(extent).exact_div(&self.party.count().into())
     }
 
     /// All `extents`, or with a part of the one along `axis`.

@@ -6,7 +6,7 @@ use tenweft_abi::{DType, Result};
 use super::{Placed, Sharding};
 use crate::Tensor;
 use crate::code::{Builder, Kind};
-use crate::collective::{all_reduce, stacked};
+use crate::collective::{Party, all_reduce, stacked};
 use crate::index::{Index, Var};
 use crate::op::Op;
 use crate::size::Requirement;
@@ -74,7 +74,7 @@ impl Sharding {
     fn index(&self, stage: &Stage, shared: Option<usize>, index: &Index) -> Index {
         let Some(axis) = shared else { return self.resized(index) };
         let (var, part) = (Var(axis as u64), self.part_of(&stage.extents()[axis]).unwrap_or_default());
-        self.resized(index).with(var, Index::from(var) + part * self.members.own)
+        self.resized(index).with(var, Index::from(var) + part * self.party.members.own)
     }
 
     fn form(&mut self, stage: &Stage, shared: Option<usize>) -> Result<Form> {
@@ -115,9 +115,9 @@ impl Sharding {
                 let body = self.body(stage, shared, body, Some((base, &own)))?;
                 Form::Update { base: own, extents, dependences: dependences.clone(), target, body }
             }
-            Form::Exchange { collective, members, sources } => Form::Exchange {
+            Form::Exchange { collective, party, sources } => Form::Exchange {
                 collective: *collective,
-                members: members.clone(),
+                party: Party { purpose: party.purpose.map(|size| self.resized(size)), ..party.clone() },
                 sources: sources.iter().map(|source| self.as_whole(source)).collect::<Result<_>>()?,
             },
         })
@@ -170,6 +170,8 @@ impl Sharding {
 
     /// The tensors of `old`, from each rank's `partial` results.
     fn combined(&self, old: &Stage, partial: &Tensor, combiner: &Combiner) -> Result<Vec<Tensor>> {
+        // Their results have one shape even if their parts of the reduced axis are not equal.
+        let party = self.party.noting("over parts ".to_owned(), partial.stage().extents()[partial.rank()..].to_vec());
         let reduce = combiner.op().and_then(|op| match op {
             Op::Add => Some(Reduce::Sum),
             Op::Mul => Some(Reduce::Product),
@@ -178,17 +180,17 @@ impl Sharding {
             _ => None,
         });
         if let Some(reduce) = reduce.filter(|_| old.failure.is_none() && partial.dtype() != DType::Bool) {
-            return Ok(vec![all_reduce(partial, reduce, &self.members)?]);
+            return Ok(vec![all_reduce(partial, reduce, &party)?]);
         }
         let (mut builder, mut indices) = (Builder::default(), Index::axes(partial.rank() + 1));
         indices.rotate_right(1);
         let mut read = |own: &Tensor| {
-            let read = Read { tensor: stacked(own, &self.members)?, indices: indices.clone(), checks: Vec::new() };
+            let read = Read { tensor: stacked(own, &party)?, indices: indices.clone(), checks: Vec::new() };
             Ok(builder.push(own.dtype(), Kind::Read(read)))
         };
         let values = partial.siblings().iter().map(&mut read).collect::<Result<_>>()?;
         let form = Form::Reduce {
-            extents: vec![self.members.count().into()],
+            extents: vec![self.party.count().into()],
             body: builder.finish(values),
             combiner: combiner.clone(),
         };

@@ -5,6 +5,7 @@ use std::fmt;
 use tenweft_abi::plan::{Collective, Members};
 use tenweft_abi::{HostArray, Result, ensure};
 use tenweft_runtime::collective::{self, Agenda};
+use tenweft_te::collective::Party;
 
 /// Some ranks, this one among them. They are numbered from 0 within the group.
 #[derive(Clone, PartialEq, Eq)]
@@ -13,7 +14,7 @@ pub struct Group(pub(crate) Members);
 impl Group {
     /// The ranks that `mpiexec` started, or this process alone.
     ///
-    /// The first call starts MPI, unless the program has, and waits for all ranks. MPI is ended when the process exits.
+    /// The first call starts MPI, unless the program has, and waits for all ranks, so make it before anything that may fail. MPI is ended when the process exits.
     pub fn world() -> Result<Self> {
         collective::world().map(Self)
     }
@@ -52,10 +53,16 @@ impl Group {
         collective::agree(&self.0, what, outcome)
     }
 
+    pub(super) fn party(&self) -> Party {
+        Party::from(&self.0)
+    }
+
     fn run(&self, collective: Collective, sources: &[&HostArray], shape: &[usize]) -> Result<HostArray> {
         Agenda::follow([&self.0].into_iter(), |agenda| {
             let mut result = HostArray::zeros(shape, sources[0].dtype())?;
-            agenda.run_on_host(collective, &self.0, sources, &mut result).map(|()| result)
+            agenda
+                .run_on_host(collective, (&self.0, "an exchange of parameters"), sources, &mut result)
+                .map(|()| result)
         })
     }
 

@@ -18,22 +18,22 @@ use crate::{Result, Size, Tensor};
 
 /// The combination of all ranks' `x`, element by element. Halves are combined in `f32`.
 pub fn all_reduce(x: impl AsRef<Tensor>, reduce: Reduce, group: &Group) -> Result<Tensor> {
-    collective::all_reduce(x.as_ref(), reduce, &group.0)
+    collective::all_reduce(x.as_ref(), reduce, &group.party())
 }
 
 /// This rank's part of [`all_reduce`] along `axis`, which must divide evenly.
 pub fn reduce_scatter(x: impl AsRef<Tensor>, reduce: Reduce, axis: impl IntoAxis, group: &Group) -> Result<Tensor> {
-    collective::reduce_scatter(x.as_ref(), reduce, position("reduce_scatter", x.as_ref(), axis)?, &group.0)
+    collective::reduce_scatter(x.as_ref(), reduce, position("reduce_scatter", x.as_ref(), axis)?, &group.party())
 }
 
 /// All ranks' `x`, concatenated along `axis`.
 pub fn all_gather(x: impl AsRef<Tensor>, axis: impl IntoAxis, group: &Group) -> Result<Tensor> {
-    collective::all_gather(x.as_ref(), position("all_gather", x.as_ref(), axis)?, &group.0)
+    collective::all_gather(x.as_ref(), position("all_gather", x.as_ref(), axis)?, &group.party())
 }
 
 /// The `x` of the group's rank `root`. The others' `x` gives only the dtype and the shape.
 pub fn broadcast(x: impl AsRef<Tensor>, root: usize, group: &Group) -> Result<Tensor> {
-    collective::broadcast(x.as_ref(), root, &group.0)
+    collective::broadcast(x.as_ref(), root, &group.party())
 }
 
 /// Each rank splits `x` evenly along `split`, sends one part to each, and concatenates what it gets along `concatenate`.
@@ -44,7 +44,12 @@ pub fn all_to_all(
     group: &Group,
 ) -> Result<Tensor> {
     let x = x.as_ref();
-    collective::all_to_all(x, position("all_to_all", x, split)?, position("all_to_all", x, concatenate)?, &group.0)
+    collective::all_to_all(
+        x,
+        position("all_to_all", x, split)?,
+        position("all_to_all", x, concatenate)?,
+        &group.party(),
+    )
 }
 
 /// Sends the first `counts[0]` rows of `x` to rank 0, the next `counts[1]` to rank 1, and so on.
@@ -57,5 +62,5 @@ pub fn all_swap(
     capacity: impl Into<Size>,
     group: &Group,
 ) -> Result<(Tensor, Tensor)> {
-    collective::all_swap(x.as_ref(), counts.as_ref(), &capacity.into(), &group.0)
+    collective::all_swap(x.as_ref(), counts.as_ref(), &capacity.into(), &group.party())
 }

@@ -44,9 +44,9 @@ impl Sharded {
         &self.outputs
     }
 
-    /// What this rank has of a tensor: its part, or all of it. Give these to `compile` as the inputs.
+    /// What this rank has of a tensor: its part, or all of it. Give these to `compile` for all inputs, split or not.
     pub fn local(&self, tensor: impl AsRef<Tensor>) -> Result<Tensor> {
-        Ok(self.sharding.local(tensor.as_ref())?.0.clone())
+        Ok(self.sharding.local(tensor.as_ref())?.0)
     }
 
     /// The axis along which a tensor is split. `None` if it is whole.

@@ -1,18 +1,28 @@
 //! What a data-parallel step adds: the ranks start from the same values, and average their gradients.
 
-use super::Params;
+use super::params::Entry;
+use super::{Optimizer, Params};
 use crate::dist::{self, Group, Reduce};
 use crate::prelude::*;
 
 /// At 10 GB/s this many `f32` take 400 µs, beside which the start of a collective costs little.
 const BUCKET_ELEMENTS: usize = 1 << 20;
 
+/// What the ranks of a step must agree on, a line for each parameter. `changed` are the positions of those that it changes.
+pub(super) fn describe(params: &Params, changed: &[usize], optimizer: &Optimizer) -> String {
+    let line = |(position, entry): (usize, &Entry)| {
+        let role = if changed.contains(&position) { "changes" } else { "keeps" };
+        if entry.is_local {
+            format!("\na step that {role} its own `{}`", entry.tensor.name())
+        } else {
+            format!("\na step that {role} {}", entry.tensor)
+        }
+    };
+    params.entries.iter().enumerate().map(line).fold(format!("a step by {optimizer:?}"), |text, line| text + &line)
+}
+
 /// Gives each rank the first one's values, but for those that are local.
 pub(super) fn broadcast(params: &mut Params, group: &Group) -> Result<()> {
-    let describe = |entry: &super::params::Entry| {
-        if entry.is_local { format!("local {}", entry.tensor.name()) } else { entry.tensor.to_string() }
-    };
-    group.agree(&format!("a step for {}", tenweft_abi::list(params.entries.iter().map(describe))), Ok(()))?;
     for entry in params.entries.iter_mut().filter(|entry| !entry.is_local && group.size() > 1) {
         let first = group.broadcast(&*entry.value.host()?)?;
         entry.value = NdArray::from_host(first).moved_to(entry.value.location())?;

@@ -21,7 +21,7 @@ pub struct Params {
     pub(super) entries: Vec<Entry>,
     /// One for each batch normalization.
     pub(super) statistics: Vec<Statistics>,
-    /// That of the last data-parallel step, which says whose local parameters these are.
+    /// The ranks among which some are local.
     pub(super) group: Option<Group>,
     generator: Generator,
 }
@@ -87,11 +87,15 @@ impl Params {
         self.edit(name, |entry| entry.is_frozen = true)
     }
 
-    /// Makes a parameter, or all of a layer, this rank's own in the [data-parallel](super::TrainStep::data_parallel) steps made from now on.
+    /// Makes a parameter, or all of a layer, this rank's own among those of a group, in the steps that are made from now on.
     ///
-    /// It is neither broadcast nor averaged, may differ in its sizes from rank to rank, and a checkpoint holds each rank's.
-    pub fn keep_local(&mut self, name: &str) -> Result<()> {
-        self.edit(name, |entry| entry.is_local = true)
+    /// A [data-parallel](super::TrainStep::data_parallel) step neither broadcasts nor averages it: its gradient is that of the
+    /// sum of the ranks' losses. Its sizes may differ from rank to rank. All ranks must then call `save`, and the file holds each rank's.
+    pub fn keep_local(&mut self, name: &str, group: &Group) -> Result<()> {
+        ensure!(self.group.as_ref().is_none_or(|own| own == group), "other parameters are local in another group");
+        self.edit(name, |entry| entry.is_local = true)?;
+        self.group = Some(group.clone());
+        Ok(())
     }
 
     fn edit(&mut self, name: &str, edit: impl FnMut(&mut Entry)) -> Result<()> {

@@ -21,8 +21,10 @@ use crate::prelude::*;
 pub struct TrainStep {
     module: Module,
     inputs: Vec<Tensor>,
-    /// Set if it is data-parallel.
+    /// Set if it is data-parallel, or has local parameters.
     pub(super) group: Option<Group>,
+    /// Whether it is data-parallel.
+    pub(super) is_parallel: bool,
     /// The parameters that existed when it was made, and whether each was frozen, and local.
     known: Vec<(Tensor, [bool; 2])>,
     /// The positions of the parameters that it reads.
@@ -75,6 +77,14 @@ impl Updates {
             positions.into_iter().zip(gradients).filter_map(|(position, gradient)| Some((position, gradient?))).unzip();
         ensure!(!positions.is_empty(), "the gradient of the loss {loss} reaches no parameter that is not frozen");
         let is_shared = |position: usize| !params.entries[position].is_local;
+        let first_shared = positions.iter().find(|&&position| is_shared(position)).filter(|_| group.is_none());
+        if let Some(&position) = first_shared.filter(|_| Graph::check_is_local(outputs, "").is_err()) {
+            let message = format!(
+                "the outputs need a collective, and each rank would train {} its own way",
+                params.entries[position].tensor
+            );
+            return Err(Error::invalid(message).help("use `TrainStep::data_parallel`, or `Params::keep_local`"));
+        }
         let shared = gradients.iter_mut().zip(&positions).filter(|(_, position)| is_shared(**position));
         group.map_or(Ok(()), |group| parallel::average(shared.map(|(gradient, _)| gradient), group))?;
 
@@ -137,7 +147,8 @@ impl TrainStep {
     /// [`Self::new`] for each rank of a group, all of which must call it, and then train on batches of their own.
     ///
     /// All take the first rank's values, and each step averages the gradients and any running statistics. With equal
-    /// batches and a loss that is a mean, that is training on all of them together. The outputs are this rank's own.
+    /// batches and a loss that is a mean, that is training on all of them together, but for [local](Params::keep_local)
+    /// parameters. The outputs are this rank's own.
     pub fn data_parallel(
         params: &mut Params,
         inputs: impl IntoIterator<Item: AsRef<Tensor>>,
@@ -145,11 +156,11 @@ impl TrainStep {
         optimizer: impl Into<Optimizer>,
         group: &Group,
     ) -> Result<Self> {
-        let step = Self::compile(params, owned(inputs), &owned(outputs), &optimizer.into(), Some(group));
-        let step = group.agree("a data-parallel step", step)?;
-        parallel::broadcast(params, group)?;
-        params.group = Some(group.clone());
-        Ok(step)
+        let optimizer = optimizer.into();
+        let step = Self::compile(params, owned(inputs), &owned(outputs), &optimizer, Some(group));
+        let description = step.as_ref().map(|step| parallel::describe(params, &step.changed, &optimizer));
+        let step = group.agree(&description.unwrap_or_default(), step)?;
+        parallel::broadcast(params, group).map(|()| step)
     }
 
     fn compile(
@@ -160,6 +171,8 @@ impl TrainStep {
         group: Option<&Group>,
     ) -> Result<Self> {
         let device = &params.device;
+        let is_same_group = group.zip(params.group.as_ref()).is_none_or(|(own, other)| own == other);
+        ensure!(is_same_group, "the parameters are local in another group than the step's");
         let learning_rate = optimizer.learning_rate();
         check_amount("learning rate", learning_rate)?;
         optimizer.check()?;
@@ -182,7 +195,8 @@ impl TrainStep {
         let depends_on_batch = outputs.iter().flat_map(Tensor::shape).any(|size| size.as_usize().is_none());
         Ok(Self {
             module,
-            group: group.cloned(),
+            is_parallel: group.is_some(),
+            group: group.or(params.group.as_ref()).cloned(),
             known: params
                 .entries
                 .iter()
@@ -204,15 +218,12 @@ impl TrainStep {
     ///
     /// It makes no arrays after the first call, unless the shapes of the batch change.
     pub fn run(&mut self, params: &mut Params, batch: impl IntoIterator<Item: AsRef<NdArray>>) -> Result<&[NdArray]> {
-        self.check(params)?;
         let batch: SmallVec<[_; 8]> = batch.into_iter().collect();
-        ensure!(
-            batch.len() == self.inputs.len(),
-            "expected {} ({}), but got {}",
-            count(self.inputs.len(), "input"),
-            list(self.inputs.iter().map(Tensor::name)),
-            batch.len()
-        );
+        let verdict = self.check(params).and_then(|()| self.check_count(batch.len()));
+        match self.group.as_ref().filter(|group| self.is_parallel && group.size() > 1) {
+            Some(group) => group.agree(&format!("a step at the rate {}", self.learning_rate), verdict)?,
+            None => verdict?,
+        }
         let batch = batch.iter().map(AsRef::<NdArray>::as_ref);
         let shapes = batch.clone().map(NdArray::shape);
         let arguments = batch
@@ -250,6 +261,12 @@ impl TrainStep {
         check_amount("learning rate", learning_rate)?;
         self.rate = NdArray::from_ndarray(&arr0(learning_rate as f32))?.moved_to(self.rate.location())?;
         self.learning_rate = learning_rate;
+        Ok(())
+    }
+
+    fn check_count(&self, given: usize) -> Result<()> {
+        let (expected, names) = (self.inputs.len(), || list(self.inputs.iter().map(Tensor::name)));
+        ensure!(given == expected, "expected {} ({}), but got {given}", count(expected, "input"), names());
         Ok(())
     }
 

@@ -213,8 +213,8 @@ impl Driver for Rocm {
             let symbol = CString::new(&*kernel.symbol).map_err(|_| Error::invalid("a kernel's name holds a 0 byte"))?;
             let mut own = 0;
             // SAFETY: the module is loaded.
-            self.hip
-                .call(action, |api| unsafe { (api.hipModuleGetFunction)(&raw mut own, handle, symbol.as_ptr()) })?;
+            let find = |api: &Api| unsafe { (api.hipModuleGetFunction)(&raw mut own, handle, symbol.as_ptr()) };
+            self.hip.call(action, find)?;
             Ok(Function { handle: own, _module: module.clone() })
         };
         kernels.iter().map(function).collect()

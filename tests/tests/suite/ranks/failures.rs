@@ -62,6 +62,41 @@ fn a_fault_on_one_rank_is_an_error_on_all_and_the_job_goes_on() {
     });
 }
 
+/// In each of these the bytes that would be sent are alike.
+#[test]
+fn ranks_that_mean_different_things_disagree() {
+    on_ranks("failures::ranks_that_mean_different_things_disagree", |world| {
+        let (own, cpu) = (usize::from(world.rank() == 1), cpu());
+        if world.size() == 1 {
+            return Ok(());
+        }
+        let run = |x: &Tensor, y: Tensor, shape: &[usize]| compile([x], [y], &cpu)?.run([cpu.zeros(shape, x.dtype())?]);
+        let x = te::placeholder("x", (4, 4), DType::F32)?;
+        assert_fails(run(&x, dist::reduce_scatter(&x, Reduce::Sum, own, world)?, &[4, 4]), &["axis 0", "axis 1"]);
+        let narrow = te::placeholder("x", 2, [DType::U8, DType::I32][own])?;
+        assert_fails(run(&narrow, dist::all_reduce(&narrow, Reduce::Sum, world)?, &[2]), &["u8[2]", "i32[2]"]);
+        let batch = te::placeholder("batch", te::var("n"), DType::F32)?;
+        let sharded = dist::shard([topi::mean(&batch, .., false)?], [(&batch, 0)], world)?;
+        assert_fails(
+            run(&sharded.local(&batch)?, sharded.outputs()[0].clone(), &[3 + own]),
+            &["parts [3]", "parts [4]"],
+        );
+
+        let mut params = Params::new(&cpu, 0);
+        let weights = [params.add("a", (4, 4), Init::Constant(0.0))?, params.add("b", (4, 4), Init::Constant(0.0))?];
+        let loss = |weight: &Tensor| topi::sum(weight * &x, .., false);
+        let mut step =
+            |weight, rate| TrainStep::data_parallel(&mut params, [&x], [loss(weight)?], Sgd::new(rate), world);
+        assert_fails(step(&weights[own], 1.0), &["changes `a`", "keeps `a`"]);
+        assert_fails(step(&weights[0], 1.0 + own as f64), &["disagree"]);
+        let (mut step, zeros) = (step(&weights[0], 1.0)?, cpu.zeros((4, 4), DType::F32)?);
+        assert_fails(step.run(&mut params, vec![&zeros; 1 + own]), &["expected 1 input"]);
+        let total = dist::all_reduce(loss(&weights[0])?, Reduce::Sum, world)?;
+        assert_fails(TrainStep::new(&mut params, [&x], [total], Sgd::new(1.0)), &["its own way"]);
+        Ok(())
+    });
+}
+
 #[test]
 fn a_rank_that_is_lost_ends_the_job_and_the_checkpoint_loads() -> Result<()> {
     let name = "failures::a_rank_that_is_lost_ends_the_job_and_the_checkpoint_loads";

@@ -63,7 +63,7 @@ fn a_checkpoint_holds_each_ranks_local_parameters() {
             let large = params.add("large", 1 << 20, Init::Constant(1.0))?;
             let normal = topi::flatten(BatchNorm2d::new(&mut params, "norm", 2)?.forward(&x)?)?;
             let y = Dense::new(&mut params, "expert", 18, 2 + rank)?.forward(normal)?;
-            params.keep_local("expert")?;
+            params.keep_local("expert", world)?;
             let loss = topi::mean(&y * &y, .., false)? * topi::mean(large, .., false)?;
             let step = TrainStep::data_parallel(&mut params, [x], [loss], Adam::new(0.01).loss_scale(4.0), world)?;
             Ok::<_, Error>((params, step))
@@ -87,15 +87,22 @@ fn a_checkpoint_holds_each_ranks_local_parameters() {
         other.run(&mut resumed, batch(1))?;
         names.iter().for_each(|name| assert_eq!(params.get(name).unwrap(), resumed.get(name).unwrap()));
 
+        params.save(shared_path("weights"))?;
+        let mut fresh = model(7)?.0;
+        fresh.load(shared_path("weights"))?;
+        assert_eq!(fresh.get("expert.bias")?, params.get("expert.bias")?);
+
+        assert!(Params::new(&cpu(), 0).load(&path).unwrap_err().to_string().contains("is not local"));
         if world.size() > 1 {
-            assert!(Params::new(&cpu(), 0).load(&path).unwrap_err().to_string().contains("local parameters of ranks"));
+            let another = if rank == 1 { shared_path("weights") } else { path.clone() };
+            assert!(other.load(&mut resumed, another).unwrap_err().to_string().contains("disagree"));
             let missing = if rank == 1 { "no-such.safetensors".into() } else { path.clone() };
             assert!(other.load(&mut resumed, missing).unwrap_err().to_string().contains("no-such"));
             assert!(step.save(&params, "/no/such/folder.safetensors").unwrap_err().to_string().contains("/no/such"));
             assert_eq!(other.steps()?, 2);
         }
         world.barrier()?;
-        let _ = std::fs::remove_file(path);
+        let _ = [path, shared_path("weights")].map(std::fs::remove_file);
         Ok(())
     });
 }

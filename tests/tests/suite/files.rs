@@ -1,6 +1,7 @@
 //! Array files.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use ndarray::array;
 use tenweft::prelude::*;
@@ -21,6 +22,59 @@ fn every_dtype_and_rank_survives_every_format() -> Result<()> {
         }
     }
     Ok(())
+}
+
+const WRITTEN_BY_OTHERS: [&str; 8] = [
+    "fortran.npy",
+    "big-endian.npy",
+    "version-2.npy",
+    "version-3.npy",
+    "plain.npz",
+    "compressed.npz",
+    "metadata.safetensors",
+    "unaligned.safetensors",
+];
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/suite/fixtures/arrays").join(name)
+}
+
+#[test]
+fn files_as_numpy_and_safetensors_write_them_load() -> Result<()> {
+    let want = ndarray::Array::from_iter((0..24_u8).map(f32::from)).into_shape_with_order(vec![2, 3, 4]).unwrap();
+    for file in WRITTEN_BY_OTHERS {
+        let arrays = cpu().load(fixture(file))?;
+        assert!(arrays.iter().any(|(_, array)| array.dtype() == DType::F32), "{file}");
+        for (name, array) in arrays {
+            match &*name {
+                "scalar" => assert_eq!((array.shape(), array.item::<i64>()?), (&[][..], 7)),
+                "empty" => assert_eq!(format!("{array:?}"), "f16[0, 3]"),
+                "byte" => assert_eq!(array.item::<u8>()?, 1),
+                _ => assert_eq!(array.to_ndarray::<f32>()?, want, "{file}"),
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_cut_misnamed_or_foreign_file_names_itself() {
+    let folder = tempfile::tempdir().unwrap();
+    let assert_refused = |name: &str, bytes: &[u8], causes: &[&str]| {
+        fs::write(folder.path().join(name), bytes).unwrap();
+        let message = cpu().load(folder.path().join(name)).unwrap_err().to_string();
+        assert!(message.contains(name) && causes.iter().any(|cause| message.contains(cause)), "{message}");
+    };
+    for file in WRITTEN_BY_OTHERS {
+        let bytes = fs::read(fixture(file)).unwrap();
+        (0..bytes.len()).for_each(|length| assert_refused(file, &bytes[..length], &["not a whole", "truncated"]));
+        for extension in ["npy", "npz", "safetensors"].into_iter().filter(|it| !file.ends_with(it)) {
+            assert_refused(&format!("misnamed.{extension}"), &bytes, &[&format!("not a whole .{extension} file")]);
+        }
+    }
+    for (file, cause) in [("pickled.npy", "pickled"), ("complex.npy", "c8"), ("torch.pt", "extension must be")] {
+        assert_refused(file, &fs::read(fixture(file)).unwrap(), &[cause]);
+    }
 }
 
 fn load_npy(header: &str, data: &[u8]) -> Result<NdArray> {

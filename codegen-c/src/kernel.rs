@@ -166,7 +166,8 @@ impl<'a> Printer<'a> {
         for (position, (var, extent)) in self.kernel.grid.iter().enumerate().rev() {
             let dtype = self.limit_var(*var, self.magnitude(extent).min(i32::MAX.into()));
             let extent = match extent.as_constant() {
-                Some(number) => number.to_string(),
+                // WGSL refuses a division by 0 even where it never runs.
+                Some(number) => number.max(1).to_string(),
                 None => self.syntax.convert(dtype.into(), &self.index(extent)),
             };
             if position == 0 {

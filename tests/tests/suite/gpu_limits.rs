@@ -73,6 +73,17 @@ fn more_blocks_than_one_axis_of_a_grid_has() -> Result<()> {
 }
 
 #[test]
+fn a_grid_without_blocks() -> Result<()> {
+    let x = te::placeholder("x", (3, 0), DType::F32)?;
+    let y = te::compute("y", x.shape(), |[i, j]| x.at((i, j)) + 1.0)?;
+    for device in gpus("an empty grid", &OTHERS) {
+        let s = Schedule::replay([&y], &"bind y.i block.y\nbind y.j block.x".parse()?)?;
+        assert_eq!(build(&s, [&x], &device)?.run([device.zeros((3, 0), DType::F32)?])?[0].shape(), [3, 0]);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_long_loop_is_right_or_fails() {
     let problem = Problem::new("input x: i32[100000]; y = cumsum(x, 0)", &[]);
     for device in gpus("a long loop", &OTHERS) {

@@ -10,17 +10,26 @@ use crate::{Error, list};
 /// The type of a tensor's elements. Parses from `"f32"` or `"float32"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum DType {
+    /// One byte, 0 or 1.
     Bool,
+    /// An unsigned 8-bit integer.
     U8,
+    /// A signed 8-bit integer.
     I8,
+    /// A signed 16-bit integer.
     I16,
+    /// A signed 32-bit integer.
     I32,
+    /// A signed 64-bit integer.
     I64,
+    /// IEEE half precision. Arithmetic on it is done in `f32`.
     F16,
+    /// The upper half of an `f32`. Arithmetic on it is done in `f32`.
     BF16,
+    /// IEEE single precision.
     F32,
+    /// IEEE double precision.
     F64,
 }
 

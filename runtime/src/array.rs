@@ -124,11 +124,7 @@ impl NdArray {
 #[doc(hidden)]
 impl NdArray {
     pub fn from_ndarray<S: Data<Elem: Element>, D: Dimension>(array: &ArrayBase<S, D>) -> Result<Self> {
-        match array.as_slice() {
-            Some(elements) => HostArray::from_elements(array.shape(), elements.iter().copied()),
-            None => HostArray::from_elements(array.shape(), array.iter().copied()),
-        }
-        .map(Self::from_host)
+        host_copy(array).map(Self::from_host)
     }
 
     pub fn from_host(array: HostArray) -> Self {
@@ -157,6 +153,14 @@ impl NdArray {
             Elements::Gpu { memory, .. } => Location::Gpu(memory.gpu()),
             Elements::Foreign(array) => array.location,
         }
+    }
+}
+
+/// A row-major copy of an array of any layout.
+pub fn host_copy<S: Data<Elem: Element>, D: Dimension>(array: &ArrayBase<S, D>) -> Result<HostArray> {
+    match array.as_slice() {
+        Some(elements) => HostArray::from_elements(array.shape(), elements.iter().copied()),
+        None => HostArray::from_elements(array.shape(), array.iter().copied()),
     }
 }
 

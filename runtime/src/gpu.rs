@@ -54,12 +54,27 @@ pub trait Memory: Send + Sync {
     fn gpu(&self) -> &'static dyn Gpu;
     /// What the GPU's [`Kernels`] find it by, while it lives.
     fn address(&self) -> usize;
+    /// At least as many as were asked for.
+    fn bytes(&self) -> usize;
     fn clear(&mut self) -> Result<()>;
-    /// `source` need not outlive the call.
-    fn write(&mut self, source: &[u8]) -> Result<()>;
-    /// Waits for all work so far, and copies as many of the first bytes as `destination` has.
-    fn read(&self, destination: &mut [u8]) -> Result<()>;
     fn try_clone(&self) -> Result<Box<dyn Memory>>;
+
+    /// `source` need not outlive the call.
+    fn write(&mut self, source: &[u8]) -> Result<()> {
+        assert!(source.len() <= self.bytes(), "only what was allocated is written");
+        // SAFETY: so many bytes are there, and they are borrowed exclusively.
+        if source.is_empty() { Ok(()) } else { unsafe { self.gpu().write(self.address(), source) } }
+    }
+
+    /// Waits for all work so far, and copies as many of the first bytes as `destination` has.
+    fn read(&self, destination: &mut [u8]) -> Result<()> {
+        assert!(destination.len() <= self.bytes(), "only what was allocated is read");
+        if destination.is_empty() {
+            return self.gpu().synchronize();
+        }
+        // SAFETY: so many bytes are there.
+        unsafe { self.gpu().read(self.address(), destination) }
+    }
 }
 
 /// The GPU of a backend with this number.

@@ -58,6 +58,23 @@ pub(crate) fn blocks(kernel: &Kernel, sizes: &[i64]) -> Result<usize> {
     Ok(blocks)
 }
 
+/// Makes a GPU's `slots` large enough for a phase. They are kept from call to call.
+pub(crate) fn grow_slots<M: Memory>(
+    slots: &mut Vec<M>,
+    phase: &Phase,
+    sizes: &[i64],
+    allocate: impl Fn(usize) -> Result<M>,
+) -> Result<()> {
+    for (number, bytes) in phase.slots.iter().enumerate() {
+        let bytes = count(bytes, sizes)?;
+        if slots.get(number).is_none_or(|slot| slot.bytes() < bytes) {
+            slots.truncate(number);
+            slots.push(allocate(bytes).map_err(|error| error.context("temporary arrays"))?);
+        }
+    }
+    Ok(())
+}
+
 /// If the launches have assertions, waits for the GPU, and gives the first that failed.
 pub(crate) fn check_assertions<'a>(launches: &[Launch], slot: impl Fn(usize) -> &'a dyn Memory) -> Result<()> {
     for launch in launches {

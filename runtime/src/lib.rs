@@ -28,6 +28,8 @@ mod cuda;
 mod drivers;
 #[allow(unsafe_code)]
 mod dynamic;
+#[allow(unsafe_code)]
+mod exported;
 #[doc(hidden)]
 pub mod files;
 #[allow(unsafe_code)]
@@ -36,7 +38,6 @@ mod foreign;
 mod gpu;
 #[allow(unsafe_code)]
 mod kernels;
-mod load;
 #[allow(unsafe_code)]
 mod location;
 #[allow(unsafe_code)]
@@ -55,6 +56,7 @@ pub use profile::Profile;
 pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use {
+    array::host_copy,
     compile::compile_all,
     cpu::{Compiler, is_in_c_library, thread_count},
     cuda::{Cuda, Image, Nvrtc},

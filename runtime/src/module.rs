@@ -7,11 +7,10 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 use tenweft_abi::plan::{Signature, Sizes, Storage};
-use tenweft_abi::{DType, Plan, Result, ensure};
+use tenweft_abi::{HostArray, Plan, Result, ensure};
 
 use crate::collective::{Agenda, Transfer};
-use crate::kernels::{Kernels, Times, Workspace, address, count};
-use crate::package::{Binding, Writer};
+use crate::kernels::{Kernels, Times, Workspace, address};
 use crate::{Location, NdArray, Profile, Toolchain};
 
 /// A program that is ready to run on one device. Clones are cheap, and any number of threads may call it at once.
@@ -46,7 +45,7 @@ pub(crate) enum Slots {
 }
 
 impl Slots {
-    fn address(&self, slot: usize) -> usize {
+    pub fn address(&self, slot: usize) -> usize {
         match self {
             Self::Computed(workspace) => workspace.slot(slot),
             Self::Loaded(arrays) => arrays[slot].as_ref().map_or(0, NdArray::address),
@@ -97,7 +96,12 @@ impl Module {
         kernels: Arc<dyn Kernels>,
         bound: Option<Bound>,
     ) -> Result<Self> {
-        let constants = plan.constants.iter().map(|values| NdArray::from_host(values.try_clone()?).moved_to(location));
+        let place = |values: &Arc<HostArray>| {
+            let (address, shape) = (values.bytes().as_ptr().expose_provenance(), values.shape().to_vec());
+            // SAFETY: the plan keeps the values as long as the module lives, and kernels only read them.
+            unsafe { NdArray::foreign(address, shape, values.dtype(), Location::Host) }?.moved_to(location)
+        };
+        let constants = plan.constants.iter().map(place);
         let code = Code {
             constants: constants.collect::<Result<_>>()?,
             plan,
@@ -143,26 +147,12 @@ impl Module {
         Ok(Self { code: self.code.clone(), bound: Some(Arc::new(bound)) })
     }
 
-    fn bound(&self) -> Result<&Bound> {
-        self.bound.as_deref().ok_or_else(|| self.signature().unbound())
+    pub(crate) fn location(&self) -> Location {
+        self.code.location
     }
 
-    /// Writes what calls read of the bound params. `None` if there are none.
-    pub fn store_binding(&self, writer: &mut Writer) -> Result<Option<Binding>> {
-        let Code { plan, location, .. } = &*self.code;
-        let Some(bound) = self.bound.as_deref().filter(|_| !plan.signature.params.is_empty()) else { return Ok(None) };
-        let mut store = |array: &NdArray| Ok(writer.store(&*array.host()?));
-        let params =
-            bound.params.iter().map(|param| param.as_ref().map(&mut store).transpose()).collect::<Result<_>>()?;
-        let read: HashSet<Storage> = plan.call.storages().collect();
-        let mut store_slot = |slot: usize| {
-            let bytes = count(&plan.bind.slots[slot], &bound.sizes)?;
-            // SAFETY: the slot is that large, lives as long as `bound`, and is only read.
-            store(&unsafe { NdArray::foreign(bound.slots.address(slot), vec![bytes], DType::U8, *location) }?)
-        };
-        let slots = (0..plan.bind.slots.len())
-            .map(|slot| read.contains(&Storage::Bound(slot)).then(|| store_slot(slot)).transpose());
-        Ok(Some(Binding { sizes: bound.sizes.to_vec(), params, slots: slots.collect::<Result<_>>()? }))
+    pub(crate) fn bound(&self) -> Result<&Bound> {
+        self.bound.as_deref().ok_or_else(|| self.signature().unbound())
     }
 
     /// Times each launch, in calls that take about `duration` together.
@@ -220,7 +210,7 @@ impl Module {
             }
             workspace.run(plan, &plan.call, start..plan.call.launches.len(), &sizes, &mut locate, times)
         };
-        let result = { run }();
+        let result = run();
         pool().push(workspace);
         result
     }

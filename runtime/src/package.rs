@@ -91,6 +91,10 @@ impl Writer {
     }
 }
 
+fn damaged() -> Error {
+    Error::invalid("the module in it is damaged")
+}
+
 /// The little-endian number in `place`.
 fn number(bytes: &[u8], place: Range<usize>) -> Option<usize> {
     bytes.get(place)?.iter().rev().try_fold(0_usize, |value, &byte| value.checked_mul(256)?.checked_add(byte.into()))
@@ -112,7 +116,6 @@ impl<'a> Package<'a> {
 
     /// Reads the package that `bytes` start with.
     pub fn read(bytes: &'a [u8]) -> Result<Self> {
-        let damaged = || Error::invalid("the module in it is damaged");
         let version = number(bytes, 16..24).ok_or_else(damaged)?;
         if version as u64 > VERSION {
             let message = format!("its format is version {version}, and this release reads up to version {VERSION}");
@@ -133,12 +136,14 @@ impl<'a> Package<'a> {
     }
 
     pub fn span(&self, span: &Span) -> Result<&'a [u8]> {
-        self.bytes.get(span.clone()).ok_or_else(|| Error::invalid("the module in it is damaged"))
+        self.bytes.get(span.clone()).ok_or_else(damaged)
     }
 
     pub fn array(&self, stored: &Stored) -> Result<HostArray> {
         let (mut array, bytes) = (HostArray::zeros(&stored.shape, stored.dtype)?, self.span(&stored.span)?);
-        ensure!(array.bytes().len() == bytes.len(), "the module in it is damaged");
+        if array.bytes().len() != bytes.len() {
+            return Err(damaged());
+        }
         array.bytes_mut().copy_from_slice(bytes);
         Ok(array)
     }

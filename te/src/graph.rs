@@ -79,9 +79,14 @@ impl Graph {
         Ok(graph)
     }
 
+    /// The first collective that `outputs` need.
+    pub fn collective_of(outputs: &[Tensor]) -> Option<Tensor> {
+        Self::stages_of(outputs).into_iter().find(|tensor| tensor.stage().is_exchanged())
+    }
+
     /// Refuses outputs that need a collective, for work that each rank would repeat a different number of times.
     pub fn check_is_local(outputs: &[Tensor], work: &str) -> Result<()> {
-        match Self::stages_of(outputs).iter().find(|tensor| tensor.stage().is_exchanged()) {
+        match Self::collective_of(outputs) {
             Some(tensor) => bail!("{work} works on one rank alone, and {tensor} is a collective"),
             None => Ok(()),
         }

@@ -106,6 +106,7 @@ macro_rules! conversions {
 conversions!(usize, i32, i64, &Index);
 
 #[doc(hidden)]
+#[doc(hidden)]
 impl From<Index> for Size {
     fn from(index: Index) -> Self {
         (&index).into()

@@ -65,11 +65,6 @@ impl Lowered {
         self.program.kernels.len()
     }
 
-    /// The number of collectives in a call.
-    pub fn collective_count(&self) -> usize {
-        self.program.call.exchanges.len()
-    }
-
     /// The number of kernel launches in a call. Those that `bind` makes are not counted.
     pub fn launch_count(&self) -> usize {
         self.program.call.launches.len()

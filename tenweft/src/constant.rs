@@ -24,7 +24,7 @@ impl sealed::Copied for NdArray {
 
 impl<S: Data<Elem: Element>, D: Dimension> sealed::Copied for ArrayBase<S, D> {
     fn copied(&self) -> Result<HostArray> {
-        HostArray::from_elements(self.shape(), self.iter().copied())
+        tenweft_runtime::host_copy(self)
     }
 }
 

@@ -25,10 +25,10 @@ static JOB: Mutex<Option<Job>> = Mutex::new(None);
 
 struct Job {
     world: Members,
-    /// By their ranks in the world. Before `universe`, so that they are freed first.
+    /// By their ranks in the world. Before `_universe`, so that they are freed first.
     groups: BTreeMap<Arc<[usize]>, SimpleCommunicator>,
-    /// `None` if the program started MPI itself, and so will end it.
-    universe: Option<Universe>,
+    /// Ends MPI when it is dropped. `None` if the program started MPI itself, and so will end it.
+    _universe: Option<Universe>,
 }
 
 // SAFETY: MPI was asked to allow calls from any thread, one at a time.
@@ -59,7 +59,7 @@ pub fn world() -> Result<Members> {
     if universe.is_some() {
         atexit(leave);
     }
-    *job = Some(Job { groups: [(world.ranks.clone(), all)].into(), world: world.clone(), universe });
+    *job = Some(Job { groups: [(world.ranks.clone(), all)].into(), world: world.clone(), _universe: universe });
     Ok(world)
 }
 
@@ -107,7 +107,8 @@ pub(super) fn agree(members: &Members, note: Result<&str, &Error>) -> Result<()>
     }
     let note = note.map_or_else(|error| format!("{FAILED}{error}"), String::from);
     with_group(members, |group| {
-        let (own, mut most): (Ballot, Ballot) = ([fingerprint(&note), !fingerprint(&note), 0, 1], [0; 4]);
+        let mark = fingerprint(&note);
+        let (own, mut most): (Ballot, Ballot) = ([mark, !mark, 0, 1], [0; 4]);
         mpi::request::scope(|scope| {
             finish(group.immediate_all_reduce_into(scope, &own[..], &mut most[..], SystemOperation::max()))
         });
@@ -146,7 +147,7 @@ extern "C" fn leave() {
         // Another thread is in a collective. `mpiexec` ends a job in which a rank exits without ending MPI.
         Err(TryLockError::WouldBlock) => return,
     };
-    let Some(job) = held.take().filter(|job| job.universe.is_some()) else { return };
+    let Some(job) = held.take() else { return };
     let own: &'static Ballot = Box::leak(Box::new([0, 0, job.world.own as i64 + 1, 0]));
     let attend = |group: &SimpleCommunicator| {
         group.immediate_all_reduce_into(

@@ -19,13 +19,19 @@ const SPIN_TIME: Duration = Duration::from_micros(200);
 type Work<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
 
 static TEAM: LazyLock<Team> = LazyLock::new(|| Team {
-    seats: (0..rayon::current_num_threads()).map(|_| Line::default()).collect(),
+    seats: (0..global_threads()).map(|_| Line::default()).collect(),
     is_taken: Line::default(),
     job: Line(UnsafeCell::new(Job { work: &|_, _| {}, tasks: 0, per_unit: 1 })),
     finished: Line::default(),
 });
 
-/// How many threads run a kernel: rayon's number, which `RAYON_NUM_THREADS` sets.
+/// Those of rayon's global pool, even if the first call comes from inside another.
+fn global_threads() -> usize {
+    let from_outside = || std::thread::Builder::new().spawn(rayon::current_num_threads).ok()?.join().ok();
+    rayon::current_thread_index().and_then(|_| from_outside()).unwrap_or_else(rayon::current_num_threads)
+}
+
+/// The most threads that run a kernel: rayon's number, which `RAYON_NUM_THREADS` sets.
 pub fn thread_count() -> usize {
     TEAM.seats.len()
 }
@@ -80,7 +86,8 @@ pub(crate) fn run(tasks: usize, work: &Work<'_>) {
         *team.job.0.get() = Job { work: std::mem::transmute::<&Work<'_>, *const Work<'static>>(work), tasks, per_unit }
     };
     team.finished.0.store(0, Relaxed);
-    let seats = team.seats.len().min(units);
+    // Helpers come from the caller's pool, which may be smaller.
+    let seats = team.seats.len().min(units).min(rayon::current_num_threads());
     for (number, Line(seat)) in team.seats[..seats].iter().enumerate().rev() {
         let edge = |number: usize| (units as u64 * number as u64).div_ceil(seats as u64);
         seat.share.store(edge(number) << 32 | edge(number + 1), Release);

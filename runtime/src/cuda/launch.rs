@@ -14,7 +14,7 @@ use super::Allocation;
 use super::device::{Cuda, failure};
 use super::graph::Graphs;
 use crate::gpu::{Gpu, Memory};
-use crate::kernels::{Kernels, Locate, Times, Workspace, address, blocks, check_assertions, count};
+use crate::kernels::{Kernels, Locate, Times, Workspace, address, blocks, check_assertions, count, grow_slots};
 
 /// A kernel must ask for more shared memory than this before it is launched.
 const DEFAULT_SHARED_BYTES: usize = 48 << 10;
@@ -105,13 +105,7 @@ struct Launcher {
 impl Launcher {
     fn prepare(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64]) -> Result<()> {
         let (gpu, mut known) = (self.kernels.gpu, self.sizes.take().unwrap_or_default());
-        for (number, bytes) in phase.slots.iter().enumerate() {
-            let bytes = count(bytes, sizes)?;
-            if self.slots.get(number).is_none_or(|slot| slot.len() < bytes) {
-                self.slots.truncate(number);
-                self.slots.push(Allocation::new(gpu, bytes).map_err(|error| error.context("temporary arrays"))?);
-            }
-        }
+        grow_slots(&mut self.slots, phase, sizes, |bytes| Allocation::new(gpu, bytes))?;
         self.steps.clear();
         self.words.clear();
         for (position, launch) in phase.launches.iter().enumerate() {

@@ -35,10 +35,6 @@ impl Allocation {
         let address = bytes.as_ref().map_or(0, |bytes| bytes.device_ptr(&gpu.stream).0 as usize);
         Ok(Self { gpu, bytes, address })
     }
-
-    pub fn len(&self) -> usize {
-        self.bytes.as_ref().map_or(0, CudaSlice::len)
-    }
 }
 
 impl Memory for Allocation {
@@ -50,29 +46,16 @@ impl Memory for Allocation {
         self.address
     }
 
+    fn bytes(&self) -> usize {
+        self.bytes.as_ref().map_or(0, CudaSlice::len)
+    }
+
     fn clear(&mut self) -> Result<()> {
         self.bytes.iter_mut().try_for_each(|own| self.gpu.stream.memset_zeros(own)).map_err(failure("clear memory"))
     }
 
-    /// The driver has read pageable memory by the time that it returns.
-    fn write(&mut self, source: &[u8]) -> Result<()> {
-        self.bytes
-            .iter_mut()
-            .try_for_each(|own| self.gpu.stream.memcpy_htod(source, own))
-            .map_err(failure("copy to the GPU"))
-    }
-
-    fn read(&self, destination: &mut [u8]) -> Result<()> {
-        assert!(destination.len() <= self.len(), "only what was allocated is read");
-        if destination.is_empty() {
-            return self.gpu.synchronize();
-        }
-        // SAFETY: so many bytes are there.
-        unsafe { self.gpu.read(self.address, destination) }
-    }
-
     fn try_clone(&self) -> Result<Box<dyn Memory>> {
-        let mut copy = Self::new(self.gpu, self.len())?;
+        let mut copy = Self::new(self.gpu, self.bytes())?;
         if let (Some(source), Some(destination)) = (&self.bytes, &mut copy.bytes) {
             self.gpu.stream.memcpy_dtod(source, destination).map_err(failure("copy an array"))?;
         }

@@ -11,7 +11,7 @@ use super::queue::{Allocation, Queue};
 use super::{Command, Driver, Launch};
 use crate::compile::compile_all;
 use crate::gpu::{Gpu, Memory};
-use crate::kernels::{Kernels, Locate, Times, Workspace, address, blocks, check_assertions, count};
+use crate::kernels::{Kernels, Locate, Times, Workspace, address, blocks, check_assertions, count, grow_slots};
 
 /// wgpu binds a buffer from a multiple of 256 bytes on.
 const ROW_WORDS: usize = 32;
@@ -148,13 +148,7 @@ impl<D: Driver> Workspace for Launcher<D> {
         times: Times<'_>,
     ) -> Result<()> {
         let queue = self.program.queue;
-        for (number, bytes) in phase.slots.iter().enumerate() {
-            let bytes = count(bytes, sizes)?;
-            if self.slots.get(number).is_none_or(|slot| slot.bytes < bytes) {
-                self.slots.truncate(number);
-                self.slots.push(queue.allocation(bytes).map_err(|error| error.context("temporary arrays"))?);
-            }
-        }
+        grow_slots(&mut self.slots, phase, sizes, |bytes| queue.allocation(bytes))?;
         let (steps, words) = lay_out(queue, (plan, phase, sizes), launches.clone(), |argument| {
             let address = address(&Argument { offset: 0, ..*argument }, locate, |slot| self.slots[slot].address());
             // SAFETY: the array is on this device, where an address is that of an allocation, and outlives the call.

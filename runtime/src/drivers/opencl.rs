@@ -19,7 +19,8 @@ use tenweft_abi::{Backend, Error, Limits, Result, Target};
 use super::{Command, Description, Driver, Launch, refused};
 use crate::gpu::no_such_device;
 
-const ADVICE: &str = "install the OpenCL driver of your GPU's maker, or PoCL for a CPU (Debian: ocl-icd-libopencl1 and pocl-opencl-icd)";
+const ADVICE: &str =
+    "install the OpenCL driver of your GPU's maker, or PoCL for a CPU (Debian: ocl-icd-libopencl1 and pocl-opencl-icd)";
 
 pub(super) struct OpenCl {
     queue: CommandQueue,

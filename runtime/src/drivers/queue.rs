@@ -78,7 +78,7 @@ impl<D: Driver> Gpu for Queue<D> {
 
     unsafe fn read(&self, address: usize, destination: &mut [u8]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { Allocation::<D>::at(address) }.read(destination)
+        self.driver.read(unsafe { Allocation::<D>::at(address) }.buffer(), destination)
     }
 
     unsafe fn write(&self, address: usize, source: &[u8]) -> Result<()> {
@@ -127,21 +127,13 @@ impl<D: Driver> Memory for Allocation<D> {
         std::ptr::from_ref(self).expose_provenance()
     }
 
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     fn clear(&mut self) -> Result<()> {
         // SAFETY: the buffer is that large.
         unsafe { self.queue.driver.submit(&[Command::Clear { buffer: self.buffer(), bytes: self.bytes }]) }
-    }
-
-    fn write(&mut self, source: &[u8]) -> Result<()> {
-        if source.is_empty() { Ok(()) } else { self.queue.driver.write(self.buffer(), source) }
-    }
-
-    fn read(&self, destination: &mut [u8]) -> Result<()> {
-        if destination.is_empty() {
-            self.queue.driver.wait()
-        } else {
-            self.queue.driver.read(self.buffer(), destination)
-        }
     }
 
     fn try_clone(&self) -> Result<Box<dyn Memory>> {

@@ -48,9 +48,11 @@ fn io_error(error: impl ToString) -> Error {
 /// The arrays in a file. That of a `.npy` file is named after the file.
 pub fn load(path: &Path) -> Result<Vec<Entry>> {
     let open = || File::open(path).map(BufReader::new).map_err(io_error);
+    // A pipe has none.
+    let known_size = path.metadata().ok().filter(fs::Metadata::is_file);
     let entries = match Format::of(path)? {
         Format::Npy => open()
-            .and_then(numpy::read)
+            .and_then(|file| numpy::read(file, known_size.map_or(u64::MAX, |it| it.len())))
             .map(|array| vec![(path.file_stem().unwrap_or_default().to_string_lossy().into(), Ok(array))]),
         Format::Npz => open().and_then(numpy::read_archive),
         Format::Safetensors => fs::read(path).map_err(io_error).and_then(|bytes| safetensors::read(&bytes)),

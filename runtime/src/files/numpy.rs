@@ -3,7 +3,7 @@
 use std::io::{self, Read, Seek, Write};
 
 use npyz::{Endianness, NpyHeader, Order};
-use tenweft_abi::{DType, Error, HostArray, Result, list};
+use tenweft_abi::{DType, Error, HostArray, Result, byte_count, list};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -42,7 +42,8 @@ fn header(reader: &mut impl Read) -> io::Result<NpyHeader> {
     NpyHeader::from_reader(&bytes[..])
 }
 
-pub(super) fn read(mut reader: impl Read) -> Result<HostArray> {
+/// `most_bytes` is the file's size, so that a false header allocates nothing.
+pub(super) fn read(mut reader: impl Read, most_bytes: u64) -> Result<HostArray> {
     let header = header(&mut reader).map_err(|error| Error::invalid(format!("not a whole .npy file: {error}")))?;
     let unsupported = || {
         let what = if header.uses_pickled_array() {
@@ -57,11 +58,13 @@ pub(super) fn read(mut reader: impl Read) -> Result<HostArray> {
     let dtype =
         *DType::ALL.iter().find(|&&dtype| code(dtype).as_ref() == Some(&stored_code)).ok_or_else(unsupported)?;
     let shape: Vec<usize> = header.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
+    let truncated = || Error::invalid(format!("the file is truncated: its header promises {dtype}{shape:?}"));
+    if byte_count(&shape, dtype).is_some_and(|bytes| bytes as u64 > most_bytes) {
+        return Err(truncated());
+    }
     let mut array = HostArray::zeros(&shape, dtype)?;
     let damaged = |error: io::Error| match error.kind() {
-        io::ErrorKind::UnexpectedEof => {
-            Error::invalid(format!("the file is truncated: its header promises {dtype}{shape:?}"))
-        }
+        io::ErrorKind::UnexpectedEof => truncated(),
         _ => Error::invalid(error.to_string()),
     };
     reader.read_exact(array.bytes_mut()).map_err(damaged)?;
@@ -92,7 +95,8 @@ pub(super) fn read_archive(reader: impl Read + Seek) -> Result<Vec<Entry>> {
     for position in 0..archive.len() {
         let member = archive.by_index(position).map_err(damaged)?;
         if let Some(name) = String::from_utf8_lossy(member.name_raw()).strip_suffix(".npy").map(str::to_owned) {
-            entries.push((name, read(member)));
+            let bytes = member.size();
+            entries.push((name, read(member, bytes)));
         }
     }
     Ok(entries)

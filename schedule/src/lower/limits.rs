@@ -30,7 +30,7 @@ pub(super) fn check(program: &Program, target: &Target) -> Result<()> {
             _ => {}
         }
     }
-    let unknown = vec![-1; graph.signature().sizes.len()];
+    let unknown = vec![-1; graph.sizes.len()];
     let slots = program.bind.slots.iter().chain(&program.call.slots).filter_map(|bytes| bytes.evaluate(&unknown));
     if let Some(bytes) = slots.map(i128::from).max().filter(|&bytes| bytes > most as i128) {
         return too_large("a temporary array", bytes);

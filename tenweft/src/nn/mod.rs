@@ -9,6 +9,7 @@ mod optimizer;
 mod parallel;
 mod params;
 mod step;
+mod updates;
 
 pub(crate) use init::Generator;
 pub use init::Init;

@@ -11,6 +11,7 @@ use super::checkpoint;
 use super::init::{Generator, Init};
 use super::layers::Statistics;
 use crate::Element;
+use crate::build::owned;
 use crate::dist::Group;
 use crate::prelude::*;
 
@@ -113,8 +114,7 @@ impl Params {
         inputs: impl IntoIterator<Item: AsRef<Tensor>>,
         outputs: impl IntoIterator<Item: AsRef<Tensor>>,
     ) -> Result<Module> {
-        let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
-        let inputs: Vec<Tensor> = inputs.into_iter().map(|input| input.as_ref().clone()).collect();
+        let (inputs, outputs) = (owned(inputs), owned(outputs));
         self.check_owns(&inputs, &outputs)?;
         let off = self.device.zeros((), DType::Bool)?;
         let switches = self.statistics.iter().map(|statistics| (statistics.is_training.name(), &off));

@@ -1,14 +1,16 @@
-//! Makes a module of an exported library.
+//! Makes a module of an exported library, and stores a module's bound params for one.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use tenweft_abi::{Error, Result, Target, bail};
+use tenweft_abi::plan::Storage;
+use tenweft_abi::{DType, Error, Result, Target, bail};
 
 use crate::gpu::Gpu;
-use crate::kernels::Kernels;
+use crate::kernels::{Kernels, count};
 use crate::module::{Bound, Slots};
-use crate::package::{Package, Span, Stored};
+use crate::package::{Binding, Package, Span, Stored, Writer};
 use crate::{Location, Module, NdArray, cpu, cuda};
 
 impl Module {
@@ -18,6 +20,25 @@ impl Module {
     pub fn load(path: impl AsRef<Path>, location: impl AsRef<Location>) -> Result<Self> {
         let path = path.as_ref();
         load(path, *location.as_ref()).map_err(|error| error.context(format!("cannot load {}", path.display())))
+    }
+
+    /// Writes what calls read of the bound params. `None` if there are none.
+    #[doc(hidden)]
+    pub fn store_binding(&self, writer: &mut Writer) -> Result<Option<Binding>> {
+        let (plan, location) = (self.plan(), self.location());
+        let Some(bound) = self.bound().ok().filter(|_| !plan.signature.params.is_empty()) else { return Ok(None) };
+        let mut store = |array: &NdArray| Ok(writer.store(&*array.host()?));
+        let params =
+            bound.params.iter().map(|param| param.as_ref().map(&mut store).transpose()).collect::<Result<_>>()?;
+        let read: HashSet<Storage> = plan.call.storages().collect();
+        let mut store_slot = |slot: usize| {
+            let bytes = count(&plan.bind.slots[slot], &bound.sizes)?;
+            // SAFETY: the slot is that large, lives as long as `bound`, and is only read.
+            store(&unsafe { NdArray::foreign(bound.slots.address(slot), vec![bytes], DType::U8, location) }?)
+        };
+        let slots = (0..plan.bind.slots.len())
+            .map(|slot| read.contains(&Storage::Bound(slot)).then(|| store_slot(slot)).transpose());
+        Ok(Some(Binding { sizes: bound.sizes.to_vec(), params, slots: slots.collect::<Result<_>>()? }))
     }
 }
 

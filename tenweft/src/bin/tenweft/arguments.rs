@@ -1,0 +1,137 @@
+//! What the command line may say.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use tenweft::{Result, Target};
+
+use crate::bench;
+
+/// Compiles tensor programs into fused native kernels, and runs them.
+#[derive(Parser)]
+#[command(name = "tenweft", version, after_help = AFTER_HELP)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Say what is fused, found in the cache and compiled
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
+}
+
+const AFTER_HELP: &str = "Environment: CC (the C compiler), RAYON_NUM_THREADS, TENWEFT_CACHE_DIR, TENWEFT_CACHE_MIB.
+Exit status: 1 for a fault in the program or its inputs, 2 for wrong usage, 3 when the device or its compiler is absent.";
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a program, and print or save its outputs
+    #[command(override_usage = "tenweft run <PROGRAM> [OPTIONS]")]
+    Run {
+        #[command(flatten)]
+        job: Job,
+        /// Save the outputs to a .npz or .safetensors file, or one to a .npy file
+        #[arg(short, long, value_name = "OUT")]
+        output: Option<PathBuf>,
+    },
+    /// Time whole calls, with params bound and outputs allocated beforehand
+    #[command(override_usage = "tenweft bench <PROGRAM> [OPTIONS]")]
+    Bench {
+        #[command(flatten)]
+        job: Job,
+        /// How long to measure
+        #[arg(long, default_value = "1", value_parser = bench::parse_seconds)]
+        seconds: std::time::Duration,
+        /// Print the times as JSON
+        #[arg(long)]
+        json: bool,
+        /// Print each kernel's time, GFLOP/s and GB/s too
+        #[arg(long, conflicts_with = "json")]
+        profile: bool,
+    },
+    /// Search for a faster schedule on the device, which later runs then use
+    #[command(override_usage = "tenweft tune <PROGRAM> [OPTIONS]", mut_arg("schedule", |it| it.hide(true)))]
+    Tune {
+        #[command(flatten)]
+        job: Job,
+        /// The most candidates to try
+        #[arg(long, default_value = "100")]
+        trials: usize,
+        /// The longest to search
+        #[arg(long, value_parser = bench::parse_seconds)]
+        seconds: Option<std::time::Duration>,
+    },
+    /// Print what a program compiles to; needs no device
+    #[command(override_usage = "tenweft show <PROGRAM> [OPTIONS]")]
+    Show {
+        #[command(flatten)]
+        job: Job,
+        /// What to print
+        #[arg(long, default_value = "source")]
+        emit: Emit,
+    },
+    /// Write a C library and its header, which run without tenweft or a compiler
+    #[command(override_usage = "tenweft export <PROGRAM> -o <DIR/NAME> [OPTIONS]")]
+    Export {
+        #[command(flatten)]
+        job: Job,
+        /// Write DIR/libNAME.so and DIR/NAME.h
+        #[arg(short, long, value_name = "DIR/NAME")]
+        output: PathBuf,
+        /// The instruction set: x86-64-v2, x86-64-v3, x86-64-v4, or a name that follows `cpu:` [default: this machine's]
+        #[arg(long, value_name = "LEVEL", value_parser = known_level)]
+        cpu: Option<String>,
+        /// Put the params' values into the library
+        #[arg(long)]
+        with_params: bool,
+    },
+    /// List the devices that are here, and why the rest are not
+    Devices,
+    /// Show what the cache holds, or clear it
+    Cache {
+        /// Remove the compiled kernels
+        #[arg(long)]
+        clear: bool,
+        /// Remove what the tuner found
+        #[arg(long)]
+        clear_tuning: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct Job {
+    /// A .te file
+    pub program: PathBuf,
+    /// NAME=file.npy, or a .npz or .safetensors file that supplies every name it holds
+    #[arg(short, long = "input", value_name = "INPUT", num_args = 1..)]
+    pub inputs: Vec<OsString>,
+    /// cpu (or cpu:avx2 and the like), cuda or nvptx (or cuda:1, cuda:sm_80), opencl, metal, vulkan, rocm, or reference for the evaluator
+    #[arg(long, default_value = "cpu", value_parser = known_target)]
+    pub target: String,
+    /// Use this trace, as `show --emit schedule` prints it, in place of the default schedule
+    #[arg(long, value_name = "FILE")]
+    pub schedule: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Emit {
+    /// The primitives that the schedule applies
+    Schedule,
+    /// The loops
+    Ir,
+    /// The generated source
+    Source,
+    /// What NVRTC makes of the source, for a CUDA target
+    Ptx,
+    /// The graph and its kernels, for Graphviz
+    Dot,
+}
+
+/// An unknown name is wrong usage. An absent device is reported later, with its own status.
+fn known_target(name: &str) -> Result<String> {
+    name.parse::<Target>().map(drop).or_else(|error| if error.is_unavailable() { Ok(()) } else { Err(error) })?;
+    Ok(name.to_owned())
+}
+
+fn known_level(level: &str) -> Result<String> {
+    known_target(&format!("cpu:{level}"))
+}

@@ -1,0 +1,69 @@
+//! From a job's files to its graph, schedule and module.
+
+use tenweft::prelude::*;
+use tenweft::schedule::Trace;
+use tenweft::{Graph, Supplied};
+
+use crate::arguments::Job;
+use crate::inputs::Inputs;
+
+impl Job {
+    fn load(&self) -> Result<(Program, Inputs)> {
+        let program = Program::load(&self.program)?;
+        let inputs = Inputs::load(&self.inputs, &program)?;
+        Ok((program, inputs))
+    }
+
+    pub fn read(&self) -> Result<(Graph, Inputs)> {
+        let (program, inputs) = self.load()?;
+        Ok((program.graph_with(inputs.named())?, inputs))
+    }
+
+    /// The graph, with each param's array as a constant in its place.
+    pub fn with_constant_params(&self) -> Result<Graph> {
+        let (program, inputs) = self.load()?;
+        let graph = program.graph_with(inputs.named())?;
+        inputs.check(graph.params())?;
+        let params = inputs.named().filter(|(name, _)| graph.params().iter().any(|param| param.name() == *name));
+        let constants = params.map(|(name, array)| Ok((name, te::constant(array)?))).collect::<Result<Vec<_>>>()?;
+        // A later one of the same name wins.
+        let arrays = inputs.named().map(|(name, array)| (name, Supplied::from(array)));
+        program.graph_with(arrays.chain(constants.iter().map(|(name, it)| (*name, it.into()))))
+    }
+
+    /// That of the device if it is here, so that `show` prints what `run` runs.
+    pub fn target(&self) -> Result<Target> {
+        let named: Target = self.target.parse()?;
+        Ok(match Device::open(&self.target) {
+            Ok(device) => device.target().clone(),
+            Err(_) if named.is_gpu() => named,
+            Err(_) => named.with_threads(tenweft_runtime::thread_count()),
+        })
+    }
+
+    fn replayed(&self, graph: &Graph) -> Result<Option<Schedule>> {
+        self.schedule.as_ref().map(|path| Schedule::replay(graph.outputs(), &Trace::load(path)?)).transpose()
+    }
+
+    /// The trace's, or else what `compile` would choose. It needs no device.
+    pub fn schedule(&self, graph: &Graph) -> Result<Schedule> {
+        match (self.replayed(graph)?, Device::open(&self.target)) {
+            (Some(schedule), _) => Ok(schedule),
+            (None, Ok(device)) => schedule::tuned(graph.outputs(), &device),
+            (None, Err(_)) => schedule::auto(graph.outputs(), &self.target()?),
+        }
+    }
+
+    /// The module, bound, with its device and the inputs of a call.
+    pub fn module(&self, graph: &Graph, inputs: Inputs) -> Result<(Module, Device, Vec<NdArray>)> {
+        inputs.check(graph.inputs())?;
+        let device = Device::open(&self.target)?;
+        let module = match self.replayed(graph)? {
+            Some(schedule) => build(&schedule, graph.inputs(), &device)?,
+            None => compile(graph.inputs(), graph.outputs(), &device)?,
+        };
+        let module = module.bind(inputs.named()).map_err(|error| error.context(self.program.display()))?;
+        let inputs = inputs.into_arguments(graph.inputs(), &device)?;
+        Ok((module, device, inputs))
+    }
+}

@@ -115,6 +115,16 @@ pub fn graphs(folder: &Path) -> Result<Vec<(String, tenweft::Graph)>, String> {
     Ok(valid.filter_map(|case| Some((case.name.clone(), case.problem().ok()?.graph))).collect())
 }
 
+/// Each case's program, after declarations of the arrays that it is given.
+pub fn programs(folder: &Path) -> Result<Vec<String>, String> {
+    let declared = |case: Case| {
+        let inputs = case.inputs.iter().filter(|(name, _)| !case.program.contains(&format!("{name}:")));
+        let lines = inputs.map(|(name, array)| format!("input {name}: {}{:?}\n", array.dtype, array.shape));
+        lines.collect::<String>() + &case.program
+    };
+    Ok(cases(folder)?.into_iter().map(declared).collect())
+}
+
 /// Runs the cases in `folder` whose names are chosen. Gives a summary, or else what is wrong.
 pub fn check(folder: &Path, device: &Device, is_chosen: impl Fn(&str) -> bool) -> Result<String, String> {
     let cases: Vec<Case> = cases(folder)?.into_iter().filter(|case| is_chosen(&case.name)).collect();

@@ -1,9 +1,11 @@
 //! What the suites and the benchmarks share: devices, seeded data, and comparison with the evaluator.
 
 pub mod conformance;
+pub mod fuzz;
 pub mod models;
 
 use std::io::Write;
+use std::process::{Command, Stdio};
 
 use ndarray::{Array, Dimension, ShapeBuilder};
 use tenweft::prelude::*;
@@ -49,6 +51,25 @@ pub fn is_required(what: &str) -> bool {
 /// Prints a line that the test harness does not hide.
 pub fn report(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
+/// A number from the environment, for runs that are longer than CI's.
+pub fn setting<T: std::str::FromStr<Err: std::fmt::Debug>>(name: &str, default: T) -> T {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+/// Runs `body` alone: the test `name` starts again with these variables, in an empty folder that is also its cache.
+pub fn in_own_process(name: &str, variables: &[(&str, &str)], body: impl FnOnce() -> Result<()>) -> Result<()> {
+    const IS_INSIDE: &str = "TENWEFT_TEST_IS_INSIDE";
+    if std::env::var_os(IS_INSIDE).is_some() {
+        return body();
+    }
+    let (folder, mut command) = (tempfile::tempdir().unwrap(), Command::new(std::env::current_exe().unwrap()));
+    command.args(["--exact", name]).current_dir(&folder).env(IS_INSIDE, "1").env("TENWEFT_CACHE_DIR", folder.path());
+    let output = command.envs(variables.iter().copied()).stderr(Stdio::inherit()).output().unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(printed.contains("1 passed"), "{}: {printed}", output.status);
+    Ok(())
 }
 
 /// The CPU.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, SystemTime};
 
-use crate::sandbox::{Sandbox, assert_fails, printed};
+use crate::sandbox::{Sandbox, assert_fails, can_run, printed};
 
 const RUN: &str = "run p.te -i x.npy";
 
@@ -28,6 +28,31 @@ fn runs_without_a_usable_cache() {
     assert!(
         printed(sandbox.command("run p.te -i x.npy").env("TENWEFT_CACHE_DIR", sandbox.path("p.te"))).contains("40.25")
     );
+}
+
+/// Permissions do not stop root, so the folders are mounts, which only the command sees.
+#[test]
+fn runs_with_a_cache_that_is_full_or_read_only() {
+    if !can_run("unshare", &["-rm", "mount", "-t", "tmpfs", "none", "/tmp"]) {
+        return;
+    }
+    let sandbox = Sandbox::new("y = sum(x)");
+    let compiler = sandbox.script("counting-cc", "echo >> starts; exec cc \"$@\"");
+    let run = |mount: &str| {
+        let mut command = assert_cmd::Command::new("unshare");
+        command.args(["-rm", "sh", "-c", &format!(r#"{mount} && exec "$0" {RUN}"#), env!("CARGO_BIN_EXE_tenweft")]);
+        command.current_dir(sandbox.path("")).env("TENWEFT_CACHE_DIR", "cache").env("CC", &compiler);
+        command
+    };
+    let starts_after = |mount: &str| {
+        assert!(printed(&mut run(mount)).contains("40.25"), "{mount}");
+        fs::read(sandbox.path("starts")).unwrap().len()
+    };
+    fs::create_dir(sandbox.path("cache")).unwrap();
+    let (full, read_only) = ("mount -t tmpfs -o size=4k none cache", "mount -o bind,ro cache cache");
+    assert_eq!([full, read_only, "true", read_only].map(starts_after), [1, 2, 3, 3]);
+    assert_fails(run(full).env("TMPDIR", sandbox.path("cache")), 1, &["No space left"]);
+    starts_after("true");
 }
 
 #[test]

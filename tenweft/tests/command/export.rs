@@ -1,23 +1,12 @@
 //! `tenweft export`.
 
-use std::io::{self, Write};
-use std::{env, fs, process};
+use std::fs;
 
 use assert_cmd::Command;
 use ndarray::array;
 use tenweft::prelude::*;
 
-use crate::sandbox::{Sandbox, assert_fails, cpu, printed};
-
-/// Reports a program that is absent, which CI does not allow.
-fn is_installed(program: &str) -> bool {
-    let is_installed = process::Command::new(program).arg("--version").output().is_ok();
-    if !is_installed {
-        assert!(!env::var("TENWEFT_TEST_REQUIRE").is_ok_and(|required| required.split(',').any(|it| it == program)));
-        io::stderr().write_all(format!("export: skipped with {program}\n").as_bytes()).unwrap();
-    }
-    is_installed
-}
+use crate::sandbox::{Sandbox, assert_fails, can_run, cpu, printed};
 
 #[test]
 fn a_c_program_needs_only_the_libraries_and_a_cpu_that_has_their_instructions() {
@@ -28,7 +17,7 @@ fn a_c_program_needs_only_the_libraries_and_a_cpu_that_has_their_instructions() 
     let program = sandbox.path("out/matmul");
     assert_eq!(printed(Command::new(&program).env_clear().env("PATH", "")), format!("all are right\n{wrong_shape}\n"));
 
-    if !cpu().to_string().starts_with("cpu:avx") || !is_installed("qemu-x86_64") {
+    if !cpu().to_string().starts_with("cpu:avx") || !can_run("qemu-x86_64", &["--version"]) {
         return;
     }
     let mut on_older = Command::new("qemu-x86_64");
@@ -71,7 +60,7 @@ fn a_program_does_not_start_with_a_library_that_takes_other_arguments() {
 
 #[test]
 fn clang_builds_a_library_too() -> Result<()> {
-    if !is_installed("clang") {
+    if !can_run("clang", &["--version"]) {
         return Ok(());
     }
     let sandbox = Sandbox::new("input v: f32[N, 2]; y = v @ x + 1");

@@ -1,8 +1,9 @@
 //! A place to run the command in.
 
-use std::fs;
+use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::{env, fs};
 
 use assert_cmd::Command;
 use ndarray::array;
@@ -50,4 +51,14 @@ pub fn printed(command: &mut Command) -> String {
 pub fn assert_fails(command: &mut Command, status: i32, words: &[&str]) {
     let message = String::from_utf8(command.assert().code(status).get_output().stderr.clone()).unwrap();
     assert!(words.iter().all(|word| message.contains(word)), "{message}");
+}
+
+/// Reports a program that does not run here, which CI does not allow if it requires that one.
+pub fn can_run(program: &str, arguments: &[&str]) -> bool {
+    let can_run = Command::new(program).args(arguments).ok().is_ok();
+    if !can_run {
+        assert!(!env::var("TENWEFT_TEST_REQUIRE").is_ok_and(|required| required.split(',').any(|it| it == program)));
+        io::stderr().write_all(format!("command: skipped what needs {program}\n").as_bytes()).unwrap();
+    }
+    can_run
 }

@@ -3,7 +3,7 @@
 use ndarray::Array1;
 use tenweft::half::{bf16, f16};
 use tenweft::prelude::*;
-use tenweft_tests::{BACKENDS, cpu, difference, gpus, present};
+use tenweft_tests::{BACKENDS, cpu, difference, gpus, present, setting};
 
 fn apply(statement: &str, x: &NdArray, device: &Device) -> NdArray {
     let graph = Program::parse(statement).unwrap().graph_with([("x", x)]).unwrap();
@@ -12,7 +12,7 @@ fn apply(statement: &str, x: &NdArray, device: &Device) -> NdArray {
 
 /// Evenly spread bit patterns: every magnitude, both signs, and NaNs. `SWEEP` in the environment sets how many.
 fn every_magnitude() -> Array1<f32> {
-    let count: u32 = std::env::var("SWEEP").map_or(1_000_000, |count| count.parse().unwrap());
+    let count: u32 = setting("SWEEP", 1_000_000);
     (0..u32::MAX)
         .step_by((u32::MAX / count - 1) as usize | 1)
         .map(f32::from_bits)

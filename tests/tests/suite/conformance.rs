@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tenweft_tests::{conformance, gpus, present, report};
+use tenweft_tests::{conformance, gpus, in_own_process, is_required, present, report};
 
 pub fn folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/cases")
@@ -29,6 +29,20 @@ fn awkward_values_at_narrower_vector_widths() {
     for device in ["cpu:avx2", "cpu:portable"] {
         check(device, |name| name.starts_with("values/") || name.starts_with("elementwise/cast"));
     }
+}
+
+/// `CC=clang cargo test` runs everything with it.
+#[test]
+fn with_clang() -> tenweft::Result<()> {
+    if std::process::Command::new("clang").arg("--version").output().is_err() {
+        assert!(!is_required("clang"), "clang is required, and absent");
+        report("conformance: skipped with clang");
+        return Ok(());
+    }
+    in_own_process("conformance::with_clang", &[("CC", "clang")], || {
+        check("cpu", |name| ["core/", "values/"].iter().any(|group| name.starts_with(group)));
+        Ok(())
+    })
 }
 
 #[test]

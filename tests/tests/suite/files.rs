@@ -97,6 +97,7 @@ fn fortran_order_and_big_endian_load() -> Result<()> {
 fn a_bad_file_names_itself_and_the_cause() {
     for (dtype, shape, cause) in [
         ("<f4", "(3,)", "truncated"),
+        ("<f4", "(1000000, 1000000)", "truncated"),
         ("|O", "(1,)", "pickled"),
         ("<c8", "(1,)", "c8"),
         ("<f4", "(4294967296, 4294967296)", "memory"),

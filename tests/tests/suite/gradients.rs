@@ -8,7 +8,7 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tenweft::check_gradients;
 use tenweft::prelude::*;
-use tenweft_tests::{Problem, cpu, random_array, report};
+use tenweft_tests::{Problem, cpu, random_array, report, setting};
 
 fn reference() -> Device {
     Device::open("reference").unwrap()
@@ -79,8 +79,7 @@ const FUNCTIONS: [&str; 20] = [
 
 #[test]
 fn random_index_expressions() {
-    let setting = |name: &str, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
-    let (cases, rng_seed) = (setting("GRAPHS", 80), RngSeed::Fixed(setting("SEED", 1).into()));
+    let (cases, rng_seed) = (setting("GRAPHS", 80), RngSeed::Fixed(setting("SEED", 1)));
     let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 200, ..Config::default() };
     let read = || (select(vec!["x", "z"]), [select(INDICES.to_vec()), select(INDICES.to_vec())]);
     let size = || select(vec![1, 5, 8, 15]);

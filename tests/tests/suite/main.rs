@@ -1,6 +1,7 @@
 //! The suites that cross crates and backends, as one binary so that they link once.
 
 mod accuracy;
+#[rustfmt::skip]
 mod api;
 mod backends;
 mod cells;
@@ -14,6 +15,8 @@ mod gpu_rules;
 mod gpu_runtime;
 mod gpu_schedules;
 mod gradients;
+mod growth;
+mod hard_text;
 mod modules;
 mod operators;
 mod other_compilers;
@@ -21,6 +24,7 @@ mod random_graphs;
 mod random_schedules;
 mod ranks;
 mod rules;
+mod scale;
 mod schedules;
 mod traces;
 mod training;

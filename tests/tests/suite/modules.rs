@@ -3,7 +3,7 @@
 use ndarray::array;
 use rayon::prelude::*;
 use tenweft::prelude::*;
-use tenweft_tests::{Problem, cpu, difference, models};
+use tenweft_tests::{Problem, cpu, difference, in_own_process, models};
 
 #[test]
 fn wrong_arguments_are_errors_on_every_device() -> Result<()> {
@@ -55,6 +55,19 @@ fn a_module_is_called_from_many_threads_and_from_inside_rayon() {
         let own_pool = rayon::ThreadPoolBuilder::new().num_threads(5).build().unwrap();
         own_pool.install(|| (0..200).into_par_iter().for_each(call));
     });
+}
+
+#[test]
+fn a_first_call_from_a_small_pool_leaves_others_their_threads() -> Result<()> {
+    in_own_process(
+        "modules::a_first_call_from_a_small_pool_leaves_others_their_threads",
+        &[("RAYON_NUM_THREADS", "3")],
+        || {
+            rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap().install(cpu);
+            assert!(format!("{:?}", cpu()).contains("3 threads"));
+            Ok(())
+        },
+    )
 }
 
 #[test]

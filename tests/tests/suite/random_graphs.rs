@@ -7,7 +7,7 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tenweft::prelude::*;
 use tenweft_abi::Scalar;
-use tenweft_tests::{BACKENDS, Problem, filled, present, random_array, report};
+use tenweft_tests::{BACKENDS, Problem, filled, present, random_array, report, setting};
 
 /// `$a` and `$b` are earlier tensors. A statement that does not suit them is left out.
 ///
@@ -86,8 +86,7 @@ fn auto_matches_the_evaluator_on_a_gpu() {
 }
 
 fn check_auto(cases: u32, devices: Vec<Device>) {
-    let setting = |name: &str, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
-    let (cases, rng_seed) = (setting("GRAPHS", cases), RngSeed::Fixed(setting("SEED", 1).into()));
+    let (cases, rng_seed) = (setting("GRAPHS", cases), RngSeed::Fixed(setting("SEED", 1)));
     let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 100, ..Config::default() };
     let size = || select(vec![0, 1, 2, 7, 16, 33, 70, 150]);
     let statement = |options: &[&'static str]| (select(options.to_vec()), any::<[u8; 2]>());
@@ -161,8 +160,7 @@ const RESIZING: [&str; 18] = [
 
 #[test]
 fn run_time_sizes_give_what_fixed_ones_do() {
-    let setting = |name: &str, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
-    let (cases, rng_seed) = (setting("GRAPHS", 200), RngSeed::Fixed(setting("SEED", 1).into()));
+    let (cases, rng_seed) = (setting("GRAPHS", 200), RngSeed::Fixed(setting("SEED", 1)));
     let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 100, ..Config::default() };
     let device = Device::open("reference").unwrap();
     let strategy = (prop::collection::vec(select(RESIZING.to_vec()), 1..4), 0..7_usize, 0..7_usize);

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tenweft::prelude::*;
-use tenweft_tests::{BACKENDS, Problem, present, report};
+use tenweft_tests::{BACKENDS, Problem, present, report, setting};
 
 /// Each makes a `[M, N]` tensor from two earlier ones, `$a` and `$b`, and may use `w: [N, N]`.
 const STATEMENTS: [&str; 20] = [
@@ -144,8 +144,7 @@ pub fn check_random_schedules(
     targets: &[Target],
     check: impl Fn(&Problem, &Schedule, &Target) -> Option<String>,
 ) {
-    let setting = |name: &str, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
-    let (cases, rng_seed) = (setting("SCHEDULES", cases), RngSeed::Fixed(setting("SEED", 1).into()));
+    let (cases, rng_seed) = (setting("SCHEDULES", cases), RngSeed::Fixed(setting("SEED", 1)));
     let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 200, ..Config::default() };
     let is_gpu = targets[0].is_gpu();
     let primitives = &PRIMITIVES[..PRIMITIVES.len() - if is_gpu { 0 } else { 3 }];

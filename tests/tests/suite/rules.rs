@@ -165,14 +165,6 @@ fn the_bits_do_not_depend_on_the_thread_count() {
 }
 
 #[test]
-fn a_long_chain_is_built_and_dropped_without_recursion() {
-    let x = te::placeholder("x", 3, DType::I32).unwrap();
-    let y = (0..20_000).fold(x.clone(), |y, _| y + 1);
-    let got = compile([&x], [y], &cpu()).unwrap().run([cpu().zeros(3, DType::I32).unwrap()]).unwrap();
-    assert_eq!(got[0].to_ndarray::<i32>().unwrap(), ndarray::array![20_000, 20_000, 20_000].into_dyn());
-}
-
-#[test]
 fn a_reduction_of_nothing_is_its_identity() {
     assert_matches_evaluator(
         "input x: f32[0], i: i32[2, 0]; a = sum(x); b = mean(x); c[] >= x[I]; d = prod(i); output a, b, c, d",

@@ -2,11 +2,11 @@
 
 use tenweft::prelude::*;
 use tenweft_schedule::{Choices, auto_with};
-use tenweft_tests::{Problem, cpu, models, present};
+use tenweft_tests::{Problem, cpu, models, present, setting};
 
 /// Sets every parameter at once to its option of each rank in turn.
 fn assert_options_are_right(device: &Device) {
-    let ranks = std::env::var("OPTIONS").map_or(2, |count| count.parse().unwrap());
+    let ranks = setting("OPTIONS", 2);
     for text in [
         "input a: f32[53, 300]; param b: f32[300, 131]; y = relu(a @ b + 1)",
         "input x: f32[2, 9, 17, 19], w: f32[20, 9, 3, 3]; y = max_pool2d(conv2d(x, w, padding=1), 2)",

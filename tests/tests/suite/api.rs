@@ -131,7 +131,7 @@ fn across_ranks(x: &Tensor, w: &Tensor, device: &Device) -> Result<Module> {
 
 #[test]
 fn they_run() -> Result<()> {
-    super::run_in_a_folder("api::programs::they_run", || {
+    tenweft_tests::in_own_process("api::they_run", &[], || {
         let cpu = Device::open("cpu")?;
         let (zeros, matrix) = (|shape: &[usize]| cpu.zeros(shape, DType::F32), |name| te::placeholder(name, (6, 6), DType::F32));
         let (a, b, ones) = (matrix("a")?, matrix("b")?, cpu.upload(&ndarray::Array2::<f32>::ones((6, 6)))?);

@@ -31,6 +31,24 @@ fn replaying_each_rules_trace_gives_the_same_source() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn traces_of_each_version_replay() -> Result<()> {
+    let text =
+        "input a: f32[9, 70], b: f32[70, 40]; s = a * 2; c = s @ b; d = c + 1; y = d * 2; z = d - 3; output y, z";
+    let problem = Problem::new(text, &[]);
+    let s = Schedule::replay(problem.graph.outputs(), &include_str!("fixtures/cpu-v1.trace").parse()?)?;
+    assert_eq!(problem.fault(&s, &cpu(), 1e-5), None);
+
+    let problem = Problem::new(include_str!("fixtures/operators.te"), &[("B", 3)]);
+    let s = Schedule::replay(problem.graph.outputs(), &include_str!("fixtures/operators-v1.trace").parse()?)?;
+    assert_eq!(problem.fault(&s, &cpu(), 1e-4), None);
+
+    let graph = Program::parse("input a: bf16[64, 64], b: bf16[64, 64]; c = a @ b")?.graph()?;
+    let s = Schedule::replay(graph.outputs(), &include_str!("fixtures/gpu-v1.trace").parse()?)?;
+    assert!(lower(&s, graph.inputs(), &"cuda:sm_80".parse()?)?.source().contains("wmma.mma"));
+    Ok(())
+}
+
 fn matmul() -> Problem {
     Problem::new("input a: f32[9, 70], b: f32[70, 40]; c = a @ b", &[])
 }

@@ -170,13 +170,26 @@ impl Schedule {
 
     /// Gives the tensor a unique name, and makes it lead to the stage.
     fn register(&mut self, tensor: &Tensor, id: StageId) -> String {
-        let mut name = identifier(tensor.name());
-        while name.is_empty() || self.names.contains_key(&name) {
-            name = format!("{name}_{}", self.names.len());
-        }
+        let name = self.unused_name(&identifier(tensor.name()));
         self.names.insert(name.clone(), tensor.clone());
         self.by_stage.insert(tensor.stage().id, id);
         name
+    }
+
+    /// `stem`, or else `stem_2` and so on. Only namesakes count, so that other stages can change under a stored trace.
+    fn unused_name(&self, stem: &str) -> String {
+        let nth = |number: usize| if number == 1 { stem.to_owned() } else { format!("{stem}_{number}") };
+        let is_taken = |number: usize| number == 1 && stem.is_empty() || self.names.contains_key(&nth(number));
+        // By bisection, since a long program has thousands of namesakes.
+        let (mut taken, mut free) = (0, 1);
+        while is_taken(free) {
+            (taken, free) = (free, free * 2);
+        }
+        while free - taken > 1 {
+            let middle = taken.midpoint(free);
+            *if is_taken(middle) { &mut taken } else { &mut free } = middle;
+        }
+        nth(free)
     }
 
     /// How a trace writes a tensor.

@@ -33,7 +33,7 @@ impl Schedule {
             ensure!(s[copied].updated_by.is_none(), "`{source_name}` changes while it is read");
             let copy = source.copy(&format!("{source_name}_{scope}"))?;
             s.checked(&[reader, at.stage, copied], |s| {
-                let cache = s.add(copy.clone(), s[copied].position.after(s.stages.len()));
+                let cache = s.add(copy.clone(), s[copied].position.after(s.stages.len()), s[copied].level);
                 let stage = s.edit(cache);
                 (stage.scope, stage.placement, stage.consumers) =
                     (Some(scope), Placement::At(at.stage, at.id), vec![reader]);

@@ -149,42 +149,43 @@ impl Schedule {
 
     /// A group's kernel runs at one moment, so nothing that needs one member may be needed by another.
     fn verify_group(&self, leader: StageId) -> Result<()> {
-        let (first, last) = self.span_of(leader);
+        let positions = self.members(leader).map(|id| self[id].position.in_graph());
+        let (first, last) = positions.fold((usize::MAX, 0), |(first, last), own| (first.min(own), last.max(own)));
         ensure!(
             self.exchanges.range(first..last).next().is_none(),
             "a collective lies between the stages of the group of `{}`, and all ranks must keep their order",
             self[leader].name
         );
-        // Past this point of the graph's order, no path can lead back, even through other groups.
-        let horizon = self.group_spans.range(..=last).next_back().map_or(last, |(_, &end)| end.max(last));
-        let readers = |root: StageId| self.members(root).flat_map(|member| self.readers(member));
-        let mut pending: Vec<StageId> = readers(leader).filter(|&reader| reader != leader).collect();
-        let mut seen = FxHashSet::default();
-        while let Some(id) = pending.pop() {
-            if self[id].position.in_graph() <= horizon && seen.insert(id) {
-                pending.extend(readers(id));
-                ensure!(
-                    !readers(id).any(|reader| reader == leader),
-                    "`{}` needs one stage of the group of `{}`, and is needed by another",
-                    self[id].name,
-                    self[leader].name
-                );
-            }
-        }
+        self.needed_from_level(leader).map(drop)
+    }
+
+    /// Gives a group one level, the lowest of its members', and keeps what it needs from lying above that.
+    pub(super) fn level_group(&mut self, leader: StageId) -> Result<()> {
+        let (level, needed) = self.needed_from_level(leader)?;
+        needed.into_iter().for_each(|id| self.edit(id).level = level);
         Ok(())
     }
 
-    fn span_of(&self, leader: StageId) -> (usize, usize) {
-        let positions = self.members(leader).map(|id| self[id].position.in_graph());
-        positions.fold((usize::MAX, 0), |(first, last), position| (first.min(position), last.max(position)))
-    }
-
-    pub(super) fn record_group_span(&mut self, leader: StageId) {
-        let (mut first, mut last) = self.span_of(leader);
-        while let Some((&start, &end)) = self.group_spans.range(..=last).next_back().filter(|(_, end)| **end >= first) {
-            self.group_spans.remove(&start);
-            (first, last) = (first.min(start), last.max(end));
+    /// A group's lowest level, and its members with what they need from that level up. Only those can lead back to it.
+    fn needed_from_level(&self, leader: StageId) -> Result<(usize, Vec<StageId>)> {
+        let level = self.members(leader).map(|id| self[id].level).min().unwrap_or_default();
+        // With each stage, the stored one through which the group needs it.
+        let (mut pending, mut seen, mut needed) = (vec![(leader, None::<StageId>)], FxHashSet::default(), Vec::new());
+        while let Some((id, through)) = pending.pop() {
+            needed.extend(self.members(id));
+            let inputs = self.members(id).flat_map(|member| &self[member].stage().inputs);
+            for input in inputs.chain(self[id].redirects.iter().map(|(_, cache)| cache)) {
+                let input = self.leader(self.id_of(input));
+                if let (true, Some(between)) = (input == leader, through) {
+                    let (between, group) = (&self[between].name, &self[leader].name);
+                    bail!("`{between}` needs one stage of the group of `{group}`, and is needed by another");
+                }
+                let through = through.or((self[input].placement != Placement::Inline).then_some(input));
+                if input != leader && self[input].level >= level && seen.insert((input, through.is_some())) {
+                    pending.push((input, through));
+                }
+            }
         }
-        self.group_spans.insert(first, last);
+        Ok((level, needed))
     }
 }

@@ -15,7 +15,7 @@ mod tensorize;
 mod trace;
 mod words;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -44,9 +44,7 @@ pub struct Schedule {
     by_stage: FxHashMap<u64, StageId>,
     /// Every stage by its unique name, those that `cache_write` returned included.
     names: IndexMap<String, Tensor>,
-    /// The stretches of the graph's order that groups span, merged: start to end.
-    group_spans: BTreeMap<usize, usize>,
-    /// The places of the collectives in that order.
+    /// The places of the collectives in the graph's order.
     exchanges: BTreeSet<usize>,
     trace: Trace,
 }
@@ -87,13 +85,12 @@ impl Schedule {
             stages: Vec::new(),
             by_stage: FxHashMap::default(),
             names: IndexMap::new(),
-            group_spans: BTreeMap::new(),
             exchanges: BTreeSet::new(),
             trace: Trace::empty()?,
         };
         for (position, tensor) in Graph::stages_of(&outputs).into_iter().enumerate() {
             schedule.exchanges.extend(tensor.stage().is_exchanged().then_some(position));
-            schedule.add(tensor, Position::nth(position));
+            schedule.add(tensor, Position::nth(position), position);
         }
         for output in &outputs {
             let id = schedule.id_of(output);
@@ -149,7 +146,7 @@ impl Schedule {
         &self.outputs
     }
 
-    fn add(&mut self, tensor: Tensor, position: Position) -> StageId {
+    fn add(&mut self, tensor: Tensor, position: Position, level: usize) -> StageId {
         let id = StageId(self.stages.len());
         for input in &tensor.stage().inputs {
             let producer = self.id_of(input);
@@ -164,7 +161,7 @@ impl Schedule {
             self.edit(base).updated_by = Some(tensor.clone());
         }
         let name = self.register(&tensor, id);
-        self.stages.push(Scheduled::new(tensor, name, position));
+        self.stages.push(Scheduled::new(tensor, name, position, level));
         id
     }
 

@@ -102,7 +102,7 @@ impl Schedule {
                 joining.iter().for_each(|&id| s.edit(id).placement = Placement::Follows(leader));
                 s.edit(leader).followers.extend(&joining);
             })?;
-            s.record_group_span(leader);
+            s.level_group(leader)?;
             Ok(((), ids.iter().map(|&id| s[id].name.as_str()).collect::<Vec<_>>().join(" ")))
         })
     }

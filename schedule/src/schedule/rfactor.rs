@@ -47,7 +47,7 @@ impl Schedule {
             let touched: Vec<_> = [id].into_iter().chain(host).chain(producers.iter().copied()).collect();
             s.checked(&touched, |s| {
                 producers.iter().for_each(|&producer| s.edit(producer).consumers.retain(|&other| other != id));
-                let new = s.add(partial.clone(), s[id].position.before(s.stages.len()));
+                let new = s.add(partial.clone(), s[id].position.before(s.stages.len()), s[id].level);
                 s.edit(new).consumers.push(id);
                 s.edit(new).placement = s[id].placement;
                 host.into_iter().for_each(|host| s.edit(host).attached.push(new));

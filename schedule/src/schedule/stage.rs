@@ -31,6 +31,8 @@ pub(crate) struct Scheduled {
     /// Unique in the schedule.
     pub name: String,
     pub position: Position,
+    /// At least that of each stage that it needs, and the same for all of a group. It bounds the search for cycles.
+    pub(super) level: usize,
     pub consumers: Vec<StageId>,
     pub is_output: bool,
     /// Something indexes it with data or updates it, so it is stored whole, by a kernel of its own.
@@ -65,13 +67,14 @@ pub(crate) struct Accumulator {
 
 impl Scheduled {
     /// With plain loops, in a kernel of its own.
-    pub(super) fn new(tensor: Tensor, name: String, position: Position) -> Self {
+    pub(super) fn new(tensor: Tensor, name: String, position: Position, level: usize) -> Self {
         Self {
             nest: Nest::new(tensor.stage()),
             definition: tensor.clone(),
             tensor,
             name,
             position,
+            level,
             consumers: Vec::new(),
             is_output: false,
             is_pinned: false,

@@ -181,3 +181,54 @@ fn on_the_cpu() {
         problem.fault(s, &Device::open(&target.to_string()).unwrap(), 1e-4)
     });
 }
+
+/// Whether some kernel needs itself. `leaders` has each stage's group, and `None` for one that is inlined.
+fn has_cycle(reads: &[[usize; 2]], leaders: &[Option<usize>]) -> bool {
+    let mut stored_reads: Vec<u64> = vec![0];
+    let mut needs = vec![0_u64; reads.len()];
+    for stage in 1..reads.len() {
+        let bit = |read: usize| leaders[read].map_or(stored_reads[read], |leader| 1 << leader);
+        stored_reads.push(bit(reads[stage][0]) | bit(reads[stage][1]));
+        leaders[stage].into_iter().for_each(|leader| needs[leader] |= stored_reads[stage] & !(1 << leader));
+    }
+    for via in 0..needs.len() {
+        let further = needs[via];
+        needs.iter_mut().filter(|own| **own >> via & 1 == 1).for_each(|own| *own |= further);
+    }
+    needs.iter().enumerate().any(|(stage, own)| own >> stage & 1 == 1)
+}
+
+#[test]
+fn exactly_the_groups_with_a_cycle_are_refused() {
+    const STAGES: usize = 14;
+    let config = Config { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let steps = prop::collection::vec((0..4, 1..STAGES, 1..STAGES), 30);
+    let cycles = RefCell::new(0);
+    let result = TestRunner::new(config).run(&(any::<[[usize; 2]; STAGES]>(), steps), |(mut reads, steps)| {
+        let mut tensors = vec![te::placeholder("x", 3, DType::F32).unwrap()];
+        for (stage, own) in reads.iter_mut().enumerate().skip(1) {
+            *own = own.map(|read| read % stage);
+            tensors.push(topi::add(&tensors[own[0]], &tensors[own[1]]).unwrap());
+        }
+        let mut s = Schedule::new([topi::stack(&tensors, 0).unwrap()]).unwrap();
+        let mut leaders: Vec<_> = (0..STAGES).map(Some).collect();
+        for (kind, a, b) in steps {
+            let mut next = leaders.clone();
+            let (verdict, stage, leader) = match kind {
+                0 => (s.compute_inline(&tensors[a]), a, None),
+                1 => (s.compute_root(&tensors[a]), a, Some(a)),
+                _ => (s.group([&tensors[a], &tensors[b]]), b, leaders[a]),
+            };
+            next[stage] = leader;
+            match verdict {
+                Ok(()) => leaders = next.clone(),
+                Err(error) if error.to_string().contains("is needed by another") => *cycles.borrow_mut() += 1,
+                Err(_) => continue,
+            }
+            prop_assert_eq!(has_cycle(&reads, &next), leaders != next, "{}", s.trace());
+        }
+        Ok(())
+    });
+    result.unwrap_or_else(|failure| panic!("{failure}"));
+    assert!(cycles.into_inner() > 400);
+}

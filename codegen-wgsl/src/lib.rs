@@ -1,7 +1,7 @@
 //! The WGSL dialect of the C printer, for Metal and Vulkan. Users import the `tenweft` crate instead.
 //!
 //! WGSL has no pointers into memory and no narrow types. So all memory is 32-bit words with the host's layout, reached
-//! through routines that [`memory`] prints, and a narrow value is held in an `i32`.
+//! through routines that `memory` prints, and a narrow value is held in an `i32`.
 
 mod memory;
 mod syntax;

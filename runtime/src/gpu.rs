@@ -21,7 +21,7 @@ pub trait Gpu: Any + Send + Sync {
     fn allocate(&'static self, bytes: usize) -> Result<Box<dyn Memory>>;
     /// Waits for all work so far.
     fn synchronize(&self) -> Result<()>;
-    /// Waits for all work so far, and copies from the start of some [`Memory`].
+    /// Waits for all work so far, and copies from the start of some device memory.
     ///
     /// # Safety
     /// `address` must be that of memory on this GPU with so many bytes.

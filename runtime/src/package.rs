@@ -2,7 +2,7 @@
 //!
 //! | bytes | hold |
 //! |---|---|
-//! | 0 to 16 | [`MAGIC`] |
+//! | 0 to 16 | `MAGIC` |
 //! | 16 to 24 | the format's version. Numbers are little-endian |
 //! | 24 to 32 | the length of the package |
 //! | 32 to 40 | where the manifest starts |

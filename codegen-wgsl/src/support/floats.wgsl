@@ -84,8 +84,33 @@ fn div_$V(a: $T, b: $T) -> $T {
 //> fma: float
 fn fma_$V(a: $T, b: $T, c: $T) -> $T { return fma(a, b, c); }
 
-//> floor ceil trunc round: float
+//> floor ceil trunc round: f32
 fn $NAME_$V(x: $T) -> $T { return signed_as_$V(abs_$V($NAME(x)), x); }
+
+//> trunc: f64
+// By its bits, since lavapipe's own roundings of an f64 are wrong on some processors.
+fn trunc_$V(x: $T) -> $T {
+    let power = i32(magnitude_$V(x) >> FRACTION_$V) - BIAS_$V;
+    let cut = u32(select(max(FRACTION_$V - power, 0), 63, power < 0));
+    return of_bits_$V((bits_$V(x) >> cut) << cut);
+}
+
+//> floor: f64
+fn floor_$V(x: $T) -> $T {
+    let whole = trunc_$V(x);
+    return select(whole, sub_$V(whole, 1), lt_$V(x, whole) != 0);
+}
+
+//> ceil: f64
+fn ceil_$V(x: $T) -> $T { return neg_$V(floor_$V(neg_$V(x))); }
+
+//> round: f64
+fn round_$V(x: $T) -> $T {
+    let whole = trunc_$V(abs_$V(x));
+    let rest = sub_$V(abs_$V(x), whole);
+    let is_odd = trunc_$V(whole * 0.5) != whole * 0.5;
+    return signed_as_$V(add_$V(whole, select($T(0), 1, rest > 0.5 || (rest == 0.5 && is_odd))), x);
+}
 
 //> sqrt: float
 fn sqrt_$V(x: $T) -> $T { return select(sqrt(x), nan_$V(), x < 0); }
@@ -146,7 +171,7 @@ fn floordiv_$V(a: $T, b: $T) -> $T {
     let rest = remainder_$V(a, b);
     let near = sub_$V(div_$V(sub_$V(a, rest), b), select($T(0), 1, rest != 0 && (rest < 0) != (b < 0)));
     // A tie goes away from 0, as in C's `round`.
-    return select(round(near), near + 0.5 * sign(near), abs(sub_$V(near, trunc(near))) == 0.5);
+    return select(round_$V(near), near + 0.5 * sign(near), abs(sub_$V(near, trunc_$V(near))) == 0.5);
 }
 
 //> from_f32: f64

@@ -91,7 +91,7 @@ fn log1p_$V(x: $T) -> $T {
 fn pow_$V(x: $T, y: $T) -> $T {
     if (rank_$V(y) == 0 || eq_$V(x, 1) != 0) { return 1; }
     if (!are_ordered_$V(x, y)) { return nan_$V(); }
-    let is_whole = trunc(y) == y;
+    let is_whole = trunc_$V(y) == y;
     if (!is_whole && rank_$V(x) < 0 && is_finite_$V(x)) { return nan_$V(); }
     let size = abs_$V(x);
     var power: $T = 1;
@@ -110,7 +110,7 @@ fn pow_$V(x: $T, y: $T) -> $T {
         let rest = exp_parts_$V(fraction * 0.6931471805599453 + y * parts.rest);
         power = scaled_$V(add_$V(1, rest.rest), rest.whole + i32(round(twos)));
     }
-    return select(power, signed_as_$V(power, x), is_whole && trunc(y * 0.5) != y * 0.5);
+    return select(power, signed_as_$V(power, x), is_whole && trunc_$V(y * 0.5) != y * 0.5);
 }
 
 //> erf: f32

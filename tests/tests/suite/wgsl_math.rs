@@ -59,13 +59,18 @@ fn emulated_f64_has_every_bit() {
 
 #[test]
 fn functions_of_f32_and_f64_are_accurate() {
-    let unary = "exp expm1 log log1p sqrt tanh erf sin cos tan asin acos atan floor ceil round trunc";
+    let unary = "exp expm1 log log1p sqrt tanh erf sin cos tan asin acos atan";
     for device in present("WGSL's functions", &["vulkan"]) {
         for (dtype, epsilon, least) in [("f32", f32::EPSILON.into(), 1e-31), ("f64", f64::EPSILON, 1e-290)] {
             let [a, b] = operands().map(|values| device.upload(&values).unwrap());
             let arrays = [("a", a), ("b", b)];
             let calls = unary.split(' ').map(|name| (format!("{name}(p)"), 8.0));
             let others = [
+                // In `f64` a sum has a fraction even where it is large.
+                ("floor(p + q)", 0.0),
+                ("ceil(p + q)", 0.0),
+                ("round(p + q)", 0.0),
+                ("trunc(p + q)", 0.0),
                 ("p % q", 1.0),
                 ("p // q", 1.0),
                 ("p ** q", 200.0),

@@ -19,6 +19,8 @@ const GPU_STORE_COST: usize = 64;
 const MAX_USES: usize = 1024;
 /// Inlined pieces are told apart by cutting loops, which copies the loop's body for each.
 const MAX_PIECES: usize = 4;
+/// A read under one guard is not shared with the same read under another, so nested guards multiply the code.
+const MAX_GUARDS: usize = 3;
 /// Each stage of a group is a stream of stores, and a processor follows only so many.
 const MAX_SIBLINGS: usize = 6;
 /// Chains of reshapes nest divisions; past this many terms an index costs more than a copy.
@@ -43,6 +45,12 @@ pub(super) struct Fusion {
 
 fn own_cost(stage: &Stage) -> usize {
     stage.form.bodies().iter().map(|body| body.cost()).sum()
+}
+
+/// Whether some read is in bounds only under a condition.
+fn has_guards(stage: &Stage) -> bool {
+    let mut reads = stage.form.bodies().into_iter().flat_map(|body| body.reads());
+    matches!(stage.form, Form::Pieces { .. }) || reads.any(|read| !read.checks.is_empty())
 }
 
 /// A stage's own element, with 0 along axes of size 1, as broadcasting reads it.
@@ -74,13 +82,19 @@ pub(super) fn choose(schedule: &mut Schedule, target: &Target) -> Result<Fusion>
         let own = full.map(|input| depth[input]).fold(own_cost(stage), usize::saturating_add);
         depth[id.0] = if matches!(stage.form, Form::Reduce { .. }) { 0 } else { own };
     }
+    // The most inlined stages with guards between a stage and a host.
+    let mut guards: Vec<usize> = vec![0; count];
     for &id in order.iter().rev() {
         let tensor = schedule[id].tensor.clone();
         if !tensor.stage().has_loops() {
             continue;
         }
-        let places = if fusion.should_inline(schedule, id, depth[id.0], target) {
+        let nested = guards[id.0] + usize::from(has_guards(tensor.stage()));
+        let places = if nested <= MAX_GUARDS && fusion.should_inline(schedule, id, depth[id.0], target) {
             schedule.compute_inline(&tensor)?;
+            for input in tensor.stage().inputs.iter().map(|input| schedule.id_of(input).0) {
+                guards[input] = guards[input].max(nested);
+            }
             fusion.uses[id.0].iter().cloned().collect()
         } else {
             let host = fusion.join_group(schedule, id).or_else(|| fusion.join_sibling(schedule, id)).unwrap_or(id);

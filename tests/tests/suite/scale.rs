@@ -49,6 +49,13 @@ fn a_chain_of_reductions() -> Result<()> {
     assert_gives(text, 1.0 + length as f64)
 }
 
+/// Each one reads the one before under two guards.
+#[test]
+fn a_chain_of_rotations() -> Result<()> {
+    let (text, length) = chain("i32", "concatenate([strided_slice(@, [1], [3]), strided_slice(@, [0], [1])])");
+    assert_gives(format!("{text}y = sum(t{length})"), 3.0)
+}
+
 #[test]
 fn a_chain_of_gradients() -> Result<()> {
     let (text, length) = chain("f32", "@ * t0");

@@ -18,6 +18,12 @@ use tenweft_abi::plan::Unit;
 pub const KERNELS: &str = "kernels";
 /// The folder of the tuner's records, which the bound leaves alone.
 pub const TUNING: &str = "tuning";
+/// What a file of records starts with, before its version.
+const RECORDS_MARK: &str = "tenweft-tuning";
+/// What the name of a file starts with while it is written.
+const UNFINISHED: &str = ".tenweft-";
+/// The hexadecimal digits in an entry's name.
+const NAME_DIGITS: usize = 32;
 /// Tens of thousands of kernels.
 const DEFAULT_MEBIBYTES: u64 = 1024;
 /// An entry's time says when it was used, to within this.
@@ -36,7 +42,7 @@ impl Entry {
     pub fn new(unit: &Unit, compiler: &str, extension: &str) -> Self {
         let key =
             blake3::hash(format!("{} {compiler} {:?}\n{}", std::env::consts::ARCH, unit.flags, unit.source).as_bytes());
-        let name = format!("{}.{extension}", &key.to_hex()[..32]);
+        let name = format!("{}.{extension}", &key.to_hex()[..NAME_DIGITS]);
         Self { key, path: folder(KERNELS).map(|folder| folder.join(&name)), name }
     }
 
@@ -63,7 +69,9 @@ impl Entry {
         let path = self.path.as_deref().filter(|path| write(path, &sealed).is_ok());
         match path {
             Some(path) => keep_bound(path, sealed.len() as u64),
-            None => tracing::warn!("the kernel cache cannot be used"),
+            None => tracing::warn!(
+                "the kernel cache cannot be used: its folder must have room, and be writable by you alone"
+            ),
         }
         Ok((output, path))
     }
@@ -82,10 +90,22 @@ pub fn bound() -> u64 {
     chosen.and_then(parse).unwrap_or(DEFAULT_MEBIBYTES).saturating_mul(1 << 20)
 }
 
-/// Each file in one of the cache's folders, with its size, the longest unused first.
+/// Whether tenweft wrote a file of the folder `name`. The folder may be a user's, with other files in it.
+fn is_own(name: &str, path: &Path) -> bool {
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    let has_mark = || {
+        let mut start = [0; RECORDS_MARK.len()];
+        fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+            && start == RECORDS_MARK.as_bytes()
+    };
+    let is_hash = stem.len() == NAME_DIGITS && stem.bytes().all(|digit| digit.is_ascii_hexdigit());
+    stem.starts_with(UNFINISHED) || if name == TUNING { has_mark() } else { is_hash }
+}
+
+/// Each of tenweft's files in one of the cache's folders, with its size, the longest unused first.
 pub fn files(name: &str) -> Vec<(PathBuf, u64)> {
     let describe = |entry: fs::DirEntry| {
-        let status = entry.metadata().ok().filter(fs::Metadata::is_file)?;
+        let status = entry.metadata().ok().filter(|status| status.is_file() && is_own(name, &entry.path()))?;
         Some((status.modified().ok()?, entry.path(), status.len()))
     };
     let entries = place(name).and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
@@ -143,7 +163,7 @@ pub fn lock(folder: &Path) -> io::Result<fs::File> {
 
 /// By rename, so that no process sees half an entry.
 pub fn write(entry: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(entry.parent().unwrap_or(entry))?;
+    let mut file = tempfile::NamedTempFile::with_prefix_in(UNFINISHED, entry.parent().unwrap_or(entry))?;
     file.write_all(bytes)?;
     file.persist(entry)?;
     Ok(())

@@ -91,11 +91,15 @@ fn the_longest_unused_go_past_the_bound_and_the_command_clears_the_rest() {
     fs::File::open(&used).unwrap().set_modified(days_ago(9)).unwrap();
     run();
     fs::create_dir(sandbox.path("cache/tuning")).unwrap();
-    let others = [("kernels/old", 3), ("kernels/older", 5), ("tuning/oldest", 7)].map(|(name, days)| {
-        let file = fs::File::create(sandbox.path("cache").join(name)).unwrap();
-        file.set_len(1 << 20).and_then(|()| file.set_modified(days_ago(days))).unwrap();
-        sandbox.path("cache").join(name)
-    });
+    let plant = |name: &str, start: &str, days| {
+        let path = sandbox.path("cache").join(name);
+        fs::write(&path, start).unwrap();
+        let file = fs::File::options().write(true).open(&path).unwrap();
+        file.set_len(1 << 20).and_then(|()| file.set_modified(days_ago(days))).map(|()| path).unwrap()
+    };
+    let [old, older] = [3, 5].map(|days| plant(&format!("kernels/{days:032}.so"), "", days));
+    let others = [old, older, plant("tuning/cpu.txt", "tenweft-tuning 1", 7)];
+    let users = ["kernels/mine.so", "tuning/notes.txt"].map(|name| plant(name, "precious", 8));
     fs::write(sandbox.path("p.te"), "y = max(x)").unwrap();
     assert!(run().contains("30.25") && used.exists());
     assert_eq!(others.map(|path| path.exists()), [true, false, true]);
@@ -106,5 +110,5 @@ fn the_longest_unused_go_past_the_bound_and_the_command_clears_the_rest() {
             .ends_with("0 files, 0.0 MiB of at most 1024\ntuning   1 file, 1.0 MiB\n")
     );
     assert!(printed(&mut sandbox.command("cache --clear-tuning")).ends_with("tuning   0 files, 0.0 MiB\n"));
-    assert!(run().contains("30.25"));
+    assert!(run().contains("30.25") && users.iter().all(|path| path.exists()));
 }

@@ -21,6 +21,9 @@ pub fn run(clear_kernels: bool, clear_tuning: bool) -> Result<String> {
     }
     let mebibytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
     let summary = |name: &str| {
+        if cache::has_folder(name) && cache::folder(name).is_none() {
+            eprintln!("warning: the folder `{name}` is not used, since another user could write to it");
+        }
         let files = cache::files(name);
         format!(
             "{}, {:.1} MiB",

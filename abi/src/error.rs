@@ -45,6 +45,23 @@ macro_rules! ensure {
 }
 
 impl Error {
+    /// An error of the kind [`ErrorKind::Invalid`], for operators and layers of your own.
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message.into())
+    }
+
+    /// Says how to fix it.
+    pub fn help(mut self, help: impl Into<String>) -> Self {
+        self.0.help = Some(help.into());
+        self
+    }
+
+    /// Puts the name of the operation or file before the message.
+    pub fn context(mut self, context: impl fmt::Display) -> Self {
+        self.0.message = format!("{context}: {}", self.0.message);
+        self
+    }
+
     /// Whose fault this is.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -63,10 +80,6 @@ impl Error {
         Self(Box::new(Details { kind, message, span: None, place: None, help: None }))
     }
 
-    pub fn invalid(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::Invalid, message.into())
-    }
-
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Unavailable, message.into())
     }
@@ -75,27 +88,16 @@ impl Error {
         Self::new(ErrorKind::System, message.into())
     }
 
-    pub fn help(mut self, help: impl Into<String>) -> Self {
-        self.0.help = Some(help.into());
-        self
-    }
-
     /// Suggests the candidate nearest to a misspelled name, if one is near.
     pub fn suggest<'a>(self, name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Self {
-        let typed = name.to_lowercase();
+        let (typed, length) = (name.to_lowercase(), name.chars().count());
         let distances = candidates.into_iter().map(|it| (strsim::damerau_levenshtein(&typed, &it.to_lowercase()), it));
         match distances.min() {
-            Some((distance, nearest)) if distance <= name.chars().count().div_ceil(3) => {
+            Some((distance, nearest)) if distance <= length.div_ceil(3) && distance < length => {
                 self.help(format!("did you mean `{nearest}`?"))
             }
             _ => self,
         }
-    }
-
-    /// Puts the name of the operation or file before the message.
-    pub fn context(mut self, context: impl fmt::Display) -> Self {
-        self.0.message = format!("{context}: {}", self.0.message);
-        self
     }
 
     /// Blames a range of a program's text, unless a narrower one is blamed already.

@@ -45,6 +45,7 @@ mod module;
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod package;
+mod port;
 mod profile;
 mod toolchain;
 
@@ -52,6 +53,7 @@ pub use array::NdArray;
 pub use location::Location;
 pub use module::Module;
 pub use ndarray;
+pub use port::Port;
 pub use profile::Profile;
 pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result};
 #[doc(hidden)]

@@ -11,7 +11,7 @@ use tenweft_abi::{HostArray, Plan, Result, ensure};
 
 use crate::collective::{Agenda, Transfer};
 use crate::kernels::{Kernels, Times, Workspace, address};
-use crate::{Location, NdArray, Profile, Toolchain};
+use crate::{Location, NdArray, Port, Profile, Toolchain};
 
 /// A program that is ready to run on one device. Clones are cheap, and any number of threads may call it at once.
 #[derive(Clone)]
@@ -54,6 +54,21 @@ impl Slots {
 }
 
 impl Module {
+    /// What a call takes, in order.
+    pub fn inputs(&self) -> Vec<Port<'_>> {
+        Port::all(&self.signature().inputs)
+    }
+
+    /// What [`Self::bind`] takes.
+    pub fn params(&self) -> Vec<Port<'_>> {
+        Port::all(&self.signature().params)
+    }
+
+    /// What a call gives, in order.
+    pub fn outputs(&self) -> Vec<Port<'_>> {
+        Port::all(&self.signature().outputs)
+    }
+
     /// The module with these values for its params. They may be on any device: it keeps its own copies, packed where that helps.
     ///
     /// Arrays that no param is named after are ignored. A param's `_` matches any other character than a

@@ -5,8 +5,11 @@ use crate::{Expr, IndexVar, Size};
 macro_rules! list_argument {
     ($(#[$doc:meta])* $trait:ident::$method:ident -> $item:ty; alone: $($single:ty),+) => {
         $(#[$doc])*
+        ///
+        /// Only tenweft implements it.
         pub trait $trait {
             /// One item for each dimension.
+            #[doc(hidden)]
             fn $method(self) -> Vec<$item>;
         }
 

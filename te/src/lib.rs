@@ -5,6 +5,7 @@
 
 mod arguments;
 mod assertion;
+pub mod axes;
 mod bounds;
 mod code;
 pub mod collective;

@@ -105,11 +105,12 @@ reductions! {
 ///
 /// The call fails unless `0 <= start <= end <= limit`. It takes time for the terms that there are, not for `limit`.
 pub fn sum_between<E: Into<Expr>>(
-    start: Expr,
-    end: Expr,
+    start: impl Into<Expr>,
+    end: impl Into<Expr>,
     limit: impl Into<Size>,
     value: impl FnOnce(Expr) -> E,
 ) -> Expr {
+    let (start, end): (Expr, Expr) = (start.into(), end.into());
     Expr::or_fault(|| {
         for bound in [&start, &end] {
             bound.check()?;

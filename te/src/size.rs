@@ -97,19 +97,25 @@ macro_rules! conversions {
     ($($type:ty),+) => {$(
         impl From<$type> for Size {
             fn from(value: $type) -> Self {
-                Self { index: Index::from(value), requirements: Arc::default() }
+                Index::from(value).into()
             }
         }
     )+};
 }
 
-conversions!(usize, i32, i64, &Index);
+conversions!(usize, i32, i64);
 
 #[doc(hidden)]
+impl From<&Index> for Size {
+    fn from(index: &Index) -> Self {
+        index.clone().into()
+    }
+}
+
 #[doc(hidden)]
 impl From<Index> for Size {
     fn from(index: Index) -> Self {
-        (&index).into()
+        Self { index, requirements: Arc::default() }
     }
 }
 

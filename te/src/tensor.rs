@@ -15,7 +15,8 @@ use crate::{Expr, IntoIndices, Size, compute_dyn};
 
 /// An array that is described but not yet computed. Clones are cheap, and equal to the original.
 ///
-/// `+`, `-`, `*` and `/` broadcast, and panic if the shapes do not fit; `topi::add` and the like return an error.
+/// `+`, `-`, `*` and `/` broadcast, and panic on operands that do not suit: shapes that do not fit, a number that the dtype
+/// cannot hold, or `-` of `bool`. `topi::add` and the like return an error.
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) stage: Arc<Stage>,

@@ -2,8 +2,9 @@
 
 use std::panic::Location;
 
-use tenweft_abi::{Result, ensure};
+use tenweft_abi::Result;
 
+use crate::axes::{IntoAxis, position};
 use crate::compute::{Axis, with_rank};
 use crate::expr::{ExprKind, Origin};
 use crate::stage::Dependence;
@@ -15,22 +16,22 @@ use crate::{Expr, IndexVar, IntoIndices, IntoShape, Tensor, lift};
 #[track_caller]
 pub fn scatter<const N: usize, I: IntoIndices, E: Into<Expr>>(
     name: &str,
-    base: &Tensor,
+    base: impl AsRef<Tensor>,
     domain: impl IntoShape,
     change: impl FnOnce([IndexVar; N]) -> (I, E),
 ) -> Result<Tensor> {
-    scatter_from_closure(name, base, domain, change, false)
+    scatter_from_closure(name, base.as_ref(), domain, change, false)
 }
 
 /// Like [`scatter`], but each value is added to its element.
 #[track_caller]
 pub fn scatter_add<const N: usize, I: IntoIndices, E: Into<Expr>>(
     name: &str,
-    base: &Tensor,
+    base: impl AsRef<Tensor>,
     domain: impl IntoShape,
     change: impl FnOnce([IndexVar; N]) -> (I, E),
 ) -> Result<Tensor> {
-    scatter_from_closure(name, base, domain, change, true)
+    scatter_from_closure(name, base.as_ref(), domain, change, true)
 }
 
 #[track_caller]
@@ -75,8 +76,14 @@ pub fn define_scatter(
 
 /// Each element along `axis` is `combine(the result before it, x)`; the first is `x`'s own. Takes linear time.
 #[track_caller]
-pub fn scan(name: &str, x: &Tensor, axis: usize, combine: impl FnOnce(Expr, Expr) -> Expr) -> Result<Tensor> {
-    ensure!(axis < x.rank(), "{name}: {x} has no axis {axis}");
+pub fn scan(
+    name: &str,
+    x: impl AsRef<Tensor>,
+    axis: impl IntoAxis,
+    combine: impl FnOnce(Expr, Expr) -> Expr,
+) -> Result<Tensor> {
+    let x = x.as_ref();
+    let axis = position(name, x, axis)?;
     let copy = x.copy(x.name())?;
     let (axes, vars) = Axis::unnamed(x.shape());
     let mut before: Vec<Expr> = vars.iter().map(Expr::from).collect();

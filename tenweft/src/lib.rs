@@ -32,7 +32,7 @@ pub use device::Device;
 pub use gradient_check::{GradientCheck, check_gradients};
 pub use module::Module;
 pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result, Target};
-pub use tenweft_runtime::{NdArray, Profile};
+pub use tenweft_runtime::{NdArray, Port, Profile};
 pub use tenweft_te::{Expr, Size, Tensor};
 pub use text::{Graph, Program, Supplied};
 pub use tune::{Tuning, TuningProgress, tune};
@@ -44,7 +44,7 @@ pub use {half, ndarray};
 pub mod te {
     pub use tenweft_te::{
         Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, compute_tuple, grad, max,
-        min, param, placeholder, prod, reduce, scan, scatter, scatter_add, sum, sum_between, var,
+        min, param, placeholder, prod, reduce, same_size, scan, scatter, scatter_add, sum, sum_between, var,
     };
 
     pub use crate::constant::{Values, constant};

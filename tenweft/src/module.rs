@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tenweft_abi::plan::Signature;
 use tenweft_abi::{Error, Result, ensure};
-use tenweft_runtime::{NdArray, Profile, with_references};
+use tenweft_runtime::{NdArray, Port, Profile, with_references};
 use tenweft_te::ir::Graph;
 
 use crate::evaluator::Evaluator;
@@ -53,6 +53,21 @@ impl Module {
         export::write(path.as_ref(), module.plan(), Some(module))
     }
 
+    /// What a call takes, in order.
+    pub fn inputs(&self) -> Vec<Port<'_>> {
+        Port::all(&self.signature().inputs)
+    }
+
+    /// What [`Self::bind`] takes.
+    pub fn params(&self) -> Vec<Port<'_>> {
+        Port::all(&self.signature().params)
+    }
+
+    /// What a call gives, in order.
+    pub fn outputs(&self) -> Vec<Port<'_>> {
+        Port::all(&self.signature().outputs)
+    }
+
     /// `None` for the evaluator.
     #[doc(hidden)]
     pub fn runtime(&self) -> Option<&tenweft_runtime::Module> {
@@ -62,7 +77,7 @@ impl Module {
     /// The module with these values for its params. They may be on any device: it keeps its own copies, packed where that helps.
     ///
     /// Arrays that no param is named after are ignored. A param's `_` matches any other character than a
-    /// letter or digit, so `fc1_weight` finds `fc1.weight`.
+    /// letter or digit, so `fc1_weight` finds `fc1.weight`. `_0_weight` finds `0.weight`.
     pub fn bind(&self, params: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<NdArray>)>) -> Result<Module> {
         Ok(Self(match &self.0 {
             Engine::Compiled(module) => Engine::Compiled(module.bind(params)?),

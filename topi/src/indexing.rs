@@ -1,4 +1,5 @@
-//! Operators whose indices come from data. A negative index counts from the end, and one out of range fails the call.
+//! Operators whose indices come from data. A negative index counts from the end, and one out of range fails the call,
+//! except in `one_hot`.
 
 use tenweft_abi::{DType, Result, ensure};
 use tenweft_te::{self as te, Expr, Size, Tensor, compute, compute_dyn, same_size};

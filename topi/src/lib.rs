@@ -2,7 +2,6 @@
 //!
 //! An operator says nothing of loops or devices. To add one, write its definition and list it in [`table`].
 
-mod axes;
 mod contraction;
 mod convolution;
 mod creation;
@@ -17,6 +16,7 @@ mod reduction;
 pub mod table;
 
 pub use axes::position;
+use tenweft_te::axes;
 mod window;
 
 /// Everything that `tenweft::topi` exports.

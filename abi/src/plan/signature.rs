@@ -12,9 +12,10 @@ use crate::{DType, Error, Result, bail, count, ensure, list};
 /// The value of each run-time size, or -1 if it is not known yet. Inline, so that a call allocates nothing.
 pub type Sizes = SmallVec<[i64; 16]>;
 
-/// How a program spells a stored name: `fc1.weight` is `fc1_weight`.
+/// How a program spells a stored name: `fc1.weight` is `fc1_weight`, and `0.weight` is `_0_weight`.
 pub fn identifier(stored: &str) -> String {
-    stored.chars().map(|it| if it.is_alphanumeric() { it } else { '_' }).collect()
+    let prefix = stored.starts_with(char::is_numeric).then_some('_');
+    prefix.into_iter().chain(stored.chars().map(|it| if it.is_alphanumeric() { it } else { '_' })).collect()
 }
 
 /// An array on any device, as far as the checks go.
@@ -160,8 +161,8 @@ impl Signature {
             let alike = by_spelling.get(&identifier(name)).map_or(&[][..], Vec::as_slice);
             match (alike.iter().rfind(|entry| entry.0 == name), alike) {
                 (Some(&(_, array)), _) => Ok(array),
-                (None, &[(_, array)]) if identifier(name) == *name => Ok(array),
-                (None, [first, second, ..]) if identifier(name) == *name => {
+                (None, &[(_, array)]) if identifier(name).ends_with(name) => Ok(array),
+                (None, [first, second, ..]) if identifier(name).ends_with(name) => {
                     bail!("param `{name}` could be `{}` or `{}`", first.0, second.0)
                 }
                 _ => Err(Error::invalid(format!("no array was given for param `{name}`"))

@@ -46,7 +46,12 @@ pub struct Target {
 }
 
 impl Target {
-    /// The width of a vector register.
+    /// Whether its schedules bind loops to blocks and threads.
+    pub fn is_gpu(&self) -> bool {
+        !matches!(self.backend, Backend::Cpu | Backend::Reference)
+    }
+
+    /// The width of a CPU's vector register. It says nothing of a GPU.
     pub fn vector_bytes(&self) -> usize {
         match self.instructions {
             InstructionSet::Avx512 => 64,
@@ -55,7 +60,7 @@ impl Target {
         }
     }
 
-    /// The number of vector registers.
+    /// The number of a CPU's vector registers. It says nothing of a GPU.
     pub fn vector_registers(&self) -> usize {
         match self.instructions {
             InstructionSet::Avx512 | InstructionSet::Neon => 32,
@@ -72,10 +77,6 @@ impl Target {
 
     pub fn backend(&self) -> Backend {
         self.backend
-    }
-
-    pub fn is_gpu(&self) -> bool {
-        !matches!(self.backend, Backend::Cpu | Backend::Reference)
     }
 
     pub fn is_wgsl(&self) -> bool {

@@ -99,7 +99,8 @@ impl Compiler {
 
     fn command(&self) -> Command {
         let mut command = Command::new(&self.program);
-        command.args(&self.arguments);
+        // `$CC` may have flags that would change results.
+        command.args(&self.arguments).arg("-fno-fast-math");
         command
     }
 

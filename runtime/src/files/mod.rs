@@ -3,8 +3,9 @@
 mod numpy;
 mod safetensors;
 
+use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
-use std::io::{BufReader, BufWriter, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -39,6 +40,21 @@ impl Format {
         ensure!(self == Self::Safetensors || !dtypes.contains(&DType::BF16), "NumPy has no bf16; use .safetensors");
         Ok(())
     }
+
+    /// Names what a file is, if its first bytes show that it is not of this format.
+    fn check_start(self, start: &[u8]) -> Result<()> {
+        ensure!(!start.is_empty(), "the file is empty");
+        ensure!(
+            !start.starts_with(b"version https://git-lfs"),
+            "it is a Git LFS pointer; `git lfs pull` fetches the file"
+        );
+        ensure!(self == Self::Npy || !start.starts_with(numpy::MAGIC), "it is a .npy file with another extension");
+        ensure!(
+            self == Self::Npz || !start.starts_with(b"PK\x03\x04"),
+            "it is a zip archive, as a .npz file or PyTorch's own is, with another extension"
+        );
+        Ok(())
+    }
 }
 
 fn io_error(error: impl ToString) -> Error {
@@ -47,21 +63,29 @@ fn io_error(error: impl ToString) -> Error {
 
 /// The arrays in a file. That of a `.npy` file is named after the file.
 pub fn load(path: &Path) -> Result<Vec<Entry>> {
-    let open = || File::open(path).map(BufReader::new).map_err(io_error);
-    // A pipe has none.
-    let known_size = path.metadata().ok().filter(fs::Metadata::is_file);
-    let entries = match Format::of(path)? {
-        Format::Npy => open()
-            .and_then(|file| numpy::read(file, known_size.map_or(u64::MAX, |it| it.len())))
-            .map(|array| vec![(path.file_stem().unwrap_or_default().to_string_lossy().into(), Ok(array))]),
-        Format::Npz => open().and_then(numpy::read_archive),
-        Format::Safetensors => fs::read(path).map_err(io_error).and_then(|bytes| safetensors::read(&bytes)),
+    let format = Format::of(path)?;
+    let read = || {
+        let mut file = BufReader::new(File::open(path).map_err(io_error)?);
+        format.check_start(file.fill_buf().map_err(io_error)?)?;
+        match format {
+            Format::Npy => {
+                // A pipe has no size.
+                let size = path.metadata().ok().filter(fs::Metadata::is_file).map_or(u64::MAX, |it| it.len());
+                Ok(vec![(path.file_stem().unwrap_or_default().to_string_lossy().into(), numpy::read(file, size))])
+            }
+            Format::Npz => numpy::read_archive(file),
+            Format::Safetensors => {
+                let mut bytes = Vec::new();
+                file.read_to_end(&mut bytes).map_err(io_error)?;
+                safetensors::read(&bytes)
+            }
+        }
     };
     let in_file = |(name, array): Entry| {
         let array = array.map_err(|error| error.context(format!("{}: `{name}`", path.display())));
         (name, array)
     };
-    Ok(entries.map_err(|error| error.context(path.display()))?.into_iter().map(in_file).collect())
+    Ok(read().map_err(|error| error.context(path.display()))?.into_iter().map(in_file).collect())
 }
 
 /// Writes the arrays. A failure leaves an existing file as it was.
@@ -69,6 +93,11 @@ pub fn save(path: &Path, arrays: &[(&str, &HostArray)]) -> Result<()> {
     let format = Format::of(path)?;
     replace(path, |writer| {
         format.check(&arrays.iter().map(|(_, array)| array.dtype()).collect::<Vec<_>>())?;
+        let mut names = HashSet::new();
+        arrays.iter().try_for_each(|(name, _)| {
+            ensure!(names.insert(name), "two arrays are called `{name}`");
+            Ok(())
+        })?;
         match format {
             Format::Npy => numpy::write(writer, arrays[0].1).map_err(io_error),
             Format::Npz => numpy::write_archive(writer, arrays).map_err(io_error),
@@ -82,9 +111,17 @@ pub fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> Result<(
     let write = || {
         // Through a symbolic link, not over it.
         let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(io_error)?;
-        let permissions = path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions());
-        let file = tempfile::Builder::new().permissions(permissions).tempfile_in(path.parent().unwrap_or(&path));
-        let file = file.map_err(|error| io_error(error.kind()))?;
+        let (old, folder) = (path.metadata().ok().map(|old| old.permissions()), path.parent().unwrap_or(&path));
+        let permissions = old.clone().unwrap_or(Permissions::from_mode(0o666));
+        let file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder).map_err(|error| {
+            if error.kind() == io::ErrorKind::NotFound {
+                io_error("its folder does not exist")
+            } else {
+                io_error(error.kind())
+            }
+        })?;
+        // The umask has narrowed them. Some file systems have none to set.
+        let _ = old.map(|old| file.as_file().set_permissions(old));
         let mut writer = BufWriter::new(file.as_file());
         fill(&mut writer)?;
         writer.flush().map_err(io_error)?;

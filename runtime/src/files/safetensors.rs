@@ -4,7 +4,7 @@ use std::io::Write;
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use tenweft_abi::{DType, Error, HostArray, Result, list};
+use tenweft_abi::{DType, Error, HostArray, Result, ensure, list};
 
 use super::{Entry, io_error};
 
@@ -42,6 +42,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<Vec<Entry>> {
 pub(super) fn write(writer: &mut impl Write, arrays: &[(&str, &HostArray)]) -> Result<()> {
     let mut views = Vec::new();
     for (name, array) in arrays {
+        ensure!(*name != "__metadata__", ".safetensors reserves the name `{name}`");
         let unsupported = || Error::invalid(format!(".safetensors has no {}", array.dtype()));
         let (_, stored) = DTYPES.iter().find(|(dtype, _)| *dtype == array.dtype()).ok_or_else(unsupported)?;
         views.push((*name, TensorView::new(*stored, array.shape().to_vec(), array.bytes()).map_err(io_error)?));

@@ -249,6 +249,9 @@ impl<'a, 'b> Evaluation<'a, 'b> {
                 let usage = ".when(condition, other), .call(`f`, [arguments]), .cast(dtype), .dtype(), axis.val(), tensor.val(dimension)";
                 Err(name.fault("cannot be called like this").help(format!("the methods are {usage}")))
             }
+            (own, ..) if Operator::find(own).is_ok() => {
+                Err(name.fault("is not a method").help(format!("write `{own}(x, ...)`")))
+            }
             (own, ..) => Err(name
                 .fault("is not a method")
                 .help(format!("the methods are {}", list(METHODS)))

@@ -111,7 +111,12 @@ impl<'a> Parser<'a> {
         } else {
             format!("`{}`", &self.text[self.span()])
         };
-        Error::invalid(format!("expected {expected}, but found {found}")).with_span(self.span())
+        let error = Error::invalid(format!("expected {expected}, but found {found}")).with_span(self.span());
+        if self.peek(0) == Token::Symbol(":") {
+            error.help("to slice, use `strided_slice` or an index statement")
+        } else {
+            error
+        }
     }
 
     fn expect(&mut self, symbol: &'static str) -> Result<()> {
@@ -163,9 +168,9 @@ impl<'a> Parser<'a> {
                     self.separated(|parser| parser.declaration(keyword == "param"))?
                 }
             }
-            (Token::Name(_), _) => {
+            (Token::Name(first), _) => {
                 let names = self.separated(Self::name)?;
-                self.expect("=")?;
+                self.expect("=").map_err(|error| error.suggest(first, ["input", "param", "output"]))?;
                 vec![Statement::Operator(names, self.expression()?)]
             }
             _ => return Err(self.unexpected("a statement")),
@@ -191,9 +196,11 @@ impl<'a> Parser<'a> {
         let left = first..self.push(NodeKind::Read(name.clone(), indices.clone()), start) + 1;
         let Some(symbol) = ["=", "+=", "*=", ">=", "<=", "&=", "|="].into_iter().find(|symbol| self.eat(symbol)) else {
             let error = self.unexpected("one of `=` `+=` `*=` `>=` `<=` `&=` `|=` `=.` `+=.`");
-            return Err(
-                error.help("Antares's custom reducers are not supported; in Rust, `te::reduce` takes a combiner")
-            );
+            return Err(error.help(if matches!(self.peek(0), Token::Symbol("-" | "-=")) {
+                "to subtract, write `+= -(...)`"
+            } else {
+                "Antares's custom reducers are not supported; in Rust, `te::reduce` takes a combiner"
+            }));
         };
         let target = (matches!(symbol, "=" | "+=") && self.eat(".")).then_some(left);
         if symbol != "=" {

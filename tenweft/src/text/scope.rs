@@ -1,8 +1,10 @@
 //! Runs a program's statements, and keeps what each name means.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::plan::identifier;
-use tenweft_abi::{DType, Error, Result, count};
+use tenweft_abi::{DType, Error, Result, count, list};
 use tenweft_runtime::NdArray;
 use tenweft_te::{self as te, Size, Tensor};
 
@@ -140,8 +142,14 @@ impl<'a> Scope<'a> {
             (None, None) => {
                 let known = self.supplied.keys().map(String::as_str).chain(self.tensors.keys().copied());
                 let error = name.fault("is not defined, and no array was supplied for it");
+                let supplied: BTreeSet<&String> = self.supplied.keys().collect();
+                let others = if (1..=8).contains(&supplied.len()) {
+                    format!("; supplied: {}", list(supplied))
+                } else {
+                    String::new()
+                };
                 return Err(error
-                    .help(format!("supply an array called `{}`, or define it", name.text))
+                    .help(format!("supply an array called `{}`, or define it{others}", name.text))
                     .suggest(&name.text, known));
             }
         };

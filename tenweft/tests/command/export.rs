@@ -78,7 +78,7 @@ fn what_cannot_be_exported_is_refused() {
         ("-o my-model", 1, "not a name for a C function"),
         ("-o p.te/model", 1, "cannot export to p.te/model"),
         ("-o model --cpu pentium", 2, "x86-64-v3"),
-        ("-o model --cpu avx2 --target cuda", 1, "cannot go with"),
+        ("-o model --cpu avx2 --target cuda", 2, "cannot go with"),
         ("-o model --target reference", 1, "no kernels"),
     ] {
         assert_fails(&mut sandbox.command(&format!("export p.te -i x.npy {flags}")), status, &[words]);

@@ -8,6 +8,7 @@ mod tune;
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use sandbox::{Sandbox, assert_fails, cpu, printed};
@@ -51,6 +52,31 @@ fn faults_name_their_cause_and_leave_the_output_file() {
 }
 
 #[test]
+fn a_file_is_written_only_where_and_as_it_should_be() {
+    let sandbox = Sandbox::new("y = x");
+    assert_fails(&mut sandbox.command("run p.te -i x.npy -o no/y.npy"), 1, &["no/y.npy", "folder does not exist"]);
+    fs::set_permissions(sandbox.path("x.npy"), fs::Permissions::from_mode(0o666)).unwrap();
+    printed(&mut sandbox.command("run p.te -i x.npy -o x.npy"));
+    assert_eq!(sandbox.path("x.npy").metadata().unwrap().permissions().mode() & 0o777, 0o666);
+}
+
+#[test]
+fn an_array_is_found_by_any_stored_name_and_an_unused_one_is_ignored() {
+    let sandbox = Sandbox::new("param _0_weight; y = sum(_0_weight)");
+    cpu().save(sandbox.path("w.npz"), [("0.weight", &cpu().load(sandbox.path("x.npy")).unwrap()[0].1)]).unwrap();
+    fs::write(sandbox.path("cut.npy"), b"\x93NUMPY").unwrap();
+    assert!(printed(&mut sandbox.command("run p.te -i w.npz cut.npy")).contains("40.25"));
+    assert_fails(&mut sandbox.command("run p.te -i _0_weight=cut.npy"), 1, &["cut.npy", "not a whole"]);
+    assert_fails(&mut sandbox.command("run p.te -i x.npy"), 1, &["supplied: x"]);
+}
+
+#[test]
+fn fast_math_in_cc_changes_nothing() {
+    let sandbox = Sandbox::new("y = sum(isnan(x / 0 * 0))");
+    assert_eq!(printed(sandbox.command("run p.te -i x.npy").env("CC", "cc -ffast-math")), "y: i64[]\n6\n");
+}
+
+#[test]
 fn the_status_says_what_is_missing() {
     let sandbox = Sandbox::new("y = x");
     assert_fails(sandbox.command("run p.te -i x.npy").env("CC", "no-such-cc"), 3, &["no C compiler", "no-such-cc"]);
@@ -62,6 +88,7 @@ fn the_status_says_what_is_missing() {
         &["CUDA driver"],
     );
     assert_fails(&mut sandbox.command("run p.te -i x.npy --target cpuu"), 2, &["did you mean `cpu`"]);
+    assert_fails(&mut sandbox.command("tune p.te -i x.npy --schedule s"), 2, &["takes no other"]);
     assert_fails(&mut sandbox.command("run p.te -i y.npy"), 1, &["y.npy"]);
 }
 

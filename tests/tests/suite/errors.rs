@@ -36,6 +36,10 @@ fn in_programs() {
         "y = x > 0 and x < 1",
         "y = x if x > 0 else 0",
         "input n: f32[N]; y = reshape(n, [N / 2, 2])",
+        "y = x; ouput y",
+        "y = m[:, 1]",
+        "y = m.sum(1)",
+        "y[N] -= m[N, K]",
     ];
     insta::assert_snapshot!(programs.map(message).join("\n\n"));
 }

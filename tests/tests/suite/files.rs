@@ -67,13 +67,29 @@ fn a_cut_misnamed_or_foreign_file_names_itself() {
     };
     for file in WRITTEN_BY_OTHERS {
         let bytes = fs::read(fixture(file)).unwrap();
-        (0..bytes.len()).for_each(|length| assert_refused(file, &bytes[..length], &["not a whole", "truncated"]));
+        (0..bytes.len())
+            .for_each(|length| assert_refused(file, &bytes[..length], &["not a whole", "truncated", "is empty"]));
         for extension in ["npy", "npz", "safetensors"].into_iter().filter(|it| !file.ends_with(it)) {
-            assert_refused(&format!("misnamed.{extension}"), &bytes, &[&format!("not a whole .{extension} file")]);
+            let cause = if file.ends_with("safetensors") { "not a whole" } else { "another extension" };
+            assert_refused(&format!("misnamed.{extension}"), &bytes, &[cause]);
         }
     }
+    assert_refused("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", &["LFS pointer"]);
     for (file, cause) in [("pickled.npy", "pickled"), ("complex.npy", "c8"), ("torch.pt", "extension must be")] {
         assert_refused(file, &fs::read(fixture(file)).unwrap(), &[cause]);
+    }
+}
+
+#[test]
+fn names_that_would_not_load_are_not_saved() {
+    let (folder, x) = (tempfile::tempdir().unwrap(), random_array(&[2], DType::F32, 0));
+    for (file, second, cause) in [
+        ("a.npz", "x", "two arrays"),
+        ("a.safetensors", "x", "two arrays"),
+        ("a.safetensors", "__metadata__", "reserves"),
+    ] {
+        let message = cpu().save(folder.path().join(file), [("x", &x), (second, &x)]).unwrap_err().to_string();
+        assert!(message.contains(cause) && !folder.path().join(file).exists(), "{message}");
     }
 }
 

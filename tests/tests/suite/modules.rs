@@ -27,6 +27,19 @@ fn wrong_arguments_are_errors_on_every_device() -> Result<()> {
 }
 
 #[test]
+fn a_module_says_what_it_takes_and_gives() -> Result<()> {
+    let graph = Program::parse("input x: i8[B, 2]; param w: f32[2]; y = concatenate([x, x], 1); z = w; output y, z")?
+        .graph()?;
+    for device in [cpu(), Device::open("reference")?] {
+        let module = compile(graph.inputs(), graph.outputs(), &device)?;
+        assert_eq!(format!("{:?} {:?}", module.inputs(), module.params()), "[x: i8[B, 2]] [w: f32[2]]");
+        let y = module.outputs()[0];
+        assert_eq!((y.name(), y.dtype(), y.shape()), ("y", DType::I8, vec![None, Some(4)]));
+    }
+    Ok(())
+}
+
+#[test]
 fn binding_again_leaves_the_first_module_as_it_was() -> Result<()> {
     let (graph, device) =
         (Program::parse("input x: f32[1, 2]; param fc_w: f32[2, 2]; y = x @ exp(fc_w)")?.graph()?, cpu());

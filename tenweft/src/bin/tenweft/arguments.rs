@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use tenweft::{Result, Target};
 
 use crate::bench;
@@ -17,6 +18,23 @@ pub struct Cli {
     /// Say what is fused, found in the cache and compiled
     #[arg(short, long, global = true)]
     pub verbose: bool,
+}
+
+impl Cli {
+    /// The command line. Wrong usage ends the process.
+    pub fn checked() -> Self {
+        let cli = Self::parse();
+        let conflict = match &cli.command {
+            Command::Tune { job, .. } if job.schedule.is_some() => {
+                "the tuner starts from the default schedule, and takes no other".to_owned()
+            }
+            Command::Export { job, cpu: Some(_), .. } if !["cpu", "llvm"].contains(&&*job.target) => {
+                format!("`--cpu` cannot go with `--target {}`", job.target)
+            }
+            _ => return cli,
+        };
+        Self::command().error(ErrorKind::ArgumentConflict, conflict).exit()
+    }
 }
 
 const AFTER_HELP: &str = "Environment: CC (the C compiler), RAYON_NUM_THREADS, TENWEFT_CACHE_DIR, TENWEFT_CACHE_MIB.
@@ -99,7 +117,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Job {
-    /// A .te file
+    /// A .te file. It comes before -i, which takes all paths after it
     pub program: PathBuf,
     /// NAME=file.npy, or a .npz or .safetensors file that supplies every name it holds
     #[arg(short, long = "input", value_name = "INPUT", num_args = 1..)]

@@ -12,9 +12,9 @@ mod tune;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
 use tenweft::prelude::*;
 use tenweft_runtime::files::Format;
+use tracing_subscriber::filter::LevelFilter;
 
 use arguments::{Cli, Command, Emit};
 
@@ -45,10 +45,6 @@ fn execute(command: Command) -> Result<String> {
             Ok(if json { timing.json() } else { timing.to_string() } + "\n" + &kernels)
         }
         Command::Tune { job, trials, seconds } => {
-            tenweft_abi::ensure!(
-                job.schedule.is_none(),
-                "the tuner starts from the default schedule, and takes no other"
-            );
             let (graph, inputs) = job.read()?;
             tune::run(&graph, inputs, &Device::open(&job.target)?, trials, seconds)
         }
@@ -65,14 +61,7 @@ fn execute(command: Command) -> Result<String> {
             }
         }
         Command::Export { mut job, output, cpu, with_params } => {
-            if let Some(target) = cpu {
-                tenweft_abi::ensure!(
-                    ["cpu", "llvm"].contains(&&*job.target),
-                    "`--cpu` cannot go with `--target {}`",
-                    job.target
-                );
-                job.target = target;
-            }
+            job.target = cpu.unwrap_or(job.target);
             let graph = if with_params { job.with_constant_params()? } else { job.read()?.0 };
             let library = lower(&job.schedule(&graph)?, graph.inputs(), &job.target()?)?.export(output)?;
             Ok(format!("{}\n", library.display()))
@@ -83,16 +72,9 @@ fn execute(command: Command) -> Result<String> {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    if cli.verbose {
-        let everything = tracing_subscriber::filter::LevelFilter::DEBUG;
-        tracing_subscriber::fmt()
-            .with_max_level(everything)
-            .with_target(false)
-            .without_time()
-            .with_writer(io::stderr)
-            .init();
-    }
+    let cli = Cli::checked();
+    let level = if cli.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };
+    tracing_subscriber::fmt().with_max_level(level).with_target(false).without_time().with_writer(io::stderr).init();
     let printed = execute(cli.command).and_then(|text| match io::stdout().write_all(text.as_bytes()) {
         // `head` has seen enough.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::system(format!("cannot print: {error}"))),

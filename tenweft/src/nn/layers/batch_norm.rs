@@ -44,7 +44,8 @@ impl BatchNorm2dOptions {
 /// Normalizes each channel, as PyTorch's `BatchNorm2d`.
 ///
 /// In a [`TrainStep`](crate::nn::TrainStep) it uses the batch's statistics, and updates the running ones.
-/// In [`Params::compile`] it uses the running ones.
+/// In [`Params::compile`] it uses the running ones. Those two choose by a `bool` param, `name.training`, which a
+/// module from plain [`compile`](crate::compile) must be bound to as well.
 #[derive(Clone, Debug)]
 pub struct BatchNorm2d {
     weight: Tensor,

@@ -3,17 +3,20 @@
 use std::ops::RangeFull;
 
 use tenweft_abi::{Error, Result, ensure};
-use tenweft_te::Tensor;
 
-/// One axis: `usize`, `isize` or `i32`. A negative one counts from the end.
+use crate::Tensor;
+
+/// One axis: `usize`, `isize` or `i32`. A negative one counts from the end. Only tenweft implements it.
 pub trait IntoAxis: Copy {
     /// The axis as written.
+    #[doc(hidden)]
     fn into_axis(self) -> isize;
 }
 
-/// One axis, a list of them, or `..` for all.
+/// One axis, a list of them, or `..` for all. Only tenweft implements it.
 pub trait IntoAxes {
     /// The axes as written, or `None` for all.
+    #[doc(hidden)]
     fn into_axes(self) -> Option<Vec<isize>>;
 }
 
@@ -54,7 +57,7 @@ impl<T: IntoAxes> IntoAxes for Option<T> {
 }
 
 /// The position of `axis` among `rank` axes. That is the rank of `x`, or of the result if it has more.
-pub(crate) fn position_among(operator: &str, x: &Tensor, axis: impl IntoAxis, rank: usize) -> Result<usize> {
+pub fn position_among(operator: &str, x: &Tensor, axis: impl IntoAxis, rank: usize) -> Result<usize> {
     let axis = axis.into_axis();
     let position = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis.unsigned_abs()) };
     position.filter(|&it| it < rank).ok_or_else(|| Error::invalid(format!("{operator}: {x} has no axis {axis}")))
@@ -66,7 +69,7 @@ pub fn position(operator: &str, x: &Tensor, axis: impl IntoAxis) -> Result<usize
 }
 
 /// Distinct positions, in the order written.
-pub(crate) fn positions(operator: &str, x: &Tensor, axes: impl IntoAxes) -> Result<Vec<usize>> {
+pub fn positions(operator: &str, x: &Tensor, axes: impl IntoAxes) -> Result<Vec<usize>> {
     let Some(axes) = axes.into_axes() else { return Ok((0..x.rank()).collect()) };
     let mut positions = Vec::new();
     for axis in axes {

@@ -58,9 +58,10 @@ fn the_core_on_opencl() {
     check("opencl", |name| name.starts_with("core/"));
 }
 
+/// lavapipe takes minutes to compile the two groups with the longest kernels. `GPUS=vulkan` makes `on_a_gpu` run them too.
 #[test]
 fn on_vulkan() {
-    check("vulkan", |_| true);
+    check("vulkan", |name| !["sizes/", "grad/"].iter().any(|group| name.starts_with(group)));
 }
 
 /// The very source that Metal is given.

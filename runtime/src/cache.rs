@@ -19,7 +19,7 @@ pub const KERNELS: &str = "kernels";
 /// The folder of the tuner's records, which the bound leaves alone.
 pub const TUNING: &str = "tuning";
 /// What a file of records starts with, before its version.
-const RECORDS_MARK: &str = "tenweft-tuning";
+pub const RECORDS_MARK: &str = "tenweft-tuning";
 /// What the name of a file starts with while it is written.
 const UNFINISHED: &str = ".tenweft-";
 /// The hexadecimal digits in an entry's name.

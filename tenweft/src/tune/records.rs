@@ -10,8 +10,8 @@ use tenweft_schedule::{Choices, Decisions, Parameter, fingerprint};
 
 use crate::Device;
 
-/// A file's first line. A change to the format gets a new number, and every earlier one must still be read.
-const HEADING: &str = "tenweft-tuning 1";
+/// The words of a file's first line. A change to the format gets a new number, and every earlier one must still be read.
+const HEADING: [&str; 2] = [cache::RECORDS_MARK, "1"];
 
 /// The records for one device.
 pub(crate) struct Records {
@@ -57,10 +57,9 @@ impl Records {
         }
         let source = Source::read(&self.path)?;
         let mut lines = source.text().lines().filter(|line| !line.trim().is_empty());
-        let heading = lines.next().unwrap_or(HEADING);
-        if !heading.split_whitespace().eq(HEADING.split(' ')) {
-            let path = self.path.display();
-            let message = format!("{path} does not start with `{HEADING}`: it is damaged, or from a later release");
+        if lines.next().is_some_and(|heading| !heading.split_whitespace().eq(HEADING)) {
+            let (path, heading) = (self.path.display(), HEADING.join(" "));
+            let message = format!("{path} does not start with `{heading}`: it is damaged, or from a later release");
             return Err(Error::invalid(message).help("delete it, or set TENWEFT_CACHE_DIR to another folder"));
         }
         let record = |line: &str| match line.split('#').next()?.split_whitespace().collect::<Vec<_>>()[..] {
@@ -77,7 +76,7 @@ impl Records {
         let (mut choices, mut text) = (self.read()?, Vec::new());
         change(&mut choices);
         tracing::info!(path = %self.path.display(), "recording");
-        writeln!(text, "{HEADING}\n# {}", self.hardware).map_err(failed)?;
+        writeln!(text, "{}\n# {}", HEADING.join(" "), self.hardware).map_err(failed)?;
         for (Parameter { stage, name }, option) in choices {
             writeln!(text, "{stage} {name} {option}").map_err(failed)?;
         }

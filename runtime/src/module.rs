@@ -72,7 +72,7 @@ impl Module {
     /// The module with these values for its params. They may be on any device: it keeps its own copies, packed where that helps.
     ///
     /// Arrays that no param is named after are ignored. A param's `_` matches any other character than a
-    /// letter or digit, so `fc1_weight` finds `fc1.weight`.
+    /// letter or digit, so `fc1_weight` finds `fc1.weight`. `_0_weight` finds `0.weight`.
     pub fn bind(&self, params: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<NdArray>)>) -> Result<Self> {
         let params: Vec<_> = params.into_iter().collect();
         let named: Vec<_> = params.iter().map(|(name, array)| (name.as_ref(), array.as_ref())).collect();

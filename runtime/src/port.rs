@@ -34,7 +34,7 @@ impl<'a> Port<'a> {
 
 impl fmt::Display for Port<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.0.name, self.0.declaration)
+        fmt::Display::fmt(self.0, f)
     }
 }
 

@@ -71,6 +71,13 @@ pub struct Port {
     pub declaration: String,
 }
 
+/// `x: f32[B, 784]`.
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.name, self.declaration)
+    }
+}
+
 /// A condition on sizes that a bounds proof or an operator relies on.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Check {
@@ -158,11 +165,14 @@ impl Signature {
         let mut by_spelling: HashMap<String, Vec<(&str, &A)>> = HashMap::new();
         given.iter().for_each(|&entry| by_spelling.entry(identifier(entry.0)).or_default().push(entry));
         let pick = |Port { name, .. }: &Port| {
-            let alike = by_spelling.get(&identifier(name)).map_or(&[][..], Vec::as_slice);
+            let spelling = identifier(name);
+            let alike = by_spelling.get(&spelling).map_or(&[][..], Vec::as_slice);
+            // A param with punctuation of its own takes only the array of that very name.
+            let is_plain = spelling.ends_with(name);
             match (alike.iter().rfind(|entry| entry.0 == name), alike) {
                 (Some(&(_, array)), _) => Ok(array),
-                (None, &[(_, array)]) if identifier(name).ends_with(name) => Ok(array),
-                (None, [first, second, ..]) if identifier(name).ends_with(name) => {
+                (None, &[(_, array)]) if is_plain => Ok(array),
+                (None, [first, second, ..]) if is_plain => {
                     bail!("param `{name}` could be `{}` or `{}`", first.0, second.0)
                 }
                 _ => Err(Error::invalid(format!("no array was given for param `{name}`"))
@@ -198,7 +208,6 @@ impl Signature {
 /// `(x: f32[B, 784]) -> (y: f32[B, 10])`.
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ports = |ports: &[Port]| list(ports.iter().map(|port| format!("{}: {}", port.name, port.declaration)));
-        write!(f, "({}) -> ({})", ports(&self.inputs), ports(&self.outputs))
+        write!(f, "({}) -> ({})", list(&self.inputs), list(&self.outputs))
     }
 }

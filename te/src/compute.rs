@@ -4,6 +4,7 @@ use std::panic::Location;
 
 use tenweft_abi::{DType, Error, HostArray, Result, bail, byte_count, ensure};
 
+use crate::axes::position;
 use crate::code::{Builder, Kind};
 use crate::index::Index;
 use crate::stage::{Form, Piece, Read, Stage};
@@ -123,7 +124,7 @@ pub fn define(name: &str, axes: &[Axis], value: &Expr) -> Result<Tensor> {
 /// Tensors of one dtype, side by side along `axis`.
 pub fn pieces(name: &str, parts: &[Tensor], axis: usize) -> Result<Tensor> {
     let Some(first) = parts.first() else { bail!("{name} needs at least one tensor") };
-    ensure!(axis < first.rank(), "{name}: {first} has no axis {axis}");
+    let axis = position(name, first, axis)?;
     let mut shape = first.shape().to_vec();
     shape[axis] = 0.into();
     let mut pieces = Vec::new();

@@ -2,9 +2,9 @@
 //! except in `one_hot`.
 
 use tenweft_abi::{DType, Result, ensure};
+use tenweft_te::axes::{IntoAxes, IntoAxis, position, positions};
 use tenweft_te::{self as te, Expr, Size, Tensor, compute, compute_dyn, same_size};
 
-use crate::axes::{IntoAxes, IntoAxis, position, positions};
 use crate::creation::full;
 use crate::layout::{element_count, reshape};
 use crate::reduction::cumsum;

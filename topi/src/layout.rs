@@ -1,10 +1,10 @@
 //! Operators that move elements without changing them.
 
 use tenweft_abi::{DType, Result, bail, ensure};
+use tenweft_te::axes::{IntoAxes, IntoAxis, position, position_among, positions};
 use tenweft_te::ir::Facts;
 use tenweft_te::{self as te, Expr, IndexVar, IntoShape, Size, Tensor, broadcast_index, compute_dyn, same_size};
 
-use crate::axes::{IntoAxes, IntoAxis, position, position_among, positions};
 use crate::creation::filling;
 
 /// More parts than any program could name.

@@ -14,14 +14,12 @@ mod network;
 mod normalization;
 mod reduction;
 pub mod table;
-
-pub use axes::position;
-use tenweft_te::axes;
 mod window;
 
 /// Everything that `tenweft::topi` exports.
 pub mod operators {
-    pub use crate::axes::{IntoAxes, IntoAxis};
+    pub use tenweft_te::axes::{IntoAxes, IntoAxis};
+
     pub use crate::contraction::*;
     pub use crate::convolution::*;
     pub use crate::creation::*;

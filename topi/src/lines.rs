@@ -1,9 +1,8 @@
 //! The lines of a tensor along one axis, for operators that take a statistic of each.
 
 use tenweft_abi::Result;
+use tenweft_te::axes::{IntoAxis, position};
 use tenweft_te::{Expr, IndexVar, Size, Tensor, compute_dyn};
-
-use crate::axes::{IntoAxis, position};
 
 pub(crate) struct Lines {
     shape: Vec<Size>,

@@ -1,9 +1,9 @@
 //! Operators of neural networks that span several stages. They work in `f32` or wider, and round once.
 
 use tenweft_abi::{Error, Result};
+use tenweft_te::axes::{IntoAxis, position};
 use tenweft_te::{self as te, Expr, IndexVar, Tensor, compute_dyn};
 
-use crate::axes::{IntoAxis, position};
 use crate::elementwise::{multiply, negative};
 use crate::lines::Lines;
 use crate::normalization::channels;

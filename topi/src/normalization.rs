@@ -2,9 +2,9 @@
 //! `f64` has nothing wider, so its lines are rescaled first.
 
 use tenweft_abi::{DType, Result, ensure};
+use tenweft_te::axes::{IntoAxis, position};
 use tenweft_te::{self as te, Expr, IndexVar, Size, Tensor, compute_dyn, same_size};
 
-use crate::axes::{IntoAxis, position};
 use crate::lines::Lines;
 
 /// The size of `x` along `axis`, which each of `vectors` must have.

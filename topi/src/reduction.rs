@@ -1,9 +1,9 @@
 //! Operators that reduce axes. With `keepdims`, each reduced axis stays, with size 1.
 
 use tenweft_abi::{DType, Result, ensure};
+use tenweft_te::axes::{IntoAxes, IntoAxis, position, positions};
 use tenweft_te::{self as te, Expr, IndexVar, Reducer, Size, Tensor, compute_dyn};
 
-use crate::axes::{IntoAxes, IntoAxis, position, positions};
 use crate::layout::{element_count, reshape};
 
 /// A tensor and the axes to reduce it over.

@@ -10,8 +10,8 @@ mod shard;
 pub use group::Group;
 pub use shard::{Sharded, shard};
 pub use tenweft_abi::plan::Reduce;
+use tenweft_te::axes::position;
 use tenweft_te::collective;
-use tenweft_topi::position;
 
 use crate::topi::IntoAxis;
 use crate::{Result, Size, Tensor};

@@ -4,7 +4,7 @@ use std::fmt;
 
 use tenweft_abi::ensure;
 use tenweft_te::Sharding;
-use tenweft_topi::position;
+use tenweft_te::axes::position;
 
 use super::Group;
 use crate::build::owned;

@@ -8,6 +8,7 @@ pub mod plan;
 mod scalar;
 mod source;
 mod target;
+mod warning;
 
 pub use array::{HostArray, byte_count};
 pub use dtype::DType;
@@ -17,3 +18,4 @@ pub use plan::Plan;
 pub use scalar::Scalar;
 pub use source::Source;
 pub use target::{Backend, InstructionSet, Limits, Target};
+pub use warning::warn;

@@ -102,6 +102,7 @@ impl Dialect {
             units: sources.iter().map(unit).collect(),
             kernels: kernels.collect(),
             bind: program.bind.clone(),
+            preparations: program.preparations.clone(),
             call: program.call.clone(),
         }
     }

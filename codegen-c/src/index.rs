@@ -29,7 +29,7 @@ impl Printer<'_> {
     pub fn magnitude(&self, index: &Index) -> Int {
         let atom = |atom: &Atom| match atom {
             Atom::Var(var) => self.magnitudes[var.0 as usize],
-            Atom::Size(_) => Int::MAX,
+            Atom::Size(_) | Atom::Derived(_) => Int::MAX,
             Atom::Div(a, b) => {
                 self.magnitude(a) / b.as_constant().unwrap_or(1).max(1) + Int::from(self.magnitude(a) < Int::MAX)
             }
@@ -47,7 +47,10 @@ impl Printer<'_> {
         index.print(&|atom| {
             let (text, own) = match atom {
                 Atom::Var(var) => (self.var(*var).to_owned(), self.holding(self.magnitudes[var.0 as usize])),
-                Atom::Size(name) => (self.sizes.iter().find(|size| size.0 == **name)?.1.clone(), DType::I64),
+                Atom::Size(_) | Atom::Derived(_) => {
+                    let name = atom.size_name()?;
+                    (self.sizes.iter().find(|size| size.0 == **name)?.1.clone(), DType::I64)
+                }
                 Atom::Div(a, b) => self.division(a, b, '/', "floordiv"),
                 Atom::Mod(a, b) => self.division(a, b, '%', "floormod"),
                 Atom::Min(_) => return None,

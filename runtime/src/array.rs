@@ -1,7 +1,9 @@
 //! The arrays that modules take and give.
 
+use std::any::Any;
+
 use std::fmt;
-use std::ops::Deref;
+use std::sync::{Arc, Weak};
 
 use ndarray::{ArrayBase, ArrayD, Data, Dimension};
 use tenweft_abi::plan::Shaped;
@@ -10,28 +12,38 @@ use tenweft_abi::{DType, Element, Error, HostArray, Result, byte_count, ensure};
 use crate::Location;
 use crate::foreign::Foreign;
 use crate::gpu::{Gpu, Memory};
+use crate::mapping::Mapped;
 
-/// A row-major array that owns its memory, on one device. `Device::upload`, `zeros` and `load` make one.
+/// A row-major array on one device. `Device::upload`, `zeros` and `load` make one.
 pub struct NdArray(pub(crate) Elements);
 
+/// Modules share the memory of the arrays that they are bound to. Shared memory is never written: an array that is
+/// about to be filled gets new memory instead.
+#[derive(Clone)]
 pub(crate) enum Elements {
-    Host(HostArray),
-    Gpu { dtype: DType, shape: Vec<usize>, memory: Box<dyn Memory> },
+    Host(Arc<HostArray>),
+    Mapped(Arc<Mapped>),
+    Gpu(Arc<OnGpu>),
     Foreign(Foreign),
 }
 
-/// An array's elements in the host's memory: its own, or a copy.
-enum OnHost<'a> {
-    Own(&'a HostArray),
-    Copy(HostArray),
+pub(crate) struct OnGpu {
+    dtype: DType,
+    shape: Vec<usize>,
+    memory: Box<dyn Memory>,
 }
+
+/// Stands for an array's present values, without keeping them. While it lives, no other values get its address.
+pub(crate) type Identity = Weak<dyn Any + Send + Sync>;
 
 impl NdArray {
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         match &self.0 {
             Elements::Host(array) => array.dtype(),
-            Elements::Gpu { dtype, .. } | Elements::Foreign(Foreign { dtype, .. }) => *dtype,
+            Elements::Mapped(array) => array.dtype,
+            Elements::Gpu(array) => array.dtype,
+            Elements::Foreign(array) => array.dtype,
         }
     }
 
@@ -39,7 +51,9 @@ impl NdArray {
     pub fn shape(&self) -> &[usize] {
         match &self.0 {
             Elements::Host(array) => array.shape(),
-            Elements::Gpu { shape, .. } | Elements::Foreign(Foreign { shape, .. }) => shape,
+            Elements::Mapped(array) => &array.shape,
+            Elements::Gpu(array) => &array.shape,
+            Elements::Foreign(array) => &array.shape,
         }
     }
 
@@ -52,14 +66,15 @@ impl NdArray {
     pub fn to_device(&self, device: impl AsRef<Location>) -> Result<NdArray> {
         let location = *device.as_ref();
         match (&self.0, location) {
-            (Elements::Gpu { dtype, shape, memory }, _) if location == self.location() => {
-                Ok(Self(Elements::Gpu { dtype: *dtype, shape: shape.clone(), memory: memory.try_clone()? }))
+            (Elements::Gpu(array), _) if location == self.location() => {
+                let copy = OnGpu { dtype: array.dtype, shape: array.shape.clone(), memory: array.memory.try_clone()? };
+                Ok(Self(Elements::Gpu(Arc::new(copy))))
             }
-            (_, Location::Gpu(gpu)) => Self::uploaded(&*self.host()?, gpu),
-            (_, Location::Host) => Ok(Self::from_host(match self.on_host()? {
-                OnHost::Own(array) => array.try_clone()?,
-                OnHost::Copy(array) => array,
-            })),
+            (_, Location::Gpu(gpu)) => {
+                self.with_bytes(|bytes| Self::on_gpu(self.shape(), self.dtype(), gpu, |memory| memory.write(bytes)))
+            }
+            (Elements::Host(array), Location::Host) => array.try_clone().map(Self::from_host),
+            (_, Location::Host) => Ok(Self(Elements::Host(self.host()?))),
         }
     }
 
@@ -67,21 +82,6 @@ impl NdArray {
     pub fn item<T: Element>(&self) -> Result<T> {
         ensure!(self.shape().iter().all(|&size| size == 1), "`item` needs one element, and the array is {self:?}");
         Ok(self.host()?.to_vec()?[0])
-    }
-
-    fn on_host(&self) -> Result<OnHost<'_>> {
-        match &self.0 {
-            Elements::Host(array) => Ok(OnHost::Own(array)),
-            Elements::Foreign(array) => array.copy().map(OnHost::Copy),
-            Elements::Gpu { dtype, shape, memory } => {
-                let mut copy = HostArray::zeros(shape, *dtype)?;
-                memory.read(copy.bytes_mut()).map(|()| OnHost::Copy(copy))
-            }
-        }
-    }
-
-    fn uploaded(array: &HostArray, gpu: &'static dyn Gpu) -> Result<Self> {
-        Self::on_gpu(array.shape(), array.dtype(), gpu, |memory| memory.write(array.bytes()))
     }
 
     fn on_gpu(
@@ -92,7 +92,8 @@ impl NdArray {
     ) -> Result<Self> {
         let bytes = byte_count(shape, dtype).unwrap_or(usize::MAX);
         let mut memory = gpu.allocate(bytes).map_err(|error| error.context(format!("{dtype}{shape:?}")))?;
-        fill(&mut *memory).map(|()| Self(Elements::Gpu { dtype, shape: shape.to_vec(), memory }))
+        fill(&mut *memory)?;
+        Ok(Self(Elements::Gpu(Arc::new(OnGpu { dtype, shape: shape.to_vec(), memory }))))
     }
 
     /// An array that kernels are about to fill, so a GPU need not clear it.
@@ -103,19 +104,67 @@ impl NdArray {
         }
     }
 
-    /// For reading only.
+    /// Calls `work` with the elements as stored, which are copied only if the host cannot read them where they are.
+    pub(crate) fn with_bytes<T>(&self, work: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+        let Elements::Mapped(array) = &self.0 else { return work(self.host()?.bytes()) };
+        let outcome = work(array.bytes()?);
+        array.release();
+        outcome
+    }
+
+    /// For reading only, after [`Self::check_is_readable`].
     pub(crate) fn address(&self) -> usize {
         match &self.0 {
             Elements::Host(array) => array.bytes().as_ptr().expose_provenance(),
-            Elements::Gpu { memory, .. } => memory.address(),
+            Elements::Mapped(array) => array.address(),
+            Elements::Gpu(array) => array.memory.address(),
             Elements::Foreign(array) => array.address,
         }
     }
 
-    pub(crate) fn address_mut(&mut self) -> usize {
-        match &mut self.0 {
-            Elements::Host(array) => array.bytes_mut().as_mut_ptr().expose_provenance(),
-            _ => self.address(),
+    pub(crate) fn check_is_readable(&self) -> Result<()> {
+        if let Elements::Mapped(array) = &self.0 {
+            array.bytes()?;
+        }
+        Ok(())
+    }
+
+    /// The address at which to write all elements. The present values may be lost.
+    pub(crate) fn address_to_fill(&mut self) -> Result<usize> {
+        let unshared = match &mut self.0 {
+            Elements::Host(array) => {
+                Arc::get_mut(array).map(|array| array.bytes_mut().as_mut_ptr().expose_provenance())
+            }
+            Elements::Mapped(_) => None,
+            Elements::Gpu(array) => Arc::get_mut(array).map(|array| array.memory.address()),
+            Elements::Foreign(array) => Some(array.address),
+        };
+        if let Some(address) = unshared {
+            return Ok(address);
+        }
+        *self = Self::for_output(self.shape(), self.dtype(), self.location())?;
+        self.address_to_fill()
+    }
+
+    /// The same memory, if nothing outside tenweft can change it.
+    pub(crate) fn share(&self) -> Option<Self> {
+        matches!(self.0, Elements::Host(_) | Elements::Gpu(_)).then(|| Self(self.0.clone()))
+    }
+
+    /// `None` for memory that something else owns, and may have changed since it was last seen.
+    pub(crate) fn identity(&self) -> Option<Identity> {
+        match &self.0 {
+            Elements::Host(array) => Some(Arc::<HostArray>::downgrade(array)),
+            Elements::Mapped(array) => Some(Arc::<Mapped>::downgrade(array)),
+            Elements::Gpu(array) => Some(Arc::<OnGpu>::downgrade(array)),
+            Elements::Foreign(_) => None,
+        }
+    }
+
+    /// If it is mapped, lets the system take back the memory that reading it took.
+    pub(crate) fn release_pages(&self) {
+        if let Elements::Mapped(array) = &self.0 {
+            array.release();
         }
     }
 }
@@ -128,7 +177,7 @@ impl NdArray {
     }
 
     pub fn from_host(array: HostArray) -> Self {
-        Self(Elements::Host(array))
+        Self(Elements::Host(Arc::new(array)))
     }
 
     pub fn zeros(shape: &[usize], dtype: DType, location: Location) -> Result<Self> {
@@ -143,14 +192,29 @@ impl NdArray {
         if self.location() == *location.as_ref() { Ok(self) } else { self.to_device(location) }
     }
 
-    pub fn host(&self) -> Result<impl Deref<Target = HostArray>> {
-        self.on_host()
+    /// Like [`Self::moved_to`], but an array that is still in its file is copied too.
+    pub fn held_on(self, location: impl AsRef<Location>) -> Result<Self> {
+        if matches!(self.0, Elements::Mapped(_)) { self.to_device(location) } else { self.moved_to(location) }
+    }
+
+    /// The elements in the host's memory: its own if they are there, and else a copy.
+    pub fn host(&self) -> Result<Arc<HostArray>> {
+        match &self.0 {
+            Elements::Host(array) => Ok(array.clone()),
+            Elements::Mapped(array) => array.copy().map(Arc::new),
+            Elements::Gpu(array) => {
+                let mut copy = HostArray::zeros(&array.shape, array.dtype)?;
+                array.memory.read(copy.bytes_mut())?;
+                Ok(Arc::new(copy))
+            }
+            Elements::Foreign(array) => array.copy().map(Arc::new),
+        }
     }
 
     pub fn location(&self) -> Location {
         match &self.0 {
-            Elements::Host(_) => Location::Host,
-            Elements::Gpu { memory, .. } => Location::Gpu(memory.gpu()),
+            Elements::Host(_) | Elements::Mapped(_) => Location::Host,
+            Elements::Gpu(array) => Location::Gpu(array.memory.gpu()),
             Elements::Foreign(array) => array.location,
         }
     }
@@ -161,17 +225,6 @@ pub fn host_copy<S: Data<Elem: Element>, D: Dimension>(array: &ArrayBase<S, D>) 
     match array.as_slice() {
         Some(elements) => HostArray::from_elements(array.shape(), elements.iter().copied()),
         None => HostArray::from_elements(array.shape(), array.iter().copied()),
-    }
-}
-
-impl Deref for OnHost<'_> {
-    type Target = HostArray;
-
-    fn deref(&self) -> &HostArray {
-        match self {
-            Self::Own(array) => array,
-            Self::Copy(array) => array,
-        }
     }
 }
 

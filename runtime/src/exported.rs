@@ -1,15 +1,14 @@
 //! Makes a module of an exported library, and stores a module's bound params for one.
 
-use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use tenweft_abi::plan::Storage;
-use tenweft_abi::{DType, Error, Result, Target, bail};
+use tenweft_abi::{Error, Plan, Result, Target, bail};
 
+use crate::array::Elements;
+use crate::bind::{Bound, Kept};
 use crate::gpu::Gpu;
-use crate::kernels::{Kernels, count};
-use crate::module::{Bound, Slots};
+use crate::kernels::Kernels;
 use crate::package::{Binding, Package, Span, Stored, Writer};
 use crate::{Location, Module, NdArray, cpu, cuda};
 
@@ -25,20 +24,18 @@ impl Module {
     /// Writes what calls read of the bound params. `None` if there are none.
     #[doc(hidden)]
     pub fn store_binding(&self, writer: &mut Writer) -> Result<Option<Binding>> {
-        let (plan, location) = (self.plan(), self.location());
-        let Some(bound) = self.bound().ok().filter(|_| !plan.signature.params.is_empty()) else { return Ok(None) };
-        let mut store = |array: &NdArray| Ok(writer.store(&*array.host()?));
-        let params =
-            bound.params.iter().map(|param| param.as_ref().map(&mut store).transpose()).collect::<Result<_>>()?;
-        let read: HashSet<Storage> = plan.call.storages().collect();
-        let mut store_slot = |slot: usize| {
-            let bytes = count(&plan.bind.slots[slot], &bound.sizes)?;
-            // SAFETY: the slot is that large, lives as long as `bound`, and is only read.
-            store(&unsafe { NdArray::foreign(bound.slots.address(slot), vec![bytes], DType::U8, location) }?)
+        let count = self.signature().params.len();
+        let Some(bound) = self.bound().ok().filter(|_| count > 0) else { return Ok(None) };
+        let mut store_all = |arrays: &[Option<Kept>]| -> Result<Vec<Option<Stored>>> {
+            let mut stored = Vec::new();
+            for kept in arrays {
+                stored
+                    .push(kept.as_ref().map(|kept| kept.array().host().map(|array| writer.store(&array))).transpose()?);
+            }
+            Ok(stored)
         };
-        let slots = (0..plan.bind.slots.len())
-            .map(|slot| read.contains(&Storage::Bound(slot)).then(|| store_slot(slot)).transpose());
-        Ok(Some(Binding { sizes: bound.sizes.to_vec(), params, slots: slots.collect::<Result<_>>()? }))
+        let params = store_all(&bound.params[..count])?;
+        Ok(Some(Binding { sizes: bound.sizes.to_vec(), params, slots: store_all(&bound.slots)? }))
     }
 }
 
@@ -71,14 +68,19 @@ fn load(path: &Path, location: Location) -> Result<Module> {
         _ => bail!("it is for {target}, and cannot run on {location}"),
     };
     plan.constants = manifest.constants.iter().map(|it| package.array(it).map(Arc::new)).collect::<Result<_>>()?;
-    let place = |stored: &Stored| NdArray::from_host(package.array(stored)?).moved_to(location);
-    let all =
-        |stored: &[Option<Stored>]| stored.iter().map(|it| it.as_ref().map(place).transpose()).collect::<Result<_>>();
-    let bound = match &manifest.binding {
-        Some(it) => {
-            Some(Bound { sizes: it.sizes[..].into(), params: all(&it.params)?, slots: Slots::Loaded(all(&it.slots)?) })
-        }
-        None => None,
-    };
+    let bound = manifest.binding.as_ref().map(|binding| restore(&package, binding, &plan, location)).transpose()?;
     Module::assemble(plan, location, kernels, bound)
+}
+
+/// The params as they were bound when the module was exported.
+fn restore(package: &Package<'_>, binding: &Binding, plan: &Plan, location: Location) -> Result<Bound> {
+    let place = |stored: &Stored| Kept::of(&NdArray::from_host(package.array(stored)?), location);
+    let place_all = |stored: &[Option<Stored>]| -> Result<Vec<Option<Kept>>> {
+        stored.iter().map(|stored| stored.as_ref().map(place).transpose()).collect()
+    };
+    let mut params = place_all(&binding.params)?;
+    for values in &plan.constants {
+        params.push(Some(Kept::of(&NdArray(Elements::Host(values.clone())), location)?));
+    }
+    Ok(Bound { sizes: binding.sizes[..].into(), params, slots: place_all(&binding.slots)? })
 }

@@ -6,6 +6,7 @@ use tenweft_abi::{DType, HostArray, Result, ensure};
 use crate::array::Elements;
 use crate::{Location, NdArray};
 
+#[derive(Clone)]
 pub(crate) struct Foreign {
     pub dtype: DType,
     pub shape: Vec<usize>,

@@ -7,35 +7,59 @@ use std::time::Duration;
 use tenweft_abi::plan::{Argument, Formula, Kernel, Launch, Phase, Storage};
 use tenweft_abi::{Error, Plan, Result};
 
-use crate::gpu::Memory;
+use crate::Location;
 
 /// A plan's kernels, loaded on a device.
 pub trait Kernels: Send + Sync {
     fn workspace(self: Arc<Self>) -> Box<dyn Workspace>;
+
+    /// The memory that the threads of these launches need for themselves. A GPU's have their own.
+    fn scratch_bytes(&self, _plan: &Plan, _launches: &[Launch], _sizes: &[i64]) -> Result<usize> {
+        Ok(0)
+    }
 }
 
-/// The memory of one run of a phase. Kept from call to call, so that a call allocates nothing.
+/// What a device has worked out for one phase. It is kept from call to call, so that a call allocates nothing.
 pub trait Workspace: Send + Sync {
-    /// Runs some `launches` of `phase`, or on a GPU queues them. `locate` gives the addresses of the buffers that are not in its slots.
+    /// Runs the launches, or on a GPU queues them.
     ///
     /// # Safety
-    /// `plan` must be that of the kernels, and `phase` the same each time. `sizes` must have passed the plan's checks, and
-    /// each buffer must be on the device, with the dtype and shape that they imply. An output must not be in use elsewhere.
-    unsafe fn run(
-        &mut self,
-        plan: &Plan,
-        phase: &Phase,
-        launches: Range<usize>,
-        sizes: &[i64],
-        locate: &mut Locate<'_>,
-        times: Times<'_>,
-    ) -> Result<()>;
-
-    /// The address of a slot, after a run of any of its launches.
-    fn slot(&self, slot: usize) -> usize;
+    /// The plan must be that of the kernels, and the phase the same each time. The sizes must have passed the plan's checks,
+    /// and each buffer must be on the device, with the dtype and shape that they imply. What is written must not be in use elsewhere.
+    unsafe fn run(&mut self, run: &Run<'_>, times: Times<'_>) -> Result<()>;
 }
 
-pub(crate) type Locate<'a> = dyn FnMut(Storage) -> Option<usize> + 'a;
+/// Some launches of a phase, and their memory.
+pub struct Run<'a> {
+    pub plan: &'a Plan,
+    pub phase: &'a Phase,
+    pub launches: Range<usize>,
+    pub sizes: &'a [i64],
+    /// Gives the address of each buffer.
+    pub locate: &'a dyn Fn(Storage) -> usize,
+    /// The address of [`Kernels::scratch_bytes`] bytes.
+    pub scratch: usize,
+}
+
+impl Run<'_> {
+    /// Each launch, with its position in the phase.
+    pub fn launches(&self) -> impl Iterator<Item = (usize, &Launch)> {
+        self.launches.clone().zip(&self.phase.launches[self.launches.clone()])
+    }
+
+    /// The bytes from the start of an argument's buffer to what the kernel is given.
+    pub fn offset(&self, argument: &Argument) -> Result<i64> {
+        let Some(formula) = &argument.sized_offset else { return Ok(argument.offset) };
+        let bytes =
+            formula.evaluate(self.sizes).ok_or_else(|| Error::system("with these sizes, an index overflows"))?;
+        Ok(argument.offset.wrapping_add(bytes))
+    }
+
+    /// The address that a kernel is given.
+    pub fn address(&self, argument: &Argument) -> Result<usize> {
+        Ok((self.locate)(argument.storage).wrapping_add_signed(self.offset(argument)? as isize))
+    }
+}
 
 /// If given, each launch is timed by itself, and has a place here.
 pub(crate) type Times<'a> = Option<&'a mut [Duration]>;
@@ -58,45 +82,17 @@ pub(crate) fn blocks(kernel: &Kernel, sizes: &[i64]) -> Result<usize> {
     Ok(blocks)
 }
 
-/// Makes a GPU's `slots` large enough for a phase. They are kept from call to call.
-pub(crate) fn grow_slots<M: Memory>(
-    slots: &mut Vec<M>,
-    phase: &Phase,
-    sizes: &[i64],
-    allocate: impl Fn(usize) -> Result<M>,
-) -> Result<()> {
-    for (number, bytes) in phase.slots.iter().enumerate() {
-        let bytes = count(bytes, sizes)?;
-        if slots.get(number).is_none_or(|slot| slot.bytes() < bytes) {
-            slots.truncate(number);
-            slots.push(allocate(bytes).map_err(|error| error.context("temporary arrays"))?);
+/// Gives the first of the launches' assertions that failed. If there are any, it waits for a GPU.
+///
+/// # Safety
+/// The launches must have been run or queued at `location`, and their memory must still be there.
+pub(crate) unsafe fn check_assertions(run: &Run<'_>, location: Location) -> Result<()> {
+    for (_, launch) in run.launches() {
+        if let Some(assertion) = &launch.assertion {
+            let address = run.address(&launch.arguments[assertion.argument()])?;
+            // SAFETY: the argument points at the value that the launch wrote.
+            assertion.check(|value| unsafe { location.read(address, value) })?;
         }
     }
     Ok(())
-}
-
-/// If the launches have assertions, waits for the GPU, and gives the first that failed.
-pub(crate) fn check_assertions<'a>(launches: &[Launch], slot: impl Fn(usize) -> &'a dyn Memory) -> Result<()> {
-    for launch in launches {
-        let Some((position, message)) = &launch.assertion else { continue };
-        let (Storage::Bound(number) | Storage::Temporary(number)) = launch.arguments[*position].storage else {
-            unreachable!("an assertion is never an output")
-        };
-        let mut has_failed = [0];
-        slot(number).read(&mut has_failed)?;
-        if has_failed != [0] {
-            return Err(Error::invalid(message));
-        }
-    }
-    Ok(())
-}
-
-/// The address that a kernel is given. `slot` gives those of the running phase's own slots.
-pub(crate) fn address(argument: &Argument, locate: &mut Locate<'_>, slot: impl FnOnce(usize) -> usize) -> usize {
-    let start = match (locate(argument.storage), argument.storage) {
-        (Some(start), _) => start,
-        (None, Storage::Bound(number) | Storage::Temporary(number)) => slot(number),
-        (None, other) => unreachable!("{other:?} is not available in this phase"),
-    };
-    start.wrapping_add_signed(argument.offset as isize)
 }

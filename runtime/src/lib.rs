@@ -14,6 +14,8 @@
 //! The `tenweft` crate, which wraps this one, also has it compile and cache plans. Those items are hidden.
 
 mod array;
+#[allow(unsafe_code)]
+mod bind;
 #[doc(hidden)]
 pub mod cache;
 #[doc(hidden)]
@@ -28,7 +30,6 @@ mod cuda;
 mod drivers;
 #[allow(unsafe_code)]
 mod dynamic;
-#[allow(unsafe_code)]
 mod exported;
 #[doc(hidden)]
 pub mod files;
@@ -41,12 +42,16 @@ mod kernels;
 #[allow(unsafe_code)]
 mod location;
 #[allow(unsafe_code)]
+mod mapping;
+#[allow(unsafe_code)]
 mod module;
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod package;
 mod port;
 mod profile;
+mod scratch;
+mod sharing;
 mod toolchain;
 
 pub use array::NdArray;

@@ -46,10 +46,14 @@ impl Location {
         NdArray::zeros(shape, dtype, self)
     }
 
-    /// The named arrays of a `.npz` or `.safetensors` file. That of a `.npy` file is named after the file.
+    /// The named arrays of a `.npz` or `.safetensors` file, or of the shards that a `.safetensors.index.json` lists. That
+    /// of a `.npy` file is named after the file.
+    ///
+    /// On the host, the arrays of a `.npy` or `.safetensors` file of 16 MiB or more are mapped, and take memory only as
+    /// they are read. Such a file may be replaced or deleted. If it is written over in place, using them is an error.
     pub fn load(self, path: impl AsRef<Path>) -> Result<Vec<(String, NdArray)>> {
-        let place = |(name, array): files::Entry| Ok((name, NdArray::from_host(array?).moved_to(self)?));
-        files::load(path.as_ref())?.into_iter().map(place).collect()
+        let place = |(name, stored): files::Entry| Ok((name, stored?.load()?.moved_to(self)?));
+        files::open(path.as_ref())?.into_iter().map(place).collect()
     }
 
     /// # Safety

@@ -1,16 +1,18 @@
 //! A plan with its kernels loaded and its params bound.
 
-use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 use tenweft_abi::plan::{Signature, Sizes, Storage};
-use tenweft_abi::{HostArray, Plan, Result, ensure};
+use tenweft_abi::{Plan, Result, ensure};
 
+use crate::array::Elements;
+use crate::bind::{self, Bound, Kept};
 use crate::collective::{Agenda, Transfer};
-use crate::kernels::{Kernels, Times, Workspace, address};
+use crate::kernels::{Kernels, Run, Times, Workspace, check_assertions, count};
+use crate::scratch::{Claim, Scratch};
 use crate::{Location, NdArray, Port, Profile, Toolchain};
 
 /// A program that is ready to run on one device. Clones are cheap, and any number of threads may call it at once.
@@ -24,31 +26,88 @@ struct Code {
     plan: Plan,
     location: Location,
     kernels: Arc<dyn Kernels>,
-    constants: Vec<NdArray>,
     /// Calls that run at once take one each.
-    workspaces: Mutex<Vec<Box<dyn Workspace>>>,
+    frames: Mutex<Vec<Frame>>,
+    claim: Claim,
 }
 
-pub(crate) struct Bound {
-    /// Those that the params give; the rest are unknown.
-    pub sizes: Sizes,
-    /// Copies of the params that calls read as they are.
-    pub params: Vec<Option<NdArray>>,
-    pub slots: Slots,
+/// What a call works out before its launches. It is kept for the next call, which then allocates nothing.
+struct Frame {
+    workspace: Box<dyn Workspace>,
+    /// The sizes that `slot_bytes` are for.
+    sizes: Option<Sizes>,
+    /// Of each temporary slot, and last of the threads' scratch.
+    slot_bytes: Vec<usize>,
+    slot_addresses: Vec<usize>,
+    output_addresses: Vec<usize>,
 }
 
-/// What the bind phase made.
-pub(crate) enum Slots {
-    Computed(Box<dyn Workspace>),
-    /// Those that calls read.
-    Loaded(Vec<Option<NdArray>>),
-}
+impl Code {
+    fn new_frame(&self) -> Frame {
+        Frame {
+            workspace: self.kernels.clone().workspace(),
+            sizes: None,
+            slot_bytes: Vec::new(),
+            slot_addresses: Vec::new(),
+            output_addresses: Vec::new(),
+        }
+    }
 
-impl Slots {
-    pub fn address(&self, slot: usize) -> usize {
-        match self {
-            Self::Computed(workspace) => workspace.slot(slot),
-            Self::Loaded(arrays) => arrays[slot].as_ref().map_or(0, NdArray::address),
+    /// Finds the addresses of all that a call writes.
+    fn lay_out(&self, frame: &mut Frame, sizes: &Sizes, scratch: &mut Scratch, outputs: &mut [NdArray]) -> Result<()> {
+        if frame.sizes.as_ref() != Some(sizes) {
+            frame.sizes = None;
+            frame.slot_bytes.clear();
+            for bytes in &self.plan.call.slots {
+                frame.slot_bytes.push(count(bytes, sizes)?);
+            }
+            frame.slot_bytes.push(self.kernels.scratch_bytes(&self.plan, &self.plan.call.launches, sizes)?);
+            frame.sizes = Some(sizes.clone());
+        }
+        scratch.lay_out(&frame.slot_bytes, &self.claim, &mut frame.slot_addresses)?;
+        frame.output_addresses.clear();
+        for output in outputs {
+            frame.output_addresses.push(output.address_to_fill()?);
+        }
+        Ok(())
+    }
+
+    /// Runs the call phase's launches, and the collectives between them.
+    ///
+    /// # Safety
+    /// `inputs` must have been checked and have given `sizes`, for which the frame must have been laid out.
+    unsafe fn follow(
+        &self,
+        frame: &mut Frame,
+        (bound, inputs): (&Bound, &[&NdArray]),
+        sizes: &[i64],
+        agenda: &mut Agenda<'_>,
+        times: Times<'_>,
+    ) -> Result<()> {
+        let Frame { workspace, slot_addresses, output_addresses, .. } = frame;
+        let kept = |array: &Option<Kept>| array.as_ref().map_or(0, |kept| kept.array().address());
+        let locate = |storage| match storage {
+            Storage::Input(position) => inputs[position].address(),
+            Storage::Param(position) => kept(&bound.params[position]),
+            Storage::Output(position) => output_addresses[position],
+            Storage::Bound(slot) => kept(&bound.slots[slot]),
+            Storage::Temporary(slot) => slot_addresses[slot],
+        };
+        let phase = &self.plan.call;
+        let scratch = slot_addresses[phase.slots.len()];
+        let mut run = Run { plan: &self.plan, phase, launches: 0..0, sizes, locate: &locate, scratch };
+        // SAFETY: the caller's promises are passed on.
+        unsafe {
+            for exchange in &phase.exchanges {
+                run.launches = run.launches.end..exchange.position;
+                workspace.run(&run, None)?;
+                check_assertions(&run, self.location)?;
+                let addresses = exchange.arguments.iter().map(|argument| locate(argument.storage));
+                agenda.run(&Transfer::of(exchange, self.location, sizes, addresses)?)?;
+            }
+            run.launches = run.launches.end..phase.launches.len();
+            workspace.run(&run, times)?;
+            check_assertions(&run, self.location)
         }
     }
 }
@@ -69,7 +128,10 @@ impl Module {
         Port::all(&self.signature().outputs)
     }
 
-    /// The module with these values for its params. They may be on any device: it keeps its own copies, packed where that helps.
+    /// The module with these values for its params. They may be on any device, and later changes to them do not reach it.
+    ///
+    /// It keeps only what its calls read, packed where that helps, and shares that with other modules that are bound
+    /// to the same arrays.
     ///
     /// Arrays that no param is named after are ignored. A param's `_` matches any other character than a
     /// letter or digit, so `fc1_weight` finds `fc1.weight`. `_0_weight` finds `0.weight`.
@@ -111,19 +173,7 @@ impl Module {
         kernels: Arc<dyn Kernels>,
         bound: Option<Bound>,
     ) -> Result<Self> {
-        let place = |values: &Arc<HostArray>| {
-            let (address, shape) = (values.bytes().as_ptr().expose_provenance(), values.shape().to_vec());
-            // SAFETY: the plan keeps the values as long as the module lives, and kernels only read them.
-            unsafe { NdArray::foreign(address, shape, values.dtype(), Location::Host) }?.moved_to(location)
-        };
-        let constants = plan.constants.iter().map(place);
-        let code = Code {
-            constants: constants.collect::<Result<_>>()?,
-            plan,
-            location,
-            kernels,
-            workspaces: Mutex::default(),
-        };
+        let code = Code { plan, location, kernels, frames: Mutex::default(), claim: Claim::new() };
         let module = Self { code: Arc::new(code), bound: bound.map(Arc::new) };
         if module.signature().params.is_empty() { module.bind_in_order(&[]) } else { Ok(module) }
     }
@@ -142,28 +192,13 @@ impl Module {
     }
 
     fn bind_in_order(&self, params: &[&NdArray]) -> Result<Self> {
-        let Code { plan, location, kernels, constants, .. } = &*self.code;
+        let Code { plan, location, kernels, .. } = &*self.code;
         let sizes = plan.signature.solve_params(params)?;
-        let read: HashSet<Storage> = plan.call.storages().collect();
-        let is_kept = |position| read.contains(&Storage::Param(position));
-        let copy = |(position, param): (_, &&NdArray)| {
-            (is_kept(position) || param.location() != *location).then(|| param.to_device(location)).transpose()
-        };
-        let mut copies = params.iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
-        let fixed = copies.iter().zip(params).map(|(copy, &param)| copy.as_ref().unwrap_or(param)).chain(constants);
-        let addresses: Vec<usize> = fixed.map(NdArray::address).collect();
-        let mut locate =
-            |storage| if let Storage::Param(position) = storage { Some(addresses[position]) } else { None };
-        let mut workspace = kernels.clone().workspace();
-        // SAFETY: the params were checked just now, and the phase writes only to its slots.
-        unsafe { workspace.run(plan, &plan.bind, 0..plan.bind.launches.len(), &sizes, &mut locate, None)? };
-        copies.iter_mut().enumerate().for_each(|(position, copy)| _ = copy.take_if(|_| !is_kept(position)));
-        let bound = Bound { sizes, params: copies, slots: Slots::Computed(workspace) };
+        let constants: Vec<NdArray> =
+            plan.constants.iter().map(|values| NdArray(Elements::Host(values.clone()))).collect();
+        let given: Vec<&NdArray> = params.iter().copied().chain(&constants).collect();
+        let bound = bind::bind(plan, kernels, *location, &given, sizes)?;
         Ok(Self { code: self.code.clone(), bound: Some(Arc::new(bound)) })
-    }
-
-    pub(crate) fn location(&self) -> Location {
-        self.code.location
     }
 
     pub(crate) fn bound(&self) -> Result<&Bound> {
@@ -195,38 +230,26 @@ impl Module {
         agenda: &mut Agenda<'_>,
         times: Times<'_>,
     ) -> Result<()> {
-        let (Code { plan, location, kernels, constants, workspaces }, bound) = (&*self.code, self.bound()?);
+        let code @ Code { plan, location, frames, .. } = &*self.code;
+        let bound = self.bound()?;
         let sizes = plan.signature.solve_call(&bound.sizes, inputs)?;
         plan.signature.check_outputs(&sizes, outputs.iter())?;
         location.check("input", &plan.signature.inputs, inputs.iter().copied())?;
         location.check("output", &plan.signature.outputs, outputs.iter())?;
-        let mut locate = |storage| match storage {
-            Storage::Input(position) => Some(inputs[position].address()),
-            Storage::Param(position) => bound
-                .params
-                .get(position)
-                .map_or_else(|| Some(&constants[position - bound.params.len()]), Option::as_ref)
-                .map(NdArray::address),
-            Storage::Output(position) => Some(outputs[position].address_mut()),
-            Storage::Bound(slot) => Some(bound.slots.address(slot)),
-            Storage::Temporary(_) => None,
-        };
-        let pool = || workspaces.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut workspace = pool().pop().unwrap_or_else(|| kernels.clone().workspace());
-        // SAFETY: the arrays were checked just now, and the outputs are borrowed exclusively. A GPU may run the call
-        // after the borrows end, but in its one stream, and so before any later use or release of the arrays.
-        let run = || unsafe {
-            let mut start = 0;
-            for exchange in &plan.call.exchanges {
-                workspace.run(plan, &plan.call, start..exchange.position, &sizes, &mut locate, None)?;
-                let address = |argument| address(argument, &mut locate, |slot| workspace.slot(slot));
-                agenda.run(&Transfer::of(exchange, *location, &sizes, exchange.arguments.iter().map(address))?)?;
-                start = exchange.position;
-            }
-            workspace.run(plan, &plan.call, start..plan.call.launches.len(), &sizes, &mut locate, times)
-        };
-        let result = run();
-        pool().push(workspace);
+        for input in inputs {
+            input.check_is_readable()?;
+        }
+
+        let idle_frames = || frames.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut frame = idle_frames().pop().unwrap_or_else(|| code.new_frame());
+        let mut scratch = Scratch::take(*location);
+        let result = code.lay_out(&mut frame, &sizes, &mut scratch, outputs).and_then(|()| {
+            // SAFETY: the arrays were checked just now, and the outputs are borrowed exclusively. A GPU may run the call
+            // after the borrows end, but in its one stream, and so before any later use or release of the memory.
+            unsafe { code.follow(&mut frame, (bound, inputs), &sizes, agenda, times) }
+        });
+        scratch.give_back();
+        idle_frames().push(frame);
         result
     }
 }

@@ -16,7 +16,9 @@ use tenweft_abi::{DType, Error, HostArray, Plan, Result, ensure};
 
 const MAGIC: &[u8; 16] = b"\x89tenweft module\n";
 /// A change to the manifest or the plan gets a new number, and every earlier one must still load.
-const VERSION: u64 = 1;
+///
+/// Version 2 added `Plan::preparations`, and assertions that give an index's value.
+const VERSION: u64 = 2;
 const HASH: Range<usize> = 40..72;
 /// Of the package in its library, and of each span in the package. It suits any array on any device.
 pub const ALIGNMENT: usize = 256;

@@ -1,6 +1,7 @@
 //! The functions that make tensors.
 
 use std::panic::Location;
+use std::sync::Arc;
 
 use tenweft_abi::{DType, Error, HostArray, Result, bail, byte_count, ensure};
 
@@ -11,6 +12,8 @@ use crate::stage::{Form, Piece, Read, Stage};
 use crate::{Expr, IndexVar, IntoShape, Size, Tensor, lift, same_size};
 
 const MAX_RANK: usize = 16;
+/// Once a concatenation's length is a sum of more run-time sizes than this, each further start is a derived size.
+const MAX_LENGTH_TERMS: usize = 16;
 
 /// An index variable and its extent.
 #[derive(Clone)]
@@ -71,8 +74,9 @@ pub fn param(name: &str, shape: impl IntoShape, dtype: DType) -> Result<Tensor> 
 }
 
 /// A tensor with these values.
-pub fn constant(values: HostArray) -> Result<Tensor> {
-    given("constant", values.shape().into_shape(), values.dtype(), Form::Param(Some(values.into())))
+pub fn constant(values: impl Into<Arc<HostArray>>) -> Result<Tensor> {
+    let values = values.into();
+    given("constant", values.shape().into_shape(), values.dtype(), Form::Param(Some(values)))
 }
 
 /// A tensor whose element at each index is `value(index)`.
@@ -128,6 +132,7 @@ pub fn pieces(name: &str, parts: &[Tensor], axis: usize) -> Result<Tensor> {
     let mut shape = first.shape().to_vec();
     shape[axis] = 0.into();
     let mut pieces = Vec::new();
+    let mut is_long = false;
     for part in parts {
         let mismatch = || format!("{name}: {first} and {part} may differ only along axis {axis}");
         ensure!(part.rank() == first.rank() && part.dtype() == first.dtype(), "{}", mismatch());
@@ -140,6 +145,10 @@ pub fn pieces(name: &str, parts: &[Tensor], axis: usize) -> Result<Tensor> {
         let mut builder = Builder::default();
         let value = builder.push(part.dtype(), Kind::Read(Read { tensor: part.clone(), indices, checks: Vec::new() }));
         pieces.push(Piece { start, end: shape[axis].index().clone(), body: builder.finish(vec![value]) });
+        is_long |= shape[axis].index().terms().len() > MAX_LENGTH_TERMS;
+        if is_long {
+            shape[axis] = Size::from(shape[axis].index().abbreviated()).checked_with(&shape[axis]);
+        }
     }
     Ok(Stage::new(name, &valid_shape(&shape, first.dtype())?, vec![first.dtype()], Form::Pieces { axis, pieces })
         .into())

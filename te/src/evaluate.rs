@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 use tenweft_abi::plan::{Collective, Members};
-use tenweft_abi::{DType, Error, HostArray, Result, Scalar};
+use tenweft_abi::{DType, HostArray, Result, Scalar};
 
 use crate::Tensor;
 use crate::code::{Code, Kind};
@@ -54,8 +54,8 @@ pub fn evaluate(
             continue;
         }
         let results = evaluator.stage(tensor.stage()).map_err(|error| error.context(format!("`{}`", tensor.name())))?;
-        if let Some(failure) = tensor.stage().failure.as_ref().filter(|_| results[0].get(0).is_true()) {
-            return Err(Error::invalid(failure));
+        if let Some(failures) = &tensor.stage().failure {
+            failures.check(results[0].get(0).to_i64())?;
         }
         evaluator
             .arrays

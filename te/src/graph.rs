@@ -8,7 +8,7 @@ use tenweft_abi::plan::{Check, Formula, Port, Signature};
 use tenweft_abi::{Error, HostArray, Result, bail, ensure};
 
 use crate::Tensor;
-use crate::index::Index;
+use crate::index::{Derived, Index};
 use crate::stage::Form;
 
 /// The stages that some outputs need, with the order in which inputs are given.
@@ -24,8 +24,12 @@ pub struct Graph {
     pub constants: Vec<Tensor>,
     /// The results.
     pub outputs: Vec<Tensor>,
-    /// The run-time sizes, in the order of the plan.
+    /// The run-time sizes, in the order of the plan: those that arrays give, and then the derived ones.
     pub sizes: IndexSet<Arc<str>, FxBuildHasher>,
+    /// Those of them that are known once the params are bound.
+    pub sizes_of_params: FxHashSet<Arc<str>>,
+    /// Each after those in its definition.
+    derived: Vec<Arc<Derived>>,
 }
 
 impl Graph {
@@ -63,20 +67,42 @@ impl Graph {
             }
             ensure!(names.insert(param.name()), "two params are named `{}`, and `bind` goes by name", param.name());
         }
-        let sizes = inputs.iter().chain(&params).flat_map(Self::sizes_given_by).collect();
-        let graph = Self { stages, inputs: inputs.to_vec(), params, constants, outputs: outputs.to_vec(), sizes };
+        let mut graph = Self {
+            sizes: inputs.iter().chain(&params).flat_map(Self::sizes_given_by).collect(),
+            sizes_of_params: params.iter().flat_map(Self::sizes_given_by).collect(),
+            derived: derived_sizes(stages.iter().chain(inputs)),
+            stages,
+            inputs: inputs.to_vec(),
+            params,
+            constants,
+            outputs: outputs.to_vec(),
+        };
+        graph.add_derived_sizes()?;
         for tensor in graph.stages.iter().chain(inputs) {
             if let Some(size) = tensor.stage().sizes().iter().find(|size| !graph.sizes.contains(*size)) {
                 bail!("{tensor} depends on the size `{size}`, which is not a whole dimension of any input");
             }
         }
-        let from_params: FxHashSet<_> = graph.params.iter().flat_map(Self::sizes_given_by).collect();
         for param in &graph.params {
-            if let Some(size) = param.stage().sizes().iter().find(|size| !from_params.contains(*size)) {
+            if let Some(size) = param.stage().sizes().iter().find(|size| !graph.sizes_of_params.contains(*size)) {
                 bail!("param {param} depends on the size `{size}`, which is not a whole dimension of any param");
             }
         }
         Ok(graph)
+    }
+
+    fn add_derived_sizes(&mut self) -> Result<()> {
+        for derived in &self.derived {
+            let sources = derived.definition.sizes();
+            if let Some(size) = sources.iter().find(|size| !self.sizes.contains(*size)) {
+                bail!("the outputs depend on the size `{size}`, which is not a whole dimension of any input");
+            }
+            if sources.iter().all(|size| self.sizes_of_params.contains(size)) {
+                self.sizes_of_params.insert(derived.name.clone());
+            }
+            self.sizes.insert(derived.name.clone());
+        }
+        Ok(())
     }
 
     /// The first collective that `outputs` need.
@@ -134,10 +160,27 @@ impl Graph {
         });
         Signature {
             sizes: self.sizes.iter().map(|name| name.to_string()).collect(),
+            derived: self.derived.iter().map(|size| self.formula(&size.definition.greater(0))).collect(),
             inputs: self.inputs.iter().map(port).collect(),
             params: self.params.iter().map(port).collect(),
             outputs: self.outputs.iter().map(port).collect(),
             checks: checks.collect(),
         }
     }
+}
+
+/// All that the tensors' stages depend on, each after those in its definition.
+fn derived_sizes<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Vec<Arc<Derived>> {
+    let mut found: IndexSet<Arc<Derived>, FxBuildHasher> = IndexSet::default();
+    for tensor in tensors {
+        found.extend(tensor.stage().indices().iter().flat_map(Index::derived_sizes));
+    }
+    let mut next = 0;
+    while let Some(size) = found.get_index(next) {
+        found.extend(size.definition.derived_sizes());
+        next += 1;
+    }
+    let mut found = Vec::from_iter(found);
+    found.sort_by_key(|size| size.depth);
+    found
 }

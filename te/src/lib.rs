@@ -3,6 +3,7 @@
 //! [`compute`] turns an [`Expr`] into a stage, and proves its reads in bounds on the way.
 //! The rest of the compiler sees only stages, through [`ir`].
 
+mod alias;
 mod arguments;
 mod assertion;
 pub mod axes;

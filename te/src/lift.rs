@@ -5,12 +5,13 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use tenweft_abi::plan::Failures;
 use tenweft_abi::{DType, Result, bail};
 
 use crate::bounds::{Domain, Guards};
 use crate::code::{Builder, Code, Kind, Value};
 use crate::compute::{Axis, valid_shape};
-use crate::expr::{ExprKind, ExprNode};
+use crate::expr::{ExprKind, ExprNode, Flooring};
 use crate::index::{Index, Var};
 use crate::op::Op;
 use crate::reduction::Reduction;
@@ -22,14 +23,15 @@ type NodeKey = *const ExprNode;
 
 pub(crate) fn tensor(name: &str, axes: &[Axis], value: &Expr) -> Result<Tensor> {
     let assertion = checked(name, axes, std::slice::from_ref(value))?;
-    let (stage, output) = Scope::outermost(name, axes, assertion.as_ref()).of_value(value)?;
+    let (mut stage, output) = Scope::outermost(name, axes, assertion.as_ref()).of_value(value)?;
+    stage.is_floored = value.0.flooring == Flooring::Integer;
     Ok(Tensor::from(stage).siblings().swap_remove(output))
 }
 
-/// A stage of rank 0 that fails the call if `is_bad`.
-pub(crate) fn assertion(name: &str, is_bad: &Expr, failure: String) -> Result<Tensor> {
-    let (mut stage, _) = Scope::outermost(name, &[], None).of_value(is_bad)?;
-    stage.failure = Some(failure);
+/// A stage of rank 0 that fails the call if `code` is that of one of the `failures`.
+pub(crate) fn assertion(name: &str, code: &Expr, failures: Failures) -> Result<Tensor> {
+    let (mut stage, _) = Scope::outermost(name, &[], None).of_value(code)?;
+    stage.failure = Some(failures);
     Ok(stage.into())
 }
 
@@ -65,6 +67,7 @@ pub(crate) fn update(
 fn checked(name: &str, axes: &[Axis], values: &[Expr]) -> Result<Option<Tensor>> {
     for value in values {
         value.check()?;
+        value.warn_of_flooring(name);
         if value.0.free.iter().any(|&var| position(axes, var).is_none()) {
             bail!("`{name}` uses an index variable of another `compute` or reduction");
         }

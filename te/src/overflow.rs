@@ -41,7 +41,7 @@ fn magnitude(index: &Index, axes: &[Axis], operands: &mut Index) -> Index {
                         let extent = axes.iter().find(|axis| axis.var.0 == *var).map(|axis| axis.extent.index());
                         extent.map_or_else(Index::default, |extent| magnitude(extent, axes, &mut Index::default()))
                     }
-                    Atom::Size(_) => atom.clone().into(),
+                    Atom::Size(_) | Atom::Derived(_) => atom.clone().into(),
                     Atom::Div(inner, divisor) => [operand(divisor), operand(inner)][1].clone(),
                     Atom::Mod(inner, divisor) => [operand(inner), operand(divisor)][1].clone(),
                     Atom::Min(options) => options.iter().fold(Index::default(), |sum, option| sum + operand(option)),

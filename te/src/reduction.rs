@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tenweft_abi::{DType, Error, Result, Scalar, ensure};
 
+use crate::assertion::out_of_range;
 use crate::compute::{Axis, with_rank};
 use crate::expr::ExprKind;
 use crate::index::Var;
@@ -116,13 +117,15 @@ pub fn sum_between<E: Into<Expr>>(
             bound.check()?;
             ensure!(!bound.dtype().is_float(), "the bounds of a sum are {}, and must be integers", bound.dtype());
         }
+        let message = out_of_range("a bound of a sum", &[start.clone(), end.clone()]);
         let (start, end, axis) = (start.cast(DType::I64), end.cast(DType::I64), Axis::new(None, limit.into()));
         let is_bad = start.less(0) | end.less(&start) | end.greater(&axis.extent);
+        let culprit = start.when(start.less(0) | start.greater(&axis.extent), &end);
         let length = Expr::from(0).when(&is_bad, end - &start);
         let term = value(start + axis.var).into();
         let term = term.when(axis.var.less(&length), Reducer::Sum.identity(term.dtype()));
         let total = Reducer::Sum.over_first(vec![axis], term, Some(length));
-        total.check().map(|()| total.failing_if(is_bad, "a bound of a sum".to_owned()))
+        total.check().map(|()| total.failing_if(is_bad, message, culprit))
     })
 }
 

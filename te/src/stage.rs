@@ -1,11 +1,12 @@
 //! Stages: the nodes of a graph, as the compiler sees them.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
-use tenweft_abi::plan::Collective;
+use tenweft_abi::plan::{Collective, Failures};
 use tenweft_abi::{DType, HostArray, Scalar};
 
 use crate::code::{Code, Kind};
@@ -19,13 +20,28 @@ use crate::{Size, Tensor};
 pub type Body = Code<Read>;
 
 /// A read of one element.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Eq)]
 #[allow(missing_docs)]
 pub struct Read {
     pub tensor: Tensor,
     pub indices: Vec<Index>,
     /// The read is in bounds where each of these is at least 0. Elsewhere its value is not used.
     pub checks: Vec<Index>,
+}
+
+/// A read of an alias differs from one of its original, so that each gets its own gradient.
+impl PartialEq for Read {
+    fn eq(&self, other: &Self) -> bool {
+        self.tensor.identity() == other.tensor.identity()
+            && self.indices == other.indices
+            && self.checks == other.checks
+    }
+}
+
+impl Hash for Read {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.tensor, &self.indices, &self.checks).hash(state);
+    }
 }
 
 /// An associative and commutative operation on tuples.
@@ -94,19 +110,30 @@ pub struct Stage {
     pub inputs: Vec<Tensor>,
     /// Those of them that must be stored whole.
     pub stored_inputs: Vec<Tensor>,
-    /// Set for a `bool` of rank 0 that, if true, fails the call with this message.
-    pub failure: Option<String>,
+    /// Set for an `i64` of rank 0 that says whether the call fails, and why.
+    pub failure: Option<Failures>,
     /// The axes' names, if the user gave any.
     pub(crate) axis_names: Vec<String>,
     pub(crate) name: String,
     pub(crate) requirements: Vec<Requirement>,
-    /// Its body with the derivatives that were stated, if any were.
-    pub(crate) sloped: Option<Body>,
+    /// Its body with the stated derivatives and the aliases that only gradients need, if it has any.
+    pub(crate) written: Option<Body>,
+    /// Its integers are, or are made from, quotients that `/` floored.
+    pub(crate) is_floored: bool,
     /// The same values, defined in a way that is better to differentiate.
     pub(crate) surrogate: Option<Tensor>,
 }
 
 impl Body {
+    fn is_plain(&self) -> bool {
+        !self.has_slopes() && self.reads().all(|read| read.tensor.alias.is_none())
+    }
+
+    /// The code that computes the values, without stated derivatives or aliases.
+    fn plain(&self) -> Self {
+        let of_original = |read: &Read| Kind::Read(Read { tensor: read.tensor.original(), ..read.clone() });
+        self.map(|leaf| leaf.map_leaf(Index::clone, of_original)).without_slopes()
+    }
     /// The same code, with each read checked against its tensor's bounds and nothing else.
     pub fn checked_everywhere(&self) -> Self {
         let checked = |read: &Read| {
@@ -172,9 +199,9 @@ impl Stage {
         assertion: Option<&Tensor>,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let sloped = match &mut form {
-            Form::Map(body) | Form::Reduce { body, .. } | Form::Update { body, .. } if body.has_slopes() => {
-                Some(std::mem::replace(body, body.without_slopes()))
+        let written = match &mut form {
+            Form::Map(body) | Form::Reduce { body, .. } | Form::Update { body, .. } if !body.is_plain() => {
+                Some(std::mem::replace(body, body.plain()))
             }
             _ => None,
         };
@@ -189,10 +216,12 @@ impl Stage {
             indexed.map(|read| &read.tensor).chain(whole).chain(assertion).cloned().collect();
         let reads = form.bodies().into_iter().flat_map(Code::reads).map(|read| &read.tensor);
         let inputs: IndexSet<Tensor, FxBuildHasher> = reads.chain(&stored_inputs).cloned().collect();
+        let is_computed = !matches!(form, Form::Input | Form::Param(_));
+        let short = |size: &Index| if is_computed && size.needs_name() { size.abbreviated() } else { size.clone() };
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             requirements: shape.iter().flat_map(|size| size.requirements.iter().cloned()).collect(),
-            shape: shape.iter().map(|size| size.index().into()).collect(),
+            shape: shape.iter().map(|size| short(size.index()).into()).collect(),
             inputs: inputs.into_iter().collect(),
             dtypes,
             form,
@@ -201,7 +230,8 @@ impl Stage {
             failure: None,
             axis_names: Vec::new(),
             name: name.to_owned(),
-            sloped,
+            written,
+            is_floored: false,
             surrogate: None,
         }
     }
@@ -233,6 +263,11 @@ impl Stage {
         !self.is_given() && !self.is_exchanged()
     }
 
+    /// The body that its gradient is derived from. For pieces, it is that of the first.
+    pub(crate) fn written_body(&self) -> Option<&Body> {
+        self.written.as_ref().or(self.form.bodies().first().copied())
+    }
+
     /// The stage that reports its bad indices.
     pub(crate) fn assertion(&self) -> Option<&Tensor> {
         self.stored_inputs.iter().find(|input| input.stage().failure.is_some())
@@ -260,26 +295,33 @@ impl Stage {
 
     /// The run-time sizes that the definition and its proofs depend on, with repeats.
     pub fn sizes(&self) -> Vec<Arc<str>> {
-        let (mut extents, mut bodies) = (self.extents(), self.form.bodies());
-        bodies.extend(&self.control);
-        if let Form::Update { target, .. } = &self.form {
-            extents.extend_from_slice(target);
+        self.indices().iter().flat_map(Index::sizes).collect()
+    }
+
+    /// Every index in the definition and its proofs.
+    pub(crate) fn indices(&self) -> Vec<Index> {
+        let mut indices = self.extents();
+        match &self.form {
+            Form::Update { target, .. } => indices.extend_from_slice(target),
+            Form::Exchange { party, .. } => {
+                indices.extend(party.purpose.0.iter().flat_map(|(_, sizes)| sizes).cloned())
+            }
+            Form::Pieces { pieces, .. } => indices.extend(pieces.iter().map(|piece| piece.end.clone())),
+            _ => {}
         }
-        if let Form::Exchange { party, .. } = &self.form {
-            extents.extend(party.purpose.0.iter().flat_map(|(_, sizes)| sizes).cloned());
+        for body in self.form.bodies().into_iter().chain(&self.control) {
+            indices.extend(body.reads().flat_map(|read| read.indices.iter().chain(&read.checks)).cloned());
+            indices.extend(body.index_values().cloned());
         }
-        let reads =
-            bodies.iter().flat_map(|body| body.reads()).flat_map(|read| read.indices.iter().chain(&read.checks));
-        let values = bodies.iter().flat_map(|body| body.index_values());
-        let slacks = self.requirements.iter().map(|requirement| &requirement.slack);
-        extents.iter().chain(reads).chain(values).chain(slacks).flat_map(Index::sizes).collect()
+        indices.extend(self.requirements.iter().map(|requirement| requirement.slack.clone()));
+        indices
     }
 }
 
 /// A long chain would overflow the stack if each stage dropped the one before.
 impl Drop for Stage {
     fn drop(&mut self) {
-        (self.form, self.control, self.sloped, self.stored_inputs) = (Form::Input, None, None, Vec::new());
+        (self.form, self.control, self.written, self.stored_inputs) = (Form::Input, None, None, Vec::new());
         let mut pending = std::mem::take(&mut self.inputs);
         pending.extend(self.surrogate.take());
         while let Some(tensor) = pending.pop() {

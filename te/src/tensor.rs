@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use tenweft_abi::{DType, Error, Result};
 
+use crate::alias::Alias;
 use crate::expr::Origin;
 use crate::index::Index;
 use crate::stage::Stage;
@@ -21,6 +22,7 @@ use crate::{Expr, IntoIndices, Size, compute_dyn};
 pub struct Tensor {
     pub(crate) stage: Arc<Stage>,
     output: usize,
+    pub(crate) alias: Option<Arc<Alias>>,
 }
 
 impl Tensor {
@@ -61,7 +63,7 @@ impl Tensor {
     /// The same values as another dtype. Floats truncate and saturate to integers; integers wrap.
     pub fn cast(&self, dtype: DType) -> Result<Tensor> {
         if dtype == self.dtype() {
-            Ok(self.clone())
+            Ok(self.alias())
         } else {
             compute_dyn("cast", self.shape(), |i| self.at(i).cast(dtype))
         }
@@ -107,7 +109,7 @@ impl Tensor {
 
     /// All tensors of its stage.
     pub fn siblings(&self) -> Vec<Tensor> {
-        (0..self.stage.dtypes.len()).map(|output| Self { stage: self.stage.clone(), output }).collect()
+        (0..self.stage.dtypes.len()).map(|output| Self { stage: self.stage.clone(), output, alias: None }).collect()
     }
 
     pub fn extents(&self) -> Vec<Index> {
@@ -123,7 +125,7 @@ impl Tensor {
 #[doc(hidden)]
 impl From<Stage> for Tensor {
     fn from(stage: Stage) -> Self {
-        Self { stage: Arc::new(stage), output: 0 }
+        Self { stage: Arc::new(stage), output: 0, alias: None }
     }
 }
 

@@ -1,5 +1,7 @@
 //! Values in a graph.
 
+use std::sync::Arc;
+
 use ndarray::{ArrayBase, Data, Dimension};
 use tenweft_abi::{Element, HostArray, Result};
 use tenweft_runtime::NdArray;
@@ -10,21 +12,21 @@ pub trait Values: sealed::Copied {}
 
 mod sealed {
     pub trait Copied {
-        fn copied(&self) -> super::Result<super::HostArray>;
+        fn copied(&self) -> super::Result<super::Arc<super::HostArray>>;
     }
 }
 
 impl<T: sealed::Copied> Values for T {}
 
 impl sealed::Copied for NdArray {
-    fn copied(&self) -> Result<HostArray> {
-        self.host()?.try_clone()
+    fn copied(&self) -> Result<Arc<HostArray>> {
+        self.host()
     }
 }
 
 impl<S: Data<Elem: Element>, D: Dimension> sealed::Copied for ArrayBase<S, D> {
-    fn copied(&self) -> Result<HostArray> {
-        tenweft_runtime::host_copy(self)
+    fn copied(&self) -> Result<Arc<HostArray>> {
+        tenweft_runtime::host_copy(self).map(Arc::new)
     }
 }
 

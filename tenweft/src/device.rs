@@ -59,7 +59,11 @@ impl Device {
         NdArray::zeros(&sizes, dtype, self.location)
     }
 
-    /// The named arrays of a `.npz` or `.safetensors` file. That of a `.npy` file is named after the file.
+    /// The named arrays of a `.npz` or `.safetensors` file, or of the shards that a `.safetensors.index.json` lists. That
+    /// of a `.npy` file is named after the file.
+    ///
+    /// On the host, the arrays of a `.npy` or `.safetensors` file of 16 MiB or more are mapped, and take memory only as
+    /// they are read. Such a file may be replaced or deleted. If it is written over in place, using them is an error.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Vec<(String, NdArray)>> {
         self.location.load(path)
     }
@@ -71,8 +75,7 @@ impl Device {
         arrays: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<NdArray>)>,
     ) -> Result<()> {
         let arrays: Vec<_> = arrays.into_iter().collect();
-        let on_host = arrays.iter().map(|(_, array)| array.as_ref().host()).collect::<Result<Vec<_>>>()?;
-        let named: Vec<_> = arrays.iter().zip(&on_host).map(|((name, _), array)| (name.as_ref(), &**array)).collect();
+        let named: Vec<_> = arrays.iter().map(|(name, array)| (name.as_ref(), array.as_ref())).collect();
         files::save(path.as_ref(), &named)
     }
 

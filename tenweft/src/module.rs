@@ -74,7 +74,10 @@ impl Module {
         if let Engine::Compiled(module) = &self.0 { Some(module) } else { None }
     }
 
-    /// The module with these values for its params. They may be on any device: it keeps its own copies, packed where that helps.
+    /// The module with these values for its params. They may be on any device, and later changes to them do not reach it.
+    ///
+    /// It keeps only what its calls read, packed where that helps, and shares that with other modules that are bound
+    /// to the same arrays.
     ///
     /// Arrays that no param is named after are ignored. A param's `_` matches any other character than a
     /// letter or digit, so `fc1_weight` finds `fc1.weight`. `_0_weight` finds `0.weight`.

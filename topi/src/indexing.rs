@@ -69,7 +69,6 @@ pub fn sparse_matmul(
             te::sum_between(row_starts.at(i), row_starts.at(i + 1), &count, |k| {
                 values.at(&k) * dense.at((columns.at(k), j))
             })
-            .blaming(format!("a row of sparse_matmul's row_starts {row_starts}"))
         })?;
         if !product.dtype().is_float() {
             return Ok(product);

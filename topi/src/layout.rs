@@ -115,7 +115,7 @@ pub fn broadcast_to(x: impl AsRef<Tensor>, shape: impl IntoShape) -> Result<Tens
 pub fn flip(x: impl AsRef<Tensor>, axis: impl IntoAxes) -> Result<Tensor> {
     let x = x.as_ref();
     let reverse = |x: Tensor, axis| remap("flip", &x, axis, x.shape()[axis].clone(), |i| -i + &x.shape()[axis] - 1);
-    positions("flip", x, axis)?.into_iter().try_fold(x.clone(), reverse)
+    positions("flip", x, axis)?.into_iter().try_fold(x.alias(), reverse)
 }
 
 /// Repeats each element `repeats` times along `axis`.
@@ -173,11 +173,12 @@ pub fn split(x: impl AsRef<Tensor>, indices_or_sections: impl Into<Cuts>, axis: 
             (0..=sections).map(|section| &length * section).collect()
         }
         CutsKind::Indices(indices) => {
-            let cuts = indices.into_iter().map(|index| from_start(&index, size).at_least(0).at_most(size));
+            let cuts = indices.into_iter().map(|index| from_start(&index, size).at_least(0));
             [0.into()].into_iter().chain(cuts).chain([size.clone()]).collect()
         }
     };
-    let part = |edges: &[Size]| remap("split", x, axis, (&edges[1] - &edges[0]).at_least(0), |i| i + &edges[0]);
+    let part =
+        |edges: &[Size]| remap("split", x, axis, (edges[1].at_most(size) - &edges[0]).at_least(0), |i| i + &edges[0]);
     edges.windows(2).map(part).collect()
 }
 
@@ -221,16 +222,20 @@ pub fn strided_slice(
     strides.resize(if strides.is_empty() { begin.len() } else { strides.len() }, 1.into());
     let lengths = [end.len(), strides.len(), axes.len()];
     ensure!(lengths == [begin.len(); 3], "strided_slice: begin, end, strides and axes must have the same length");
-    let mut sliced = x.clone();
+    let mut sliced = x.alias();
     for (position, axis) in axes.into_iter().enumerate() {
         let (size, stride) = (&x.shape()[axis], &strides[position]);
         let Some(step @ (..=-1 | 1..)) = stride.index().as_constant() else {
             bail!("strided_slice: a stride must be a number other than 0")
         };
-        let backward = usize::from(step < 0);
-        let [first, stop] = [&begin, &end].map(|edges| {
-            from_start(&edges[position], size).at_least(Size::from(0) - backward).at_most(size - backward)
-        });
+        // Each end is clamped only on the side where the slice may still have elements. An index then has no minimum
+        // that its proof must take apart, and a chain of slices reads equal elements at equal indices.
+        let [first, stop] = [&begin, &end].map(|edges| from_start(&edges[position], size));
+        let (first, stop) = if step > 0 {
+            (first.at_least(0), stop.at_most(size))
+        } else {
+            (first.at_most(size - 1), stop.at_least(-1))
+        };
         let (span, pace) = if step > 0 { (stop - &first, stride.clone()) } else { (&first - stop, stride * -1) };
         let pace = pace.at_most(FAR_AWAY);
         sliced = remap("strided_slice", &sliced, axis, ((span + &pace - 1) / &pace).at_least(0), |i| {
@@ -270,7 +275,7 @@ pub fn pad(
         "pad: before and after must have a count for each axis of {x}"
     );
     if before.iter().chain(&after).all(|count| count.index().is(0)) {
-        return Ok(x.clone());
+        return Ok(x.alias());
     }
     let value = filling(value.into(), x.dtype())?;
     compute_dyn(

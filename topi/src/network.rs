@@ -4,7 +4,7 @@ use tenweft_abi::{Error, Result};
 use tenweft_te::axes::{IntoAxis, position};
 use tenweft_te::{self as te, Expr, IndexVar, Tensor, compute_dyn};
 
-use crate::elementwise::{multiply, negative};
+use crate::elementwise::negative;
 use crate::lines::Lines;
 use crate::normalization::channels;
 use crate::reduction::sum;
@@ -60,6 +60,8 @@ pub fn prelu(x: impl AsRef<Tensor>, slope: impl AsRef<Tensor>, axis: impl IntoAx
 }
 
 /// `-sum(targets * log_softmax(logits))` along the last axis. `targets` holds probabilities, such as one-hot rows.
+///
+/// A target of 0 adds nothing, even if its logit is `-inf`.
 pub fn softmax_cross_entropy(logits: impl AsRef<Tensor>, targets: impl AsRef<Tensor>) -> Result<Tensor> {
     let (logits, targets) = (logits.as_ref(), targets.as_ref());
     if targets.rank() != logits.rank() {
@@ -69,6 +71,13 @@ pub fn softmax_cross_entropy(logits: impl AsRef<Tensor>, targets: impl AsRef<Ten
     }
     let dtype = logits.dtype().floating().promote(targets.dtype());
     let log_probability = log_softmax(logits.cast(dtype.arithmetic())?, -1)?.named(logits.name());
-    let terms = multiply(targets, log_probability).map_err(|error| error.context("softmax_cross_entropy"))?;
+    let weighted = |pair: &[Expr]| {
+        let (target, log_probability) = (&pair[0], &pair[1]);
+        // A finite logarithm stays beside a target of 0, since it is that target's gradient.
+        let counts = target.not_equal(0) | log_probability.greater(f64::NEG_INFINITY);
+        target * log_probability.when(counts, 0)
+    };
+    let terms = te::elementwise("multiply", &[targets.into(), log_probability.into()], weighted)
+        .map_err(|error| error.context("softmax_cross_entropy"))?;
     negative(sum(terms, -1, false)?)?.cast(dtype)
 }

@@ -1,5 +1,6 @@
 //! A compiled program as data: the compiler writes it and the runtime follows it.
 
+mod assertion;
 mod exchange;
 mod formula;
 mod signature;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use assertion::{Assertion, Failures};
 pub use exchange::{Collective, Exchange, Members, Purpose, Reduce};
 pub use formula::{Formula, floor_div, floor_mod};
 pub use signature::{ArrayType, Check, Port, Shaped, Signature, Sizes, identifier};
@@ -38,6 +40,9 @@ pub struct Plan {
     pub kernels: Vec<Kernel>,
     /// What runs once, when params are bound.
     pub bind: Phase,
+    /// The parts of `bind`, in order. A module of version 1 lists none.
+    #[serde(default)]
+    pub preparations: Vec<Preparation>,
     /// What runs on every call.
     pub call: Phase,
 }
@@ -48,6 +53,15 @@ impl Phase {
         let exchanged = self.exchanges.iter().flat_map(|exchange| &exchange.arguments);
         self.launches.iter().flat_map(|launch| &launch.arguments).chain(exchanged).map(|argument| argument.storage)
     }
+}
+
+/// Some launches of [`Plan::bind`] that share no array but params with its other launches, such as the packing of a weight.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Preparation {
+    /// How many launches there are.
+    pub launches: usize,
+    /// A hash of what they compute. With equal recipes, params and sizes, two modules can share the results.
+    pub recipe: String,
 }
 
 /// One run of the compiler.
@@ -115,10 +129,8 @@ pub struct Launch {
     pub kernel: usize,
     /// The kernel's `buffers`.
     pub arguments: Vec<Argument>,
-    /// An argument that points at a `bool`, and the message with which the call fails if the launch makes it true.
-    ///
-    /// It keeps its slot to the end of the phase, and later launches are safe to run either way.
-    pub assertion: Option<(usize, String)>,
+    /// Set if it checks indices.
+    pub assertion: Option<Assertion>,
     /// Its arithmetic operations, for a profile.
     pub operations: Formula,
     /// The size of the arrays that it reads and writes, for a profile.
@@ -126,12 +138,15 @@ pub struct Launch {
 }
 
 /// A pointer that a kernel is given.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Argument {
     /// The memory that it points into.
     pub storage: Storage,
     /// Bytes added to the start. The sum may lie outside the buffer; what the kernel touches does not.
     pub offset: i64,
+    /// More bytes that are added, by the call's sizes. With it, one kernel serves each step of a sequence of any batch size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sized_offset: Option<Formula>,
 }
 
 /// Where a buffer lives.
@@ -142,7 +157,7 @@ pub enum Storage {
     /// One of the params, or after them of [`Plan::constants`].
     Param(usize),
     Output(usize),
-    /// A slot of [`Plan::bind`], which lives as long as the module.
+    /// A slot of [`Plan::bind`]. If calls read it, it lives as long as the module.
     Bound(usize),
     /// A slot of [`Plan::call`].
     Temporary(usize),

@@ -48,8 +48,11 @@ impl fmt::Debug for ArrayType {
 /// A program's arguments and results.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Signature {
-    /// The names of the run-time sizes. Each is, alone, a dimension of some input or param.
+    /// The names of the run-time sizes. Each is, alone, a dimension of some input or param, or else derived.
     pub sizes: Vec<String>,
+    /// How the last of them follow from those before.
+    #[serde(default)]
+    pub derived: Vec<Formula>,
     /// What each call is given.
     pub inputs: Vec<Port>,
     /// What is bound once.
@@ -101,7 +104,9 @@ impl Signature {
     pub fn solve_call(&self, bound: &[i64], inputs: &[&impl Shaped]) -> Result<Sizes> {
         let mut sizes = Sizes::from_slice(bound);
         self.solve("input", &self.inputs, inputs.iter().copied(), &mut sizes)?;
-        self.check(&sizes).map(|()| sizes)
+        self.check(&sizes)?;
+        ensure!(!sizes.contains(&-1), "with these sizes, an array is larger than any memory");
+        Ok(sizes)
     }
 
     /// Checks the arrays that a call with these sizes is to fill.
@@ -137,6 +142,9 @@ impl Signature {
                     sizes[index] = size as i64;
                 }
             }
+        }
+        for (index, formula) in (self.sizes.len() - self.derived.len()..).zip(&self.derived) {
+            sizes[index] = formula.evaluate(sizes).unwrap_or(-1);
         }
         for (port, array) in ports.iter().zip(arrays) {
             let agrees = |(formula, &size): (&Formula, &usize)| formula.evaluate(sizes) == Some(size as i64);

@@ -14,7 +14,7 @@ use super::Allocation;
 use super::device::{Cuda, failure};
 use super::graph::Graphs;
 use crate::gpu::{Gpu, Memory};
-use crate::kernels::{Kernels, Locate, Times, Workspace, address, blocks, check_assertions, count, grow_slots};
+use crate::kernels::{Kernels, Run, Times, Workspace, blocks, count};
 
 /// A kernel must ask for more shared memory than this before it is launched.
 const DEFAULT_SHARED_BYTES: usize = 48 << 10;
@@ -71,8 +71,8 @@ impl Drop for Functions {
 
 impl Kernels for Functions {
     fn workspace(self: Arc<Self>) -> Box<dyn Workspace> {
-        let (sizes, slots, steps, words, pointers) = Default::default();
-        Box::new(Launcher { graphs: HashMap::new(), kernels: self, sizes, slots, steps, words, pointers })
+        let (sizes, steps, words, pointers) = Default::default();
+        Box::new(Launcher { graphs: HashMap::new(), kernels: self, sizes, steps, words, pointers })
     }
 }
 
@@ -94,7 +94,7 @@ struct Launcher {
     kernels: Arc<Functions>,
     /// What it is laid out for.
     sizes: Option<Vec<i64>>,
-    slots: Vec<Allocation>,
+
     steps: Vec<Step>,
     /// The parameters of all steps. Each is 64 bits wide.
     words: Vec<u64>,
@@ -105,7 +105,7 @@ struct Launcher {
 impl Launcher {
     fn prepare(&mut self, plan: &Plan, phase: &Phase, sizes: &[i64]) -> Result<()> {
         let (gpu, mut known) = (self.kernels.gpu, self.sizes.take().unwrap_or_default());
-        grow_slots(&mut self.slots, phase, sizes, |bytes| Allocation::new(gpu, bytes))?;
+
         self.steps.clear();
         self.words.clear();
         for (position, launch) in phase.launches.iter().enumerate() {
@@ -163,19 +163,8 @@ impl Launcher {
 }
 
 impl Workspace for Launcher {
-    fn slot(&self, slot: usize) -> usize {
-        self.slots[slot].address()
-    }
-
-    unsafe fn run(
-        &mut self,
-        plan: &Plan,
-        phase: &Phase,
-        launches: Range<usize>,
-        sizes: &[i64],
-        locate: &mut Locate<'_>,
-        times: Times<'_>,
-    ) -> Result<()> {
+    unsafe fn run(&mut self, run: &Run<'_>, times: Times<'_>) -> Result<()> {
+        let Run { plan, phase, ref launches, sizes, .. } = *run;
         if self.sizes.as_deref() != Some(sizes) {
             self.prepare(plan, phase, sizes)?;
         }
@@ -183,7 +172,7 @@ impl Workspace for Launcher {
         for step in &mut self.steps[first..end] {
             let words = &mut self.words[step.words.clone()];
             for (word, argument) in words.iter_mut().zip(&phase.launches[step.launch].arguments) {
-                *word = address(argument, locate, |slot| self.slots[slot].address()) as u64;
+                *word = run.address(argument)? as u64;
             }
             if let Some(table) = &mut step.table {
                 table.write(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>())?;
@@ -203,6 +192,6 @@ impl Workspace for Launcher {
                 }
             }
         }
-        check_assertions(&phase.launches[launches], |slot| &self.slots[slot])
+        Ok(())
     }
 }

@@ -11,7 +11,7 @@ use super::queue::{Allocation, Queue};
 use super::{Command, Driver, Launch};
 use crate::compile::compile_all;
 use crate::gpu::{Gpu, Memory};
-use crate::kernels::{Kernels, Locate, Times, Workspace, address, blocks, check_assertions, count, grow_slots};
+use crate::kernels::{Kernels, Run, Times, Workspace, blocks, count};
 
 /// wgpu binds a buffer from a multiple of 256 bytes on.
 const ROW_WORDS: usize = 32;
@@ -34,13 +34,13 @@ impl<D: Driver> Program<D> {
 
 impl<D: Driver> Kernels for Program<D> {
     fn workspace(self: Arc<Self>) -> Box<dyn Workspace> {
-        Box::new(Launcher { program: self, slots: Vec::new(), tables: HashMap::new() })
+        Box::new(Launcher { program: self, tables: HashMap::new() })
     }
 }
 
 struct Launcher<D: Driver> {
     program: Arc<Program<D>>,
-    slots: Vec<Allocation<D>>,
+
     /// By the first launch of each run between collectives: what its table holds, which changes only with the sizes, and that.
     tables: HashMap<usize, (Vec<i64>, Allocation<D>)>,
 }
@@ -98,19 +98,21 @@ impl<D: Driver> Step<'_, D> {
 /// The steps, and their table.
 fn lay_out<'a, D: Driver>(
     queue: &'static Queue<D>,
-    (plan, phase, sizes): (&Plan, &Phase, &[i64]),
-    launches: Range<usize>,
+    run: &Run<'_>,
     mut array: impl FnMut(&Argument) -> &'a Allocation<D>,
 ) -> Result<(Vec<Step<'a, D>>, Vec<i64>)> {
+    let Run { plan, sizes, .. } = *run;
     let (mut steps, mut words) = (Vec::new(), Vec::new());
-    for (position, launch) in launches.clone().zip(&phase.launches[launches]) {
+    for (position, launch) in run.launches() {
         let (kernel, first) = (&plan.kernels[launch.kernel], words.len());
         let tasks = blocks(kernel, sizes)?;
         if tasks == 0 {
             continue;
         }
         words.push(tasks as i64);
-        words.extend(launch.arguments.iter().map(|argument| argument.offset));
+        for argument in &launch.arguments {
+            words.push(run.offset(argument)?);
+        }
         words.extend(kernel.sizes.iter().map(|&size| sizes[size]));
         let (mut bindings, mut pack) = (Vec::new(), None);
         for binding in &kernel.bindings {
@@ -134,25 +136,13 @@ fn lay_out<'a, D: Driver>(
 }
 
 impl<D: Driver> Workspace for Launcher<D> {
-    fn slot(&self, slot: usize) -> usize {
-        self.slots[slot].address()
-    }
-
-    unsafe fn run(
-        &mut self,
-        plan: &Plan,
-        phase: &Phase,
-        launches: Range<usize>,
-        sizes: &[i64],
-        locate: &mut Locate<'_>,
-        times: Times<'_>,
-    ) -> Result<()> {
+    unsafe fn run(&mut self, run: &Run<'_>, times: Times<'_>) -> Result<()> {
+        let Run { plan, phase, ref launches, .. } = *run;
         let queue = self.program.queue;
-        grow_slots(&mut self.slots, phase, sizes, |bytes| queue.allocation(bytes))?;
-        let (steps, words) = lay_out(queue, (plan, phase, sizes), launches.clone(), |argument| {
-            let address = address(&Argument { offset: 0, ..*argument }, locate, |slot| self.slots[slot].address());
+
+        let (steps, words) = lay_out(queue, run, |argument| {
             // SAFETY: the array is on this device, where an address is that of an allocation, and outlives the call.
-            unsafe { Allocation::at(address) }
+            unsafe { Allocation::at((run.locate)(argument.storage)) }
         })?;
         if self.tables.get(&launches.start).is_none_or(|(known, _)| *known != words) {
             let mut table = queue.allocation(8 * words.len())?;
@@ -173,6 +163,6 @@ impl<D: Driver> Workspace for Launcher<D> {
                 }
             }
         }
-        check_assertions(&phase.launches[launches], |slot| &self.slots[slot])
+        Ok(())
     }
 }

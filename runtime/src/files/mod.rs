@@ -1,18 +1,44 @@
-//! Array files: `.npy`, `.npz` and `.safetensors`.
+//! Array files: `.npy`, `.npz` and `.safetensors`. Opening one reads only its headers.
 
 mod numpy;
+mod numpy_archive;
 mod safetensors;
+mod shards;
 
 use std::collections::HashSet;
-use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, BufWriter};
 use std::path::Path;
 
-use tenweft_abi::{DType, Error, HostArray, Result, bail, ensure};
+use atomic_write_file::AtomicWriteFile;
+use tenweft_abi::plan::ArrayType;
+use tenweft_abi::{DType, Error, Result, bail, ensure};
+
+use crate::NdArray;
+
+/// A file of this size is mapped. A smaller one is read, which costs little, and leaves its arrays independent of it.
+const MAPPED_BYTES: u64 = 16 << 20;
 
 /// A stored array and its name. One that cannot be read, such as a complex one, matters only if it is used.
-pub type Entry = (String, Result<HostArray>);
+pub type Entry = (String, Result<Stored>);
+
+/// An array in a file, of which only the type has been read.
+pub struct Stored {
+    /// Its dtype and shape.
+    pub array_type: ArrayType,
+    load: Box<dyn FnOnce() -> Result<NdArray>>,
+}
+
+impl Stored {
+    fn new(dtype: DType, shape: &[usize], load: impl FnOnce() -> Result<NdArray> + 'static) -> Self {
+        Self { array_type: ArrayType(dtype, shape.to_vec()), load: Box::new(load) }
+    }
+
+    /// The array, on the host.
+    pub fn load(self) -> Result<NdArray> {
+        (self.load)()
+    }
+}
 
 /// A kind of array file.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,74 +87,76 @@ fn io_error(error: impl ToString) -> Error {
     Error::system(error.to_string())
 }
 
-/// The arrays in a file. That of a `.npy` file is named after the file.
-pub fn load(path: &Path) -> Result<Vec<Entry>> {
-    let format = Format::of(path)?;
-    let read = || {
-        let mut file = BufReader::new(File::open(path).map_err(io_error)?);
-        format.check_start(file.fill_buf().map_err(io_error)?)?;
-        match format {
-            Format::Npy => {
-                // A pipe has no size.
-                let size = path.metadata().ok().filter(fs::Metadata::is_file).map_or(u64::MAX, |it| it.len());
-                Ok(vec![(path.file_stem().unwrap_or_default().to_string_lossy().into(), numpy::read(file, size))])
-            }
-            Format::Npz => numpy::read_archive(file),
-            Format::Safetensors => {
-                let mut bytes = Vec::new();
-                file.read_to_end(&mut bytes).map_err(io_error)?;
-                safetensors::read(&bytes)
-            }
-        }
-    };
-    let in_file = |(name, array): Entry| {
-        let array = array.map_err(|error| error.context(format!("{}: `{name}`", path.display())));
-        (name, array)
-    };
-    Ok(read().map_err(|error| error.context(path.display()))?.into_iter().map(in_file).collect())
+/// Whether a file is worth mapping, and can be. A pipe has no size.
+fn is_mapped(file: &File) -> bool {
+    file.metadata().is_ok_and(|status| status.is_file() && status.len() >= MAPPED_BYTES)
 }
 
-/// Writes the arrays. A failure leaves an existing file as it was.
-pub fn save(path: &Path, arrays: &[(&str, &HostArray)]) -> Result<()> {
+/// The arrays in a file, or in the shards that an index lists. That of a `.npy` file is named after the file.
+pub fn open(path: &Path) -> Result<Vec<Entry>> {
+    if shards::is_index(path) {
+        return shards::open(path);
+    }
+    let format = Format::of(path)?;
+    let entries = open_as(format, path).map_err(|error| error.context(path.display()))?;
+    Ok(entries.into_iter().map(|entry| with_origin(path, entry)).collect())
+}
+
+fn open_as(format: Format, path: &Path) -> Result<Vec<Entry>> {
+    let mut reader = BufReader::new(File::open(path).map_err(io_error)?);
+    format.check_start(reader.fill_buf().map_err(io_error)?)?;
+    match format {
+        Format::Npy => {
+            let name = path.file_stem().unwrap_or_default().to_string_lossy();
+            Ok(vec![(name.into(), numpy::open(path, reader))])
+        }
+        Format::Npz => numpy_archive::open(reader),
+        Format::Safetensors => safetensors::open(path, reader),
+    }
+}
+
+/// Makes the entry's errors, those of loading it included, name the file and the array.
+fn with_origin(path: &Path, (name, stored): Entry) -> Entry {
+    let origin = format!("{}: `{name}`", path.display());
+    let stored = match stored {
+        Ok(Stored { array_type, load }) => {
+            Ok(Stored { array_type, load: Box::new(move || load().map_err(|error| error.context(origin))) })
+        }
+        Err(error) => Err(error.context(origin)),
+    };
+    (name, stored)
+}
+
+/// Writes the arrays, one at a time. A failure leaves an existing file as it was.
+pub fn save(path: &Path, arrays: &[(&str, &NdArray)]) -> Result<()> {
     let format = Format::of(path)?;
     replace(path, |writer| {
         format.check(&arrays.iter().map(|(_, array)| array.dtype()).collect::<Vec<_>>())?;
         let mut names = HashSet::new();
-        arrays.iter().try_for_each(|(name, _)| {
+        for (name, _) in arrays {
             ensure!(names.insert(name), "two arrays are called `{name}`");
-            Ok(())
-        })?;
+        }
         match format {
-            Format::Npy => numpy::write(writer, arrays[0].1).map_err(io_error),
-            Format::Npz => numpy::write_archive(writer, arrays).map_err(io_error),
+            Format::Npy => numpy::write(writer, arrays[0].1),
+            Format::Npz => numpy_archive::write(writer, arrays),
             Format::Safetensors => safetensors::write(writer, arrays),
         }
     })
 }
 
-/// Writes a file by rename, so that a failure leaves an existing one as it was.
-pub fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
+/// Writes a file that has no name until it is whole, so that neither a failure nor a signal leaves a part of it behind.
+pub fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<AtomicWriteFile>) -> Result<()>) -> Result<()> {
     let write = || {
         // Through a symbolic link, not over it.
         let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(io_error)?;
-        let (old, folder) = (path.metadata().ok().map(|old| old.permissions()), path.parent().unwrap_or(&path));
-        let permissions = old.clone().unwrap_or(Permissions::from_mode(0o666));
-        let file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder).map_err(|error| {
-            if error.kind() == io::ErrorKind::NotFound {
-                io_error("its folder does not exist")
-            } else {
-                io_error(error.kind())
-            }
+        let file = AtomicWriteFile::open(path).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => io_error("its folder does not exist"),
+            _ => io_error(error),
         })?;
-        // The umask has narrowed them. Some file systems have none to set.
-        let _ = old.map(|old| file.as_file().set_permissions(old));
-        let mut writer = BufWriter::new(file.as_file());
+        let mut writer = BufWriter::new(file);
         fill(&mut writer)?;
-        writer.flush().map_err(io_error)?;
-        drop(writer);
-        // Or a power cut could leave the new name on an empty file.
-        file.as_file().sync_all().map_err(io_error)?;
-        file.persist(path).map(drop).map_err(|error| io_error(error.error))
+        let file = writer.into_inner().map_err(|error| io_error(error.error()))?;
+        file.commit().map_err(io_error)
     };
     write().map_err(|error: Error| error.context(format!("cannot write {}", path.display())))
 }

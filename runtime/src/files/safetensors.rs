@@ -1,12 +1,22 @@
 //! `.safetensors` files.
 
-use std::io::Write;
+use std::cmp::Reverse;
+use std::fs::File;
+use std::io::{BufReader, Read, Write};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
 
-use safetensors::tensor::TensorView;
+use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
-use tenweft_abi::{DType, Error, HostArray, Result, ensure, list};
+use tenweft_abi::{DType, Error, HostArray, Result, byte_count, ensure, list};
 
-use super::{Entry, io_error};
+use super::{Entry, Stored, io_error, is_mapped};
+use crate::NdArray;
+use crate::mapping::Mapping;
+
+/// The header's length comes first, as a `u64`. A header is padded to a multiple of this too, which aligns every dtype.
+const LENGTH_BYTES: usize = 8;
 
 const DTYPES: [(DType, Dtype); 10] = [
     (DType::Bool, Dtype::BOOL),
@@ -21,31 +31,87 @@ const DTYPES: [(DType, Dtype); 10] = [
     (DType::F64, Dtype::F64),
 ];
 
-pub(super) fn read(bytes: &[u8]) -> Result<Vec<Entry>> {
-    let file = SafeTensors::deserialize(bytes)
-        .map_err(|error| Error::invalid(format!("not a whole .safetensors file: {error}")))?;
-    let copy = |view: TensorView<'_>| {
-        let unsupported = || {
-            Error::invalid(format!("the array holds {}", view.dtype()))
-                .help(format!("save it as one of {}", list(DType::ALL)))
-        };
-        let (dtype, _) = DTYPES.iter().find(|(_, stored)| *stored == view.dtype()).ok_or_else(unsupported)?;
-        let mut array = HostArray::zeros(view.shape(), *dtype)?;
-        array.bytes_mut().copy_from_slice(view.data());
-        Ok(array)
+/// All bytes of a file.
+#[derive(Clone)]
+enum Contents {
+    Mapped(Arc<Mapping>),
+    Read(Arc<Vec<u8>>),
+}
+
+impl Contents {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Mapped(mapping) => mapping.bytes(),
+            Self::Read(bytes) => bytes,
+        }
+    }
+
+    fn array(&self, place: Range<usize>, shape: &[usize], dtype: DType) -> Result<NdArray> {
+        match self {
+            Self::Mapped(mapping) => mapping.array(place, shape, dtype),
+            Self::Read(bytes) => {
+                let mut array = HostArray::zeros(shape, dtype)?;
+                array.bytes_mut().copy_from_slice(&bytes[place]);
+                Ok(NdArray::from_host(array))
+            }
+        }
+    }
+}
+
+pub(super) fn open(path: &Path, mut reader: BufReader<File>) -> Result<Vec<Entry>> {
+    let contents = if is_mapped(reader.get_ref()) {
+        Contents::Mapped(Arc::new(Mapping::new(path, reader.into_inner())?))
+    } else {
+        let mut bytes = Vec::new();
+        reader.read_to_end(&mut bytes).map_err(io_error)?;
+        Contents::Read(Arc::new(bytes))
     };
-    let mut entries: Vec<Entry> = file.iter().map(|(name, view)| (name.to_owned(), copy(view))).collect();
+    let (header_bytes, header) = SafeTensors::read_metadata(contents.bytes())
+        .map_err(|error| Error::invalid(format!("not a whole .safetensors file: {error}")))?;
+    let data_start = LENGTH_BYTES + header_bytes;
+    let mut entries: Vec<Entry> =
+        header.tensors().into_iter().map(|(name, info)| (name, stored(&contents, data_start, info))).collect();
     entries.sort_by(|a, b| a.0.cmp(&b.0));
     Ok(entries)
 }
 
-pub(super) fn write(writer: &mut impl Write, arrays: &[(&str, &HostArray)]) -> Result<()> {
-    let mut views = Vec::new();
-    for (name, array) in arrays {
-        ensure!(*name != "__metadata__", ".safetensors reserves the name `{name}`");
-        let unsupported = || Error::invalid(format!(".safetensors has no {}", array.dtype()));
-        let (_, stored) = DTYPES.iter().find(|(dtype, _)| *dtype == array.dtype()).ok_or_else(unsupported)?;
-        views.push((*name, TensorView::new(*stored, array.shape().to_vec(), array.bytes()).map_err(io_error)?));
+fn stored(contents: &Contents, data_start: usize, info: &TensorInfo) -> Result<Stored> {
+    let Some(&(dtype, _)) = DTYPES.iter().find(|(_, stored)| *stored == info.dtype) else {
+        let error = Error::invalid(format!("the array holds {}", info.dtype));
+        return Err(error.help(format!("save it as one of {}", list(DType::ALL))));
+    };
+    let contents = contents.clone();
+    let shape = info.shape.clone();
+    let place = data_start + info.data_offsets.0..data_start + info.data_offsets.1;
+    Ok(Stored::new(dtype, &info.shape, move || contents.array(place, &shape, dtype)))
+}
+
+/// The library's own writer needs all arrays in the host's memory at once, so only its header is used.
+pub(super) fn write(writer: &mut impl Write, arrays: &[(&str, &NdArray)]) -> Result<()> {
+    // With the widest dtypes first, each array starts on a multiple of its element's size.
+    let mut arrays = arrays.to_vec();
+    arrays.sort_by_key(|&(name, array)| (Reverse(array.dtype().bytes()), name));
+    let header = header(&arrays)?;
+    writer.write_all(&(header.len() as u64).to_le_bytes()).map_err(io_error)?;
+    writer.write_all(&header).map_err(io_error)?;
+    for (_, array) in arrays {
+        array.with_bytes(|bytes| writer.write_all(bytes).map_err(io_error))?;
     }
-    writer.write_all(&safetensors::serialize(views, None).map_err(io_error)?).map_err(io_error)
+    Ok(())
+}
+
+fn header(arrays: &[(&str, &NdArray)]) -> Result<Vec<u8>> {
+    let mut infos = Vec::new();
+    let mut start = 0;
+    for &(name, array) in arrays {
+        ensure!(name != "__metadata__", ".safetensors reserves the name `{name}`");
+        let unsupported = || Error::invalid(format!(".safetensors has no {}", array.dtype()));
+        let &(_, dtype) = DTYPES.iter().find(|(dtype, _)| *dtype == array.dtype()).ok_or_else(unsupported)?;
+        let end = start + byte_count(array.shape(), array.dtype()).unwrap_or_default();
+        infos.push((name.to_owned(), TensorInfo { dtype, shape: array.shape().to_vec(), data_offsets: (start, end) }));
+        start = end;
+    }
+    let mut header = serde_json::to_vec(&Metadata::new(None, infos).map_err(io_error)?).map_err(io_error)?;
+    header.resize(header.len().next_multiple_of(LENGTH_BYTES), b' ');
+    Ok(header)
 }

@@ -18,12 +18,17 @@ use crate::schedule::{LoopId, StageId};
 impl<'a> Draft<'a> {
     /// An instance for each piece of a stage that lies in `region`.
     pub fn instances(&mut self, id: StageId, region: &[Span], bodies: &[Body]) -> Vec<Instance<'a>> {
+        let shape = self.schedule[id].tensor.shape();
         let regions = match &self.schedule[id].stage().form {
             Form::Pieces { axis, pieces } => {
                 let part = |start: &Index, end: &Index| {
                     let (mut region, own) = (region.to_vec(), &region[*axis]);
-                    let (start, end) =
-                        (self.facts.simplify(&own.start.greater(start)), self.facts.simplify(&own.end.lesser(end)));
+                    // No proof sees into a derived size, so a piece of the whole axis is not compared with its ends.
+                    let (start, end) = if own.start.is(0) && own.end == *shape[*axis].index() {
+                        (start.clone(), end.clone())
+                    } else {
+                        (self.facts.simplify(&own.start.greater(start)), self.facts.simplify(&own.end.lesser(end)))
+                    };
                     let is_fixed = start.vars().is_empty() && end.vars().is_empty();
                     region[*axis] = if is_fixed { Span::fixed(start, end) } else { Span { start, end, ..own.clone() } };
                     region

@@ -1,12 +1,12 @@
 //! Turns a drafted nest into a kernel: flat offsets, places for buffers, and numbers that start from 0.
 //!
-//! An argument's constant offset moves out into the launch. Kernels that do the same to different
+//! The part of an argument's offset that no loop changes moves out into the launch. Kernels that do the same to different
 //! tensors, or to different slices, then compare equal.
 
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxHashMap;
 use tenweft_abi::list;
-use tenweft_te::ir::{Facts, Index, Int, Var};
+use tenweft_te::ir::{Facts, Index, Int, Term, Var};
 
 use super::draft::{Draft, Task};
 use super::ir::{Access, Block, Buffer, BufferId, For, Kernel, Label, Place, Stmt, Teamwork};
@@ -22,7 +22,7 @@ const GPU_ALIGNMENT: usize = 16;
 /// A buffer of the draft that the kernel is given.
 pub(super) struct Parameter {
     pub buffer: BufferId,
-    pub byte_offset: i64,
+    pub byte_offset: Index,
     pub written: bool,
 }
 
@@ -68,7 +68,7 @@ struct Flatten<'a> {
     kernel: Kernel,
     vars: FxHashMap<Var, Var>,
     /// The draft's buffers in the kernel's order, and the offset in elements that was moved out of each.
-    buffers: IndexMap<BufferId, Int>,
+    buffers: IndexMap<BufferId, Index>,
     written: IndexSet<BufferId>,
     owners: IndexSet<usize>,
     parameters: Vec<Parameter>,
@@ -82,7 +82,7 @@ impl Flatten<'_> {
         })
     }
 
-    fn add(&mut self, id: BufferId, place: Place, base: Int) -> BufferId {
+    fn add(&mut self, id: BufferId, place: Place, base: Index) -> BufferId {
         let buffer = &self.draft.buffers[id.0];
         let (target, bytes) = (self.draft.target, aligned_bytes(&buffer.shape, buffer.dtype.bytes()));
         let is_cache = buffer.tensor.is_none() && matches!(place, Place::Argument { written: false, .. });
@@ -149,7 +149,7 @@ impl Flatten<'_> {
                 };
                 let flat = |access: &Access| Access {
                     buffer: self.renumbered_buffer(access.buffer),
-                    indices: vec![self.renumbered(&self.offset(access)) - self.buffers[&access.buffer]],
+                    indices: vec![self.renumbered(&self.offset(access)) - &self.buffers[&access.buffer]],
                     checks: access.checks.iter().map(|check| self.renumbered(check)).collect(),
                 };
                 let block = block.map(|index| self.renumbered(index), flat);
@@ -172,7 +172,7 @@ impl Flatten<'_> {
             Some(bytes) => Place::Stack { elements: (bytes / buffer.dtype.bytes() / buffer.holders).max(1) },
             None => Place::Scratch { offset: std::mem::replace(used, &*used + bytes) },
         };
-        self.add(id, place, 0)
+        self.add(id, place, 0.into())
     }
 
     /// A buffer that the kernel did not allocate is an argument.
@@ -181,10 +181,24 @@ impl Flatten<'_> {
             let written = self.written.contains(&access.buffer);
             let bytes = self.draft.buffers[access.buffer.0].dtype.bytes();
             let unit = if self.draft.target.is_gpu() { (GPU_ALIGNMENT / bytes) as Int } else { 1 };
-            let base = self.offset(access).constant().div_euclid(unit) * unit;
+            let base = fixed_part(&self.offset(access), unit);
+            let byte_offset = &base * bytes;
             self.add(access.buffer, Place::Argument { position: self.parameters.len(), written }, base);
-            let byte_offset = (base as i64).wrapping_mul(bytes as i64);
+
             self.parameters.push(Parameter { buffer: access.buffer, byte_offset, written });
         }
     }
+}
+
+/// As much of the terms of `offset` that have no variables as is certain to be a multiple of `unit`.
+fn fixed_part(offset: &Index, unit: Int) -> Index {
+    let rounded = |number: Int| number.div_euclid(unit) * unit;
+    let mut part = Index::from(rounded(offset.constant()));
+    for term in offset.terms() {
+        let factors = Index::from(Term { coefficient: 1, ..term.clone() });
+        if factors.vars().is_empty() {
+            part = part + factors * rounded(term.coefficient);
+        }
+    }
+    part
 }

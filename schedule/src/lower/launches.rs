@@ -1,7 +1,11 @@
 //! Drafts each root's nests in an order that respects their dependencies, and keeps one of each distinct kernel.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use tenweft_abi::plan::Failures;
 use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Form, Graph, Index};
@@ -22,10 +26,19 @@ pub(super) enum Array {
     Cache(usize, Index),
 }
 
+impl Array {
+    pub fn bytes(&self) -> Index {
+        match self {
+            Self::Tensor(tensor) => aligned_bytes(&tensor.extents(), tensor.dtype().bytes()),
+            Self::Cache(_, bytes) => bytes.clone(),
+        }
+    }
+}
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Operand {
     pub array: Array,
-    pub byte_offset: i64,
+    pub byte_offset: Index,
     pub written: bool,
 }
 
@@ -40,8 +53,8 @@ pub(super) struct Launch {
     pub operands: Vec<Operand>,
     /// Its stages, their proofs and its loops depend only on params.
     pub is_fixed: bool,
-    /// The message of the assertion that it computes.
-    pub failure: Option<String>,
+    /// Set if it computes an assertion.
+    pub failure: Option<Failures>,
     pub operations: Index,
 }
 
@@ -49,7 +62,7 @@ impl Launch {
     fn of_exchange(result: &Tensor, sources: &[Tensor]) -> Self {
         let operand = |tensor: &Tensor| Operand {
             array: Array::Tensor(tensor.clone()),
-            byte_offset: 0,
+            byte_offset: 0.into(),
             written: tensor == result,
         };
         let operands = sources.iter().chain([result]).map(operand).collect();
@@ -64,7 +77,7 @@ impl Launch {
 }
 
 pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Result<(Vec<Kernel>, Vec<Launch>)> {
-    let given_sizes: FxHashSet<_> = graph.params.iter().flat_map(Graph::sizes_given_by).collect();
+    let given_sizes = &graph.sizes_of_params;
     let params: FxHashSet<Tensor> = graph.fixed().into_iter().collect();
     let mut fixed = vec![false; schedule.stages.len()];
     for id in schedule.ids_in_order() {
@@ -74,6 +87,8 @@ pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Re
         let is_input = !stage.has_loops() && !params.contains(&schedule[id].tensor);
         fixed[id.0] = !is_input && inputs_are_fixed && stage.sizes().iter().all(|size| given_sizes.contains(size));
     }
+    let enlarged = schedule.enlarged_params(&fixed);
+
     let mut collector = Collector::default();
     for root in roots_in_order(schedule) {
         if let Form::Exchange { sources, .. } = &schedule[root].stage().form {
@@ -87,10 +102,10 @@ pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Re
         draft.refusal.take().map_or(Ok(()), Err)?;
         let mut caches = FxHashMap::default();
         for task in draft.fills.iter().rev().chain(&tasks) {
-            let is_fixed = schedule.members(task.stage).all(|id| fixed[id.0]);
+            let is_fixed = schedule.members(task.stage).all(|id| fixed[id.0] && !enlarged[id.0]);
             // A reader's loops say how its cache is cut up, and their sizes may come from an input.
-            collector.add(&draft, task, &mut caches, |kernel| {
-                is_fixed && kernel.sizes().iter().all(|size| given_sizes.contains(size))
+            collector.add(&draft, task, &mut caches, |sizes| {
+                is_fixed && sizes.iter().all(|size| given_sizes.contains(size))
             });
         }
         if let Some(last) = collector.launches.last_mut().filter(|_| !tasks.is_empty()) {
@@ -154,10 +169,12 @@ impl Collector {
         draft: &Draft<'_>,
         task: &Task,
         caches: &mut FxHashMap<BufferId, Array>,
-        is_fixed: impl FnOnce(&Kernel) -> bool,
+        is_fixed: impl FnOnce(&BTreeSet<Arc<str>>) -> bool,
     ) {
         let (kernel, parameters) = flatten::kernel(draft, task);
-        let is_fixed = is_fixed(&kernel);
+        let mut sizes = kernel.sizes();
+        sizes.extend(parameters.iter().flat_map(|parameter| parameter.byte_offset.sizes()));
+        let is_fixed = is_fixed(&sizes);
         let kernel = self.kernels.insert_full(kernel).0;
         let array = |id: BufferId, launch: usize| {
             let buffer = &draft.buffers[id.0];
@@ -167,7 +184,11 @@ impl Collector {
         let operands = |launch: usize| -> Vec<Operand> {
             parameters
                 .iter()
-                .map(|it| Operand { array: array(it.buffer, launch), byte_offset: it.byte_offset, written: it.written })
+                .map(|it| Operand {
+                    array: array(it.buffer, launch),
+                    byte_offset: it.byte_offset.clone(),
+                    written: it.written,
+                })
                 .collect()
         };
         let failure = draft.schedule[task.stage].tensor.stage().failure.clone();

@@ -1,14 +1,22 @@
 //! Sorts launches into the two phases, and gives each temporary array a slot for its lifetime.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenweft_abi::plan::{self, Argument, Exchange, Phase, Storage};
+use tenweft_abi::Target;
+use tenweft_abi::plan::{self, Argument, Assertion, Exchange, Phase, Preparation, Storage};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Facts, Form, Graph, Index};
 
-use super::flatten::aligned_bytes;
+use super::ir::Kernel;
 use super::launches::{Array, Launch, Operand, Work};
+use super::preparations;
 
-pub(super) fn plan(graph: &Graph, launches: &[Launch]) -> (Phase, Phase) {
+/// The bind phase, its parts, and the call phase.
+pub(super) fn plan(
+    graph: &Graph,
+    kernels: &[Kernel],
+    launches: &[Launch],
+    target: &Target,
+) -> (Phase, Vec<Preparation>, Phase) {
     let mut storage: FxHashMap<Array, Storage> = FxHashMap::default();
     let mut name = |tensors: &[Tensor], place: fn(usize) -> Storage| {
         storage.extend(
@@ -38,11 +46,19 @@ pub(super) fn plan(graph: &Graph, launches: &[Launch]) -> (Phase, Phase) {
     }
     let (bind, call): (Vec<&Launch>, Vec<&Launch>) = launches.iter().partition(|launch| is_bound(launch, &per_call));
 
+    let read_by_calls: FxHashSet<&Array> =
+        call.iter().flat_map(|launch| &launch.operands).map(|operand| &operand.array).collect();
+    let groups = preparations::independent_groups(&bind);
+    let preparations =
+        groups.iter().map(|group| preparations::describe(group, kernels, &read_by_calls, target)).collect();
+    let bind = groups.concat();
+
     let in_order = bind.iter().chain(&call).enumerate();
     let last_use =
         in_order.flat_map(|(time, launch)| launch.operands.iter().map(move |it| (&it.array, time))).collect();
     let mut planner = Planner { graph, storage, last_use, time: 0 };
-    (planner.phase(&bind, Storage::Bound), planner.phase(&call, Storage::Temporary))
+    let bind = planner.phase(&bind, Storage::Bound, &read_by_calls);
+    (bind, preparations, planner.phase(&call, Storage::Temporary, &FxHashSet::default()))
 }
 
 struct Planner<'a> {
@@ -53,7 +69,8 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    fn phase(&mut self, launches: &[&Launch], place: fn(usize) -> Storage) -> Phase {
+    /// The `lasting` arrays outlive the phase, so each gets a slot of its own, of just its size.
+    fn phase(&mut self, launches: &[&Launch], place: fn(usize) -> Storage, lasting: &FxHashSet<&Array>) -> Phase {
         let mut slots = Slots::default();
         let mut held: FxHashMap<&Array, usize> = FxHashMap::default();
         let mut phase = Phase::default();
@@ -61,11 +78,12 @@ impl Planner<'_> {
             let mut arguments = Vec::new();
             for operand in &launch.operands {
                 let storage = *self.storage.entry(operand.array.clone()).or_insert_with(|| {
-                    let slot = slots.take(bytes(&operand.array));
+                    let bytes = operand.array.bytes();
+                    let slot = if lasting.contains(&operand.array) { slots.add(bytes) } else { slots.take(bytes) };
                     held.insert(&operand.array, slot);
                     place(slot)
                 });
-                arguments.push(Argument { storage, offset: operand.byte_offset });
+                arguments.push(self.argument(storage, &operand.byte_offset));
             }
             // A GPU reads assertions only at the end, so that nothing waits between its kernels.
             let is_asserted = |operand: &Operand| operand.written && launch.failure.is_some();
@@ -83,9 +101,17 @@ impl Planner<'_> {
         Phase { slots: slots.bytes.iter().map(|bytes| self.graph.formula(bytes)).collect(), ..phase }
     }
 
+    fn argument(&self, storage: Storage, byte_offset: &Index) -> Argument {
+        let by_sizes = byte_offset - byte_offset.constant();
+        let sized_offset = (!by_sizes.is(0)).then(|| self.graph.formula(&by_sizes));
+        Argument { storage, offset: byte_offset.constant() as i64, sized_offset }
+    }
+
     fn launch(&self, kernel: usize, launch: &Launch, arguments: Vec<Argument>) -> plan::Launch {
-        let assertion = launch.operands.iter().position(|operand| operand.written).zip(launch.failure.clone());
-        let touched = launch.operands.iter().fold(Index::default(), |total, it| total + bytes(&it.array));
+        let written = launch.operands.iter().position(|operand| operand.written);
+        let assertion =
+            written.zip(launch.failure.clone()).map(|(argument, failures)| Assertion::Code { argument, failures });
+        let touched = launch.operands.iter().fold(Index::default(), |total, it| total + it.array.bytes());
         let [operations, bytes] = [&launch.operations, &touched].map(|amount| self.graph.formula(amount));
         plan::Launch { kernel, arguments, assertion, operations, bytes }
     }
@@ -105,13 +131,6 @@ impl Planner<'_> {
     }
 }
 
-fn bytes(array: &Array) -> Index {
-    match array {
-        Array::Tensor(tensor) => aligned_bytes(&tensor.extents(), tensor.dtype().bytes()),
-        Array::Cache(_, bytes) => bytes.clone(),
-    }
-}
-
 #[derive(Default)]
 struct Slots {
     bytes: Vec<Index>,
@@ -123,6 +142,11 @@ impl Slots {
     /// How many free slots are tried, which keeps planning linear.
     const SEARCHED: usize = 16;
 
+    fn add(&mut self, bytes: Index) -> usize {
+        self.bytes.push(bytes);
+        self.bytes.len() - 1
+    }
+
     fn take(&mut self, bytes: Index) -> usize {
         let facts = Facts::default();
         let recent = || (0..self.free.len()).rev().take(Self::SEARCHED);
@@ -130,10 +154,7 @@ impl Slots {
         let equal = recent().find(|position| *size(position) == bytes);
         let larger = || recent().find(|position| facts.proves(&(size(position) - &bytes)));
         let smaller = || recent().find(|position| facts.proves(&(&bytes - size(position))));
-        let Some(position) = equal.or_else(larger).or_else(smaller) else {
-            self.bytes.push(bytes);
-            return self.bytes.len() - 1;
-        };
+        let Some(position) = equal.or_else(larger).or_else(smaller) else { return self.add(bytes) };
         let slot = self.free.remove(position);
         self.bytes[slot] = facts.simplify(&self.bytes[slot].greater(bytes));
         slot

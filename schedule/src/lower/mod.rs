@@ -19,6 +19,7 @@ mod loops;
 mod matrix;
 mod memory;
 mod prefetch;
+mod preparations;
 mod print;
 mod region;
 mod shared;
@@ -29,7 +30,7 @@ mod work;
 
 pub(crate) use levels::lane_count;
 pub(crate) use matrix::{PANEL, team_size};
-use tenweft_abi::plan::Phase;
+use tenweft_abi::plan::{Phase, Preparation};
 use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
 use tenweft_te::ir::Graph;
@@ -44,6 +45,8 @@ pub struct Program {
     pub kernels: Vec<ir::Kernel>,
     /// What runs once, when params are bound.
     pub bind: Phase,
+    /// The independent parts of that.
+    pub preparations: Vec<Preparation>,
     /// What runs on each call.
     pub call: Phase,
 }
@@ -58,8 +61,8 @@ pub fn lower(schedule: &Schedule, inputs: &[Tensor], target: &Target) -> Result<
     // Tails and guards peeled, loops unrolled, lanes made vectors.
     let kernels: Vec<ir::Kernel> = kernels.into_iter().map(|kernel| specialize::kernel(kernel, target)).collect();
     kernels.iter().try_for_each(matrix::check)?;
-    let (bind, call) = memory::plan(&graph, &launches);
+    let (bind, preparations, call) = memory::plan(&graph, &kernels, &launches, target);
     tracing::debug!(kernels = kernels.len(), bind = bind.launches.len(), call = call.launches.len(), "lowered");
-    let program = Program { graph, kernels, bind, call };
+    let program = Program { graph, kernels, bind, preparations, call };
     limits::check(&program, target).map(|()| program)
 }

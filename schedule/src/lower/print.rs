@@ -20,9 +20,7 @@ impl fmt::Display for Program {
             kernel.print(f, &kernel.body, 2)?;
         }
         for (name, phase) in [("bind", &self.bind), ("call", &self.call)] {
-            let arguments = |all: &[Argument]| {
-                list(all.iter().map(|it| format!("{:?}{:+}", it.storage, it.offset).replace("+0", ""))).to_lowercase()
-            };
+            let arguments = |all: &[Argument]| list(all.iter().map(argument));
             let mut exchanges = phase.exchanges.iter().peekable();
             for position in 0..=phase.launches.len() {
                 while let Some(exchange) = exchanges.next_if(|exchange| exchange.position == position) {
@@ -119,4 +117,16 @@ impl Kernel {
         lines.extend(stores.map(|(store, value)| format!("{} = {}{lanes}", self.access(store), texts[value.0])));
         lines
     }
+}
+
+/// `input(0)+64`. An offset that depends on run-time sizes shows as `+sizes`.
+fn argument(argument: &Argument) -> String {
+    let mut text = format!("{:?}", argument.storage).to_lowercase();
+    if argument.offset != 0 {
+        text += &format!("{:+}", argument.offset);
+    }
+    if argument.sized_offset.is_some() {
+        text += "+sizes";
+    }
+    text
 }

@@ -124,6 +124,10 @@ impl Draft<'_> {
         let span = |((first, last), size): (&(Index, Index), &Index)| {
             let (start, end) = (known.simplify(&first.greater(0)), known.simplify(&(last + 1).lesser(size)));
             if start.vars().is_empty() && end.vars().is_empty() {
+                // A producer's region follows from its reader's, so along a chain the clamps would multiply.
+                if (&end - &start).has_many_minima() || start.has_many_minima() {
+                    return Span::fixed(0.into(), size.clone());
+                }
                 return Span::fixed(start, end);
             }
             let width = last - first + 1;

@@ -2,12 +2,14 @@
 
 use tenweft_te::ir::{Facts, Index, Kind};
 
-use super::ir::{For, LoopKind, Stmt};
+use super::ir::{Access, For, LoopKind, Stmt};
 
 /// Each condition doubles the code. Four cover tails on two axes and both sides of a padded one.
 const MAX_CONDITIONS: usize = 4;
 /// The most values in all versions of a statement.
 const MAX_SIZE: usize = 4096;
+/// The values that one lane of a guarded, strided load is worth.
+const LANE_WEIGHT: usize = 8;
 
 /// The number of values in a statement, once its loops are unrolled.
 pub(super) fn size(stmt: &Stmt) -> usize {
@@ -20,13 +22,31 @@ pub(super) fn size(stmt: &Stmt) -> usize {
     }
 }
 
+/// What a statement's guarded loads add to its size. Each becomes masks or branches, which the C compiler is slow over.
+fn guards_weight(stmt: &Stmt) -> usize {
+    let total = |body: &[Stmt]| body.iter().map(guards_weight).fold(0, usize::saturating_add);
+    match stmt {
+        Stmt::For(For { var, kind: LoopKind::Lanes(count), body, .. }) => {
+            let loads = Stmt::blocks(body).into_iter().flat_map(|block| block.code.reads());
+            let is_by_lane = |load: &&Access| !load.offset().stride(*var).is_some_and(|it| it.is(0) || it.is(1));
+            loads.filter(|load| !load.checks.is_empty()).filter(is_by_lane).count() * count * LANE_WEIGHT
+        }
+        Stmt::For(For { kind: LoopKind::Unrolled(count), body, .. }) => total(body).saturating_mul(*count),
+        Stmt::For(For { body, .. }) | Stmt::Allocate { body, .. } | Stmt::If { then: body, .. } => total(body),
+        Stmt::Block(_) | Stmt::Define { .. } | Stmt::Sync(_) => 0,
+    }
+}
+
 /// An open condition, on the variables in scope, under which a tile is full or a guard holds all over it.
 ///
 /// A statement that holds several stages has none, so that one stage's tails do not copy the others.
 pub(super) fn choose(stmt: &Stmt, facts: &Facts, chosen: &[Index]) -> Option<Index> {
     let blocks = Stmt::blocks(std::slice::from_ref(stmt));
     let is_one_stage = blocks.iter().all(|block| block.owner == blocks[0].owner) && !stmt.needs_convergence();
-    if !is_one_stage || chosen.len() >= MAX_CONDITIONS || size(stmt) > MAX_SIZE >> (chosen.len() + 1) {
+    if !is_one_stage
+        || chosen.len() >= MAX_CONDITIONS
+        || size(stmt).saturating_add(guards_weight(stmt)) > MAX_SIZE >> (chosen.len() + 1)
+    {
         return None;
     }
     let (mut tails, mut guards) = (Vec::new(), Vec::new());

@@ -39,7 +39,7 @@ pub(super) struct Fusion {
     pub uses: Vec<IndexSet<Use, FxBuildHasher>>,
     /// The instructions in its body, inlined stages included.
     pub cost: Vec<usize>,
-    /// It is made from params and nothing else, so `bind` can compute it.
+    /// `bind` computes it: it is made from params and nothing else, and is no larger than they are.
     pub is_fixed: Vec<bool>,
 }
 
@@ -81,6 +81,10 @@ pub(super) fn choose(schedule: &mut Schedule, target: &Target) -> Result<Fusion>
         let full = inputs().filter(|&input| elements(&schedule.stages[input].tensor) >= size);
         let own = full.map(|input| depth[input]).fold(own_cost(stage), usize::saturating_add);
         depth[id.0] = if matches!(stage.form, Form::Reduce { .. }) { 0 } else { own };
+    }
+    let is_enlarged = schedule.enlarged_params(&fusion.is_fixed);
+    for (is_fixed, is_enlarged) in fusion.is_fixed.iter_mut().zip(is_enlarged) {
+        *is_fixed &= !is_enlarged;
     }
     // The most inlined stages with guards between a stage and a host.
     let mut guards: Vec<usize> = vec![0; count];
@@ -131,9 +135,9 @@ impl Fusion {
         uses.iter().for_each(|own| *copies.entry(own.host).or_default() += 1);
         let fits = |own: &Use| {
             let reads = stage.form.bodies().into_iter().flat_map(|body| body.reads());
-            let mut indices = reads.flat_map(|read| &read.indices);
+            let mut indices = reads.flat_map(|read| &read.indices).map(|index| index.at(&own.indices));
             self.cost[own.host.0] + copies[&own.host] * cost <= MAX_COST
-                && indices.all(|index| index.at(&own.indices).weight() <= MAX_INDEX_WEIGHT)
+                && indices.all(|index| index.weight() <= MAX_INDEX_WEIGHT && !index.has_many_minima())
         };
         if !uses.iter().all(fits) {
             return false;

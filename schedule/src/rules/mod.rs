@@ -8,6 +8,7 @@ mod cluster;
 mod cpu;
 mod estimate;
 mod gpu;
+mod hoisting;
 mod inline;
 mod steps;
 mod twins;

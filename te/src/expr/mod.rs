@@ -1,5 +1,6 @@
 //! Expressions as users build them. [`lift`](crate::lift) turns them into stages.
 
+mod flooring;
 mod methods;
 mod typing;
 
@@ -15,6 +16,7 @@ use crate::index::{Index, Var};
 use crate::op::Op;
 use crate::reduction::Reduction;
 use crate::{Size, Tensor};
+pub(crate) use flooring::Flooring;
 
 /// The value of one element, in terms of index variables.
 ///
@@ -36,6 +38,7 @@ pub(crate) struct ExprNode {
     pub free: Vec<Var>,
     /// How deep reductions are nested inside.
     pub nesting: usize,
+    pub flooring: Flooring,
 }
 
 pub(crate) enum ExprKind {
@@ -52,7 +55,7 @@ pub(crate) enum ExprKind {
         is_from_data: Vec<bool>,
         origin: Origin,
     },
-    /// The first operand. Where the second holds, what is named is out of range.
+    /// The first operand. Where the second holds, the call fails with this message, followed by the third.
     Checked(String),
     Apply(Op),
     /// A promotion, which unlike a cast does not round to `f16` or `bf16`.
@@ -113,7 +116,8 @@ impl Expr {
         };
         free.sort();
         free.dedup();
-        Self(Arc::new(ExprNode { dtype, kind, operands, free, nesting }))
+        let flooring = Flooring::of(dtype, &kind, &operands);
+        Self(Arc::new(ExprNode { dtype, kind, operands, free, nesting, flooring }))
     }
 
     pub(crate) fn leaf(dtype: DType, kind: ExprKind) -> Self {

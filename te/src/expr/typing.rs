@@ -1,5 +1,7 @@
 //! The dtype of each operation, and when its result is still a literal or an index.
 
+use std::slice;
+
 use tenweft_abi::{DType, Result, Scalar, bail, ensure};
 
 use super::{Expr, ExprKind};
@@ -9,6 +11,14 @@ use crate::op::Op;
 impl Expr {
     /// Applies `op`, after promoting the operands.
     pub(crate) fn apply(op: Op, operands: &[Expr]) -> Self {
+        let result = Self::apply_promoted(op, operands);
+        match (op, operands) {
+            (Op::Div, [dividend, divisor]) if !result.dtype().is_float() => result.quotient_of(dividend, divisor),
+            _ => result,
+        }
+    }
+
+    fn apply_promoted(op: Op, operands: &[Expr]) -> Self {
         Self::or_fault(|| {
             operands.iter().try_for_each(Self::check)?;
             let common = common_dtype(operands);
@@ -17,7 +27,7 @@ impl Expr {
                 return Ok(operands[0].clone());
             }
             if let Some(result) = on_literals(op, dtype, operands).or_else(|| on_indices(op, operands)) {
-                return Ok(result);
+                return Ok(result.folded_from(operands));
             }
             let operands = operands.iter().map(|operand| operand.promoted(dtype)).collect::<Result<Vec<_>>>()?;
             Ok(match op {
@@ -52,7 +62,9 @@ impl Expr {
     pub(super) fn cast_to(&self, dtype: DType) -> Self {
         match &self.0.kind {
             ExprKind::Fault(_) => self.clone(),
-            ExprKind::Literal(value) => Self::leaf(dtype, ExprKind::Constant(value.cast(dtype))),
+            ExprKind::Literal(value) => {
+                Self::leaf(dtype, ExprKind::Constant(value.cast(dtype))).folded_from(slice::from_ref(self))
+            }
             ExprKind::Index(_) if dtype == DType::Bool => self.not_equal(0),
             ExprKind::Index(_) => Self::new(dtype, ExprKind::Apply(Op::Cast), vec![self.clone()]),
             _ if dtype == self.dtype() && dtype == dtype.arithmetic() => self.clone(),
@@ -67,7 +79,8 @@ impl Expr {
         if let ExprKind::Literal(value) = self.0.kind {
             let fits = dtype.is_float() || matches!(value, Scalar::Float(_)) || value.cast(dtype) == value;
             ensure!(fits, "{value} does not fit in {dtype}");
-            return Ok(Self::leaf(dtype, ExprKind::Constant(value.cast(dtype.arithmetic()))));
+            let constant = Self::leaf(dtype, ExprKind::Constant(value.cast(dtype.arithmetic())));
+            return Ok(constant.folded_from(slice::from_ref(self)));
         }
         Ok(if dtype == self.dtype() { self.clone() } else { Self::new(dtype, ExprKind::Promote, vec![self.clone()]) })
     }
@@ -76,7 +89,7 @@ impl Expr {
     #[doc(hidden)]
     pub fn floating(&self) -> Expr {
         match self.0.kind {
-            ExprKind::Literal(value) => value.to_f64().into(),
+            ExprKind::Literal(value) => Self::from(value.to_f64()).folded_from(slice::from_ref(self)),
             _ => Self::or_fault(|| self.promoted(self.dtype().floating())),
         }
     }

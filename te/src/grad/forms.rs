@@ -40,7 +40,7 @@ impl Sweep {
         let equals = match &stage.form {
             _ if stage.surrogate.is_some() => stage.surrogate.iter().cloned().collect(),
             Form::Reduce { extents, body, combiner } if !matches!(combiner.op(), Some(Add | Mul | Max | Min)) => {
-                as_tree(tensor, extents, stage.sloped.as_ref().unwrap_or(body), combiner)?
+                as_tree(tensor, extents, stage.written.as_ref().unwrap_or(body), combiner)?
             }
             _ => Vec::new(),
         };
@@ -59,7 +59,7 @@ impl Sweep {
             self.add(&sources[0], Term { tensor, ..adjoint.clone() });
         }
         let (Some(adjoint), Some(plain)) = (&adjoints[0], stage.form.bodies().first().copied()) else { return Ok(()) };
-        let mut seeded = Seeded::new(stage.extents(), stage.sloped.as_ref().unwrap_or(plain), adjoint);
+        let mut seeded = Seeded::new(stage.extents(), stage.written.as_ref().unwrap_or(plain), adjoint);
         match &stage.form {
             Form::Input | Form::Param(_) | Form::Exchange { .. } => {}
             Form::Map(_) => {
@@ -72,7 +72,7 @@ impl Sweep {
                     Some(Add) => {}
                     Some(Mul) => {
                         seeded.seed.value =
-                            times_the_others(&site, tensor, plain, &mut seeded.formula, seeded.seed.value)
+                            times_the_others(&site, tensor, seeded.body, &mut seeded.formula, seeded.seed.value)
                     }
                     _ => seeded.seed = shared_by_ties(&site, tensor, plain, &mut seeded.formula, adjoint),
                 }
@@ -159,9 +159,10 @@ impl Sweep {
     fn scan(&mut self, tensor: &Tensor, body: &Body, axis: usize, adjoint: &Term) {
         let (site, shape, along) = (Site::of(tensor), tensor.extents(), Var(axis as u64));
         let Form::Update { base, target, .. } = &tensor.stage().form else { return };
+        let Some(copied) = base.stage().written_body().and_then(|copy| copy.reads().next()) else { return };
         // `target` is the identity or a mirror, so it is its own inverse. `base` is a copy of the `x`.
         let finished = |read: &Read| {
-            let source = if read.indices == *target { &base.stage().inputs[0] } else { tensor };
+            let source = if read.indices == *target { &copied.tensor } else { tensor };
             let place = |indices: &[Index]| indices.iter().map(|index| index.at(target)).collect();
             let tensor = if read.tensor == *base { source } else { &read.tensor }.clone();
             Kind::Read(Read { tensor, indices: place(&read.indices), checks: place(&read.checks) })
@@ -198,14 +199,43 @@ fn over_reduction(site: &Site, tensor: &Tensor, formula: &mut Formula, op: Op, v
 
 /// The seed of a maximum's or a minimum's terms.
 fn shared_by_ties(site: &Site, tensor: &Tensor, body: &Body, formula: &mut Formula, adjoint: &Term) -> Adjoint {
-    let (term, result) = (formula.splice(body, Index::clone, &[])[0], formula.element(tensor));
+    let term = formula.splice(body, Index::clone, &[])[0];
+    let result = formula.element(tensor);
     let either = [formula.apply(Eq, [term, result]), formula.apply(Ne, [term, term])];
-    let (is_chosen, one) = (formula.apply(Or, either), formula.number(term, 1.0));
+    let mut is_chosen = formula.apply(Or, either);
+    for is_element in outside_padding(tensor, formula, term) {
+        is_chosen = formula.apply(And, [is_chosen, is_element]);
+    }
+    let one = formula.number(term, 1.0);
     let counted = formula.or_number(is_chosen, one, 0.0);
     let quotient = [formula.element(&adjoint.tensor), over_reduction(site, tensor, formula, Add, counted)];
     let share = formula.apply(Div, quotient);
     let value = formula.element(&site.map(&tensor.extents(), &formula.body(share)));
     Adjoint { value, mask: Some(is_chosen), is_guarded: adjoint.is_guarded }
+}
+
+/// The conditions on indices that make `term` something other than the identity of the reduction `tensor`.
+///
+/// Where one fails, the point is the padding of a window. It ties with elements that are infinite, but takes no share.
+fn outside_padding(tensor: &Tensor, formula: &mut Formula, mut term: Value) -> Vec<Value> {
+    let Form::Reduce { combiner, .. } = &tensor.stage().form else { return Vec::new() };
+    let identity = formula.number(term, combiner.identity[0].to_f64());
+    let mut conditions = Vec::new();
+    while let Kind::Apply(Select, operands) = &formula.0.node(term).kind
+        && let [condition, taken, other] = operands[..]
+        && formula.body(condition).reads().next().is_none()
+    {
+        if other == identity {
+            conditions.push(condition);
+            term = taken;
+        } else if taken == identity {
+            conditions.push(formula.apply(Not, [condition]));
+            term = other;
+        } else {
+            break;
+        }
+    }
+    conditions
 }
 
 /// `g` times the product of all terms but a point's own, without a division by 0.

@@ -16,9 +16,10 @@ mod tree;
 use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenweft_abi::{Result, ensure};
+use tenweft_abi::{Result, ensure, warn};
 
 use crate::Tensor;
+use crate::graph::Graph;
 use formula::Site;
 use stack::Stacks;
 use terms::Term;
@@ -38,29 +39,80 @@ pub fn grad_if_any(y: &Tensor, xs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
     for x in xs {
         ensure!(x.dtype().is_float(), "grad: {x} does not hold floats, so it has no gradient");
     }
-    let mut sweep = Sweep { wanted: xs.iter().cloned().collect(), ..Sweep::default() };
+    let mut sweep = Sweep::default();
+    for (position, x) in xs.iter().enumerate() {
+        sweep.wanted.entry(x.clone()).or_default().push(position);
+    }
     sweep.add(y, Term::whole(Site::of(y).filled(&y.extents(), y.dtype().arithmetic(), 1.0)));
+
+    let mut found: Vec<Option<Term>> = vec![None; xs.len()];
+    let mut stacks = Stacks::default();
     // A stage's id is greater than those of all that it reads, so its readers are done before it.
-    let (mut found, mut stacks) = (FxHashMap::default(), Stacks::default());
-    while let Some((_, (tensor, terms))) = sweep.pending.pop_last() {
-        let total = |(tensor, terms): (Tensor, Vec<Term>)| terms::total(&tensor, terms, &mut stacks);
-        let adjoints = tensor.siblings().into_iter().zip(terms).map(total).collect::<Result<Vec<_>>>()?;
-        let known = tensor.siblings().into_iter().zip(&adjoints).filter(|(tensor, _)| sweep.wanted.contains(tensor));
-        found.extend(known.filter_map(|(tensor, adjoint)| Some((tensor, adjoint.as_ref()?.tensor.clone()))));
+    while let Some((_, arrivals)) = sweep.pending.pop_last() {
+        let tensor = arrivals[0].read_as.original();
+        let mut adjoints = Vec::new();
+        for sibling in tensor.siblings() {
+            let terms = terms_of(&sibling, &arrivals);
+            let count = terms.len();
+            let adjoint = terms::total(&sibling, terms, &mut stacks)?;
+            for &position in sweep.wanted.get(&sibling).into_iter().flatten() {
+                // An alias has only some of the terms.
+                let terms = terms_of(&xs[position], &arrivals);
+                found[position] =
+                    if terms.len() == count { adjoint.clone() } else { terms::total(&sibling, terms, &mut stacks)? };
+            }
+            adjoints.push(adjoint);
+        }
         if tensor.stage().inputs.iter().any(|input| sweep.is_active(input)) {
             sweep.stage(&tensor, &adjoints).map_err(|error| error.context(format!("grad of `{}`", tensor.name())))?;
         }
     }
-    xs.iter().map(|x| found.get(x).map(|adjoint| adjoint.cast(x.dtype())).transpose()).collect()
+
+    let unreached: Vec<&Tensor> = xs.iter().zip(&found).filter(|(_, term)| term.is_none()).map(|(x, _)| x).collect();
+    warn_of_namesakes(y, &unreached);
+    xs.iter().zip(found).map(|(x, adjoint)| adjoint.map(|adjoint| adjoint.tensor.cast(x.dtype())).transpose()).collect()
+}
+
+/// The terms that belong to the adjoint of `tensor`.
+fn terms_of(tensor: &Tensor, arrivals: &[Arrival]) -> Vec<Term> {
+    let is_for_tensor = |arrival: &&Arrival| arrival.read_as == *tensor && arrival.read_as.passes_through(tensor);
+    arrivals.iter().filter(is_for_tensor).map(|arrival| arrival.term.clone()).collect()
+}
+
+/// A tensor that was made a second time looks like the first, and its gradient of zeros would pass for a real one.
+fn warn_of_namesakes(y: &Tensor, unreached: &[&Tensor]) {
+    if unreached.is_empty() {
+        return;
+    }
+    let stages = Graph::stages_of(std::slice::from_ref(y));
+    let ids: FxHashSet<u64> = stages.iter().map(|tensor| tensor.stage().id).collect();
+    let names: FxHashSet<&str> = stages.iter().map(Tensor::name).collect();
+    for x in unreached {
+        if !ids.contains(&x.stage().id) && names.contains(x.name()) {
+            warn(&format!(
+                "grad: `{}` does not depend on {x}, so that gradient is zeros, but it does depend on another tensor \
+                 called `{}`. Tensors are not matched by name: pass the one that `{0}` was made from",
+                y.name(),
+                x.name()
+            ));
+        }
+    }
+}
+
+/// A term of an adjoint, and the tensor or alias that its reader read.
+struct Arrival {
+    read_as: Tensor,
+    term: Term,
 }
 
 #[derive(Default)]
 struct Sweep {
-    wanted: FxHashSet<Tensor>,
+    /// The tensors whose gradients are asked for, with the positions at which they or their aliases are listed.
+    wanted: FxHashMap<Tensor, Vec<usize>>,
     /// By the id of a stage: whether a gradient can flow from it to one of the wanted tensors.
     leads_on: FxHashMap<u64, bool>,
-    /// By the id of a stage: one of its tensors, and the terms so far of each one's adjoint.
-    pending: BTreeMap<u64, (Tensor, Vec<Vec<Term>>)>,
+    /// By the id of a stage: the terms so far of its tensors' adjoints.
+    pending: BTreeMap<u64, Vec<Arrival>>,
 }
 
 impl Sweep {
@@ -75,18 +127,18 @@ impl Sweep {
                 if stack.len() > before {
                     continue;
                 }
-                let leads_on = inputs().any(|input| self.wanted.contains(input) || self.leads_on[&input.stage().id]);
+                let leads_on =
+                    inputs().any(|input| self.wanted.contains_key(input) || self.leads_on[&input.stage().id]);
                 self.leads_on.insert(stage.id, leads_on);
             }
             stack.pop();
         }
-        tensor.dtype().is_float() && (self.wanted.contains(tensor) || self.leads_on[&tensor.stage().id])
+        tensor.dtype().is_float() && (self.wanted.contains_key(tensor) || self.leads_on[&tensor.stage().id])
     }
 
     fn add(&mut self, tensor: &Tensor, term: Term) {
         if self.is_active(tensor) {
-            let new = || (tensor.clone(), vec![Vec::new(); tensor.stage().dtypes.len()]);
-            self.pending.entry(tensor.stage().id).or_insert_with(new).1[tensor.output()].push(term);
+            self.pending.entry(tensor.stage().id).or_default().push(Arrival { read_as: tensor.clone(), term });
         }
     }
 }

@@ -1,11 +1,12 @@
 //! Makes one reduction of many that differ only in their operands, as the gradients of a weight that each step of a recurrence uses do.
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 use tenweft_abi::Result;
 
 use super::formula::{Formula, Site};
 use crate::Tensor;
+use crate::alias::Identity;
 use crate::code::{Code, Kind};
 use crate::compute::pieces;
 use crate::index::{Index, Var};
@@ -17,20 +18,27 @@ const MIN_TERMS: usize = 8;
 
 /// The stacks so far, by their layers. A weight and its bias need the same one.
 #[derive(Default)]
-pub(super) struct Stacks(FxHashMap<Vec<Tensor>, Tensor>);
+pub(super) struct Stacks(FxHashMap<Vec<Identity>, Tensor>);
 
-/// A sum's extents, and its body with each tensor replaced by its position among the inputs and its shape.
+/// A sum's extents, and its body with each tensor replaced by its position among the operands and its shape.
 type Outline = (Vec<Index>, Code<(usize, Vec<Index>, Vec<Index>, Vec<Index>)>);
+
+/// The distinct tensors that a term reads, aliases apart from their originals.
+fn operands(term: &Tensor) -> IndexMap<Identity, &Tensor> {
+    let reads = term.stage().written_body().into_iter().flat_map(Body::reads);
+    reads.map(|read| (read.tensor.identity(), &read.tensor)).collect()
+}
 
 fn outline(term: &Tensor) -> Option<Outline> {
     let stage = term.stage();
-    let Form::Reduce { body, combiner, .. } = &stage.form else { return None };
-    let inputs: IndexSet<&Tensor> = stage.inputs.iter().collect();
+    let Form::Reduce { combiner, .. } = &stage.form else { return None };
+    let body = stage.written_body()?;
+    let operands = operands(term);
     let plain = |read: &Read| {
-        let position = inputs.get_index_of(&read.tensor).unwrap_or_default();
+        let position = operands.get_index_of(&read.tensor.identity()).unwrap_or_default();
         Kind::Read((position, read.tensor.extents(), read.indices.clone(), read.checks.clone()))
     };
-    let is_plain = combiner.is_sum() && stage.stored_inputs.is_empty() && stage.sloped.is_none();
+    let is_plain = combiner.is_sum() && stage.stored_inputs.is_empty() && !body.has_slopes();
     is_plain.then(|| (stage.extents(), body.map(|leaf| leaf.map_leaf(Index::clone, plain))))
 }
 
@@ -44,8 +52,8 @@ impl Stacks {
         terms.into_iter().for_each(|term| alike.entry(outline(&term)).or_default().push(term));
         let mut merged = Vec::new();
         for (outline, terms) in alike {
-            match &terms[0].stage().form {
-                Form::Reduce { extents, body, .. } if outline.is_some() && terms.len() >= MIN_TERMS => {
+            match (&terms[0].stage().form, terms[0].stage().written_body()) {
+                (Form::Reduce { extents, .. }, Some(body)) if outline.is_some() && terms.len() >= MIN_TERMS => {
                     merged.push(self.sum(tensor, &terms, extents, body)?);
                 }
                 _ => merged.extend(terms),
@@ -58,17 +66,18 @@ impl Stacks {
     fn sum(&mut self, tensor: &Tensor, terms: &[Tensor], extents: &[Index], body: &Body) -> Result<Tensor> {
         let (site, shape) = (Site::within_all(tensor, terms), terms[0].extents());
         let mut stacks = FxHashMap::default();
-        for (position, input) in terms[0].stage().inputs.iter().enumerate() {
-            let layers: Vec<Tensor> = terms.iter().map(|term| term.stage().inputs[position].clone()).collect();
-            if layers.iter().any(|layer| layer != input) {
-                stacks.insert(input, self.stack(layers)?);
+        let operands: Vec<_> = terms.iter().map(operands).collect();
+        for (position, &identity) in operands[0].keys().enumerate() {
+            let layers: Vec<&Tensor> = operands.iter().map(|of_term| of_term[position]).collect();
+            if layers.iter().any(|layer| layer.identity() != identity) {
+                stacks.insert(identity, self.stack(&layers)?);
             }
         }
         // The terms' number becomes the first axis of the reduction.
         let term = Var(shape.len() as u64);
         let place = |index: &Index| index.substitute(|var| (var >= term).then(|| Var(var.0 + 1).into()));
         let stacked = |read: &Read| {
-            let stack = stacks.get(&read.tensor);
+            let stack = stacks.get(&read.tensor.identity());
             let indices = stack.map(|_| term.into()).into_iter().chain(read.indices.iter().map(place)).collect();
             Kind::Read(Read {
                 tensor: stack.unwrap_or(&read.tensor).clone(),
@@ -80,8 +89,9 @@ impl Stacks {
         Ok(site.reduce(Op::Add, &shape, &[&[terms.len().into()], extents].concat(), &body))
     }
 
-    fn stack(&mut self, layers: Vec<Tensor>) -> Result<Tensor> {
-        if let Some(stack) = self.0.get(&layers) {
+    fn stack(&mut self, layers: &[&Tensor]) -> Result<Tensor> {
+        let key: Vec<Identity> = layers.iter().map(|layer| layer.identity()).collect();
+        if let Some(stack) = self.0.get(&key) {
             return Ok(stack.clone());
         }
         let raised = |layer: &Tensor| {
@@ -90,7 +100,7 @@ impl Stacks {
             let value = formula.0.cast(value, layer.dtype());
             Site::of(layer).map(&[&[1.into()], &layer.extents()[..]].concat(), &formula.body(value))
         };
-        let stack = pieces("steps", &layers.iter().map(raised).collect::<Vec<_>>(), 0)?;
-        Ok(self.0.entry(layers).or_insert(stack).clone())
+        let stack = pieces("steps", &layers.iter().copied().map(raised).collect::<Vec<_>>(), 0)?;
+        Ok(self.0.entry(key).or_insert(stack).clone())
     }
 }

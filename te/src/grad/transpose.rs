@@ -18,7 +18,7 @@ pub(super) fn transpose(site: &Site, domain: &[Index], read: &Read, offset: Opti
     let (mut indices, mut shape) = (read.indices.clone(), read.tensor.extents());
     let slice =
         (0..shape.len()).filter(|_| offset.is_none()).find_map(|axis| slice(domain, read, axis).map(|it| (axis, it)));
-    if let Some((axis, (start, length))) = &slice {
+    if let Some((axis, Slice { start, length, .. })) = &slice {
         (indices[*axis], shape[*axis]) = (&indices[*axis] - start, length.clone());
     }
     let tensor = match preimage(domain, &indices, &shape).filter(|_| offset.is_none()) {
@@ -28,11 +28,20 @@ pub(super) fn transpose(site: &Site, domain: &[Index], read: &Read, offset: Opti
         }),
         None => scatter(site, domain, (&indices, &shape), offset, value),
     };
-    Term { tensor, start: slice.map(|(axis, (start, _))| (axis, start)), is_guarded: false }
+    Term { tensor, start: slice.map(|(axis, part)| (axis, part.place)), is_guarded: false }
 }
 
-/// The start and the length of the part of `axis` that is read, if that is a plain slice and not all of it.
-fn slice(domain: &[Index], read: &Read, axis: usize) -> Option<(Index, Index)> {
+/// A part of an axis.
+struct Slice {
+    /// The index of its first element. If it has none, this may lie past the end of the axis.
+    start: Index,
+    /// The start, or else the end of the axis.
+    place: Index,
+    length: Index,
+}
+
+/// The part of `axis` that is read, if that is a plain slice and not all of it.
+fn slice(domain: &[Index], read: &Read, axis: usize) -> Option<Slice> {
     let (index, size) = (&read.indices[axis], read.tensor.shape()[axis].index());
     let (start, length) = match index.vars()[..] {
         [] => (index.clone(), 1.into()),
@@ -40,7 +49,9 @@ fn slice(domain: &[Index], read: &Read, axis: usize) -> Option<(Index, Index)> {
         _ => return None,
     };
     let facts = Facts::default();
-    (length != *size && facts.proves(&start) && facts.proves(&(size - &start - &length))).then_some((start, length))
+    let place = facts.simplify(&start.lesser(size));
+    let is_inside = facts.proves(&start) && facts.proves(&(size - &place - &length));
+    (length != *size && is_inside).then_some(Slice { start, place, length })
 }
 
 /// The extents to sum over, and the term.

@@ -121,7 +121,7 @@ impl Index {
     pub fn evaluate(&self, point: &[Int]) -> Int {
         let value = |atom: &Atom| match atom {
             Atom::Var(Var(axis)) => point[*axis as usize],
-            Atom::Size(name) => panic!("the size {name} has no value"),
+            Atom::Size(_) | Atom::Derived(_) => panic!("a size in {self} has no value"),
             Atom::Div(a, b) => floor_div(a.evaluate(point), b.evaluate(point)),
             Atom::Mod(a, b) => floor_mod(a.evaluate(point), b.evaluate(point)),
             Atom::Min(options) => options.iter().map(|option| option.evaluate(point)).min().unwrap_or(0),

@@ -179,7 +179,7 @@ impl Search<'_> {
         let rising = pivot.coefficient > 0;
         match &pivot.atoms[..] {
             [Atom::Var(_)] => {}
-            [Atom::Size(_)] => best.offer(|| rising.then(|| replaced(&Index::default()))?),
+            [Atom::Size(_) | Atom::Derived(_)] => best.offer(|| rising.then(|| replaced(&Index::default()))?),
             [Atom::Min(options)] if rising => {
                 best.offer(|| Some(Index::least_of(options.iter().map(replaced).collect::<Option<Vec<_>>>()?)));
             }

@@ -3,6 +3,7 @@
 //! An index is kept in one canonical form, so that equal indices usually compare equal. It never wraps.
 
 mod cases;
+mod derived;
 mod division;
 mod facts;
 mod print;
@@ -11,6 +12,7 @@ mod simplify;
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
+pub use derived::Derived;
 pub use facts::Facts;
 
 /// Wide enough for the product of any two 64-bit values.
@@ -27,6 +29,8 @@ pub enum Atom {
     Var(Var),
     /// A run-time size.
     Size(Arc<str>),
+    /// A run-time size that is computed from others.
+    Derived(Arc<Derived>),
     /// Floor division.
     Div(Index, Index),
     /// Floor modulo.
@@ -52,9 +56,17 @@ pub struct Index {
 }
 
 impl Atom {
+    /// Its name, if it is a run-time size, whether given or derived.
+    pub fn size_name(&self) -> Option<&Arc<str>> {
+        match self {
+            Self::Size(name) => Some(name),
+            Self::Derived(size) => Some(&size.name),
+            _ => None,
+        }
+    }
     fn children(&self) -> impl Iterator<Item = &Index> {
         let (pair, list) = match self {
-            Self::Var(_) | Self::Size(_) => (None, &[][..]),
+            Self::Var(_) | Self::Size(_) | Self::Derived(_) => (None, &[][..]),
             Self::Div(a, b) | Self::Mod(a, b) => (Some([a, b]), &[][..]),
             Self::Min(options) => (None, &options[..]),
         };
@@ -69,7 +81,7 @@ impl Atom {
     /// The same operation on mapped operands.
     fn rebuild(&self, mut map: impl FnMut(&Index) -> Index) -> Index {
         match self {
-            Self::Var(_) | Self::Size(_) => self.clone().into(),
+            Self::Var(_) | Self::Size(_) | Self::Derived(_) => self.clone().into(),
             Self::Div(a, b) => map(a).floor_div(map(b)),
             Self::Mod(a, b) => map(a).floor_mod(map(b)),
             Self::Min(options) => Index::least_of(options.iter().map(map)),
@@ -161,7 +173,7 @@ impl Index {
 
     /// The run-time sizes that occur, sorted.
     pub fn sizes(&self) -> Vec<Arc<str>> {
-        self.gather(|atom| if let Atom::Size(name) = atom { Some(name.clone()) } else { None })
+        self.gather(|atom| atom.size_name().cloned())
     }
 
     /// The number of atoms, nested ones included.
@@ -207,7 +219,7 @@ impl Index {
 
     fn map_leaves(&self, replace: &dyn Fn(&Atom) -> Option<Index>) -> Index {
         self.map_atoms(|atom| match atom {
-            Atom::Var(_) | Atom::Size(_) => replace(atom),
+            Atom::Var(_) | Atom::Size(_) | Atom::Derived(_) => replace(atom),
             _ => Some(atom.rebuild(|child| child.map_leaves(replace))),
         })
     }
@@ -235,7 +247,7 @@ impl Index {
 
     /// Replaces each run-time size for which `value` gives something.
     pub(crate) fn resized(&self, value: impl Fn(&str) -> Option<Index>) -> Index {
-        self.map_leaves(&|atom| if let Atom::Size(name) = atom { value(name) } else { None })
+        self.map_leaves(&|atom| value(atom.size_name()?))
     }
 
     /// If this is a minimum plus something, the options whose minimum it is.

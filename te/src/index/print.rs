@@ -33,6 +33,7 @@ impl Index {
         let atom = |atom: &Atom| match atom {
             Atom::Var(_) => unreachable!("a plan's formulas depend on sizes alone"),
             Atom::Size(name) => Formula::Size(size(name)),
+            Atom::Derived(derived) => Formula::Size(size(&derived.name)),
             Atom::Div(a, b) => Formula::FloorDiv([a.formula(size), b.formula(size)].into()),
             Atom::Mod(a, b) => Formula::FloorMod([a.formula(size), b.formula(size)].into()),
             Atom::Min(options) => Formula::Min(options.iter().map(|option| option.formula(size)).collect()),
@@ -60,6 +61,7 @@ fn print_term(term: &Term, spell: &dyn Fn(&Atom) -> Option<String>) -> (bool, St
     let own = |atom: &Atom| match atom {
         Atom::Var(var) => format!("v{}", var.0),
         Atom::Size(name) => name.to_string(),
+        Atom::Derived(size) => size.name.to_string(),
         Atom::Div(a, b) => format!("({} // {})", operand(a), operand(b)),
         Atom::Mod(a, b) => format!("({} % {})", operand(a), operand(b)),
         Atom::Min(options) => {

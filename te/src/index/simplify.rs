@@ -7,7 +7,7 @@ impl Facts {
     /// An index that equals `index` wherever the facts hold.
     pub fn simplify(&self, index: &Index) -> Index {
         index.map_atoms(|atom| match atom {
-            Atom::Var(_) | Atom::Size(_) => None,
+            Atom::Var(_) | Atom::Size(_) | Atom::Derived(_) => None,
             Atom::Div(inner, divisor) => Some(self.divide(&self.simplify(inner), &self.simplify(divisor)).0),
             Atom::Mod(inner, divisor) => Some(self.divide(&self.simplify(inner), &self.simplify(divisor)).1),
             Atom::Min(options) => {

@@ -34,8 +34,8 @@ impl Sharding {
         };
         let form = self.form(stage, shared)?;
         let control = stage.control.as_ref().map(|body| self.body(stage, shared, body, None)).transpose()?;
-        let sloped =
-            stage.sloped.as_ref().map(|body| self.body(stage, shared, body, form_base(stage, &form))).transpose()?;
+        let written =
+            stage.written.as_ref().map(|body| self.body(stage, shared, body, form_base(stage, &form))).transpose()?;
         let assertion = stage.assertion().map(|it| self.as_whole(it)).transpose()?;
         let surrogate = stage.surrogate.as_ref().map(|it| self.placed_as(it, axis)).transpose()?;
         let mut new = Stage::with_control(
@@ -46,7 +46,7 @@ impl Sharding {
             control,
             assertion.as_ref(),
         );
-        (new.sloped, new.surrogate) = (sloped, surrogate);
+        (new.written, new.surrogate) = (written, surrogate);
         let mut new = self.like(stage, new);
         let tensors = match &stage.form {
             Form::Reduce { combiner, .. } if shared != axis => self.combined(stage, &new.into(), combiner)?,

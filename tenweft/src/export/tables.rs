@@ -1,10 +1,10 @@
 //! Prints a plan as the C tables that `support/plan.h` declares.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt::Display;
 
 use tenweft_abi::plan::{
-    Argument, Check, Formula, GPU_ALIGNMENT, Kernel, Launch, MAX_GPU_PARAMETERS, Phase, Port, Storage,
+    Argument, Assertion, Check, Formula, GPU_ALIGNMENT, Kernel, Launch, MAX_GPU_PARAMETERS, Phase, Port, Storage,
 };
 use tenweft_abi::{InstructionSet, Target, list};
 use tenweft_runtime::package::{Package, Span, Stored};
@@ -85,9 +85,35 @@ impl Formulas {
         format!("\n    {{{symbol}, {unit}, {tasks}, {scratch}, {{{}}}, {}}}", list(threads), counted("int", sizes))
     }
 
+    fn argument(&mut self, argument: &Argument) -> String {
+        let (storage, number) = match argument.storage {
+            Storage::Input(number) => ("INPUT", number),
+            Storage::Param(number) => ("PARAM", number),
+            Storage::Output(number) => ("OUTPUT", number),
+            Storage::Bound(number) => ("BOUND", number),
+            Storage::Temporary(number) => ("TEMPORARY", number),
+        };
+        let sized_offset = argument.sized_offset.as_ref().map_or(-1, |bytes| self.number(bytes) as isize);
+        format!("{{{storage}, {number}, {}, {sized_offset}}}", argument.offset)
+    }
+
+    fn launch(&mut self, launch: &Launch) -> String {
+        let arguments = counted("Argument", launch.arguments.iter().map(|argument| self.argument(argument)));
+        let assertion = match &launch.assertion {
+            None => "0, false, {0, NULL}".to_owned(),
+            Some(Assertion::Code { argument, failures }) => {
+                format!("{argument}, true, {}", counted("Text", failures.0.iter().map(literal)))
+            }
+            Some(Assertion::Flag(argument, message)) => {
+                format!("{argument}, false, {}", counted("Text", [literal(message)]))
+            }
+        };
+        format!("\n    {{{}, {arguments}, {assertion}}}", launch.kernel)
+    }
+
     fn phase(&mut self, own: &str, phase: &Phase) -> String {
         let slots = counted("int", phase.slots.iter().map(|bytes| self.number(bytes)));
-        format!("{{{own}, {slots}, {}}}", counted("Launch", phase.launches.iter().map(launch)))
+        format!("{{{own}, {slots}, {}}}", counted("Launch", phase.launches.iter().map(|launch| self.launch(launch))))
     }
 
     fn function(self) -> String {
@@ -97,19 +123,6 @@ impl Formulas {
             "static int64_t formula(int number, const int64_t *sizes) {{\n    switch (number) {{\n{cases}    }}\n    return NONE;\n}}"
         )
     }
-}
-
-fn launch(launch: &Launch) -> String {
-    let argument = |&Argument { storage, offset }: &Argument| match storage {
-        Storage::Input(number) => format!("{{INPUT, {number}, {offset}}}"),
-        Storage::Param(number) => format!("{{PARAM, {number}, {offset}}}"),
-        Storage::Output(number) => format!("{{OUTPUT, {number}, {offset}}}"),
-        Storage::Bound(number) => format!("{{BOUND, {number}, {offset}}}"),
-        Storage::Temporary(number) => format!("{{TEMPORARY, {number}, {offset}}}"),
-    };
-    let assertion =
-        launch.assertion.as_ref().map_or("0, NULL".to_owned(), |(at, text)| format!("{at}, {}", literal(text)));
-    format!("\n    {{{}, {}, {assertion}}}", launch.kernel, counted("Argument", launch.arguments.iter().map(argument)))
 }
 
 /// `values` is the part of the package that holds them.
@@ -142,6 +155,7 @@ pub(super) fn print(package: &Package<'_>, values: &Span, target: &Target) -> St
         let ports = counted("Port", ports.iter().map(|port| formulas.port(port)));
         table(&format!("Ports {role}s"), format!("{{\"{role}\", {ports}}}"));
     }
+    table("LIST(int) derived_sizes", counted("int", signature.derived.iter().map(|size| formulas.number(size))));
     table("LIST(Check) checks", counted("Check", signature.checks.iter().map(|check| formulas.check(check))));
     table("Kernel kernels[]", array(plan.kernels.iter().map(|kernel| formulas.kernel(kernel))));
     table("Phase bind_phase", formulas.phase("BOUND", &plan.bind));
@@ -151,6 +165,9 @@ pub(super) fn print(package: &Package<'_>, values: &Span, target: &Target) -> St
         "LIST(int) kept_params",
         counted("int", kept.filter(|&it| it < signature.params.len()).collect::<BTreeSet<_>>()),
     );
+
+    let read: HashSet<Storage> = plan.call.storages().collect();
+    table("bool is_slot_kept[]", array((0..plan.bind.slots.len()).map(|slot| read.contains(&Storage::Bound(slot)))));
 
     let offset = |stored: &Stored| stored.span.start - values.start;
     let offsets = |stored: &[Option<Stored>]| array(stored.iter().map(|it| it.as_ref().map_or(0, offset)));

@@ -156,7 +156,7 @@ struct Contents {
 impl Contents {
     /// Puts the path before the errors of `take`.
     fn read<T>(path: &Path, params: &Params, take: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let arrays = files::load(path)?.into_iter().map(|(name, array)| Ok((name, NdArray::from_host(array?))));
+        let arrays = files::open(path)?.into_iter().map(|(name, stored)| Ok((name, stored?.load()?)));
         let contents = params.own_arrays(arrays.collect::<Result<_>>()?).and_then(Self::new);
         contents.and_then(|mut contents| take(&mut contents)).map_err(|error| error.context(path.display()))
     }

@@ -11,6 +11,7 @@ mod syntax;
 use std::fmt;
 use std::path::Path;
 
+use tenweft_abi::plan::ArrayType;
 use tenweft_abi::{Result, Source};
 use tenweft_runtime::NdArray;
 use tenweft_te::Tensor;
@@ -46,7 +47,15 @@ impl<'a> From<&'a Tensor> for Supplied<'a> {
 
 impl<'a> From<&'a NdArray> for Supplied<'a> {
     fn from(array: &'a NdArray) -> Self {
-        Self(scope::Supply::Array(array))
+        Self(scope::Supply::Type(array.dtype(), array.shape()))
+    }
+}
+
+impl<'a> Supplied<'a> {
+    /// For an array whose elements have not been read.
+    #[doc(hidden)]
+    pub fn of_type(ArrayType(dtype, shape): &'a ArrayType) -> Self {
+        Self(scope::Supply::Type(*dtype, shape))
     }
 }
 

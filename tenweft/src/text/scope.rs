@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::plan::identifier;
 use tenweft_abi::{DType, Error, Result, count, list};
-use tenweft_runtime::NdArray;
+
 use tenweft_te::{self as te, Size, Tensor};
 
 use super::Graph;
@@ -14,7 +14,7 @@ use super::syntax::{Declaration, Expression, Name, Statement, Syntax};
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Supply<'a> {
     Tensor(&'a Tensor),
-    Array(&'a NdArray),
+    Type(DType, &'a [usize]),
 }
 
 pub(super) struct Scope<'a> {
@@ -136,9 +136,7 @@ impl<'a> Scope<'a> {
                 return self.adopt(name, tensor.clone());
             }
             (_, Some(declared)) => declared,
-            (Some(Supply::Array(array)), None) => {
-                (array.dtype(), array.shape().iter().map(|&size| size.into()).collect())
-            }
+            (Some(Supply::Type(dtype, shape)), None) => (dtype, shape.iter().map(|&size| size.into()).collect()),
             (None, None) => {
                 let known = self.supplied.keys().map(String::as_str).chain(self.tensors.keys().copied());
                 let error = name.fault("is not defined, and no array was supplied for it");

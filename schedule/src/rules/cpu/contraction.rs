@@ -17,6 +17,7 @@ use tenweft_te::ir::{Atom, Body, Form, Index, Kind, Node, Read};
 
 use super::Context;
 use super::kernel::Inner;
+use super::reduction::MAX_PHASES;
 use super::register_tile::{Demand, Motion, Operand, Tile};
 use crate::lower::lane_count;
 use crate::rules::estimate::{elements, estimate, product, real_axes, stride, uses, var};
@@ -90,7 +91,9 @@ impl Contraction {
         // The axes along which one operand moves while another is used again.
         let sides = spatial.iter().filter(|&&axis| deep.iter().any(|read| uses(read, axis)));
         let sides = sides.filter(|&&axis| deep.iter().any(|read| period(read, axis) != 1)).count();
-        if sides == 0 {
+        // An operand that stays in place only over the phases of a stride is not used often enough for a tile.
+        let stays = |read: &&Read, axis: usize| !(1..=MAX_PHASES).contains(&period(read, axis));
+        if sides == 0 || !spatial.iter().any(|&axis| deep.iter().any(|read| stays(read, axis))) {
             return None;
         }
         let operand = |(number, read): (usize, &&Read)| {

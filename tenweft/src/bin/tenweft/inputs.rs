@@ -5,69 +5,73 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use tenweft::Supplied;
 use tenweft::prelude::*;
 use tenweft_abi::plan::identifier;
-use tenweft_abi::{bail, count};
-use tenweft_runtime::files;
+use tenweft_abi::{count, ensure};
+use tenweft_runtime::files::{self, Stored};
 
-/// By the name that the program would use.
-pub struct Inputs(BTreeMap<String, NdArray>);
+/// By the name that the program would use. An array's elements are read only when it is taken.
+pub struct Inputs(BTreeMap<String, Stored>);
+
+/// An array that one of the arguments offers for a name.
+struct Offer {
+    /// It was given as `NAME=file`.
+    is_explicit: bool,
+    origin: String,
+    stored: Result<Stored>,
+}
 
 impl Inputs {
     /// A fault in an array matters only if the program mentions it. `NAME=file` overrides what other files hold.
-    pub fn load(arguments: &[OsString], program: &Program) -> Result<Self> {
-        // For each name: whether it was given by `NAME=`, where it is from, and the array.
-        let mut found: BTreeMap<String, (bool, String, Result<NdArray>)> = BTreeMap::new();
+    pub fn open(arguments: &[OsString], program: &Program) -> Result<Self> {
+        let mut offers: BTreeMap<String, Offer> = BTreeMap::new();
         for argument in arguments {
             let (given_name, path) = split(argument);
-            let entries = files::load(path)?;
-            if let Some(name) = given_name.filter(|_| entries.len() != 1) {
-                bail!(
-                    "`{name}=` needs a file with one array, and {} has {}",
-                    path.display(),
-                    count(entries.len(), "array")
-                );
+            let entries = files::open(path)?;
+            if let Some(name) = given_name {
+                let held = count(entries.len(), "array");
+                ensure!(entries.len() == 1, "`{name}=` needs a file with one array, and {} has {held}", path.display());
+                if !program.mentions(&identifier(name)) {
+                    tracing::warn!("the program does not use `{name}`");
+                }
             }
-            if let Some(name) = given_name.filter(|name| !program.mentions(&identifier(name))) {
-                eprintln!("warning: the program does not use `{name}`");
-            }
-            for (stored, array) in entries {
-                let (name, origin) =
-                    (identifier(given_name.unwrap_or(&stored)), format!("`{stored}` in {}", path.display()));
-                let array = match found.get(&name) {
-                    Some((true, ..)) if given_name.is_none() => continue,
-                    Some((is_explicit, other, _)) if *is_explicit == given_name.is_some() => {
-                        Err(Error::invalid(format!("`{name}` is supplied twice: by {other}, and by {origin}")))
+            for (stored_name, stored) in entries {
+                let name = identifier(given_name.unwrap_or(&stored_name));
+                let origin = format!("`{stored_name}` in {}", path.display());
+                let is_explicit = given_name.is_some();
+                let stored = match offers.get(&name) {
+                    Some(other) if other.is_explicit && !is_explicit => continue,
+                    Some(other) if other.is_explicit == is_explicit => {
+                        Err(Error::invalid(format!("`{name}` is supplied twice: by {}, and by {origin}", other.origin)))
                     }
-                    _ => array.map(NdArray::from_host),
+                    _ => stored,
                 };
-                found.insert(name, (given_name.is_some(), origin, array));
+                offers.insert(name, Offer { is_explicit, origin, stored });
             }
         }
-        let needed = found.into_iter().filter(|(name, (.., array))| array.is_ok() || program.mentions(name));
-        needed.map(|(name, (.., array))| Ok((name, array?))).collect::<Result<_>>().map(Self)
+        offers.retain(|name, offer| offer.stored.is_ok() || program.mentions(name));
+        offers.into_iter().map(|(name, offer)| Ok((name, offer.stored?))).collect::<Result<_>>().map(Self)
     }
 
-    pub fn named(&self) -> impl Iterator<Item = (&String, &NdArray)> {
-        self.0.iter()
+    /// The type of each array, for a program's graph.
+    pub fn types(&self) -> impl Iterator<Item = (&str, Supplied<'_>)> {
+        self.0.iter().map(|(name, stored)| (name.as_str(), Supplied::of_type(&stored.array_type)))
     }
 
-    /// The array for each tensor, on `device`.
-    pub fn into_arguments(mut self, tensors: &[Tensor], device: &Device) -> Result<Vec<NdArray>> {
-        self.check(tensors)?;
-        tensors.iter().filter_map(|tensor| self.0.remove(tensor.name())).map(|array| array.moved_to(device)).collect()
+    /// Loads the array of each tensor, on the host.
+    pub fn take<'a>(&mut self, tensors: &'a [Tensor]) -> Result<Vec<(&'a str, NdArray)>> {
+        let mut arrays = Vec::new();
+        for name in tensors.iter().map(Tensor::name) {
+            let stored = self.0.remove(name).ok_or_else(|| self.missing(name))?;
+            arrays.push((name, stored.load()?));
+        }
+        Ok(arrays)
     }
 
-    /// Checks that there is an array for each tensor.
-    pub fn check(&self, tensors: &[Tensor]) -> Result<()> {
-        let missing = |name: &str| {
-            let error = Error::invalid(format!("no array was supplied for the input `{name}`"));
-            error.help(format!("add `-i {name}=FILE.npy`")).suggest(name, self.0.keys().map(String::as_str))
-        };
-        tensors
-            .iter()
-            .find(|tensor| !self.0.contains_key(tensor.name()))
-            .map_or(Ok(()), |tensor| Err(missing(tensor.name())))
+    fn missing(&self, name: &str) -> Error {
+        let error = Error::invalid(format!("no array was supplied for the input `{name}`"));
+        error.help(format!("add `-i {name}=FILE.npy`")).suggest(name, self.0.keys().map(String::as_str))
     }
 }
 

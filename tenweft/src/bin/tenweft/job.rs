@@ -1,8 +1,8 @@
 //! From a job's files to its graph, schedule and module.
 
+use tenweft::Graph;
 use tenweft::prelude::*;
 use tenweft::schedule::Trace;
-use tenweft::{Graph, Supplied};
 
 use crate::arguments::Job;
 use crate::inputs::Inputs;
@@ -10,25 +10,24 @@ use crate::inputs::Inputs;
 impl Job {
     fn load(&self) -> Result<(Program, Inputs)> {
         let program = Program::load(&self.program)?;
-        let inputs = Inputs::load(&self.inputs, &program)?;
+        let inputs = Inputs::open(&self.inputs, &program)?;
         Ok((program, inputs))
     }
 
     pub fn read(&self) -> Result<(Graph, Inputs)> {
         let (program, inputs) = self.load()?;
-        Ok((program.graph_with(inputs.named())?, inputs))
+        Ok((program.graph_with(inputs.types())?, inputs))
     }
 
     /// The graph, with each param's array as a constant in its place.
     pub fn with_constant_params(&self) -> Result<Graph> {
-        let (program, inputs) = self.load()?;
-        let graph = program.graph_with(inputs.named())?;
-        inputs.check(graph.params())?;
-        let params = inputs.named().filter(|(name, _)| graph.params().iter().any(|param| param.name() == *name));
-        let constants = params.map(|(name, array)| Ok((name, te::constant(array)?))).collect::<Result<Vec<_>>>()?;
-        // A later one of the same name wins.
-        let arrays = inputs.named().map(|(name, array)| (name, Supplied::from(array)));
-        program.graph_with(arrays.chain(constants.iter().map(|(name, it)| (*name, it.into()))))
+        let (program, mut inputs) = self.load()?;
+        let graph = program.graph_with(inputs.types())?;
+        let mut constants = Vec::new();
+        for (name, array) in inputs.take(graph.params())? {
+            constants.push((name, te::constant(&array)?));
+        }
+        program.graph_with(inputs.types().chain(constants.iter().map(|(name, constant)| (*name, constant.into()))))
     }
 
     /// That of the device if it is here, so that `show` prints what `run` runs.
@@ -55,15 +54,16 @@ impl Job {
     }
 
     /// The module, bound, with its device and the inputs of a call.
-    pub fn module(&self, graph: &Graph, inputs: Inputs) -> Result<(Module, Device, Vec<NdArray>)> {
-        inputs.check(graph.inputs())?;
+    pub fn module(&self, graph: &Graph, mut inputs: Inputs) -> Result<(Module, Device, Vec<NdArray>)> {
+        let arguments = inputs.take(graph.inputs())?;
+        let params = inputs.take(graph.params())?;
         let device = Device::open(&self.target)?;
         let module = match self.replayed(graph)? {
             Some(schedule) => build(&schedule, graph.inputs(), &device)?,
             None => compile(graph.inputs(), graph.outputs(), &device)?,
         };
-        let module = module.bind(inputs.named()).map_err(|error| error.context(self.program.display()))?;
-        let inputs = inputs.into_arguments(graph.inputs(), &device)?;
-        Ok((module, device, inputs))
+        let module = module.bind(params).map_err(|error| error.context(self.program.display()))?;
+        let arguments = arguments.into_iter().map(|(_, array)| array.moved_to(&device)).collect::<Result<_>>()?;
+        Ok((module, device, arguments))
     }
 }

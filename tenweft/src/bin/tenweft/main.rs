@@ -40,6 +40,8 @@ fn execute(command: Command) -> Result<String> {
         Command::Bench { job, seconds, json, profile } => {
             let (graph, inputs) = job.read()?;
             let (module, device, inputs) = job.module(&graph, inputs)?;
+            // A file aligns its arrays less well than memory does, which would show in the times.
+            let inputs = inputs.into_iter().map(|array| array.held_on(&device)).collect::<Result<Vec<_>>>()?;
             let timing = bench::measure(&module, &device, &inputs, seconds)?;
             let kernels = if profile { module.profile(&inputs, seconds)?.to_string() } else { String::new() };
             Ok(if json { timing.json() } else { timing.to_string() } + "\n" + &kernels)

@@ -12,10 +12,18 @@ use tenweft::prelude::*;
 use crate::inputs::Inputs;
 
 /// Gives the line that says what was gained.
-pub fn run(graph: &Graph, inputs: Inputs, device: &Device, trials: usize, time: Option<Duration>) -> Result<String> {
+pub fn run(
+    graph: &Graph,
+    mut inputs: Inputs,
+    device: &Device,
+    trials: usize,
+    time: Option<Duration>,
+) -> Result<String> {
     let given = [graph.inputs(), graph.params()].concat();
-    let arrays = given.iter().zip(inputs.into_arguments(&given, device)?);
-    let tuning = arrays.fold(Tuning::new(), |tuning, (tensor, array)| tuning.array(tensor.name(), array));
+    let mut tuning = Tuning::new();
+    for (name, array) in inputs.take(&given)? {
+        tuning = tuning.array(name, array.held_on(device)?);
+    }
     let style = ProgressStyle::with_template("{bar:30} {elapsed:>4} {msg}").expect("the template is well formed");
     let bar = ProgressBar::new(trials as u64).with_style(style);
     let (start, tried) = (Instant::now(), Arc::new(AtomicUsize::new(0)));

@@ -73,6 +73,11 @@ static int solve(const Ports *ports, Tensors tensors, int64_t *sizes, int *devic
             if (size >= 0 && sizes[size] < 0) sizes[size] = tensor->shape[axis];
         }
     }
+    for (int n = 0; n < derived_sizes.count; n++) {
+        const int64_t value = formula(derived_sizes.at[n], sizes);
+        if (value == NONE && ports == &inputs) return FAIL(INVALID, "with these sizes, an array is larger than any memory");
+        sizes[SIZES - derived_sizes.count + n] = value == NONE ? -1 : value;
+    }
     EACH(port, ports->list) {
         const DLTensor *tensor = tensors[port - ports->list.at];
         bool agrees = memcmp(&tensor->dtype, &port->dtype, sizeof port->dtype) == 0;

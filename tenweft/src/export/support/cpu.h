@@ -88,13 +88,13 @@ static void release(Call *call, char *memory, bool is_temporary) {
 }
 
 static int copy(Call *call, char *to, const char *from, size_t bytes) { return memcpy(to, from, bytes), OK; }
-static int read_byte(Call *call, const char *address, char *value) { return *value = *address, OK; }
+static int read_bytes(Call *call, void *to, const char *from, size_t bytes) { return copy(call, to, from, bytes); }
 static int finish(Call *call) { return OK; }
 static int place_values(Call *call, char **values) { return *values = (char *)package + value_span.start, OK; }
 
 // One thread's part of a phase's scratch is a whole number of pages.
 static int64_t scratch_stride(int64_t bytes) { return product(quotient(sum(bytes, PAGE - 1), PAGE), PAGE); }
-static int64_t scratch_total(int64_t stride) { return product(stride, team.count); }
+static int64_t scratch_total(int64_t stride, int64_t tasks) { return product(stride, least(tasks, team.count)); }
 
 static int launch(Call *call, const Launch *own, char **buffers, const int64_t *sizes, int64_t tasks, char *scratch, size_t stride) {
     run_in_parallel((struct Work){functions[own->kernel], (void *const *)buffers, sizes, tasks, 1, scratch, stride});

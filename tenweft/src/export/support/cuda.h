@@ -117,8 +117,8 @@ static int copy(Call *call, char *to, const char *from, size_t bytes) {
     return outcome(SYSTEM, "copy an array", driver.cuMemcpyDtoDAsync_v2(to, from, bytes, stream));
 }
 
-static int read_byte(Call *call, const char *address, char *value) {
-    TRY(outcome(SYSTEM, "copy from the GPU", driver.cuMemcpyDtoHAsync_v2(value, address, 1, stream)));
+static int read_bytes(Call *call, void *to, const char *from, size_t bytes) {
+    TRY(outcome(SYSTEM, "copy from the GPU", driver.cuMemcpyDtoHAsync_v2(to, from, bytes, stream)));
     return finish(call);
 }
 
@@ -137,7 +137,7 @@ static int place_values(Call *call, char **values) {
 
 // A block's scratch is shared memory.
 static int64_t scratch_stride(int64_t bytes) { return 0; }
-static int64_t scratch_total(int64_t stride) { return 0; }
+static int64_t scratch_total(int64_t stride, int64_t tasks) { return 0; }
 
 static int launch(Call *call, const Launch *own, char **buffers, const int64_t *sizes, int64_t tasks, char *scratch, size_t stride) {
     const Kernel *kernel = &kernels[own->kernel];

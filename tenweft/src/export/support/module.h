@@ -20,31 +20,73 @@ static char *address(const Argument *argument, char **places[STORAGES]) {
     return (char *)((uintptr_t)places[argument->storage][argument->number] + argument->offset);
 }
 
-// Fills in the addresses of the phase's own slots. The caller releases the `arena`, if there is one.
-static int run_phase(Call *call, const Phase *phase, const int64_t *sizes, char **places[STORAGES], bool is_temporary, char **arena) {
-    int64_t slot_bytes = 0, stride = 0;
-    EACH(slot, phase->slots) slot_bytes = sum(slot_bytes, aligned(formula(*slot, sizes)));
-    EACH(own, phase->launches) {
-        const int64_t scratch = scratch_stride(formula(kernels[own->kernel].scratch, sizes));
-        if (scratch == NONE || formula(kernels[own->kernel].tasks, sizes) == NONE) return too_large();
-        if (scratch > stride) stride = scratch;
+// Decodes what a launch says of its indices, as `abi/src/plan/assertion.rs` does.
+static int check_assertion(Call *call, const Launch *checker, char **places[STORAGES]) {
+    const char *place = address(&checker->arguments.at[checker->assertion], places);
+    if (!checker->has_code) {
+        char has_failed;
+        TRY(read_bytes(call, &has_failed, place, sizeof has_failed));
+        return has_failed ? FAIL(INVALID, "%s", checker->failures.at[0]) : OK;
     }
-    const int64_t bytes = sum(slot_bytes, scratch_total(stride));
-    if (bytes == NONE) return too_large();
-    if (bytes > 0) TRY(allocate(call, bytes, is_temporary, arena));
-    uintptr_t next = (uintptr_t)*arena;
-    EACH(slot, phase->slots) places[phase->own][slot - phase->slots.at] = (char *)next, next += aligned(formula(*slot, sizes));
+    int64_t code;
+    TRY(read_bytes(call, &code, place, sizeof code));
+    if (code == INT64_MIN) return OK;
+    const int count = checker->failures.count;
+    const long long value = quotient(code, count);
+    const char *ending = llabs(value) == INT64_MAX / count - 1 ? " or beyond" : "";
+    return FAIL(INVALID, "%s %lld%s", checker->failures.at[modulo(code, count)], value, ending);
+}
 
-    EACH(own, phase->launches) {
-        char *buffers[own->arguments.count + 1];
-        EACH(argument, own->arguments) buffers[argument - own->arguments.at] = address(argument, places);
-        const int64_t tasks = formula(kernels[own->kernel].tasks, sizes);
-        if (tasks > 0) TRY(launch(call, own, buffers, sizes, tasks, (char *)next, stride));
+// The memory of one run of a phase.
+typedef struct {
+    // Which slots outlive the run. They are in `kept`. NULL if none do.
+    const bool *is_kept;
+    // The other slots, and then the threads' scratch, are in `temporary`.
+    char *kept, *temporary;
+} Arenas;
+
+static bool is_kept(const Arenas *arenas, int slot) { return arenas->is_kept && arenas->is_kept[slot]; }
+
+// Fills in the addresses of the phase's own slots. The caller releases the arenas that are not NULL.
+static int run_phase(Call *call, const Phase *phase, const int64_t *sizes, char **places[STORAGES], Arenas *arenas) {
+    int64_t kept_bytes = 0, temporary_bytes = 0, scratch_bytes = 0;
+    for (int slot = 0; slot < phase->slots.count; slot++) {
+        int64_t *total = is_kept(arenas, slot) ? &kept_bytes : &temporary_bytes;
+        *total = sum(*total, aligned(formula(phase->slots.at[slot], sizes)));
     }
-    EACH(own, phase->launches) {
-        char has_failed = 0;
-        if (own->failure) TRY(read_byte(call, address(&own->arguments.at[own->assertion], places), &has_failed));
-        if (has_failed) return FAIL(INVALID, "%s", own->failure);
+    EACH(step, phase->launches) {
+        const Kernel *kernel = &kernels[step->kernel];
+        const int64_t tasks = formula(kernel->tasks, sizes);
+        const int64_t bytes = scratch_total(scratch_stride(formula(kernel->scratch, sizes)), tasks);
+        if (bytes == NONE || tasks == NONE) return too_large();
+        if (bytes > scratch_bytes) scratch_bytes = bytes;
+    }
+    temporary_bytes = sum(temporary_bytes, scratch_bytes);
+    if (kept_bytes == NONE || temporary_bytes == NONE) return too_large();
+    if (kept_bytes > 0) TRY(allocate(call, kept_bytes, false, &arenas->kept));
+    if (temporary_bytes > 0) TRY(allocate(call, temporary_bytes, !arenas->is_kept, &arenas->temporary));
+
+    uintptr_t next_kept = (uintptr_t)arenas->kept, next_temporary = (uintptr_t)arenas->temporary;
+    for (int slot = 0; slot < phase->slots.count; slot++) {
+        uintptr_t *next = is_kept(arenas, slot) ? &next_kept : &next_temporary;
+        places[phase->own][slot] = (char *)*next;
+        *next += aligned(formula(phase->slots.at[slot], sizes));
+    }
+
+    EACH(step, phase->launches) {
+        const Kernel *kernel = &kernels[step->kernel];
+        char *buffers[step->arguments.count + 1];
+        EACH(argument, step->arguments) {
+            const int64_t more = argument->sized_offset < 0 ? 0 : formula(argument->sized_offset, sizes);
+            if (more == NONE) return FAIL(SYSTEM, "with these sizes, an index overflows");
+            buffers[argument - step->arguments.at] = (char *)((uintptr_t)address(argument, places) + more);
+        }
+        const int64_t tasks = formula(kernel->tasks, sizes);
+        const int64_t stride = scratch_stride(formula(kernel->scratch, sizes));
+        if (tasks > 0) TRY(launch(call, step, buffers, sizes, tasks, (char *)next_temporary, stride));
+    }
+    EACH(step, phase->launches) {
+        if (step->failures.count > 0) TRY(check_assertion(call, step, places));
     }
     return OK;
 }
@@ -79,8 +121,12 @@ static int bind(Call *call, Bound *bound, Tensors given, bool is_temporary) {
     for (int n = 0; n < CONSTANTS; n++) bound->params[PARAMS + n] = values + constant_offsets[n];
     for (int n = 0; n < PARAMS; n++) bound->params[n] = start_of(given[n]);
     char **places[STORAGES] = {[PARAM] = bound->params, [BOUND] = bound->slots};
-    TRY(run_phase(call, &bind_phase, bound->sizes, places, is_temporary, &bound->arena));
-    if (is_temporary) return OK;
+    Arenas arenas = {.is_kept = is_temporary ? NULL : is_slot_kept};
+    const int status = run_phase(call, &bind_phase, bound->sizes, places, &arenas);
+    bound->arena = is_temporary ? arenas.temporary : arenas.kept;
+    if (!is_temporary && arenas.temporary) release(call, arenas.temporary, false);
+    if (is_temporary || status != OK) return status;
+
     int64_t bytes = 0;
     EACH(n, kept_params) bytes = sum(bytes, aligned(bytes_of(given[*n])));
     if (bytes == NONE) return too_large();
@@ -137,12 +183,13 @@ static int find_exported(Call *call, const Bound **found) {
 }
 
 static int run(Call *call, const Bound *bound, const int64_t *sizes, Tensors given, Tensors results) {
-    char *input_starts[INPUTS + 1], *output_starts[OUTPUTS + 1], *slots[TEMPORARY_SLOTS + 1], *arena = NULL;
+    char *input_starts[INPUTS + 1], *output_starts[OUTPUTS + 1], *slots[TEMPORARY_SLOTS + 1];
     for (int n = 0; n < INPUTS; n++) input_starts[n] = start_of(given[n]);
     for (int n = 0; n < OUTPUTS; n++) output_starts[n] = start_of(results[n]);
     char **places[STORAGES] = {input_starts, (char **)bound->params, output_starts, (char **)bound->slots, slots};
-    const int status = run_phase(call, &call_phase, sizes, places, true, &arena);
-    if (arena) release(call, arena, true);
+    Arenas arenas = {.is_kept = NULL};
+    const int status = run_phase(call, &call_phase, sizes, places, &arenas);
+    if (arenas.temporary) release(call, arenas.temporary, true);
     return status;
 }
 

@@ -48,9 +48,11 @@ typedef void Function(void *const *buffers, const int64_t *sizes, int64_t task, 
 typedef struct { const char *symbol; int unit, tasks, scratch; unsigned threads[3]; LIST(int) sizes; } Kernel;
 
 typedef enum { INPUT, PARAM, OUTPUT, BOUND, TEMPORARY, STORAGES } Storage;
-typedef struct { Storage storage; int number; int64_t offset; } Argument;
-// If there is a `failure`, the argument `assertion` points at a bool that says whether it happened.
-typedef struct { int kernel; LIST(Argument) arguments; int assertion; const char *failure; } Launch;
+// `sized_offset` is the formula of more bytes to add, or -1.
+typedef struct { Storage storage; int number; int64_t offset; int sized_offset; } Argument;
+typedef const char *Text;
+// If there are `failures`, the argument `assertion` points at an `int64_t` code, or in a module of version 1 at a bool.
+typedef struct { int kernel; LIST(Argument) arguments; int assertion; bool has_code; LIST(Text) failures; } Launch;
 typedef struct { Storage own; LIST(int) slots; LIST(Launch) launches; } Phase;
 
 __attribute__((visibility("hidden"))) extern const char package[] __asm__("tenweft_package");

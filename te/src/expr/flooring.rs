@@ -1,0 +1,77 @@
+//! Follows the result of `/` on integers, to warn if it goes on as a float. Python's `/` would not have floored it.
+
+use std::sync::Arc;
+
+use tenweft_abi::{DType, Scalar, warn};
+
+use super::{Expr, ExprKind};
+
+/// What has become of any quotients that `/` floored on the way to a value.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Flooring {
+    /// There are none, or they only chose an element or were compared.
+    Harmless,
+    /// The value is an integer that is made from one.
+    Integer,
+    /// One was converted to a float.
+    Converted,
+}
+
+impl Flooring {
+    /// That of a node, by its operands.
+    pub(super) fn of(dtype: DType, kind: &ExprKind, operands: &[Expr]) -> Self {
+        let inherited =
+            |sources: &[Expr]| sources.iter().map(|source| source.0.flooring).max().unwrap_or(Self::Harmless);
+        match kind {
+            ExprKind::Read { .. } if inherited(operands) == Self::Converted => Self::Converted,
+            ExprKind::Read { tensor, .. } if tensor.stage().is_floored => Self::Integer,
+            ExprKind::Read { .. } => Self::Harmless,
+            ExprKind::Checked(_) => inherited(&operands[..1]),
+            ExprKind::Reduce(reduction, output) => reduction.values[*output].0.flooring,
+            _ => inherited(operands).used_as(dtype),
+        }
+    }
+
+    fn used_as(self, dtype: DType) -> Self {
+        match self {
+            Self::Integer if dtype.is_float() => Self::Converted,
+            Self::Integer if dtype == DType::Bool => Self::Harmless,
+            _ => self,
+        }
+    }
+}
+
+impl Expr {
+    /// A new literal or index that was folded from `operands`, which it no longer refers to.
+    pub(super) fn folded_from(self, operands: &[Expr]) -> Self {
+        let flooring = Flooring::of(self.dtype(), &self.0.kind, operands);
+        self.with_flooring(flooring)
+    }
+
+    /// A new result of `/` on these integers.
+    pub(super) fn quotient_of(self, dividend: &Expr, divisor: &Expr) -> Self {
+        let is_exact = match (dividend.as_scalar(), divisor.as_scalar()) {
+            (Some(Scalar::Int(dividend)), Some(Scalar::Int(divisor))) => dividend.checked_rem(divisor) == Some(0),
+            (_, Some(Scalar::Int(1))) => true,
+            _ => dividend.as_index().zip(divisor.as_index()).is_some_and(|(a, b)| a.exact_div(&b).is_some()),
+        };
+        if is_exact { self } else { self.with_flooring(Flooring::Integer) }
+    }
+
+    fn with_flooring(mut self, flooring: Flooring) -> Self {
+        if let Some(node) = Arc::get_mut(&mut self.0) {
+            node.flooring = node.flooring.max(flooring);
+        }
+        self
+    }
+
+    /// Warns if this, the value of the tensor `name`, has turned a floored quotient into a float.
+    pub(crate) fn warn_of_flooring(&self, name: &str) {
+        if self.0.flooring == Flooring::Converted {
+            warn(&format!(
+                "`{name}` goes on as a float with the result of `/` on integers, which floors. To keep the fraction, \
+                 make one side of `/` a float. To floor without this warning, write `//` or `floor_div`"
+            ));
+        }
+    }
+}

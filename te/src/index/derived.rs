@@ -1,0 +1,94 @@
+//! Derived sizes: names for long expressions of run-time sizes, which each call computes once.
+//!
+//! Without them, the size after a chain of slices or a concatenation of many widths would be written out in every index
+//! that depends on it. Proofs know only that a derived size is not negative. What else they need is checked at the call.
+
+use std::cmp::Ordering;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use super::{Atom, Index};
+
+/// A size with more atoms than this gets a name. A padded and strided window adds about six.
+const MAX_WEIGHT: usize = 32;
+/// Each minimum doubles the cases that a proof tries. A slice by run-time sizes has up to two.
+const MAX_MINIMA: usize = 2;
+/// How much of its definition a name shows.
+const SHOWN_CHARACTERS: usize = 24;
+
+/// A size that is computed from others.
+pub struct Derived {
+    /// The start of the definition, and a hash of all of it. Equal definitions get equal names.
+    pub name: Arc<str>,
+    /// In terms of other sizes.
+    pub definition: Index,
+    /// More than that of each derived size in the definition.
+    pub depth: usize,
+}
+
+impl Index {
+    /// Whether it is too long for a stage's size, which every index into the stage repeats.
+    pub(crate) fn needs_name(&self) -> bool {
+        self.weight() > MAX_WEIGHT || self.has_many_minima()
+    }
+
+    /// Whether it has more minima and maxima of run-time sizes than proofs can afford.
+    pub fn has_many_minima(&self) -> bool {
+        let of_sizes = |atom: &Atom| match atom {
+            Atom::Min(options) if options.iter().all(|option| option.vars().is_empty()) => Some(atom.clone()),
+            _ => None,
+        };
+        self.gather(of_sizes).len() > MAX_MINIMA
+    }
+    /// A derived size that stands for this one, which must have no variables and never be negative.
+    pub(crate) fn abbreviated(&self) -> Index {
+        let start: String = self.to_string().chars().take(SHOWN_CHARACTERS).collect();
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(self);
+        let name = format!("({}...)#{hash:016x}", start.trim_start_matches('(')).into();
+        let depth = self.derived_sizes().iter().map(|size| size.depth + 1).max().unwrap_or(0);
+        Atom::Derived(Arc::new(Derived { name, definition: self.clone(), depth })).into()
+    }
+
+    /// The derived sizes that occur, but not those in their definitions.
+    pub(crate) fn derived_sizes(&self) -> Vec<Arc<Derived>> {
+        self.gather(|atom| if let Atom::Derived(size) = atom { Some(size.clone()) } else { None })
+    }
+}
+
+impl PartialEq for Derived {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Derived {}
+
+impl PartialOrd for Derived {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Derived {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.name.cmp(&other.name)
+    }
+}
+
+impl Hash for Derived {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+/// A long chain would overflow the stack if each size dropped the one before.
+impl Drop for Derived {
+    fn drop(&mut self) {
+        let mut pending = std::mem::take(&mut self.definition).derived_sizes();
+        while let Some(size) = pending.pop() {
+            if let Some(mut size) = Arc::into_inner(size) {
+                pending.extend(std::mem::take(&mut size.definition).derived_sizes());
+            }
+        }
+    }
+}

@@ -231,8 +231,11 @@ impl<'a> Printer<'a> {
                 }
                 Stmt::Block(_) if is_cpu => self.blocks(&Stmt::blocks(run)),
                 Stmt::Block(block) => self.block_by_lanes(block),
-                Stmt::Define { var, from } => {
-                    let value = self.syntax.load(&self.element(*from, &0.into(), None));
+                Stmt::Define { var, from, is_usually_zero } => {
+                    let mut value = self.syntax.load(&self.element(*from, &0.into(), None));
+                    if *is_usually_zero && is_cpu {
+                        value = format!("__builtin_expect({value}, 0)");
+                    }
                     self.define_var(*var, DType::I64, &value)
                 }
                 Stmt::Sync(sync) => {

@@ -17,6 +17,7 @@ mod expr;
 mod factor;
 mod grad;
 mod graph;
+mod guards;
 mod index;
 mod lift;
 mod long_body;

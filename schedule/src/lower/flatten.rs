@@ -140,7 +140,9 @@ impl Flatten<'_> {
                 Stmt::Allocate { buffers, body: self.body(body, &used) }
             }
             Stmt::Sync(_) => stmt.clone(),
-            Stmt::Define { var, from } => Stmt::Define { var: self.declare(*var), from: self.renumbered_buffer(*from) },
+            &Stmt::Define { var, from, is_usually_zero } => {
+                Stmt::Define { var: self.declare(var), from: self.renumbered_buffer(from), is_usually_zero }
+            }
             Stmt::Block(block) => {
                 block.accesses().for_each(|access| self.note_argument(access));
                 let teamwork = match block.teamwork {

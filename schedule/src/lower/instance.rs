@@ -10,6 +10,7 @@ use crate::Scope;
 use crate::schedule::StageId;
 
 /// A variable whose value is read from data.
+#[derive(Clone)]
 pub(super) struct Control {
     pub var: Var,
     pub code: Code<Access>,
@@ -17,6 +18,7 @@ pub(super) struct Control {
     pub position: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct Instance<'a> {
     pub stage: StageId,
     pub owner: usize,
@@ -31,6 +33,8 @@ pub(super) struct Instance<'a> {
     /// An iteration runs where each of these is at least 0.
     pub conditions: Vec<Index>,
     pub code: Code<Access>,
+    /// The code without its padding guards, if it has any and a CPU runs it.
+    pub hopeful_code: Option<Code<Access>>,
     pub control: Option<Control>,
     pub combiner: Option<&'a Combiner>,
     /// The stage sums products, which are not rounded first.
@@ -62,6 +66,7 @@ impl<'a> Instance<'a> {
             conditions.extend((extent != span.limit).then(|| extent - 1 - &*value));
             *value = &*value + &span.start;
         }
+        let is_gpu = draft.target.is_gpu();
         let place = |indices: &[Index]| indices.iter().map(|index| index.at(&values)).collect();
         let mut load = |read: &Read| {
             Kind::Read(Access {
@@ -75,12 +80,15 @@ impl<'a> Instance<'a> {
         let (code, control) =
             (placed(body), stage.control.as_ref().map(|control| placed(&control.checked_everywhere())));
 
+        let hopeful_code = stage.without_padding_guards(body).filter(|_| !is_gpu).map(|body| placed(&body));
         let scope = |level: &Level| Some(scheduled.accumulator_at(level.source?)?.scope);
         let accumulators = (1..).zip(&levels).filter_map(|(after, level)| Some((after, scope(level)?))).collect();
         let is_product = |body: &Body| matches!(body.nodes[body.results[0].0].kind, Kind::Apply(Op::Mul, _));
         let (combiner, sums_products) = match &stage.form {
             Form::Reduce { body, combiner, .. } => {
-                (Some(combiner), combiner.is_sum() && stage.dtypes[0].is_float() && is_product(body))
+                let term = stage.without_padding_guards(body);
+                let is_product = is_product(term.as_ref().unwrap_or(body));
+                (Some(combiner), combiner.is_sum() && stage.dtypes[0].is_float() && is_product)
             }
             _ => (None, false),
         };
@@ -100,6 +108,7 @@ impl<'a> Instance<'a> {
             element,
             conditions,
             code,
+            hopeful_code,
             control: None,
             combiner,
             sums_products,
@@ -111,7 +120,7 @@ impl<'a> Instance<'a> {
         };
         instance.fits_buffer = region.iter().all(|span| span.start == span.origin)
             && splits_tails.iter().all(|tail| instance.is_of_reduction(tail));
-        if draft.target.is_gpu() {
+        if is_gpu {
             instance.join_threads(draft, body);
         }
         if !instance.is_unguarded {

@@ -156,6 +156,8 @@ pub enum Stmt {
     Define {
         var: Var,
         from: BufferId,
+        /// A hint to the C compiler.
+        is_usually_zero: bool,
     },
     Sync(Sync),
 }

@@ -42,7 +42,10 @@ impl<'a> Draft<'a> {
     pub fn descend(&mut self, instance: &Instance<'a>, position: usize, destination: &Destination) -> Vec<Stmt> {
         if let Some(&(_, scope)) = instance.accumulators.get(destination.depth).filter(|(start, _)| *start == position)
         {
-            return self.accumulate(instance, position, scope, destination);
+            return match self.speculate(instance, position, scope, destination) {
+                Some(body) => body,
+                None => self.accumulate(instance, position, scope, destination),
+            };
         }
         let repeats = |level: &Level| level.reduces && level.var.or(level.thread).is_some();
         // Fragments are cleared outside the instruction's own loops.
@@ -60,7 +63,10 @@ impl<'a> Draft<'a> {
         };
         let from = self.buffer("from_data".to_owned(), DType::I64, Vec::new(), false);
         let computed = Block::new(control.code.clone(), vec![Access::new(from, Vec::new())], instance.owner);
-        let body = [Stmt::Block(computed), Stmt::Define { var: control.var, from }].into_iter().chain(body).collect();
+        let body = [Stmt::Block(computed), Stmt::Define { var: control.var, from, is_usually_zero: false }]
+            .into_iter()
+            .chain(body)
+            .collect();
         vec![Stmt::Allocate { buffers: vec![from], body }]
     }
 
@@ -134,7 +140,13 @@ impl<'a> Draft<'a> {
 
     fn update(&self, instance: &Instance<'_>, destination: &Destination) -> Stmt {
         let mut builder = Builder::default();
-        let mut values = builder.splice(&instance.code, |builder, node| builder.push(node.dtype, node.kind.clone()));
+        // A guarded product is still one multiply-add, whose result is dropped where a guard fails.
+        let (guards, term) = if instance.sums_products && destination.started {
+            instance.code.split_guards()
+        } else {
+            (Vec::new(), instance.code.clone())
+        };
+        let mut values = builder.splice(&term, |builder, node| builder.push(node.dtype, node.kind.clone()));
         if destination.started {
             let old = self.load(&mut builder, &destination.accesses);
             let product = &builder.node(values[0]).clone();
@@ -146,17 +158,18 @@ impl<'a> Draft<'a> {
             };
             // An accumulator is stored without a mask, so lanes past the tail must keep what they have.
             let lane = destination.partials.last();
-            let is_masked = |factor: &Value| match &instance.code.nodes[factor.0].kind {
+            let is_masked = |factor: &Value| match &term.nodes[factor.0].kind {
                 Kind::Read(load) => instance
                     .lanes()
                     .is_some_and(|(lane, _)| load.indices.iter().any(|it| it.stride(lane).is_some_and(|it| it.is(1)))),
                 _ => false,
             };
             // Masked loads give 0, and so does a product of them.
-            let factors = instance.code.nodes[instance.code.results[0].0].operands();
+            let factors = term.nodes[term.results[0].0].operands();
             let lane =
                 lane.filter(|_| !instance.sums_products || self.target.is_gpu() || !factors.iter().all(is_masked));
-            for condition in instance.conditions.iter().filter(|it| lane.is_some_and(|&(lane, _)| it.uses(lane))) {
+            let tails = instance.conditions.iter().filter(|it| lane.is_some_and(|&(lane, _)| it.uses(lane)));
+            for condition in tails.chain(&guards) {
                 let active = builder.push(DType::Bool, Kind::Holds(condition.clone()));
                 for (value, &old) in values.iter_mut().zip(&old) {
                     *value = builder.apply(Op::Select, builder.node(old).dtype, &[active, *value, old]);
@@ -178,7 +191,7 @@ impl<'a> Draft<'a> {
         Stmt::Block(block(instance, builder, tuples.remove(0), &destination.accesses))
     }
 
-    fn dtype(&self, access: &Access) -> DType {
+    pub fn dtype(&self, access: &Access) -> DType {
         self.buffers[access.buffer.0].dtype
     }
 

@@ -24,6 +24,7 @@ mod print;
 mod region;
 mod shared;
 mod specialize;
+mod speculate;
 mod teamwork;
 mod versions;
 mod work;

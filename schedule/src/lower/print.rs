@@ -73,7 +73,9 @@ impl Kernel {
                 Stmt::Allocate { buffers, body } => {
                     section(format!("with {}:", list(buffers.iter().map(|&id| self.buffer(id)))), body)?
                 }
-                Stmt::Define { var, from } => section(format!("{} = {}[0]", self.var(*var), self.buffer(*from)), &[])?,
+                Stmt::Define { var, from, .. } => {
+                    section(format!("{} = {}[0]", self.var(*var), self.buffer(*from)), &[])?
+                }
                 Stmt::Sync(Sync::Barrier) => section("barrier".to_owned(), &[])?,
                 Stmt::Sync(Sync::CommitCopies) => section("commit copies".to_owned(), &[])?,
                 Stmt::Sync(Sync::AwaitCopies(left)) => section(format!("await copies but {left}"), &[])?,

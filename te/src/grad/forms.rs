@@ -110,7 +110,8 @@ impl Sweep {
         is_wanted: impl Fn(&Read) -> bool,
     ) {
         // An element that an earlier `when` did not take may have an infinite slope. A product's inner loop cannot afford the test.
-        let is_product = matches!(&tensor.stage().form, Form::Reduce { .. }) && body.cost() <= 3;
+        let is_product = matches!(&tensor.stage().form, Form::Reduce { .. })
+            && tensor.stage().without_padding_guards(body).map_or(body.cost(), |product| product.cost()) <= 3;
         let is_zero = (seed.is_guarded && !is_product).then(|| formula.with(Eq, seed.value, 0.0));
         for flow in formula.chain(body, stored, seed, |read| is_wanted(read) && self.is_active(&read.tensor)) {
             let value = is_zero.filter(|_| flow.value != seed.value).map_or(flow.value, |is_zero| {

@@ -6,7 +6,7 @@ use super::formula::{Formula, Site, dtype_of};
 use super::solve::{Preimage, preimage};
 use super::terms::Term;
 use crate::Tensor;
-use crate::code::{Builder, Kind, Node};
+use crate::code::{Builder, Kind};
 use crate::index::{Atom, Facts, Index, Var};
 use crate::op::Op;
 use crate::stage::{Body, Dependence, Form, Read};
@@ -63,20 +63,25 @@ fn gather(
     let mut formula = Formula::default();
     let placed = formula.splice(value, |index| facts.simplify(&index.at(&point)), &[])[0];
     let mut body = formula.body(placed);
-    // A product of padded operands has no test in its inner loop, and is tiled like any other.
-    if is_product(&body) && !extents.is_empty() {
-        body = body
+    // A product of padded operands checks no read in its inner loop, and is tiled like any other.
+    let mut guards = Vec::new();
+    if let Some((old_guards, product)) = as_product(&body).filter(|_| !extents.is_empty()) {
+        let unpadded = conditions.clone();
+        body = product
             .map(|leaf| leaf.map_leaf(Index::clone, |read| Kind::Read(padded(site, read, &mut conditions, &facts))));
+        guards.extend(old_guards);
+        guards.extend(unpadded.into_iter().filter(|condition| !conditions.contains(condition)));
     }
     let value = formula.splice(&body, Index::clone, &conditions)[0];
-    let value = formula.or_zero(&conditions, value);
+    let value = formula.or_zero(&[conditions, guards].concat(), value);
     (extents, formula.body(value))
 }
 
-fn is_product(body: &Body) -> bool {
-    let is_plain = |node: &Node<Read>| matches!(node.kind, Kind::Read(_) | Kind::Apply(Op::Cast, _));
-    let split = body.nodes.split_last();
-    split.is_some_and(|(last, factors)| matches!(last.kind, Kind::Apply(Op::Mul, _)) && factors.iter().all(is_plain))
+/// The guards and the rest, if `body` is a product whose reads need no guards to be in bounds.
+fn as_product(body: &Body) -> Option<(Vec<Index>, Body)> {
+    let (guards, product) = body.split_guards();
+    let needs_guards = !guards.is_empty() && product.reads().any(|read| !read.checks.is_empty());
+    (product.is_product() && !needs_guards).then_some((guards, product))
 }
 
 /// The gather for a strided window of a product, in which neighbouring elements meet different weights.
@@ -98,7 +103,7 @@ fn by_phases(
         Some((axis, by.filter(|_| indices[axis].vars().len() > 1)?))
     };
     let strides: Vec<_> = (0..shape.len()).filter_map(stride).collect();
-    if strides.is_empty() || found.extents.is_empty() || !is_product(value) {
+    if strides.is_empty() || found.extents.is_empty() || as_product(value).is_none() {
         return None;
     }
     let (mut phased, mut rounded, mut view) = (shape.to_vec(), shape.to_vec(), Index::axes(shape.len()));
@@ -122,7 +127,7 @@ fn by_phases(
     Some(site.map(shape, &formula.body(element)))
 }
 
-/// Makes those of `conditions` that keep `read` in bounds needless, by reading a copy with zeros around it.
+/// Takes out those of `conditions` that keep `read` in bounds, by reading a copy with zeros around it.
 fn padded(site: &Site, read: &Read, conditions: &mut Vec<Index>, facts: &Facts) -> Read {
     let (mut shape, mut inner, mut outer) =
         (read.tensor.extents(), Index::axes(read.indices.len()), read.indices.clone());

@@ -86,6 +86,7 @@ impl Contraction {
         let (stage, target) = (schedule[id].stage(), context.target);
         let (Form::Reduce { combiner, .. }, None) = (&stage.form, &stage.control) else { return None };
         let (body, extents, spatial) = (schedule.resolved(id).remove(0), stage.extents(), real_axes(stage));
+        let body = stage.without_padding_guards(&body).unwrap_or(body);
         let reduced: Vec<usize> = (stage.shape.len()..extents.len()).filter(|&axis| !extents[axis].is(1)).collect();
         let deep: Vec<&Read> = body.reads().filter(|read| reduced.iter().any(|&axis| uses(read, axis))).collect();
         // The axes along which one operand moves while another is used again.

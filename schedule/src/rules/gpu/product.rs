@@ -89,7 +89,8 @@ impl Product {
         let product = is_tiled.then(|| Self {
             id,
             result_bytes: stage.dtypes.iter().map(|dtype| dtype.bytes()).sum(),
-            cost: body.cost() + combiner.code.cost(),
+            cost: stage.without_padding_guards(body).map_or(body.cost(), |product| product.cost())
+                + combiner.code.cost(),
             extents,
             rank,
             sides,

@@ -1,0 +1,97 @@
+//! Guards: conditions on indices around a whole value, which is 0 where one fails.
+//!
+//! The gradient of a window reads copies with zeros around them, so that its loops need no tails. It guards its terms
+//! all the same, since 0 times an infinity is NaN. Such a *padding guard* changes a sum only if the sum would be NaN
+//! without it, so a kernel may leave it out, and sum again if it finds a NaN.
+
+use tenweft_abi::{DType, Scalar};
+
+use crate::code::{Builder, Code, Kind, Value};
+use crate::index::Index;
+use crate::op::Op;
+use crate::stage::{Body, Form, Stage};
+
+impl<R: Clone + Eq + std::hash::Hash> Code<R> {
+    /// The guards of the only result, each of which must be at least 0, and the code of what they guard.
+    pub fn split_guards(&self) -> (Vec<Index>, Self) {
+        let mut guards = Vec::new();
+        let [mut value] = self.results[..] else { return (guards, self.clone()) };
+        while let Kind::Apply(Op::Select, operands) = &self.nodes[value.0].kind
+            && matches!(self.nodes[operands[2].0].kind, Kind::Constant(zero) if zero == Scalar::Float(0.0))
+            && let Some(conditions) = self.conjuncts(operands[0])
+        {
+            guards.extend(conditions);
+            value = operands[1];
+        }
+        (guards, Self { nodes: self.nodes.clone(), results: vec![value] }.map(Kind::clone))
+    }
+
+    /// `None` unless `condition` says that some indices are all at least 0.
+    fn conjuncts(&self, condition: Value) -> Option<Vec<Index>> {
+        let mut conjuncts = Vec::new();
+        let mut pending = vec![condition];
+        while let Some(value) = pending.pop() {
+            match &self.nodes[value.0].kind {
+                Kind::Holds(index) => conjuncts.push(index.clone()),
+                Kind::Apply(Op::And, operands) if conjuncts.len() + pending.len() < self.nodes.len() => {
+                    pending.extend(operands)
+                }
+                _ => return None,
+            }
+        }
+        Some(conjuncts)
+    }
+
+    /// The same code, with `guards` around its only result.
+    pub fn guarded(&self, guards: &[Index]) -> Self {
+        let mut builder = Builder::default();
+        let mut value = builder.splice(self, |builder, node| builder.push(node.dtype, node.kind.clone()))[0];
+        let dtype = builder.node(value).dtype;
+        for guard in guards {
+            let holds = builder.push(DType::Bool, Kind::Holds(guard.clone()));
+            let zero = builder.push(dtype, Kind::Constant(Scalar::Int(0)));
+            value = builder.apply(Op::Select, dtype, &[holds, value, zero]);
+        }
+        builder.finish(vec![value])
+    }
+}
+
+impl Body {
+    /// The code of what its result is cast from.
+    fn without_casts(&self) -> Self {
+        let mut value = self.results[0];
+        while let Kind::Apply(Op::Cast, source) = &self.nodes[value.0].kind {
+            value = source[0];
+        }
+        Self { nodes: self.nodes.clone(), results: vec![value] }
+    }
+
+    /// Whether it multiplies two elements, perhaps after casting them, and does nothing else.
+    pub(crate) fn is_product(&self) -> bool {
+        let Some((last, factors)) = self.nodes.split_last() else { return false };
+        matches!(last.kind, Kind::Apply(Op::Mul, _))
+            && factors.iter().all(|node| matches!(node.kind, Kind::Read(_) | Kind::Apply(Op::Cast, _)))
+    }
+}
+
+impl Stage {
+    /// If it sums products and has padding guards, `body` without them. `body` is its own, perhaps with stages inlined.
+    pub fn without_padding_guards(&self, body: &Body) -> Option<Body> {
+        let Form::Reduce { body: term, combiner, .. } = &self.form else { return None };
+        let (own_guards, product) = term.split_guards();
+        if own_guards.is_empty() || !combiner.is_sum() || !product.is_product() {
+            return None;
+        }
+        // Where one of these fails, a factor is 0.
+        let mut padding = Vec::new();
+        for read in product.reads() {
+            if let Form::Map(factor) = &read.tensor.stage().form {
+                padding.extend(factor.without_casts().split_guards().0.iter().map(|guard| guard.at(&read.indices)));
+            }
+        }
+        let (mut guards, guarded) = body.split_guards();
+        let count = guards.len();
+        guards.retain(|guard| !padding.contains(guard));
+        (guards.len() < count).then(|| guarded.guarded(&guards))
+    }
+}

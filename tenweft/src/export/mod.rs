@@ -95,7 +95,7 @@ fn main_source(package: &Package<'_>, values: &Span, target: &Target, embedded: 
     let device: &[&str] = if target.is_gpu() {
         &[include_str!("support/cuda.h")]
     } else {
-        &[include_str!("support/threads.h"), include_str!("support/cpu.h")]
+        &[include_str!("support/cores.h"), include_str!("support/threads.h"), include_str!("support/cpu.h")]
     };
     [
         &format!("#define _GNU_SOURCE\n{includes}__asm__({});", literal(assembly)),

@@ -7,33 +7,67 @@
 use std::cell::UnsafeCell;
 use std::hint::spin_loop;
 use std::ops::Range;
-use std::sync::LazyLock;
+use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::time::{Duration, Instant};
+
+use super::float_mode::FloatMode;
+use super::share::{End, MAX_UNITS, Share};
+use super::workers::Workers;
+pub use super::workers::thread_count;
 
 /// Several times what it costs to wake a worker, and too short to matter to an idle machine.
 const SPIN_TIME: Duration = Duration::from_micros(200);
+/// How often an idle worker looks at its share between two readings of the clock.
+const LOOKS_PER_READING: usize = 64;
+/// How often the caller looks for the end of a launch before it offers its core to other threads.
+const LOOKS_PER_YIELD: usize = 4096;
 
 /// Runs some tasks, on the seat with this number.
 type Work<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
 
-static TEAM: LazyLock<Team> = LazyLock::new(|| Team {
-    seats: (0..global_threads()).map(|_| Line::default()).collect(),
-    is_taken: Line::default(),
-    job: Line(UnsafeCell::new(Job { work: &|_, _| {}, tasks: 0, per_unit: 1 })),
-    finished: Line::default(),
-});
+/// The team of this process. It is null until the first parallel launch, and again in a forked child. None is freed.
+static TEAM: AtomicPtr<Team> = AtomicPtr::new(ptr::null_mut());
 
-/// Those of rayon's global pool, even if the first call comes from inside another.
-fn global_threads() -> usize {
-    let from_outside = || std::thread::Builder::new().spawn(rayon::current_num_threads).ok()?.join().ok();
-    rayon::current_thread_index().and_then(|_| from_outside()).unwrap_or_else(rayon::current_num_threads)
+/// Runs `work` over `0..tasks`, in the caller's floating-point mode.
+///
+/// No two calls of `work` run at once with the same seat. A seat is below both `tasks` and [`thread_count`].
+/// `work` must not panic, and must leave arithmetic on floats to the kernels.
+pub(crate) fn run(tasks: usize, work: &Work<'_>) {
+    if tasks == 0 {
+        return;
+    }
+    if tasks == 1 || thread_count() == 1 {
+        return work(0..tasks, 0);
+    }
+    let team = Team::of_this_process();
+    if team.is_taken.0.swap(true, Acquire) {
+        return work(0..tasks, 0);
+    }
+    let seats = team.seats.len().min(tasks).min(team.workers.threads_for_caller());
+    // SAFETY: the team is ours, and this function returns only when all units are finished.
+    let units = unsafe { team.deal(tasks, seats, work) };
+    for seat in 1..seats {
+        team.fill(seat);
+    }
+    team.work(0);
+    while !spin_until(LOOKS_PER_YIELD, || team.finished.0.load(Acquire) == units) {
+        // The thread that we wait for may need this core.
+        std::thread::yield_now();
+    }
+    team.is_taken.0.store(false, Release);
 }
 
-/// The most threads that run a kernel: rayon's number, which `RAYON_NUM_THREADS` sets.
-pub fn thread_count() -> usize {
-    TEAM.seats.len()
+/// Whether `is_ready` held at one of so many `looks`.
+fn spin_until(looks: usize, is_ready: impl Fn() -> bool) -> bool {
+    for _ in 0..looks {
+        if is_ready() {
+            return true;
+        }
+        spin_loop();
+    }
+    false
 }
 
 /// Keeps a value off its neighbours' cache lines, which are fetched in pairs.
@@ -43,8 +77,7 @@ struct Line<T>(T);
 
 #[derive(Default)]
 struct Seat {
-    /// The units that nobody has claimed: the first in the high half, and the end in the low half.
-    share: AtomicU64,
+    share: Share,
     /// A worker sits here, or has been asked to.
     is_filled: AtomicBool,
 }
@@ -53,11 +86,13 @@ struct Seat {
 struct Job {
     work: *const Work<'static>,
     tasks: usize,
-    /// Tasks in a unit. More than 1 only if their number does not fit half a share.
+    /// The tasks in a unit: more than 1 only if there are more tasks than a share can count.
     per_unit: usize,
+    float_mode: FloatMode,
 }
 
 struct Team {
+    workers: Workers,
     /// The caller has the first.
     seats: Vec<Line<Seat>>,
     is_taken: Line<AtomicBool>,
@@ -69,73 +104,79 @@ struct Team {
 // SAFETY: `job` is written only by the caller that took the team, while no unit is unfinished, and is read only by
 // holders of an unfinished unit. The work that it points to is `Sync`.
 unsafe impl Sync for Team {}
-// SAFETY: as above.
-unsafe impl Send for Team {}
-
-/// Runs `work` over `0..tasks`. No two calls of it run at once with the same seat, which is below [`thread_count`].
-pub(crate) fn run(tasks: usize, work: &Work<'_>) {
-    let team = &*TEAM;
-    if tasks < 2 || team.seats.len() < 2 || team.is_taken.0.swap(true, Acquire) {
-        return work(0..tasks, 0);
-    }
-    let per_unit = tasks.div_ceil(u32::MAX as usize);
-    let units = tasks.div_ceil(per_unit);
-    // SAFETY: the team is ours and no unit is unfinished. This function returns only when all are finished again,
-    // so `work` outlives every use of the pointer.
-    unsafe {
-        *team.job.0.get() = Job { work: std::mem::transmute::<&Work<'_>, *const Work<'static>>(work), tasks, per_unit }
-    };
-    team.finished.0.store(0, Relaxed);
-    // Helpers come from the caller's pool, which may be smaller.
-    let seats = team.seats.len().min(units).min(rayon::current_num_threads());
-    for (number, Line(seat)) in team.seats[..seats].iter().enumerate().rev() {
-        let edge = |number: usize| (units as u64 * number as u64).div_ceil(seats as u64);
-        seat.share.store(edge(number) << 32 | edge(number + 1), Release);
-        if number > 0 && !seat.is_filled.load(Relaxed) {
-            seat.is_filled.store(true, Relaxed);
-            rayon::spawn(move || TEAM.serve(number));
-        }
-    }
-    team.work(0);
-    while !(0..1 << 12).any(|_| or_pause(team.finished.0.load(Acquire) == units)) {
-        // The thread that we wait for may need this core.
-        std::thread::yield_now();
-    }
-    team.is_taken.0.store(false, Release);
-}
-
-/// One step of a spin: whether `is_ready`, pausing if not.
-fn or_pause(is_ready: bool) -> bool {
-    if !is_ready {
-        spin_loop();
-    }
-    is_ready
-}
-
-impl Seat {
-    /// Takes part of what is left: from the front for the seat's own thread, and from the back for others.
-    fn claim(&self, is_own: bool) -> Option<Range<usize>> {
-        let mut claimed = 0..0;
-        let take = |share: u64| {
-            let (first, end) = (share >> 32, share & u64::from(u32::MAX));
-            let count = (end - first).div_ceil(4);
-            claimed = if is_own { first..first + count } else { end - count..end };
-            (count > 0).then(|| if is_own { share + (count << 32) } else { share - count })
-        };
-        self.share.fetch_update(AcqRel, Relaxed, take).ok()?;
-        Some(claimed.start as usize..claimed.end as usize)
-    }
-}
 
 impl Team {
+    fn new(seats: usize) -> Self {
+        let job = Job { work: &|_, _| {}, tasks: 0, per_unit: 1, float_mode: FloatMode::default() };
+        Self {
+            workers: Workers::default(),
+            seats: (0..seats).map(|_| Line::default()).collect(),
+            is_taken: Line::default(),
+            job: Line(UnsafeCell::new(job)),
+            finished: Line::default(),
+        }
+    }
+
+    fn of_this_process() -> &'static Self {
+        /// A forked child has none of the threads that filled its parent's seats, or that had taken the team.
+        extern "C" fn forget_team() {
+            TEAM.store(ptr::null_mut(), Relaxed);
+        }
+        if TEAM.load(Relaxed).is_null() {
+            // SAFETY: the handler only stores to an atomic, which is allowed in the child of any process.
+            unsafe { libc::pthread_atfork(None, None, Some(forget_team)) };
+            let new = Box::into_raw(Box::new(Self::new(thread_count())));
+            if TEAM.compare_exchange(ptr::null_mut(), new, AcqRel, Relaxed).is_err() {
+                // SAFETY: another thread was first, so nothing else knows of this team.
+                drop(unsafe { Box::from_raw(new) });
+            }
+        }
+        // SAFETY: the pointer is not null now, and no team that it has pointed to is ever freed.
+        unsafe { &*TEAM.load(Acquire) }
+    }
+
+    /// Shares the tasks out among the first `seats` seats, and gives the number of units.
+    ///
+    /// # Safety
+    /// The caller must have taken the team, and `work` must live until all units are finished.
+    unsafe fn deal(&self, tasks: usize, seats: usize, work: &Work<'_>) -> usize {
+        let per_unit = tasks.div_ceil(MAX_UNITS);
+        let units = tasks.div_ceil(per_unit);
+        // SAFETY: no unit is unfinished, so nothing reads the job. The caller answers for the lifetime.
+        unsafe {
+            let work = std::mem::transmute::<&Work<'_>, *const Work<'static>>(work);
+            *self.job.0.get() = Job { work, tasks, per_unit, float_mode: FloatMode::current() };
+        }
+        self.finished.0.store(0, Relaxed);
+        let edge = |seat: usize| (units as u64 * seat as u64).div_ceil(seats as u64) as usize;
+        for seat in (0..seats).rev() {
+            self.seats[seat].0.share.deal(edge(seat)..edge(seat + 1), seats);
+        }
+        units
+    }
+
+    /// Asks for a worker, unless the seat has one.
+    fn fill(&'static self, seat: usize) {
+        let is_filled = &self.seats[seat].0.is_filled;
+        if !is_filled.load(Relaxed) {
+            is_filled.store(true, Relaxed);
+            self.workers.spawn(move || self.serve(seat));
+        }
+    }
+
     /// Runs the seat's share, and then what is left of the others'.
-    fn work(&self, own: usize) {
-        for number in (own..self.seats.len()).chain(0..own) {
+    fn work(&self, seat: usize) {
+        for owner in (seat..self.seats.len()).chain(0..seat) {
+            let end = if owner == seat { End::Front } else { End::Back };
             let mut done = 0;
-            while let Some(units) = self.seats[number].0.claim(number == own) {
-                // SAFETY: these units are unfinished, so the job stays as it is, and its work is alive.
-                let (work, Job { tasks, per_unit, .. }) = unsafe { (&*(*self.job.0.get()).work, *self.job.0.get()) };
-                work(units.start * per_unit..tasks.min(units.end * per_unit), own);
+            while let Some(units) = self.seats[owner].0.share.claim(seat, end) {
+                // SAFETY: these units are unfinished, so the job stays as it is, and its work is alive. The work only
+                // calls kernels.
+                unsafe {
+                    let job = *self.job.0.get();
+                    let tasks = units.start * job.per_unit..job.tasks.min(units.end * job.per_unit);
+                    job.float_mode.during(|| (*job.work)(tasks, seat));
+                }
                 done += units.len();
             }
             if done > 0 {
@@ -144,43 +185,113 @@ impl Team {
         }
     }
 
-    fn serve(&self, number: usize) {
-        let seat = &self.seats[number].0;
-        let has_share = || {
-            let share = seat.share.load(Relaxed);
-            share >> 32 != share & u64::from(u32::MAX)
-        };
+    /// Works in the seat until no launch has come for [`SPIN_TIME`].
+    fn serve(&self, seat: usize) {
+        let Seat { share, is_filled } = &self.seats[seat].0;
         let mut idle_since = Instant::now();
         while idle_since.elapsed() < SPIN_TIME {
-            if (0..64).any(|_| or_pause(has_share())) {
-                self.work(number);
+            if spin_until(LOOKS_PER_READING, || !share.is_empty()) {
+                self.work(seat);
                 idle_since = Instant::now();
             }
         }
-        seat.is_filled.store(false, Relaxed);
+        is_filled.store(false, Relaxed);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+    use std::sync::Mutex;
+
     use super::*;
+
+    fn check_launch(tasks: usize) {
+        let counts: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+        let is_in_use: Vec<AtomicBool> = (0..thread_count()).map(|_| AtomicBool::new(false)).collect();
+        let wrong_seats = AtomicUsize::new(0);
+        run(tasks, &|range, seat| {
+            if is_in_use[seat].swap(true, AcqRel) || seat >= tasks {
+                wrong_seats.fetch_add(1, Relaxed);
+            }
+            for task in range {
+                counts[task].fetch_add(1, Relaxed);
+            }
+            is_in_use[seat].store(false, Release);
+        });
+        assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
+        assert_eq!(wrong_seats.load(Relaxed), 0);
+    }
 
     #[test]
     fn every_task_runs_once_with_callers_at_once() {
-        let caller = || {
-            for tasks in (0..200).cycle().take(3000) {
-                let counts: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
-                let seats: Vec<AtomicBool> = (0..thread_count()).map(|_| AtomicBool::new(false)).collect();
-                let clashes = AtomicUsize::new(0);
-                run(tasks, &|range, seat| {
-                    clashes.fetch_add(seats[seat].swap(true, AcqRel).into(), Relaxed);
-                    range.for_each(|task| _ = counts[task].fetch_add(1, Relaxed));
-                    seats[seat].store(false, Release);
-                });
-                assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
-                assert_eq!(clashes.load(Relaxed), 0);
+        std::thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| (0..200).cycle().take(3000).for_each(check_launch));
+            }
+        });
+    }
+
+    #[test]
+    fn a_worker_that_is_late_from_a_wider_launch_takes_nothing() {
+        let team = Team::new(4);
+        let used_seats = Mutex::new(Vec::new());
+        let work = |_, seat| used_seats.lock().unwrap().push(seat);
+        // SAFETY: nothing else has this team, and `work` outlives its use.
+        unsafe { team.deal(2, 2, &work) };
+        for seat in [3, 2, 1] {
+            team.work(seat);
+        }
+        assert_eq!(*used_seats.lock().unwrap(), [1, 1]);
+    }
+
+    #[test]
+    fn more_tasks_than_a_share_counts_all_run() {
+        let tasks = 3 * MAX_UNITS + 2;
+        let done = AtomicUsize::new(0);
+        run(tasks, &|range, _| _ = done.fetch_add(range.len(), Relaxed));
+        assert_eq!(done.into_inner(), tasks);
+    }
+
+    #[test]
+    fn a_forked_child_has_workers() {
+        if thread_count() == 1 {
+            return std::io::stderr().write_all(b"a forked child's workers: skipped, with one thread\n").unwrap();
+        }
+        check_launch(100);
+        let arrived = AtomicUsize::new(0);
+        // Neither task ends before both have begun, which takes two threads.
+        let meet = |_, _| {
+            arrived.fetch_add(1, Relaxed);
+            while arrived.load(Relaxed) < 2 {
+                std::thread::yield_now();
             }
         };
-        std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(caller)));
+        let mut status = -1;
+        // SAFETY: the child ends without returning to the test harness, by the alarm if no worker comes.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(120);
+                run(2, &meet);
+                libc::_exit(0);
+            }
+            libc::waitpid(child, &raw mut status, 0);
+        }
+        assert_eq!(status, 0);
+    }
+
+    #[test]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    fn a_worker_takes_the_callers_float_mode_and_gets_its_own_back() {
+        let team = Team::new(2);
+        let usual = FloatMode::current();
+        let seen = Mutex::new(Vec::new());
+        let work = |_, _| seen.lock().unwrap().push(FloatMode::current());
+        // SAFETY: nothing else has this team, `work` outlives its use, and no float is computed.
+        unsafe { usual.flushing().during(|| _ = team.deal(2, 2, &work)) };
+        team.work(1);
+        assert_eq!(*seen.lock().unwrap(), [usual.flushing(); 2]);
+        assert_eq!(FloatMode::current(), usual);
     }
 }

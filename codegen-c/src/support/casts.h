@@ -61,20 +61,28 @@ INLINE $V narrow_$V($F x) {
 }
 
 //> widen: f16 vector
-// Shifted into place, the bits are the value times 2^-112, for subnormals too.
+// No operation here meets a subnormal f32 or rounds, so the thread's floating-point mode does not matter.
 INLINE $F widen_$V($V x) {
-    $M bits = __builtin_convertvector(x, $M), magnitude = (bits & 0x7fff) << 13;
-    $M finite = ($M)(($F)magnitude * 0x1p112f);
-    return ($F)(select_$M(magnitude >= 0x7c00 << 13, magnitude | 0x7f800000, finite) | (bits & 0x8000) << 16);
+    $M bits = __builtin_convertvector(x, $M);
+    $M magnitude = bits & 0x7fff;
+    $M subnormal = ($M)(__builtin_convertvector(magnitude, $F) * 0x1p-24f);
+    $M normal = (magnitude << 13) + (112 << 23);
+    $M large = select_$M(magnitude >= 0x7c00, normal | 0x7f800000, normal);
+    return ($F)(select_$M(magnitude < 0x400, subnormal, large) | (bits & 0x8000) << 16);
 }
 
 //> narrow: f16 vector
+// The operations on floats are exact, so the result is the nearest even in any floating-point mode.
 INLINE $V narrow_$V($F x) {
     $F size = abs_$F(x);
     $M bits = ($M)size;
-    // The last place of 0.5 is 2^-24, so the sum rounds to a whole number of subnormal steps.
-    $M subnormal = ($M)(size + 0.5f) - 0x3f000000;
+    $M is_subnormal = size < 0x1p-14f;
+    // A subnormal f16 is a whole number of steps of 2^-24.
+    $F steps = ($F)(bits & is_subnormal) * 0x1p24f;
+    $M whole = __builtin_convertvector(steps, $M);
+    $F rest = steps - __builtin_convertvector(whole, $F);
+    $M subnormal = whole + (((rest > 0.5f) | ((rest == 0.5f) & whole)) & 1);
     $M normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-    $M half = select_$M(size < 0x1p-14f, subnormal, smaller_$M(normal, splat_$M(0x7c00)));
+    $M half = select_$M(is_subnormal, subnormal, smaller_$M(normal, splat_$M(0x7c00)));
     return __builtin_convertvector(select_$M(x != x, splat_$M(0x7e00), half) | (($M)x >> 16 & 0x8000), $V);
 }

@@ -26,6 +26,7 @@ mod ranks;
 mod rules;
 mod scale;
 mod schedules;
+mod threads;
 mod traces;
 mod training;
 mod tuning;

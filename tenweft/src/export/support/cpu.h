@@ -45,7 +45,6 @@ static void unlock(void) { pthread_mutex_unlock(&team.lock); }
 
 __attribute__((constructor)) static void on_load(void) {
     can_run = has_instructions();
-    team.count = default_thread_count();
     pthread_atfork(lock, unlock, forget_workers);
 }
 
@@ -55,6 +54,7 @@ static void release_all(void) {
 }
 
 static int enter(Call *call) {
+    count_threads_once();
     if (can_run) return pthread_rwlock_rdlock(&in_use), OK;
     return FAIL(UNAVAILABLE, "this CPU cannot run " TARGET "; export the library again with a lower `--cpu`");
 }

@@ -4,9 +4,44 @@
 #define MAX_THREADS 256
 #define SPIN_NANOSECONDS 200000
 
+// A thread's floating-point mode: how it rounds, and whether it flushes subnormals to zero. Any thread may run any task,
+// so a result has the same bits on every call only if all use the caller's mode.
+#if defined(__x86_64__)
+// The low six bits of MXCSR only record which exceptions have happened.
+#define FLOAT_CONTROL_BITS (~UINT64_C(0x3f))
+static uint64_t read_float_state(void) { return __builtin_ia32_stmxcsr(); }
+static void write_float_state(uint64_t state) { __builtin_ia32_ldmxcsr(state); }
+#elif defined(__aarch64__)
+#define FLOAT_CONTROL_BITS UINT64_MAX
+static uint64_t read_float_state(void) {
+    uint64_t state;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(state));
+    return state;
+}
+static void write_float_state(uint64_t state) { __asm__ volatile("msr fpcr, %0" : : "r"(state) : "memory"); }
+#else
+// On other architectures each thread keeps its own mode.
+#define FLOAT_CONTROL_BITS 0
+static uint64_t read_float_state(void) { return 0; }
+static void write_float_state(uint64_t state) {}
+#endif
+
+// The units of a seat that nobody has claimed, and the number of seats that their launch uses. Both are in one word,
+// so that a thread that is late from a wider launch is refused in the same step in which it would have claimed.
+#define UNIT_BITS 24
+#define MAX_UNITS ((1 << UNIT_BITS) - 1)
+typedef struct { int64_t first, end, seats; } Share;
+
+static uint64_t pack_share(Share share) {
+    return (uint64_t)share.seats << 2 * UNIT_BITS | (uint64_t)share.first << UNIT_BITS | share.end;
+}
+
+static Share unpack_share(uint64_t word) {
+    return (Share){.first = word >> UNIT_BITS & MAX_UNITS, .end = word & MAX_UNITS, .seats = word >> 2 * UNIT_BITS};
+}
+
 typedef struct {
-    // The units that nobody has claimed: the first in the high half, and the end in the low half.
-    struct { _Alignas(128) _Atomic uint64_t range; } shares[MAX_THREADS];
+    struct { _Alignas(128) _Atomic uint64_t word; } shares[MAX_THREADS];
     _Alignas(128) _Atomic int64_t finished;
     _Alignas(128) _Atomic int seats;
     // Read only by holders of an unfinished unit.
@@ -17,6 +52,7 @@ typedef struct {
         int64_t tasks, per_unit;
         char *scratch;
         size_t scratch_bytes;
+        uint64_t float_mode;
     } work;
 } Job;
 
@@ -29,7 +65,10 @@ static struct {
     pthread_cond_t alarm;
     unsigned alarms;
     pthread_t workers[MAX_THREADS];
-    int started, count;
+    int started;
+    // The most threads that run a launch. It is 0 until the first call.
+    _Atomic int count;
+    bool was_refused;
     Parallel *parallel;
     void *context;
 } team = {.lock = PTHREAD_MUTEX_INITIALIZER, .alarm = PTHREAD_COND_INITIALIZER};
@@ -51,14 +90,7 @@ static int64_t nanoseconds(void) {
 static int default_thread_count(void) {
     const char *chosen = getenv("RAYON_NUM_THREADS");
     if (chosen && atoi(chosen) > 0) return least(atoi(chosen), MAX_THREADS);
-    cpu_set_t allowed;
-    int64_t count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : MAX_THREADS;
-    // A container may see every core, and have the time of a few.
-    FILE *limit = fopen("/sys/fs/cgroup/cpu.max", "re");
-    long quota, period;
-    if (limit && fscanf(limit, "%ld %ld", &quota, &period) == 2 && period > 0) count = least(count, quota / period);
-    if (limit) fclose(limit);
-    return count < 1 ? 1 : least(count, MAX_THREADS);
+    return usable_cores(MAX_THREADS);
 }
 
 static void run_tasks(const struct Work *work, int64_t first, int64_t end, int seat) {
@@ -67,28 +99,51 @@ static void run_tasks(const struct Work *work, int64_t first, int64_t end, int s
     }
 }
 
-// Runs the seat's share from the front, and then what is left of the others' from the back.
-static void work_on(void *opaque, int own) {
+static void run_units(const struct Work *work, int64_t first, int64_t count, int seat) {
+    const uint64_t before = read_float_state();
+    const bool is_other_mode = (before & FLOAT_CONTROL_BITS) != work->float_mode;
+    if (is_other_mode) write_float_state(work->float_mode);
+    run_tasks(work, first * work->per_unit, least((first + count) * work->per_unit, work->tasks), seat);
+    if (is_other_mode) write_float_state(before);
+}
+
+// Takes a quarter of what is left of the share of `owner`: from the front for the owner, and from the back for others.
+// Gives the number of units, which start at `first`.
+static int64_t claim(Job *job, int owner, int seat, int64_t *first) {
+    uint64_t word = job->shares[owner].word;
+    while (true) {
+        Share left = unpack_share(word);
+        if (left.first == left.end || seat >= left.seats) return 0;
+        const int64_t count = (left.end - left.first + 3) / 4;
+        if (seat == owner) {
+            *first = left.first;
+            left.first += count;
+        } else {
+            left.end -= count;
+            *first = left.end;
+        }
+        if (atomic_compare_exchange_weak(&job->shares[owner].word, &word, pack_share(left))) return count;
+    }
+}
+
+// Runs the seat's share, and then what is left of the others'.
+static void work_on(void *opaque, int seat) {
     Job *job = opaque;
     const int seats = atomic_load_explicit(&job->seats, memory_order_relaxed);
     for (int step = 0; step < seats; step++) {
-        _Atomic uint64_t *share = &job->shares[(own + step) % seats].range;
         int64_t done = 0;
-        for (uint64_t range = *share; range >> 32 != (uint32_t)range;) {
-            const int64_t count = ((uint32_t)range - (range >> 32) + 3) / 4;
-            if (!atomic_compare_exchange_weak(share, &range, step == 0 ? range + (count << 32) : range - count)) continue;
-            const int64_t first = step == 0 ? (int64_t)(range >> 32) : (uint32_t)range - count, unit = job->work.per_unit;
-            run_tasks(&job->work, first * unit, least((first + count) * unit, job->work.tasks), own);
+        int64_t first, count;
+        while ((count = claim(job, (seat + step) % seats, seat, &first)) > 0) {
+            run_units(&job->work, first, count, seat);
             done += count;
-            range = *share;
         }
         if (done > 0) job->finished += done;
     }
 }
 
 static bool has_share(int seat) {
-    const uint64_t range = team.job.shares[seat].range;
-    return range >> 32 != (uint32_t)range;
+    const Share share = unpack_share(team.job.shares[seat].word);
+    return share.first != share.end;
 }
 
 static void *serve(void *opaque) {
@@ -116,13 +171,18 @@ static void wake_workers(void) {
     pthread_mutex_unlock(&team.lock);
 }
 
-// If the system refuses a thread, the others take its share. Signals are left to the program's own threads.
+// If the system refuses a thread, launches go on with the others. Signals are left to the program's own threads.
 static void start_workers(int count) {
+    cpu_set_t cores;
+    const bool knows_cores = find_cores(&cores);
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     while (team.started < count) {
-        if (pthread_create(&team.workers[team.started], NULL, serve, (void *)(intptr_t)(team.started + 1)) != 0) break;
+        pthread_t *worker = &team.workers[team.started];
+        team.was_refused = pthread_create(worker, NULL, serve, (void *)(intptr_t)(team.started + 1)) != 0;
+        if (team.was_refused) break;
+        if (knows_cores) pthread_setaffinity_np(*worker, sizeof cores, &cores);
         team.started++;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -133,12 +193,13 @@ static void end_workers(void) {
     wake_workers();
     while (team.started > 0) pthread_join(team.workers[--team.started], NULL);
     team.is_ending = false;
+    team.was_refused = false;
 }
 
 // A forked child has none of its parent's other threads.
 static void forget_workers(void) {
     memset(&team.job, 0, sizeof team.job);
-    team.started = 0, team.sleepers = 0, team.is_taken = false;
+    team.started = 0, team.sleepers = 0, team.is_taken = false, team.was_refused = false;
     team.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     team.alarm = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 }
@@ -150,33 +211,43 @@ void tenweft_set_threads(int count, Parallel *parallel, void *context) {
     team.context = context;
 }
 
-// Gives the number of units.
-static int64_t deal(Job *job, struct Work work) {
-    work.per_unit = (work.tasks - 1) / UINT32_MAX + 1;
-    const uint64_t units = (work.tasks - 1) / work.per_unit + 1, seats = team.count;
+// The number is found at the first call, and not as the library loads, when OpenMP may not be ready to be asked.
+static void count_threads_once(void) {
+    int unknown = 0;
+    if (team.count == 0) atomic_compare_exchange_strong(&team.count, &unknown, default_thread_count());
+}
+
+// Shares the tasks out among the first `seats` seats, and gives the number of units.
+static int64_t deal(Job *job, struct Work work, int seats) {
+    work.per_unit = (work.tasks - 1) / MAX_UNITS + 1;
+    work.float_mode = read_float_state() & FLOAT_CONTROL_BITS;
+    const int64_t units = (work.tasks - 1) / work.per_unit + 1;
     job->work = work;
     job->finished = 0;
     job->seats = seats;
     for (int seat = seats - 1; seat >= 0; seat--) {
-        job->shares[seat].range = (units * seat + seats - 1) / seats << 32 | (units * (seat + 1) + seats - 1) / seats;
+        const int64_t first = (units * seat + seats - 1) / seats;
+        const int64_t end = (units * (seat + 1) + seats - 1) / seats;
+        job->shares[seat].word = pack_share((Share){first, end, seats});
     }
     return units;
 }
 
-__attribute__((noinline)) static void run_in_callback(struct Work work) {
+__attribute__((noinline)) static void run_in_callback(struct Work work, int seats) {
     Job job;
-    deal(&job, work);
-    team.parallel(team.context, least(team.count, work.tasks), work_on, &job);
+    deal(&job, work, seats);
+    team.parallel(team.context, seats, work_on, &job);
     // Nothing is left, unless the callback ran nothing.
     work_on(&job, 0);
 }
 
+// Uses only the seats, and so the scratch areas, below both `work.tasks` and `team.count`.
 static void run_in_parallel(struct Work work) {
-    const bool is_worth_it = work.tasks > 1 && team.count > 1;
-    if (is_worth_it && team.parallel) return run_in_callback(work);
-    if (!is_worth_it || atomic_exchange(&team.is_taken, true)) return run_tasks(&work, 0, work.tasks, 0);
-    if (team.started < team.count - 1) start_workers(team.count - 1);
-    const int64_t units = deal(&team.job, work);
+    const int seats = least(team.count, work.tasks);
+    if (seats > 1 && team.parallel) return run_in_callback(work, seats);
+    if (seats < 2 || atomic_exchange(&team.is_taken, true)) return run_tasks(&work, 0, work.tasks, 0);
+    if (team.started < team.count - 1 && !team.was_refused) start_workers(team.count - 1);
+    const int64_t units = deal(&team.job, work, least(seats, team.started + 1));
     if (team.sleepers > 0) wake_workers();
     work_on(&team.job, 0);
     // The thread that we wait for may need this core.

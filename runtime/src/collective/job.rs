@@ -14,6 +14,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
 use tenweft_abi::plan::{Collective, Members, Reduce};
 use tenweft_abi::{DType, Error, Result, ensure};
 
+use super::thread_level;
 use super::transfer::Ready;
 
 /// The most that a rank tells the others of what it is doing, or of why it failed.
@@ -31,7 +32,7 @@ struct Job {
     _universe: Option<Universe>,
 }
 
-// SAFETY: MPI was asked to allow calls from any thread, one at a time.
+// SAFETY: one thread calls MPI at a time, and `thread_level` refuses those that MPI does not allow.
 unsafe impl Send for Job {}
 
 fn job() -> MutexGuard<'static, Option<Job>> {
@@ -53,6 +54,8 @@ pub fn world() -> Result<Members> {
     }
     ensure!(!mpi::environment::is_finalized(), "MPI has been finalized");
     let universe = mpi::initialize_with_threading(Threading::Serialized).map(|(universe, _)| universe);
+    thread_level::check_caller()?;
+    thread_level::warn_if_low();
     // Its own copy, so that the program's messages cannot mix with these.
     let all = SimpleCommunicator::world().duplicate();
     let world = Members { ranks: (0..all.size() as usize).collect(), own: all.rank() as usize };
@@ -65,6 +68,7 @@ pub fn world() -> Result<Members> {
 
 /// The group of these `ranks` of `parent`, if this one is among them. It is a collective of `parent`.
 pub fn subgroup(parent: &Members, ranks: &[usize]) -> Result<Option<Members>> {
+    thread_level::check_caller()?;
     let own = ranks.iter().position(|&rank| rank == parent.own);
     let (list, mut lists) = (fingerprint(&format!("{ranks:?}")), vec![0; parent.count()]);
     with_group(parent, |parent| parent.all_gather_into(&list, &mut lists[..]));
@@ -102,6 +106,7 @@ fn finish<'a, S: Scope<'a>>(mut request: Request<'a, [i64], S>) {
 
 /// Waits for the other ranks. It fails unless all bring the same `note`, which may be an error.
 pub(super) fn agree(members: &Members, note: Result<&str, &Error>) -> Result<()> {
+    thread_level::check_caller()?;
     if members.count() == 1 {
         return Ok(());
     }

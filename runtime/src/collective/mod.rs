@@ -7,6 +7,8 @@
 mod job;
 #[cfg(feature = "mpi")]
 mod nccl;
+#[cfg(feature = "mpi")]
+mod thread_level;
 mod transfer;
 
 use std::sync::Arc;

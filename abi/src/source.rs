@@ -31,19 +31,25 @@ impl Source {
         let read = File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
         read.map_err(|error| Error::system(format!("cannot read {name}: {error}")))?;
         ensure!(bytes.len() <= MAX_BYTES, "{name}: the text may not be longer than 16 MiB");
-        let wide = |unit: fn([u8; 2]) -> u16| {
-            String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-        };
-        // Bytes of another encoding do no harm in a comment. Anywhere else the lexer points at them.
-        let text = match bytes[..] {
-            [0xff, 0xfe, ..] | [1..=255, 0, ..] => wide(u16::from_le_bytes),
-            [0xfe, 0xff, ..] | [0, 1..=255, ..] => wide(u16::from_be_bytes),
-            _ => String::from_utf8_lossy(&bytes).into_owned(),
-        };
+        let text = Self::decode(&bytes);
         if text.contains('\0') {
             bail!("{name} is not a text file");
         }
         Self::new(&name, &text)
+    }
+
+    /// The text of UTF-8 or UTF-16 bytes, without a byte-order mark.
+    pub fn decode(bytes: &[u8]) -> String {
+        let wide = |unit: fn([u8; 2]) -> u16| {
+            String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+        };
+        // Bytes of another encoding do no harm in a comment. Anywhere else the lexer points at them.
+        let text = match bytes {
+            [0xff, 0xfe, ..] | [1..=255, 0, ..] => wide(u16::from_le_bytes),
+            [0xfe, 0xff, ..] | [0, 1..=255, ..] => wide(u16::from_be_bytes),
+            _ => String::from_utf8_lossy(bytes).into_owned(),
+        };
+        text.trim_start_matches('\u{feff}').to_owned()
     }
 
     /// What spans refer to.

@@ -11,8 +11,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
-use tenweft_abi::Result;
 use tenweft_abi::plan::Unit;
+use tenweft_abi::{Result, Source};
 
 /// The folder of compiled kernels.
 pub const KERNELS: &str = "kernels";
@@ -20,6 +20,8 @@ pub const KERNELS: &str = "kernels";
 pub const TUNING: &str = "tuning";
 /// What a file of records starts with, before its version.
 pub const RECORDS_MARK: &str = "tenweft-tuning";
+/// How much of a file is searched for that mark. A user's file in the same folder may be of any size.
+const MARK_WITHIN_BYTES: u64 = 1 << 20;
 /// What the name of a file starts with while it is written.
 const UNFINISHED: &str = ".tenweft-";
 /// The hexadecimal digits in an entry's name.
@@ -81,6 +83,12 @@ impl Entry {
     }
 }
 
+/// A text that changes when a compiler's file is replaced or upgraded.
+pub(crate) fn stamp(file: &Path) -> String {
+    let status = file.metadata().ok();
+    format!("{file:?} {:?}", status.map(|status| (status.len(), status.modified().ok())))
+}
+
 /// The most bytes of kernels: `TENWEFT_CACHE_MIB` mebibytes.
 pub fn bound() -> u64 {
     let chosen = std::env::var("TENWEFT_CACHE_MIB").ok().filter(|text| !text.is_empty());
@@ -93,13 +101,15 @@ pub fn bound() -> u64 {
 /// Whether tenweft wrote a file of the folder `name`. The folder may be a user's, with other files in it.
 fn is_own(name: &str, path: &Path) -> bool {
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-    let has_mark = || {
-        let mut start = [0; RECORDS_MARK.len()];
-        fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-            && start == RECORDS_MARK.as_bytes()
-    };
     let is_hash = stem.len() == NAME_DIGITS && stem.bytes().all(|digit| digit.is_ascii_hexdigit());
-    stem.starts_with(UNFINISHED) || if name == TUNING { has_mark() } else { is_hash }
+    stem.starts_with(UNFINISHED) || if name == TUNING { has_records_mark(path) } else { is_hash }
+}
+
+/// An editor may have saved the records in any form that the tuner reads: in UTF-16, or after blank lines.
+fn has_records_mark(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let read = fs::File::open(path).and_then(|file| file.take(MARK_WITHIN_BYTES).read_to_end(&mut start));
+    read.is_ok() && Source::decode(&start).trim_start().starts_with(RECORDS_MARK)
 }
 
 /// Each of tenweft's files in one of the cache's folders, with its size, the longest unused first.

@@ -112,3 +112,25 @@ fn the_longest_unused_go_past_the_bound_and_the_command_clears_the_rest() {
     assert!(printed(&mut sandbox.command("cache --clear-tuning")).ends_with("tuning   0 files, 0.0 MiB\n"));
     assert!(run().contains("30.25") && users.iter().all(|path| path.exists()));
 }
+
+#[test]
+fn records_are_counted_and_cleared_however_an_editor_saved_them() {
+    let sandbox = Sandbox::new("");
+    let plain = "tenweft-tuning 1\n";
+    let wide = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
+    let saved: [Vec<u8>; 5] = [
+        format!("\u{feff}{plain}").into(),
+        format!("\r\n \t\r\n  {plain}").into(),
+        wide(&format!("\u{feff}\r\n{plain}"), u16::to_le_bytes),
+        wide(&format!("\u{feff}{plain}"), u16::to_be_bytes),
+        wide(plain, u16::to_le_bytes),
+    ];
+    fs::create_dir_all(sandbox.path("cache/tuning")).unwrap();
+    for (number, bytes) in saved.iter().enumerate() {
+        fs::write(sandbox.path(&format!("cache/tuning/{number}.txt")), bytes).unwrap();
+    }
+    fs::write(sandbox.path("cache/tuning/notes.txt"), format!("\u{feff}about {plain}")).unwrap();
+    assert!(printed(&mut sandbox.command("cache")).contains("tuning   5 files"));
+    printed(&mut sandbox.command("cache --clear-tuning"));
+    assert_eq!(fs::read_dir(sandbox.path("cache/tuning")).unwrap().count(), 1);
+}

@@ -1,18 +1,22 @@
 //! Finds and runs the system's C compiler.
 
-use std::env;
 use std::ffi::OsString;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, io};
 
 use tenweft_abi::plan::Unit;
 use tenweft_abi::{Error, Result};
 
+use super::programs::{behind_launcher, locate};
+use crate::cache::stamp;
 use crate::compile::compile_all;
 
 /// They mix independent chains of arithmetic, as clang does unasked. It refuses them.
 const GCC_FLAGS: [&str; 2] = ["-fschedule-insns", "-fsched-pressure"];
+
+/// The first gcc with `__builtin_convertvector`.
+const OLDEST_GCC: u32 = 9;
 
 /// The C compiler: `$CC`, or else the first of `cc`, `gcc` and `clang` on the path.
 #[derive(Clone, Debug)]
@@ -51,22 +55,36 @@ impl Compiler {
         &self.program
     }
 
-    /// The files that `$CC` names, with links followed. The last is the compiler itself.
-    fn programs(&self) -> impl DoubleEndedIterator<Item = PathBuf> {
-        let later = self.arguments.iter().filter_map(|it| locate(Path::new(it)));
-        [self.program.clone()].into_iter().chain(later).filter_map(|path| path.canonicalize().ok())
+    /// The files that `$CC` runs, with links followed. The last is the compiler itself.
+    fn programs(&self) -> Vec<PathBuf> {
+        let mut words = vec![self.program.as_path()];
+        words.extend(self.arguments.iter().map(Path::new));
+        let mut programs: Vec<PathBuf> = words.iter().filter_map(|word| locate(word)).collect();
+        programs.extend(behind_launcher(&words));
+        programs.iter().filter_map(|program| program.canonicalize().ok()).collect()
     }
 
     /// Changes when the compiler is replaced or upgraded.
     pub(crate) fn identity(&self) -> String {
-        let stamp = |path: PathBuf| path.metadata().ok().map(|file| (path, file.len(), file.modified().ok()));
-        format!("{:?} {:?} {GCC_FLAGS:?}", self.programs().map(stamp).collect::<Vec<_>>(), self.arguments)
+        let stamps: Vec<String> = self.programs().iter().map(|program| stamp(program)).collect();
+        format!("{stamps:?} {:?} {GCC_FLAGS:?}", self.arguments)
     }
 
     /// By its name, since asking it would take as long as a small kernel does.
     fn is_gcc(&self) -> bool {
-        let path = self.programs().next_back().unwrap_or_default();
+        let path = self.programs().pop().unwrap_or_default();
         path.file_name().is_some_and(|name| name.to_string_lossy().split('-').any(|part| part == "gcc"))
+    }
+
+    /// The major version, if the compiler says that it is gcc. This starts it, and so is asked only after a failure.
+    fn gcc_version(&self) -> Option<u32> {
+        let output = self.command().args(["-dM", "-E", "-x", "c", "/dev/null"]).output().ok()?;
+        let macros = String::from_utf8_lossy(&output.stdout);
+        // clang claims to be gcc 4.
+        if macros.contains("#define __clang__ ") {
+            return None;
+        }
+        macros.lines().find_map(|line| line.strip_prefix("#define __GNUC__ "))?.trim().parse().ok()
     }
 
     /// Compiles `unit` in `folder`, and gives the shared library's bytes.
@@ -108,9 +126,21 @@ impl Compiler {
     fn finish(&self, mut command: Command, output: &Path) -> Result<Vec<u8>> {
         let name = self.program.display();
         let outcome = command.arg("-o").arg(output).output();
-        let outcome =
-            outcome.map_err(|error| Error::unavailable(format!("cannot start the C compiler {name}: {error}")))?;
+        let outcome = outcome.map_err(|error| {
+            let message = format!("cannot start the C compiler {name}: {error}");
+            if error.kind() == io::ErrorKind::WouldBlock {
+                Error::system(message).help("raise the limit on processes")
+            } else {
+                Error::unavailable(message)
+            }
+        })?;
         if !outcome.status.success() || !output.exists() {
+            if let Some(version) = self.gcc_version().filter(|&version| version < OLDEST_GCC) {
+                let message = format!("the C compiler {name} is gcc {version}, which is too old");
+                return Err(
+                    Error::unavailable(message).help(format!("set CC to gcc {OLDEST_GCC} or later, or to clang"))
+                );
+            }
             let complaint: String = String::from_utf8_lossy(&outcome.stderr).chars().take(2000).collect();
             let message = format!("the C compiler {name} made no library ({})\n{complaint}", outcome.status);
             return Err(
@@ -121,15 +151,6 @@ impl Compiler {
     }
 }
 
-fn cannot_use(file: &Path, error: &std::io::Error) -> Error {
+fn cannot_use(file: &Path, error: &io::Error) -> Error {
     Error::system(format!("cannot compile in {}: {error}", file.parent().unwrap_or(file).display()))
-}
-
-fn locate(name: &Path) -> Option<PathBuf> {
-    let is_program =
-        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
-    if name.components().count() > 1 {
-        return Some(name.to_owned()).filter(is_program);
-    }
-    env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(name)).find(is_program)
 }

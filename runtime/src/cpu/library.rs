@@ -1,6 +1,7 @@
 //! Loaded kernels.
 
 use std::path::Path;
+use std::sync::Once;
 
 use tenweft_abi::plan::Unit;
 use tenweft_abi::{Error, Result};
@@ -18,16 +19,29 @@ impl Library {
     /// The library of `unit`, from the cache if it is there.
     pub fn of(unit: &Unit, compiler: &Compiler) -> Result<Self> {
         let entry = Entry::new(unit, &compiler.identity(), "so");
-        if let Some(library) = entry.read().and_then(|_| Self::open(entry.path.as_ref()?).ok()) {
+        let cached = entry.read();
+        if cached.is_some()
+            && let Some(library) = entry.path.as_deref().and_then(|path| Self::open(path).ok())
+        {
             return Ok(library);
         }
         let beside_entry = || tempfile::tempdir_in(entry.path.as_ref()?.parent()?).ok();
         let workshop = tempfile::tempdir().or_else(|error| beside_entry().ok_or(error));
         let workshop =
             workshop.map_err(|error| Error::system(format!("cannot make a folder to compile in: {error}")))?;
-        let (bytes, stored) = entry.fill(|| compiler.compile(unit, workshop.path()))?;
-        if let Some(library) = stored.and_then(|path| Self::open(path).ok()) {
-            return Ok(library);
+        let noexec_cache = entry.path.as_deref().and_then(Path::parent).filter(|folder| is_noexec(folder));
+        let bytes = match cached {
+            Some(bytes) if noexec_cache.is_some() => bytes,
+            _ => {
+                let (bytes, stored) = entry.fill(|| compiler.compile(unit, workshop.path()))?;
+                if let Some(library) = stored.and_then(|path| Self::open(path).ok()) {
+                    return Ok(library);
+                }
+                bytes
+            }
+        };
+        if let Some(folder) = noexec_cache {
+            report_noexec_cache(folder, workshop.path())?;
         }
         // The loader goes by path, so the name must be the key's here too.
         let private = workshop.path().join(&entry.name);
@@ -52,7 +66,14 @@ impl Library {
     fn open(path: &Path) -> Result<Self> {
         // SAFETY: generated source initializes only itself, and the cache and a package check what they hand over.
         let library = unsafe { libloading::Library::new(path.as_os_str()) };
-        library.map(Self).map_err(|error| load_error(&path.display().to_string(), &error))
+        library.map(Self).map_err(|error| {
+            // The loader says only that it "failed to map segment from shared object".
+            if is_noexec(path) {
+                let message = format!("cannot load {}: its file system is mounted noexec", path.display());
+                return Error::system(message).help("set TMPDIR to a folder from which programs may run");
+            }
+            load_error(&path.display().to_string(), &error)
+        })
     }
 
     /// The function is valid while the library lives.
@@ -70,6 +91,27 @@ impl Library {
             Ok(std::slice::from_raw_parts(*start, count).to_vec())
         }
     }
+}
+
+/// Whether the file system of `path` forbids running code from its files.
+fn is_noexec(path: &Path) -> bool {
+    #[cfg(target_os = "linux")]
+    return rustix::fs::statvfs(path).is_ok_and(|status| status.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC));
+    #[cfg(not(target_os = "linux"))]
+    return false;
+}
+
+/// Kernels in such a `cache` are loaded from copies in the `workshop`. It is an error if they cannot be run there either.
+fn report_noexec_cache(cache: &Path, workshop: &Path) -> Result<()> {
+    static WARNING: Once = Once::new();
+    let cause = format!("the kernel cache {} is on a file system that is mounted noexec", cache.display());
+    let advice = "set TENWEFT_CACHE_DIR to a folder from which programs may run";
+    if is_noexec(workshop) {
+        let temporary = workshop.parent().unwrap_or(workshop).display();
+        return Err(Error::system(format!("{cause}, and so is the temporary folder {temporary}")).help(advice));
+    }
+    WARNING.call_once(|| tracing::warn!("{cause}, so each kernel is copied before it is loaded: {advice}"));
+    Ok(())
 }
 
 /// Whether the C library or its math library defines `name`, so that an exported function would take its place.

@@ -6,6 +6,7 @@ mod cores;
 mod float_mode;
 mod launch;
 mod library;
+mod programs;
 mod recruits;
 mod share;
 mod team;

@@ -1,7 +1,9 @@
 //! The `tenweft` command, as a user runs it.
 
 mod cache;
+mod compilers;
 mod export;
+mod hosts;
 mod limits;
 mod sandbox;
 mod tune;

@@ -21,9 +21,9 @@ pub struct Cli {
 }
 
 impl Cli {
-    /// The command line. Wrong usage ends the process.
-    pub fn checked() -> Self {
-        let cli = Self::parse();
+    /// The command line. The error is wrong usage, or the text that `--help` or `--version` asks for.
+    pub fn checked() -> Result<Self, clap::Error> {
+        let cli = Self::try_parse()?;
         let conflict = match &cli.command {
             Command::Tune { job, .. } if job.schedule.is_some() => {
                 "the tuner starts from the default schedule, and takes no other".to_owned()
@@ -31,9 +31,9 @@ impl Cli {
             Command::Export { job, cpu: Some(_), .. } if !["cpu", "llvm"].contains(&&*job.target) => {
                 format!("`--cpu` cannot go with `--target {}`", job.target)
             }
-            _ => return cli,
+            _ => return Ok(cli),
         };
-        Self::command().error(ErrorKind::ArgumentConflict, conflict).exit()
+        Err(Self::command().error(ErrorKind::ArgumentConflict, conflict))
     }
 }
 

@@ -6,6 +6,8 @@ use tenweft::{Error, Result};
 use tenweft_abi::count;
 use tenweft_runtime::cache::{self, KERNELS, TUNING};
 
+use crate::streams;
+
 /// Empties the folders that are named, and says what is left.
 pub fn run(clear_kernels: bool, clear_tuning: bool) -> Result<String> {
     let root =
@@ -22,7 +24,7 @@ pub fn run(clear_kernels: bool, clear_tuning: bool) -> Result<String> {
     let mebibytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
     let summary = |name: &str| {
         if cache::has_folder(name) && cache::folder(name).is_none() {
-            eprintln!("warning: the folder `{name}` is not used, since another user could write to it");
+            streams::warn(format!("the folder `{name}` is not used, since another user could write to it"));
         }
         let files = cache::files(name);
         format!(

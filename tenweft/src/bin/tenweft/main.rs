@@ -1,5 +1,8 @@
 //! The `tenweft` command.
 
+// These panic if a stream is full or closed. `streams` does not.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 mod arguments;
 mod bench;
 mod cache;
@@ -7,9 +10,10 @@ mod devices;
 mod inputs;
 mod job;
 mod print;
+mod streams;
 mod tune;
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
 use tenweft::prelude::*;
@@ -71,20 +75,27 @@ fn execute(command: Command) -> Result<String> {
     }
 }
 
+fn log_to_stderr(is_verbose: bool) {
+    let level = if is_verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };
+    let logger = tracing_subscriber::fmt().with_max_level(level).with_target(false).without_time();
+    // By default a write that fails is reported with `eprintln!`, which then panics.
+    logger.with_writer(io::stderr).log_internal_errors(false).init();
+}
+
 fn main() -> ExitCode {
-    let cli = Cli::checked();
-    let level = if cli.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };
-    tracing_subscriber::fmt().with_max_level(level).with_target(false).without_time().with_writer(io::stderr).init();
-    let printed = execute(cli.command).and_then(|text| match io::stdout().write_all(text.as_bytes()) {
-        // `head` has seen enough.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::system(format!("cannot print: {error}"))),
-        _ => Ok(()),
-    });
-    printed.map_or_else(
-        |error| {
-            let _ = writeln!(io::stderr(), "error: {error}");
+    let outcome = match Cli::checked() {
+        Ok(cli) => {
+            log_to_stderr(cli.verbose);
+            execute(cli.command).and_then(|text| streams::print(&text))
+        }
+        Err(wrong_usage) if wrong_usage.use_stderr() => wrong_usage.exit(),
+        Err(help) => streams::finish_printing(help.print()),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            streams::report("error", &error);
             ExitCode::from(if error.is_unavailable() { 3 } else { 1 })
-        },
-        |()| ExitCode::SUCCESS,
-    )
+        }
+    }
 }

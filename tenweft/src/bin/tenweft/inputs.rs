@@ -29,7 +29,7 @@ impl Inputs {
                 );
             }
             if let Some(name) = given_name.filter(|name| !program.mentions(&identifier(name))) {
-                eprintln!("warning: the program does not use `{name}`");
+                crate::streams::warn(format!("the program does not use `{name}`"));
             }
             for (stored, array) in entries {
                 let (name, origin) =

@@ -134,7 +134,9 @@ impl Launcher {
         let (gpu, pointers) = (self.kernels.gpu, self.pointers.as_mut_ptr().cast::<*mut c_void>());
         gpu.enter().map_err(failure("launch a kernel"))?;
         let (graphs, steps) = (self.graphs.entry(steps.start).or_insert_with(|| Graphs::new(gpu)), &self.steps[steps]);
-        let words = steps.first().zip(steps.last()).map_or(0..0, |(first, last)| first.words.start..last.words.end);
+        // A step's table is passed by its address, which follows the step's words, and which a graph holds too.
+        let end = |step: &Step| step.words.end + usize::from(step.table.is_some());
+        let words = steps.first().zip(steps.last()).map_or(0..0, |(first, last)| first.words.start..end(last));
         let nodes = steps.iter().map(|step| {
             let kernel = phase.launches[step.launch].kernel;
             let [x, y, z] = plan.kernels[kernel].threads.map(|count| count as u32);

@@ -8,6 +8,7 @@ use tenweft_schedule::ir::Sync;
 use crate::{COMMON, THREADS, kernel, tensor_cores};
 
 static TEMPLATES: Templates = Templates::new(&[
+    include_str!("support/atomics.h"),
     include_str!("support/halves.h"),
     include_str!("support/threads.h"),
     include_str!("support/tensor_cores.h"),

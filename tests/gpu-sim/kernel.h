@@ -62,6 +62,8 @@ extern "C" char shared[];
 #define __int_as_float(x) __builtin_bit_cast(float, (int)(x))
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, (float)(x))
+#define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))
+#define __double_as_longlong(x) __builtin_bit_cast(long long, (double)(x))
 #define __cvta_generic_to_shared(pointer) ((const char *)(pointer) - shared)
 #define isfinite __builtin_isfinite
 
@@ -85,6 +87,15 @@ template <class T> T __shfl_xor(T value, int distance) {
 }
 
 template <class T, class U> void atomicAdd(T *to, U value) { *to += value; }
+#if __CUDA_ARCH__ && __CUDA_ARCH__ < 600
+void atomicAdd(double *to, double value) = delete;
+#endif
+
+template <class T> T atomicCAS(T *to, T expected, T value) {
+    const T seen = *to;
+    if (seen == expected) *to = value;
+    return seen;
+}
 
 #define SIM_UNARY(name) extern "C" double name(double); extern "C" float name##f(float);
 SIM_UNARY(exp) SIM_UNARY(expm1) SIM_UNARY(log) SIM_UNARY(log1p) SIM_UNARY(erf) SIM_UNARY(sqrt) SIM_UNARY(fabs)

@@ -61,7 +61,7 @@ pub use {
     array::host_copy,
     compile::compile_all,
     cpu::{Compiler, is_in_c_library, thread_count},
-    cuda::{Cuda, Image, Nvrtc},
+    cuda::{Cuda, CudaVersion, Image, Nvrtc, add_nvrtc_folders, compiler_of},
     drivers::Hiprtc,
     gpu::Gpu,
     module::with_references,

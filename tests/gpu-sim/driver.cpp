@@ -20,7 +20,8 @@ namespace {
 
 enum Status {
     SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_DEVICE = 101,
-    INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NOT_FOUND = 500, LAUNCH_FAILED = 719,
+    INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NO_BINARY_FOR_GPU = 209, UNSUPPORTED_PTX_VERSION = 222, NOT_FOUND = 500,
+    LAUNCH_FAILED = 719, NOT_SUPPORTED = 801,
 };
 
 constexpr int MULTIPROCESSORS = 132;
@@ -58,6 +59,8 @@ std::mutex lock;
 bool is_initialized;
 // Stands for the one context, stream and pool.
 char handle;
+// The stream that is being captured into a graph, if any.
+void *captured;
 thread_local void *context;
 thread_local std::string cause;
 thread_local bool has_fault;
@@ -65,7 +68,13 @@ thread_local std::map<std::string, unsigned> calls;
 
 int setting(const char *name, int usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
 int architecture() { return setting("GPU_SIM_ARCH", 90); }
-size_t max_shared_bytes() { return (architecture() == 90 ? 227 : architecture() == 80 ? 163 : architecture() == 86 ? 99 : 64) << 10; }
+int driver_version() { return setting("GPU_SIM_DRIVER", 13990); }
+bool has_pools() { return !std::getenv("GPU_SIM_NO_POOLS"); }
+
+size_t max_shared_bytes() {
+    const std::map<int, size_t> kibibytes = {{75, 64}, {80, 163}, {86, 99}, {89, 99}, {90, 227}, {120, 99}};
+    return (kibibytes.contains(architecture()) ? kibibytes.at(architecture()) : 48) << 10;
+}
 
 int refuse(Status status, std::string why) { return cause = std::move(why), status; }
 
@@ -94,6 +103,30 @@ int copy(void *to, const void *from, size_t bytes, bool to_device, bool from_dev
     return std::memcpy(to, from, bytes), SUCCESS;
 }
 
+int allocate(char **start, size_t bytes) {
+    if (bytes == 0) return refuse(INVALID_VALUE, "an allocation of 0 bytes");
+    return (*start = sim::allocate(bytes)) ? SUCCESS : refuse(OUT_OF_MEMORY, "out of memory");
+}
+
+int release(char *start) { return sim::release(start) ? SUCCESS : refuse(INVALID_VALUE, "no such allocation"); }
+
+// Machine code needs its own major version of the architecture and of CUDA, or a later CUDA. PTX needs no earlier of either.
+int check_image(const char *image) {
+    int major, minor, built_for;
+    char kind[8];
+    if (std::sscanf(image, "simulated %*d bytes, release %d.%d, %7s %d", &major, &minor, kind, &built_for) != 4) {
+        return refuse(INVALID_IMAGE, "the image is not the simulator's");
+    }
+    if (built_for > architecture()) return refuse(NO_BINARY_FOR_GPU, "the image is for a later architecture");
+    if (std::strcmp(kind, "ptx") == 0) {
+        return 1000 * major + 10 * minor > driver_version() ? refuse(UNSUPPORTED_PTX_VERSION, "the PTX is too new") : SUCCESS;
+    }
+    if (major > driver_version() / 1000) return refuse(INVALID_IMAGE, "the machine code is too new");
+    // HIP's source is compiled as architecture 0.
+    const bool suits = built_for == 0 || built_for / 10 == architecture() / 10;
+    return suits ? SUCCESS : refuse(NO_BINARY_FOR_GPU, "the machine code is for another architecture");
+}
+
 }  // namespace
 
 #define INITIALIZED \
@@ -103,6 +136,7 @@ int copy(void *to, const void *from, size_t bytes, bool to_device, bool from_dev
 #define IN_CONTEXT \
     INITIALIZED; \
     if (!context) return refuse(INVALID_CONTEXT, "the thread has no context")
+#define WITH_POOLS if (!has_pools()) return refuse(NOT_SUPPORTED, "the GPU has no memory pools")
 
 extern "C" {
 
@@ -111,7 +145,7 @@ unsigned sim_calls(const char *name) { return calls[name]; }
 
 int cuGetErrorString(int, const char **text) { return *text = cause.c_str(), SUCCESS; }
 int cuGetErrorName(int, const char **text) { return *text = cause.c_str(), SUCCESS; }
-int cuDriverGetVersion(int *version) { return *version = setting("GPU_SIM_DRIVER", 13990), SUCCESS; }
+int cuDriverGetVersion(int *version) { return *version = driver_version(), SUCCESS; }
 
 int cuInit(unsigned) {
     const std::lock_guard held(lock);
@@ -126,7 +160,7 @@ int cuDeviceGetName(char *name, int size, int) { INITIALIZED; return std::snprin
 int cuDeviceGetAttribute(int *value, int attribute, int) {
     INITIALIZED;
     // The multiprocessors, the two parts of the compute capability, and whether there are memory pools.
-    const std::map<int, int> values = {{16, MULTIPROCESSORS}, {75, architecture() / 10}, {76, architecture() % 10}, {115, 1}};
+    const std::map<int, int> values = {{16, MULTIPROCESSORS}, {75, architecture() / 10}, {76, architecture() % 10}, {115, has_pools()}};
     return values.contains(attribute) ? *value = values.at(attribute), SUCCESS : refuse(INVALID_VALUE, "the attribute is not simulated");
 }
 
@@ -135,6 +169,10 @@ int cuCtxGetCurrent(void **own) { INITIALIZED; return *own = context, SUCCESS; }
 int cuCtxSetCurrent(void *own) { INITIALIZED; return context = own, SUCCESS; }
 int cuStreamCreate(void **stream, unsigned) { IN_CONTEXT; return *stream = &handle, SUCCESS; }
 int cuStreamSynchronize(void *) { IN_CONTEXT; return std::exchange(has_fault, false) ? LAUNCH_FAILED : SUCCESS; }
+
+int cuStreamBeginCapture_v2(void *stream, int) { IN_CONTEXT; return captured = stream, SUCCESS; }
+int cuStreamEndCapture(void *, Graph **graph) { IN_CONTEXT; return captured = nullptr, *graph = new Graph, SUCCESS; }
+int cuStreamIsCapturing(void *stream, int *status) { IN_CONTEXT; return *status = captured && stream == captured, SUCCESS; }
 
 int cuEventCreate(Time **event, unsigned) { IN_CONTEXT; return *event = new Time, SUCCESS; }
 int cuEventRecord(Time *event, void *) { IN_CONTEXT; return *event = Time::clock::now(), SUCCESS; }
@@ -146,16 +184,13 @@ int cuEventElapsedTime(float *milliseconds, Time *start, Time *end) {
     return *milliseconds = std::chrono::duration<float, std::milli>(*end - *start).count(), SUCCESS;
 }
 
-int cuDeviceGetMemPool(void **pool, int) { INITIALIZED; return *pool = &handle, SUCCESS; }
+int cuDeviceGetMemPool(void **pool, int) { INITIALIZED; WITH_POOLS; return *pool = &handle, SUCCESS; }
 int cuMemPoolSetAttribute(void *, int, void *) { INITIALIZED; return SUCCESS; }
 int cuMemGetInfo_v2(size_t *free, size_t *total) { IN_CONTEXT; return *total = sim::DEVICE_BYTES, *free = *total - sim::bytes_in_use(), SUCCESS; }
-int cuMemFreeAsync(char *start, void *) { IN_CONTEXT; return sim::release(start) ? SUCCESS : refuse(INVALID_VALUE, "no such allocation"); }
-
-int cuMemAllocAsync(char **start, size_t bytes, void *) {
-    IN_CONTEXT;
-    if (bytes == 0) return refuse(INVALID_VALUE, "an allocation of 0 bytes");
-    return (*start = sim::allocate(bytes)) ? SUCCESS : refuse(OUT_OF_MEMORY, "out of memory");
-}
+int cuMemAlloc_v2(char **start, size_t bytes) { IN_CONTEXT; return allocate(start, bytes); }
+int cuMemFree_v2(char *start) { IN_CONTEXT; return release(start); }
+int cuMemAllocAsync(char **start, size_t bytes, void *) { IN_CONTEXT; WITH_POOLS; return allocate(start, bytes); }
+int cuMemFreeAsync(char *start, void *) { IN_CONTEXT; WITH_POOLS; return release(start); }
 
 int cuMemsetD8Async(char *start, unsigned char value, size_t bytes, void *) {
     IN_CONTEXT;
@@ -168,7 +203,7 @@ int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t bytes, void *) { IN_
 
 int cuModuleLoadData(Module **module, const char *image) {
     IN_CONTEXT;
-    if (std::strncmp(image, "simulated ", 10) != 0) return refuse(INVALID_IMAGE, "the image is not the simulator's");
+    if (const int status = check_image(image); status != SUCCESS) return status;
     // The file stays open, since the loader tells libraries apart by their paths.
     const int file = memfd_create("kernels", MFD_CLOEXEC);
     const long bytes = std::atol(image + 10);

@@ -1,9 +1,11 @@
-// Stands in for libnvrtc. The "cubin" and the "PTX" are a shared library from g++, after a line with its size.
+// Stands in for libnvrtc. The "cubin" and the "PTX" are a shared library from g++, after a line that describes it.
+#include <dlfcn.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <fcntl.h>
 #include <filesystem>
@@ -16,7 +18,7 @@
 namespace {
 
 enum Status { SUCCESS = 0, INVALID_OPTION = 5, COMPILATION = 6 };
-constexpr int ARCHITECTURES[] = {75, 80, 86, 90};
+constexpr int ARCHITECTURES[] = {52, 75, 80, 86, 89, 90, 120};
 
 struct Program {
     std::string source, log, image;
@@ -86,6 +88,19 @@ bool succeeds(std::vector<std::string> words, const std::string &log) {
     return status == 0;
 }
 
+struct Version {
+    // No real version has this number, so no cache can mix the two up.
+    int major = 13, minor = 99;
+};
+
+// A copy of this library called libnvrtc.so.12.4 claims that version.
+Version version() {
+    Version claimed;
+    Dl_info self;
+    if (dladdr(ARCHITECTURES, &self)) std::sscanf(std::strrchr(self.dli_fname, '/'), "/libnvrtc.so.%d.%d", &claimed.major, &claimed.minor);
+    return claimed;
+}
+
 int give(const std::string &text, char *to) { return std::memcpy(to, text.c_str(), text.size() + 1), SUCCESS; }
 int give_size(const std::string &text, size_t *size) { return *size = text.size() + 1, SUCCESS; }
 
@@ -93,8 +108,7 @@ int give_size(const std::string &text, size_t *size) { return *size = text.size(
 
 extern "C" {
 
-// No real version has this number, so no cache can mix the two up.
-int nvrtcVersion(int *major, int *minor) { return *major = 13, *minor = 99, SUCCESS; }
+int nvrtcVersion(int *major, int *minor) { return *major = version().major, *minor = version().minor, SUCCESS; }
 int nvrtcGetNumSupportedArchs(int *count) { return *count = std::size(ARCHITECTURES), SUCCESS; }
 int nvrtcGetSupportedArchs(int *all) { return std::ranges::copy(ARCHITECTURES, all), SUCCESS; }
 
@@ -105,8 +119,10 @@ int nvrtcCreateProgram(Program **program, const char *source, const char *, int,
 int nvrtcCompileProgram(Program *program, int count, const char **options) {
     std::string architecture;
     bool may_contract = true;
+    bool is_ptx = false;
     for (const std::string option : std::span(options, count)) {
         if (option.starts_with("--gpu-architecture=")) architecture = option.substr(option.find('_') + 1);
+        is_ptx |= option.starts_with("--gpu-architecture=compute_");
         may_contract &= option != "--fmad=false";
     }
     if (architecture.empty() || may_contract) {
@@ -128,7 +144,8 @@ int nvrtcCompileProgram(Program *program, int count, const char **options) {
         work + "/log");
     const std::string library = contents(work + "/kernels.so");
     program->log = contents(work + "/log");
-    program->image = "simulated " + std::to_string(library.size()) + "\n" + library;
+    program->image = "simulated " + std::to_string(library.size()) + " bytes, release " + std::to_string(version().major) + "." +
+                     std::to_string(version().minor) + (is_ptx ? ", ptx " : ", cubin ") + architecture + "\n" + library;
     std::filesystem::remove_all(work);
     return is_compiled ? SUCCESS : COMPILATION;
 }

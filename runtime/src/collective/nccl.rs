@@ -4,7 +4,8 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use cudarc::nccl::sys::{ncclDataType_t as Type, ncclRedOp_t as Operation, ncclUniqueId};
 use tenweft_abi::plan::{Collective, Members, Reduce};
@@ -19,7 +20,7 @@ use crate::dynamic::{self, functions};
 type Handle = usize;
 
 functions! {
-    Api, dynamic::load(["libnccl.so.2", "libnccl.so"]).ok_or_else(|| Error::unavailable("libnccl.so.2 was not found")),
+    Api,
     ncclGetErrorString(c_int) -> *const c_char;
     ncclGetUniqueId(*mut ncclUniqueId) -> c_int;
     ncclCommInitRank(*mut Handle, c_int, ncclUniqueId, c_int) -> c_int;
@@ -35,6 +36,14 @@ functions! {
 }
 
 impl Api {
+    fn load() -> Result<&'static Self> {
+        static LOADED: LazyLock<Result<Api>> = LazyLock::new(|| {
+            let files = ["libnccl.so.2", "libnccl.so"].map(PathBuf::from);
+            dynamic::first_suitable(files, Error::unavailable("libnccl.so.2 was not found"), Api::find)
+        });
+        LOADED.as_ref().map_err(Error::clone)
+    }
+
     fn check(&self, status: c_int) -> Result<()> {
         // SAFETY: it gives a constant text for any status.
         let cause = || unsafe { CStr::from_ptr((self.ncclGetErrorString)(status)) }.to_string_lossy();

@@ -7,19 +7,16 @@ use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUmemPool_att
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
 use tenweft_abi::{Error, Result, Target};
 
-use super::Allocation;
+use super::{Allocation, CudaVersion};
 use crate::gpu::{Gpu, Memory, Opened, no_such_device};
-
-/// The first driver with the graph calls that are used here, as `cuDriverGetVersion` counts.
-const OLDEST_DRIVER: i32 = 12_000;
 
 /// A GPU that is open. It stays so until the process ends.
 pub struct Cuda {
     pub(super) stream: Arc<CudaStream>,
     name: String,
     target: Target,
-    /// The CUDA version that its driver supports: 13000 for 13.0.
-    pub(super) driver: i32,
+    /// The latest that its driver supports.
+    pub(super) driver: CudaVersion,
 }
 
 impl Cuda {
@@ -36,7 +33,7 @@ impl Cuda {
         })
     }
 
-    fn new(index: usize, driver: i32) -> Result<Self, DriverError> {
+    fn new(index: usize, driver: CudaVersion) -> Result<Self, DriverError> {
         let context = CudaContext::new(index)?;
         // SAFETY: all work goes to one stream, which orders it without events.
         unsafe { context.disable_event_tracking() };
@@ -62,10 +59,20 @@ impl Cuda {
 
     /// Runs `work` as if it were queued in another library's `stream`: after what is there, and before what follows.
     ///
+    /// A stream that is being captured into a CUDA graph is refused. The graph would hold the addresses of temporary
+    /// arrays that later calls reuse or release, and the capture would take in all threads' work on this GPU.
+    ///
     /// # Safety
     /// `stream` must be a stream of this GPU's primary context, or 0 for the default one.
     pub unsafe fn in_stream<T>(&self, stream: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let (own, other) = (self.stream.cu_stream(), std::ptr::with_exposed_provenance_mut(stream));
+        self.enter().map_err(failure("enter its context"))?;
+        // SAFETY: the caller's promise.
+        let capture = unsafe { result::stream::is_capturing(other) }.map_err(failure("look at a stream"))?;
+        if capture != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+            let error = Error::invalid("tenweft's kernels cannot be captured into another library's CUDA graph");
+            return Err(error.help("make this call outside the capture"));
+        }
         let order = |first, second| {
             let event = self.stream.context().new_event(None)?;
             // SAFETY: the handles are valid, and the driver keeps a destroyed event until it has happened.
@@ -156,18 +163,18 @@ impl Gpu for Cuda {
 }
 
 /// Gives its version.
-fn start_driver() -> Result<i32> {
-    let advice = "install NVIDIA's driver, version 525 or later, or use the `cpu` target";
+fn start_driver() -> Result<CudaVersion> {
+    let advice = format!("install {}, or use the `cpu` target", CudaVersion::OLDEST.driver());
     // SAFETY: this only tries to load NVIDIA's library. `cudarc` would panic at any other call without it.
     if !unsafe { sys::is_culib_present() } {
         return Err(Error::unavailable("no CUDA driver: libcuda.so.1 was not found").help(advice));
     }
-    let mut version = 0;
+    let mut number = 0;
     // SAFETY: it writes one `int`, and needs no context.
-    let status = unsafe { sys::cuDriverGetVersion(&raw mut version) };
-    if status == CUresult::CUDA_SUCCESS && version < OLDEST_DRIVER {
-        let message =
-            format!("the CUDA driver is too old: it supports CUDA {}.{}", version / 1000, version % 1000 / 10);
+    let status = unsafe { sys::cuDriverGetVersion(&raw mut number) };
+    let version = CudaVersion::of_driver(number);
+    if status == CUresult::CUDA_SUCCESS && version < CudaVersion::OLDEST {
+        let message = format!("the CUDA driver is too old: it supports CUDA {version}");
         return Err(Error::unavailable(message).help(advice));
     }
     match status.result().and_then(|()| result::init()) {

@@ -1,15 +1,47 @@
 //! NVIDIA's compiler for CUDA source, as a library.
+//!
+//! It is loaded here and not by `cudarc`, which keeps the first copy that it finds, whatever its version.
 
-use std::ffi::CString;
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::path::{Path, PathBuf};
+use std::{fmt, ptr};
 
-use cudarc::nvrtc::result::{self, NvrtcError};
-use cudarc::nvrtc::sys;
+use libloading::Library;
 use tenweft_abi::plan::Unit;
 use tenweft_abi::{Backend, Error, Result, Target};
 
-use super::Cuda;
-use crate::cache::Entry;
+use super::{Cuda, CudaVersion, nvrtc_files};
+use crate::cache::{Entry, stamp};
+use crate::dynamic::{self, functions};
 use crate::gpu::Gpu;
+
+type Handle = *mut c_void;
+type Texts = *const *const c_char;
+type Measure = unsafe extern "C" fn(Handle, *mut usize) -> c_int;
+type Fetch = unsafe extern "C" fn(Handle, *mut u8) -> c_int;
+
+/// `NVRTC_ERROR_BUILTIN_OPERATION_FAILURE`, which NVRTC gives if it cannot load its library of builtins.
+const NO_BUILTINS: c_int = 7;
+
+functions! {
+    VersionApi,
+    nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
+}
+
+functions! {
+    Api,
+    nvrtcGetNumSupportedArchs(*mut c_int) -> c_int;
+    nvrtcGetSupportedArchs(*mut c_int) -> c_int;
+    nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int;
+    nvrtcCompileProgram(Handle, c_int, Texts) -> c_int;
+    nvrtcGetProgramLogSize(Handle, *mut usize) -> c_int;
+    nvrtcGetProgramLog(Handle, *mut u8) -> c_int;
+    nvrtcGetCUBINSize(Handle, *mut usize) -> c_int;
+    nvrtcGetCUBIN(Handle, *mut u8) -> c_int;
+    nvrtcGetPTXSize(Handle, *mut usize) -> c_int;
+    nvrtcGetPTX(Handle, *mut u8) -> c_int;
+    nvrtcDestroyProgram(*mut Handle) -> c_int;
+}
 
 /// What NVRTC makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,120 +52,188 @@ pub enum Image {
     Ptx,
 }
 
-/// NVRTC, set up for one architecture.
-#[derive(Clone, Debug)]
+/// One copy of NVRTC, set up for one architecture.
+#[derive(Clone)]
 pub struct Nvrtc {
-    version: (i32, i32),
+    api: Api,
+    file: PathBuf,
+    version: CudaVersion,
     image: Image,
     /// The flag that names the architecture.
     architecture: String,
 }
 
+/// What a copy of NVRTC must be able to do.
+#[derive(Clone, Copy)]
+struct Needs<'a> {
+    target: &'a Target,
+    /// The target's number: 90 for `sm_90`.
+    architecture: u32,
+    image: Image,
+    /// What the driver that is to load the image supports, if that is known.
+    driver: Option<CudaVersion>,
+}
+
 impl Nvrtc {
-    /// Loads the library. It needs no GPU.
+    /// Loads the first copy that can compile for `target`. It needs no GPU.
     pub fn find(target: &Target, image: Image) -> Result<Self> {
-        let Backend::Cuda(number) = target.backend() else {
-            return Err(Error::invalid(format!("{target} has no PTX")).help("name a target like cuda:sm_90"));
-        };
-        // SAFETY: this only tries to load NVIDIA's library. `cudarc` would panic at any other call without it.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Error::unavailable("no CUDA compiler: libnvrtc.so was not found").help(
-                "install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc`, and add the folder of libnvrtc to LD_LIBRARY_PATH",
-            ));
-        }
-        let ((mut major, mut minor), mut count) = ((0, 0), 0);
-        // SAFETY: each writes one `int` to each argument.
-        unsafe { sys::nvrtcVersion(&raw mut major, &raw mut minor).result() }.map_err(failure)?;
-        if major < 12 {
-            return Err(
-                Error::unavailable(format!("NVRTC {major}.{minor} is too old")).help("install version 12 or later")
-            );
-        }
-        // SAFETY: as above.
-        unsafe { sys::nvrtcGetNumSupportedArchs(&raw mut count).result() }.map_err(failure)?;
-        let mut supported = vec![0; count as usize];
-        // SAFETY: there is room for as many as it said.
-        unsafe { sys::nvrtcGetSupportedArchs(supported.as_mut_ptr()).result() }.map_err(failure)?;
-        if !supported.contains(&(number as i32)) {
-            let error = Error::unavailable(format!("NVRTC {major}.{minor} cannot compile for sm_{number}"));
-            return Err(error.help(format!("it knows {supported:?}; install a version that knows this GPU")));
-        }
-        let kind = if image == Image::Cubin { "sm" } else { "compute" };
-        // The suffix allows the instructions that only this architecture has.
-        let suffix = if target.has_warpgroups() { "a" } else { "" };
-        Ok(Self { version: (major, minor), image, architecture: format!("--gpu-architecture={kind}_{number}{suffix}") })
+        Self::search(target, image, None)
     }
 
     /// [`Self::find`], for output that this GPU's driver can load.
     pub fn for_gpu(gpu: &Cuda, image: Image) -> Result<Self> {
-        let nvrtc = Self::find(gpu.target(), image)?;
-        let (own, driver) = (nvrtc.version, (gpu.driver / 1000, gpu.driver % 1000 / 10));
-        // Machine code loads on any driver of its major version, but PTX on no earlier one.
-        if own.0 > driver.0 || image == Image::Ptx && own > driver {
-            let message =
-                format!("the CUDA driver supports CUDA {}.{}, which is too old for {nvrtc}", driver.0, driver.1);
+        Self::search(gpu.target(), image, Some(gpu.driver))
+    }
+
+    fn search(target: &Target, image: Image, driver: Option<CudaVersion>) -> Result<Self> {
+        let Backend::Cuda(architecture) = target.backend() else {
+            return Err(Error::invalid(format!("{target} has no PTX")).help("name a target like cuda:sm_90"));
+        };
+        let needs = Needs { target, architecture, image, driver };
+        let (files, absent) = nvrtc_files::candidates();
+        dynamic::first_suitable(files, absent, |library, file| Self::accept(library, file, needs))
+    }
+
+    fn accept(library: &'static Library, file: &Path, needs: Needs<'_>) -> Result<Self> {
+        let get_version = VersionApi::find(library, file)?.nvrtcVersion;
+        let file = dynamic::file_of(get_version as *const c_void).unwrap_or_else(|| file.to_owned());
+        let mut version = CudaVersion { major: 0, minor: 0 };
+        // SAFETY: it writes one `int` to each.
+        unsafe { get_version(&raw mut version.major, &raw mut version.minor) };
+        if version < CudaVersion::OLDEST {
+            let error = Error::unavailable(format!("NVRTC {version} ({}) is too old", file.display()));
+            return Err(error.help(format!("install version {} or later", CudaVersion::OLDEST.major)));
+        }
+        let kind = if needs.image == Image::Cubin { "sm" } else { "compute" };
+        // The suffix allows the instructions that only this architecture has.
+        let suffix = if needs.target.has_warpgroups() { "a" } else { "" };
+        let architecture = format!("--gpu-architecture={kind}_{}{suffix}", needs.architecture);
+        let nvrtc = Self { api: Api::find(library, &file)?, file, version, image: needs.image, architecture };
+        nvrtc.check_architecture(needs.architecture)?;
+        if let Some(driver) = needs.driver
+            && driver < version.needed_for(needs.image)
+        {
+            let message = format!("the CUDA driver supports CUDA {driver}, which is too old for {nvrtc}");
             return Err(Error::unavailable(message).help("update the driver, or install NVRTC of the driver's version"));
         }
+        nvrtc.load_builtins()?;
         Ok(nvrtc)
+    }
+
+    fn check_architecture(&self, number: u32) -> Result<()> {
+        let mut count = 0;
+        // SAFETY: it writes one `int`.
+        self.check(unsafe { (self.api.nvrtcGetNumSupportedArchs)(&raw mut count) })?;
+        let mut supported = vec![0; count as usize];
+        // SAFETY: there is room for as many as it said.
+        self.check(unsafe { (self.api.nvrtcGetSupportedArchs)(supported.as_mut_ptr()) })?;
+        if supported.contains(&(number as c_int)) {
+            return Ok(());
+        }
+        let error = Error::unavailable(format!("{self} cannot compile for sm_{number}"));
+        Err(error.help(format!("it knows {supported:?}; install a version that knows this GPU")))
+    }
+
+    /// NVRTC asks the loader for its builtins by their bare name, which finds the file beside it only if that is loaded already.
+    fn load_builtins(&self) -> Result<()> {
+        let name = format!("libnvrtc-builtins.so.{}", self.version);
+        if dynamic::load(&self.file.with_file_name(&name)).is_ok() {
+            return Ok(());
+        }
+        // They may be elsewhere or under another name, and only compiling tells.
+        let empty = Unit { source: String::new(), flags: Vec::new() };
+        if self.start(&empty)?.status != NO_BUILTINS {
+            return Ok(());
+        }
+        Err(Error::unavailable(format!("{self} cannot load {name}")).help("put that file in the same folder"))
     }
 
     /// The image of `unit`, from the cache if it is there.
     pub fn cached(&self, unit: &Unit) -> Result<Vec<u8>> {
-        let entry = Entry::new(unit, &format!("{self:?}"), if self.image == Image::Cubin { "cubin" } else { "ptx" });
-        entry.read().map_or_else(|| Ok(entry.fill(|| Ok(self.compile(unit)?.0))?.0), Ok)
+        let identity = format!("{} {} {}", self.version, stamp(&self.file), self.architecture);
+        let entry = Entry::new(unit, &identity, if self.image == Image::Cubin { "cubin" } else { "ptx" });
+        if let Some(image) = entry.read() {
+            return Ok(image);
+        }
+        let (image, _) = entry.fill(|| self.compile(unit).map(|(image, _log)| image))?;
+        Ok(image)
     }
 
     /// The image, and the compiler's messages. PTX ends in a 0.
     pub fn compile(&self, unit: &Unit) -> Result<(Vec<u8>, String)> {
-        let source = CString::new(&*unit.source).map_err(|_| Error::invalid("the source holds a 0 byte"))?;
-        let program = Program(result::create_program(&source, Some(c"kernels.cu")).map_err(failure)?);
-        let flags: Vec<&str> = unit.flags.iter().chain([&self.architecture]).map(String::as_str).collect();
-        // SAFETY: here and below, the program lives until it is dropped.
-        let (status, log) = unsafe { (result::compile_program(program.0, &flags), result::get_program_log(program.0)) };
-        let bytes = |text: Vec<std::ffi::c_char>| text.into_iter().map(|it| it.to_ne_bytes()[0]).collect::<Vec<u8>>();
-        let log = String::from_utf8_lossy(&bytes(log.map_err(failure)?)).trim_end_matches(['\0', '\n']).to_owned();
-        if let Err(NvrtcError(code)) = status {
+        let program = self.start(unit)?;
+        let log = program.fetch(self.api.nvrtcGetProgramLogSize, self.api.nvrtcGetProgramLog)?;
+        let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
+        if program.status != 0 {
             let complaint: String = log.chars().take(2000).collect();
-            let error = Error::system(format!("{self} made no kernels ({code:?})\n{complaint}"));
-            return Err(
-                error.help("libnvrtc-builtins must be on the library path too; `tenweft show` prints the source")
-            );
+            let error = Error::system(format!("{self} made no kernels (status {})\n{complaint}", program.status));
+            return Err(error.help("`tenweft show` prints the source"));
         }
         let image = match self.image {
-            // SAFETY: as above.
-            Image::Ptx => unsafe { result::get_ptx(program.0) }.map(bytes),
-            Image::Cubin => program.cubin(),
+            Image::Cubin => program.fetch(self.api.nvrtcGetCUBINSize, self.api.nvrtcGetCUBIN)?,
+            Image::Ptx => program.fetch(self.api.nvrtcGetPTXSize, self.api.nvrtcGetPTX)?,
         };
-        Ok((image.map_err(failure)?, log))
+        Ok((image, log))
+    }
+
+    /// Runs the compiler. The result says how that went.
+    fn start(&self, unit: &Unit) -> Result<Program<'_>> {
+        let text = |text: &String| CString::new(&**text).map_err(|_| Error::invalid("the source holds a 0 byte"));
+        let source = text(&unit.source)?;
+        let flags = unit.flags.iter().chain([&self.architecture]).map(text).collect::<Result<Vec<_>>>()?;
+        let pointers: Vec<*const c_char> = flags.iter().map(|flag| flag.as_ptr()).collect();
+        let name = c"kernels.cu".as_ptr();
+        let mut handle = ptr::null_mut();
+        // SAFETY: the texts outlive the calls, and the handle is used only once it has been made.
+        let status = unsafe {
+            self.check((self.api.nvrtcCreateProgram)(
+                &raw mut handle,
+                source.as_ptr(),
+                name,
+                0,
+                ptr::null(),
+                ptr::null(),
+            ))?;
+            (self.api.nvrtcCompileProgram)(handle, pointers.len() as c_int, pointers.as_ptr())
+        };
+        Ok(Program { nvrtc: self, handle, status })
+    }
+
+    fn check(&self, status: c_int) -> Result<()> {
+        if status == 0 { Ok(()) } else { Err(Error::system(format!("{self} failed with status {status}"))) }
     }
 }
 
-impl std::fmt::Display for Nvrtc {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "NVRTC {}.{}", self.version.0, self.version.1)
+impl fmt::Display for Nvrtc {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "NVRTC {} ({})", self.version, self.file.display())
     }
 }
 
-struct Program(sys::nvrtcProgram);
+/// A program that has been through the compiler.
+struct Program<'a> {
+    nvrtc: &'a Nvrtc,
+    handle: Handle,
+    /// What compiling it gave: 0 for success.
+    status: c_int,
+}
 
-impl Program {
-    fn cubin(&self) -> Result<Vec<u8>, NvrtcError> {
+impl Program<'_> {
+    /// One of its results, by the functions that give that result's size and its bytes.
+    fn fetch(&self, measure: Measure, fetch: Fetch) -> Result<Vec<u8>> {
         let mut size = 0;
         // SAFETY: the program is alive.
-        unsafe { sys::nvrtcGetCUBINSize(self.0, &raw mut size) }.result()?;
-        let mut cubin = vec![0_u8; size];
+        self.nvrtc.check(unsafe { measure(self.handle, &raw mut size) })?;
+        let mut bytes = vec![0; size];
         // SAFETY: there is room for as many bytes as it said.
-        unsafe { sys::nvrtcGetCUBIN(self.0, cubin.as_mut_ptr().cast()) }.result().map(|()| cubin)
+        self.nvrtc.check(unsafe { fetch(self.handle, bytes.as_mut_ptr()) })?;
+        Ok(bytes)
     }
 }
 
-impl Drop for Program {
+impl Drop for Program<'_> {
     fn drop(&mut self) {
-        // SAFETY: nothing uses it after this.
-        let _ = unsafe { result::destroy_program(self.0) };
+        // SAFETY: nothing uses the handle after this.
+        unsafe { (self.nvrtc.api.nvrtcDestroyProgram)(&raw mut self.handle) };
     }
-}
-
-fn failure(NvrtcError(code): NvrtcError) -> Error {
-    Error::system(format!("NVRTC failed: {code:?}"))
 }

@@ -3,6 +3,7 @@
 mod cache;
 mod compilers;
 mod export;
+mod gpu_libraries;
 mod hosts;
 mod limits;
 mod sandbox;

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::mem::offset_of;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use tenweft_abi::plan::{self, Unit};
 use tenweft_abi::{Backend, Error, Limits, Result, Target};
@@ -18,7 +18,7 @@ type Handle = usize;
 const DEFAULT_STREAM: Handle = 0;
 
 functions! {
-    Api, super::library("libamdhip64"),
+    Api,
     hipGetErrorString(c_int) -> *const c_char;
     hipRuntimeGetVersion(*mut c_int) -> c_int;
     hipGetDeviceCount(*mut c_int) -> c_int;
@@ -35,6 +35,13 @@ functions! {
     hipModuleUnload(Handle) -> c_int;
     hipModuleGetFunction(*mut Handle, Handle, *const c_char) -> c_int;
     hipModuleLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void) -> c_int;
+}
+
+impl Api {
+    fn load() -> Result<&'static Self> {
+        static LOADED: LazyLock<Result<Api>> = LazyLock::new(|| super::load("libamdhip64", Api::find));
+        LOADED.as_ref().map_err(Error::clone)
+    }
 }
 
 /// `hipDeviceProp_tR0600`, with gaps for the fields that are not used.

@@ -1,6 +1,8 @@
 //! AMD's compiler for HIP source, as a library.
 
 use std::ffi::{CString, c_char, c_int, c_void};
+use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::{fmt, ptr};
 
 use tenweft_abi::plan::Unit;
@@ -8,13 +10,13 @@ use tenweft_abi::{Backend, Error, Result, Target, bail};
 
 use crate::cache::Entry;
 use crate::drivers::refused;
-use crate::dynamic::functions;
+use crate::dynamic::{self, functions};
 
 type Program = *mut c_void;
 type Texts = *const *const c_char;
 
 functions! {
-    Api, super::library("libhiprtc"),
+    Api,
     hiprtcVersion(*mut c_int, *mut c_int) -> c_int;
     hiprtcCreateProgram(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int;
     hiprtcCompileProgram(Program, c_int, Texts) -> c_int;
@@ -25,9 +27,17 @@ functions! {
     hiprtcDestroyProgram(*mut Program) -> c_int;
 }
 
+impl Api {
+    fn load() -> Result<&'static Self> {
+        static LOADED: LazyLock<Result<Api>> = LazyLock::new(|| super::load("libhiprtc", Api::find));
+        LOADED.as_ref().map_err(Error::clone)
+    }
+}
+
 /// hiprtc, set up for one architecture.
 pub struct Hiprtc {
     api: &'static Api,
+    file: PathBuf,
     version: (c_int, c_int),
     /// The flag that names the architecture.
     architecture: String,
@@ -40,7 +50,8 @@ impl Hiprtc {
         let (api, mut major, mut minor) = (Api::load()?, 0, 0);
         // SAFETY: it writes one `int` to each.
         unsafe { (api.hiprtcVersion)(&raw mut major, &raw mut minor) };
-        Ok(Self { api, version: (major, minor), architecture: format!("--offload-arch=gfx{digits:x}") })
+        let file = dynamic::file_of(api.hiprtcVersion as *const c_void).unwrap_or_default();
+        Ok(Self { api, file, version: (major, minor), architecture: format!("--offload-arch=gfx{digits:x}") })
     }
 
     /// The code object of `unit`, from the cache if it is there. `runtime` is HIP's version, which says more than hiprtc's.
@@ -84,6 +95,6 @@ impl Hiprtc {
 
 impl fmt::Display for Hiprtc {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "hiprtc {}.{}", self.version.0, self.version.1)
+        write!(f, "hiprtc {}.{} ({})", self.version.0, self.version.1, self.file.display())
     }
 }

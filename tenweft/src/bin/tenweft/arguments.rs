@@ -37,7 +37,7 @@ impl Cli {
     }
 }
 
-const AFTER_HELP: &str = "Environment: CC (the C compiler), RAYON_NUM_THREADS, TENWEFT_CACHE_DIR, TENWEFT_CACHE_MIB.
+const AFTER_HELP: &str = "Environment: CC (the C compiler), RAYON_NUM_THREADS, TENWEFT_CACHE_DIR, TENWEFT_CACHE_MIB, TENWEFT_NVRTC.
 Exit status: 1 for a fault in the program or its inputs, 2 for wrong usage, 3 when the device or its compiler is absent.";
 
 #[derive(Subcommand)]

@@ -60,6 +60,7 @@ fn load(path: &Path, location: Location) -> Result<Module> {
                 let error = Error::unavailable(format!("it is for {target}, which this GPU cannot run"));
                 return Err(error.help(format!("export it again for {}", gpu.target())));
             }
+            gpu.check_package(&package, &target)?;
             // The driver needs an image aligned, as a fresh allocation is.
             let copies = |spans: &Vec<Span>| spans.iter().map(|span| Ok(package.span(span)?.to_vec())).collect();
             Arc::new(cuda::Functions::load(

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use tenweft_abi::plan::{GPU_ALIGNMENT, Port};
 use tenweft_abi::{Error, Result, Target, bail, list};
-use tenweft_runtime::is_in_c_library;
-use tenweft_runtime::package::Manifest;
+use tenweft_runtime::package::Package;
+use tenweft_runtime::{CudaVersion, Image, compiler_of, is_in_c_library};
 use tenweft_schedule::fingerprint;
 
 use super::tables::literal;
@@ -83,13 +83,16 @@ pub(super) struct Interface<'a> {
     name: &'a str,
     target: &'a Target,
     has_params: bool,
+    /// The version that compiled a GPU's kernels.
+    nvrtc: Option<CudaVersion>,
     /// That of its symbols. It changes with their parameters, so the loader refuses a program that expects others.
     pub version: String,
     functions: Vec<Function>,
 }
 
 impl<'a> Interface<'a> {
-    pub fn new(name: &'a str, manifest: &Manifest, target: &'a Target) -> Self {
+    pub fn new(name: &'a str, package: &Package<'_>, target: &'a Target) -> Self {
+        let manifest = &package.manifest;
         let signature = &manifest.plan.signature;
         let inputs = Tensors::new("in", "const ", &signature.inputs);
         let params = Tensors::new("param", "const ", &signature.params);
@@ -149,7 +152,14 @@ impl<'a> Interface<'a> {
             add(comment, "void ", "_set_threads", &[&parameters], "tenweft_set_threads(count, parallel, context);");
         }
         let roles = [&inputs, weights, &outputs, &params].map(|tensors| tensors.declarations.concat());
-        Self { name, target, has_params, version: format!("ARGUMENTS_{:016x}", fingerprint(&list(roles))), functions }
+        Self {
+            name,
+            target,
+            has_params,
+            nvrtc: compiler_of(package),
+            version: format!("ARGUMENTS_{:016x}", fingerprint(&list(roles))),
+            functions,
+        }
     }
 
     fn declaration(&self, function: &Function) -> String {
@@ -163,8 +173,12 @@ impl<'a> Interface<'a> {
             if self.has_params { format!("\ntypedef struct {name}_bound {name}_bound;\n") } else { String::new() };
         let declare = |it: &Function| format!("\n/* {} */\n{};\n", it.comment, self.declaration(it));
         let functions: String = self.functions.iter().map(declare).collect();
+        let needs = self.nvrtc.map_or_else(String::new, |nvrtc| {
+            let driver = nvrtc.needed_for(Image::Cubin).driver();
+            format!("\n * It needs {driver}. A GPU of a later generation needs one that supports CUDA {nvrtc}.")
+        });
         format!(
-            "/* lib{name}.so, which tenweft exported for {target}. Any number of threads may call it at once.
+            "/* lib{name}.so, which tenweft exported for {target}. Any number of threads may call it at once.{needs}
  *
  * Tensors are contiguous and row-major, and on a GPU start on a multiple of {GPU_ALIGNMENT} bytes. The caller allocates the
  * outputs, which overlap no other argument. */

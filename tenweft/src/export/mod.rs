@@ -45,7 +45,7 @@ pub(crate) fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result
     let (bytes, values) = pack(plan, &target, module)?;
     // Read as `Module::load` will read it.
     let package = Package::read(&bytes)?;
-    let interface = Interface::new(&name, &package.manifest, &target);
+    let interface = Interface::new(&name, &package, &target);
 
     let failed = |error: std::io::Error| Error::system(format!("cannot export to {}: {error}", path.display()));
     let workshop = tempfile::tempdir().map_err(failed)?;

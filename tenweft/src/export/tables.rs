@@ -8,6 +8,7 @@ use tenweft_abi::plan::{
 };
 use tenweft_abi::{InstructionSet, Target, list};
 use tenweft_runtime::package::{Package, Span, Stored};
+use tenweft_runtime::{CudaVersion, Image, compiler_of};
 
 /// A C string that holds exactly these bytes, whatever they are. The assembler reads it the same way.
 pub(super) fn literal(text: impl AsRef<[u8]>) -> String {
@@ -161,6 +162,9 @@ pub(super) fn print(package: &Package<'_>, values: &Span, target: &Target) -> St
     table("size_t slot_offsets[]", offsets(binding.map_or(&[], |it| &it.slots)));
     table("int64_t exported_sizes[]", array(binding.map_or(&unknown, |it| &it.sizes)));
     if target.is_gpu() {
+        let nvrtc = compiler_of(package).unwrap_or(CudaVersion::OLDEST);
+        table("struct { int major, minor; } nvrtc", format!("{{{}, {}}}", nvrtc.major, nvrtc.minor));
+        table("char needed_driver[]", literal(nvrtc.needed_for(Image::Cubin).driver()));
         table(
             "Span images[][2]",
             array(manifest.images.iter().map(|own| format!("{{{}}}", list(own.iter().map(span))))),

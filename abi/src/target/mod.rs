@@ -108,7 +108,8 @@ impl Target {
     /// The part of this GPU that `named` describes, if it has that.
     pub fn limited_to(&self, named: &Self) -> Option<Self> {
         let Limits { is_software, cuts_loops, .. } = self.limits;
-        let limits = Limits { is_software, cuts_loops, ..named.limits };
+        let shared_bytes = self.limits.shared_bytes.min(named.limits.shared_bytes);
+        let limits = Limits { is_software, cuts_loops, shared_bytes, ..named.limits };
         self.runs(named).then(|| Self::gpu(named.backend, self.threads, limits))
     }
 
@@ -137,12 +138,24 @@ impl Target {
     }
 
     /// Whether this GPU can run source that was written for `other`.
+    ///
+    /// Among CUDA's GPUs a later one may have less shared memory. Whether that is enough depends on the kernels.
     pub fn runs(&self, other: &Self) -> bool {
-        let has_instructions = match (self.backend, other.backend) {
-            (Backend::Cuda(own), Backend::Cuda(older)) => own >= older && (own == older || !other.has_warpgroups()),
-            (own, other) => own == other,
-        };
-        has_instructions && self.limits.cover(&other.limits)
+        match (self.backend, other.backend) {
+            (Backend::Cuda(present), Backend::Cuda(wanted)) => {
+                present == wanted || (present > wanted && !other.has_warpgroups())
+            }
+            (present, wanted) => present == wanted && self.limits.cover(&other.limits),
+        }
+    }
+
+    /// The shared memory that a block has on this GPU and on every other that [`runs`](Self::runs) its source.
+    pub fn portable_shared_bytes(&self) -> usize {
+        match self.backend {
+            // No architecture after sm_80 has less than sm_86.
+            Backend::Cuda(_) if !self.has_warpgroups() => self.limits.shared_bytes.min(Limits::cuda(86).shared_bytes),
+            _ => self.limits.shared_bytes,
+        }
     }
 
     /// The size of the largest cache that a CPU's core has to itself.

@@ -47,7 +47,7 @@ fn succeeds(command: &mut Command) {
     );
 }
 
-fn assert_c_can_call(device: &Device) -> Result<()> {
+pub fn assert_c_can_call(device: &Device) -> Result<()> {
     let (folder, graph) = (tempfile::tempdir().unwrap(), model()?);
     let folder = folder.path().join("a \"new\" földer");
     lower(&schedule::auto(graph.outputs(), device.target())?, graph.inputs(), device.target())?

@@ -10,6 +10,7 @@ mod errors;
 mod export;
 mod files;
 mod gpu_compiler;
+mod gpu_hosts;
 mod gpu_limits;
 mod gpu_rules;
 mod gpu_runtime;

@@ -120,6 +120,8 @@ impl fmt::Display for Tiling {
 
 impl Demand<'_> {
     /// The tiling whose waves of blocks should finish first, and the rest in that order.
+    ///
+    /// Those that need more shared memory than some later GPU has come last, so that only the tuner picks them.
     pub fn rank(&self, target: &Target) -> (Tiling, Vec<Tiling>) {
         let time = |tiling: &Tiling| {
             let blocks = product(
@@ -130,9 +132,10 @@ impl Demand<'_> {
             let area = product([instruction, threads, repeats].concat());
             blocks.max(1).div_ceil(target.threads()).saturating_mul((area << 10) / rate)
         };
-        let suited = SHAPES.into_iter().map(|shape| self.fit(shape)).filter(|tiling| self.suits(tiling, target));
-        let mut ranked: Vec<Tiling> = suited.collect();
-        ranked.sort_by_key(time);
+        let tilings = SHAPES.into_iter().map(|shape| self.fit(shape));
+        let mut ranked: Vec<Tiling> =
+            tilings.filter(|tiling| self.suits(tiling, target, target.limits().shared_bytes)).collect();
+        ranked.sort_by_key(|tiling| (!self.suits(tiling, target, target.portable_shared_bytes()), time(tiling)));
         (if ranked.is_empty() { self.fit(SHAPES[SHAPES.len() - 1]) } else { ranked.remove(0) }, ranked)
     }
 
@@ -164,7 +167,7 @@ impl Demand<'_> {
         Tiling { shape, cuts, block }
     }
 
-    fn suits(&self, tiling: &Tiling, target: &Target) -> bool {
+    fn suits(&self, tiling: &Tiling, target: &Target, shared_bytes: usize) -> bool {
         let (shape, area) = (&tiling.shape, product(tiling.cuts.iter().map(|cut| cut.size())));
         let fits_axes = || {
             let is_long =
@@ -192,9 +195,7 @@ impl Demand<'_> {
                 }
                 _ => operands.max(result * shape.depth_threads) + result * self.instances,
             };
-            has_instructions
-                && bytes + 2048 <= target.limits().shared_bytes
-                && target.limits().allow_block(tiling.block)
+            has_instructions && bytes + 2048 <= shared_bytes && target.limits().allow_block(tiling.block)
         })
     }
 }

@@ -7,12 +7,14 @@
 #define SLOT_ALIGNMENT 256
 
 // The driver's numbers for these.
-enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, POOL_RELEASE_THRESHOLD = 4 };
+enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, POOL_RELEASE_THRESHOLD = 4, MEMORY_POOLS_SUPPORTED = 115, UNSUPPORTED_PTX_VERSION = 222 };
 
 #define DRIVER_FUNCTIONS(F) \
     F(cuInit, unsigned) \
+    F(cuDriverGetVersion, int *) \
     F(cuGetErrorString, int, const char **) \
     F(cuDeviceGet, int *, int) \
+    F(cuDeviceGetAttribute, int *, int, int) \
     F(cuDevicePrimaryCtxRetain, void **, int) \
     F(cuDeviceGetMemPool, void **, int) \
     F(cuMemPoolSetAttribute, void *, int, void *) \
@@ -21,6 +23,8 @@ enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, POOL_RELEASE_THRESHOLD = 4 };
     F(cuModuleLoadData, void **, const void *) \
     F(cuModuleGetFunction, void **, void *, const char *) \
     F(cuFuncSetAttribute, void *, int, int) \
+    F(cuMemAlloc_v2, char **, size_t) \
+    F(cuMemFree_v2, char *) \
     F(cuMemAllocAsync, char **, size_t, void *) \
     F(cuMemFreeAsync, char *, void *) \
     F(cuMemcpyHtoDAsync_v2, char *, const void *, size_t, void *) \
@@ -32,7 +36,7 @@ enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, POOL_RELEASE_THRESHOLD = 4 };
 #define MEMBER(name, ...) int (*name)(__VA_ARGS__);
 static struct { DRIVER_FUNCTIONS(MEMBER) } driver;
 
-typedef struct { void *context, *modules[UNITS + 1], *functions[KERNELS + 1]; bool is_open; } Gpu;
+typedef struct { void *context, *modules[UNITS + 1], *functions[KERNELS + 1]; int has_pools; bool is_open; } Gpu;
 typedef struct { int device; void *context_before; } Call;
 
 static Gpu gpus[DEVICES];
@@ -49,12 +53,25 @@ static int outcome(int status, const char *action, int result) {
 }
 
 static int start_driver(void) {
-    const char *advice = "install NVIDIA's driver, version 525 or later";
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
-    if (!library) return FAIL(UNAVAILABLE, "no CUDA driver: libcuda.so.1 was not found; %s", advice);
-#define LOAD(name, ...) if (!(driver.name = dlsym(library, #name))) return FAIL(UNAVAILABLE, "the CUDA driver lacks " #name "; %s", advice);
+    if (!library) return FAIL(UNAVAILABLE, "no CUDA driver: libcuda.so.1 was not found; install %s", needed_driver);
+#define LOAD(name, ...) if (!(driver.name = dlsym(library, #name))) return FAIL(UNAVAILABLE, "the CUDA driver lacks " #name "; install %s", needed_driver);
     DRIVER_FUNCTIONS(LOAD)
+    // It counts 12.4 as 12040. Machine code loads on any driver of the major version that compiled it.
+    int version;
+    if (driver.cuDriverGetVersion(&version) == 0 && version / 1000 < nvrtc.major) {
+        return FAIL(UNAVAILABLE, "NVRTC %d.%d compiled this library, and the driver supports only CUDA %d.%d; install %s",
+                    nvrtc.major, nvrtc.minor, version / 1000, version % 1000 / 10, needed_driver);
+    }
     return outcome(UNAVAILABLE, "start", driver.cuInit(0));
+}
+
+// By default the pool gives all free memory back at each wait, and is slow to get it again.
+static int keep_free_memory(int device) {
+    void *pool;
+    uint64_t kept = UINT64_MAX;
+    TRY(outcome(UNAVAILABLE, "find the GPU's memory pool", driver.cuDeviceGetMemPool(&pool, device)));
+    return outcome(SYSTEM, "keep memory", driver.cuMemPoolSetAttribute(pool, POOL_RELEASE_THRESHOLD, &kept));
 }
 
 static int open_context(Gpu *gpu, int number) {
@@ -62,27 +79,33 @@ static int open_context(Gpu *gpu, int number) {
     if (!is_started) TRY(start_driver());
     is_started = true;
     int device;
-    void *pool;
-    // By default the pool gives all free memory back at each wait, and is slow to get it again.
-    uint64_t kept = UINT64_MAX;
     TRY(outcome(UNAVAILABLE, "find the GPU", driver.cuDeviceGet(&device, number)));
-    TRY(outcome(UNAVAILABLE, "find the GPU's memory pool", driver.cuDeviceGetMemPool(&pool, device)));
-    TRY(outcome(SYSTEM, "keep memory", driver.cuMemPoolSetAttribute(pool, POOL_RELEASE_THRESHOLD, &kept)));
+    TRY(outcome(UNAVAILABLE, "describe the GPU", driver.cuDeviceGetAttribute(&gpu->has_pools, MEMORY_POOLS_SUPPORTED, device)));
+    if (gpu->has_pools) TRY(keep_free_memory(device));
     return outcome(UNAVAILABLE, "open the GPU", driver.cuDevicePrimaryCtxRetain(&gpu->context, device));
 }
 
+#define LOADING "load kernels for " TARGET " on this GPU"
+
+// A unit has machine code for one architecture, and PTX for later ones.
+static int load_unit(Gpu *gpu, int unit) {
+    if (gpu->modules[unit] || driver.cuModuleLoadData(&gpu->modules[unit], package + images[unit][0].start) == 0) return OK;
+    const int result = driver.cuModuleLoadData(&gpu->modules[unit], package + images[unit][1].start);
+    if (result != UNSUPPORTED_PTX_VERSION) return outcome(UNAVAILABLE, LOADING, result);
+    return FAIL(UNAVAILABLE, "this GPU runs kernels for " TARGET " through PTX, for which its driver is too old; "
+                "install a driver from NVIDIA that supports CUDA %d.%d", nvrtc.major, nvrtc.minor);
+}
+
 static int load_kernels(Gpu *gpu) {
-    const char *action = "load kernels for " TARGET " on this GPU";
-    for (int unit = 0; unit < UNITS; unit++) {
-        // Machine code for one architecture, and PTX for later ones.
-        if (gpu->modules[unit] || driver.cuModuleLoadData(&gpu->modules[unit], package + images[unit][0].start) == 0) continue;
-        TRY(outcome(UNAVAILABLE, action, driver.cuModuleLoadData(&gpu->modules[unit], package + images[unit][1].start)));
-    }
+    for (int unit = 0; unit < UNITS; unit++) TRY(load_unit(gpu, unit));
     for (int number = 0; number < KERNELS; number++) {
         const Kernel *kernel = &kernels[number];
-        TRY(outcome(SYSTEM, action, driver.cuModuleGetFunction(&gpu->functions[number], gpu->modules[kernel->unit], kernel->symbol)));
+        TRY(outcome(SYSTEM, LOADING, driver.cuModuleGetFunction(&gpu->functions[number], gpu->modules[kernel->unit], kernel->symbol)));
         const int shared = formula(kernel->scratch, NULL);
-        TRY(outcome(UNAVAILABLE, action, driver.cuFuncSetAttribute(gpu->functions[number], MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)));
+        if (outcome(UNAVAILABLE, LOADING, driver.cuFuncSetAttribute(gpu->functions[number], MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)) != OK) {
+            say("; %s needs %d bytes of shared memory", kernel->symbol, shared);
+            return UNAVAILABLE;
+        }
     }
     return gpu->is_open = true, OK;
 }
@@ -105,12 +128,23 @@ static int enter(Call *call) {
     return status;
 }
 
-// In the order of the stream, so that calls in other streams never share it.
+// From a pool it comes in the order of the stream, so that calls in other streams never share it.
 static int allocate(Call *call, size_t bytes, bool is_temporary, char **memory) {
-    return outcome(SYSTEM, "allocate temporary arrays", driver.cuMemAllocAsync(memory, bytes, stream));
+    const bool has_pools = gpus[call->device].has_pools;
+    const int result = has_pools ? driver.cuMemAllocAsync(memory, bytes, stream) : driver.cuMemAlloc_v2(memory, bytes);
+    return outcome(SYSTEM, "allocate temporary arrays", result);
 }
 
-static void release(Call *call, char *memory, bool is_temporary) { driver.cuMemFreeAsync(memory, stream); }
+static void release(Call *call, char *memory, bool is_temporary) {
+    if (gpus[call->device].has_pools) {
+        driver.cuMemFreeAsync(memory, stream);
+    } else {
+        // Kernels that use the memory may still be queued, and cuMemFree does not promise to wait for them.
+        driver.cuStreamSynchronize(stream);
+        driver.cuMemFree_v2(memory);
+    }
+}
+
 static int finish(Call *call) { return outcome(SYSTEM, "finish its work", driver.cuStreamSynchronize(stream)); }
 
 static int copy(Call *call, char *to, const char *from, size_t bytes) {

@@ -50,7 +50,7 @@ static DLTensor make(int code, int rows, int columns, int seed) {
 #if ON_GPU
     enter();
     // The simulator aligns an allocation's end.
-    DRIVER(cuMemAllocAsync, &tensor.data, (bytes(&tensor) + 255) / 256 * 256, NULL);
+    DRIVER(cuMemAlloc_v2, &tensor.data, (bytes(&tensor) + 255) / 256 * 256);
 #else
     // Aligned for an element, and no more.
     tensor.data = (char *)malloc(bytes(&tensor) + 4) + 4;

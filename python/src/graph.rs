@@ -6,8 +6,8 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use tenweft::prelude::*;
 
+use crate::detached_with_warnings;
 use crate::module::Module;
-use crate::{detached, exception};
 
 /// An array's name, dtype and shape. The last two are left out if the program declares them.
 type Typed = (String, Option<(String, Vec<usize>)>);
@@ -19,7 +19,7 @@ pub struct Program(tenweft::Program);
 impl Program {
     #[new]
     fn new(py: Python<'_>, text: &str) -> PyResult<Self> {
-        detached(py, || tenweft::Program::parse(text).map(Self))
+        detached_with_warnings(py, || tenweft::Program::parse(text).map(Self))
     }
 
     fn given(&self) -> Vec<(String, bool, Option<String>)> {
@@ -32,7 +32,7 @@ impl Program {
     }
 
     fn graph(&self, py: Python<'_>, inputs: Vec<Typed>, params: Vec<Typed>) -> PyResult<Graph> {
-        detached(py, || {
+        detached_with_warnings(py, || {
             let mut supplied = Vec::new();
             for (list, make) in [(&inputs, te::placeholder as fn(&str, _, _) -> _), (&params, te::param)] {
                 for (name, (dtype, shape)) in list.iter().filter_map(|(name, own)| Some((name, own.as_ref()?))) {
@@ -68,7 +68,7 @@ impl Graph {
             };
             positions.iter().map(one).collect()
         };
-        detached(py, || {
+        detached_with_warnings(py, || {
             let (wanted, mut inputs, mut total) = (pick(&self.inputs, &wanted)?, self.inputs.clone(), None);
             for output in pick(&self.outputs, &seeded)? {
                 let seed = te::placeholder(&format!("grad_{}", output.name()), output.shape(), output.dtype())?;
@@ -87,7 +87,7 @@ impl Graph {
         py: Python<'_>,
         types: Vec<(String, Vec<usize>)>,
     ) -> PyResult<Vec<(&'static str, Vec<usize>)>> {
-        detached(py, || {
+        detached_with_warnings(py, || {
             let types =
                 types.into_iter().map(|(dtype, shape)| Ok((dtype.parse()?, shape))).collect::<Result<Vec<_>>>()?;
             let found = tenweft::output_types(&self.inputs, &self.outputs, &types)?;
@@ -96,7 +96,7 @@ impl Graph {
     }
 
     fn compile(&self, py: Python<'_>, device: &str) -> PyResult<Module> {
-        detached(py, || {
+        detached_with_warnings(py, || {
             let device = Device::open(device)?;
             Module::new(&compile(&self.inputs, &self.outputs, &device)?, &device)
         })
@@ -128,8 +128,10 @@ impl Graph {
             _ = Python::attach(|py| py.check_signals()).map_err(|error| by_signal.set(error));
             by_signal.get().is_some()
         });
-        let device = Device::open(device).map_err(exception)?;
-        let module = detached(py, || Module::new(&tune(&self.inputs, &self.outputs, &device, &tuning)?, &device));
+        let module = detached_with_warnings(py, || {
+            let device = Device::open(device)?;
+            Module::new(&tune(&self.inputs, &self.outputs, &device, &tuning)?, &device)
+        });
         raised.get().map_or(module, |error| Err(error.clone_ref(py)))
     }
 }

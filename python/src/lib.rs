@@ -3,6 +3,9 @@
 mod dlpack;
 mod graph;
 mod module;
+mod warnings;
+
+use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use tenweft::ErrorKind;
@@ -24,10 +27,31 @@ fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> tenweft::Result<T> +
     py.detach(work).map_err(exception)
 }
 
+/// [`detached`], for work that may warn. Its warnings become Python's, and come before any error.
+fn detached_with_warnings<T: Send>(py: Python<'_>, work: impl FnOnce() -> tenweft::Result<T> + Send) -> PyResult<T> {
+    let (outcome, messages) = py.detach(|| warnings::collect(work));
+    for message in messages {
+        py.import("tenweft._warnings")?.call_method1("warn", (message,))?;
+    }
+    outcome.map_err(exception)
+}
+
+#[pyfunction]
+fn identifier(stored: &str) -> String {
+    tenweft_abi::plan::identifier(stored)
+}
+
+#[pyfunction]
+fn add_nvrtc_folders(folders: Vec<PathBuf>) {
+    tenweft_runtime::add_nvrtc_folders(folders);
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
     use crate::graph::{Graph, Program};
     #[pymodule_export]
     use crate::module::Module;
+    #[pymodule_export]
+    use crate::{add_nvrtc_folders, identifier};
 }

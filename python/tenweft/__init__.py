@@ -2,5 +2,6 @@
 
 from tenweft._errors import Error, InvalidError, UnavailableError
 from tenweft._function import Function, compile
+from tenweft._warnings import TenweftWarning
 
-__all__ = ["Error", "Function", "InvalidError", "UnavailableError", "compile"]
+__all__ = ["Error", "Function", "InvalidError", "TenweftWarning", "UnavailableError", "compile"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -77,13 +76,14 @@ class Function:
     def bind(self, arrays: Mapping[str, ArrayLike] | None = None, /, **params: ArrayLike) -> Function:
         """The function with copies of these values for its params, which each build then packs once.
 
-        In `arrays`, `fc1.weight` finds the param `fc1_weight`, and what no param is named after is ignored.
+        In `arrays`, `fc1.weight` finds the param `fc1_weight`, and `0.weight` finds `_0_weight`.
+        What no param is named after is ignored.
         """
         if unknown := [name for name in params if name not in self._params]:
             raise InvalidError(f"`{unknown[0]}` is not a param; declare it with `param {unknown[0]}`")
         stored, found = arrays or {}, dict(params)
         for key in stored:
-            name = re.sub(r"\W", "_", key)
+            name = key if key in self._params else _native.identifier(key)
             if name in self._params and name not in params and (name == key or name not in stored):
                 if name in found:
                     raise InvalidError(f"param `{name}` could be `{key}` or another of the arrays")

@@ -1,9 +1,14 @@
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 _Array = TypeVar("_Array")
 _Type: TypeAlias = tuple[str, Sequence[int]]
 _Typed: TypeAlias = tuple[str, _Type | None]
+
+# How a program spells the name of a stored array.
+def identifier(stored: str) -> str: ...
+def add_nvrtc_folders(folders: Sequence[Path]) -> None: ...
 
 class Program:
     def __init__(self, text: str) -> None: ...

@@ -90,6 +90,14 @@ def test_bind_copies_and_a_param_may_be_passed_instead():
         layer.bind({"fc.w": w, "fc/w": w})
 
 
+def test_bind_spells_stored_names_as_rust_does():
+    total = tenweft.compile("param _0_weight, größe_1; y = _0_weight + größe_1")
+    assert total.bind({"0.weight": np.array(1), "größe.1": np.array(2)})() == 3
+    assert total.bind({"0.weight": np.array(1), "_0_weight": np.array(5), "größe_1": np.array(2)})() == 7
+    with pytest.raises(ValueError, match="could be"):
+        total.bind({"0.weight": np.array(1), "0_weight": np.array(1)})
+
+
 @pytest.mark.parametrize(
     ("text", "arrays", "words"),
     [

@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 
-from tenweft import _native
+from tenweft import _builds, _native, _nvrtc
 from tenweft._errors import InvalidError, UnavailableError
-from tenweft._operator import DTYPES, Kernels, apply, check_is_tensor, kernels_for, recipe_of, type_of
+from tenweft._kernels import DTYPES, Kernels, check_is_tensor, type_of
+from tenweft._operator import apply
+from tenweft._recipes import decode, recipe_of
 
 __all__ = ["CustomOp"]
+
+_native.add_nvrtc_folders(_nvrtc.pytorchs_folders())
 
 
 def _show(progress: str) -> None:
@@ -27,6 +31,8 @@ class CustomOp(torch.nn.Module):
     `input_orders` has the inputs in the order that calls give them in. Only their dtypes and shapes are used, and a
     call with others gets a build of its own. `extra_outputs` names results to give beside the last statement's.
     `device` is where `tune` and `emit` work, by default that of the inputs. A call runs where its tensors are.
+
+    Operators of one program share their builds, which are dropped with the last of them.
     """
 
     def __init__(
@@ -38,13 +44,14 @@ class CustomOp(torch.nn.Module):
     ) -> None:
         super().__init__()
         self._names = tuple(input_orders)
-        self._recipe, self._types = recipe_of(ir, self._names), list(map(type_of, self._names, input_orders.values()))
+        self._types = list(map(type_of, self._names, input_orders.values()))
         places = [tensor.device for tensor in input_orders.values() if not tensor.is_meta]
         chosen = torch.device(device) if device is not None else places[0] if places else torch.device("cpu")
         if chosen.type == "cuda" and not torch.cuda.is_available():
             raise UnavailableError("PyTorch sees no CUDA device")
         # `cuda` alone is the current one.
         self._device = torch.empty(0, device=chosen).device
+        self._use_recipe(recipe_of(ir, self._names))
         if extra_outputs:
             self._add_outputs(ir, [extra_outputs] if isinstance(extra_outputs, str) else list(extra_outputs))
         self._outputs = self._declared_kernels().graph.output_types(self._types)
@@ -55,10 +62,22 @@ class CustomOp(torch.nn.Module):
         if _native.Program(ir).lists_outputs():
             raise InvalidError("a program with an `output` statement takes no extra_outputs")
         last = self._declared_kernels().graph.names
-        self._recipe = recipe_of(f"{ir}\noutput {', '.join(dict.fromkeys(names + last))}", self._names)
+        self._use_recipe(recipe_of(f"{ir}\noutput {', '.join(dict.fromkeys(names + last))}", self._names))
+
+    def _use_recipe(self, recipe: str) -> None:
+        self._recipe = recipe
+        self._builds = _builds.hold(decode(recipe).source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "_builds"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._use_recipe(self._recipe)
 
     def _declared_kernels(self) -> Kernels:
-        return kernels_for(self._recipe, self._types, self._device)
+        return self._builds.for_types((), self._types, self._device)
 
     def tune(self, step: int = 100, use_cache: bool = False, timeout: float | None = None) -> CustomOp:
         """Tries up to `step` other schedules, for up to `timeout` seconds, and records the gains for later runs.
@@ -94,7 +113,7 @@ class CustomOp(torch.nn.Module):
             raise TypeError(f"expected {len(self._names)} inputs ({', '.join(self._names)}), but got {len(inputs)}")
         for name, tensor in zip(self._names, inputs):
             check_is_tensor(name, tensor)
-        outputs = apply(self._recipe, inputs) if inputs else self._declared_kernels().run([])
+        outputs = apply(list(inputs), self._recipe) if inputs else self._declared_kernels().run([])
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def extra_repr(self) -> str:

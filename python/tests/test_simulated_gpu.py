@@ -2,7 +2,11 @@
 
 import ctypes
 import os
+import shutil
+import subprocess
+import sys
 from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,3 +57,14 @@ def test_a_call_uses_the_callers_memory_between_two_waits():
     for wrong, words in [(capsule(x), "multiple of 32"), (values.__dlpack__(), "not on cuda:0")]:
         with pytest.raises(tenweft.InvalidError, match=words):
             module.run([wrong], allocate, 0)
+
+
+def test_the_nvrtc_of_pytorchs_packages_is_found(tmp_path):
+    simulator = Path(os.environ["GPU_SIM_FOLDER"])
+    packaged = tmp_path / "nvidia/cuda_nvrtc/lib"
+    packaged.mkdir(parents=True)
+    shutil.copy(simulator / "libnvrtc.so", packaged / "libnvrtc.so.12.6")
+    shutil.copy(simulator / "libcuda.so", tmp_path)
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    code = "import tenweft.torch; tenweft._native.Program('y = arange(3)').graph([], []).compile('cuda')"
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)

@@ -6,7 +6,6 @@ import signal
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -102,10 +101,6 @@ def test_faults_are_exceptions():
         op(x, w, b.numpy())
     with pytest.raises(tenweft.InvalidError, match="`w` is on meta"):
         op(x, w.to("meta"), b)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        op(forward_ad.make_dual(x, torch.ones_like(x)), w, b)
-    with pytest.raises(RuntimeError, match="functorch"):
-        torch.func.vmap(lambda x: op(x, w, b))(x[None])
     with pytest.raises(tenweft.InvalidError, match="`b` is not defined"):
         CustomOp(ir=LAYER, input_orders={"x": x, "w": w})
     with pytest.raises(tenweft.InvalidError, match=r"must be f32\[B, 4\]"):

@@ -12,7 +12,7 @@ use crate::sandbox::{Sandbox, assert_fails, printed};
 fn simulator(test: &str) -> Option<PathBuf> {
     let folder = env::var_os("GPU_SIM_FOLDER").map(PathBuf::from);
     if folder.is_none() {
-        writeln!(io::stderr(), "{test}: skipped, outside the simulator").unwrap();
+        io::stderr().write_all(format!("{test}: skipped, outside the simulator\n").as_bytes()).unwrap();
     }
     folder
 }

@@ -70,9 +70,9 @@ fn a_full_stdout_is_an_error_and_a_reader_that_left_is_not() {
 fn runs_on_the_threads_that_the_system_grants() {
     let sandbox = Sandbox::new("wide = broadcast_to(x, [100000, 2, 3]); y = sum(wide > 1)");
     let gibibyte = 1_u64 << 30;
-    // The address space holds none of the first stacks, and four of the second.
-    for (stack_bytes, words) in [(64 * gibibyte, "use 1 of 8"), (4 * gibibyte, "use 2 of 8")] {
-        let mut command = after(&sandbox, &[], "ulimit -v 19922944", "run p.te -i x.npy");
+    // An address space of 9.5 GiB holds none of the first stacks, and four of the second.
+    for (stack_bytes, words) in [(64 * gibibyte, "use 1 of 8"), (2 * gibibyte, "use 2 of 8")] {
+        let mut command = after(&sandbox, &[], "ulimit -v 9961472", "run p.te -i x.npy");
         command.env("RUST_MIN_STACK", stack_bytes.to_string()).env("RAYON_NUM_THREADS", "8");
         let output = command.output().unwrap();
         let warning = stderr_of(&output);

@@ -45,7 +45,7 @@ pub(crate) fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result
     let (bytes, values) = pack(plan, &target, module)?;
     // Read as `Module::load` will read it.
     let package = Package::read(&bytes)?;
-    let interface = Interface::new(&name, &package.manifest, &target);
+    let interface = Interface::new(&name, &package, &target);
 
     let failed = |error: std::io::Error| Error::system(format!("cannot export to {}: {error}", path.display()));
     let workshop = tempfile::tempdir().map_err(failed)?;
@@ -95,7 +95,7 @@ fn main_source(package: &Package<'_>, values: &Span, target: &Target, embedded: 
     let device: &[&str] = if target.is_gpu() {
         &[include_str!("support/cuda.h")]
     } else {
-        &[include_str!("support/threads.h"), include_str!("support/cpu.h")]
+        &[include_str!("support/cores.h"), include_str!("support/threads.h"), include_str!("support/cpu.h")]
     };
     [
         &format!("#define _GNU_SOURCE\n{includes}__asm__({});", literal(assembly)),

@@ -1,7 +1,10 @@
 //! The `tenweft` command, as a user runs it.
 
 mod cache;
+mod compilers;
 mod export;
+mod gpu_libraries;
+mod hosts;
 mod limits;
 mod sandbox;
 mod tune;

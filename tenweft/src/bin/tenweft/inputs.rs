@@ -33,7 +33,7 @@ impl Inputs {
                 let held = count(entries.len(), "array");
                 ensure!(entries.len() == 1, "`{name}=` needs a file with one array, and {} has {held}", path.display());
                 if !program.mentions(&identifier(name)) {
-                    tracing::warn!("the program does not use `{name}`");
+                    crate::streams::warn(format!("the program does not use `{name}`"));
                 }
             }
             for (stored_name, stored) in entries {

@@ -29,8 +29,10 @@ impl Module {
         let mut store_all = |arrays: &[Option<Kept>]| -> Result<Vec<Option<Stored>>> {
             let mut stored = Vec::new();
             for kept in arrays {
-                stored
-                    .push(kept.as_ref().map(|kept| kept.array().host().map(|array| writer.store(&array))).transpose()?);
+                stored.push(match kept {
+                    Some(kept) => Some(writer.store(&*kept.array().host()?)?),
+                    None => None,
+                });
             }
             Ok(stored)
         };

@@ -14,7 +14,7 @@ use crate::NdArray;
 use crate::array::Elements;
 
 /// A whole file, mapped for reading.
-pub(crate) struct Mapping {
+pub struct Mapping {
     path: PathBuf,
     file: File,
     memory: Mmap,

@@ -9,10 +9,15 @@
 //! | 40 to 72 | the BLAKE3 hash of all that follows |
 //! | then | the bytes that [`Span`]s point at, and last the [`Manifest`] as JSON |
 
+use std::fs::File;
+use std::io::{self, Seek, Write};
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tenweft_abi::{DType, Error, HostArray, Plan, Result, ensure};
+
+use crate::mapping::Mapping;
 
 const MAGIC: &[u8; 16] = b"\x89tenweft module\n";
 /// A change to the manifest or the plan gets a new number, and every earlier one must still load.
@@ -51,8 +56,14 @@ pub struct Manifest {
     pub images: Vec<Vec<Span>>,
 }
 
-/// Collects a package's bytes.
-pub struct Writer(Vec<u8>);
+/// Writes a package to a file, so that no copy of all its values is ever in memory.
+pub struct Writer {
+    path: PathBuf,
+    file: File,
+    /// Of all that follows the hash's own place.
+    hasher: blake3::Hasher,
+    position: usize,
+}
 
 /// A whole package that has been checked.
 pub struct Package<'a> {
@@ -60,37 +71,50 @@ pub struct Package<'a> {
     pub bytes: &'a [u8],
 }
 
-impl Default for Writer {
-    fn default() -> Self {
-        Self(vec![0; ALIGNMENT])
+impl Writer {
+    pub fn create(path: &Path) -> Result<Self> {
+        let mut file = File::create_new(path).map_err(cannot_write)?;
+        file.write_all(&[0; HASH.end]).map_err(cannot_write)?;
+        let mut writer = Self { path: path.to_owned(), file, hasher: blake3::Hasher::new(), position: HASH.end };
+        writer.add(&[])?;
+        Ok(writer)
+    }
+
+    /// Where the next span starts.
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    pub fn add(&mut self, bytes: &[u8]) -> Result<Span> {
+        let span = self.position..self.position + bytes.len();
+        self.append(bytes)?;
+        self.append(&[0; ALIGNMENT][..span.end.next_multiple_of(ALIGNMENT) - span.end])?;
+        Ok(span)
+    }
+
+    pub fn store(&mut self, array: &HostArray) -> Result<Stored> {
+        Ok(Stored { dtype: array.dtype(), shape: array.shape().to_vec(), span: self.add(array.bytes())? })
+    }
+
+    /// Completes the file, and maps it.
+    pub fn finish(mut self, manifest: &Manifest) -> Result<Mapping> {
+        let start = self.position;
+        self.append(&serde_json::to_vec(manifest).map_err(|error| Error::system(error.to_string()))?)?;
+        let numbers = [VERSION, self.position as u64, start as u64].map(u64::to_le_bytes);
+        let header = [MAGIC, numbers.as_flattened(), self.hasher.finalize().as_bytes()].concat();
+        self.file.rewind().and_then(|()| self.file.write_all(&header)).map_err(cannot_write)?;
+        Mapping::new(&self.path, self.file)
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.hasher.update(bytes);
+        self.position += bytes.len();
+        self.file.write_all(bytes).map_err(cannot_write)
     }
 }
 
-impl Writer {
-    /// Where the next span starts.
-    pub fn position(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn add(&mut self, bytes: &[u8]) -> Span {
-        let span = self.0.len()..self.0.len() + bytes.len();
-        self.0.extend_from_slice(bytes);
-        self.0.resize(span.end.next_multiple_of(ALIGNMENT), 0);
-        span
-    }
-
-    pub fn store(&mut self, array: &HostArray) -> Stored {
-        Stored { dtype: array.dtype(), shape: array.shape().to_vec(), span: self.add(array.bytes()) }
-    }
-
-    pub fn finish(self, manifest: &Manifest) -> Result<Vec<u8>> {
-        let (start, mut bytes) = (self.position(), self.0);
-        serde_json::to_writer(&mut bytes, manifest).map_err(|error| Error::system(error.to_string()))?;
-        let numbers = [VERSION, bytes.len() as u64, start as u64].map(u64::to_le_bytes);
-        let hash = blake3::hash(&bytes[HASH.end..]);
-        bytes[..HASH.end].copy_from_slice(&[MAGIC, numbers.as_flattened(), hash.as_bytes()].concat());
-        Ok(bytes)
-    }
+fn cannot_write(error: io::Error) -> Error {
+    Error::system(format!("cannot write a temporary file: {error}")).help("set TMPDIR to a folder with more room")
 }
 
 fn damaged() -> Error {

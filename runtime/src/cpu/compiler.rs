@@ -89,24 +89,43 @@ impl Compiler {
 
     /// Compiles `unit` in `folder`, and gives the shared library's bytes.
     pub(crate) fn compile(&self, unit: &Unit, folder: &Path) -> Result<Vec<u8>> {
-        self.translate(unit, folder, "kernels.so", &["-shared", "-lm"])
+        let library = self.translate(unit, folder, "kernels.so", &["-shared", "-lm"])?;
+        std::fs::read(&library).map_err(|error| cannot_use(&library, &error))
     }
 
-    /// Compiles the units in `folder`, and gives the bytes of one shared library called `name`, which exports only what asks to be,
-    /// with this `version`.
-    pub fn link(&self, units: &[Unit], name: &str, version: &str, folder: &Path) -> Result<Vec<u8>> {
-        let objects: Vec<_> = units.iter().enumerate().map(|(number, unit)| (unit, format!("{number}.o"))).collect();
-        compile_all(&objects, |(unit, object)| self.translate(unit, folder, object, &["-c", "-fvisibility=hidden"]))?;
+    /// Compiles the units in `folder`, and gives the path of one shared library called `name`, which exports only what
+    /// asks to be, with this `version`.
+    ///
+    /// Code reaches only 2 GiB to its data, so a `large_section` is placed after everything else.
+    pub fn link(
+        &self,
+        units: &[Unit],
+        name: &str,
+        version: &str,
+        large_section: Option<&str>,
+        folder: &Path,
+    ) -> Result<PathBuf> {
+        let numbered: Vec<_> = units.iter().enumerate().map(|(number, unit)| (unit, format!("{number}.o"))).collect();
+        let compile =
+            |(unit, object): &(&Unit, String)| self.translate(unit, folder, object, &["-c", "-fvisibility=hidden"]);
         let mut command = self.command();
-        command.args(objects.iter().map(|(_, object)| folder.join(object)));
+        command.args(compile_all(&numbered, compile)?);
         command.args(["-shared", "-pthread", "-lm", "-ldl", &format!("-Wl,-soname,{name}")]);
-        let script = folder.join("versions");
-        std::fs::write(&script, format!("{version} {{ global: *; }};")).map_err(|error| cannot_use(&script, &error))?;
-        command.args(["-Xlinker", "--version-script", "-Xlinker"]).arg(script);
+
+        let mut scripts = vec![("--version-script", "versions", format!("{version} {{ global: *; }};"))];
+        if let Some(section) = large_section {
+            let output = format!("{section} ALIGN(CONSTANT(MAXPAGESIZE)) + CONSTANT(MAXPAGESIZE) : {{ *({section}) }}");
+            scripts.push(("--script", "sections", format!("SECTIONS {{ {output} }} INSERT AFTER .bss;")));
+        }
+        for (flag, file_name, text) in scripts {
+            let script = folder.join(file_name);
+            std::fs::write(&script, text).map_err(|error| cannot_use(&script, &error))?;
+            command.args(["-Xlinker", flag, "-Xlinker"]).arg(script);
+        }
         self.finish(command, &folder.join(name))
     }
 
-    fn translate(&self, unit: &Unit, folder: &Path, output: &str, flags: &[&str]) -> Result<Vec<u8>> {
+    fn translate(&self, unit: &Unit, folder: &Path, output: &str, flags: &[&str]) -> Result<PathBuf> {
         let (output, mut command) = (folder.join(output), self.command());
         let source = output.with_extension("c");
         std::fs::write(&source, &unit.source).map_err(|error| cannot_use(&source, &error))?;
@@ -122,8 +141,8 @@ impl Compiler {
         command
     }
 
-    /// Runs `command`, and gives the bytes of its `output`.
-    fn finish(&self, mut command: Command, output: &Path) -> Result<Vec<u8>> {
+    /// Runs `command`, and gives the path of its `output`.
+    fn finish(&self, mut command: Command, output: &Path) -> Result<PathBuf> {
         let name = self.program.display();
         let outcome = command.arg("-o").arg(output).output();
         let outcome = outcome.map_err(|error| {
@@ -147,7 +166,7 @@ impl Compiler {
                 Error::system(message.trim_end()).help("CC must be gcc or clang; `tenweft show` prints the source")
             );
         }
-        std::fs::read(output).map_err(|error| cannot_use(output, &error))
+        Ok(output.to_owned())
     }
 }
 

@@ -3,7 +3,7 @@
 mod interface;
 mod tables;
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -18,6 +18,11 @@ use tables::literal;
 
 const SYSTEM_HEADERS: &str =
     "dlfcn pthread sched signal stdarg stdatomic stdbool stddef stdint stdio stdlib string time";
+
+/// The part of the library's file that holds the package.
+const PACKAGE_SECTION: &str = ".tenweft";
+/// A larger package is linked by a script, which GNU ld and lld take, and some other linkers do not.
+const LARGE_PACKAGE_BYTES: usize = 1 << 30;
 
 /// `module` is the one that runs `plan`, if there is one. Gives the library's path.
 pub(crate) fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBuf> {
@@ -42,45 +47,47 @@ pub(crate) fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result
         return Err(error.help(format!("set CC to one, such as {architecture}-linux-gnu-gcc")));
     }
     let compiler = Compiler::find()?;
-    let (bytes, values) = pack(plan, &target, module)?;
-    // Read as `Module::load` will read it.
-    let package = Package::read(&bytes)?;
-    let interface = Interface::new(&name, &package, &target);
-
-    let failed = |error: std::io::Error| Error::system(format!("cannot export to {}: {error}", path.display()));
+    let failed = |error: io::Error| Error::system(format!("cannot export to {}: {error}", path.display()));
     let workshop = tempfile::tempdir().map_err(failed)?;
     let embedded = workshop.path().join("package");
-    fs::write(&embedded, &bytes).map_err(failed)?;
+    let mut writer = Writer::create(&embedded)?;
+    let (manifest, values) = pack(&mut writer, plan, &target, module)?;
+    let written = writer.finish(&manifest)?;
+    let package = Package { manifest, bytes: written.bytes() };
+    let interface = Interface::new(&name, &package, &target);
+
     let sources = [main_source(&package, &values, &target, &embedded), interface.source()];
     let own = sources.map(|source| Unit { source, flags: ["-std=gnu11", "-O2", "-w"].map(String::from).into() });
     let units: Vec<Unit> = plan.units.iter().filter(|_| !target.is_gpu()).cloned().chain(own).collect();
     let file_name = format!("lib{name}.so");
-    let library = compiler.link(&units, &file_name, &interface.version, workshop.path())?;
+    let large_section = (package.bytes.len() > LARGE_PACKAGE_BYTES).then_some(PACKAGE_SECTION);
+    let library = compiler.link(&units, &file_name, &interface.version, large_section, workshop.path())?;
 
     path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
-    for (file_name, bytes) in [(&file_name, &library[..]), (&format!("{name}.h"), interface.header().as_bytes())] {
-        files::replace(&path.with_file_name(file_name), |file| {
-            file.write_all(bytes).map_err(|it| Error::system(it.to_string()))
-        })?;
-    }
+    let system = |error: io::Error| Error::system(error.to_string());
+    let mut library = fs::File::open(library).map_err(failed)?;
+    files::replace(&path.with_file_name(&file_name), |file| io::copy(&mut library, file).map(drop).map_err(system))?;
+    let header = interface.header();
+    files::replace(&path.with_file_name(format!("{name}.h")), |file| {
+        file.write_all(header.as_bytes()).map_err(system)
+    })?;
     Ok(path.with_file_name(file_name))
 }
 
-/// The package, and the part of it that holds values.
-fn pack(plan: &Plan, target: &Target, module: Option<&Module>) -> Result<(Vec<u8>, Span)> {
-    let mut writer = Writer::default();
+/// Writes a package's values and images. Gives its manifest, and the part of it that holds values.
+fn pack(writer: &mut Writer, plan: &Plan, target: &Target, module: Option<&Module>) -> Result<(Manifest, Span)> {
     let start = writer.position();
-    let constants = plan.constants.iter().map(|values| writer.store(values)).collect();
-    let binding = module.map_or(Ok(None), |module| module.store_binding(&mut writer))?;
+    let constants = plan.constants.iter().map(|values| writer.store(values)).collect::<Result<_>>()?;
+    let binding = module.map_or(Ok(None), |module| module.store_binding(writer))?;
     let (values, mut images) = (start..writer.position(), Vec::new());
     if target.is_gpu() {
         let compilers = [Nvrtc::find(target, Image::Cubin)?, Nvrtc::find(target, Image::Ptx)?];
         let compile = |unit: &Unit| compilers.iter().map(|nvrtc| nvrtc.cached(unit)).collect::<Result<Vec<_>>>();
         for own in compile_all(&plan.units, compile)? {
-            images.push(own.iter().map(|image| writer.add(image)).collect());
+            images.push(own.iter().map(|image| writer.add(image)).collect::<Result<_>>()?);
         }
     }
-    Ok((writer.finish(&Manifest { plan: plan.clone(), constants, binding, images })?, values))
+    Ok((Manifest { plan: plan.clone(), constants, binding, images }, values))
 }
 
 /// All of the library but its interface and a CPU's kernels. `embedded` is the package's file.
@@ -88,7 +95,7 @@ fn main_source(package: &Package<'_>, values: &Span, target: &Target, embedded: 
     let includes: String = SYSTEM_HEADERS.split(' ').map(|header| format!("#include <{header}.h>\n")).collect();
     // The path is a string for the assembler, inside one for C.
     let assembly = format!(
-        ".pushsection .rodata\n.balign {}\n.hidden tenweft_package\n.globl tenweft_package\ntenweft_package: .incbin {}\n.popsection",
+        ".pushsection {PACKAGE_SECTION}, \"a\"\n.balign {}\n.hidden tenweft_package\n.globl tenweft_package\ntenweft_package: .incbin {}\n.popsection",
         package::ALIGNMENT,
         literal(embedded.as_os_str().as_bytes())
     );

@@ -29,6 +29,7 @@ mod size;
 mod stage;
 mod tensor;
 mod update;
+mod written_out;
 
 pub use arguments::{IntoIndices, IntoShape};
 pub use compute::{compute, compute_dyn, compute_tuple, constant, param, pieces, placeholder};

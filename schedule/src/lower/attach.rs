@@ -13,7 +13,7 @@ use super::prefetch::Prefetch;
 use super::region::{Footprint, Readers, Span};
 use super::shared;
 use crate::Scope;
-use crate::schedule::{LoopId, StageId};
+use crate::schedule::{LoopId, Placement, StageId};
 
 impl<'a> Draft<'a> {
     /// An instance for each piece of a stage that lies in `region`.
@@ -70,7 +70,16 @@ impl<'a> Draft<'a> {
                 _ if scheduled.is_shared() => Readers::AllThreads,
                 _ => Readers::OneThread,
             };
-            for footprint in self.footprints(reads, &tensor.extents(), readers).iter().rev() {
+            // Around all loops of a kernel, a global cache is one copy for all of its tasks.
+            let is_outermost =
+                self.schedule[host].placement == Placement::Root && self.schedule[host].nest.order[0] == at;
+            let known = if is_outermost && scheduled.scope == Some(Scope::Global) {
+                Facts::default()
+            } else {
+                self.facts.clone()
+            };
+            let footprints = self.knowing(known, |draft| draft.footprints(reads, &tensor.extents(), readers));
+            for footprint in footprints.iter().rev() {
                 let prefetch = prefetch.as_mut().filter(|_| scheduled.slots > 1);
                 body = self.provide(producer, &bodies, &wholes, (footprint, readers), body, prefetch);
             }
@@ -122,8 +131,10 @@ impl<'a> Draft<'a> {
             }
         });
 
-        let fill = |draft: &mut Self| -> Vec<Stmt> {
+        let mut grid = layout.copies.clone();
+        let mut fill = |draft: &mut Self| -> Vec<Stmt> {
             let instances = draft.instances(producer, &region, bodies);
+            grid.extend(instances.iter().flat_map(|instance| &instance.grid));
             let stores = |instance: &Instance<'_>| {
                 buffers.iter().map(|&buffer| Access::new(buffer, layout.locate(&instance.element))).collect()
             };
@@ -134,10 +145,7 @@ impl<'a> Draft<'a> {
             let nest = self.knowing(known, |draft| draft.within(&layout.copies, fill));
             self.threads = threads;
             // Those that were added just now are inside this one, so it reads them.
-            self.fills.insert(
-                first_fill,
-                Task { stage: producer, grid: layout.copies.clone(), threads: [None; 3], body: nest },
-            );
+            self.fills.insert(first_fill, Task { stage: producer, grid, threads: [None; 3], body: nest });
             return body;
         }
         let is_shared = scheduled.is_shared() && self.target.is_gpu();

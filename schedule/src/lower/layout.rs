@@ -51,6 +51,15 @@ impl<'a> Layout<'a> {
             };
             own = stored(nest).map(|id| padded(&extents[id.0], nest[id].mode)).collect();
         }
+        let may_be_large = stage.scope.is_none_or(|scope| scope == Scope::Global);
+        if may_be_large && own.iter().any(|limit| limit.as_constant().is_none()) {
+            let axes = Index::axes(region.len());
+            let coordinates = match &loops {
+                Some((nest, extents)) => stored_coordinates(nest, &axes, extents),
+                None => axes,
+            };
+            trim_to_tensor(&mut own, &coordinates, region, &stage.tensor.extents());
+        }
         let row = stage.alignment.as_ref().map(|Alignment { nest, padded, factor, offset }| {
             let row = own.split_off(stored(nest).take_while(|id| id != padded).count() + 1);
             let size = row.iter().fold(Index::from(1), |size, extent| size * extent);
@@ -65,8 +74,7 @@ impl<'a> Layout<'a> {
     pub fn locate(&self, element: &[Index]) -> Vec<Index> {
         let mut within: Vec<Index> = element.iter().zip(&self.origin).map(|(index, origin)| index - origin).collect();
         if let Some((nest, extents)) = &self.loops {
-            let values = nest.coordinates(&within, extents);
-            within = stored(nest).map(|id| values[id.0].clone()).collect();
+            within = stored_coordinates(nest, &within, extents);
         }
         if let Some(row) = &self.row {
             let inner = within.split_off(within.len() - row.len());
@@ -78,4 +86,23 @@ impl<'a> Layout<'a> {
 
 fn stored(nest: &Nest) -> impl Iterator<Item = LoopId> {
     nest.order.iter().copied().filter(|&id| !nest[id].reduces)
+}
+
+/// The value of each loop that is a dimension of the buffer, at an `element` of the region.
+fn stored_coordinates(nest: &Nest, element: &[Index], extents: &[Index]) -> Vec<Index> {
+    let values = nest.coordinates(element, extents);
+    stored(nest).map(|id| values[id.0].clone()).collect()
+}
+
+/// Makes no dimension of a buffer longer than the run-time size of the axis that it is a part of.
+///
+/// Blocks are chosen for a guess at such a size. If it turns out to be 1, most of a block's long rows would be wasted.
+fn trim_to_tensor(dimensions: &mut [Index], coordinates: &[Index], region: &[Span], sizes: &[Index]) {
+    for (dimension, coordinate) in dimensions.iter_mut().zip(coordinates) {
+        let [Var(axis)] = coordinate.vars()[..] else { continue };
+        let (span, size) = (&region[axis as usize], &sizes[axis as usize]);
+        if span.origin == span.start && size.as_constant().is_none() && dimension.as_constant().is_some() {
+            *dimension = dimension.lesser(size);
+        }
+    }
 }

@@ -1,9 +1,9 @@
 //! Chooses, from the outputs back, which stages are inlined, which are grouped, and which are stored alone.
 
 use indexmap::IndexSet;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::{Form, Index, Stage};
+use tenweft_te::ir::{Body, Form, Index, Stage};
 
 use super::estimate::{elements, points};
 use crate::Schedule;
@@ -23,6 +23,8 @@ const MAX_PIECES: usize = 4;
 const MAX_GUARDS: usize = 3;
 /// Each stage of a group is a stream of stores, and a processor follows only so many.
 const MAX_SIBLINGS: usize = 6;
+/// A stage that is too large to store is computed up to this many times by each reader.
+const MAX_RECOMPUTATIONS: usize = 16;
 /// Chains of reshapes nest divisions; past this many terms an index costs more than a copy.
 const MAX_INDEX_WEIGHT: usize = 48;
 
@@ -47,6 +49,19 @@ fn own_cost(stage: &Stage) -> usize {
     stage.form.bodies().iter().map(|body| body.cost()).sum()
 }
 
+/// What `bodies` of the stage add to a kernel, with a load for each operand after the first.
+fn cost_with_reads(stage: &Stage, bodies: &[&Body]) -> usize {
+    bodies.iter().map(|body| body.cost()).sum::<usize>() + stage.inputs.len().saturating_sub(1)
+}
+
+fn is_elementwise(stage: &Stage) -> bool {
+    match &stage.form {
+        Form::Map(_) => true,
+        Form::Pieces { pieces, .. } => pieces.len() <= MAX_PIECES,
+        _ => false,
+    }
+}
+
 /// Whether some read is in bounds only under a condition.
 fn has_guards(stage: &Stage) -> bool {
     let mut reads = stage.form.bodies().into_iter().flat_map(|body| body.reads());
@@ -63,7 +78,7 @@ pub(super) fn identity(stage: &Stage) -> Vec<Index> {
         .collect()
 }
 
-pub(super) fn choose(schedule: &mut Schedule, target: &Target) -> Result<Fusion> {
+pub(super) fn choose(schedule: &mut Schedule, target: &Target, recomputed: &FxHashSet<StageId>) -> Result<Fusion> {
     let count = schedule.stages.len();
     let mut fusion =
         Fusion { uses: vec![IndexSet::default(); count], cost: vec![0; count], is_fixed: vec![false; count] };
@@ -94,7 +109,15 @@ pub(super) fn choose(schedule: &mut Schedule, target: &Target) -> Result<Fusion>
             continue;
         }
         let nested = guards[id.0] + usize::from(has_guards(tensor.stage()));
-        let places = if nested <= MAX_GUARDS && fusion.should_inline(schedule, id, depth[id.0], target) {
+        let stage = schedule[id].stage();
+        let written_out = if recomputed.contains(&id) { stage.written_out() } else { None };
+        let bodies = written_out.as_ref().map_or_else(|| stage.form.bodies(), |body| vec![body]);
+        let is_inlined = nested <= MAX_GUARDS
+            && (written_out.is_some() || is_elementwise(stage))
+            && fusion.can_inline(schedule, id, &bodies)
+            && (recomputed.contains(&id) && fusion.is_read_few_times(schedule, id)
+                || fusion.pays_to_inline(schedule, id, depth[id.0], target));
+        let places = if is_inlined {
             schedule.compute_inline(&tensor)?;
             for input in tensor.stage().inputs.iter().map(|input| schedule.id_of(input).0) {
                 guards[input] = guards[input].max(nested);
@@ -105,9 +128,10 @@ pub(super) fn choose(schedule: &mut Schedule, target: &Target) -> Result<Fusion>
             vec![Use { host, indices: identity(schedule[id].stage()) }]
         };
         let stage = schedule[id].stage();
+        let bodies = written_out.as_ref().filter(|_| is_inlined).map_or_else(|| stage.form.bodies(), |body| vec![body]);
         for place in places {
-            fusion.cost[place.host.0] += own_cost(stage) + stage.inputs.len().saturating_sub(1);
-            for read in stage.form.bodies().into_iter().flat_map(|body| body.reads()) {
+            fusion.cost[place.host.0] += cost_with_reads(stage, &bodies);
+            for read in bodies.iter().flat_map(|body| body.reads()) {
                 let read_use = Use {
                     host: place.host,
                     indices: read.indices.iter().map(|index| index.at(&place.indices)).collect(),
@@ -120,26 +144,34 @@ pub(super) fn choose(schedule: &mut Schedule, target: &Target) -> Result<Fusion>
 }
 
 impl Fusion {
-    fn should_inline(&self, schedule: &Schedule, id: StageId, depth: usize, target: &Target) -> bool {
-        let (stage, uses) = (schedule[id].stage(), &self.uses[id.0]);
-        let is_simple = match &stage.form {
-            Form::Map(_) => true,
-            Form::Pieces { pieces, .. } => pieces.len() <= MAX_PIECES,
-            _ => false,
-        };
-        if !is_simple || schedule[id].is_output || schedule[id].is_pinned || uses.len() > MAX_USES {
+    /// Whether the stage's readers have room for its `bodies`.
+    fn can_inline(&self, schedule: &Schedule, id: StageId, bodies: &[&Body]) -> bool {
+        let uses = &self.uses[id.0];
+        if schedule[id].is_output || schedule[id].is_pinned || uses.len() > MAX_USES {
             return false;
         }
-        let cost = own_cost(stage) + stage.inputs.len().saturating_sub(1);
+        let cost = cost_with_reads(schedule[id].stage(), bodies);
         let mut copies: FxHashMap<StageId, usize> = FxHashMap::default();
         uses.iter().for_each(|own| *copies.entry(own.host).or_default() += 1);
         let fits = |own: &Use| {
-            let reads = stage.form.bodies().into_iter().flat_map(|body| body.reads());
+            let reads = bodies.iter().flat_map(|body| body.reads());
             let mut indices = reads.flat_map(|read| &read.indices).map(|index| index.at(&own.indices));
             self.cost[own.host.0] + copies[&own.host] * cost <= MAX_COST
                 && indices.all(|index| index.weight() <= MAX_INDEX_WEIGHT && !index.has_many_minima())
         };
-        if !uses.iter().all(fits) {
+        uses.iter().all(fits)
+    }
+
+    /// Whether no reader is a product that would compute each element again for each of many columns.
+    fn is_read_few_times(&self, schedule: &Schedule, id: StageId) -> bool {
+        let most = elements(&schedule[id].tensor).saturating_mul(MAX_RECOMPUTATIONS);
+        self.uses[id.0].iter().all(|read| points(schedule[read.host].stage()) <= most)
+    }
+
+    /// `depth` is what recomputing an element costs.
+    fn pays_to_inline(&self, schedule: &Schedule, id: StageId, depth: usize, target: &Target) -> bool {
+        let (stage, uses) = (schedule[id].stage(), &self.uses[id.0]);
+        if !is_elementwise(stage) {
             return false;
         }
         if own_cost(stage) == 0 {

@@ -7,16 +7,19 @@ mod choices;
 mod cluster;
 mod cpu;
 mod estimate;
+mod expansions;
 mod gpu;
 mod hoisting;
 mod inline;
 mod steps;
 mod twins;
 
+use rustc_hash::FxHashSet;
 use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
 
 use crate::Schedule;
+use crate::schedule::StageId;
 use choices::Picker;
 pub use choices::{Choices, Decision, Decisions, Parameter, fingerprint};
 
@@ -39,13 +42,29 @@ fn apply_with(
     level: Level,
     choices: Option<&Choices>,
 ) -> Result<(Schedule, Decisions)> {
-    let mut schedule = Schedule::new(outputs)?;
+    let mut start = Schedule::new(outputs)?;
     if target.is_gpu() {
-        gpu::split_long_reductions(&mut schedule, target, level)?;
+        gpu::split_long_reductions(&mut start, target, level)?;
     } else {
-        cpu::split_long_reductions(&mut schedule)?;
+        expansions::reduce_by_rows(&mut start)?;
+        cpu::split_long_reductions(&mut start)?;
     }
-    let fusion = inline::choose(&mut schedule, target)?;
+    let (schedule, decisions) = fuse_and_tile(start.clone(), target, level, choices, &FxHashSet::default())?;
+    match expansions::stored(&schedule) {
+        stored if stored.is_empty() => Ok((schedule, decisions)),
+        stored => fuse_and_tile(start, target, level, choices, &stored),
+    }
+}
+
+/// The stages in `recomputed` are inlined even where that repeats their work.
+fn fuse_and_tile(
+    mut schedule: Schedule,
+    target: &Target,
+    level: Level,
+    choices: Option<&Choices>,
+    recomputed: &FxHashSet<StageId>,
+) -> Result<(Schedule, Decisions)> {
+    let fusion = inline::choose(&mut schedule, target, recomputed)?;
     twins::store_alike(&mut schedule, &fusion)?;
     let tile = if target.is_gpu() { gpu::apply } else { cpu::apply };
     let picker = choices.map_or_else(Picker::default, |choices| Picker::new(&schedule, &fusion, choices));

@@ -33,7 +33,7 @@ pub(super) fn accumulate(
 ) -> Result<()> {
     let tensor = schedule[anchor.stage].tensor.clone();
     let levels = if rounds(schedule, anchor.stage) {
-        tree(schedule, reduced, FAN_IN, assumed)?
+        tree(schedule, reduced, [FAN_IN; 2], assumed)?
     } else {
         vec![reduced.into_iter().map(|it| it.0).collect()]
     };
@@ -53,13 +53,13 @@ pub(super) fn rounds(schedule: &Schedule, id: StageId) -> bool {
         .any(|node| node.dtype.is_float() && matches!(node.kind, Kind::Apply(Op::Add | Op::Fma, _)))
 }
 
-/// Splits a reduction's loops into levels, outermost first. The innermost has at most `leaf` iterations, and the rest [`FAN_IN`].
+/// Splits a reduction's loops into levels, outermost first. The innermost has at most `leaf` iterations, and the rest `fan_in`.
 ///
 /// A loop whose extent is not known is taken to have `assumed` iterations.
 pub(super) fn tree(
     schedule: &mut Schedule,
     loops: Vec<(Loop, Index)>,
-    leaf: usize,
+    [leaf, fan_in]: [usize; 2],
     assumed: usize,
 ) -> Result<Vec<Vec<Loop>>> {
     let (mut levels, mut level, mut room) = (Vec::new(), Vec::new(), leaf);
@@ -74,7 +74,7 @@ pub(super) fn tree(
                 (own, extent) = (outer, extent.div_ceil(factor));
             }
             levels.insert(0, std::mem::take(&mut level));
-            room = FAN_IN;
+            room = fan_in;
         }
         level.insert(0, own);
         room /= extent;

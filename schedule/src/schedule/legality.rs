@@ -93,7 +93,10 @@ impl Schedule {
                 Mode::Vectorized if self.holds_something(id, own) => {
                     bail!("nothing can be computed or cached at `{}` if it is vectorized", name())
                 }
-                Mode::Parallel if matches!(stage.placement, Placement::At(..)) => {
+                // A global cache is filled by a launch of its own.
+                Mode::Parallel
+                    if matches!(stage.placement, Placement::At(..)) && stage.scope != Some(Scope::Global) =>
+                {
                     bail!("`{}` cannot be parallel while `{}` is computed inside another stage", name(), stage.name)
                 }
                 Mode::Bound(binding) if stage.nest.bindings().any(|other| other.0 != own && other.1 == binding) => {

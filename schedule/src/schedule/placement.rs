@@ -7,12 +7,13 @@ use tenweft_te::ir::Form;
 use super::{Loop, Placement, Schedule, StageId};
 
 impl Schedule {
-    /// Computes each element of a stage where it is read, and stores nothing. Not for outputs or reductions.
+    /// Computes each element of a stage where it is read, and stores nothing. Not for outputs, nor for a
+    /// reduction of more than 16 terms or of tuples.
     pub fn compute_inline(&mut self, stage: impl AsRef<Tensor>) -> Result<()> {
         self.primitive("compute_inline", |s| {
             let id = s.movable(stage.as_ref())?;
             let name = s[id].name.clone();
-            if matches!(s[id].stage().form, Form::Reduce { .. }) {
+            if matches!(s[id].stage().form, Form::Reduce { .. }) && s[id].stage().written_out().is_none() {
                 return Err(Error::invalid(format!("`{name}` is a reduction"))
                     .help("use `compute_at` its reader's innermost loop"));
             }

@@ -125,8 +125,12 @@ impl<'a> Expansion<'a> {
     }
 }
 
-/// A map's body, or pieces as a chain of selects. Lowering cuts the loops where their conditions change.
+/// A map's body, a short reduction written out, or pieces as a chain of selects. Lowering cuts the loops where their
+/// conditions change.
 fn as_map(stage: &Stage) -> Cow<'_, Body> {
+    if let Some(body) = stage.written_out() {
+        return Cow::Owned(body);
+    }
     let Form::Pieces { axis, pieces } = &stage.form else { return Cow::Borrowed(stage.form.bodies()[0]) };
     let (position, mut builder) = (Index::from(Var(*axis as u64)), Builder::default());
     let mut later = None;

@@ -16,23 +16,31 @@ use tenweft_te::Tensor;
 use tenweft_te::ir::{Atom, Body, Form, Index, Kind, Node, Read};
 
 use super::Context;
-use super::kernel::Inner;
+use super::kernel::{Inner, Outer};
 use super::reduction::MAX_PHASES;
 use super::register_tile::{Demand, Motion, Operand, Tile};
 use crate::lower::lane_count;
 use crate::rules::estimate::{elements, estimate, product, real_axes, stride, uses, var};
-use crate::rules::steps::{FAN_IN, reorder, tree};
+use crate::rules::steps::{FAN_IN, reorder, rounds, tree};
 use crate::schedule::{Placement, StageId};
 use crate::{Loop, Schedule, Scope};
 
 /// A body that costs more is bound by arithmetic, and a large tile of it would only be more code.
 const MAX_COST: usize = 8;
-/// The most terms that a tile sums in order.
+/// The most terms in a block of the depth.
 const MAX_DEPTH: usize = 1024;
+/// The most that a tile sums in order. With 1,024, a sum of equal `f32` terms is already off by 1e-5.
+const MAX_RUN: usize = 512;
+/// The blocks of the depth in each partial sum, if a run-time size decides the depth.
+/// Each level costs a pass over the tile even when the depth is short, so there are few and wide ones.
+const WIDE_FAN_IN: usize = 256;
+
 /// Windows jump about in memory, so that the processor cannot fetch ahead. Their part and the panel then share L1.
 const WINDOW_PANEL_BYTES: usize = 16 << 10;
 /// A run-time size, as tiles are chosen. Most tiles divide it, so it favours none.
 const GUESSED_EXTENT: usize = 960;
+/// A weight of this many elements is worth sharing between modules.
+const LARGE_WEIGHT: usize = 1 << 16;
 /// An operand that this many products read is packed once for them all.
 const MANY_READERS: usize = 8;
 /// A reduction of no more terms is written out, since its loops would cost as much as its arithmetic.
@@ -160,14 +168,7 @@ impl Contraction {
         self.demand.operands.iter().any(|it| !it.is_lasting && self.demand.is_packed(it, &self.tile))
     }
 
-    /// `shared_pack` is a loop outside several blocks that read the same right operand.
-    pub fn apply(
-        &self,
-        schedule: &mut Schedule,
-        context: &Context<'_>,
-        inner: &Inner,
-        shared_pack: Option<Loop>,
-    ) -> Result<()> {
+    pub fn apply(&self, schedule: &mut Schedule, context: &Context<'_>, inner: &Inner, around: &Outer) -> Result<()> {
         let (Self { id, demand, tile, .. }, tensor) = (self, schedule[self.id].tensor.clone());
         let (mut extents, mut outer, mut within) = (tensor.stage().extents(), inner.loops.clone(), Vec::new());
         let rows: Vec<usize> = demand.rows(tile).collect();
@@ -186,8 +187,12 @@ impl Contraction {
         let leaf = context.picker.pick(*id, "depth", leaf, [512, 256, MAX_DEPTH]);
         let mut reduced = outer.iter().copied().zip(extents).skip(tensor.rank()).collect();
         let (unrolled, terms) = self.unrolled_depth(schedule, context, &mut reduced)?;
-        let mut levels = tree(schedule, reduced, leaf / terms, leaf * FAN_IN)?;
-        let depth = levels.pop().unwrap_or_default();
+        let is_guessed = demand.reduced.iter().any(|&axis| demand.is_guessed[axis]);
+        let fan_in = if is_guessed { WIDE_FAN_IN } else { FAN_IN };
+        let assumed = leaf / terms * WIDE_FAN_IN * WIDE_FAN_IN;
+        let mut levels = tree(schedule, reduced, [leaf / terms, fan_in], assumed)?;
+        let mut depth = levels.pop().unwrap_or_default();
+        let run = shorten_runs(schedule, &mut depth, MAX_RUN / terms)?;
 
         let panel = outer[tile.column];
         let mut order: Vec<Loop> = others().map(|axis| outer[axis]).chain([panel]).chain(levels.concat()).collect();
@@ -195,9 +200,13 @@ impl Contraction {
         order.extend(rows.iter().map(|&axis| outer[axis]));
         let each_tile = order[order.len() - 1];
         let mut accumulators = vec![each_tile];
+        accumulators.extend(run);
         accumulators.extend(levels.iter().rev().skip(1).filter_map(|level| level.last()));
         // Blocks of the depth gather in the tile's own layout, so that it is transposed once.
-        accumulators.extend((!levels.is_empty() && demand.spatial.last() != Some(&tile.vector)).then_some(panel));
+        // The passes of a run-time depth's levels stay out of the result too, whose rows lie far apart.
+        if !levels.is_empty() && (demand.spatial.last() != Some(&tile.vector) || is_guessed) {
+            accumulators.push(panel);
+        }
         reorder(schedule, &[order, depth, unrolled.clone(), within.clone()].concat())?;
         accumulators.into_iter().try_for_each(|at| schedule.cache_write(&tensor, Scope::Local, at).map(drop))?;
         within.pop().into_iter().try_for_each(|lanes| schedule.vectorize(lanes))?;
@@ -215,16 +224,46 @@ impl Contraction {
             let others =
                 [(true, Packing::InTask), (is_stored, Packing::Once), (motion.stride == Some(1), Packing::Never)];
             let others = others.into_iter().filter_map(|(is_possible, name)| is_possible.then_some(name));
+            let mut width = tile.sizes[tile.vector];
             let (scope, at) = match context.picker.pick(*id, "pack", default, others) {
                 Packing::Never => continue,
+                Packing::Once if self.can_use_common_panels(schedule, context, source, dimension) => {
+                    width = demand.common_width();
+                    (Scope::Global, around.kernel)
+                }
                 Packing::Once => (Scope::Global, panel),
-                Packing::InTask => (Scope::Local, shared_pack.filter(|_| is_stored).unwrap_or(block)),
+                Packing::InTask => (Scope::Local, around.reused.filter(|_| is_stored).unwrap_or(block)),
             };
             let packed = schedule.cache_read(&tensor, source, scope, at)?;
             let is_timed = !context.fusion.is_fixed[schedule.id_of(source).0];
-            pack(schedule, &packed, dimension, tile.sizes[tile.vector], is_timed)?;
+            let panels = pack(schedule, &packed, dimension, width, is_timed)?;
+            if at == around.kernel && scope == Scope::Global {
+                schedule.parallel(panels)?;
+            }
         }
         self.pack_left(schedule, context, each_tile)
+    }
+
+    /// Whether `source` is a large weight that can be packed whole, in panels of the common width along `dimension`.
+    ///
+    /// That layout does not depend on the product's rows, so modules for different batch sizes share one copy of it.
+    fn can_use_common_panels(
+        &self,
+        schedule: &Schedule,
+        context: &Context<'_>,
+        source: &Tensor,
+        dimension: usize,
+    ) -> bool {
+        let width = self.demand.common_width();
+        let body = schedule.resolved(self.id).remove(0);
+        let mut reads = body.reads().filter(|read| read.tensor == *source);
+        // A reader that takes a slice of the product must not start it within a panel.
+        let mut columns = context.fusion.uses[self.id.0].iter().map(|read| &read.indices[self.tile.column]);
+        context.fusion.is_fixed[schedule.id_of(source).0]
+            && elements(source) >= LARGE_WEIGHT
+            && self.tile.sizes[self.tile.vector].is_multiple_of(width)
+            && reads.all(|read| read.indices[dimension] == var(self.tile.vector).into())
+            && columns.all(|column| column.sizes().is_empty() && column.constant() % width as i128 == 0)
     }
 
     /// Copies a left operand that lies across the depth, as a transposed one does, into strips of a tile's rows.
@@ -277,8 +316,25 @@ impl Contraction {
     }
 }
 
+/// Cuts the loops of a block of the depth into runs of up to `most` iterations. Gives the loop around a run, if there are several.
+fn shorten_runs(schedule: &mut Schedule, block: &mut Vec<Loop>, most: usize) -> Result<Option<Loop>> {
+    let Some(&first) = block.first() else { return Ok(None) };
+    let stage = &schedule[first.stage];
+    let extents = stage.nest.extents(&stage.stage().extents());
+    let loops: Vec<(Loop, Index)> = block.iter().map(|&each| (each, extents[each.id.0].clone())).collect();
+    if !rounds(schedule, first.stage) {
+        return Ok(None);
+    }
+    let mut levels = tree(schedule, loops, [most, usize::MAX], MAX_DEPTH)?;
+    *block = levels.concat();
+    levels.pop();
+    Ok(levels.concat().pop())
+}
+
 /// Lays a cache out in panels of `width` along `dimension`. If its speed matters, a source that lies the other way is transposed.
-fn pack(schedule: &mut Schedule, cache: &Tensor, dimension: usize, width: usize, is_timed: bool) -> Result<()> {
+///
+/// Gives the loop over the panels.
+fn pack(schedule: &mut Schedule, cache: &Tensor, dimension: usize, width: usize, is_timed: bool) -> Result<Loop> {
     let mut loops = schedule.all_loops(cache)?;
     let along_memory = cache.extents().iter().rposition(|extent| !extent.is(1)).filter(|&axis| axis != dimension);
     let along_memory = along_memory.map(|axis| loops[axis]).filter(|_| is_timed);
@@ -290,7 +346,7 @@ fn pack(schedule: &mut Schedule, cache: &Tensor, dimension: usize, width: usize,
         let (_, columns) = schedule.split(own, super::kernel::TRANSPOSED)?;
         schedule.unroll(columns)?;
     }
-    Ok(())
+    Ok(panels)
 }
 
 /// Whether several results read each element of `read` at different terms.

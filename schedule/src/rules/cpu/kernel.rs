@@ -32,6 +32,14 @@ pub(super) struct Inner {
     pub anchor: Loop,
 }
 
+/// Loops around a block, at which a product may pack its right operand.
+pub(super) struct Outer {
+    /// One that is outside several blocks that read the same part of it.
+    pub reused: Option<Loop>,
+    /// The one around the whole kernel.
+    pub kernel: Loop,
+}
+
 pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, context: &Context<'_>) -> Result<()> {
     let id = cluster.members[0].id;
     let root = schedule[id].tensor.clone();
@@ -96,7 +104,9 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, context: &Contex
         };
         match (&member.product, &schedule[member.id].stage().form) {
             (Some(product), _) => {
-                product.apply(schedule, context, &inner, reused_by_blocks(member, product.tile.column))?
+                let outer =
+                    Outer { reused: reused_by_blocks(member, product.tile.column), kernel: schedule.whole(&root)? };
+                product.apply(schedule, context, &inner, &outer)?
             }
             (_, Form::Reduce { .. }) => reduction::apply(schedule, member.id, &inner, context)?,
             _ if member.id == id => vectorize_last(schedule, context, &inner.loops, &extents, across)?,

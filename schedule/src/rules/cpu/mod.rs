@@ -30,6 +30,8 @@ type Member = cluster::Member<Contraction>;
 const SERIAL_WORK: usize = 1 << 17;
 /// The fewest rows that keep a product's register tile busy.
 const TILE_ROWS: usize = 8;
+/// A stage with this many times the elements of its kernel's root would take most of a call's memory if it were stored.
+const REDUCED_AWAY: usize = 64;
 
 pub(super) fn apply(
     schedule: &mut Schedule,
@@ -132,6 +134,11 @@ impl Chooser<'_> {
                     || inner_bytes.max(bytes(root)) / 8 >= it.bytes(Side::Right)
             })
         };
-        cluster.can_spare_axes(self.schedule, member.id, shared) && is_parallel && fits && all().all(keeps_operand)
+        // With run-time sizes, a product's result may be far larger than its operands, whatever the guesses say.
+        let is_reduced_away = cluster.members[0].product.is_none()
+            && elements(root).saturating_mul(REDUCED_AWAY) <= elements(&self.schedule[member.id].tensor)
+            && self.schedule[member.id].tensor.extents().iter().any(|extent| extent.as_constant().is_none());
+        let is_cheap = fits && (is_reduced_away || all().all(keeps_operand));
+        cluster.can_spare_axes(self.schedule, member.id, shared) && is_parallel && is_cheap
     }
 }

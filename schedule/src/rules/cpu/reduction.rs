@@ -107,7 +107,8 @@ fn down_columns(
     vector: Loop,
 ) -> Result<()> {
     let (tensor, has_tree) = (schedule[anchor.stage].tensor.clone(), rounds(schedule, anchor.stage));
-    let (along, mut levels) = (spatial.split_off(spatial.len() - 1), tree(schedule, reduced, STREAMS, ASSUMED_TERMS)?);
+    let (along, mut levels) =
+        (spatial.split_off(spatial.len() - 1), tree(schedule, reduced, [STREAMS, FAN_IN], ASSUMED_TERMS)?);
     let leaf = levels.pop().unwrap_or_default();
     reorder(schedule, &[&spatial[..], &levels.concat(), &along, &leaf, &[vector]].concat())?;
     let ends = levels.iter().rev().skip(1).filter_map(|level| level.last()).filter(|_| has_tree);

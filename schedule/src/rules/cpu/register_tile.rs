@@ -118,6 +118,11 @@ impl Demand {
         timed.into_iter().take(KEPT).map(|(_, tile)| tile).collect()
     }
 
+    /// The width of the tile for a product with many rows: two vectors with 16 registers, and four with 32.
+    pub fn common_width(&self) -> usize {
+        self.lanes * (self.registers / 8).max(1)
+    }
+
     /// Times `tile`, and each that spans up to `more` of `axes` too.
     fn grow(&self, tile: &mut Tile, axes: &[usize], more: usize, timed: &mut Vec<(f64, Tile)>) {
         if tile.vector > self.spatial[self.spatial.len() - 1] {

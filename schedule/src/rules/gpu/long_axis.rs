@@ -19,6 +19,8 @@ const BLOCK_DEPTH: usize = 4096;
 /// A part of a depth is a multiple of every tile's, and long enough to pay for storing its result.
 const DEPTH_UNIT: usize = 64;
 const MIN_PART_DEPTH: usize = 512;
+/// A thread sums its part in order. Past this depth, and for a run-time one, parts are short so that the sum stays accurate.
+const LONG_DEPTH: usize = 1 << 16;
 
 pub(in crate::rules) fn split_long_reductions(schedule: &mut Schedule, target: &Target, level: Level) -> Result<()> {
     for id in schedule.ids() {
@@ -47,8 +49,11 @@ fn depth_part(own: &Product, results: usize, target: &Target) -> Option<usize> {
     // Even parts need no guards, and only they can go to tensor cores, which gain more than splitting does.
     let must_be_even = own.is_half && target.has_tensor_cores();
     let Some(depth) = own.extents[own.depth].as_constant().map(|_| estimate(&own.extents[own.depth])) else {
-        return (!must_be_even).then_some(BLOCK_DEPTH / 2);
+        return (!must_be_even).then_some(MIN_PART_DEPTH);
     };
+    if depth > LONG_DEPTH && !must_be_even {
+        return Some(MIN_PART_DEPTH);
+    }
     let most = (2 * target.threads() / results.div_ceil(64 * 64).max(1)).min(depth / MIN_PART_DEPTH);
     let fewest = if must_be_even { 2 } else { (most / 2).max(2) };
     let even = (fewest..=most).rev().find(|&parts| depth.is_multiple_of(parts * DEPTH_UNIT));

@@ -26,8 +26,11 @@ const MAX_WINDOW: usize = 49;
 const MAX_STEP: Int = 16;
 /// A body that costs more is bound by arithmetic, and a large tile of it would only be more code.
 const MAX_COST: usize = 4;
-/// The most terms that are summed in a row. A longer depth is summed in chunks of a quarter of this.
+/// The most terms that are summed in a row. A longer depth, or a run-time one, goes through a tree.
 const MAX_RUN: usize = 8192;
+/// That tree's two lower levels: the terms in a chunk, and the chunks in a group.
+const CHUNK_TERMS: usize = 512;
+const GROUP_CHUNKS: usize = 128;
 
 pub(super) struct Product {
     pub id: StageId,
@@ -103,9 +106,17 @@ impl Product {
     }
 
     /// The most results that a thread should hold.
-    pub fn max_registers(&self) -> usize {
+    pub fn max_registers(&self, shape: &Shape) -> usize {
         match self.result_bytes {
             _ if self.cost > MAX_COST => 16,
+            // A chunk's sums and a group's are both in registers.
+            ..=4 if self.is_chunked(shape) => {
+                if self.window.is_empty() {
+                    64
+                } else {
+                    32
+                }
+            }
             ..=4 if self.window.is_empty() => 128,
             ..=4 => 64,
             _ => 16,
@@ -212,16 +223,20 @@ impl Product {
         let is_outside = |axis: &usize| *axis != self.depth && !self.window.contains(axis);
         let mut outside: Vec<Loop> = (tensor.rank()..loops.len()).filter(is_outside).map(|axis| loops[axis]).collect();
         let mut order = [once, threads.concat()].concat();
-        let mut accumulator = order[order.len() - 1];
+        let mut accumulators = vec![order[order.len() - 1]];
         if self.is_chunked(shape) {
-            (accumulator, tiles) = schedule.split(tiles, MAX_RUN / 4 / sizes[self.depth])?;
-            outside.push(accumulator);
+            let chunks;
+            (chunks, tiles) = schedule.split(tiles, CHUNK_TERMS.div_ceil(sizes[self.depth]))?;
+            accumulators = <[Loop; 2]>::from(schedule.split(chunks, GROUP_CHUNKS)?).to_vec();
+            outside.extend(&accumulators);
         }
         let window: Vec<Loop> = self.window.iter().map(|&axis| loops[axis]).collect();
         order.extend(outside.into_iter().chain([tiles]).chain(shared).chain(steps));
         reorder(schedule, &[&order[..], &window, &own, &instruction].concat())?;
 
-        schedule.cache_write(&tensor, Scope::Local, accumulator)?;
+        for at in accumulators {
+            schedule.cache_write(&tensor, Scope::Local, at)?;
+        }
         let bindings = if shape.uses_tensor_cores() { [THREADS[1], THREADS[2]] } else { [THREADS[1], THREADS[0]] };
         for (threads, binding) in threads.iter().zip(bindings) {
             fuse(schedule, threads)?.into_iter().try_for_each(|threads| schedule.bind(threads, binding))?;

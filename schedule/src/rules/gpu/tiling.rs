@@ -180,7 +180,7 @@ impl Demand<'_> {
                     if shape.uses_warpgroups() { target.has_warpgroups() } else { target.has_tensor_cores() };
                 is_present && fits_axes() && own.suits_tensor_cores(shape)
             } else {
-                shape.repeats[0] * shape.repeats[1] <= own.max_registers().min(most_results(target))
+                shape.repeats[0] * shape.repeats[1] <= own.max_registers(shape).min(most_results(target))
             };
             let (operands, result) =
                 (own.operand_bytes(shape, &tiling.sizes(own, axes)) * shape.slots, area * own.result_bytes);

@@ -140,6 +140,7 @@ pub fn pieces(name: &str, parts: &[Tensor], axis: usize) -> Result<Tensor> {
         for (position, (size, own)) in shape.iter_mut().zip(part.shape()).enumerate() {
             *size = if position == axis { &*size + own } else { same_size(size, own, mismatch)? };
         }
+        shape[axis] = Size::from(shape[axis].index().without_opposed_minima()).checked_with(&shape[axis]);
         let mut indices = Index::axes(part.rank());
         indices[axis] = &indices[axis] - &start;
         let mut builder = Builder::default();

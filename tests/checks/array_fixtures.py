@@ -18,6 +18,9 @@ np.save(folder / "big-endian.npy", x.astype(">f4"))
 for major in (2, 3):
     with open(folder / f"version-{major}.npy", "wb") as file:
         np.lib.format.write_array(file, x, version=(major, 0))
+# Python 2 wrote a size as a long integer.
+text = b"{'descr': '<f4', 'fortran_order': False, 'shape': (2L, 3L, 4L), }".ljust(69) + b"\n"
+(folder / "python-2.npy").write_bytes(b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text + x.tobytes())
 # NumPy gives each member of an archive a zip64 header.
 np.savez(folder / "plain.npz", x=x, **others)
 np.savez_compressed(folder / "compressed.npz", x=np.asfortranarray(x.astype(">f4")), **others)

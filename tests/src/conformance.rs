@@ -11,7 +11,7 @@ use serde_json::Value;
 use tenweft::prelude::*;
 use tenweft_abi::Scalar;
 
-use crate::{Problem, difference, filled};
+use crate::{Problem, difference, filled, scaled_difference};
 
 #[derive(Deserialize)]
 struct Case {
@@ -87,8 +87,9 @@ impl Case {
             (Ok(_), Some(_)) => Some("there is no error".to_owned()),
             (Ok(got), None) if !got.keys().eq(self.outputs.keys()) => Some(format!("the outputs are {got:?}")),
             (Ok(got), None) => {
-                let compare = |(name, want): (&String, &Array)| {
-                    difference(&got[name], &want.values(), self.tolerance, self.floor.unwrap_or(1.0))
+                let compare = |(name, want): (&String, &Array)| match self.floor {
+                    Some(floor) => difference(&got[name], &want.values(), self.tolerance, floor),
+                    None => scaled_difference(&got[name], &want.values(), self.tolerance),
                 };
                 self.outputs.iter().find_map(compare)
             }

@@ -72,6 +72,34 @@ pub fn in_own_process(name: &str, variables: &[(&str, &str)], body: impl FnOnce(
     Ok(())
 }
 
+/// A line of this process's status in bytes, such as `RssAnon`, or `VmHWM` for the peak of all that was resident.
+pub fn status_bytes(key: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')?.split_whitespace().next());
+    value.unwrap().parse::<usize>().unwrap() << 10
+}
+
+/// The evaluator, the CPU at its widest and narrowest vectors, and any CUDA GPU.
+pub fn usual_devices(test: &str) -> Vec<Device> {
+    let mut devices = present(test, &["reference", "llvm", "cpu:portable"]);
+    devices.extend(gpus(test, &["cuda"]));
+    devices
+}
+
+/// The outputs of a program that takes its types from `arrays`.
+pub fn run_program(text: &str, arrays: &[(&str, NdArray)], device: &Device) -> Result<Vec<NdArray>> {
+    let named = || arrays.iter().map(|(name, array)| (*name, array));
+    let graph = Program::parse(text)?.graph_with(named())?;
+    let find = |input: &Tensor| named().find(|(name, _)| *name == input.name()).unwrap().1.to_device(device);
+    let inputs = graph.inputs().iter().map(find).collect::<Result<Vec<_>>>()?;
+    compile(graph.inputs(), graph.outputs(), device)?.bind(named())?.run(inputs)
+}
+
+/// An `f32` array whose elements repeat `values`.
+pub fn floats(shape: &[usize], values: &[f64]) -> NdArray {
+    filled(shape, DType::F32, |position| Scalar::Float(values[position % values.len()]))
+}
+
 /// The CPU.
 pub fn cpu() -> Device {
     Device::open("cpu").unwrap()
@@ -124,6 +152,16 @@ pub fn difference(got: &NdArray, want: &NdArray, tolerance: f64, floor: f64) -> 
     };
     let position = (0..got.shape().iter().product()).find(is_wrong)?;
     Some(format!("{:?} at {position} is {}, not {}", *got, got.get(position), want.get(position)))
+}
+
+/// [`difference`], with the size of `want`'s largest finite element as the floor, or 1 if that is less.
+///
+/// An element that is a sum may cancel, so its error is relative to its neighbours. A floor of 1 for all would pass
+/// any error in an output whose elements are all small, such as a wide softmax.
+pub fn scaled_difference(got: &NdArray, want: &NdArray, tolerance: f64) -> Option<String> {
+    let values = want.host().unwrap();
+    let sizes = (0..want.shape().iter().product()).map(|position| values.get(position).to_f64().abs());
+    difference(got, want, tolerance, sizes.filter(|size| size.is_finite()).fold(0.0, f64::max).min(1.0))
 }
 
 /// A program's tensors, with seeded arrays for its inputs and params.
@@ -179,7 +217,7 @@ impl Problem {
     pub fn fault_in(&self, got: &[NdArray], tolerance: f64) -> Option<String> {
         let plain = Schedule::new(self.graph.outputs()).unwrap();
         let want = self.module(&plain, &Device::open("reference").unwrap()).run(self.inputs()).unwrap();
-        got.iter().zip(&want).find_map(|(got, want)| difference(got, want, tolerance, 1.0))
+        got.iter().zip(&want).find_map(|(got, want)| scaled_difference(got, want, tolerance))
     }
 }
 

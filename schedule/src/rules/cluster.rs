@@ -4,7 +4,7 @@
 //! a block of it that no other does. An epilogue shares every axis with its product; softmax shares the rows.
 
 use rustc_hash::FxHashMap;
-use tenweft_te::ir::Form;
+use tenweft_te::ir::{Form, Index};
 
 use super::Level;
 use super::choices::Picker;
@@ -16,6 +16,8 @@ use crate::schedule::{Placement, StageId};
 const MAX_MEMBERS: usize = 16;
 /// Each distinct read of a member may become a copy of its loops.
 const MAX_READS: usize = 8;
+/// Reads that are at most this far apart overlap, as a stencil's do, and share one copy of a member's loops.
+const NEAR: u128 = 16;
 
 /// What a kind of target gains from fusing.
 pub(super) trait Policy {
@@ -37,6 +39,8 @@ pub(super) struct Member<P> {
     pub product: Option<P>,
     /// Scalar instructions.
     pub work: usize,
+    /// How many times its loops stand in the kernel.
+    copies: usize,
 }
 
 pub(super) struct Cluster<P> {
@@ -73,7 +77,8 @@ pub(super) fn choose<T: Policy>(
     for id in schedule.ids_in_order().into_iter().rev().filter(is_stored) {
         let (stage, cost) = (schedule[id].stage(), fusion.cost[id.0]);
         let product = (level >= Level::Gemm).then(|| policy.product(id)).flatten();
-        let mut member = Member { id, axes: Vec::new(), product, work: points(stage).saturating_mul(cost.max(2)) };
+        let work = points(stage).saturating_mul(cost.max(2));
+        let mut member = Member { id, axes: Vec::new(), product, work, copies: 1 };
         let mut hosts = fusion.uses[id.0].iter().map(|it| homes.get(&it.host).copied());
         let home = hosts.next().flatten().filter(|&first| hosts.all(|other| other == Some(first)));
         if let Some(home) = home.filter(|&home| level >= Level::Reduce && clusters[home].may_hold(schedule, fusion, id))
@@ -93,6 +98,7 @@ pub(super) fn choose<T: Policy>(
                 cluster.work = cluster.work.saturating_add(member.work);
                 cluster.inner_bytes = cluster.inner_bytes.saturating_add(bytes(&schedule[id].tensor));
                 cluster.cost += cost;
+                member.copies = cluster.copies(fusion, id);
                 cluster.members.push(member);
                 homes.insert(id, home);
                 continue;
@@ -121,7 +127,27 @@ impl<P> Cluster<P> {
         let is_alike = fusion.is_fixed[id.0] == fusion.is_fixed[root.0]
             && !matches!(schedule[root].stage().form, Form::Pieces { .. } | Form::Update { .. })
             && schedule[root].stage().control.is_none();
-        is_movable && has_room && is_alike && fusion.uses[id.0].len() <= MAX_READS
+        is_movable
+            && has_room
+            && is_alike
+            && fusion.uses[id.0].len() <= MAX_READS
+            && self.copies(fusion, id) <= MAX_READS
+    }
+
+    /// How many times the stage's loops would stand in the kernel: once for each slice that each copy of a reader reads.
+    fn copies(&self, fusion: &Fusion, id: StageId) -> usize {
+        let uses = &fusion.uses[id.0];
+        let mut slices: Vec<Vec<Index>> = Vec::new();
+        for read in uses {
+            let start: Vec<Index> = read.indices.iter().map(|index| index.substitute(|_| Some(0.into()))).collect();
+            let is_near =
+                |(a, b): (&Index, &Index)| (a - b).as_constant().is_some_and(|gap| gap.unsigned_abs() <= NEAR);
+            if !slices.iter().any(|slice| slice.iter().zip(&start).all(is_near)) {
+                slices.push(start);
+            }
+        }
+        let readers = self.members.iter().filter(|member| uses.iter().any(|read| read.host == member.id));
+        slices.len() * readers.map(|reader| reader.copies).max().unwrap_or(1)
     }
 
     /// The stage's axis that every read of it moves along with the root's `axis`, and the halo.

@@ -1,10 +1,11 @@
 //! Keeps a stage out of memory that is far larger than what it is made from, as the pairs of some points are.
 //!
-//! If one reduction reads it, a kernel can make it a row at a time. If the rules still store it, they run again, and
-//! compute its elements wherever they are read.
+//! If one reduction reads it, a kernel can make it a row at a time. If a trial of the rules still stores it, its
+//! elements are computed wherever they are read.
 
 use rustc_hash::FxHashSet;
 use tenweft_abi::Result;
+use tenweft_te::Tensor;
 use tenweft_te::ir::Form;
 
 use super::cluster::heft;
@@ -14,8 +15,8 @@ use crate::schedule::{Placement, StageId};
 
 /// An expansion has this many times the elements of its sources, as the pairs of a thousand points in four dimensions do.
 const MIN_RATIO: usize = 256;
-/// One of a fixed size is stored if it is smaller than this, since that is faster than computing it twice.
-const MIN_FIXED_BYTES: usize = 64 << 20;
+/// A smaller stage may be stored, which is faster than computing it twice.
+const HUGE_BYTES: usize = 64 << 20;
 /// The terms of one result whose operands a kernel can hold in a cache.
 const MAX_ROW_TERMS: usize = 1 << 18;
 
@@ -46,31 +47,53 @@ fn has_large_rows(schedule: &Schedule, id: StageId) -> bool {
     extents.len() > 1 && terms > MAX_ROW_TERMS && stage.shape.len() < 15 && stage.inputs.iter().any(is_reduced)
 }
 
-/// The expansions that a finished schedule stores, and those that they are made from.
-pub(super) fn stored(schedule: &Schedule) -> FxHashSet<StageId> {
-    let mut source_elements = vec![0; schedule.stages.len()];
-    let mut is_expansion = vec![false; schedule.stages.len()];
-    for id in schedule.ids_in_order() {
-        let stage = schedule[id].stage();
-        let size = elements(&schedule[id].tensor);
-        let largest_source = stage.inputs.iter().map(|input| source_elements[schedule.id_of(input).0]).max();
-        let is_cheap = matches!(stage.form, Form::Map(_)) || stage.written_out().is_some();
-        source_elements[id.0] = if is_cheap { largest_source.unwrap_or(0).min(size) } else { size };
-        is_expansion[id.0] = is_cheap && size / MIN_RATIO >= source_elements[id.0].max(1);
-    }
-    let largest_output = schedule.outputs().iter().map(bytes).max().unwrap_or(0);
-    let is_costly = |id: &StageId| {
-        let tensor = &schedule[*id].tensor;
-        let is_fixed = tensor.extents().iter().all(|extent| extent.as_constant().is_some());
-        let is_stored = matches!(schedule[*id].placement, Placement::Root | Placement::Follows(_));
-        is_stored && bytes(tensor) / 4 > largest_output && (!is_fixed || bytes(tensor) >= MIN_FIXED_BYTES)
-    };
-    let mut pending: Vec<StageId> = schedule.ids().filter(|id| is_expansion[id.0]).filter(is_costly).collect();
-    let mut found = FxHashSet::default();
-    while let Some(id) = pending.pop() {
-        if is_expansion[id.0] && found.insert(id) {
-            pending.extend(schedule[id].stage().inputs.iter().map(|input| schedule.id_of(input)));
+/// The stages that are cheap to compute, and far larger than their sources.
+pub(super) struct Expansions {
+    all: FxHashSet<StageId>,
+    /// Those that would take most of a call's memory.
+    costly: Vec<StageId>,
+}
+
+impl Expansions {
+    pub fn of(schedule: &Schedule) -> Self {
+        let largest_output = schedule.outputs().iter().map(bytes).max().unwrap_or(0);
+        let mut found = Self { all: FxHashSet::default(), costly: Vec::new() };
+        let mut source_elements = vec![0; schedule.stages.len()];
+        for id in schedule.ids_in_order() {
+            let (tensor, stage) = (&schedule[id].tensor, schedule[id].stage());
+            let size = elements(tensor);
+            let largest_source = stage.inputs.iter().map(|input| source_elements[schedule.id_of(input).0]).max();
+            let is_cheap = matches!(stage.form, Form::Map(_)) || stage.written_out().is_some();
+            source_elements[id.0] = if is_cheap { largest_source.unwrap_or(0).min(size) } else { size };
+            if size / MIN_RATIO >= source_elements[id.0].max(1) {
+                found.all.insert(id);
+                if is_huge(tensor) && bytes(tensor) / 4 > largest_output {
+                    found.costly.push(id);
+                }
+            }
         }
+        found
     }
-    found
+
+    pub fn has_costly_ones(&self) -> bool {
+        !self.costly.is_empty()
+    }
+
+    /// The costly ones that a finished schedule stores, and those that they are made from.
+    pub fn stored_by(&self, schedule: &Schedule) -> FxHashSet<StageId> {
+        let is_stored = |id: &StageId| matches!(schedule[*id].placement, Placement::Root | Placement::Follows(_));
+        let mut pending: Vec<StageId> = self.costly.iter().copied().filter(is_stored).collect();
+        let mut found = FxHashSet::default();
+        while let Some(id) = pending.pop() {
+            if self.all.contains(&id) && found.insert(id) {
+                pending.extend(schedule[id].stage().inputs.iter().map(|input| schedule.id_of(input)));
+            }
+        }
+        found
+    }
+}
+
+/// Whether it is too large to store without need, or a run-time size may make it so.
+pub(super) fn is_huge(tensor: &Tensor) -> bool {
+    bytes(tensor) >= HUGE_BYTES || tensor.extents().iter().any(|extent| extent.as_constant().is_none())
 }

@@ -22,6 +22,7 @@ use crate::Schedule;
 use crate::schedule::StageId;
 use choices::Picker;
 pub use choices::{Choices, Decision, Decisions, Parameter, fingerprint};
+use expansions::Expansions;
 
 /// How much a rule does. Each level includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,11 +50,14 @@ fn apply_with(
         expansions::reduce_by_rows(&mut start)?;
         cpu::split_long_reductions(&mut start)?;
     }
-    let (schedule, decisions) = fuse_and_tile(start.clone(), target, level, choices, &FxHashSet::default())?;
-    match expansions::stored(&schedule) {
-        stored if stored.is_empty() => Ok((schedule, decisions)),
-        stored => fuse_and_tile(start, target, level, choices, &stored),
+    let mut recomputed = FxHashSet::default();
+    let expansions = Expansions::of(&start);
+    if expansions.has_costly_ones() {
+        // Recomputing may change the order of a sum, so neither the thread count nor the tuner has a say in it.
+        let (trial, _) = fuse_and_tile(start.clone(), &target.clone().with_threads(1), level, None, &recomputed)?;
+        recomputed = expansions.stored_by(&trial);
     }
+    fuse_and_tile(start, target, level, choices, &recomputed)
 }
 
 /// The stages in `recomputed` are inlined even where that repeats their work.

@@ -274,6 +274,17 @@ impl Index {
         if options.len() == 1 { options.remove(0) } else { Atom::Min(options).into() }
     }
 
+    /// Cancels minima that differ only by a shift, so that the parts of a cut add up: `min(1, n) + max(0, n - 1)` is `n`.
+    pub(crate) fn without_opposed_minima(&self) -> Index {
+        let in_common_form = self.map_atoms(|atom| {
+            let Atom::Min(options) = atom else { return None };
+            let shifted_by = |shift: &Index| Self::least_of(options.iter().map(|option| option - shift));
+            let (minimum, shift) = options.iter().map(|shift| (shifted_by(shift), shift)).min()?;
+            Some(minimum + shift)
+        });
+        if in_common_form.weight() < self.weight() { in_common_form } else { self.clone() }
+    }
+
     /// The smaller of the two.
     pub fn lesser(&self, other: impl Into<Index>) -> Index {
         Self::least_of([self.clone(), other.into()])

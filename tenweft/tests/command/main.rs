@@ -6,8 +6,10 @@ mod export;
 mod gpu_libraries;
 mod hosts;
 mod limits;
+mod outputs;
 mod sandbox;
 mod tune;
+mod warnings;
 
 use std::fs;
 use std::io::Write;

@@ -22,6 +22,18 @@ fn model() -> Result<tenweft::Graph> {
     Program::parse(text)?.graph_with([("steps", &steps)])
 }
 
+/// What version 2 of the format added: kernels whose offsets follow a size, and sizes that are derived from it.
+fn sized_model(device: &Device) -> Result<Module> {
+    let mut text = "input x: f32[4, N]; h0[I] = x[0, I]\n".to_owned();
+    for step in 1..4 {
+        text += &format!("s{step}[I] = x[{step}, I] + h{}[I] % 3; h{step} = cumsum(s{step}, 0)\n", step - 1);
+    }
+    let parts: Vec<String> = (2..22).map(|divisor| format!("strided_slice(h3, [0], [N // {divisor}])")).collect();
+    text += &format!("joined = concatenate([{}], 0); y = sum(joined)", parts.join(", "));
+    let graph = Program::parse(&text)?.graph()?;
+    compile(graph.inputs(), graph.outputs(), device)
+}
+
 /// As `value` in `calls.c`.
 fn values(shape: &[usize], seed: usize) -> NdArray {
     filled(shape, DType::F32, |at| Scalar::Int(((at * 7 + seed * 3 + at / 11) % 5) as i64 - 2))
@@ -70,6 +82,26 @@ fn c_calls_a_library_on_a_gpu() -> Result<()> {
     present("export", &["cuda"]).iter().try_for_each(assert_c_can_call)
 }
 
+#[test]
+fn c_follows_derived_sizes_and_offsets() -> Result<()> {
+    let (module, folder) = (sized_model(&cpu())?, tempfile::tempdir().unwrap());
+    let plan = module.runtime().unwrap().plan();
+    assert!(!plan.signature.derived.is_empty());
+    let mut arguments = plan.call.launches.iter().flat_map(|launch| &launch.arguments);
+    assert!(arguments.any(|argument| argument.sized_offset.is_some()));
+
+    module.export(folder.path().join("sized"))?;
+    let flags = ["-I.", "-L.", "-lsized", "-Wl,-rpath,$ORIGIN"];
+    succeeds(Command::new("cc").current_dir(&folder).arg(fixture("export/sizes.c")).args(flags));
+    let reference = sized_model(&Device::open("reference")?)?;
+    for length in [1, 40, 333] {
+        let printed = Command::new(folder.path().join("a.out")).arg(length.to_string()).output().unwrap().stdout;
+        let want = reference.run([values(&[4, length], 1)])?[0].item::<f32>()?;
+        assert_eq!(String::from_utf8_lossy(&printed), want.to_string());
+    }
+    Ok(())
+}
+
 fn assert_is_the_model(loaded: tenweft_runtime::Module, location: Location) -> Result<()> {
     let reference = bound_model(&Device::open("reference")?)?;
     let inputs = [values(&[33, 40], 1), filled(&[33], DType::I32, |at| Scalar::Int(at as i64 * 2))];
@@ -115,6 +147,7 @@ fn modules_load_on_a_gpu() -> Result<()> {
 #[ignore = "it writes to the source tree"]
 fn write_fixtures() -> Result<()> {
     bound_model(&Device::open("cpu:portable")?)?.export(fixture("fixtures/new_x86_64"))?;
+    sized_model(&Device::open("cpu:portable")?)?.export(fixture("fixtures/new_sized_x86_64"))?;
     let (graph, target) = (model()?, "cuda:sm_80".parse()?);
     lower(&schedule::auto(graph.outputs(), &target)?, graph.inputs(), &target)?
         .export(fixture("fixtures/new_cuda"))
@@ -123,14 +156,27 @@ fn write_fixtures() -> Result<()> {
 
 #[test]
 fn each_version_of_the_format_loads() -> Result<()> {
+    [1, 2].into_iter().try_for_each(assert_version_loads)
+}
+
+fn assert_version_loads(version: usize) -> Result<()> {
     if cfg!(target_arch = "x86_64") {
         let host = Location::open("cpu")?;
-        assert_is_the_model(tenweft_runtime::Module::load(fixture("fixtures/module-v1-x86-64.so"), host)?, host)?;
+        let loaded = tenweft_runtime::Module::load(fixture(&format!("fixtures/module-v{version}-x86-64.so")), host)?;
+        let bad = loaded.run([values(&[1, 40], 1), filled(&[1], DType::I32, |_| Scalar::Int(70))]).unwrap_err();
+        assert!(bad.to_string().ends_with(if version == 1 { "out of range" } else { "`picks` holds 70" }), "{bad}");
+        assert_is_the_model(loaded, host)?;
+        if version >= 2 {
+            let loaded = Module::load(fixture(&format!("fixtures/module-v{version}-sized-x86-64.so")), &cpu())?;
+            let x = [values(&[4, 333], 1)];
+            let want = sized_model(&Device::open("reference")?)?.run(&x)?;
+            assert_eq!(difference(&loaded.run(&x)?[0], &want[0], 0.0, 0.0), None);
+        }
     } else {
         report("the CPU's fixture: skipped, since it is for x86-64");
     }
     // Its plan is read before the device is looked at.
-    let cuda = fixture("fixtures/module-v1-cuda.so");
+    let cuda = fixture(&format!("fixtures/module-v{version}-cuda.so"));
     assert!(
         Module::load(&cuda, &cpu())
             .unwrap_err()

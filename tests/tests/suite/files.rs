@@ -24,7 +24,8 @@ fn every_dtype_and_rank_survives_every_format() -> Result<()> {
     Ok(())
 }
 
-const WRITTEN_BY_OTHERS: [&str; 8] = [
+const WRITTEN_BY_OTHERS: [&str; 9] = [
+    "python-2.npy",
     "fortran.npy",
     "big-endian.npy",
     "version-2.npy",

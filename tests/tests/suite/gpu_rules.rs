@@ -5,24 +5,35 @@ use tenweft::prelude::*;
 use tenweft_abi::{Backend, Limits};
 use tenweft_tests::{Problem, gpus, models};
 
-/// Checks `auto` for each architecture that the device runs, and for a GPU so small that it takes large tiles.
-/// `expected` must be in the source for the latest.
+fn problem(text: &str) -> Problem {
+    Problem::new(text, &[("M", 70), ("K", 75), ("N", 140)])
+}
+
+/// `auto` for a GPU so small that it takes large tiles, and then for the target itself if that differs.
+fn schedules(problem: &Problem, target: &Target) -> Vec<Schedule> {
+    let targets = [target.clone().with_threads(1), target.clone()];
+    let mut schedules = Vec::from(targets.map(|target| schedule::auto(problem.graph.outputs(), &target).unwrap()));
+    schedules.dedup_by(|a, b| a.trace() == b.trace());
+    schedules
+}
+
+/// Checks that each program's source for `sm_90` has the text beside it, which needs no GPU, and then its results on
+/// each architecture that a GPU here runs.
 fn check(programs: &[(&str, &str)]) {
+    let latest: Target = "cuda:sm_90".parse().unwrap();
+    for &(text, expected) in programs {
+        let problem = problem(text);
+        let source = |schedule| lower(schedule, problem.graph.inputs(), &latest).unwrap().source();
+        let schedules = schedules(&problem, &latest);
+        assert!(schedules.iter().any(|schedule| source(schedule).contains(expected)), "no `{expected}` for {text}");
+    }
     let devices = gpus("GPU rules", &["cuda"]).into_iter().chain(Device::open("cuda:sm_80"));
     for (number, device) in devices.enumerate() {
-        let fault = |&(text, expected): &(&str, &str)| {
-            let problem = Problem::new(text, &[("M", 70), ("K", 75), ("N", 140)]);
-            let small = schedule::auto(problem.graph.outputs(), &device.target().clone().with_threads(1)).unwrap();
-            let schedules = [small, problem.auto(&device)];
-            let source = |s| lower(s, problem.graph.inputs(), device.target()).unwrap().source();
-            let is_expected = schedules.iter().any(|s| source(s).contains(expected))
-                || number > 0
-                || !device.target().has_warpgroups();
-            assert!(is_expected, "no `{expected}` for {text}");
+        let fault = |&(text, _): &(&str, &str)| {
+            let problem = problem(text);
             let tolerance = if text.contains("f16") { 1e-2 } else { 1e-4 };
-            let is_new = |position: usize| position == 0 || schedules[1].trace() != schedules[0].trace();
-            let wrong =
-                (0..2).filter(|&it| is_new(it)).find_map(|it| problem.fault(&schedules[it], &device, tolerance));
+            let schedules = schedules(&problem, device.target());
+            let wrong = schedules.iter().find_map(|schedule| problem.fault(schedule, &device, tolerance));
             wrong.map(|fault| format!("on {device}: {fault}\n{text}"))
         };
         // Only tensor cores differ between architectures.

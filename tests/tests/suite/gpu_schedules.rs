@@ -2,10 +2,13 @@
 
 use std::cell::Cell;
 
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tenweft::prelude::*;
-use tenweft_tests::{Problem, present, report};
+use tenweft_tests::{Problem, present, report, setting};
 
-use crate::random_schedules::check_random_schedules;
+use crate::random_schedules::{apply, check_random_schedules};
 
 pub fn target() -> Target {
     "cuda:sm_80".parse().unwrap()
@@ -190,4 +193,78 @@ fn random_ones_are_right() {
         ));
         assert!(ran >= 30 && barriers >= 10 && (shuffles > 0 && prefetches > 0 || !device.target().has_tensor_cores()));
     }
+}
+
+/// A product of 16-bit operands, either of which may be transposed, with sizes that may be run-time ones.
+fn random_half_product() -> impl Strategy<Value = (String, [usize; 3])> {
+    let size = || select(vec![16, 17, 32, 40, 67]);
+    let choices = (select(vec!["f16", "bf16"]), [size(), size(), size()], any::<[bool; 5]>());
+    choices.prop_map(|(dtype, sizes, [turns_a, turns_b, fixes_m, fixes_k, fixes_n])| {
+        let (a_shape, a) = if turns_a { ("K, M", "k, i") } else { ("M, K", "i, k") };
+        let (b_shape, b) = if turns_b { ("N, K", "j, k") } else { ("K, N", "k, j") };
+        let mut text = format!(
+            "input a: {dtype}[{a_shape}], b: {dtype}[{b_shape}]; c[i, j] += a[{a}].cast(f32) * b[{b}].cast(f32)"
+        );
+        for (name, size, is_fixed) in [('M', sizes[0], fixes_m), ('K', sizes[1], fixes_k), ('N', sizes[2], fixes_n)] {
+            if is_fixed {
+                text = text.replace(name, &size.to_string());
+            }
+        }
+        (text, sizes)
+    })
+}
+
+/// A trace that uses `wmma`, with any numbers of warps, of fragments for each, and of slots.
+fn random_wmma_trace() -> impl Strategy<Value = String> {
+    (1..=2, 1..=2, 1..=2, 1..=3).prop_map(|(warps, columns, steps, slots)| {
+        let mut trace = format!(
+            "tile c.i c.j {} {} -> by bx i j
+            tile i j 16 16 -> warp column rows columns
+            split c.k {} -> ko k
+            split k 16 -> step depth
+            reorder by bx warp ko step column rows columns depth
+            bind by block.y\nbind bx block.x\nbind warp thread.y
+            unroll column\ncache_write c local warp\ntensorize rows\n",
+            16 * warps,
+            16 * columns,
+            16 * steps,
+        );
+        for operand in ["a", "b"] {
+            trace += &format!("cache_read c {operand} shared ko -> {operand}_tile\n");
+            trace += &format!("storage_align {operand}_tile.i 32 16\nbind {operand}_tile.j thread.x\n");
+            if slots > 1 {
+                trace += &format!("multi_buffer {operand}_tile {slots}\n");
+            }
+        }
+        trace
+    })
+}
+
+/// Random steps almost never add up to what `tensorize` needs, so these start from a schedule that has it.
+#[test]
+fn random_ones_on_tensor_cores_are_right() {
+    let (cases, rng_seed) = (setting("SCHEDULES", 16), RngSeed::Fixed(setting("SEED", 1)));
+    let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 50, ..Config::default() };
+    let devices = present("random schedules on tensor cores", &["cuda"]);
+    let primitives = select(vec!["split", "unroll", "reorder", "vectorize", "bind threads"]);
+    let steps = prop::collection::vec((primitives, any::<[u16; 4]>()), 0..4);
+    let lowered = Cell::new(0);
+    let strategy = (random_half_product(), random_wmma_trace(), steps);
+    let result = TestRunner::new(config).run(&strategy, |((text, [m, k, n]), trace, steps)| {
+        let problem = Problem::new(&text, &[("M", m), ("K", k), ("N", n)]);
+        let mut s = Schedule::replay(problem.graph.outputs(), &trace.parse().unwrap()).unwrap();
+        for (primitive, picks) in steps {
+            apply(&mut s, primitive, picks.map(usize::from));
+        }
+        // A later step may have made it something that tensor cores cannot do.
+        let Ok(program) = lower(&s, problem.graph.inputs(), &target()) else { return Ok(()) };
+        prop_assert!(program.source().contains(" wmma_"));
+        lowered.set(lowered.get() + 1);
+        for device in devices.iter().filter(|device| device.target().has_tensor_cores()) {
+            prop_assert_eq!(problem.fault(&s, device, 1e-5), None, "{}\n{}", text, s.trace());
+        }
+        Ok(())
+    });
+    result.unwrap_or_else(|failure| panic!("{failure}"));
+    assert!(lowered.get() >= cases / 2, "only {} of {cases} were accepted", lowered.get());
 }

@@ -22,7 +22,7 @@ fn check(problem: &Problem, on_cpu: bool) -> Result<()> {
     let run = |device: &Device| compile(inputs, &gradients, device)?.run(problem.inputs());
     if on_cpu {
         let (got, want) = (run(&cpu())?, run(&reference())?);
-        let fault = got.iter().zip(&want).find_map(|(got, want)| tenweft_tests::difference(got, want, 1e-9, 1.0));
+        let fault = got.iter().zip(&want).find_map(|(got, want)| tenweft_tests::scaled_difference(got, want, 1e-9));
         return fault.map_or(Ok(()), |fault| Err(Error::invalid(fault)));
     }
     Ok(())

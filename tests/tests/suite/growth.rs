@@ -3,14 +3,12 @@
 use std::fs;
 
 use tenweft::prelude::*;
-use tenweft_tests::{Problem, cpu, in_own_process, setting};
+use tenweft_tests::{Problem, cpu, in_own_process, setting, status_bytes};
 
 /// KiB of resident data, mappings, open files and threads.
 fn holdings() -> [usize; 4] {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let resident = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()).unwrap();
     let [files, threads] = ["fd", "task"].map(|name| fs::read_dir(format!("/proc/self/{name}")).unwrap().count());
-    [resident.parse().unwrap(), fs::read_to_string("/proc/self/maps").unwrap().lines().count(), files, threads]
+    [status_bytes("RssAnon") >> 10, fs::read_to_string("/proc/self/maps").unwrap().lines().count(), files, threads]
 }
 
 /// The first tenth may fill the allocator's pools. After that, 16 bytes for each of 10,000 rounds would show.

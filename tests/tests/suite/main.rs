@@ -3,7 +3,10 @@
 mod accuracy;
 #[rustfmt::skip]
 mod api;
+mod aliases;
 mod backends;
+mod bad_indices;
+mod blow_ups;
 mod cells;
 mod conformance;
 mod errors;
@@ -18,6 +21,10 @@ mod gpu_schedules;
 mod gradients;
 mod growth;
 mod hard_text;
+mod infinities;
+mod large_files;
+mod long_sums;
+mod memory;
 mod modules;
 mod operators;
 mod other_compilers;

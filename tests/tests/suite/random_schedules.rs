@@ -84,7 +84,7 @@ fn pick<T: Clone>(options: &[T], choice: usize) -> Option<T> {
 }
 
 /// `None` if the primitive is refused, or there is nothing to apply it to.
-fn apply(s: &mut Schedule, primitive: &str, [first, second, third, fourth]: [usize; 4]) -> Option<()> {
+pub fn apply(s: &mut Schedule, primitive: &str, [first, second, third, fourth]: [usize; 4]) -> Option<()> {
     let stages: Vec<Tensor> = s.stages().into_iter().filter(|stage| s.whole(stage).is_ok()).collect();
     let stage = pick(&stages, first)?;
     let (loops, producer) = (s.all_loops(&stage).ok()?, pick(&stage.stage().inputs, third));

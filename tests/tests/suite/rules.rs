@@ -1,7 +1,10 @@
 //! The default rules: what they fuse, and that they are right at sizes that need tiles, tails and threads.
 
+use std::path::Path;
+
+use rayon::prelude::*;
 use tenweft::prelude::*;
-use tenweft_tests::{Problem, assert_matches_evaluator, cpu, models};
+use tenweft_tests::{Problem, assert_matches_evaluator, conformance, cpu, models};
 
 /// The distinct kernels, and the launches in a call.
 fn kernels_and_launches(text: &str) -> (usize, usize) {
@@ -137,17 +140,47 @@ fn a_long_reduction_is_shared_out() {
     assert_matches_evaluator("input x: f32[9000, 37]; a = argmax(x, 0); b = mean(x, 0); output a, b", &[]);
 }
 
+/// `auto` runs every case in the conformance tests. These are the rules below it.
+fn lesser_rules(outputs: &[Tensor], target: &Target) -> [Result<Schedule>; 3] {
+    [schedule::injective(outputs, target), schedule::reduce(outputs, target), schedule::gemm(outputs, target)]
+}
+
 #[test]
 fn every_rule_accepts_every_graph() {
-    let (device, problem) = (cpu(), Problem::new(&models::attention(2, 33, 17), &[]));
-    let outputs = problem.graph.outputs();
-    for schedule in [
-        schedule::injective(outputs, device.target()),
-        schedule::reduce(outputs, device.target()),
-        schedule::gemm(outputs, device.target()),
-    ] {
-        assert_eq!(problem.fault(&schedule.unwrap(), &device, 1e-5), None);
+    let graphs = conformance::graphs(&Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/cases")).unwrap();
+    assert!(graphs.len() > 300);
+    graphs.par_iter().for_each(|(name, graph)| {
+        for target in ["cpu:avx2", "cuda:sm_80"].map(|target| target.parse::<Target>().unwrap()) {
+            for schedule in lesser_rules(graph.outputs(), &target) {
+                let lowered = schedule.and_then(|schedule| lower(&schedule, graph.inputs(), &target));
+                assert!(lowered.is_ok(), "{name} for {target}: {}", lowered.unwrap_err());
+            }
+        }
+    });
+}
+
+#[test]
+fn every_rule_is_right() {
+    let programs = [
+        &models::attention(2, 33, 17),
+        &models::lltm("B", 9, 20),
+        "input x: f32[B, 3, 9, 8], w: f32[5, 3, 3, 3]; y = grad(max_pool2d(conv2d(x, w, stride=2, padding=1), 2), [x])",
+        "input x: f32[B, 70], g: f32[70]; y = cumsum(layer_norm(x, g, g), 1) + take(x, argmax(x, 0), 1)",
+    ];
+    for text in programs {
+        let problem = Problem::new(text, &[("B", 5)]);
+        for schedule in lesser_rules(problem.graph.outputs(), cpu().target()) {
+            assert_eq!(problem.fault(&schedule.unwrap(), &cpu(), 1e-5), None, "{text}");
+        }
     }
+}
+
+#[test]
+fn the_tolerance_of_these_tests_follows_the_size_of_the_output() {
+    let problem = Problem::new("input x: f32[2, 30000]; y = softmax(x)", &[]);
+    let wrong = Problem::new("input x: f32[2, 30000]; y = softmax(x) * 1.04", &[]);
+    let results = wrong.module(&wrong.auto(&cpu()), &cpu()).run(wrong.inputs()).unwrap();
+    assert!(problem.fault_in(&results, 1e-4).is_some());
 }
 
 #[test]

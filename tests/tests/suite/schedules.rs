@@ -39,10 +39,10 @@ fn a_stencil_gets_a_buffer_of_what_it_reads() -> Result<()> {
 
 #[test]
 fn a_refusal_gives_its_reason_and_changes_nothing() -> Result<()> {
-    let x = te::placeholder("x", (8, 8), DType::F32)?;
-    let e = te::compute("e", (8, 8), |[i, j]| x.at((i, j)).exp())?;
-    let total = te::compute("total", 8, |[i]| te::sum(8, |[k]| e.at((i, k))))?;
-    let y = te::compute("y", (8, 8), |[i, j]| e.at((i, j)) / total.at(i))?;
+    let x = te::placeholder("x", (8, 32), DType::F32)?;
+    let e = te::compute("e", (8, 32), |[i, j]| x.at((i, j)).exp())?;
+    let total = te::compute("total", 8, |[i]| te::sum(32, |[k]| e.at((i, k))))?;
+    let y = te::compute("y", (8, 32), |[i, j]| e.at((i, j)) / total.at(i))?;
     let mut s = Schedule::new([&y])?;
     let ([i, j], [row, k]) = (s.loops(&y)?, s.loops(&total)?);
     let (io, _) = s.split(i, 2)?;
@@ -64,6 +64,19 @@ fn a_refusal_gives_its_reason_and_changes_nothing() -> Result<()> {
     ];
     assert_eq!(format!("{s}{}", s.trace()), before);
     insta::assert_snapshot!(refusals.map(|refusal| refusal.unwrap_err().to_string()).join("\n"));
+    Ok(())
+}
+
+#[test]
+fn a_reduction_of_a_few_terms_can_be_inlined() -> Result<()> {
+    let p = te::placeholder("p", (2, 2), DType::F32)?;
+    let squares = te::compute("squares", 2, |[i]| te::sum(2, |[k]| p.at((i, k)) * p.at((i, k))))?;
+    let y = te::compute("y", (), |[]| te::sum(2, |[i]| squares.at(i).sqrt()))?;
+    let mut s = Schedule::new([&y])?;
+    s.compute_inline(&squares)?;
+    assert_eq!(lower(&s, [&p], cpu().target())?.launch_count(), 1);
+    let got = build(&s, [&p], &cpu())?.run([cpu().upload(&ndarray::array![[3.0_f32, 4.0], [5.0, 12.0]])?])?;
+    assert_eq!(got[0].item::<f32>()?, 18.0);
     Ok(())
 }
 

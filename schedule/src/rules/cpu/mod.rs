@@ -16,6 +16,7 @@ use super::Level;
 use super::choices::Picker;
 use super::cluster::{self, Policy, heft};
 use super::estimate::{bytes, elements, estimate, product};
+use super::expansions::is_huge;
 use super::inline::Fusion;
 use crate::Schedule;
 use crate::schedule::StageId;
@@ -32,6 +33,8 @@ const SERIAL_WORK: usize = 1 << 17;
 const TILE_ROWS: usize = 8;
 /// A stage with this many times the elements of its kernel's root would take most of a call's memory if it were stored.
 const REDUCED_AWAY: usize = 64;
+/// Such a stage is made in parts if it has this many rows, which keep the threads of most machines busy.
+const MIN_ROWS_OF_HUGE: usize = 512;
 
 pub(super) fn apply(
     schedule: &mut Schedule,
@@ -134,11 +137,13 @@ impl Chooser<'_> {
                     || inner_bytes.max(bytes(root)) / 8 >= it.bytes(Side::Right)
             })
         };
-        // With run-time sizes, a product's result may be far larger than its operands, whatever the guesses say.
-        let is_reduced_away = cluster.members[0].product.is_none()
-            && elements(root).saturating_mul(REDUCED_AWAY) <= elements(&self.schedule[member.id].tensor)
-            && self.schedule[member.id].tensor.extents().iter().any(|extent| extent.as_constant().is_none());
-        let is_cheap = fits && (is_reduced_away || all().all(keeps_operand));
-        cluster.can_spare_axes(self.schedule, member.id, shared) && is_parallel && is_cheap
+        // Keeping a huge stage out of memory is worth idle threads, and reading an operand again and again.
+        let tensor = &self.schedule[member.id].tensor;
+        let is_reduced_away = is_huge(tensor)
+            && cluster.members[0].product.is_none()
+            && elements(root).saturating_mul(REDUCED_AWAY) <= elements(tensor)
+            && blocks >= MIN_ROWS_OF_HUGE;
+        let is_fast = is_parallel && all().all(keeps_operand);
+        cluster.can_spare_axes(self.schedule, member.id, shared) && fits && (is_fast || is_reduced_away)
     }
 }

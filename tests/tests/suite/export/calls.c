@@ -128,7 +128,7 @@ int main(void) {
     REFUSED(model_run(NULL, &x, &picks, &y), "is NULL");
     REFUSED(model_run(bound, &x, &picks, &x), "output `y` must be");
     bad = make(kDLInt, ROWS, 0, -1);
-    REFUSED(model_run(bound, &x, &bad, &y), "out of range");
+    REFUSED(model_run(bound, &x, &bad, &y), "out of range: `picks` holds 1");
     model_bound *other;
     REFUSED(model_bind(&table, &table, &other), "param `w` must be");
     CHECK(!other && !*fixed_error());

@@ -9,7 +9,7 @@ use std::process::{Command, Output};
 
 use tenweft::dist::Group;
 use tenweft::prelude::*;
-use tenweft_tests::{difference, is_required, report};
+use tenweft_tests::{is_required, report, scaled_difference};
 
 const IS_RANK: &str = "TENWEFT_TEST_IS_RANK";
 
@@ -70,6 +70,6 @@ fn assert_all_close(got: &[NdArray], want: &[NdArray], what: &str) {
     assert_eq!(got.len(), want.len());
     for (position, (got, want)) in got.iter().zip(want).enumerate() {
         let tolerance = if got.dtype().bytes() == 2 { 1e-2 } else { 1e-4 };
-        assert_eq!(difference(got, want, tolerance, 1.0), None, "result {position} of {what}");
+        assert_eq!(scaled_difference(got, want, tolerance), None, "result {position} of {what}");
     }
 }

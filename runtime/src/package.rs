@@ -22,7 +22,7 @@ use crate::mapping::Mapping;
 const MAGIC: &[u8; 16] = b"\x89tenweft module\n";
 /// A change to the manifest or the plan gets a new number, and every earlier one must still load.
 ///
-/// Version 2 added `Plan::preparations`, and assertions that give an index's value.
+/// Version 2 added preparations, derived sizes, sized offsets, and assertions that give an index's value.
 const VERSION: u64 = 2;
 const HASH: Range<usize> = 40..72;
 /// Of the package in its library, and of each span in the package. It suits any array on any device.

@@ -40,6 +40,7 @@ impl Index {
         };
         self.gather(of_sizes).len() > MAX_MINIMA
     }
+
     /// A derived size that stands for this one, which must have no variables and never be negative.
     pub(crate) fn abbreviated(&self) -> Index {
         let start: String = self.to_string().chars().take(SHOWN_CHARACTERS).collect();

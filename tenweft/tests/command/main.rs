@@ -22,12 +22,11 @@ use sandbox::{Sandbox, assert_fails, cpu, printed};
 fn classifies_the_digits() {
     let (sandbox, digits) = (Sandbox::new(""), Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/digits"));
     let inputs = ["weights.safetensors", "test.npz", "pytorch_logits.npy"].map(|name| digits.join(name));
-    sandbox.command("run -o out.npz").arg(digits.join("classify.te")).arg("-i").args(&inputs).assert().success();
-    let results: std::collections::HashMap<_, _> = cpu().load(sandbox.path("out.npz")).unwrap().into_iter().collect();
-    assert_eq!(results["right"].item::<i64>().unwrap(), 911);
-    let error = results["logits"].to_ndarray::<f32>().unwrap()
-        - cpu().load(&inputs[2]).unwrap()[0].1.to_ndarray::<f32>().unwrap();
-    assert!(error.iter().all(|error| error.abs() < 1e-4));
+    let screen = printed(sandbox.command("run").arg(digits.join("classify.te")).arg("-i").args(&inputs));
+    let lines: Vec<&str> = screen.lines().collect();
+    assert!(lines.len() <= 10 && lines.iter().all(|line| line.len() <= 80), "{screen}");
+    let [.., "right: i64[]", "911", "distance_from_pytorch: f32[]", distance] = lines[..] else { panic!("{screen}") };
+    assert!(distance.parse::<f32>().unwrap() < 1e-4);
 }
 
 #[test]

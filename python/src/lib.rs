@@ -51,7 +51,7 @@ mod _native {
     #[pymodule_export]
     use crate::graph::{Graph, Program};
     #[pymodule_export]
-    use crate::module::Module;
+    use crate::module::{Module, Param};
     #[pymodule_export]
     use crate::{add_nvrtc_folders, identifier};
 }

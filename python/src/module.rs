@@ -1,13 +1,41 @@
 //! Calls a module on the arrays of another library.
 
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyBytes, PyCapsule};
 use tenweft::{Device, Error, NdArray, Result};
 use tenweft_runtime::Location;
 
 use crate::{detached, dlpack, exception};
 
 type Capsule<'py> = Bound<'py, PyCapsule>;
+
+/// A copy of a param on the host. Modules that are bound to the same one share it, and its packed forms.
+#[pyclass(frozen)]
+pub struct Param(NdArray);
+
+#[pymethods]
+impl Param {
+    #[new]
+    fn new(capsule: &Capsule<'_>) -> PyResult<Self> {
+        // SAFETY: the capsule outlives the view, which is only copied.
+        let view = unsafe { dlpack::view(capsule, Location::Host) };
+        view.and_then(|view| view.to_device(Location::Host)).map(Self).map_err(exception)
+    }
+
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.0.dtype().name()
+    }
+
+    #[getter]
+    fn shape(&self) -> Vec<usize> {
+        self.0.shape().to_vec()
+    }
+
+    fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, self.0.host().map_err(exception)?.bytes()))
+    }
+}
 
 #[pyclass(frozen)]
 pub struct Module {
@@ -31,9 +59,8 @@ impl Module {
 
 #[pymethods]
 impl Module {
-    fn bind(&self, py: Python<'_>, params: Vec<(String, Capsule<'_>)>) -> PyResult<Self> {
-        let arrays =
-            params.iter().map(|(name, capsule)| Ok((name, self.view(name, capsule)?))).collect::<PyResult<Vec<_>>>()?;
+    fn bind(&self, py: Python<'_>, params: Vec<(String, Py<Param>)>) -> PyResult<Self> {
+        let arrays = params.iter().map(|(name, param)| (name, &param.get().0));
         Ok(Self { module: detached(py, || self.module.bind(arrays))?, location: self.location })
     }
 

@@ -15,7 +15,7 @@ from tenweft._errors import InvalidError
 Array = NDArray[Any]
 Type = tuple[str, tuple[int, ...]]
 
-# The latest builds stay loaded: fewer if each has its own packed copy of the params.
+# The latest builds stay loaded: fewer if there are params, which builds may pack in different ways.
 _BUILDS, _BOUND_BUILDS = 256, 8
 _DTYPES = {"bool": "?", "u8": "u1", "i8": "i1", "i16": "i2", "i32": "i4", "i64": "i8", "f16": "f2", "f32": "f4", "f64": "f8"}
 _NAMES = {np.dtype(code): name for name, code in _DTYPES.items()}
@@ -43,6 +43,10 @@ def _capsule(array: Array) -> object:
         return array.copy().__dlpack__()
 
 
+def _as_array(param: _native.Param) -> Array:
+    return np.frombuffer(param.to_bytes(), _DTYPES[param.dtype]).reshape(param.shape)
+
+
 def _allocate(dtype: str, shape: list[int]) -> tuple[Array, object]:
     if dtype not in _DTYPES:
         raise InvalidError(f"NumPy has no {dtype}; cast the output, or use tenweft.torch")
@@ -59,7 +63,7 @@ class Function:
     def __init__(self, text: str) -> None:
         self._prepare(text, {})
 
-    def _prepare(self, text: str, values: dict[str, Array]) -> None:
+    def _prepare(self, text: str, values: dict[str, _native.Param]) -> None:
         self._text, self._values, self._program = text, values, _native.Program(text)
         given = self._program.given()
         self._params = [name for name, is_param, _ in given if is_param]
@@ -74,7 +78,7 @@ class Function:
         return self._inputs
 
     def bind(self, arrays: Mapping[str, ArrayLike] | None = None, /, **params: ArrayLike) -> Function:
-        """The function with copies of these values for its params, which each build then packs once.
+        """The function with copies of these values for its params, whose packed forms its builds share.
 
         In `arrays`, `fc1.weight` finds the param `fc1_weight`, and `0.weight` finds `_0_weight`.
         What no param is named after is ignored.
@@ -90,8 +94,9 @@ class Function:
                 found[name] = stored[key]
         if not found:
             raise InvalidError(f"no array was given for any param ({', '.join(self._params)})")
+        copies = {name: _native.Param(_capsule(array)) for name, array in zip(found, self._arrays(found))}
         bound = object.__new__(Function)
-        bound._prepare(self._text, self._values | {name: own.copy() for name, own in zip(found, self._arrays(found))})
+        bound._prepare(self._text, self._values | copies)
         return bound
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
@@ -124,9 +129,11 @@ class Function:
         return None if name in self._declared else (_NAMES[array.dtype], array.shape)
 
     def _build(self, types: tuple[Type | None, ...]) -> _native.Module:
-        params = [(name, self._type(name, array)) for name, array in self._values.items()]
+        params = [
+            (name, None if name in self._declared else (param.dtype, param.shape)) for name, param in self._values.items()
+        ]
         module = self._program.graph(list(zip(self._inputs, types)), params).compile("cpu")
-        module = module.bind([(name, _capsule(array)) for name, array in self._values.items()])
+        module = module.bind(list(self._values.items()))
         with self._building:
             self._builds[types] = module
             if len(self._builds) > (_BOUND_BUILDS if self._values else _BUILDS):
@@ -134,10 +141,11 @@ class Function:
         return module
 
     def __getstate__(self) -> tuple[str, dict[str, Array]]:
-        return self._text, self._values
+        return self._text, {name: _as_array(param) for name, param in self._values.items()}
 
     def __setstate__(self, state: tuple[str, dict[str, Array]]) -> None:
-        self._prepare(*state)
+        text, arrays = state
+        self._prepare(text, {name: _native.Param(_capsule(array)) for name, array in arrays.items()})
 
     def __repr__(self) -> str:
         return f"<tenweft.Function({', '.join(self._inputs)})>"

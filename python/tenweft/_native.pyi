@@ -35,8 +35,15 @@ class Graph:
         report: Callable[[str], None],
     ) -> Module: ...
 
+# A copy of the array in a DLPack capsule.
+class Param:
+    dtype: str
+    shape: list[int]
+    def __init__(self, capsule: object) -> None: ...
+    def to_bytes(self) -> bytes: ...
+
 class Module:
-    def bind(self, params: Sequence[tuple[str, object]]) -> Module: ...
+    def bind(self, params: Sequence[tuple[str, Param]]) -> Module: ...
     # Arrays are DLPack capsules. `allocate` gives a new array of a dtype and a shape, and its capsule.
     def run(
         self, capsules: Sequence[object], allocate: Callable[[str, list[int]], tuple[_Array, object]], stream: int

@@ -3,6 +3,7 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -134,3 +135,16 @@ def test_other_threads_run_during_a_call():
     finally:
         sys.setswitchinterval(interval)
         other.join()
+
+
+def test_builds_for_other_batch_sizes_share_the_packed_params():
+    def resident_mebibytes():
+        status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+        return int(status["RssAnon"].split()[0]) / 1024
+
+    layer = tenweft.compile("param w; y = dense(x, w)").bind(w=np.ones((4096, 4096), np.float32))
+    layer(np.ones((24, 4096), np.float32))
+    before = resident_mebibytes()
+    for rows in (48, 72, 96):
+        assert (layer(np.ones((rows, 4096), np.float32)) == 4096).all()
+    assert resident_mebibytes() - before < 64

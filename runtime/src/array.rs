@@ -107,26 +107,19 @@ impl NdArray {
     /// Calls `work` with the elements as stored, which are copied only if the host cannot read them where they are.
     pub(crate) fn with_bytes<T>(&self, work: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
         let Elements::Mapped(array) = &self.0 else { return work(self.host()?.bytes()) };
-        let outcome = work(array.bytes()?);
+        let outcome = work(array.bytes());
         array.release();
         outcome
     }
 
-    /// For reading only, after [`Self::check_is_readable`].
+    /// For reading only.
     pub(crate) fn address(&self) -> usize {
         match &self.0 {
             Elements::Host(array) => array.bytes().as_ptr().expose_provenance(),
-            Elements::Mapped(array) => array.address(),
+            Elements::Mapped(array) => array.bytes().as_ptr().expose_provenance(),
             Elements::Gpu(array) => array.memory.address(),
             Elements::Foreign(array) => array.address,
         }
-    }
-
-    pub(crate) fn check_is_readable(&self) -> Result<()> {
-        if let Elements::Mapped(array) = &self.0 {
-            array.bytes()?;
-        }
-        Ok(())
     }
 
     /// The address at which to write all elements. The present values may be lost.
@@ -148,7 +141,10 @@ impl NdArray {
 
     /// The same memory, if nothing outside tenweft can change it.
     pub(crate) fn share(&self) -> Option<Self> {
-        matches!(self.0, Elements::Host(_) | Elements::Gpu(_)).then(|| Self(self.0.clone()))
+        match self.0 {
+            Elements::Foreign(_) => None,
+            _ => Some(Self(self.0.clone())),
+        }
     }
 
     /// `None` for memory that something else owns, and may have changed since it was last seen.

@@ -105,7 +105,6 @@ pub(crate) fn bind(
     let read_by_calls: HashSet<Storage> = plan.call.storages().collect();
     let mut params = Vec::new();
     for (position, array) in given.iter().enumerate() {
-        array.check_is_readable()?;
         let is_kept = read_by_calls.contains(&Storage::Param(position));
         params.push(if is_kept { Some(Kept::of(array, location)?) } else { None });
     }
@@ -141,7 +140,9 @@ impl Binder<'_> {
             let offsets = launch.arguments.iter().filter_map(|argument| argument.sized_offset.as_ref());
             values.extend(offsets.map(|offset| offset.evaluate(sizes)));
         }
-        values.extend(step.slots.iter().map(|&slot| self.plan.bind.slots[slot].evaluate(sizes)));
+        // The other slots are shared with other steps, whose params have no bearing on this one's results.
+        let kept_slots = step.slots.iter().filter(|&&slot| self.is_kept(slot));
+        values.extend(kept_slots.map(|&slot| self.plan.bind.slots[slot].evaluate(sizes)));
         values
     }
 

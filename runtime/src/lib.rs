@@ -40,6 +40,7 @@ mod gpu;
 #[allow(unsafe_code)]
 mod kernels;
 #[allow(unsafe_code)]
+mod lease;
 mod location;
 #[allow(unsafe_code)]
 mod mapping;

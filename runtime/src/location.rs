@@ -50,7 +50,7 @@ impl Location {
     /// of a `.npy` file is named after the file.
     ///
     /// On the host, the arrays of a `.npy` or `.safetensors` file of 16 MiB or more are mapped, and take memory only as
-    /// they are read. Such a file may be replaced or deleted. If it is written over in place, using them is an error.
+    /// they are read. They keep their values if the file is then changed or deleted.
     pub fn load(self, path: impl AsRef<Path>) -> Result<Vec<(String, NdArray)>> {
         let place = |(name, stored): files::Entry| Ok((name, stored?.load()?.moved_to(self)?));
         files::open(path.as_ref())?.into_iter().map(place).collect()

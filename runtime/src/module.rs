@@ -236,9 +236,6 @@ impl Module {
         plan.signature.check_outputs(&sizes, outputs.iter())?;
         location.check("input", &plan.signature.inputs, inputs.iter().copied())?;
         location.check("output", &plan.signature.outputs, outputs.iter())?;
-        for input in inputs {
-            input.check_is_readable()?;
-        }
 
         let idle_frames = || frames.lock().unwrap_or_else(PoisonError::into_inner);
         let mut frame = idle_frames().pop().unwrap_or_else(|| code.new_frame());

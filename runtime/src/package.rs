@@ -12,7 +12,7 @@
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use tenweft_abi::{DType, Error, HostArray, Plan, Result, ensure};
@@ -58,7 +58,6 @@ pub struct Manifest {
 
 /// Writes a package to a file, so that no copy of all its values is ever in memory.
 pub struct Writer {
-    path: PathBuf,
     file: File,
     /// Of all that follows the hash's own place.
     hasher: blake3::Hasher,
@@ -75,7 +74,7 @@ impl Writer {
     pub fn create(path: &Path) -> Result<Self> {
         let mut file = File::create_new(path).map_err(cannot_write)?;
         file.write_all(&[0; HASH.end]).map_err(cannot_write)?;
-        let mut writer = Self { path: path.to_owned(), file, hasher: blake3::Hasher::new(), position: HASH.end };
+        let mut writer = Self { file, hasher: blake3::Hasher::new(), position: HASH.end };
         writer.add(&[])?;
         Ok(writer)
     }
@@ -103,7 +102,7 @@ impl Writer {
         let numbers = [VERSION, self.position as u64, start as u64].map(u64::to_le_bytes);
         let header = [MAGIC, numbers.as_flattened(), self.hasher.finalize().as_bytes()].concat();
         self.file.rewind().and_then(|()| self.file.write_all(&header)).map_err(cannot_write)?;
-        Mapping::new(&self.path, self.file)
+        Mapping::new(self.file)
     }
 
     fn append(&mut self, bytes: &[u8]) -> Result<()> {

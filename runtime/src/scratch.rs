@@ -3,7 +3,8 @@
 //! It is kept between calls, because fresh pages cost more than most kernels. A block is freed with the module that
 //! made it as large as it is.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::cell::Cell;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
 use tenweft_abi::{DType, Result};
 
@@ -16,7 +17,23 @@ fn idle() -> MutexGuard<'static, Vec<Scratch>> {
     IDLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A module's claim on the blocks that it had to allocate.
+/// Makes `fork` hold the lock, so that a child never inherits it from a thread that the child does not have.
+fn lock_across_forks() {
+    thread_local!(static HELD: Cell<Option<MutexGuard<'static, Vec<Scratch>>>> = const { Cell::new(None) });
+    extern "C" fn lock() {
+        HELD.set(Some(idle()));
+    }
+    extern "C" fn unlock() {
+        HELD.set(None);
+    }
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| {
+        // SAFETY: the handlers are plain functions, and touch only this lock.
+        unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+    });
+}
+
+/// A module's claim on the blocks that it had to allocate. It is `None` only while it is dropped.
 pub(crate) struct Claim(Option<Arc<()>>);
 
 /// The memory of one call.
@@ -43,8 +60,11 @@ impl Scratch {
 
     pub fn give_back(mut self) {
         let mut idle = idle();
-        self.free_unclaimed();
+        let unclaimed = self.take_unclaimed();
         idle.push(self);
+        // Freeing can be slow, so other calls do not wait for it.
+        drop(idle);
+        drop(unclaimed);
     }
 
     /// Makes room for slots of these sizes, and gives their `addresses`.
@@ -85,15 +105,15 @@ impl Scratch {
         Ok(address)
     }
 
-    fn free_unclaimed(&mut self) {
-        for block in &mut self.blocks {
-            block.take_if(|block| block.claim.strong_count() == 0);
-        }
+    /// Removes the blocks whose modules are gone.
+    fn take_unclaimed(&mut self) -> Vec<Block> {
+        self.blocks.iter_mut().filter_map(|block| block.take_if(|block| block.claim.strong_count() == 0)).collect()
     }
 }
 
 impl Claim {
     pub fn new() -> Self {
+        lock_across_forks();
         Self(Some(Arc::new(())))
     }
 }
@@ -102,7 +122,9 @@ impl Drop for Claim {
     fn drop(&mut self) {
         self.0 = None;
         let mut idle = idle();
-        idle.iter_mut().for_each(Scratch::free_unclaimed);
+        let unclaimed: Vec<Block> = idle.iter_mut().flat_map(Scratch::take_unclaimed).collect();
         idle.retain(|scratch| scratch.blocks.iter().any(Option::is_some));
+        drop(idle);
+        drop(unclaimed);
     }
 }

@@ -14,7 +14,7 @@ pub(crate) struct Alias {
 }
 
 /// Tells tensors apart as `==` does, and their aliases too. It is valid while the tensor lives.
-pub(crate) type Identity = (u64, usize, Option<*const Alias>);
+pub(crate) type AliasKey = (u64, usize, Option<*const Alias>);
 
 impl Tensor {
     /// The same stage, as a tensor that has a gradient of its own.
@@ -32,7 +32,7 @@ impl Tensor {
         original
     }
 
-    pub(crate) fn identity(&self) -> Identity {
+    pub(crate) fn alias_key(&self) -> AliasKey {
         (self.stage().id, self.output(), self.alias.as_ref().map(Arc::as_ptr))
     }
 

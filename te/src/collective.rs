@@ -63,7 +63,7 @@ pub(crate) fn transposed(collective: Collective, party: &Party, sources: &[Tenso
 
 fn moved(x: &Tensor, from: usize, to: usize) -> Result<Tensor> {
     if from == to {
-        return Ok(x.clone());
+        return Ok(x.alias());
     }
     let mut shape = x.shape().to_vec();
     let size = shape.remove(from);
@@ -106,7 +106,7 @@ fn reduced(
         dtype => dtype.arithmetic(),
     };
     if party.count() == 1 {
-        return Ok(x.clone());
+        return Ok(x.alias());
     }
     let (own, collective) = (x.cast(wide)?, kind(reduce));
     let result = if is_extremum && wide.is_float() {
@@ -162,7 +162,7 @@ pub fn reduce_scatter(x: &Tensor, reduce: Reduce, axis: usize, party: &Party) ->
 /// All ranks' `x`, side by side along `axis`.
 pub fn all_gather(x: &Tensor, axis: usize, party: &Party) -> Result<Tensor> {
     if party.count() == 1 {
-        return Ok(x.clone());
+        return Ok(x.alias());
     }
     let (party, first) = (&party.doing(&format!("all_gather along axis {axis}"), x), moved(x, axis, 0)?);
     let shape = valid_shape(&[&[&first.shape()[0] * party.count()], &first.shape()[1..]].concat(), x.dtype())?;
@@ -174,7 +174,7 @@ pub fn broadcast(x: &Tensor, root: usize, party: &Party) -> Result<Tensor> {
     ensure!(root < party.count(), "broadcast: a group of {} has no rank {root}", party.count());
     let party = &party.doing(&format!("broadcast from {root}"), x);
     Ok(if party.count() == 1 {
-        x.clone()
+        x.alias()
     } else {
         exchange("broadcast", Collective::Broadcast(root), party, &[x], x.shape())
     })
@@ -186,7 +186,7 @@ pub fn all_to_all(x: &Tensor, split: usize, concatenate: usize, party: &Party) -
     let (name, mut shape) = ("all_to_all", x.shape().to_vec());
     let size = part_size(name, x, split, party)?;
     if party.count() == 1 {
-        return Ok(x.clone());
+        return Ok(x.alias());
     }
     shape[split] = size.clone();
     let length = shape.remove(concatenate);

@@ -32,7 +32,7 @@ pub struct Read {
 /// A read of an alias differs from one of its original, so that each gets its own gradient.
 impl PartialEq for Read {
     fn eq(&self, other: &Self) -> bool {
-        self.tensor.identity() == other.tensor.identity()
+        self.tensor.alias_key() == other.tensor.alias_key()
             && self.indices == other.indices
             && self.checks == other.checks
     }

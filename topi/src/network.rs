@@ -73,9 +73,9 @@ pub fn softmax_cross_entropy(logits: impl AsRef<Tensor>, targets: impl AsRef<Ten
     let log_probability = log_softmax(logits.cast(dtype.arithmetic())?, -1)?.named(logits.name());
     let weighted = |pair: &[Expr]| {
         let (target, log_probability) = (&pair[0], &pair[1]);
-        // A finite logarithm stays beside a target of 0, since it is that target's gradient.
-        let counts = target.not_equal(0) | log_probability.greater(f64::NEG_INFINITY);
-        target * log_probability.when(counts, 0)
+        // The slopes are those of the plain product, whose gradient has the stages that released traces name.
+        let term = target * log_probability.when(target.not_equal(0), 0);
+        term.with_slopes([(target, log_probability.clone()), (log_probability, target.clone())])
     };
     let terms = te::elementwise("multiply", &[targets.into(), log_probability.into()], weighted)
         .map_err(|error| error.context("softmax_cross_entropy"))?;

@@ -21,7 +21,7 @@ fn low_level() -> Option<&'static str> {
 /// A low level is no error by itself, since a program may keep its collectives to one thread.
 pub(super) fn warn_if_low() {
     if let Some(level) = low_level() {
-        tracing::warn!("MPI's thread level is only {level}: {ADVICE}");
+        tenweft_abi::warn(&format!("MPI's thread level is only {level}: {ADVICE}"));
     }
 }
 

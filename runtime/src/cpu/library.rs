@@ -110,7 +110,8 @@ fn report_noexec_cache(cache: &Path, workshop: &Path) -> Result<()> {
         let temporary = workshop.parent().unwrap_or(workshop).display();
         return Err(Error::system(format!("{cause}, and so is the temporary folder {temporary}")).help(advice));
     }
-    WARNING.call_once(|| tracing::warn!("{cause}, so each kernel is copied before it is loaded: {advice}"));
+    WARNING
+        .call_once(|| tenweft_abi::warn(&format!("{cause}, so each kernel is copied before it is loaded: {advice}")));
     Ok(())
 }
 

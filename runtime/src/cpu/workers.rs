@@ -52,10 +52,10 @@ impl FirstUse {
             threads_of_global_pool().map_or(without_global_pool, |threads| (threads, GlobalPool::Found))
         };
         if global_pool != GlobalPool::Found && threads < wanted {
-            tracing::warn!(
+            tenweft_abi::warn(&format!(
                 "the system refused a thread, so kernels use {threads} of {wanted}: \
                 raise the limit on processes, or set RAYON_NUM_THREADS"
-            );
+            ));
         }
         Self { process: process::id(), threads, global_pool }
     }

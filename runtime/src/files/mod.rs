@@ -16,7 +16,7 @@ use tenweft_abi::{DType, Error, Result, bail, ensure};
 
 use crate::NdArray;
 
-/// A file of this size is mapped. A smaller one is read, which costs little, and leaves its arrays independent of it.
+/// A file of this size is mapped. A smaller one is read, which costs less than keeping it open and watching it.
 const MAPPED_BYTES: u64 = 16 << 20;
 
 /// A stored array and its name. One that cannot be read, such as a complex one, matters only if it is used.
@@ -108,10 +108,10 @@ fn open_as(format: Format, path: &Path) -> Result<Vec<Entry>> {
     match format {
         Format::Npy => {
             let name = path.file_stem().unwrap_or_default().to_string_lossy();
-            Ok(vec![(name.into(), numpy::open(path, reader))])
+            Ok(vec![(name.into(), numpy::open(reader))])
         }
         Format::Npz => numpy_archive::open(reader),
-        Format::Safetensors => safetensors::open(path, reader),
+        Format::Safetensors => safetensors::open(reader),
     }
 }
 

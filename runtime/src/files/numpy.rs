@@ -2,15 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
-use std::path::Path;
-use std::sync::Arc;
 
 use npyz::{Endianness, NpyHeader, Order};
 use tenweft_abi::{DType, Error, HostArray, Result, byte_count, list};
 
 use super::{Stored, io_error, is_mapped};
 use crate::NdArray;
-use crate::mapping::Mapping;
+use crate::mapping::ArrayFile;
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -119,7 +117,7 @@ impl Layout {
     }
 }
 
-pub(super) fn open(path: &Path, mut reader: BufReader<File>) -> Result<Stored> {
+pub(super) fn open(mut reader: BufReader<File>) -> Result<Stored> {
     let status = reader.get_ref().metadata().map_err(io_error)?;
     let layout = Layout::read(&mut reader, if status.is_file() { status.len() } else { u64::MAX })?;
     let Layout { dtype, shape, .. } = layout.clone();
@@ -132,8 +130,8 @@ pub(super) fn open(path: &Path, mut reader: BufReader<File>) -> Result<Stored> {
         return Ok(Stored::new(dtype, &shape, move || layout.read_elements(&mut reader)));
     }
     let start = reader.stream_position().map_err(io_error)? as usize;
-    let mapping = Arc::new(Mapping::new(path, reader.into_inner())?);
-    Ok(Stored::new(dtype, &shape, move || mapping.array(start..start + layout.bytes(), &layout.shape, dtype)))
+    let file = ArrayFile::new(reader.into_inner())?;
+    Ok(Stored::new(dtype, &shape, move || file.array(start..start + layout.bytes(), &layout.shape, dtype)))
 }
 
 /// The array whose column-major elements are the bytes of `stored`.

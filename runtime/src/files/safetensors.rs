@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::fs::File;
 use std::io::{BufReader, Read, Write};
 use std::ops::Range;
-use std::path::Path;
+
 use std::sync::Arc;
 
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -13,7 +13,7 @@ use tenweft_abi::{DType, Error, HostArray, Result, byte_count, ensure, list};
 
 use super::{Entry, Stored, io_error, is_mapped};
 use crate::NdArray;
-use crate::mapping::Mapping;
+use crate::mapping::ArrayFile;
 
 /// The header's length comes first, as a `u64`. A header is padded to a multiple of this too, which aligns every dtype.
 const LENGTH_BYTES: usize = 8;
@@ -34,21 +34,21 @@ const DTYPES: [(DType, Dtype); 10] = [
 /// All bytes of a file.
 #[derive(Clone)]
 enum Contents {
-    Mapped(Arc<Mapping>),
+    Mapped(ArrayFile),
     Read(Arc<Vec<u8>>),
 }
 
 impl Contents {
     fn bytes(&self) -> &[u8] {
         match self {
-            Self::Mapped(mapping) => mapping.bytes(),
+            Self::Mapped(file) => file.bytes(),
             Self::Read(bytes) => bytes,
         }
     }
 
     fn array(&self, place: Range<usize>, shape: &[usize], dtype: DType) -> Result<NdArray> {
         match self {
-            Self::Mapped(mapping) => mapping.array(place, shape, dtype),
+            Self::Mapped(file) => file.array(place, shape, dtype),
             Self::Read(bytes) => {
                 let mut array = HostArray::zeros(shape, dtype)?;
                 array.bytes_mut().copy_from_slice(&bytes[place]);
@@ -58,9 +58,9 @@ impl Contents {
     }
 }
 
-pub(super) fn open(path: &Path, mut reader: BufReader<File>) -> Result<Vec<Entry>> {
+pub(super) fn open(mut reader: BufReader<File>) -> Result<Vec<Entry>> {
     let contents = if is_mapped(reader.get_ref()) {
-        Contents::Mapped(Arc::new(Mapping::new(path, reader.into_inner())?))
+        Contents::Mapped(ArrayFile::new(reader.into_inner())?)
     } else {
         let mut bytes = Vec::new();
         reader.read_to_end(&mut bytes).map_err(io_error)?;

@@ -17,6 +17,20 @@ impl<'a> Draft<'a> {
         scope: Scope,
         outer: &Destination,
     ) -> Vec<Stmt> {
+        let tile = self.new_tile(instance, position, scope, outer);
+        let mut body = self.descend(instance, position, &tile);
+        body.extend(self.write_back(instance, position, &tile, outer));
+        vec![Stmt::Allocate { buffers: tile.accesses.iter().map(|access| access.buffer).collect(), body }]
+    }
+
+    /// An accumulator with room for what the loops from `position` on compute.
+    pub fn new_tile(
+        &mut self,
+        instance: &Instance<'a>,
+        position: usize,
+        scope: Scope,
+        outer: &Destination,
+    ) -> Destination {
         let is_innermost = outer.depth + 1 == instance.accumulators.len();
         let vector_start = (is_innermost && instance.reduces_lanes()).then(|| instance.levels.len() - 2);
         // In shared memory, each thread has a part of its own.
@@ -35,24 +49,35 @@ impl<'a> Draft<'a> {
         let accesses = self.scratch_like(outer, "tile", &dimensions);
         let is_shared = scope == Scope::Shared && self.target.is_gpu();
         accesses.iter().for_each(|access| self.buffers[access.buffer.0].is_shared = is_shared);
-        let inner = Destination { accesses, started: false, depth: outer.depth + 1, partials };
-        let mut body = self.descend(instance, position, &inner);
+        Destination { accesses, started: false, depth: outer.depth + 1, partials }
+    }
+
+    /// Stores a finished `tile` in `outer`, or combines it with the partial result that is there.
+    pub fn write_back(
+        &mut self,
+        instance: &Instance<'a>,
+        position: usize,
+        tile: &Destination,
+        outer: &Destination,
+    ) -> Vec<Stmt> {
         if matches!(instance.teamwork, Teamwork::Matrix(_)) {
-            body.extend(self.store_fragments(instance, position, &inner.accesses[0], outer));
-        } else {
-            let mut leaders = Vec::new();
-            for thread in instance.reducing_threads().filter(|_| outer.depth == 0) {
-                body.extend(self.combine_threads(instance, position, &inner.accesses, thread));
+            return Vec::from_iter(self.store_fragments(instance, position, &tile.accesses[0], outer));
+        }
+        let mut body = Vec::new();
+        let mut leaders = Vec::new();
+        if outer.depth == 0 {
+            for thread in instance.reducing_threads() {
+                body.extend(self.combine_threads(instance, position, &tile.accesses, thread));
                 leaders.push(-Index::from(thread));
             }
-            let write_back = if inner.partials.is_empty() {
-                self.merge(instance, std::slice::from_ref(&inner.accesses), outer)
-            } else {
-                self.fold_lanes(instance, &inner, outer)
-            };
-            body.extend(Stmt::guarded(leaders, self.wrap_spatial(instance, position, vec![write_back])));
         }
-        vec![Stmt::Allocate { buffers: inner.accesses.iter().map(|access| access.buffer).collect(), body }]
+        let store = if tile.partials.is_empty() {
+            self.merge(instance, std::slice::from_ref(&tile.accesses), outer)
+        } else {
+            self.fold_lanes(instance, tile, outer)
+        };
+        body.extend(Stmt::guarded(leaders, self.wrap_spatial(instance, position, vec![store])));
+        body
     }
 
     /// A new buffer for each of a destination's, indexed by `dimensions`.

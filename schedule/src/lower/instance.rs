@@ -34,7 +34,7 @@ pub(super) struct Instance<'a> {
     pub conditions: Vec<Index>,
     pub code: Code<Access>,
     /// The code without its padding guards, if it has any and a CPU runs it.
-    pub hopeful_code: Option<Code<Access>>,
+    pub unguarded_code: Option<Code<Access>>,
     pub control: Option<Control>,
     pub combiner: Option<&'a Combiner>,
     /// The stage sums products, which are not rounded first.
@@ -80,7 +80,7 @@ impl<'a> Instance<'a> {
         let (code, control) =
             (placed(body), stage.control.as_ref().map(|control| placed(&control.checked_everywhere())));
 
-        let hopeful_code = stage.without_padding_guards(body).filter(|_| !is_gpu).map(|body| placed(&body));
+        let unguarded_code = stage.without_padding_guards(body).filter(|_| !is_gpu).map(|body| placed(&body));
         let scope = |level: &Level| Some(scheduled.accumulator_at(level.source?)?.scope);
         let accumulators = (1..).zip(&levels).filter_map(|(after, level)| Some((after, scope(level)?))).collect();
         let is_product = |body: &Body| matches!(body.nodes[body.results[0].0].kind, Kind::Apply(Op::Mul, _));
@@ -108,7 +108,7 @@ impl<'a> Instance<'a> {
             element,
             conditions,
             code,
-            hopeful_code,
+            unguarded_code,
             control: None,
             combiner,
             sums_products,

@@ -1,9 +1,9 @@
 //! Sums a tile without its padding guards, and again with them only if that gives a NaN.
 //!
 //! ```text
-//! tile = the sum without guards; write it back
-//! if tile has a NaN:
-//!   tile = the sum with guards, in plain loops; write it back
+//! tile = the sum without guards
+//! if tile has no NaN: write it back
+//! if tile has a NaN: second tile = the sum with guards, in plain loops; write that back
 //! ```
 //!
 //! A guard in a product's inner loop would cost as much as the multiply-add. See `te/src/guards.rs`.
@@ -26,22 +26,20 @@ impl<'a> Draft<'a> {
         scope: Scope,
         outer: &Destination,
     ) -> Option<Vec<Stmt>> {
-        let code = instance.hopeful_code.clone()?;
+        let code = instance.unguarded_code.clone()?;
         let lanes = instance.lanes().filter(|_| !instance.reduces_lanes())?;
         if outer.depth > 0 || position == instance.levels.len() {
             return None;
         }
 
-        let hopeful = Instance { code, hopeful_code: None, ..instance.clone() };
-        let Some(Stmt::Allocate { mut buffers, mut body }) = self.accumulate(&hopeful, position, scope, outer).pop()
-        else {
-            unreachable!("an accumulator is one allocation")
-        };
-        // The last statement writes the tile back, and the one before sums into it.
-        let tile = Stmt::blocks(&body[..body.len() - 1]).last()?.stores.first()?.clone();
+        let unguarded = Instance { code, unguarded_code: None, ..instance.clone() };
+        let destination = self.new_tile(&unguarded, position, scope, outer);
+        let tile = destination.accesses[0].clone();
+        let mut body = self.descend(&unguarded, position, &destination);
+        let write_back = self.write_back(&unguarded, position, &destination, outer);
 
         // Vectors here would make the C compiler keep their constants in registers that the first sum needs.
-        let mut careful = Instance { hopeful_code: None, ..instance.clone() };
+        let mut careful = Instance { unguarded_code: None, ..instance.clone() };
         for level in &mut careful.levels {
             if level.kind.is_some() {
                 level.kind = Some(LoopKind::Serial);
@@ -55,13 +53,14 @@ impl<'a> Draft<'a> {
         );
         let found = Access::new(self.buffer("nan_found".to_owned(), DType::I64, Vec::new(), false), Vec::new());
         let has_nan = self.var("has_nan", 2.into());
-        buffers.extend([probe.buffer, found.buffer]);
         body.extend(self.fold_tile(instance, position, &tile, &probe, lanes));
         body.push(self.find_nan(instance, &probe, lanes, &found));
         body.push(Stmt::Define { var: has_nan, from: found.buffer, is_usually_zero: true });
 
+        // Only one of the two may write back, since that can add to a partial sum.
+        body.extend(Stmt::guarded(vec![-Index::from(has_nan)], write_back));
         body.extend(Stmt::guarded(vec![Index::from(has_nan) - 1], again));
-        Some(vec![Stmt::Allocate { buffers, body }])
+        Some(vec![Stmt::Allocate { buffers: vec![tile.buffer, probe.buffer, found.buffer], body }])
     }
 
     /// Adds up the tile's vectors in `probe`, which then has a NaN if the tile has.

@@ -1,4 +1,5 @@
-//! Follows the result of `/` on integers, to warn if it goes on as a float. Python's `/` would not have floored it.
+//! Follows the results of `/` and `**` on integers, to warn if one that lost its fraction or wrapped goes on as a float.
+//! Python would have given the exact value.
 
 use std::sync::Arc;
 
@@ -58,6 +59,19 @@ impl Expr {
         if is_exact { self } else { self.with_flooring(Flooring::Integer) }
     }
 
+    /// A new result of `**` on these integers.
+    pub(super) fn power_of(self, base: &Expr, exponent: &Expr) -> Self {
+        let is_inexact = match (base.as_scalar(), exponent.as_scalar()) {
+            (Some(Scalar::Int(-1 | 1)), _) => false,
+            (_, Some(Scalar::Int(..0))) => true,
+            (Some(Scalar::Int(base)), Some(Scalar::Int(exponent))) => {
+                base.checked_pow(u32::try_from(exponent).unwrap_or(u32::MAX)).is_none()
+            }
+            _ => false,
+        };
+        if is_inexact { self.with_flooring(Flooring::Integer) } else { self }
+    }
+
     fn with_flooring(mut self, flooring: Flooring) -> Self {
         if let Some(node) = Arc::get_mut(&mut self.0) {
             node.flooring = node.flooring.max(flooring);
@@ -69,8 +83,8 @@ impl Expr {
     pub(crate) fn warn_of_flooring(&self, name: &str) {
         if self.0.flooring == Flooring::Converted {
             warn(&format!(
-                "`{name}` goes on as a float with the result of `/` on integers, which floors. To keep the fraction, \
-                 make one side of `/` a float. To floor without this warning, write `//` or `floor_div`"
+                "`{name}` goes on as a float with the result of `/` on integers, which floors, or of `**` on integers, \
+                 which has no fraction and wraps. For the exact value, make one side a float. To floor without this warning, write `//` or `floor_div`"
             ));
         }
     }

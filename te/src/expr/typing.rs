@@ -14,6 +14,7 @@ impl Expr {
         let result = Self::apply_promoted(op, operands);
         match (op, operands) {
             (Op::Div, [dividend, divisor]) if !result.dtype().is_float() => result.quotient_of(dividend, divisor),
+            (Op::Pow, [base, exponent]) if !result.dtype().is_float() => result.power_of(base, exponent),
             _ => result,
         }
     }

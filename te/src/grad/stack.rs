@@ -6,7 +6,7 @@ use tenweft_abi::Result;
 
 use super::formula::{Formula, Site};
 use crate::Tensor;
-use crate::alias::Identity;
+use crate::alias::AliasKey;
 use crate::code::{Code, Kind};
 use crate::compute::pieces;
 use crate::index::{Index, Var};
@@ -18,15 +18,15 @@ const MIN_TERMS: usize = 8;
 
 /// The stacks so far, by their layers. A weight and its bias need the same one.
 #[derive(Default)]
-pub(super) struct Stacks(FxHashMap<Vec<Identity>, Tensor>);
+pub(super) struct Stacks(FxHashMap<Vec<AliasKey>, Tensor>);
 
 /// A sum's extents, and its body with each tensor replaced by its position among the operands and its shape.
 type Outline = (Vec<Index>, Code<(usize, Vec<Index>, Vec<Index>, Vec<Index>)>);
 
 /// The distinct tensors that a term reads, aliases apart from their originals.
-fn operands(term: &Tensor) -> IndexMap<Identity, &Tensor> {
+fn operands(term: &Tensor) -> IndexMap<AliasKey, &Tensor> {
     let reads = term.stage().written_body().into_iter().flat_map(Body::reads);
-    reads.map(|read| (read.tensor.identity(), &read.tensor)).collect()
+    reads.map(|read| (read.tensor.alias_key(), &read.tensor)).collect()
 }
 
 fn outline(term: &Tensor) -> Option<Outline> {
@@ -35,7 +35,7 @@ fn outline(term: &Tensor) -> Option<Outline> {
     let body = stage.written_body()?;
     let operands = operands(term);
     let plain = |read: &Read| {
-        let position = operands.get_index_of(&read.tensor.identity()).unwrap_or_default();
+        let position = operands.get_index_of(&read.tensor.alias_key()).unwrap_or_default();
         Kind::Read((position, read.tensor.extents(), read.indices.clone(), read.checks.clone()))
     };
     let is_plain = combiner.is_sum() && stage.stored_inputs.is_empty() && !body.has_slopes();
@@ -67,17 +67,17 @@ impl Stacks {
         let (site, shape) = (Site::within_all(tensor, terms), terms[0].extents());
         let mut stacks = FxHashMap::default();
         let operands: Vec<_> = terms.iter().map(operands).collect();
-        for (position, &identity) in operands[0].keys().enumerate() {
+        for (position, &key) in operands[0].keys().enumerate() {
             let layers: Vec<&Tensor> = operands.iter().map(|of_term| of_term[position]).collect();
-            if layers.iter().any(|layer| layer.identity() != identity) {
-                stacks.insert(identity, self.stack(&layers)?);
+            if layers.iter().any(|layer| layer.alias_key() != key) {
+                stacks.insert(key, self.stack(&layers)?);
             }
         }
         // The terms' number becomes the first axis of the reduction.
         let term = Var(shape.len() as u64);
         let place = |index: &Index| index.substitute(|var| (var >= term).then(|| Var(var.0 + 1).into()));
         let stacked = |read: &Read| {
-            let stack = stacks.get(&read.tensor.identity());
+            let stack = stacks.get(&read.tensor.alias_key());
             let indices = stack.map(|_| term.into()).into_iter().chain(read.indices.iter().map(place)).collect();
             Kind::Read(Read {
                 tensor: stack.unwrap_or(&read.tensor).clone(),
@@ -90,7 +90,7 @@ impl Stacks {
     }
 
     fn stack(&mut self, layers: &[&Tensor]) -> Result<Tensor> {
-        let key: Vec<Identity> = layers.iter().map(|layer| layer.identity()).collect();
+        let key: Vec<AliasKey> = layers.iter().map(|layer| layer.alias_key()).collect();
         if let Some(stack) = self.0.get(&key) {
             return Ok(stack.clone());
         }

@@ -18,6 +18,9 @@ fn a_floored_quotient_that_becomes_a_float_is_pointed_out() {
         "y[I, J] = 1 / 2 * x[I, J]",
         "y[I, J] = sqrt(J / 2 + 1) * x[I, J]",
         "y[I] += (J / 3).cast(f32) * x[I, J]",
+        "y = x * 10 ** -3",
+        "y = x * 2 ** 64",
+        "y[I, J] = x[I, J] * J.val() ** -1",
         "q[T] = T / 4 where T in 8; y = q * 0.5",
     ] {
         let printed = warnings_of(program);
@@ -31,6 +34,7 @@ fn a_floored_quotient_that_becomes_a_float_is_pointed_out() {
         "y[I, J] = x[I, J / 2] * 0.5 where J in 6",
         "y[I, J] = x[I, J].when(J / 2 == 1, 0.0)",
         "y[I, J] = x[I, J] * (4 / 2) + 2 * J / 2",
+        "y = x * 10 ** 3 + 10.0 ** -3",
         "y[T] = T / 3 where T in 8",
         "y = repeat(reshape(x, [3, 2]), 2, 0) / 2 + mean(arange(4))",
     ] {
@@ -42,6 +46,8 @@ fn a_floored_quotient_that_becomes_a_float_is_pointed_out() {
 #[test]
 fn a_gradient_by_a_namesake_is_pointed_out() -> Result<()> {
     if std::env::var_os("IS_INSIDE").is_some() {
+        // A subscriber that has come and gone must not silence later warnings.
+        tracing::subscriber::with_default(tracing_subscriber::fmt().finish(), || {});
         let placeholder = |name| te::placeholder(name, 3, DType::F32);
         let (weight, bias) = (placeholder("weight")?, placeholder("bias")?);
         let y = &weight * topi::greater(&bias, 0)?;

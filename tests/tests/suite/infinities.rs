@@ -65,6 +65,27 @@ fn on_cpus_and_gpus_tiled_convolutions_keep_infinities_in_place() -> Result<()> 
     Ok(())
 }
 
+/// With so many filters, a tile is added to the sum of those before it.
+#[test]
+fn a_deep_convolution_adds_each_tile_once() -> Result<()> {
+    let text = "y = grad(conv2d(x, w, padding=1) * u, [x])";
+    let with_one = |shape: &[usize], position: usize, value: f64| {
+        let mut values = vec![1.0; shape.iter().product()];
+        values[position] = value;
+        floats(shape, &values)
+    };
+    for (in_w, in_u) in [(INF, 1.0), (1.0, NAN)] {
+        let arrays = [
+            ("x", floats(&[1, 4, 4, 64], &[1.0])),
+            ("w", with_one(&[256, 4, 3, 3], 0, in_w)),
+            ("u", with_one(&[1, 256, 4, 64], 69, in_u)),
+        ];
+        let want = run_program(text, &arrays, &Device::open("reference")?)?;
+        assert_eq!(difference(&run_program(text, &arrays, &cpu())?[0], &want[0], 0.0, 0.0), None);
+    }
+    Ok(())
+}
+
 #[test]
 fn on_cpus_and_gpus_padding_takes_no_share_of_a_tie() {
     let image = [("x", floats(&[1, 1, 2, 2], &[-INF]))];

@@ -1,10 +1,11 @@
 //! Array files that are mapped, sharded, or too large to copy without need.
 
 use std::fs;
+use std::path::Path;
 
 use ndarray::Array1;
 use tenweft::prelude::*;
-use tenweft_tests::{cpu, difference, floats, in_own_process, run_program, status_bytes};
+use tenweft_tests::{cpu, difference, floats, in_own_process, status_bytes};
 
 /// Enough `f32` for a file to be mapped.
 const LARGE: usize = 4 << 20;
@@ -32,34 +33,41 @@ fn loading_touches_nothing_and_saving_copies_nothing() -> Result<()> {
 }
 
 #[test]
-fn a_mapped_file_may_be_replaced_but_not_written_over() -> Result<()> {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("x.safetensors");
+fn arrays_keep_their_values_whatever_happens_to_their_file() -> Result<()> {
     let graph = Program::parse(&format!("input i: i64[1]; param x: f32[{LARGE}]; y = take(x, i, 0)"))?.graph()?;
     let module = compile(graph.inputs(), graph.outputs(), &cpu())?;
-    let first_of = |bound: &Module| bound.run([cpu().zeros(1, DType::I64)?])?[0].item::<f32>();
-    let total = |array| run_program("y = max(x)", &[("x", array)], &cpu())?[0].item::<f32>();
-
-    cpu().save(&path, [("x", large(1.0)?)])?;
-    let (_, replaced) = cpu().load(&path)?.remove(0);
-    cpu().save(&path, [("x", large(2.0)?)])?;
-    assert_eq!(total(replaced)?, 1.0);
-
-    let (_, overwritten) = cpu().load(&path)?.remove(0);
-    let bound = module.bind([("x", &overwritten)])?;
-    fs::write(&path, "short").unwrap();
-    assert_eq!(first_of(&bound)?, 2.0);
-    let x = te::placeholder("x", LARGE, DType::F32)?;
-    let failures = [
-        compile([&x], [&x], &cpu())?.run([&overwritten]).map(drop),
-        module.bind([("x", &overwritten)]).map(drop),
-        overwritten.to_ndarray::<f32>().map(drop),
-        cpu().save(folder.path().join("copy.npy"), [("x", &overwritten)]),
+    let changes: [fn(&Path); 4] = [
+        |path| cpu().save(path, [("x", large(2.0).unwrap())]).unwrap(),
+        |path| fs::remove_file(path).unwrap(),
+        |path| fs::write(path, "short").unwrap(),
+        |path| fs::write(path, vec![0; 5 * LARGE]).unwrap(),
     ];
-    for failure in failures {
-        let message = failure.unwrap_err().to_string();
-        assert!(message.contains("x.safetensors was written over"), "{message}");
+    let folder = tempfile::tempdir().unwrap();
+    for (change, name) in changes.iter().flat_map(|change| [(change, "x.safetensors"), (change, "x.npy")]) {
+        let path = folder.path().join(name);
+        cpu().save(&path, [("x", large(1.0)?)])?;
+        let (_, x) = cpu().load(&path)?.remove(0);
+        let bound = module.bind([("x", &x)])?;
+        change(&path);
+        assert_eq!(bound.run([cpu().zeros(1, DType::I64)?])?[0].item::<f32>()?, 1.0);
+        // Each copy gives the pages back, which must not lose them.
+        for _ in 0..2 {
+            assert!(x.to_ndarray::<f32>()?.iter().all(|&value| value == 1.0));
+        }
     }
+    Ok(())
+}
+
+/// Linux gives no lease on a file that is open for writing.
+#[test]
+fn the_arrays_of_a_file_that_is_being_written_are_copied() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("x.safetensors");
+    cpu().save(&path, [("x", large(1.0)?)])?;
+    let writer = fs::File::options().write(true).open(&path).unwrap();
+    let (_, x) = cpu().load(&path)?.remove(0);
+    writer.set_len(0).unwrap();
+    assert!(x.to_ndarray::<f32>()?.iter().all(|&value| value == 1.0));
     Ok(())
 }
 

@@ -43,6 +43,10 @@ fn traces_of_each_version_replay() -> Result<()> {
     let s = Schedule::replay(problem.graph.outputs(), &include_str!("fixtures/operators-v1.trace").parse()?)?;
     assert_eq!(problem.fault(&s, &cpu(), 1e-4), None);
 
+    let problem = Problem::new(include_str!("fixtures/gradients.te"), &[]);
+    let s = Schedule::replay(problem.graph.outputs(), &include_str!("fixtures/gradients-v1.trace").parse()?)?;
+    assert_eq!(problem.fault(&s, &cpu(), 1e-4), None);
+
     let graph = Program::parse("input a: bf16[64, 64], b: bf16[64, 64]; c = a @ b")?.graph()?;
     let s = Schedule::replay(graph.outputs(), &include_str!("fixtures/gpu-v1.trace").parse()?)?;
     assert!(lower(&s, graph.inputs(), &"cuda:sm_80".parse()?)?.source().contains("wmma.mma"));

@@ -41,6 +41,7 @@ mod gpu;
 mod kernels;
 #[allow(unsafe_code)]
 mod lease;
+#[allow(unsafe_code)]
 mod location;
 #[allow(unsafe_code)]
 mod mapping;
@@ -51,6 +52,7 @@ mod module;
 pub mod package;
 mod port;
 mod profile;
+#[allow(unsafe_code)]
 mod scratch;
 mod sharing;
 mod toolchain;

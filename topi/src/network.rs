@@ -73,9 +73,9 @@ pub fn softmax_cross_entropy(logits: impl AsRef<Tensor>, targets: impl AsRef<Ten
     let log_probability = log_softmax(logits.cast(dtype.arithmetic())?, -1)?.named(logits.name());
     let weighted = |pair: &[Expr]| {
         let (target, log_probability) = (&pair[0], &pair[1]);
-        // The slopes are those of the plain product, whose gradient has the stages that released traces name.
-        let term = target * log_probability.when(target.not_equal(0), 0);
-        term.with_slopes([(target, log_probability.clone()), (log_probability, target.clone())])
+        let counted = log_probability.when(target.not_equal(0), 0);
+        // A target of 0 still has a gradient.
+        (target * &counted).with_slopes([(target, log_probability.clone()), (&counted, target.clone())])
     };
     let terms = te::elementwise("multiply", &[targets.into(), log_probability.into()], weighted)
         .map_err(|error| error.context("softmax_cross_entropy"))?;

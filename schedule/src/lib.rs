@@ -5,5 +5,5 @@ mod rules;
 mod schedule;
 
 pub use lower::{Program, ir, lower};
-pub use rules::{Choices, Decision, Decisions, Parameter, auto, auto_with, fingerprint, gemm, injective, reduce};
+pub use rules::{Choices, Decision, Decisions, Parameter, auto, auto_with, gemm, injective, reduce};
 pub use schedule::{Binding, Loop, Schedule, Scope, Trace};

@@ -12,7 +12,7 @@ use tenweft_te::Tensor;
 use tenweft_te::ir::Graph;
 
 use crate::tune::Records;
-use crate::{Device, Module, export};
+use crate::{Device, Module};
 
 /// A schedule's loops for a target. It needs no device, and prints as the loop IR.
 pub struct Lowered {
@@ -34,7 +34,11 @@ impl Lowered {
 
     /// As [`Module::export`], for a target that this machine need not have. A CUDA target needs NVRTC, but no GPU.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
-        export::write(path.as_ref(), &self.dialect().plan(&self.program, &self.target, Some(thread_count())), None)
+        tenweft_export::write(
+            path.as_ref(),
+            &self.dialect().plan(&self.program, &self.target, Some(thread_count())),
+            None,
+        )
     }
 
     /// All kernels as one run of the compiler.

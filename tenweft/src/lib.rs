@@ -20,7 +20,6 @@ mod constant;
 mod device;
 pub mod dist;
 mod evaluator;
-mod export;
 mod gradient_check;
 mod module;
 pub mod nn;

@@ -9,8 +9,8 @@ use tenweft_abi::{Error, Result, ensure};
 use tenweft_runtime::{NdArray, Port, Profile, with_references};
 use tenweft_te::ir::Graph;
 
+use crate::Device;
 use crate::evaluator::Evaluator;
-use crate::{Device, export};
 
 /// A program that is ready to run on one device. Clones are cheap, and any number of threads may call it at once.
 #[derive(Clone)]
@@ -50,7 +50,7 @@ impl Module {
     /// If its params are bound, their values go into the library.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
         let module = self.runtime().ok_or_else(|| Error::invalid("the evaluator has no kernels to export"))?;
-        export::write(path.as_ref(), module.plan(), Some(module))
+        tenweft_export::write(path.as_ref(), module.plan(), Some(module))
     }
 
     /// What a call takes, in order.

@@ -1,4 +1,4 @@
-//! The cores that tenweft's threads may use. `export/support/cores.h` finds them in the same way.
+//! The cores that tenweft's threads may use. `export/src/support/cores.h` finds them in the same way.
 //!
 //! A new thread inherits the cores of the thread that starts it. But if OpenMP is told to bind its threads, it narrows
 //! the program's first thread to one of its *places*. Together its places are the cores that the program was given, by

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
 use indexmap::IndexMap;
+use tenweft_abi::fingerprint;
 use tenweft_te::ir::{Form, Index, Kind, Node, Read};
 
 use super::estimate::points;
@@ -100,11 +101,6 @@ fn key(schedule: &Schedule, fusion: &Fusion, id: StageId) -> String {
     let sizes: Vec<String> =
         extents.iter().map(|it| it.as_constant().map_or("n".into(), |it| it.to_string())).collect();
     format!("{}:{:016x}", sizes.join("x"), fingerprint(&text))
-}
-
-/// A hash that is the same in every release: FNV-1a.
-pub fn fingerprint(text: &str) -> u64 {
-    text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
 /// Constants are left out, as those in indices are, since they change no loop.

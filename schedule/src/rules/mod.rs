@@ -21,7 +21,7 @@ use tenweft_te::Tensor;
 use crate::Schedule;
 use crate::schedule::StageId;
 use choices::Picker;
-pub use choices::{Choices, Decision, Decisions, Parameter, fingerprint};
+pub use choices::{Choices, Decision, Decisions, Parameter};
 use expansions::Expansions;
 
 /// How much a rule does. Each level includes those before it.

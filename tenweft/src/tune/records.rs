@@ -4,9 +4,9 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use tenweft_abi::plan::identifier;
-use tenweft_abi::{Error, Result, Source, list};
+use tenweft_abi::{Error, Result, Source, fingerprint, list};
 use tenweft_runtime::{Location, cache};
-use tenweft_schedule::{Choices, Decisions, Parameter, fingerprint};
+use tenweft_schedule::{Choices, Decisions, Parameter};
 
 use crate::Device;
 

@@ -22,7 +22,7 @@ fn compile_c(compiler: &str, file: &str, folder: &Path, flags: &[&str]) -> PathB
     let tests = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut command = Command::new(compiler);
     command.current_dir(folder).arg(tests.join("tests/suite/threads").join(file));
-    command.arg("-I").arg(tests.join("../tenweft/src/export/support"));
+    command.arg("-I").arg(tests.join("../export/src/support"));
     printed(command.args(["-std=gnu11", "-O2", "-pthread", "-ldl"]).args(flags));
     folder.join("a.out")
 }

@@ -25,7 +25,7 @@ const PACKAGE_SECTION: &str = ".tenweft";
 const LARGE_PACKAGE_BYTES: usize = 1 << 30;
 
 /// `module` is the one that runs `plan`, if there is one. Gives the library's path.
-pub(crate) fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBuf> {
+pub fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBuf> {
     let target: Target = plan.target.parse()?;
     ensure!(target.backend() != Backend::Reference, "the evaluator has no kernels to export");
     ensure!(plan.call.exchanges.is_empty(), "a module with collectives cannot be exported");

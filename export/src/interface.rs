@@ -3,12 +3,11 @@
 use std::collections::HashSet;
 
 use tenweft_abi::plan::{GPU_ALIGNMENT, Port};
-use tenweft_abi::{Error, Result, Target, bail, list};
+use tenweft_abi::{Error, Result, Target, bail, fingerprint, list};
 use tenweft_runtime::package::Package;
 use tenweft_runtime::{CudaVersion, Image, compiler_of, is_in_c_library};
-use tenweft_schedule::fingerprint;
 
-use super::tables::literal;
+use crate::tables::literal;
 
 /// Those of C and C++, and names of types and libraries that an export relies on.
 const RESERVED: &str = "alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return \

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use tenweft_abi::plan::{GPU_ALIGNMENT, Port};
+use tenweft_abi::plan::{GPU_ARRAY_ALIGNMENT, Port};
 use tenweft_abi::{Error, Result, Target, bail, fingerprint, list};
 use tenweft_runtime::package::Package;
 use tenweft_runtime::{CudaVersion, Image, compiler_of, is_in_c_library};
@@ -179,7 +179,7 @@ impl<'a> Interface<'a> {
         format!(
             "/* lib{name}.so, which tenweft exported for {target}. Any number of threads may call it at once.{needs}
  *
- * Tensors are contiguous and row-major, and on a GPU start on a multiple of {GPU_ALIGNMENT} bytes. The caller allocates the
+ * Tensors are contiguous and row-major, and on a GPU start on a multiple of {GPU_ARRAY_ALIGNMENT} bytes. The caller allocates the
  * outputs, which overlap no other argument. */
 #ifndef TENWEFT_LIBRARY_{name}
 #define TENWEFT_LIBRARY_{name}

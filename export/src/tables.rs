@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt::Display;
 
 use tenweft_abi::plan::{
-    Argument, Assertion, Check, Formula, GPU_ALIGNMENT, Kernel, Launch, MAX_GPU_PARAMETERS, Phase, Port, Storage,
+    Argument, Assertion, Check, Formula, GPU_ARRAY_ALIGNMENT, Kernel, Launch, MAX_GPU_PARAMETERS, Phase, Port, Storage,
 };
 use tenweft_abi::{InstructionSet, Target, list};
 use tenweft_runtime::package::{Package, Span, Stored};
@@ -141,7 +141,7 @@ pub(super) fn print(package: &Package<'_>, values: &Span, target: &Target) -> St
         ("BOUND_SLOTS", plan.bind.slots.len()),
         ("TEMPORARY_SLOTS", plan.call.slots.len()),
         ("IS_BOUND", manifest.binding.is_some().into()),
-        ("ALIGNMENT", if target.is_gpu() { GPU_ALIGNMENT } else { 1 }),
+        ("ALIGNMENT", if target.is_gpu() { GPU_ARRAY_ALIGNMENT } else { 1 }),
         ("MAX_GPU_PARAMETERS", MAX_GPU_PARAMETERS),
         ("NEEDS_AVX2", matches!(instructions, InstructionSet::Avx2 | InstructionSet::Avx512).into()),
         ("NEEDS_AVX512", (instructions == InstructionSet::Avx512).into()),

@@ -27,7 +27,7 @@ DTYPES = {
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # A GPU's kernels need it, and a slice of a tensor may not have it.
-_GPU_ALIGNMENT = 32
+_GPU_ARRAY_ALIGNMENT = 32
 
 
 def check_is_tensor(name: str, value: object) -> None:
@@ -48,7 +48,7 @@ def _capsule(tensor: torch.Tensor) -> object:
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if tensor.is_neg() or not tensor.is_contiguous():
         tensor = tensor.resolve_neg().contiguous()
-    return to_dlpack(tensor.clone() if tensor.is_cuda and tensor.data_ptr() % _GPU_ALIGNMENT else tensor)
+    return to_dlpack(tensor.clone() if tensor.is_cuda and tensor.data_ptr() % _GPU_ARRAY_ALIGNMENT else tensor)
 
 
 class Kernels:

@@ -1,6 +1,6 @@
 //! Arrays in memory that something else owns, such as PyTorch.
 
-use tenweft_abi::plan::GPU_ALIGNMENT;
+use tenweft_abi::plan::GPU_ARRAY_ALIGNMENT;
 use tenweft_abi::{DType, HostArray, Result, ensure};
 
 use crate::array::Elements;
@@ -24,7 +24,7 @@ impl NdArray {
     pub unsafe fn foreign(address: usize, shape: Vec<usize>, dtype: DType, location: Location) -> Result<Self> {
         ensure!(location == Location::Host || location.cuda().is_some(), "{location} cannot share arrays");
         ensure!(address != 0 || shape.contains(&0), "it has no data");
-        let alignment = if location == Location::Host { dtype.bytes() } else { GPU_ALIGNMENT };
+        let alignment = if location == Location::Host { dtype.bytes() } else { GPU_ARRAY_ALIGNMENT };
         ensure!(
             address.is_multiple_of(alignment) || shape.contains(&0),
             "it must start on a multiple of {alignment} bytes"

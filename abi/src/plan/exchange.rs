@@ -45,7 +45,7 @@ pub struct Members {
     /// Their numbers in the world.
     pub ranks: Arc<[usize]>,
     /// This one's position among them.
-    pub own: usize,
+    pub position: usize,
 }
 
 /// A collective between two launches.
@@ -59,8 +59,8 @@ pub struct Exchange {
     pub dtype: DType,
     /// The source, any counts, and the result.
     pub arguments: Vec<Argument>,
-    /// Those of the source and of the result.
-    pub shapes: [Vec<Formula>; 2],
+    pub source_shape: Vec<Formula>,
+    pub result_shape: Vec<Formula>,
     /// What it is a step of.
     pub purpose: Purpose<Formula>,
 }

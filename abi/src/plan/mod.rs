@@ -17,7 +17,7 @@ pub use signature::{ArrayType, Check, Port, Shaped, Signature, Sizes, identifier
 use crate::HostArray;
 
 /// A GPU's kernels rely on each array starting on a multiple of this, as `wmma` needs.
-pub const GPU_ALIGNMENT: usize = 32;
+pub const GPU_ARRAY_ALIGNMENT: usize = 32;
 
 /// Every CUDA driver takes 4 KiB of parameters.
 pub const MAX_GPU_PARAMETERS: usize = 512;

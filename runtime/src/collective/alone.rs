@@ -9,7 +9,7 @@ pub fn world() -> Result<Members> {
     if launched.is_some_and(|ranks| ranks != "1") {
         tracing::warn!("each rank is a world of its own, since tenweft was built without the feature `mpi`");
     }
-    Ok(Members { ranks: [0].into(), own: 0 })
+    Ok(Members { ranks: [0].into(), position: 0 })
 }
 
 /// The group of `ranks`, if this one is among them.

@@ -58,7 +58,7 @@ pub fn world() -> Result<Members> {
     thread_level::warn_if_low();
     // Its own copy, so that the program's messages cannot mix with these.
     let all = SimpleCommunicator::world().duplicate();
-    let world = Members { ranks: (0..all.size() as usize).collect(), own: all.rank() as usize };
+    let world = Members { ranks: (0..all.size() as usize).collect(), position: all.rank() as usize };
     if universe.is_some() {
         atexit(leave);
     }
@@ -69,7 +69,7 @@ pub fn world() -> Result<Members> {
 /// The group of these `ranks` of `parent`, if this one is among them. It is a collective of `parent`.
 pub fn subgroup(parent: &Members, ranks: &[usize]) -> Result<Option<Members>> {
     thread_level::check_caller()?;
-    let own = ranks.iter().position(|&rank| rank == parent.own);
+    let own = ranks.iter().position(|&rank| rank == parent.position);
     let (list, mut lists) = (fingerprint(&format!("{ranks:?}")), vec![0; parent.count()]);
     with_group(parent, |parent| parent.all_gather_into(&list, &mut lists[..]));
     let verdict = match ranks.iter().find(|&&rank| lists[rank] != list) {
@@ -81,7 +81,8 @@ pub fn subgroup(parent: &Members, ranks: &[usize]) -> Result<Option<Members>> {
     super::agree(parent, "subgroup", verdict)?;
     let color = own.map_or(Color::undefined(), |_| Color::with_value(ranks[0] as i32));
     let made = with_group(parent, |parent| parent.split_by_color_with_key(color, own.unwrap_or(0) as i32));
-    let members = own.map(|own| Members { ranks: ranks.iter().map(|&rank| parent.ranks[rank]).collect(), own });
+    let members =
+        own.map(|own| Members { ranks: ranks.iter().map(|&rank| parent.ranks[rank]).collect(), position: own });
     if let (Some(job), Some((members, made))) = (&mut *job(), members.as_ref().zip(made)) {
         job.groups.entry(members.ranks.clone()).or_insert(made);
     }
@@ -153,7 +154,7 @@ extern "C" fn leave() {
         Err(TryLockError::WouldBlock) => return,
     };
     let Some(job) = held.take() else { return };
-    let own: &'static Ballot = Box::leak(Box::new([0, 0, job.world.own as i64 + 1, 0]));
+    let own: &'static Ballot = Box::leak(Box::new([0, 0, job.world.position as i64 + 1, 0]));
     let attend = |group: &SimpleCommunicator| {
         group.immediate_all_reduce_into(
             StaticScope,
@@ -209,7 +210,7 @@ fn typed<T: Equivalence + bytemuck::Pod>(
         Reduce::Max => SystemOperation::max(),
         _ => SystemOperation::min(),
     };
-    let own = ready.transfer.members.own;
+    let own = ready.transfer.members.position;
     match ready.transfer.collective {
         Collective::AllReduce(reduce) => group.all_reduce_into(source, result, operation(reduce)),
         Collective::ReduceScatter(reduce) => group.reduce_scatter_block_into(source, result, operation(reduce)),

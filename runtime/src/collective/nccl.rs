@@ -91,12 +91,13 @@ fn connect(members: &Members, gpu: &Cuda) -> Result<Communicator> {
         let api = Api::load()?;
         gpu.stream_handle()?;
         // SAFETY: it writes one identifier.
-        api.check(if members.own == 0 { unsafe { (api.ncclGetUniqueId)(&raw mut id) } } else { 0 }).map(|()| api)
+        api.check(if members.position == 0 { unsafe { (api.ncclGetUniqueId)(&raw mut id) } } else { 0 }).map(|()| api)
     };
     let api = agree(members, "starting NCCL", start())?;
     job::broadcast(members, bytemuck::cast_slice_mut(&mut id.internal));
     // SAFETY: it writes one pointer, and the GPU's context is current.
-    let status = unsafe { (api.ncclCommInitRank)(&raw mut handle, members.count() as c_int, id, members.own as c_int) };
+    let status =
+        unsafe { (api.ncclCommInitRank)(&raw mut handle, members.count() as c_int, id, members.position as c_int) };
     agree(members, "joining NCCL", api.check(status)).map(|()| Communicator { api, handle, gpu: gpu.index() })
 }
 

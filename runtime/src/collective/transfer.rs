@@ -47,9 +47,9 @@ impl<'a> Transfer<'a> {
         sizes: &[i64],
         addresses: impl Iterator<Item = usize>,
     ) -> Result<Self> {
-        let Exchange { collective, ref members, dtype, ref shapes, ref arguments, .. } = *exchange;
-        let [source, result] =
-            shapes.each_ref().map(|shape| shape.iter().map(|size| count(size, sizes)).collect::<Result<_>>());
+        let Exchange { collective, ref members, dtype, ref arguments, .. } = *exchange;
+        let [source, result] = [&exchange.source_shape, &exchange.result_shape]
+            .map(|shape| shape.iter().map(|size| count(size, sizes)).collect::<Result<_>>());
         let counts = std::iter::repeat_n(vec![members.count()], arguments.len() - 2);
         let shapes = [source?].into_iter().chain(counts).chain([result?]);
         let mut sources: Vec<Operand> =

@@ -17,7 +17,7 @@ const MAX_STACK_BYTES: Int = 4096;
 const MAX_GPU_BYTES: Int = 256 << 10;
 const CACHE_LINE: usize = 64;
 /// What a GPU's widest access needs of an address. Its kernels may assume this of their arguments.
-const GPU_ALIGNMENT: usize = 16;
+const GPU_WIDEST_ACCESS_BYTES: usize = 16;
 
 /// A buffer of the draft that the kernel is given.
 pub(super) struct Parameter {
@@ -182,7 +182,7 @@ impl Flatten<'_> {
         if !self.buffers.contains_key(&access.buffer) {
             let written = self.written.contains(&access.buffer);
             let bytes = self.draft.buffers[access.buffer.0].dtype.bytes();
-            let unit = if self.draft.target.is_gpu() { (GPU_ALIGNMENT / bytes) as Int } else { 1 };
+            let unit = if self.draft.target.is_gpu() { (GPU_WIDEST_ACCESS_BYTES / bytes) as Int } else { 1 };
             let base = fixed_part(&self.offset(access), unit);
             let byte_offset = &base * bytes;
             self.add(access.buffer, Place::Argument { position: self.parameters.len(), written }, base);

@@ -118,7 +118,7 @@ impl Planner<'_> {
 
     fn exchange(&self, result: &Tensor, position: usize, arguments: Vec<Argument>) -> Option<Exchange> {
         let Form::Exchange { collective, party, sources } = &result.stage().form else { return None };
-        let shapes = [&sources[0], result].map(|it| it.extents().iter().map(|size| self.graph.formula(size)).collect());
+        let shape = |tensor: &Tensor| tensor.extents().iter().map(|size| self.graph.formula(size)).collect();
         Some(Exchange {
             position,
             collective: *collective,
@@ -126,7 +126,8 @@ impl Planner<'_> {
             purpose: party.purpose.map(|size| self.graph.formula(size)),
             dtype: result.dtype(),
             arguments,
-            shapes,
+            source_shape: shape(&sources[0]),
+            result_shape: shape(result),
         })
     }
 }

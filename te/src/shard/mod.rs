@@ -103,7 +103,7 @@ impl Sharding {
         shape[axis] /= count;
         let mut part = HostArray::zeros(&shape, array.dtype())?;
         let run = (shape[axis..].iter().product::<usize>() * array.dtype().bytes()).max(1);
-        let runs = array.bytes().chunks(run).skip(self.party.members.own).step_by(count);
+        let runs = array.bytes().chunks(run).skip(self.party.members.position).step_by(count);
         part.bytes_mut().chunks_mut(run).zip(runs).for_each(|(to, from)| to.copy_from_slice(from));
         Ok(part)
     }
@@ -123,7 +123,7 @@ impl Sharding {
         let (whole, shape) = (self.as_whole(tensor)?, self.shape(tensor.stage(), Some(axis)));
         compute_dyn(tensor.name(), &shape, |index| {
             let mut index: Vec<Expr> = index.iter().map(Expr::from).collect();
-            index[axis] = &index[axis] + &shape[axis] * self.party.members.own;
+            index[axis] = &index[axis] + &shape[axis] * self.party.members.position;
             whole.at(index)
         })
     }

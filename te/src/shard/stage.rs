@@ -74,7 +74,7 @@ impl Sharding {
     fn index(&self, stage: &Stage, shared: Option<usize>, index: &Index) -> Index {
         let Some(axis) = shared else { return self.resized(index) };
         let (var, part) = (Var(axis as u64), self.part_of(&stage.extents()[axis]).unwrap_or_default());
-        self.resized(index).with(var, Index::from(var) + part * self.party.members.own)
+        self.resized(index).with(var, Index::from(var) + part * self.party.members.position)
     }
 
     fn form(&mut self, stage: &Stage, shared: Option<usize>) -> Result<Form> {

@@ -35,7 +35,7 @@ impl Group {
 
     /// This rank's number.
     pub fn rank(&self) -> usize {
-        self.0.own
+        self.0.position
     }
 
     /// The number of ranks.

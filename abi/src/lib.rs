@@ -20,4 +20,5 @@ pub use plan::Plan;
 pub use scalar::Scalar;
 pub use source::Source;
 pub use target::{Backend, InstructionSet, Limits, Target};
+pub use target::{MatrixExtents, MatrixInstruction, MatrixTemplate, MatrixTile, TileLayout};
 pub use warning::warn;

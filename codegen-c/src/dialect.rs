@@ -3,8 +3,7 @@
 use tenweft_abi::plan::{self, Formula, Unit};
 use tenweft_abi::{Plan, Target};
 use tenweft_schedule::Program;
-use tenweft_schedule::ir::{BufferId, MatrixStep, Sync};
-use tenweft_te::ir::Index;
+use tenweft_schedule::ir::Sync;
 
 use crate::interface::Interface;
 use crate::kernel;
@@ -32,9 +31,6 @@ pub struct Dialect {
     pub gpu: Option<Gpu>,
 }
 
-/// Prints the address of a buffer's element.
-pub type Address<'a> = dyn Fn(BufferId, &Index) -> String + 'a;
-
 /// What only GPUs' dialects have.
 #[derive(Clone, Copy)]
 pub struct Gpu {
@@ -46,8 +42,6 @@ pub struct Gpu {
     pub barrier: &'static str,
     /// A kernel's last statement, if it needs one.
     pub closing: fn(&Target) -> Option<&'static str>,
-    /// The lines of matrix instructions that follow each other.
-    pub matrix: fn(&[MatrixStep], &Address<'_>) -> Vec<String>,
 }
 
 impl Gpu {
@@ -58,7 +52,6 @@ impl Gpu {
             sync: |gpu, sync, _| (sync == Sync::Barrier).then(|| gpu.barrier.to_owned()),
             barrier,
             closing: |_| None,
-            matrix: |_, _| unreachable!("`lower` refuses `tensorize` where there are no tensor cores"),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use rustc_hash::FxHashSet;
 use tenweft_abi::DType;
-use tenweft_schedule::ir::{BufferId, Kernel, MatrixStep, Place, Stmt, Teamwork};
+use tenweft_schedule::ir::{BufferId, Kernel, Place, Stmt, Teamwork};
 use tenweft_te::ir::{Facts, Graph, Index, Int, Var};
 
 use crate::dialect::Gpu;
@@ -209,7 +209,7 @@ impl<'a> Printer<'a> {
         let joins = |stmt: &Stmt| is_matrix(stmt) || is_cpu && matches!(stmt, Stmt::Block(_));
         for run in body.chunk_by(|a, b| joins(a) && joins(b)) {
             match &run[0] {
-                first if is_matrix(first) => self.matrix(run),
+                first if is_matrix(first) => self.matrix_blocks(run),
                 Stmt::For(own) => self.for_loop(own.var, &own.start, &own.end, |printer| {
                     printer.read_ahead(own).into_iter().for_each(|line| printer.line(&line));
                     printer.version(&own.body, rare::is_rare_loop(own, body));
@@ -244,13 +244,5 @@ impl<'a> Printer<'a> {
                 }
             }
         }
-    }
-
-    fn matrix(&mut self, run: &[Stmt]) {
-        let steps: Vec<MatrixStep> = Stmt::blocks(run).into_iter().filter_map(MatrixStep::of).collect();
-        let lines = (self.gpu().matrix)(&steps, &|buffer, offset| {
-            format!("&{}[{}]", self.buffers[buffer.0], self.index(offset))
-        });
-        self.braces("", |printer| lines.iter().for_each(|line| printer.line(line)));
     }
 }

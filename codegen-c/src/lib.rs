@@ -8,6 +8,7 @@ mod interface;
 mod kernel;
 mod lanes;
 mod mask;
+mod matrix;
 mod names;
 mod opencl;
 mod operation;
@@ -20,7 +21,7 @@ mod transposes;
 mod types;
 
 pub use cpu::CPU;
-pub use dialect::{Address, Dialect, Gpu};
+pub use dialect::{Dialect, Gpu};
 pub use interface::{Interface, Parameter};
 pub use opencl::OPENCL;
 pub use support::{C_TEMPLATES, GPU_TEMPLATES, Templates};

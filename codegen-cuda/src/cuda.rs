@@ -5,7 +5,7 @@ use tenweft_abi::{Target, list};
 use tenweft_codegen_c::{C, C_TEMPLATES, Dialect, GPU_TEMPLATES, Gpu, Interface, Templates};
 use tenweft_schedule::ir::Sync;
 
-use crate::{COMMON, THREADS, kernel, tensor_cores};
+use crate::{COMMON, THREADS, kernel};
 
 static TEMPLATES: Templates = Templates::new(&[
     include_str!("support/atomics.h"),
@@ -22,7 +22,7 @@ pub static CUDA: Dialect = Dialect {
     math_affixes: ["", "f"],
     opening,
     flags,
-    gpu: Some(Gpu { sync, matrix: tensor_cores::print, ..THREADS }),
+    gpu: Some(Gpu { sync, ..THREADS }),
 };
 
 fn opening(interface: &Interface<'_>) -> (String, Vec<String>) {

@@ -2,7 +2,6 @@
 
 mod cuda;
 mod hip;
-mod tensor_cores;
 
 pub use cuda::CUDA;
 pub use hip::HIP;

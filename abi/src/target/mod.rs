@@ -2,6 +2,7 @@
 
 mod cpu;
 mod gpu;
+mod matrix;
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,6 +10,7 @@ use std::sync::LazyLock;
 
 pub use cpu::InstructionSet;
 pub use gpu::Limits;
+pub use matrix::{MatrixExtents, MatrixInstruction, MatrixTemplate, MatrixTile, TileLayout};
 
 use crate::{DType, Error, list};
 

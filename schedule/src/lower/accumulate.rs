@@ -43,8 +43,8 @@ impl<'a> Draft<'a> {
             dimensions.extend((is_partial || !level.reduces).then_some(var));
             partials.extend(is_partial.then_some((var, kind)));
         }
-        if let Teamwork::Matrix([rows, columns, _]) = instance.teamwork {
-            dimensions.extend([rows.0, columns.0]);
+        if let Teamwork::Matrix(matrix) = instance.teamwork {
+            dimensions.extend([matrix.rows.var, matrix.columns.var]);
         }
         let accesses = self.scratch_like(outer, "tile", &dimensions);
         let is_shared = scope == Scope::Shared && self.target.is_gpu();

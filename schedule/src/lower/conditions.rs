@@ -23,9 +23,9 @@ impl Instance<'_> {
 
     /// Leaves out those on a matrix instruction's variables, which it cannot test.
     fn tested(&self, tested: Tested) -> impl Iterator<Item = &Index> {
-        let matrix = if let Teamwork::Matrix(axes) = &self.teamwork { &axes[..] } else { &[] };
+        let matrix = if let Teamwork::Matrix(matrix) = &self.teamwork { Some(matrix.axes()) } else { None };
         self.conditions.iter().filter(move |condition| {
-            matrix.iter().all(|&(var, _)| !condition.uses(var))
+            matrix.iter().flatten().all(|axis| !condition.uses(axis.var))
                 && match tested {
                     Tested::All => true,
                     Tested::Reduction => self.is_of_reduction(condition),

@@ -146,7 +146,12 @@ impl Flatten<'_> {
             Stmt::Block(block) => {
                 block.accesses().for_each(|access| self.note_argument(access));
                 let teamwork = match block.teamwork {
-                    Teamwork::Matrix(axes) => Teamwork::Matrix(axes.map(|(var, count)| (self.declare(var), count))),
+                    Teamwork::Matrix(mut matrix) => {
+                        for axis in [&mut matrix.rows, &mut matrix.columns, &mut matrix.depth] {
+                            axis.var = self.declare(axis.var);
+                        }
+                        Teamwork::Matrix(matrix)
+                    }
                     other => other,
                 };
                 let flat = |access: &Access| Access {

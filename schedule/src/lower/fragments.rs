@@ -5,16 +5,16 @@ use tenweft_te::ir::{Builder, Index, Var};
 
 use super::draft::Draft;
 use super::instance::Instance;
-use super::ir::{Access, Block, LoopKind, Stmt, Sync, Teamwork};
+use super::ir::{Access, Axis, Block, LoopKind, MatrixLoops, Stmt, Sync, Teamwork};
 use super::levels::count;
 use super::loops::{Destination, block};
-use super::matrix::{WARPGROUP, team_size};
 use crate::Scope;
+use crate::schedule::half_factors;
 
 impl Instance<'_> {
     /// Whether its matrix products go on after their instruction, until they are waited for.
     pub fn is_asynchronous(&self) -> bool {
-        matches!(self.teamwork, Teamwork::Matrix([(_, rows), ..]) if team_size(rows) == WARPGROUP)
+        matches!(self.teamwork, Teamwork::Matrix(matrix) if matrix.instruction.is_asynchronous)
     }
 }
 
@@ -33,25 +33,27 @@ impl Draft<'_> {
         }
     }
 
-    fn matrix_axes(&self, instance: &Instance<'_>) -> Result<[(Var, usize); 3]> {
+    fn matrix_axes(&self, instance: &Instance<'_>) -> Result<MatrixLoops> {
         let levels = &instance.levels[instance.levels.len() - 3..];
-        let axes: Vec<(Var, usize)> =
-            levels.iter().filter_map(|it| Some((it.var?, count(self.limit(it.var?))?))).collect();
-        let axes = match axes[..] {
-            [rows @ (_, 16), columns @ (_, 16), depth @ (_, 16)] => [rows, columns, depth],
-            [rows @ (_, 64), columns @ (_, 8..=256), depth @ (_, 16)]
-                if columns.1 % 8 == 0 && self.target.has_warpgroups() =>
-            {
-                [rows, columns, depth]
+        let axes: Vec<Axis> =
+            levels.iter().filter_map(|it| Some(Axis { var: it.var?, count: count(self.limit(it.var?))? })).collect();
+        let mut candidates = Vec::new();
+        if let [rows, columns, depth] = axes[..] {
+            for instruction in self.target.matrix_instructions() {
+                if instruction.has_shape(rows.count, columns.count, depth.count) {
+                    candidates.push(MatrixLoops { instruction, rows, columns, depth });
+                }
             }
-            _ => {
-                let extents: Vec<Index> =
-                    levels.iter().map(|it| it.var.map_or(1.into(), |var| self.limit(var).clone())).collect();
-                let error = Error::invalid(format!("{} has no instruction for loops of {extents:?}", self.target));
-                return Err(error.help("use [16, 16, 16], or on sm_90 [64, N, 16] with N a multiple of 8 up to 256"));
-            }
+        }
+        let dtype = half_factors(&instance.code, instance.code.results[0]).map(|(_, dtype)| dtype);
+        let matching = candidates.iter().find(|it| dtype.is_some_and(|dtype| it.instruction.multiplies(dtype, dtype)));
+        let Some(&axes) = matching.or(candidates.first()) else {
+            let extents: Vec<Index> =
+                levels.iter().map(|it| it.var.map_or(1.into(), |var| self.limit(var).clone())).collect();
+            let error = Error::invalid(format!("{} has no instruction for loops of {extents:?}", self.target));
+            return Err(error.help("use [16, 16, 16], or on sm_90 [64, N, 16] with N a multiple of 8 up to 256"));
         };
-        let team = team_size(axes[0].1);
+        let team = axes.instruction.team;
         ensure!(self.width(0) == team, "it needs {team} threads along x, and the block has {}", self.width(0));
         let ([(start, Scope::Local)], true) = (&instance.accumulators[..], instance.is_unguarded) else {
             bail!("it needs one local `cache_write`, and shared caches of both operands at its own loops")
@@ -60,7 +62,7 @@ impl Draft<'_> {
             instance.levels[..*start].iter().all(|level| !level.reduces || level.var.is_none()),
             "its `cache_write` must be outside all loops of the reduction"
         );
-        let mut tails = instance.conditions.iter().filter(|condition| condition.uses(axes[2].0));
+        let mut tails = instance.conditions.iter().filter(|condition| condition.uses(axes.depth.var));
         ensure!(
             tails.all(|condition| instance.harmless.contains(condition)),
             "its depth has a tail that does not end where both operands do"
@@ -78,8 +80,10 @@ impl Draft<'_> {
         own: &Access,
         outer: &Destination,
     ) -> Vec<Stmt> {
-        let Teamwork::Matrix([(row, rows), (column, columns), _]) = instance.teamwork else { unreachable!() };
-        self.buffers[own.buffer.0].holders = team_size(rows);
+        let Teamwork::Matrix(matrix) = instance.teamwork else { unreachable!() };
+        let Axis { var: row, count: rows } = matrix.rows;
+        let Axis { var: column, count: columns } = matrix.columns;
+        self.buffers[own.buffer.0].holders = matrix.instruction.team;
         let store = |draft: &Self, to: &[Access]| {
             let mut builder = Builder::default();
             let values = draft.load(&mut builder, std::slice::from_ref(own));

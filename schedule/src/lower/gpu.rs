@@ -4,7 +4,7 @@ use tenweft_abi::{Error, Limits, Result, Target, list};
 use tenweft_te::ir::Dependence;
 
 use super::levels::count;
-use super::matrix::team_size;
+
 use crate::Schedule;
 use crate::schedule::{Placement, StageId};
 
@@ -12,7 +12,7 @@ use crate::schedule::{Placement, StageId};
 pub(super) fn check_bindings(schedule: &Schedule, target: &Target) -> Result<()> {
     for id in schedule.ids().filter(|&id| matches!(schedule[id].placement, Placement::Root | Placement::At(..))) {
         let (stage, nest) = (&schedule[id], &schedule[id].nest);
-        if nest.tensorized().is_some() && !target.has_tensor_cores() {
+        if nest.tensorized().is_some() && target.matrix_instructions().next().is_none() {
             let message = format!(
                 "tensorize: `{}` needs the tensor cores of sm_80 or later, and the target is {target}",
                 stage.name
@@ -56,7 +56,11 @@ pub(super) fn threads(schedule: &Schedule, root: StageId, target: &Target) -> Re
             };
             wanted.push((binding.axis(), own, count));
         }
-        wanted.extend(nest.tensorized().map(|[rows, ..]| (0, rows, team_size(count(&extents[rows.0]).unwrap_or(0)))));
+        if let Some([rows, ..]) = nest.tensorized() {
+            let extent = count(&extents[rows.0]).unwrap_or(0);
+            let instruction = target.matrix_instructions().find(|instruction| instruction.rows.allow(extent));
+            wanted.push((0, rows, instruction.map_or(target.limits().warp, |instruction| instruction.team)));
+        }
         for (axis, own, count) in wanted {
             if count > threads[axis].as_ref().map_or(1, |most| most.1) {
                 threads[axis] = Some((nest[own].name.clone(), count));

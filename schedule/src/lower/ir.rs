@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use tenweft_abi::DType;
 use tenweft_abi::plan::Binding;
+use tenweft_abi::{DType, MatrixInstruction};
 use tenweft_te::ir::{Code, Index, Kind, Var};
 
 pub use super::matrix::{MatrixStep, Operation, Tile};
@@ -97,7 +97,32 @@ pub enum Teamwork {
     /// Each adds its values to what is in memory, and no other thread comes between.
     Atomic,
     /// Those along x run it for all values of three variables: a matrix's rows, columns and depth. See [`MatrixStep`].
-    Matrix([(Var, usize); 3]),
+    Matrix(MatrixLoops),
+}
+
+/// A variable that takes all values below `count` at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Axis {
+    pub var: Var,
+    pub count: usize,
+}
+
+/// The three loops that a matrix instruction stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct MatrixLoops {
+    pub instruction: &'static MatrixInstruction,
+    pub rows: Axis,
+    pub columns: Axis,
+    pub depth: Axis,
+}
+
+impl MatrixLoops {
+    /// The rows, the columns and the depth.
+    pub fn axes(&self) -> [Axis; 3] {
+        [self.rows, self.columns, self.depth]
+    }
 }
 
 /// What a GPU's thread waits for.

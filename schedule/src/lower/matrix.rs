@@ -1,145 +1,192 @@
-//! Reads a finished matrix block as an instruction, and checks its operands against the PTX manual's rules.
+//! Reads a finished matrix block as one step of a matrix instruction, and checks its tiles against the instruction's layouts.
+//!
+//! With `i`, `j` and `k` as the rows, columns and depth, the three kinds of step are:
+//!
+//! ```text
+//! tile[16 * i + j] = 0                                                      clear
+//! tile[16 * i + j] = fma(a[40 * i + k], b[24 * k + j], tile[16 * i + j])    multiply: both row-major, strides 40 and 24
+//! c[16 * i + j] = tile[16 * i + j]                                          store
+//! ```
 
-use tenweft_abi::{DType, Error, Result};
-use tenweft_te::ir::{Index, Int, Kind, Var};
+use tenweft_abi::{Error, MatrixInstruction, Result, TileLayout};
+use tenweft_te::ir::{Index, Int, Kind};
 
-use super::ir::{Access, Block, BufferId, Kernel, Stmt, Teamwork};
+use super::ir::{Access, Axis, Block, BufferId, Kernel, MatrixLoops, Stmt, Teamwork};
 use crate::schedule::half_factors;
-
-pub(crate) const WARPGROUP: usize = 128;
-/// The elements in a row of a warpgroup's operand: 128 bytes, the span of the swizzle.
-pub(crate) const PANEL: usize = 64;
-
-/// How many threads run an instruction with this many rows.
-pub(crate) fn team_size(rows: usize) -> usize {
-    if rows == 64 { WARPGROUP } else { 32 }
-}
 
 /// One instruction on one fragment of an accumulator.
 pub struct MatrixStep {
+    /// The row of the target's table.
+    pub instruction: &'static MatrixInstruction,
     /// The accumulator.
     pub buffer: BufferId,
     /// Where the fragment starts among each thread's elements.
     pub start: Index,
     /// How many of the fragment's elements each thread holds.
     pub length: usize,
-    /// Whether a warpgroup runs it, rather than a warp.
-    pub is_warpgroup: bool,
-    /// What it does.
+    /// How many columns the fragment has.
+    pub columns: usize,
+    /// What is done to the fragment.
     pub operation: Operation,
 }
 
 /// What is done to a fragment.
 pub enum Operation {
-    /// Sets it to 0.
+    /// Sets the fragment to 0.
     Clear,
-    /// Adds the product of a tile of rows by depth and one of depth by columns.
-    Multiply([Tile; 2], DType),
-    /// Stores it.
+    /// Adds a product to the fragment.
+    Multiply {
+        /// The tile of rows by depth.
+        left: Tile,
+        /// The tile of depth by columns.
+        right: Tile,
+    },
+    /// Stores the fragment.
     Store(Tile),
 }
 
-/// A matrix in shared memory.
+/// A matrix in memory.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Tile {
-    /// Its buffer.
+    /// The buffer that holds the matrix.
     pub buffer: BufferId,
-    /// The offset of its first element.
+    /// The offset of the first element.
     pub start: Index,
     /// Whether neighbours in a row, rather than in a column, are neighbours in memory.
     pub is_row_major: bool,
-    /// The elements from one row or column to the next. For a warpgroup's operand, from one panel to the next.
+    /// The elements from one row or column to the next, or in a layout with panels from one panel to the next.
     pub stride: usize,
 }
 
-/// The axes of a tile: its rows, and its columns.
-type Axes = [(Var, usize); 2];
-
 impl MatrixStep {
-    /// `None` if it is no matrix block. `lower` has refused those that are no instruction.
+    /// Returns `None` if the block is no matrix block, or does not suit its instruction. `lower` refuses the latter.
     pub fn of(block: &Block) -> Option<Self> {
-        let Teamwork::Matrix([rows, columns, depth]) = block.teamwork else { return None };
-        let (team, store, result) = (team_size(rows.1), &block.stores[0], block.code.results[0]);
-        let (fragment, operation) = match &block.code.nodes[result.0].kind {
+        let Teamwork::Matrix(loops) = block.teamwork else { return None };
+        let MatrixLoops { instruction, rows, columns, .. } = loops;
+        let store = &block.stores[0];
+        let (fragment, operation) = match &block.code.nodes[block.code.results[0].0].kind {
             Kind::Constant(_) => (store, Operation::Clear),
-            // A warp's rows start on multiples of a thread's part of the fragment. A warpgroup stores pairs.
-            Kind::Read(fragment) if team == WARPGROUP => {
-                (fragment, Operation::Store(Tile::strided(store, [rows, columns], 2).filter(|it| it.is_row_major)?))
+            Kind::Read(fragment) => {
+                let destination = TileAccess { access: store, down: rows, across: columns };
+                (fragment, Operation::Store(destination.tile(instruction.result.layout, loops.depth)?))
             }
-            Kind::Read(fragment) => (fragment, Operation::Store(Tile::strided(store, [rows, columns], 8)?)),
-            _ => {
-                let (mut factors, dtype) = half_factors(&block.code, result)?;
-                factors.sort_by_key(|factor| factor.offset().uses(columns.0));
-                let tile = |factor, axes| match dtype {
-                    _ if team == WARPGROUP => Tile::paneled(factor, axes, depth.0),
-                    DType::F16 => Tile::strided(factor, axes, 16),
-                    _ => Tile::strided(factor, axes, 8),
-                };
-                let tiles = [tile(factors[0], [rows, depth])?, tile(factors[1], [depth, columns])?];
-                let is_fixed = |tile: &Tile| [rows, columns].iter().all(|axis| !tile.start.uses(axis.0));
-                (tiles.iter().all(is_fixed).then_some(store)?, Operation::Multiply(tiles, dtype))
-            }
+            _ => (store, multiplication(block, loops)?),
         };
         Some(Self {
+            instruction,
             buffer: fragment.buffer,
-            start: first(fragment, [rows, columns]).floor_div(team),
-            length: rows.1 * columns.1 / team,
-            is_warpgroup: team == WARPGROUP,
+            start: TileAccess { access: fragment, down: rows, across: columns }.start().floor_div(instruction.team),
+            length: rows.count * columns.count / instruction.team,
+            columns: columns.count,
             operation,
         })
     }
 }
 
-fn first(access: &Access, [rows, columns]: Axes) -> Index {
-    access.offset().with(rows.0, 0).with(columns.0, 0)
+fn multiplication(block: &Block, loops: MatrixLoops) -> Option<Operation> {
+    let MatrixLoops { instruction, rows, columns, depth } = loops;
+    let (mut factors, dtype) = half_factors(&block.code, block.code.results[0])?;
+    if !instruction.multiplies(dtype, dtype) {
+        return None;
+    }
+    factors.sort_by_key(|factor| factor.offset().uses(columns.var));
+    let left = TileAccess { access: factors[0], down: rows, across: depth }.tile(instruction.left.layout, depth)?;
+    let right =
+        TileAccess { access: factors[1], down: depth, across: columns }.tile(instruction.right.layout, depth)?;
+    // Each factor may use only its own two axes.
+    if left.start.uses(columns.var) || right.start.uses(rows.var) {
+        return None;
+    }
+    Some(Operation::Multiply { left, right })
 }
 
-impl Tile {
-    /// Each row or column must be contiguous, and start on a multiple of `unit`.
-    fn strided(access: &Access, axes: Axes, unit: usize) -> Option<Self> {
-        let stride = |(var, _)| usize::try_from(access.offset().stride(var)?.as_constant()?).ok();
-        let (start, down, across) = (first(access, axes), stride(axes[0])?, stride(axes[1])?);
-        let stride = down.max(across);
-        let is_aligned = stride % unit == 0 && stride >= 16 && start.floor_mod(unit).is(0);
-        (down.min(across) == 1 && is_aligned && access.checks.is_empty()).then_some(Self {
-            buffer: access.buffer,
-            start,
+/// An access that covers a matrix as two variables run.
+struct TileAccess<'a> {
+    access: &'a Access,
+    /// The variable that chooses a row.
+    down: Axis,
+    /// The variable that chooses a column.
+    across: Axis,
+}
+
+impl TileAccess<'_> {
+    fn start(&self) -> Index {
+        self.access.offset().with(self.down.var, 0).with(self.across.var, 0)
+    }
+
+    fn stride(&self, axis: Axis) -> Option<usize> {
+        usize::try_from(self.access.offset().stride(axis.var)?.as_constant()?).ok()
+    }
+
+    /// The matrix, if it lies as `layout` demands. An instruction cannot test checks.
+    fn tile(&self, layout: TileLayout, depth: Axis) -> Option<Tile> {
+        if !self.access.checks.is_empty() {
+            return None;
+        }
+        match layout {
+            TileLayout::Strided { alignment, least_stride, may_be_column_major } => {
+                let tile = self.strided()?;
+                let is_aligned = tile.stride.is_multiple_of(alignment) && tile.start.floor_mod(alignment).is(0);
+                let has_allowed_order = tile.is_row_major || may_be_column_major;
+                (is_aligned && has_allowed_order && tile.stride >= least_stride).then_some(tile)
+            }
+            TileLayout::SwizzledPanels { width, period } => self.in_panels(width, period, depth),
+        }
+    }
+
+    fn strided(&self) -> Option<Tile> {
+        let down = self.stride(self.down)?;
+        let across = self.stride(self.across)?;
+        if down.min(across) != 1 {
+            return None;
+        }
+        Some(Tile {
+            buffer: self.access.buffer,
+            start: self.start(),
             is_row_major: across == 1,
-            stride,
+            stride: down.max(across),
         })
     }
 
-    /// Its rows or columns must be cut into panels, in which they follow each other, from a multiple of 8 on.
-    fn paneled(access: &Access, axes: Axes, depth: Var) -> Option<Self> {
-        let (start, offset) = (first(access, axes), access.offset());
-        let is_row_major = offset.stride(axes[0].0).is_some_and(|stride| stride.is(PANEL as Int));
-        let [(major, _), (minor, length)] = if is_row_major { axes } else { [axes[1], axes[0]] };
-        let along = |position: usize| {
-            usize::try_from((offset.with(major, 0).with(minor, position) - &start).as_constant()?).ok()
-        };
-        let stride = if length > PANEL { along(PANEL)? } else { 0 };
-        // Only the depth may start inside a panel.
-        let within = start.floor_mod(8 * PANEL).as_constant()? as usize;
-        let is_aligned =
-            stride % (8 * PANEL) == 0 && (within == 0 || minor == depth && within.is_multiple_of(16) && within < PANEL);
-        let is_regular = offset.stride(major)?.is(PANEL as Int)
-            && (0..length).all(|position| along(position) == Some(position / PANEL * stride + position % PANEL));
-        (is_aligned && is_regular && access.checks.is_empty()).then_some(Self {
-            buffer: access.buffer,
-            start,
-            is_row_major,
-            stride,
-        })
+    fn in_panels(&self, width: usize, period: usize, depth: Axis) -> Option<Tile> {
+        let is_row_major = self.stride(self.down) == Some(width);
+        let (between_lines, along_line) =
+            if is_row_major { (self.down, self.across) } else { (self.across, self.down) };
+        if self.stride(between_lines)? != width {
+            return None;
+        }
+
+        let start = self.start();
+        let first_line = self.access.offset().with(between_lines.var, 0) - &start;
+        let distance = |position: usize| usize::try_from(first_line.with(along_line.var, position).as_constant()?).ok();
+        let stride = if along_line.count > width { distance(width)? } else { 0 };
+        for position in 0..along_line.count {
+            if distance(position)? != position / width * stride + position % width {
+                return None;
+            }
+        }
+
+        // Only the depth may start inside a panel, and then after a whole number of instructions.
+        let past_period = start.floor_mod(period * width).as_constant()?;
+        let is_later_step = along_line == depth && past_period % depth.count as Int == 0 && past_period < width as Int;
+        let is_aligned = stride.is_multiple_of(period * width) && (past_period == 0 || is_later_step);
+        is_aligned.then_some(Tile { buffer: self.access.buffer, start, is_row_major, stride })
     }
 }
 
-/// Refuses a kernel with a matrix block that is no instruction.
+/// Refuses a kernel with a matrix block that does not suit its instruction.
 pub(super) fn check(kernel: &Kernel) -> Result<()> {
-    let blocks = Stmt::blocks(&kernel.body);
-    let is_wrong = |block: &&&Block| matches!(block.teamwork, Teamwork::Matrix(_)) && MatrixStep::of(block).is_none();
-    let Some(block) = blocks.iter().find(is_wrong) else { return Ok(()) };
-    let names = tenweft_abi::list(block.code.reads().map(|load| &kernel.buffers[load.buffer.0].name.0));
-    let message =
-        format!("tensorize: in the kernel of `{}`, the tiles for {names} do not suit tensor cores", kernel.name.0);
-    Err(Error::invalid(message).help("`Schedule::tensorize` lists the layouts; `storage_align` fixes one"))
+    for block in Stmt::blocks(&kernel.body) {
+        if matches!(block.teamwork, Teamwork::Matrix(_)) && MatrixStep::of(block).is_none() {
+            let names = tenweft_abi::list(block.code.reads().map(|load| &kernel.buffers[load.buffer.0].name.0));
+            let message = format!(
+                "tensorize: in the kernel of `{}`, the tiles for {names} do not suit tensor cores",
+                kernel.name.0
+            );
+            return Err(
+                Error::invalid(message).help("`Schedule::tensorize` lists the layouts; `storage_align` fixes one")
+            );
+        }
+    }
+    Ok(())
 }

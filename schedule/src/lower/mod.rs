@@ -30,13 +30,21 @@ mod versions;
 mod work;
 
 pub(crate) use levels::lane_count;
-pub(crate) use matrix::{PANEL, team_size};
+
 use tenweft_abi::plan::{Phase, Preparation};
 use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
 use tenweft_te::ir::Graph;
 
 use crate::Schedule;
+
+/// The elements in a row of a warpgroup's operand. The rules still use this in place of the table of matrix instructions.
+pub(crate) const PANEL: usize = 64;
+
+/// How many threads run an instruction with this many rows. The rules still use this in place of the table.
+pub(crate) fn team_size(rows: usize) -> usize {
+    if rows == 64 { 128 } else { 32 }
+}
 
 /// A lowered schedule: a plan, but for the source.
 pub struct Program {

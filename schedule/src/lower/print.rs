@@ -111,8 +111,11 @@ impl Kernel {
             Teamwork::None => lanes,
             Teamwork::Shuffle(distance) => format!("  from thread ^ {distance}"),
             Teamwork::Atomic => "  added atomically".to_owned(),
-            Teamwork::Matrix(axes) => {
-                format!("  as a matrix of {}", list(axes.map(|(var, count)| format!("{} in {count}", self.var(var)))))
+            Teamwork::Matrix(matrix) => {
+                format!(
+                    "  as a matrix of {}",
+                    list(matrix.axes().map(|axis| format!("{} in {}", self.var(axis.var), axis.count)))
+                )
             }
         };
         let stores = block.stores.iter().zip(&block.code.results);

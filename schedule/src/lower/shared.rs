@@ -5,7 +5,6 @@ use std::ops::Range;
 use tenweft_abi::{Error, Result, Target, list};
 
 use super::ir::{BufferId, Kernel, Place, Stmt, Teamwork};
-use super::matrix::{WARPGROUP, team_size};
 
 /// A swizzle repeats after this many bytes.
 const SWIZZLE_BYTES: usize = 1024;
@@ -47,7 +46,8 @@ pub(super) fn place(kernel: &mut Kernel, target: &Target) -> Result<()> {
         return Err(Error::invalid(message).help("compute or cache it at a loop further in"));
     }
     for block in Stmt::blocks(&kernel.body) {
-        if matches!(block.teamwork, Teamwork::Matrix([(_, rows), ..]) if team_size(rows) == WARPGROUP) {
+        if matches!(block.teamwork, Teamwork::Matrix(matrix) if matrix.instruction.left.layout.panel_width().is_some())
+        {
             for load in block.code.reads() {
                 let buffer = &mut kernel.buffers[load.buffer.0];
                 buffer.swizzled = matches!(buffer.place, Place::Shared { .. });

@@ -84,9 +84,11 @@ impl Place<'_> {
                 body => vec![Stmt::Allocate { buffers: buffers.clone(), body }],
             },
             Stmt::Define { .. } | Stmt::Sync(_) => vec![stmt.clone()],
-            Stmt::Block(block @ Block { teamwork: Teamwork::Matrix(axes), .. }) => {
-                let facts =
-                    axes.iter().fold(self.facts.clone(), |facts, &(var, count)| facts.within(var, &count.into()));
+            Stmt::Block(block @ Block { teamwork: Teamwork::Matrix(matrix), .. }) => {
+                let facts = matrix
+                    .axes()
+                    .iter()
+                    .fold(self.facts.clone(), |facts, axis| facts.within(axis.var, &axis.count.into()));
                 vec![Stmt::Block(self.block(block, &facts, &[]))]
             }
             Stmt::Block(block) => vec![Stmt::Block(self.block(block, &self.facts, &[]))],

@@ -15,7 +15,7 @@
 //! ```
 
 mod build;
-mod by_name;
+
 mod constant;
 mod device;
 pub mod dist;
@@ -23,20 +23,21 @@ mod evaluator;
 mod gradient_check;
 mod module;
 pub mod nn;
-mod text;
+mod program;
 mod tune;
 
 pub use build::{Lowered, build, compile, lower};
 pub use device::Device;
 pub use gradient_check::{GradientCheck, check_gradients};
 pub use module::Module;
+pub use program::{Program, Supplied};
 pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result, Target};
 pub use tenweft_runtime::{NdArray, Port, Profile};
 pub use tenweft_te::{Expr, Size, Tensor};
-pub use text::{Graph, Program, Supplied};
+pub use tenweft_text::Graph;
 pub use tune::{Tuning, TuningProgress, tune};
 #[doc(hidden)]
-pub use {build::output_types, text::Given};
+pub use {build::output_types, tenweft_text::Given};
 pub use {half, ndarray};
 
 /// What to compute: tensors defined by expressions over their indices.
@@ -51,9 +52,8 @@ pub mod te {
 
 /// Operators, each defined with [`te`]. They broadcast and promote as PyTorch's do.
 pub mod topi {
+    pub use tenweft_text::call;
     pub use tenweft_topi::operators::*;
-
-    pub use crate::by_name::call;
 }
 
 /// How to compute it: the primitives of a [`Schedule`](schedule::Schedule), and the default rules.

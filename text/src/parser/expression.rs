@@ -1,0 +1,191 @@
+//! The grammar of expressions, by precedence climbing. The symbols bind as Python's do.
+
+use tenweft_abi::{Error, Result, Scalar};
+
+use super::{Parser, named_constant};
+use crate::lexer::Token;
+use crate::syntax::{Argument, Expression, NodeId, NodeKind};
+
+/// The parser recurses once for each level of nesting.
+const MAX_DEPTH: usize = 200;
+
+/// How tightly a symbol binds, from the loosest to the tightest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Precedence {
+    Loosest,
+    Comparison,
+    Or,
+    Xor,
+    And,
+    Shift,
+    Sum,
+    Product,
+    Unary,
+    Power,
+}
+
+/// The precedence of a symbol between two operands, and the operator that the symbol calls.
+fn binary_operator(symbol: &str) -> Option<(Precedence, &'static str)> {
+    Some(match symbol {
+        "<" => (Precedence::Comparison, "less"),
+        "<=" => (Precedence::Comparison, "less_equal"),
+        ">" => (Precedence::Comparison, "greater"),
+        ">=" => (Precedence::Comparison, "greater_equal"),
+        "==" => (Precedence::Comparison, "equal"),
+        "!=" => (Precedence::Comparison, "not_equal"),
+        "|" => (Precedence::Or, "bitwise_or"),
+        "^" => (Precedence::Xor, "bitwise_xor"),
+        "&" => (Precedence::And, "bitwise_and"),
+        "<<" => (Precedence::Shift, "left_shift"),
+        ">>" => (Precedence::Shift, "right_shift"),
+        "+" => (Precedence::Sum, "add"),
+        "-" => (Precedence::Sum, "subtract"),
+        "*" => (Precedence::Product, "multiply"),
+        "/" => (Precedence::Product, "divide"),
+        "//" => (Precedence::Product, "floor_divide"),
+        "%" => (Precedence::Product, "floor_mod"),
+        "@" => (Precedence::Product, "matmul"),
+        "**" => (Precedence::Power, "power"),
+        _ => return None,
+    })
+}
+
+impl Parser<'_> {
+    /// An expression that is not part of another.
+    pub(super) fn expression(&mut self) -> Result<Expression> {
+        let first_node = self.syntax.nodes.len();
+        let root = self.binary(Precedence::Loosest)?;
+        Ok(first_node..root + 1)
+    }
+
+    /// An expression between brackets or commas.
+    pub(super) fn inner_expression(&mut self) -> Result<NodeId> {
+        self.nested(Precedence::Loosest)
+    }
+
+    /// [`Self::binary`], one level deeper.
+    fn nested(&mut self, enclosing: Precedence) -> Result<NodeId> {
+        if self.depth == MAX_DEPTH {
+            let error = Error::invalid(format!("an expression may not be nested more than {MAX_DEPTH} deep"));
+            return Err(error.with_span(self.span()));
+        }
+        self.depth += 1;
+        let node = self.binary(enclosing);
+        self.depth -= 1;
+        node
+    }
+
+    /// An expression whose symbols all bind more tightly than the `enclosing` one.
+    fn binary(&mut self, enclosing: Precedence) -> Result<NodeId> {
+        let start = self.span().start;
+        let mut left = self.unary()?;
+        let mut has_compared = false;
+        while let Token::Symbol(symbol) = self.peek(0)
+            && let Some((precedence, operator)) = binary_operator(symbol)
+            && precedence > enclosing
+        {
+            if precedence == Precedence::Comparison {
+                if has_compared {
+                    let error = Error::invalid("comparisons do not chain").help("write `(a < b) & (b < c)`");
+                    return Err(error.with_span(self.span()));
+                }
+                has_compared = true;
+            }
+            self.next += 1;
+            // A power groups to the right, and its exponent may have a sign.
+            let right = if precedence == Precedence::Power {
+                self.nested(Precedence::Unary)?
+            } else {
+                self.binary(precedence)?
+            };
+            left = self.push(NodeKind::Symbol(operator, vec![left, right]), start);
+        }
+        Ok(left)
+    }
+
+    fn unary(&mut self) -> Result<NodeId> {
+        let start = self.span().start;
+        let operator = if self.eat("-") {
+            "negative"
+        } else if self.eat("~") {
+            "bitwise_not"
+        } else if self.eat("+") {
+            return self.nested(Precedence::Unary);
+        } else {
+            return self.with_methods();
+        };
+        let operand = self.nested(Precedence::Unary)?;
+        Ok(self.push(NodeKind::Symbol(operator, vec![operand]), start))
+    }
+
+    /// A primary expression, and the methods that are called on it.
+    fn with_methods(&mut self) -> Result<NodeId> {
+        let start = self.span().start;
+        let mut node = self.primary()?;
+        while self.eat(".") {
+            let method = self.name()?;
+            if let Err(error) = self.expect("(") {
+                return Err(if method.text == "T" { error.help("write `transpose(x)`") } else { error });
+            }
+            let arguments = self.arguments()?;
+            node = self.push(NodeKind::Method(node, method, arguments), start);
+        }
+        Ok(node)
+    }
+
+    /// A literal, a list, an expression in parentheses, a call, a read or a name.
+    fn primary(&mut self) -> Result<NodeId> {
+        let start = self.span().start;
+        let kind = if let Some(literal) = literal(self.peek(0)) {
+            self.next += 1;
+            literal
+        } else if self.eat("[") {
+            NodeKind::List(self.until("]", Self::inner_expression)?)
+        } else if self.eat("(") {
+            let first = self.inner_expression()?;
+            if !self.eat(",") {
+                self.expect(")")?;
+                return Ok(first);
+            }
+            let mut elements = vec![first];
+            elements.extend(self.until(")", Self::inner_expression)?);
+            NodeKind::List(elements)
+        } else {
+            let name = self.name().map_err(|_| self.unexpected("an expression"))?;
+            if self.eat("(") {
+                NodeKind::Call(name, self.arguments()?)
+            } else if self.eat("[") {
+                NodeKind::Read(name, self.until("]", Self::inner_expression)?)
+            } else {
+                NodeKind::Name(name)
+            }
+        };
+        Ok(self.push(kind, start))
+    }
+
+    /// The arguments of a call, after its opening parenthesis.
+    fn arguments(&mut self) -> Result<Vec<Argument>> {
+        let mut has_keywords = false;
+        self.until(")", |parser| {
+            let mut keyword = None;
+            if parser.peek(1) == Token::Symbol("=") {
+                keyword = Some(parser.name()?);
+                parser.expect("=")?;
+                has_keywords = true;
+            } else if has_keywords {
+                return Err(parser.unexpected("`name=`, since an earlier argument has one"));
+            }
+            Ok(Argument { keyword, value: parser.inner_expression()? })
+        })
+    }
+}
+
+fn literal(token: Token<'_>) -> Option<NodeKind> {
+    match token {
+        Token::Number(Scalar::Int(value)) => Some(NodeKind::Literal(value.into())),
+        Token::Number(Scalar::Float(value)) => Some(NodeKind::Literal(value.into())),
+        Token::Text(text) => Some(NodeKind::Text(text.to_owned())),
+        Token::Name(name) => named_constant(name),
+        _ => None,
+    }
+}

@@ -1,0 +1,42 @@
+//! Finds the names in an expression that are not values: `f32` in `cast(x, f32)`, and `x` in `x.dtype()`.
+//!
+//! Such a *word* is neither an input nor an axis, and is passed to its operator as text.
+
+use tenweft_topi::table::Operator;
+
+use crate::syntax::{Argument, NodeId, NodeKind, Syntax};
+
+/// The children of a node that are words.
+pub(crate) fn words_of(syntax: &Syntax, kind: &NodeKind) -> Vec<NodeId> {
+    let mut children = match kind {
+        NodeKind::Call(name, arguments) if name.text == "const" => dtype_arguments(arguments, Some(1)),
+        NodeKind::Call(name, arguments) => {
+            let position = Operator::find(&name.text).and_then(|operator| operator.position("dtype"));
+            dtype_arguments(arguments, position.ok())
+        }
+        NodeKind::Method(receiver, name, arguments) => match name.text.as_str() {
+            "cast" => dtype_arguments(arguments, Some(0)),
+            "dtype" => vec![*receiver],
+            "val" if !arguments.is_empty() => vec![*receiver],
+            _ => Vec::new(),
+        },
+        _ => Vec::new(),
+    };
+    children.retain(|&child| syntax.name(child).is_some());
+    children
+}
+
+/// The arguments that give a dtype: by keyword, or at `dtype_position`.
+fn dtype_arguments(arguments: &[Argument], dtype_position: Option<usize>) -> Vec<NodeId> {
+    let mut found = Vec::new();
+    for (position, argument) in arguments.iter().enumerate() {
+        let is_dtype = match &argument.keyword {
+            Some(keyword) => keyword.text == "dtype",
+            None => Some(position) == dtype_position,
+        };
+        if is_dtype {
+            found.push(argument.value);
+        }
+    }
+    found
+}

@@ -19,6 +19,6 @@ pub use fingerprint::fingerprint;
 pub use plan::Plan;
 pub use scalar::Scalar;
 pub use source::Source;
-pub use target::{Backend, InstructionSet, Limits, Target};
+pub use target::{Backend, CpuFeature, InstructionSet, Limits, Target};
 pub use target::{MatrixExtents, MatrixInstruction, MatrixTemplate, MatrixTile, TileLayout};
 pub use warning::warn;

@@ -1,6 +1,6 @@
 //! The CPU dialect: C with vector extensions.
 
-use tenweft_abi::{InstructionSet, Target};
+use tenweft_abi::{CpuFeature, Target};
 
 use crate::dialect::Dialect;
 use crate::interface::Interface;
@@ -35,10 +35,10 @@ fn opening(interface: &Interface<'_>) -> (String, Vec<String>) {
 fn flags(target: &Target) -> Vec<String> {
     // Left to itself the compiler would fuse `a * b + c` in one copy of an expression and not in another.
     let common = "-std=gnu11 -O2 -ffp-contract=off -fwrapv -fno-strict-aliasing -fno-math-errno -fno-tree-vectorize -w";
-    let instructions = match target.instructions() {
-        InstructionSet::Avx512 => "-mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprefer-vector-width=512",
-        InstructionSet::Avx2 => "-mavx2 -mfma -mf16c",
-        InstructionSet::Neon | InstructionSet::Portable => "",
-    };
-    common.split_whitespace().chain(instructions.split_whitespace()).map(String::from).collect()
+    let mut flags: Vec<&str> = common.split_whitespace().collect();
+    flags.extend(target.instructions().features().filter_map(CpuFeature::compiler_flag));
+    if target.instructions().has(CpuFeature::Avx512F) {
+        flags.push("-mprefer-vector-width=512");
+    }
+    flags.into_iter().map(String::from).collect()
 }

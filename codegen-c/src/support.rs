@@ -7,7 +7,7 @@
 use std::sync::OnceLock;
 
 use rustc_hash::FxHashSet;
-use tenweft_abi::{DType, InstructionSet, Target, list};
+use tenweft_abi::{CpuFeature, DType, Target, list};
 
 use crate::dialect::Dialect;
 use crate::types::Type;
@@ -73,7 +73,7 @@ impl<'a> Wanted<'a> {
             "x4" | "x8" | "x16" => own.lanes == condition[1..].parse().ok(),
             "float" => matches!(own.dtype, DType::F32 | DType::F64),
             "integer" => !own.dtype.is_float(),
-            "x86" => matches!(target.instructions(), InstructionSet::Avx2 | InstructionSet::Avx512),
+            "x86" => target.instructions().has(CpuFeature::Avx2),
             "register" => (16..=target.vector_bytes()).contains(&own.bytes()),
             "f32-register" => (16..=target.vector_bytes()).contains(&own.of(DType::F32).bytes()),
             _ => [own.dtype.name(), target.instructions().name()].contains(&condition),

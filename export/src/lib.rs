@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use tenweft_abi::plan::Unit;
-use tenweft_abi::{Backend, Error, InstructionSet, Plan, Result, Target, ensure};
+use tenweft_abi::{Backend, Error, Plan, Result, Target, ensure};
 use tenweft_runtime::package::{self, Manifest, Package, Span, Writer};
 use tenweft_runtime::{Compiler, Image, Module, Nvrtc, compile_all, files};
 
@@ -37,11 +37,7 @@ pub fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBu
     let is_folder = path.as_os_str().as_bytes().ends_with(b"/");
     let name = path.file_name().filter(|_| !is_folder).unwrap_or_default().to_string_lossy();
     interface::check_name(&name).map_err(|error| error.context(format!("cannot export to {}", path.display())))?;
-    let architecture = match target.instructions() {
-        InstructionSet::Avx2 | InstructionSet::Avx512 => "x86_64",
-        InstructionSet::Neon => "aarch64",
-        InstructionSet::Portable => env::consts::ARCH,
-    };
+    let architecture = target.instructions().architecture().unwrap_or(env::consts::ARCH);
     if architecture != env::consts::ARCH && env::var_os("CC").is_none() {
         let error = Error::unavailable(format!("{target} needs a C compiler for {architecture}"));
         return Err(error.help(format!("set CC to one, such as {architecture}-linux-gnu-gcc")));

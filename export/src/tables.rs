@@ -6,7 +6,7 @@ use std::fmt::Display;
 use tenweft_abi::plan::{
     Argument, Assertion, Check, Formula, GPU_ARRAY_ALIGNMENT, Kernel, Launch, MAX_GPU_PARAMETERS, Phase, Port, Storage,
 };
-use tenweft_abi::{InstructionSet, Target, list};
+use tenweft_abi::{CpuFeature, Target, list};
 use tenweft_runtime::package::{Package, Span, Stored};
 use tenweft_runtime::{CudaVersion, Image, compiler_of};
 
@@ -143,9 +143,9 @@ pub(super) fn print(package: &Package<'_>, values: &Span, target: &Target) -> St
         ("IS_BOUND", manifest.binding.is_some().into()),
         ("ALIGNMENT", if target.is_gpu() { GPU_ARRAY_ALIGNMENT } else { 1 }),
         ("MAX_GPU_PARAMETERS", MAX_GPU_PARAMETERS),
-        ("NEEDS_AVX2", matches!(instructions, InstructionSet::Avx2 | InstructionSet::Avx512).into()),
-        ("NEEDS_AVX512", (instructions == InstructionSet::Avx512).into()),
-        ("NEEDS_NEON", (instructions == InstructionSet::Neon).into()),
+        ("NEEDS_AVX2", instructions.has(CpuFeature::Avx2).into()),
+        ("NEEDS_AVX512", instructions.has(CpuFeature::Avx512F).into()),
+        ("NEEDS_NEON", instructions.has(CpuFeature::Neon).into()),
     ];
     let mut lines: Vec<String> = numbers.iter().map(|(name, number)| format!("#define {name} {number}")).collect();
     lines.push(format!("#define TARGET {}", literal(&plan.target)));

@@ -8,7 +8,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
-pub use cpu::InstructionSet;
+pub use cpu::{CpuFeature, InstructionSet};
 pub use gpu::Limits;
 pub use matrix::{MatrixExtents, MatrixInstruction, MatrixTemplate, MatrixTile, TileLayout};
 
@@ -55,19 +55,12 @@ impl Target {
 
     /// The width of a CPU's vector register. It says nothing of a GPU.
     pub fn vector_bytes(&self) -> usize {
-        match self.instructions {
-            InstructionSet::Avx512 => 64,
-            InstructionSet::Avx2 => 32,
-            InstructionSet::Neon | InstructionSet::Portable => 16,
-        }
+        self.instructions.vector_bytes()
     }
 
     /// The number of a CPU's vector registers. It says nothing of a GPU.
     pub fn vector_registers(&self) -> usize {
-        match self.instructions {
-            InstructionSet::Avx512 | InstructionSet::Neon => 32,
-            InstructionSet::Avx2 | InstructionSet::Portable => 16,
-        }
+        self.instructions.vector_registers()
     }
 }
 
@@ -104,7 +97,7 @@ impl Target {
     }
 
     pub fn gpu(backend: Backend, multiprocessors: usize, limits: Limits) -> Self {
-        Self { backend, instructions: InstructionSet::Portable, threads: multiprocessors.max(1), l2_bytes: 0, limits }
+        Self { backend, instructions: InstructionSet::PORTABLE, threads: multiprocessors.max(1), l2_bytes: 0, limits }
     }
 
     /// The part of this GPU that `named` describes, if it has that.
@@ -202,7 +195,7 @@ impl FromStr for Target {
             (Ok(index), _) => return Err(Error::unavailable(format!("there is no {name} device {index}, only 0"))),
             (_, Some(set)) => set,
             _ => {
-                let names = list(InstructionSet::ALL.map(InstructionSet::name));
+                let names = list(InstructionSet::names());
                 return Err(Error::invalid(format!("`{detail}` is not an instruction set"))
                     .help(format!("use {names}, or a level such as x86-64-v3")));
             }

@@ -1,5 +1,7 @@
 //! How to compute a graph: schedules, the default rules, and lowering to loops. Users import the `tenweft` crate instead.
 
+mod estimate;
+mod hoisting;
 mod lower;
 mod rules;
 mod schedule;

@@ -16,6 +16,7 @@ use super::gpu;
 use super::ir::{Access, BufferId, Kernel};
 use super::region::Span;
 use crate::Schedule;
+use crate::hoisting::Hoisting;
 use crate::schedule::{Placement, StageId};
 
 /// An array that launches pass between them.
@@ -52,7 +53,7 @@ pub(super) struct Launch {
     pub work: Work,
     pub operands: Vec<Operand>,
     /// Its stages, their proofs and its loops depend only on params.
-    pub is_fixed: bool,
+    pub can_run_at_bind: bool,
     /// Set if it computes an assertion.
     pub failure: Option<Failures>,
     pub operations: Index,
@@ -69,7 +70,7 @@ impl Launch {
         Self {
             work: Work::Exchange(result.clone()),
             operands,
-            is_fixed: false,
+            can_run_at_bind: false,
             failure: None,
             operations: Index::default(),
         }
@@ -78,16 +79,7 @@ impl Launch {
 
 pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Result<(Vec<Kernel>, Vec<Launch>)> {
     let given_sizes = &graph.sizes_of_params;
-    let params: FxHashSet<Tensor> = graph.fixed().into_iter().collect();
-    let mut fixed = vec![false; schedule.stages.len()];
-    for id in schedule.ids_in_order() {
-        let stage = schedule[id].stage();
-        let inputs_are_fixed = stage.inputs.iter().all(|input| fixed[schedule.id_of(input).0]);
-        // `bind` is not a collective, so it stops at one.
-        let is_input = !stage.has_loops() && !params.contains(&schedule[id].tensor);
-        fixed[id.0] = !is_input && inputs_are_fixed && stage.sizes().iter().all(|size| given_sizes.contains(size));
-    }
-    let enlarged = schedule.enlarged_params(&fixed);
+    let hoisting = Hoisting::of(schedule, graph);
 
     let mut collector = Collector::default();
     for root in roots_in_order(schedule) {
@@ -102,10 +94,10 @@ pub(super) fn collect(schedule: &Schedule, graph: &Graph, target: &Target) -> Re
         draft.refusal.take().map_or(Ok(()), Err)?;
         let mut caches = FxHashMap::default();
         for task in draft.fills.iter().rev().chain(&tasks) {
-            let is_fixed = schedule.members(task.stage).all(|id| fixed[id.0] && !enlarged[id.0]);
+            let can_run_at_bind = schedule.members(task.stage).all(|id| hoisting.can_run_at_bind(id));
             // A reader's loops say how its cache is cut up, and their sizes may come from an input.
             collector.add(&draft, task, &mut caches, |sizes| {
-                is_fixed && sizes.iter().all(|size| given_sizes.contains(size))
+                can_run_at_bind && sizes.iter().all(|size| given_sizes.contains(size))
             });
         }
         if let Some(last) = collector.launches.last_mut().filter(|_| !tasks.is_empty()) {
@@ -169,12 +161,12 @@ impl Collector {
         draft: &Draft<'_>,
         task: &Task,
         caches: &mut FxHashMap<BufferId, Array>,
-        is_fixed: impl FnOnce(&BTreeSet<Arc<str>>) -> bool,
+        can_run_at_bind: impl FnOnce(&BTreeSet<Arc<str>>) -> bool,
     ) {
         let (kernel, parameters) = flatten::kernel(draft, task);
         let mut sizes = kernel.sizes();
         sizes.extend(parameters.iter().flat_map(|parameter| parameter.byte_offset.sizes()));
-        let is_fixed = is_fixed(&sizes);
+        let can_run_at_bind = can_run_at_bind(&sizes);
         let kernel = self.kernels.insert_full(kernel).0;
         let array = |id: BufferId, launch: usize| {
             let buffer = &draft.buffers[id.0];
@@ -195,7 +187,7 @@ impl Collector {
         let launch = Launch {
             work: Work::Kernel(kernel),
             operands: operands(self.launches.len()),
-            is_fixed,
+            can_run_at_bind,
             failure,
             operations: Index::default(),
         };

@@ -32,7 +32,7 @@ pub(super) fn plan(
         storage.iter().filter(|(_, it)| !matches!(it, Storage::Param(_))).map(|it| it.0).collect();
     let mut settled = false;
     let is_bound = |launch: &Launch, per_call: &FxHashSet<&Array>| {
-        launch.is_fixed && launch.operands.iter().all(|it| !per_call.contains(&it.array))
+        launch.can_run_at_bind && launch.operands.iter().all(|it| !per_call.contains(&it.array))
     };
     while !settled {
         let before = per_call.len();

@@ -8,9 +8,9 @@ use indexmap::IndexMap;
 use tenweft_abi::fingerprint;
 use tenweft_te::ir::{Form, Index, Kind, Node, Read};
 
-use super::estimate::points;
 use super::inline::Fusion;
 use crate::Schedule;
+use crate::estimate::points;
 use crate::schedule::{Placement, StageId};
 
 /// One parameter of all stages that compute the same thing from operands of the same shapes.
@@ -91,7 +91,7 @@ fn key(schedule: &Schedule, fusion: &Fusion, id: StageId) -> String {
     for body in schedule.resolved(id) {
         describe(&mut text, &body.nodes, |Read { tensor, indices, .. }| {
             let indices: Vec<Index> = indices.iter().map(|index| index - index.constant()).collect();
-            format!("{:?}{indices:?}{}", tensor.extents(), fusion.is_fixed[schedule.id_of(tensor).0])
+            format!("{:?}{indices:?}{}", tensor.extents(), fusion.is_weight[schedule.id_of(tensor).0])
         });
     }
     if let Form::Reduce { combiner, .. } = &stage.form {

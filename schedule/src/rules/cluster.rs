@@ -8,9 +8,9 @@ use tenweft_te::ir::{Form, Index};
 
 use super::Level;
 use super::choices::Picker;
-use super::estimate::{bytes, elements, estimate, points, real_axes, var};
 use super::inline::{Fusion, MAX_COST};
 use crate::Schedule;
+use crate::estimate::{bytes, elements, estimate, points, real_axes, var};
 use crate::schedule::{Placement, StageId};
 
 const MAX_MEMBERS: usize = 16;
@@ -124,7 +124,7 @@ impl<P> Cluster<P> {
         let is_movable =
             !scheduled.is_output && scheduled.followers.is_empty() && scheduled.reason_to_stand_alone().is_none();
         let has_room = self.members.len() < MAX_MEMBERS && self.cost + fusion.cost[id.0] <= MAX_COST;
-        let is_alike = fusion.is_fixed[id.0] == fusion.is_fixed[root.0]
+        let is_alike = fusion.is_weight[id.0] == fusion.is_weight[root.0]
             && !matches!(schedule[root].stage().form, Form::Pieces { .. } | Form::Update { .. })
             && schedule[root].stage().control.is_none();
         is_movable

@@ -9,8 +9,8 @@ use tenweft_te::Tensor;
 use tenweft_te::ir::Form;
 
 use super::cluster::heft;
-use super::estimate::{bytes, elements, estimate, product};
 use crate::Schedule;
+use crate::estimate::{bytes, elements, estimate, product};
 use crate::schedule::{Placement, StageId};
 
 /// An expansion has this many times the elements of its sources, as the pairs of a thousand points in four dimensions do.

@@ -5,8 +5,9 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tenweft_abi::{Result, Target};
 use tenweft_te::ir::{Body, Form, Index, Stage};
 
-use super::estimate::{elements, points};
 use crate::Schedule;
+use crate::estimate::{elements, points};
+use crate::hoisting::Hoisting;
 use crate::schedule::StageId;
 
 /// Fusion stops at this many instructions in a body, since the C compiler's time grows faster than the code.
@@ -42,7 +43,7 @@ pub(super) struct Fusion {
     /// The instructions in its body, inlined stages included.
     pub cost: Vec<usize>,
     /// `bind` computes it: it is made from params and nothing else, and is no larger than they are.
-    pub is_fixed: Vec<bool>,
+    pub is_weight: Vec<bool>,
 }
 
 fn own_cost(stage: &Stage) -> usize {
@@ -80,26 +81,21 @@ pub(super) fn identity(stage: &Stage) -> Vec<Index> {
 
 pub(super) fn choose(schedule: &mut Schedule, target: &Target, recomputed: &FxHashSet<StageId>) -> Result<Fusion> {
     let count = schedule.stages.len();
-    let mut fusion =
-        Fusion { uses: vec![IndexSet::default(); count], cost: vec![0; count], is_fixed: vec![false; count] };
+    let hoisting = Hoisting::assumed(schedule);
+    let mut fusion = Fusion {
+        uses: vec![IndexSet::default(); count],
+        cost: vec![0; count],
+        is_weight: schedule.ids().map(|id| hoisting.is_weight(id)).collect(),
+    };
     // What recomputing an element costs, counting the element-wise stages behind it.
     let mut depth: Vec<usize> = vec![0; count];
-    let mut needs_input = vec![false; count];
     let order = schedule.ids_in_order();
     for &id in &order {
         let (stage, size) = (schedule[id].stage(), elements(&schedule[id].tensor));
         let inputs = || stage.inputs.iter().map(|input| schedule.id_of(input).0);
-        needs_input[id.0] =
-            matches!(stage.form, Form::Input | Form::Exchange { .. }) || inputs().any(|input| needs_input[input]);
-        let has_param = matches!(stage.form, Form::Param(_)) || inputs().any(|input| fusion.is_fixed[input]);
-        fusion.is_fixed[id.0] = has_param && !needs_input[id.0];
         let full = inputs().filter(|&input| elements(&schedule.stages[input].tensor) >= size);
         let own = full.map(|input| depth[input]).fold(own_cost(stage), usize::saturating_add);
         depth[id.0] = if matches!(stage.form, Form::Reduce { .. }) { 0 } else { own };
-    }
-    let is_enlarged = schedule.enlarged_params(&fusion.is_fixed);
-    for (is_fixed, is_enlarged) in fusion.is_fixed.iter_mut().zip(is_enlarged) {
-        *is_fixed &= !is_enlarged;
     }
     // The most inlined stages with guards between a stage and a host.
     let mut guards: Vec<usize> = vec![0; count];
@@ -177,7 +173,7 @@ impl Fusion {
         if own_cost(stage) == 0 {
             return true;
         }
-        if self.is_fixed[id.0] && uses.iter().any(|it| !self.is_fixed[it.host.0]) {
+        if self.is_weight[id.0] && uses.iter().any(|it| !self.is_weight[it.host.0]) {
             return false;
         }
         let evaluations: f64 = uses.iter().map(|it| points(schedule[it.host].stage()) as f64).sum();
@@ -206,7 +202,8 @@ impl Fusion {
         let suits = |&host: &StageId| {
             let has_room = self.cost[host.0] + own_cost(own.stage()) <= MAX_COST / 2
                 && schedule[host].followers.len() < MAX_SIBLINGS;
-            let is_alike = schedule[host].tensor.shape() == own.shape() && self.is_fixed[id.0] == self.is_fixed[host.0];
+            let is_alike =
+                schedule[host].tensor.shape() == own.shape() && self.is_weight[id.0] == self.is_weight[host.0];
             has_room
                 && is_alike
                 && matches!(schedule[host].stage().form, Form::Map(_))
@@ -222,7 +219,7 @@ impl Fusion {
         let (own, leader) = (schedule[id].tensor.clone(), schedule[host].tensor.clone());
         let is_direct = self.uses[id.0].iter().all(|it| it.host != host || it.indices == identity(leader.stage()));
         let fits =
-            self.cost[host.0] + own_cost(own.stage()) <= MAX_COST / 2 && self.is_fixed[id.0] == self.is_fixed[host.0];
+            self.cost[host.0] + own_cost(own.stage()) <= MAX_COST / 2 && self.is_weight[id.0] == self.is_weight[host.0];
         // A group has a kernel of its own, and a row's statistic belongs in that of the row.
         let is_broadcast = |it: &Use| {
             matches!(schedule[it.host].stage().form, Form::Map(_))

@@ -6,10 +6,8 @@
 mod choices;
 mod cluster;
 mod cpu;
-mod estimate;
 mod expansions;
 mod gpu;
-mod hoisting;
 mod inline;
 mod steps;
 mod twins;

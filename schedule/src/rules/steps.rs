@@ -3,7 +3,7 @@
 use tenweft_abi::Result;
 use tenweft_te::ir::{Form, Index, Kind, Op};
 
-use super::estimate::estimate;
+use crate::estimate::estimate;
 use crate::schedule::StageId;
 use crate::{Loop, Schedule, Scope};
 

@@ -5,7 +5,7 @@ use tenweft_te::ir::Index;
 use super::contraction::Side;
 use super::register_tile::PACKING_ROWS;
 use super::{Cluster, Context};
-use crate::rules::estimate::{estimate, product};
+use crate::estimate::{estimate, product};
 
 /// Scalar instructions in a task: about two microseconds, against tens of nanoseconds to claim it.
 const TASK_WORK: usize = 1 << 16;

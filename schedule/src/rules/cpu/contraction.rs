@@ -19,8 +19,8 @@ use super::Context;
 use super::kernel::{Inner, Outer};
 use super::reduction::MAX_PHASES;
 use super::register_tile::{Demand, Motion, Operand, Tile};
+use crate::estimate::{elements, estimate, product, real_axes, stride, uses, var};
 use crate::lower::lane_count;
-use crate::rules::estimate::{elements, estimate, product, real_axes, stride, uses, var};
 use crate::rules::steps::{FAN_IN, reorder, rounds, tree};
 use crate::schedule::{Placement, StageId};
 use crate::{Loop, Schedule, Scope};
@@ -115,7 +115,7 @@ impl Contraction {
                 elements: elements(&read.tensor),
                 is_alternative: !read.checks.is_empty()
                     && deep[..number].iter().any(|it| !it.checks.is_empty() && is_alike(it)),
-                is_lasting: context.fusion.is_fixed[source.0] || products.count() >= MANY_READERS,
+                is_lasting: context.fusion.is_weight[source.0] || products.count() >= MANY_READERS,
             }
         };
         let is_guessed: Vec<bool> = extents.iter().map(|extent| extent.as_constant().is_none()).collect();
@@ -235,7 +235,7 @@ impl Contraction {
                 Packing::InTask => (Scope::Local, around.reused.filter(|_| is_stored).unwrap_or(block)),
             };
             let packed = schedule.cache_read(&tensor, source, scope, at)?;
-            let is_timed = !context.fusion.is_fixed[schedule.id_of(source).0];
+            let is_timed = !context.fusion.is_weight[schedule.id_of(source).0];
             let panels = pack(schedule, &packed, dimension, width, is_timed)?;
             if at == around.kernel && scope == Scope::Global {
                 schedule.parallel(panels)?;
@@ -259,7 +259,7 @@ impl Contraction {
         let mut reads = body.reads().filter(|read| read.tensor == *source);
         // A reader that takes a slice of the product must not start it within a panel.
         let mut columns = context.fusion.uses[self.id.0].iter().map(|read| &read.indices[self.tile.column]);
-        context.fusion.is_fixed[schedule.id_of(source).0]
+        context.fusion.is_weight[schedule.id_of(source).0]
             && elements(source) >= LARGE_WEIGHT
             && self.tile.sizes[self.tile.vector].is_multiple_of(width)
             && reads.all(|read| read.indices[dimension] == var(self.tile.vector).into())

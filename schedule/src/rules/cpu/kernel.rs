@@ -6,8 +6,8 @@ use tenweft_abi::Result;
 use tenweft_te::ir::{Dependence, Form, Index};
 
 use super::{Cluster, Context, Member, SERIAL_WORK, blocks, reduction};
+use crate::estimate::{elements, estimate, is_contiguous, real_axes, stride, var};
 use crate::lower::lane_count;
-use crate::rules::estimate::{elements, estimate, is_contiguous, real_axes, stride, var};
 use crate::rules::steps::reorder;
 use crate::schedule::StageId;
 use crate::{Loop, Schedule};

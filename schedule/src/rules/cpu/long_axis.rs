@@ -6,7 +6,7 @@ use tenweft_abi::Result;
 use tenweft_te::ir::Form;
 
 use crate::Schedule;
-use crate::rules::estimate::{elements, estimate, is_contiguous, points, product, real_axes, uses};
+use crate::estimate::{elements, estimate, is_contiguous, points, product, real_axes, uses};
 
 /// What the largest machines can use.
 const TASKS: usize = 64;

@@ -15,10 +15,10 @@ use tenweft_abi::{Result, Target};
 use super::Level;
 use super::choices::Picker;
 use super::cluster::{self, Policy, heft};
-use super::estimate::{bytes, elements, estimate, product};
 use super::expansions::is_huge;
 use super::inline::Fusion;
 use crate::Schedule;
+use crate::estimate::{bytes, elements, estimate, product};
 use crate::schedule::StageId;
 use contraction::{Contraction, Side};
 pub(super) use long_axis::split_long_reductions;
@@ -106,7 +106,7 @@ impl Chooser<'_> {
             let source = self.schedule.id_of(input);
             elements(input) < elements(tensor)
                 && heft(self.schedule, source) >= elements(tensor)
-                && !self.context.fusion.is_fixed[source.0]
+                && !self.context.fusion.is_weight[source.0]
         };
         let is_first = !self.has_chained_products(cluster);
         let pays = bytes(tensor) > self.context.target.l2_bytes() / 2

@@ -5,8 +5,8 @@ use tenweft_te::ir::{Atom, Body, Index};
 
 use super::Context;
 use super::kernel::Inner;
+use crate::estimate::{elements, estimate, is_contiguous, product, real_axes, uses, var};
 use crate::lower::lane_count;
-use crate::rules::estimate::{elements, estimate, is_contiguous, product, real_axes, uses, var};
 use crate::rules::steps::{FAN_IN, accumulate, reorder, rounds, tree};
 use crate::schedule::StageId;
 use crate::{Loop, Schedule, Scope};

@@ -7,7 +7,7 @@
 
 use std::fmt;
 
-use crate::rules::estimate::product;
+use crate::estimate::product;
 
 /// The cycles until a multiply-add's result can be used.
 const LATENCY: f64 = 4.0;

@@ -7,8 +7,8 @@ use super::product::Product;
 use super::rows::memory_axis;
 use super::threads::WARP;
 use crate::Schedule;
+use crate::estimate::{elements, estimate, product};
 use crate::rules::Level;
-use crate::rules::estimate::{elements, estimate, product};
 use crate::rules::steps::fuse;
 use crate::schedule::StageId;
 

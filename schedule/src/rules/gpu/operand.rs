@@ -6,8 +6,8 @@ use tenweft_te::ir::Read;
 use super::product::Product;
 use super::threads::{lanes, spread};
 use super::tiling::{Shape, Tiling};
+use crate::estimate::{is_contiguous, product, var};
 use crate::lower::PANEL;
-use crate::rules::estimate::{is_contiguous, product, var};
 use crate::rules::steps::reorder;
 use crate::{Loop, Schedule, Scope};
 

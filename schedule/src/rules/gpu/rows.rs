@@ -8,7 +8,7 @@ use tenweft_te::ir::{Dependence, Form, Index};
 
 use super::threads::{WARP, bind_off, lanes, make_grid, most_threads, split_off, usual_threads};
 use super::{Cluster, Member};
-use crate::rules::estimate::{elements, estimate, is_contiguous, points, product};
+use crate::estimate::{elements, estimate, is_contiguous, points, product};
 use crate::rules::steps::{accumulate, fuse, reorder};
 use crate::schedule::StageId;
 use crate::{Binding, Loop, Schedule};

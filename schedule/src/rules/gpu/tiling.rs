@@ -6,8 +6,8 @@ use tenweft_abi::Target;
 use tenweft_te::ir::Index;
 
 use super::product::Product;
+use crate::estimate::{estimate, product};
 use crate::lower::{PANEL, team_size};
-use crate::rules::estimate::{estimate, product};
 
 /// One way to tile a product. Pairs are for the rows and the columns.
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@ use tenweft_abi::{Result, Target};
 use tenweft_te::ir::{Form, Read};
 
 use super::threads::{WARP, make_grid, spread, usual_threads};
-use crate::rules::estimate::{elements, estimate, real_axes, var};
+use crate::estimate::{elements, estimate, real_axes, var};
 use crate::schedule::StageId;
 use crate::{Schedule, Scope};
 

@@ -23,6 +23,7 @@ mod lift;
 mod long_body;
 mod op;
 mod overflow;
+mod product;
 mod reduction;
 mod shard;
 mod size;
@@ -52,6 +53,7 @@ pub mod ir {
     pub use crate::graph::Graph;
     pub use crate::index::{Atom, Facts, Index, Int, Term, Var};
     pub use crate::op::Op;
+    pub use crate::product::{Factor, Product, ProductAxes, Reuse};
     pub use crate::stage::{Body, Combiner, Dependence, Form, Piece, Read, Stage};
     pub use crate::update::define_scatter;
 }

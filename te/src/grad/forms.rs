@@ -11,6 +11,7 @@ use super::tree::as_tree;
 use crate::code::{Kind, Value};
 use crate::index::{Index, Var};
 use crate::op::Op::{self, *};
+use crate::product::Product;
 use crate::stage::{Body, Dependence, Form, Read};
 use crate::{Tensor, collective};
 
@@ -110,8 +111,7 @@ impl Sweep {
         is_wanted: impl Fn(&Read) -> bool,
     ) {
         // An element that an earlier `when` did not take may have an infinite slope. A product's inner loop cannot afford the test.
-        let is_product = matches!(&tensor.stage().form, Form::Reduce { .. })
-            && tensor.stage().without_padding_guards(body).map_or(body.cost(), |product| product.cost()) <= 3;
+        let is_product = Product::with_body(tensor.stage(), body).is_some_and(|product| product.has_light_term());
         let is_zero = (seed.is_guarded && !is_product).then(|| formula.with(Eq, seed.value, 0.0));
         for flow in formula.chain(body, stored, seed, |read| is_wanted(read) && self.is_active(&read.tensor)) {
             let value = is_zero.filter(|_| flow.value != seed.value).map_or(flow.value, |is_zero| {

@@ -188,6 +188,11 @@ impl Target {
 }
 
 impl MatrixInstruction {
+    /// Whether an instruction of some target multiplies operands of these dtypes.
+    pub fn exists_for(left: DType, right: DType) -> bool {
+        TABLE.iter().any(|instruction| instruction.multiplies(left, right))
+    }
+
     /// Whether one instruction can cover loops of these extents.
     pub fn has_shape(&self, rows: usize, columns: usize, depth: usize) -> bool {
         self.rows.allow(rows) && self.columns.allow(columns) && self.depth.allow(depth)

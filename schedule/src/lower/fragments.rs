@@ -1,7 +1,7 @@
 //! Tensorized instances, whose accumulators are fragments: matrices that the threads along x hold between them.
 
 use tenweft_abi::{Error, Result, bail, ensure};
-use tenweft_te::ir::{Builder, Index, Var};
+use tenweft_te::ir::{Builder, Factor, Index, Var};
 
 use super::draft::Draft;
 use super::instance::Instance;
@@ -9,7 +9,6 @@ use super::ir::{Access, Axis, Block, LoopKind, MatrixLoops, Stmt, Sync, Teamwork
 use super::levels::count;
 use super::loops::{Destination, block};
 use crate::Scope;
-use crate::schedule::half_factors;
 
 impl Instance<'_> {
     /// Whether its matrix products go on after their instruction, until they are waited for.
@@ -45,8 +44,10 @@ impl Draft<'_> {
                 }
             }
         }
-        let dtype = half_factors(&instance.code, instance.code.results[0]).map(|(_, dtype)| dtype);
-        let matching = candidates.iter().find(|it| dtype.is_some_and(|dtype| it.instruction.multiplies(dtype, dtype)));
+        let factors = Factor::cast_pair(&instance.code, instance.code.results[0]);
+        let matching = candidates
+            .iter()
+            .find(|it| factors.is_some_and(|[(_, left), (_, right)]| it.instruction.multiplies(left, right)));
         let Some(&axes) = matching.or(candidates.first()) else {
             let extents: Vec<Index> =
                 levels.iter().map(|it| it.var.map_or(1.into(), |var| self.limit(var).clone())).collect();

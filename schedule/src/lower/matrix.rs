@@ -9,10 +9,9 @@
 //! ```
 
 use tenweft_abi::{Error, MatrixInstruction, Result, TileLayout};
-use tenweft_te::ir::{Index, Int, Kind};
+use tenweft_te::ir::{Factor, Index, Int, Kind};
 
 use super::ir::{Access, Axis, Block, BufferId, Kernel, MatrixLoops, Stmt, Teamwork};
-use crate::schedule::half_factors;
 
 /// One instruction on one fragment of an accumulator.
 pub struct MatrixStep {
@@ -85,14 +84,14 @@ impl MatrixStep {
 
 fn multiplication(block: &Block, loops: MatrixLoops) -> Option<Operation> {
     let MatrixLoops { instruction, rows, columns, depth } = loops;
-    let (mut factors, dtype) = half_factors(&block.code, block.code.results[0])?;
-    if !instruction.multiplies(dtype, dtype) {
+    let mut factors = Factor::cast_pair(&block.code, block.code.results[0])?;
+    factors.sort_by_key(|(load, _)| load.offset().uses(columns.var));
+    let [(left, left_dtype), (right, right_dtype)] = factors;
+    if !instruction.multiplies(left_dtype, right_dtype) {
         return None;
     }
-    factors.sort_by_key(|factor| factor.offset().uses(columns.var));
-    let left = TileAccess { access: factors[0], down: rows, across: depth }.tile(instruction.left.layout, depth)?;
-    let right =
-        TileAccess { access: factors[1], down: depth, across: columns }.tile(instruction.right.layout, depth)?;
+    let left = TileAccess { access: left, down: rows, across: depth }.tile(instruction.left.layout, depth)?;
+    let right = TileAccess { access: right, down: depth, across: columns }.tile(instruction.right.layout, depth)?;
     // Each factor may use only its own two axes.
     if left.start.uses(columns.var) || right.start.uses(rows.var) {
         return None;

@@ -28,7 +28,7 @@ pub(crate) use nest::{LoopId, Mode, Nest};
 use position::Position;
 pub(crate) use stage::{Accumulator, Placement, Scheduled, StageId};
 pub(crate) use storage::Alignment;
-pub(crate) use tensorize::half_factors;
+pub(crate) use tensorize::suits_matrix_instruction;
 pub use trace::Trace;
 pub use words::{Binding, Scope};
 

@@ -1,20 +1,16 @@
-//! The primitive that hands loops to a GPU's tensor cores.
+//! The primitive that hands three loops to a matrix instruction.
+//!
+//! A schedule knows no target, so the primitive checks only what every instruction needs. `lower` then finds the instruction in
+//! the target's table, and checks the extents and the layouts against that row.
 
-use tenweft_abi::{DType, Error, Result, ensure};
-use tenweft_te::ir::{Code, Form, Kind, Op, Value};
+use tenweft_abi::{Error, MatrixInstruction, Result, ensure};
+use tenweft_te::ir::Product;
 
-use super::{Binding, Loop, Mode, Schedule, StageId};
+use super::{Binding, Loop, LoopId, Mode, Schedule, StageId};
 
-/// The two reads and their dtype, if `product` is their product in `f32` and they are both `f16` or both `bf16`.
-pub(crate) fn half_factors<R>(code: &Code<R>, product: Value) -> Option<([&R; 2], DType)> {
-    let Kind::Apply(Op::Mul | Op::Fma, factors) = &code.nodes[product.0].kind else { return None };
-    let widened = |value: Value| {
-        let Kind::Apply(Op::Cast, source) = &code.nodes[value.0].kind else { return None };
-        let source = &code.nodes[source[0].0];
-        if let Kind::Read(read) = &source.kind { Some((read, source.dtype)) } else { None }
-    };
-    let ((first, dtype), (second, other)) = (widened(factors[0])?, widened(factors[1])?);
-    (dtype == other && matches!(dtype, DType::F16 | DType::BF16)).then_some(([first, second], dtype))
+/// Whether `product` is a dense sum of products whose factors are stored in dtypes that some matrix instruction takes.
+pub(crate) fn suits_matrix_instruction(product: &Product<'_>) -> bool {
+    product.is_dense() && product.cast_dtypes().is_some_and(|[left, right]| MatrixInstruction::exists_for(left, right))
 }
 
 impl Schedule {
@@ -29,43 +25,63 @@ impl Schedule {
     /// The stage needs one local [`cache_write`](Self::cache_write), and must read both operands through shared caches at its
     /// own loops. `lower` checks that, and the table.
     pub fn tensorize(&mut self, rows: Loop) -> Result<()> {
-        self.primitive("tensorize", |s| {
-            let (position, id) = (s.locate_serial(rows)?, rows.stage);
-            let is_sum = matches!(&s[id].stage().form, Form::Reduce { combiner, .. } if combiner.is_sum());
-            // A cache will stand for an inlined operand, or else for what that reads.
-            let resolved = s.resolved(id);
-            let mut bodies = resolved.iter().chain(s[id].stage().form.bodies());
+        self.primitive("tensorize", |schedule| {
+            let position = schedule.locate_serial(rows)?;
+            let id = rows.stage;
             ensure!(
-                is_sum
-                    && s[id].stage().control.is_none()
-                    && bodies.any(|body| half_factors(body, body.results[0]).is_some()),
+                schedule.can_tensorize(id),
                 "`{}` is not a sum of products of two `f16` or two `bf16` tensors",
-                s[id].name
+                schedule[id].name
             );
-            let loops = s[id].nest.order[position..].to_vec();
-            loops.iter().try_for_each(|&own| s.locate_serial(s.handle(id, own)).map(drop))?;
-            s.checked(&[id], |s| loops.iter().for_each(|&own| s.edit(id).nest.set_mode(own, Mode::Tensorized)))?;
-            Ok(((), s.loop_name(rows)))
+            let loops = schedule[id].nest.order[position..].to_vec();
+            for &loop_id in &loops {
+                schedule.locate_serial(schedule.handle(id, loop_id))?;
+            }
+            schedule.checked(&[id], |schedule| {
+                for &loop_id in &loops {
+                    schedule.edit(id).nest.set_mode(loop_id, Mode::Tensorized);
+                }
+            })?;
+            Ok(((), schedule.loop_name(rows)))
         })
     }
 
+    /// A cache will stand for an inlined operand, or else for what that operand reads. So the stage may suit an instruction
+    /// either as it is defined, or with its operands inlined.
+    fn can_tensorize(&self, id: StageId) -> bool {
+        let stage = self[id].stage();
+        let Some(as_defined) = Product::of(stage) else { return false };
+        if suits_matrix_instruction(&as_defined) {
+            return true;
+        }
+        let resolved = self.resolved(id);
+        Product::with_body(stage, &resolved[0]).is_some_and(|product| suits_matrix_instruction(&product))
+    }
+
+    /// Checks what must stay true of a stage's tensorized loops, whatever primitives follow.
     pub(super) fn verify_tensorized(&self, id: StageId) -> Result<()> {
-        let (stage, nest) = (&self[id], &self[id].nest);
-        let Some(first) = nest.order.iter().position(|&own| nest[own].mode == Mode::Tensorized) else { return Ok(()) };
-        let (loops, name) = (&nest.order[first..], self.loop_name(self.handle(id, nest.order[first])));
-        let roles = loops.iter().map(|&own| (nest[own].mode == Mode::Tensorized).then_some(nest[own].reduces));
-        if !roles.eq([Some(false), Some(false), Some(true)]) {
+        let nest = &self[id].nest;
+        let is_tensorized = |loop_id: &LoopId| nest[*loop_id].mode == Mode::Tensorized;
+        let Some(first) = nest.order.iter().position(is_tensorized) else { return Ok(()) };
+        let loops = &nest.order[first..];
+        let name = self.loop_name(self.handle(id, loops[0]));
+
+        let are_rows_columns_and_depth = match *loops {
+            [rows, columns, depth] => !nest[rows].reduces && !nest[columns].reduces && nest[depth].reduces,
+            _ => false,
+        };
+        if !are_rows_columns_and_depth || !loops.iter().all(is_tensorized) {
             let message = format!("`{name}` must be followed by just two loops, of which only the last is a reduction");
             return Err(Error::invalid(message).help("`reorder` the loops: rows, columns, depth"));
         }
         ensure!(
-            loops.iter().all(|&own| !self.holds_something(id, own)),
+            loops.iter().all(|&loop_id| !self.holds_something(id, loop_id)),
             "nothing can be computed or cached within `{name}` if it is tensorized"
         );
         ensure!(
-            nest.bindings().all(|(own, binding)| binding != Binding::ThreadX && !nest[own].reduces),
+            nest.bindings().all(|(loop_id, binding)| binding != Binding::ThreadX && !nest[loop_id].reduces),
             "`{name}` is tensorized, so `{}` can bind neither thread.x nor a reduction",
-            stage.name
+            self[id].name
         );
         Ok(())
     }

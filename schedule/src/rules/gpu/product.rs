@@ -17,7 +17,7 @@ use crate::estimate::{estimate, product, real_axes, uses, var};
 use crate::lower::PANEL;
 use crate::rules::choices::Picker;
 use crate::rules::steps::{fuse, reorder};
-use crate::schedule::{StageId, half_factors};
+use crate::schedule::{StageId, suits_matrix_instruction};
 use crate::{Binding, Loop, Schedule, Scope};
 
 /// The most points of a convolution's window that one tile covers.
@@ -84,8 +84,7 @@ impl Product {
         };
         let mut window: Vec<usize> = reduced().filter(fits).collect();
         window.reverse();
-        let is_half = combiner.is_sum()
-            && half_factors(body, body.results[0]).is_some()
+        let is_half = suits_matrix_instruction(&tenweft_te::ir::Product::of(stage)?)
             && operands.len() == 2
             && operands.iter().all(|read| read.checks.is_empty());
         let is_tiled = !sides[0].is_empty() && body.lookups().next().is_none() && operands.len() <= 4;

@@ -116,7 +116,7 @@ impl Printer<'_> {
         let (Kind::Read(load), buffers) = (&node.kind, &self.kernel.buffers) else { return false };
         let is_prefetch =
             buffers[store.buffer.0].prefetched && matches!(buffers[load.buffer.0].place, Place::Argument { .. });
-        let pair = (is_prefetch && self.support.target.has_tensor_cores())
+        let pair = (is_prefetch && self.support.target.has_asynchronous_copies())
             .then(|| self.wide(load, block.lanes).zip(self.wide(store, block.lanes)));
         let Some((from, to)) = pair.flatten().filter(|(from, _)| [4, 8, WIDEST].contains(&from.own.bytes())) else {
             return false;

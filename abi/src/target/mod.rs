@@ -122,13 +122,18 @@ impl Target {
         dtype.bytes() == 4 || !self.is_wgsl() && (dtype.bytes() < 8 || self.limits.has_wide_atomics)
     }
 
-    /// Whether it has tensor cores for `f16` and `bf16`, and copies to shared memory that do not block.
-    pub fn has_tensor_cores(&self) -> bool {
+    /// Whether the table of matrix instructions has a row for this target.
+    pub fn has_matrix_instructions(&self) -> bool {
+        self.matrix_instructions().next().is_some()
+    }
+
+    /// Whether a GPU has copies to shared memory that do not block.
+    pub fn has_asynchronous_copies(&self) -> bool {
         matches!(self.backend, Backend::Cuda(80..))
     }
 
-    /// Whether four warps can multiply matrices together, with `wgmma`. Later architectures dropped it.
-    pub fn has_warpgroups(&self) -> bool {
+    /// Whether source for this GPU may use instructions that later architectures dropped, as they did `wgmma` of `sm_90`.
+    pub fn is_architecture_specific(&self) -> bool {
         self.backend == Backend::Cuda(90)
     }
 
@@ -138,7 +143,7 @@ impl Target {
     pub fn runs(&self, other: &Self) -> bool {
         match (self.backend, other.backend) {
             (Backend::Cuda(present), Backend::Cuda(wanted)) => {
-                present == wanted || (present > wanted && !other.has_warpgroups())
+                present == wanted || (present > wanted && !other.is_architecture_specific())
             }
             (present, wanted) => present == wanted && self.limits.cover(&other.limits),
         }
@@ -148,7 +153,9 @@ impl Target {
     pub fn portable_shared_bytes(&self) -> usize {
         match self.backend {
             // No architecture after sm_80 has less than sm_86.
-            Backend::Cuda(_) if !self.has_warpgroups() => self.limits.shared_bytes.min(Limits::cuda(86).shared_bytes),
+            Backend::Cuda(_) if !self.is_architecture_specific() => {
+                self.limits.shared_bytes.min(Limits::cuda(86).shared_bytes)
+            }
             _ => self.limits.shared_bytes,
         }
     }

@@ -106,7 +106,7 @@ impl Nvrtc {
         }
         let kind = if needs.image == Image::Cubin { "sm" } else { "compute" };
         // The suffix allows the instructions that only this architecture has.
-        let suffix = if needs.target.has_warpgroups() { "a" } else { "" };
+        let suffix = if needs.target.is_architecture_specific() { "a" } else { "" };
         let architecture = format!("--gpu-architecture={kind}_{}{suffix}", needs.architecture);
         let nvrtc = Self { api: Api::find(library, &file)?, file, version, image: needs.image, architecture };
         nvrtc.check_architecture(needs.architecture)?;

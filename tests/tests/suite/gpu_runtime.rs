@@ -127,7 +127,7 @@ fn complaint(text: &str, target: &str, edit: impl Fn(&str) -> String) -> Result<
 
 #[test]
 fn the_simulator_catches_what_a_gpu_might_get_away_with() -> Result<()> {
-    if simulator().is_none_or(|device| !device.target().has_tensor_cores()) {
+    if simulator().is_none_or(|device| !device.target().has_matrix_instructions()) {
         return Ok(());
     }
     let (product, half) = ("input a: f32[16, 300], b: f32[300, 16]; y = a @ b", "input a: f16[16, 16]; y = a @ a");

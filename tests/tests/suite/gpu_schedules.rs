@@ -116,7 +116,7 @@ fn tensor_cores_by_hand() -> Result<()> {
     let problem = half_product("");
     let s = Schedule::replay(problem.graph.outputs(), &WMMA.parse()?)?;
     assert_eq!(lower(&s, problem.graph.inputs(), &target())?.source().matches(" wmma_bf16(row").count(), 2);
-    for device in present("tensor cores", &["cuda"]).iter().filter(|device| device.target().has_tensor_cores()) {
+    for device in present("tensor cores", &["cuda"]).iter().filter(|device| device.target().has_matrix_instructions()) {
         assert_eq!(problem.fault(&s, device, 1e-5), None);
     }
     Ok(())
@@ -191,7 +191,11 @@ fn random_ones_are_right() {
         report(&format!(
             "{ran} GPU schedules ran: {barriers} with barriers, {shuffles} with shuffles, {prefetches} with prefetching, {matrices} on tensor cores"
         ));
-        assert!(ran >= 30 && barriers >= 10 && (shuffles > 0 && prefetches > 0 || !device.target().has_tensor_cores()));
+        assert!(
+            ran >= 30
+                && barriers >= 10
+                && (shuffles > 0 && prefetches > 0 || !device.target().has_asynchronous_copies())
+        );
     }
 }
 
@@ -260,7 +264,7 @@ fn random_ones_on_tensor_cores_are_right() {
         let Ok(program) = lower(&s, problem.graph.inputs(), &target()) else { return Ok(()) };
         prop_assert!(program.source().contains(" wmma_"));
         lowered.set(lowered.get() + 1);
-        for device in devices.iter().filter(|device| device.target().has_tensor_cores()) {
+        for device in devices.iter().filter(|device| device.target().has_matrix_instructions()) {
             prop_assert_eq!(problem.fault(&s, device, 1e-5), None, "{}\n{}", text, s.trace());
         }
         Ok(())

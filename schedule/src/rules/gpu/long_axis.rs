@@ -47,7 +47,7 @@ fn depth_part(own: &Product, results: usize, target: &Target) -> Option<usize> {
         return None;
     }
     // Even parts need no guards, and only they can go to tensor cores, which gain more than splitting does.
-    let must_be_even = own.is_half && target.has_tensor_cores();
+    let must_be_even = own.is_half && target.has_matrix_instructions();
     let Some(depth) = own.extents[own.depth].as_constant().map(|_| estimate(&own.extents[own.depth])) else {
         return (!must_be_even).then_some(MIN_PART_DEPTH);
     };

@@ -177,7 +177,7 @@ impl Demand<'_> {
         self.products.iter().all(|(own, axes)| {
             let has_instructions = if shape.uses_tensor_cores() {
                 let is_present =
-                    if shape.uses_warpgroups() { target.has_warpgroups() } else { target.has_tensor_cores() };
+                    target.matrix_instructions().any(|instruction| instruction.team == team_size(shape.instruction[0]));
                 is_present && fits_axes() && own.suits_tensor_cores(shape)
             } else {
                 shape.repeats[0] * shape.repeats[1] <= own.max_registers(shape).min(most_results(target))

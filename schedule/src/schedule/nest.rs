@@ -1,4 +1,8 @@
 //! One stage's loops: how they derive from its axes, their order and their modes.
+//!
+//! A nest never forgets a loop. Splitting `i` adds `io`, `ii` and the relation `i = io * factor + ii`, and only takes `i`
+//! out of the order of *live* loops. Following the relations forwards gives every loop's extent from the axes' extents,
+//! and following them backwards gives the axes' values from the live loops' values.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -10,9 +14,11 @@ use super::Binding;
 /// a GPU's threads. Beyond it, buffers and fused loops should not be larger than the extent.
 const MAX_TILE: usize = 4096;
 
+/// A loop of one nest. The first ids are those of the stage's axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct LoopId(pub usize);
 
+/// How a loop's iterations run.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
     Serial,
@@ -25,7 +31,7 @@ pub(crate) enum Mode {
 
 #[derive(Clone)]
 pub(crate) struct LoopInfo {
-    /// Unique in the process, so that a clone of a schedule knows the loops that it has from those it has not.
+    /// Unique in the process, so that a schedule can refuse a handle to a loop that only a clone of the schedule has.
     pub serial: u64,
     pub name: String,
     /// How far one iteration moves along its axis, or along the fused loop that it was split from.
@@ -35,6 +41,7 @@ pub(crate) struct LoopInfo {
     pub mode: Mode,
 }
 
+/// How later loops were made from earlier ones.
 #[derive(Clone, Copy)]
 enum Relation {
     Split {
@@ -51,16 +58,16 @@ enum Relation {
     /// The loop that `rfactor` left runs over the one axis that is still reduced.
     Same {
         axis: LoopId,
-        own: LoopId,
+        kept: LoopId,
     },
 }
 
 #[derive(Clone)]
 pub(crate) struct Nest {
-    /// The stage's axes, the loop of one iteration around them, and every loop made since.
+    /// The stage's axes, then the loop of one iteration around them, and then every loop that primitives have made.
     loops: Vec<LoopInfo>,
     relations: Vec<Relation>,
-    /// The live loops, outermost first. The first is the one of one iteration.
+    /// The live loops, outermost first. The first is always the loop of one iteration.
     pub order: Vec<LoopId>,
 }
 
@@ -84,6 +91,7 @@ impl Nest {
         nest
     }
 
+    /// Adds a loop that is not yet live. A name that is taken gets underscores at its end.
     fn add(&mut self, mut name: String, reduces: bool, dependence: Dependence) -> LoopId {
         while self.loops.iter().any(|other| other.name == name) {
             name.push('_');
@@ -104,6 +112,7 @@ impl Nest {
         self.loops.get(id.0).is_some_and(|info| info.serial == serial)
     }
 
+    /// The loop's place in the order, or `None` if it is no longer live.
     pub fn position(&self, id: LoopId) -> Option<usize> {
         self.order.iter().position(|&live| live == id)
     }
@@ -113,10 +122,12 @@ impl Nest {
         self.loops.iter().position(|info| info.name == name).map(LoopId)
     }
 
+    /// The loops that are bound to a GPU's blocks or threads, outermost first.
     pub fn bindings(&self) -> impl Iterator<Item = (LoopId, Binding)> {
-        self.order
-            .iter()
-            .filter_map(|&id| if let Mode::Bound(binding) = self[id].mode { Some((id, binding)) } else { None })
+        self.order.iter().filter_map(|&id| match self[id].mode {
+            Mode::Bound(binding) => Some((id, binding)),
+            _ => None,
+        })
     }
 
     /// The factor of the split that made `id` as its inner loop, if one did.
@@ -129,29 +140,29 @@ impl Nest {
 
     /// The loops over a matrix instruction's rows, columns and depth.
     pub fn tensorized(&self) -> Option<[LoopId; 3]> {
-        self.order.last_chunk().copied().filter(|_| self[self.innermost()].mode == Mode::Tensorized)
+        if self[self.innermost()].mode == Mode::Tensorized { self.order.last_chunk().copied() } else { None }
     }
 
-    /// Drops the reduction's loops but `own`, which then runs over the stage's axis number `rank`.
-    pub fn keep_only_reduction(&mut self, own: LoopId, rank: usize) {
+    /// Drops the reduction's loops but `kept`, which then runs over the stage's axis number `rank`.
+    pub fn keep_only_reduction(&mut self, kept: LoopId, rank: usize) {
         let loops = &self.loops;
-        self.order.retain(|&id| id == own || !loops[id.0].reduces);
+        self.order.retain(|&id| id == kept || !loops[id.0].reduces);
         self.relations.retain(|relation| match relation {
             Relation::Split { inner, .. } | Relation::Fuse { inner, .. } => !loops[inner.0].reduces,
             Relation::Same { .. } => false,
         });
-        self.relations.push(Relation::Same { axis: LoopId(rank), own });
+        self.relations.push(Relation::Same { axis: LoopId(rank), kept });
     }
 
     pub fn innermost(&self) -> LoopId {
         self.order[self.order.len() - 1]
     }
 
-    /// Whether no primitive has changed it.
+    /// Whether no primitive has changed the nest.
     pub fn is_plain(&self) -> bool {
         self.relations.is_empty()
             && self.order[1..].is_sorted_by_key(|id| id.0)
-            && self.loops.iter().all(|it| it.mode == Mode::Serial)
+            && self.loops.iter().all(|info| info.mode == Mode::Serial)
     }
 
     pub fn set_mode(&mut self, id: LoopId, mode: Mode) {
@@ -160,28 +171,31 @@ impl Nest {
 
     /// Puts live loops in this order, in the places that they hold.
     pub fn reorder(&mut self, ids: &[LoopId]) {
-        self.order.iter_mut().filter(|id| ids.contains(id)).zip(ids).for_each(|(place, &id)| *place = id);
+        let places = self.order.iter_mut().filter(|id| ids.contains(id));
+        for (place, &id) in places.zip(ids) {
+            *place = id;
+        }
     }
 
     pub fn split(&mut self, parent: LoopId, factor: usize) -> (LoopId, LoopId) {
         let LoopInfo { name, step, reduces, dependence, .. } = self[parent].clone();
-        let (outer, inner) =
-            (self.add(format!("{name}o"), reduces, dependence), self.add(format!("{name}i"), reduces, dependence));
-        (self.loops[outer.0].step, self.loops[inner.0].step) = (step * factor, step);
+        let outer = self.add(format!("{name}o"), reduces, dependence);
+        let inner = self.add(format!("{name}i"), reduces, dependence);
+        self.loops[outer.0].step = step * factor;
+        self.loops[inner.0].step = step;
         self.relations.push(Relation::Split { parent, outer, inner, factor });
-        self.order =
-            self.order.iter().flat_map(|&id| if id == parent { vec![outer, inner] } else { vec![id] }).collect();
+        let position = self.position(parent).expect("only a live loop is split");
+        self.order.splice(position..=position, [outer, inner]);
         (outer, inner)
     }
 
     /// Fuses the loop at `position` with the next.
     pub fn fuse(&mut self, position: usize) -> LoopId {
-        let (outer, inner) = (self.order[position], self.order[position + 1]);
-        let fused = self.add(
-            format!("{}{}", self[outer].name, self[inner].name),
-            self[outer].reduces,
-            self[outer].dependence.max(self[inner].dependence),
-        );
+        let outer = self.order[position];
+        let inner = self.order[position + 1];
+        let name = format!("{}{}", self[outer].name, self[inner].name);
+        let dependence = self[outer].dependence.max(self[inner].dependence);
+        let fused = self.add(name, self[outer].reduces, dependence);
         self.relations.push(Relation::Fuse { outer, inner, fused });
         self.order.splice(position..=position + 1, [fused]);
         fused
@@ -203,13 +217,15 @@ impl Nest {
                     };
                 }
                 Relation::Fuse { outer, inner, fused } => extents[fused.0] = &extents[outer.0] * &extents[inner.0],
-                Relation::Same { axis, own } => extents[own.0] = extents[axis.0].clone(),
+                Relation::Same { axis, kept } => extents[kept.0] = extents[axis.0].clone(),
             }
         }
         extents
     }
 
-    /// Fills in the `values` of all loops from those of the live ones. Gives the conditions that cut off each split's tail.
+    /// Fills in the `values` of all loops from the values of the live loops.
+    ///
+    /// Gives an index for each split that has a tail. An iteration is past that tail where the index is negative.
     pub fn derive_axes(&self, values: &mut [Index], extents: &[Index]) -> Vec<Index> {
         let mut conditions = Vec::new();
         for relation in self.relations.iter().rev() {
@@ -224,7 +240,7 @@ impl Nest {
                     values[outer.0] = values[fused.0].floor_div(&extents[inner.0]);
                     values[inner.0] = values[fused.0].floor_mod(&extents[inner.0]);
                 }
-                Relation::Same { axis, own } => values[axis.0] = values[own.0].clone(),
+                Relation::Same { axis, kept } => values[axis.0] = values[kept.0].clone(),
             }
         }
         conditions
@@ -246,7 +262,7 @@ impl Nest {
                 Relation::Fuse { outer, inner, fused } => {
                     values[fused.0] = &values[outer.0] * &extents[inner.0] + &values[inner.0]
                 }
-                Relation::Same { axis, own } => values[own.0] = values[axis.0].clone(),
+                Relation::Same { axis, kept } => values[kept.0] = values[axis.0].clone(),
             }
         }
         values

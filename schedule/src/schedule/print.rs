@@ -23,56 +23,68 @@ impl fmt::Display for Mode {
 impl Schedule {
     /// The graph in Graphviz's language, with a box around the stages of each kernel. Inlined stages are dashed.
     pub fn dot(&self) -> String {
-        let (mut kernels, mut lines) = (BTreeMap::<StageId, Vec<String>>::new(), Vec::new());
+        let mut nodes_by_kernel: BTreeMap<StageId, Vec<String>> = BTreeMap::new();
+        let mut outside_kernels = Vec::new();
         for id in self.ids_in_order() {
-            let stage = &self[id];
-            let is_inline = stage.placement == Placement::Inline;
-            let style = if is_inline {
-                ", style=dashed"
-            } else if stage.is_output {
-                ", peripheries=2"
-            } else {
-                ""
-            };
-            let shape = if stage.stage().has_loops() { "box" } else { "ellipse" };
-            let declaration = stage.tensor.declaration().replace(['"', '\\'], "_");
-            let node = format!("s{} [label=\"{}\\n{declaration}\", shape={shape}{style}];", id.0, stage.name);
-            // A stage that is inlined into several kernels is drawn outside them all.
-            let homes: BTreeSet<StageId> =
-                if is_inline { self.readers(id) } else { vec![id] }.into_iter().map(|it| self.root_of(it)).collect();
-            match homes.first().filter(|_| homes.len() == 1 && stage.stage().has_loops()) {
-                Some(&root) => kernels.entry(root).or_default().push(node),
-                None => lines.push(node),
+            match self.only_kernel_of(id) {
+                Some(root) => nodes_by_kernel.entry(root).or_default().push(self.dot_node(id)),
+                None => outside_kernels.push(self.dot_node(id)),
             }
-            let producers =
-                stage.stage().inputs.iter().map(|input| self.id_of(self.redirected(self.leader(id), input)));
-            lines.extend(producers.map(|producer| format!("s{} -> s{};", producer.0, id.0)));
+            for input in &self[id].stage().inputs {
+                let producer = self.id_of(self.redirected(self.leader(id), input));
+                outside_kernels.push(format!("s{} -> s{};", producer.0, id.0));
+            }
         }
-        let boxes = kernels.into_iter().map(|(root, nodes)| {
-            format!(
-                "subgraph cluster_{} {{\n    label=\"kernel {}\";\n    {}\n  }}",
-                root.0,
-                self[root].name,
-                nodes.join("\n    ")
-            )
-        });
-        format!("digraph tenweft {{\n  {}\n}}\n", boxes.chain(lines).collect::<Vec<_>>().join("\n  "))
+        let mut statements = Vec::new();
+        for (root, nodes) in nodes_by_kernel {
+            let label = format!("label=\"kernel {}\";", self[root].name);
+            statements.push(format!("subgraph cluster_{} {{\n    {label}\n    {}\n  }}", root.0, nodes.join("\n    ")));
+        }
+        statements.extend(outside_kernels);
+        format!("digraph tenweft {{\n  {}\n}}\n", statements.join("\n  "))
     }
 
-    fn outline(&self, f: &mut fmt::Formatter<'_>, id: StageId, mut depth: usize) -> fmt::Result {
+    fn dot_node(&self, id: StageId) -> String {
+        let stage = &self[id];
+        let style = match stage.placement {
+            Placement::Inline => ", style=dashed",
+            _ if stage.is_output => ", peripheries=2",
+            _ => "",
+        };
+        let shape = if stage.stage().has_loops() { "box" } else { "ellipse" };
+        let declaration = stage.tensor.declaration().replace(['"', '\\'], "_");
+        format!("s{} [label=\"{}\\n{declaration}\", shape={shape}{style}];", id.0, stage.name)
+    }
+
+    /// The root of the kernel that computes a stage. `None` if no kernel does, or if the stage is inlined into several.
+    fn only_kernel_of(&self, id: StageId) -> Option<StageId> {
+        if !self[id].stage().has_loops() {
+            return None;
+        }
+        if self[id].placement != Placement::Inline {
+            return Some(self.root_of(id));
+        }
+        let roots: BTreeSet<StageId> = self.readers(id).into_iter().map(|reader| self.root_of(reader)).collect();
+        if roots.len() == 1 { roots.first().copied() } else { None }
+    }
+
+    fn write_outline(&self, f: &mut fmt::Formatter<'_>, id: StageId, mut indent: usize) -> fmt::Result {
         let stage = &self[id];
         let names = list(self.members(id).map(|member| &self[member].name));
-        writeln!(f, "{:depth$}compute {names}: {}", "", stage.tensor.declaration())?;
-        for (position, &own) in stage.nest.order.iter().enumerate() {
-            let info = &stage.nest[own];
+        writeln!(f, "{:indent$}compute {names}: {}", "", stage.tensor.declaration())?;
+        for (position, &loop_id) in stage.nest.order.iter().enumerate() {
+            let info = &stage.nest[loop_id];
             if position > 0 {
+                let keyword = if info.reduces { "reduce" } else { "for" };
                 let mode = if info.mode == Mode::Serial { String::new() } else { format!(" ({})", info.mode) };
-                writeln!(f, "{:depth$}{} {}{mode}", "", if info.reduces { "reduce" } else { "for" }, info.name)?;
+                writeln!(f, "{:indent$}{keyword} {}{mode}", "", info.name)?;
             }
-            depth += 2;
-            self.attached_at(id, own).into_iter().try_for_each(|producer| self.outline(f, producer, depth))?;
-            if let Some(accumulator) = stage.accumulator_at(own) {
-                writeln!(f, "{:depth$}gather in {}", "", accumulator.name)?;
+            indent += 2;
+            for producer in self.attached_at(id, loop_id) {
+                self.write_outline(f, producer, indent)?;
+            }
+            if let Some(accumulator) = stage.accumulator_at(loop_id) {
+                writeln!(f, "{:indent$}gather in {}", "", accumulator.name)?;
             }
         }
         Ok(())
@@ -82,11 +94,12 @@ impl Schedule {
 /// An outline of each kernel's loops.
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut roots = self
-            .ids_in_order()
-            .into_iter()
-            .filter(|&id| self[id].placement == Placement::Root && self[id].stage().has_loops());
-        roots.try_for_each(|root| self.outline(f, root, 0))
+        for id in self.ids_in_order() {
+            if self[id].placement == Placement::Root && self[id].stage().has_loops() {
+                self.write_outline(f, id, 0)?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -1,153 +1,193 @@
-//! A stage's code as it will run: inlined stages expanded, and caches in place of what they copy.
+//! A stage's code as it will run: with inlined stages expanded, and with caches in place of the tensors that they copy.
+//!
+//! If `a[i] = x[i] * 2` is inlined into `b[i] = a[i + 1] + a[i]`, then `b` resolves to `x[i + 1] * 2 + x[i] * 2`.
 
 use std::borrow::Cow;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::DType;
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Body, Builder, Facts, Form, Index, Kind, Node, Op, Read, Stage, Value, Var};
+use tenweft_te::ir::{Body, Builder, Facts, Form, Index, Kind, Node, Op, Piece, Read, Stage, Value, Var};
 
 use super::{Placement, Schedule, StageId};
 
-/// One body that is being expanded for one read of it.
-struct Frame<'a> {
-    body: Cow<'a, Body>,
-    read: Read,
-    values: Vec<Value>,
-}
-
 impl Schedule {
-    pub(super) fn redirected<'a>(&'a self, reader: StageId, tensor: &'a Tensor) -> &'a Tensor {
-        self[reader]
-            .redirects
-            .iter()
-            .fold(tensor, |tensor, (source, cache)| if source == tensor { cache } else { tensor })
+    /// The cache through which `reader` reads `tensor`, or else `tensor` itself. A cache may be cached in turn.
+    pub(super) fn redirected<'a>(&'a self, reader: StageId, mut tensor: &'a Tensor) -> &'a Tensor {
+        for (source, cache) in &self[reader].redirects {
+            if source == tensor {
+                tensor = cache;
+            }
+        }
+        tensor
     }
 
-    /// Whether `reader` computes this tensor's elements itself. Members of a group share values that way.
+    /// Whether `reader` computes this tensor's elements itself. The members of a group share values that way too.
     fn is_expanded(&self, reader: StageId, tensor: &Tensor) -> bool {
         let id = self.id_of(tensor);
         self[id].placement == Placement::Inline || self.leader(id) == reader
     }
 
-    /// The tensors that a stage reads, those that it inlines included.
+    /// The tensors that a stage and its followers read, with the inlined tensors and what those read.
     pub(crate) fn sources(&self, reader: StageId) -> FxHashSet<Tensor> {
         let mut pending: Vec<&Tensor> = self.members(reader).flat_map(|id| &self[id].stage().inputs).collect();
         let mut sources = FxHashSet::default();
-        while let Some(tensor) = pending.pop().map(|tensor| self.redirected(reader, tensor)) {
-            if sources.insert(tensor.clone()) && self.is_expanded(reader, tensor) {
-                pending.extend(&tensor.stage().inputs);
+        while let Some(input) = pending.pop() {
+            let source = self.redirected(reader, input);
+            if sources.insert(source.clone()) && self.is_expanded(reader, source) {
+                pending.extend(&source.stage().inputs);
             }
         }
         sources
     }
 
-    /// The code of a stage and its followers, which reads only stored tensors: one for each of its pieces.
+    /// The code of a stage and its followers, which reads only stored tensors. A concatenation has a body for each piece.
     pub(crate) fn resolved(&self, id: StageId) -> Vec<Body> {
         let stage = self[id].stage();
-        let mut facts = Facts::default();
         let extents = stage.extents();
-        (0..).zip(&extents).for_each(|(axis, extent)| facts.declare(Var(axis), &0.into(), extent));
-        let own_axes = Index::axes(extents.len());
-        let resolve = |own: &Body| {
-            let mut expansion = Expansion {
-                schedule: self,
-                reader: id,
-                facts: &facts,
-                builder: Builder::default(),
-                done: FxHashMap::default(),
-            };
+        let mut facts = Facts::default();
+        for (axis, extent) in (0..).zip(&extents) {
+            facts.declare(Var(axis), &0.into(), extent);
+        }
+
+        let mut resolved = Vec::new();
+        for leader_body in stage.form.bodies() {
+            let mut expansion = Expansion::new(self, id, &facts);
             let mut results = Vec::new();
             for member in self.members(id) {
-                let body = if member == id { Cow::Borrowed(own) } else { as_map(self[member].stage()) };
-                results.extend(expansion.expand(
-                    body,
-                    Read { tensor: self[member].tensor.clone(), indices: own_axes.clone(), checks: Vec::new() },
-                ));
+                let body = if member == id { Cow::Borrowed(leader_body) } else { as_map(self[member].stage()) };
+                let tensor = self[member].tensor.clone();
+                let element = Read { tensor, indices: Index::axes(extents.len()), checks: Vec::new() };
+                results.extend(expansion.expand(body, element));
             }
-            expansion.builder.finish(results)
-        };
-        stage.form.bodies().into_iter().map(resolve).collect()
+            resolved.push(expansion.builder.finish(results));
+        }
+        resolved
     }
 }
 
+/// Builds the resolved code of one stage, the `reader`.
 struct Expansion<'a> {
     schedule: &'a Schedule,
     reader: StageId,
+    /// The ranges of the reader's axes.
     facts: &'a Facts,
     builder: Builder<Read>,
-    done: FxHashMap<Read, Value>,
+    /// The value of each read that has been expanded.
+    expanded: FxHashMap<Read, Value>,
+}
+
+/// One body that is being expanded.
+struct Frame<'a> {
+    body: Cow<'a, Body>,
+    /// The element of the body's stage that is wanted, in terms of the reader's axes.
+    element: Read,
+    /// The values of the body's nodes so far.
+    values: Vec<Value>,
 }
 
 impl<'a> Expansion<'a> {
-    /// Keeps its own stack, since chains of inlined stages are as long as users make them.
-    fn expand(&mut self, body: Cow<'a, Body>, read: Read) -> Vec<Value> {
-        let mut stack = vec![Frame { body, read, values: Vec::new() }];
+    fn new(schedule: &'a Schedule, reader: StageId, facts: &'a Facts) -> Self {
+        Self { schedule, reader, facts, builder: Builder::default(), expanded: FxHashMap::default() }
+    }
+
+    /// Adds the code of `body` at `element`, and gives its results.
+    ///
+    /// Chains of inlined stages are as long as users make them, so this keeps its own stack. A frame that meets an inlined
+    /// read pushes a frame for that read, and comes back to the same node once the read is among the `expanded`.
+    fn expand(&mut self, body: Cow<'a, Body>, element: Read) -> Vec<Value> {
+        let mut stack = vec![Frame { body, element, values: Vec::new() }];
         let mut results = Vec::new();
         while let Some(frame) = stack.last_mut() {
             let Some(node) = frame.body.nodes.get(frame.values.len()) else {
                 results = frame.body.results.iter().map(|result| frame.values[result.0]).collect();
-                self.done.insert(frame.read.clone(), results[0]);
+                self.expanded.insert(frame.element.clone(), results[0]);
                 stack.pop();
                 continue;
             };
-            let place = |index: &Index| self.facts.simplify(&index.at(&frame.read.indices));
-            let placed = |inner: &Read, tensor: &Tensor| {
-                let mut checks: Vec<Index> =
-                    inner.checks.iter().map(place).chain(frame.read.checks.iter().cloned()).collect();
-                checks.sort();
-                checks.dedup();
-                checks.retain(|check| !self.facts.proves(check));
-                Read { tensor: tensor.clone(), indices: inner.indices.iter().map(place).collect(), checks }
+            let Kind::Read(read) = &node.kind else {
+                let value = self.copy_node(node, frame);
+                frame.values.push(value);
+                continue;
             };
-            let value = if let Kind::Read(inner) = &node.kind {
-                let read = placed(inner, self.schedule.redirected(self.reader, &inner.tensor));
-                match self.done.get(&read) {
-                    Some(&value) => value,
-                    None if self.schedule.is_expanded(self.reader, &read.tensor) => {
-                        let body = as_map(self.schedule[self.schedule.id_of(&read.tensor)].stage());
-                        stack.push(Frame { body, read, values: Vec::new() });
-                        continue;
-                    }
-                    None => self.builder.push(node.dtype, Kind::Read(read)),
-                }
+            let source = self.schedule.redirected(self.reader, &read.tensor);
+            let read = place_read(read, source, &frame.element, self.facts);
+            if let Some(&value) = self.expanded.get(&read) {
+                frame.values.push(value);
+            } else if self.schedule.is_expanded(self.reader, source) {
+                let body = as_map(self.schedule[self.schedule.id_of(source)].stage());
+                stack.push(Frame { body, element: read, values: Vec::new() });
             } else {
-                // A lookup reads the whole tensor, never a cache of it.
-                let leaf = |builder: &mut Builder<Read>, leaf: &Node<Read>| {
-                    builder
-                        .push(leaf.dtype, leaf.kind.map_leaf(place, |inner| Kind::Read(placed(inner, &inner.tensor))))
-                };
-                self.builder.copy(node, &frame.values, leaf)
-            };
-            frame.values.push(value);
+                frame.values.push(self.builder.push(node.dtype, Kind::Read(read)));
+            }
         }
         results
     }
+
+    /// Adds a node that is not a plain read. A lookup reads the whole tensor, and never a cache of it.
+    fn copy_node(&mut self, node: &Node<Read>, frame: &Frame<'_>) -> Value {
+        let facts = self.facts;
+        self.builder.copy(node, &frame.values, |builder, leaf| {
+            let kind = leaf.kind.map_leaf(
+                |index| place_index(index, &frame.element, facts),
+                |read| Kind::Read(place_read(read, &read.tensor, &frame.element, facts)),
+            );
+            builder.push(leaf.dtype, kind)
+        })
+    }
 }
 
-/// A map's body, a short reduction written out, or pieces as a chain of selects. Lowering cuts the loops where their
-/// conditions change.
+/// An index of a body, when that body computes `element`.
+fn place_index(index: &Index, element: &Read, facts: &Facts) -> Index {
+    facts.simplify(&index.at(&element.indices))
+}
+
+/// A read of a body, when that body computes `element`. Where `element` is out of bounds, the read may be too.
+fn place_read(read: &Read, tensor: &Tensor, element: &Read, facts: &Facts) -> Read {
+    let mut checks: Vec<Index> = read.checks.iter().map(|check| place_index(check, element, facts)).collect();
+    checks.extend_from_slice(&element.checks);
+    checks.sort();
+    checks.dedup();
+    checks.retain(|check| !facts.proves(check));
+    let indices = read.indices.iter().map(|index| place_index(index, element, facts)).collect();
+    Read { tensor: tensor.clone(), indices, checks }
+}
+
+/// One body that gives any element of a stage that can be inlined.
 fn as_map(stage: &Stage) -> Cow<'_, Body> {
     if let Some(body) = stage.written_out() {
         return Cow::Owned(body);
     }
-    let Form::Pieces { axis, pieces } = &stage.form else { return Cow::Borrowed(stage.form.bodies()[0]) };
-    let (position, mut builder) = (Index::from(Var(*axis as u64)), Builder::default());
-    let mut later = None;
-    for (number, piece) in pieces.iter().enumerate().rev() {
-        let before_end = &piece.end - 1 - &position;
-        let inside = [(number > 0).then(|| &position - &piece.start), later.map(|_| before_end.clone())];
-        let guard = |read: &Read| {
-            Kind::Read(Read {
-                checks: read.checks.iter().chain(inside.iter().flatten()).cloned().collect(),
-                ..read.clone()
-            })
-        };
-        let value = builder
-            .splice(&piece.body, |builder, node| builder.push(node.dtype, node.kind.map_leaf(Index::clone, guard)))[0];
-        let condition = builder.push(DType::Bool, Kind::Holds(before_end));
-        later =
-            Some(later.map_or(value, |later| builder.apply(Op::Select, stage.dtypes[0], &[condition, value, later])));
+    match &stage.form {
+        Form::Pieces { axis, pieces } => Cow::Owned(chain_of_selects(*axis, pieces, stage.dtypes[0])),
+        form => Cow::Borrowed(form.bodies()[0]),
     }
-    Cow::Owned(builder.finish(later.into_iter().collect()))
+}
+
+/// A concatenation as one body. Lowering cuts the loops where the selects' conditions change, so no select is left.
+fn chain_of_selects(axis: usize, pieces: &[Piece], dtype: DType) -> Body {
+    let position = Index::from(Var(axis as u64));
+    let mut builder = Builder::default();
+    let mut later_pieces: Option<Value> = None;
+    for (number, piece) in pieces.iter().enumerate().rev() {
+        let is_before_end = &piece.end - 1 - &position;
+        let mut is_inside = Vec::new();
+        if number > 0 {
+            is_inside.push(&position - &piece.start);
+        }
+        if later_pieces.is_some() {
+            is_inside.push(is_before_end.clone());
+        }
+
+        let guarded =
+            |read: &Read| Kind::Read(Read { checks: [&read.checks[..], &is_inside].concat(), ..read.clone() });
+        let results = builder
+            .splice(&piece.body, |builder, node| builder.push(node.dtype, node.kind.map_leaf(Index::clone, guarded)));
+        let condition = builder.push(DType::Bool, Kind::Holds(is_before_end));
+        later_pieces = Some(match later_pieces {
+            Some(otherwise) => builder.apply(Op::Select, dtype, &[condition, results[0], otherwise]),
+            None => results[0],
+        });
+    }
+    builder.finish(Vec::from_iter(later_pieces))
 }

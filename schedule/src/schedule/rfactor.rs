@@ -4,58 +4,88 @@ use tenweft_abi::{Error, Result, ensure};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Index, Var, factor_reduction};
 
-use super::{Loop, Mode, Placement, Schedule};
+use super::{Loop, LoopId, Mode, Schedule, StageId};
 
 impl Schedule {
-    /// Gives each iteration of a reduction's loop a partial result, in a new stage, which it returns.
+    /// Gives each iteration of a reduction's loop a partial result, in a new stage, and returns that stage.
     ///
-    /// The new stage has a loop for each axis of the result, then one for `factored`, which may be
-    /// parallel, and then the reduction's other loops. The old stage keeps `factored` as its only reduction loop.
+    /// The new stage has a loop for each axis of the result, then a loop for `factored`, which may be parallel, and then
+    /// the reduction's other loops. The old stage keeps `factored` as its only reduction loop.
     ///
     /// ```text
     /// for ko:                        for ko: for ki: partial[ko] += x[ko * 4 + ki]
     ///   for ki: y += x[ko * 4 + ki]  for ko: y += partial[ko]
     /// ```
     pub fn rfactor(&mut self, factored: Loop) -> Result<Tensor> {
-        self.primitive("rfactor", |s| {
-            s.locate(factored)?;
-            let (id, place) = (factored.stage, s.loop_name(factored));
-            let (stage, nest) = (&s[id], &s[id].nest);
-            ensure!(nest[factored.id].reduces, "`{place}` is not a reduction");
-            let others = nest.order.iter().copied().filter(|&own| nest[own].reduces && own != factored.id);
-            let loops: Vec<_> = [factored.id].into_iter().chain(others).collect();
-            let is_annotated = loops.iter().any(|&own| nest[own].mode != Mode::Serial || s.holds_something(id, own));
-            if is_annotated || stage.alignment.is_some() || !stage.redirects.is_empty() {
-                let message = format!("the reduction of `{}` is already annotated, or reads a cache", stage.name);
-                return Err(Error::invalid(message).help("apply `rfactor` right after splitting"));
-            }
-
-            let (rank, axes) = (stage.tensor.rank(), stage.stage().extents());
-            let extents = nest.extents(&axes);
-            let mut values = vec![Index::default(); extents.len()];
-            (rank as u64..).zip(&loops).for_each(|(axis, own)| values[own.0] = Var(axis).into());
-            // The spatial loops are all at 0 here, so the tails that use a variable are the reduction's.
-            let mut tails = nest.derive_axes(&mut values, &extents);
-            tails.retain(|tail| !tail.vars().is_empty());
-            values[..rank].clone_from_slice(&Index::axes(rank));
-            let new_axes: Vec<_> = loops.iter().map(|&own| (nest[own].name.clone(), extents[own.0].clone())).collect();
-            let name = format!("{}_partial", stage.name);
-            let (partial, total) = factor_reduction(stage.stage(), &name, &new_axes, &values[..axes.len()], &tails)?;
-
-            let producers: Vec<_> = stage.stage().inputs.iter().map(|input| s.id_of(input)).collect();
-            let host = if let Placement::At(host, _) = stage.placement { Some(host) } else { None };
-            let touched: Vec<_> = [id].into_iter().chain(host).chain(producers.iter().copied()).collect();
-            s.checked(&touched, |s| {
-                producers.iter().for_each(|&producer| s.edit(producer).consumers.retain(|&other| other != id));
-                let new = s.add(partial.clone(), s[id].position.before(s.stages.len()), s[id].level);
-                s.edit(new).consumers.push(id);
-                s.edit(new).placement = s[id].placement;
-                host.into_iter().for_each(|host| s.edit(host).attached.push(new));
-                s.edit(id).definition = total;
-                s.edit(id).nest.keep_only_reduction(factored.id, rank);
-            })?;
-            let line = format!("{place} -> {}", s[s.id_of(&partial)].name);
+        self.primitive("rfactor", |schedule| {
+            let loops = schedule.reduction_loops_to_factor(factored)?;
+            let (partial, total) = schedule.factored_definitions(factored.stage, &loops)?;
+            schedule.insert_partial(factored, &partial, total)?;
+            let line = format!("{} -> {}", schedule.loop_name(factored), schedule.tensor_name(&partial));
             Ok((partial, line))
+        })
+    }
+
+    /// `factored`, and then the other loops of its reduction. They move to the new stage, so they must still be plain.
+    fn reduction_loops_to_factor(&self, factored: Loop) -> Result<Vec<LoopId>> {
+        self.locate(factored)?;
+        let stage = &self[factored.stage];
+        let nest = &stage.nest;
+        ensure!(nest[factored.id].reduces, "`{}` is not a reduction", self.loop_name(factored));
+
+        let mut loops = vec![factored.id];
+        loops.extend(nest.order.iter().filter(|&&id| nest[id].reduces && id != factored.id));
+        let is_annotated = |&id: &LoopId| nest[id].mode != Mode::Serial || self.holds_something(factored.stage, id);
+        if loops.iter().any(is_annotated) || stage.alignment.is_some() || !stage.redirects.is_empty() {
+            let message = format!("the reduction of `{}` is already annotated, or reads a cache", stage.name);
+            return Err(Error::invalid(message).help("apply `rfactor` right after splitting"));
+        }
+        Ok(loops)
+    }
+
+    /// The stage of partial results, whose further axes are `loops`, and the stage that combines those results.
+    fn factored_definitions(&self, id: StageId, loops: &[LoopId]) -> Result<(Tensor, Tensor)> {
+        let stage = &self[id];
+        let rank = stage.tensor.rank();
+        let axis_extents = stage.stage().extents();
+        let loop_extents = stage.nest.extents(&axis_extents);
+
+        let mut new_axes = Vec::new();
+        let mut loop_values = vec![Index::default(); loop_extents.len()];
+        for (axis, &loop_id) in (rank as u64..).zip(loops) {
+            new_axes.push((stage.nest[loop_id].name.clone(), loop_extents[loop_id.0].clone()));
+            loop_values[loop_id.0] = Var(axis).into();
+        }
+        // The spatial loops are all at 0 here, so the tails that use a variable are those of the reduction.
+        let mut tails = stage.nest.derive_axes(&mut loop_values, &loop_extents);
+        tails.retain(|tail| !tail.vars().is_empty());
+
+        // The first loops of a nest are the stage's axes.
+        let mut old_axes = Index::axes(rank);
+        old_axes.extend_from_slice(&loop_values[rank..axis_extents.len()]);
+        factor_reduction(stage.stage(), &format!("{}_partial", stage.name), &new_axes, &old_axes, &tails)
+    }
+
+    /// Puts `partial` between the factored stage and its producers, and redefines the factored stage as `total`.
+    fn insert_partial(&mut self, factored: Loop, partial: &Tensor, total: Tensor) -> Result<()> {
+        let id = factored.stage;
+        let producers: Vec<StageId> = self[id].stage().inputs.iter().map(|input| self.id_of(input)).collect();
+        let host = self[id].placement.host();
+        let touched: Vec<StageId> = [id].into_iter().chain(host).chain(producers.iter().copied()).collect();
+        self.checked(&touched, |schedule| {
+            for &producer in &producers {
+                schedule.edit(producer).consumers.retain(|&consumer| consumer != id);
+            }
+            let position = schedule[id].position.before(schedule.stages.len());
+            let partial_id = schedule.add(partial.clone(), position, schedule[id].level);
+            schedule.edit(partial_id).consumers.push(id);
+            schedule.edit(partial_id).placement = schedule[id].placement;
+            if let Some(host) = host {
+                schedule.edit(host).attached.push(partial_id);
+            }
+            let stage = schedule.edit(id);
+            stage.nest.keep_only_reduction(factored.id, total.rank());
+            stage.definition = total;
         })
     }
 }

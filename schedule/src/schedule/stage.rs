@@ -6,6 +6,7 @@ use tenweft_te::ir::{Form, Stage};
 
 use super::{Alignment, LoopId, Nest, Position, Scope};
 
+/// A position in a schedule's list of stages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct StageId(pub usize);
 
@@ -22,34 +23,49 @@ pub(crate) enum Placement {
     Follows(StageId),
 }
 
+impl Placement {
+    /// The stage at whose loop this is.
+    pub fn host(self) -> Option<StageId> {
+        match self {
+            Self::At(host, _) => Some(host),
+            _ => None,
+        }
+    }
+}
+
+/// A stage of the graph, with all that primitives have said about it.
 #[derive(Clone)]
 pub(crate) struct Scheduled {
-    /// The stage's first tensor.
+    /// The stage's first tensor, as its consumers know it.
     pub tensor: Tensor,
-    /// The stage that computes it: the same, until `rfactor` replaces it.
+    /// The tensor whose definition is computed. It is `tensor`, unless `rfactor` has replaced the definition.
     pub(super) definition: Tensor,
-    /// Unique in the schedule.
+    /// The name in traces, which is unique in the schedule.
     pub name: String,
     pub position: Position,
-    /// At least that of each stage that it needs, and the same for all of a group. It bounds the search for cycles.
+    /// A stage's level is at least that of each stage that it needs, and all members of a group have the same level.
+    /// Levels bound the search for a cycle through a group.
     pub(super) level: usize,
+    /// The stages whose definitions read this stage.
     pub consumers: Vec<StageId>,
     pub is_output: bool,
-    /// Something indexes it with data or updates it, so it is stored whole, by a kernel of its own.
+    /// Whether the stage is indexed by data, exchanged or updated. If so, a kernel of its own stores all of it.
     pub is_pinned: bool,
-    /// The update that changes it in place, and whose array it therefore writes.
+    /// The update that changes this stage in place. The two then share one array.
     pub updated_by: Option<Tensor>,
     pub nest: Nest,
     pub placement: Placement,
-    /// The stages that are computed at its loops.
+    /// The stages that are computed at this stage's loops.
     pub attached: Vec<StageId>,
-    /// The rest of its group.
+    /// The other members of the group that this stage leads.
     pub followers: Vec<StageId>,
+    /// The buffers that `cache_write` has added.
     pub accumulators: Vec<Accumulator>,
-    /// Tensors that it reads through a cache, and the cache.
+    /// Each tensor that this stage reads through a cache, with that cache.
     pub redirects: Vec<(Tensor, Tensor)>,
-    /// Set if the stage is a cache.
+    /// Set if the stage is a cache that `cache_read` made.
     pub scope: Option<Scope>,
+    /// Set by `storage_align`.
     pub alignment: Option<Alignment>,
     /// For how many iterations of its loop a cache has room.
     pub slots: usize,
@@ -60,13 +76,13 @@ pub(crate) struct Scheduled {
 pub(crate) struct Accumulator {
     pub at: LoopId,
     pub scope: Scope,
-    /// Stands for the part of the stage inside the loop. Nothing reads it.
+    /// The tensor that `cache_write` returned, which stands for the part of the stage inside the loop. No stage reads it.
     pub(super) handle: Tensor,
     pub(super) name: String,
 }
 
 impl Scheduled {
-    /// With plain loops, in a kernel of its own.
+    /// A stage with plain loops, in a kernel of its own.
     pub(super) fn new(tensor: Tensor, name: String, position: Position, level: usize) -> Self {
         Self {
             nest: Nest::new(tensor.stage()),
@@ -90,6 +106,7 @@ impl Scheduled {
         }
     }
 
+    /// The definition that is computed.
     pub fn stage(&self) -> &Stage {
         self.definition.stage()
     }
@@ -98,12 +115,16 @@ impl Scheduled {
         self.accumulators.iter().find(|accumulator| accumulator.at == at)
     }
 
-    /// The accumulator that `tensor` stands for, if it does.
+    /// The accumulator that `tensor` is the handle of, if there is one.
     pub(super) fn accumulator_of(&self, tensor: &Tensor) -> Option<&Accumulator> {
         self.accumulators.iter().find(|accumulator| accumulator.handle == *tensor)
     }
 
-    /// Why all of it must be stored by a kernel of its own, if it must.
+    pub fn is_in_group(&self) -> bool {
+        matches!(self.placement, Placement::Follows(_)) || !self.followers.is_empty()
+    }
+
+    /// Why a kernel of its own must store all of the stage, if that is so.
     pub fn reason_to_stand_alone(&self) -> Option<&'static str> {
         match self.stage().form {
             Form::Update { .. } => Some("is a scatter or a scan"),
@@ -112,26 +133,26 @@ impl Scheduled {
         }
     }
 
-    /// Whether the threads of a GPU block compute it together, inside another stage.
+    /// Whether the threads of a GPU block compute the stage together, inside another stage.
     pub fn is_shared(&self) -> bool {
-        matches!(self.placement, Placement::At(..))
+        self.placement.host().is_some()
             && (self.scope == Some(Scope::Shared)
                 || self.nest.bindings().next().is_some()
                 || self.nest.tensorized().is_some())
     }
 
-    /// The array that it changes in place, if it also reads that.
+    /// The tensor that an update changes in place, if the update also reads that tensor.
     pub fn read_base(&self) -> Option<&Tensor> {
         let Form::Update { base, body, .. } = &self.stage().form else { return None };
         body.reads().any(|read| read.tensor == *base).then_some(base)
     }
 
-    /// Whether a GPU's threads may write one element of a scatter at once: any one wins, or they add atomically.
+    /// Whether a GPU's threads may write one element of a scatter at once. Either any one of them wins, or they add atomically.
     pub fn tolerates_collisions(&self) -> bool {
         self.read_base().is_none_or(|base| matches!(base.dtype(), DType::F32 | DType::F64 | DType::I32 | DType::I64))
     }
 
-    /// Whether all threads of a GPU block run its loops.
+    /// Whether all threads of a GPU block run the stage's loops.
     pub fn is_cooperative(&self) -> bool {
         self.placement == Placement::Root || self.is_shared()
     }

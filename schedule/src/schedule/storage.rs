@@ -5,9 +5,9 @@ use tenweft_te::Tensor;
 
 use super::{Loop, LoopId, Nest, Placement, Schedule, Scope, StageId};
 
-/// More would not fit in shared memory with tiles of any use.
+/// More slots would not fit in shared memory with tiles of any use.
 const MAX_SLOTS: usize = 8;
-/// A page. Padding is for banks and cache sets, which repeat sooner.
+/// Padding is for memory banks and cache sets, which repeat within a page.
 const MAX_ALIGNMENT: usize = 4096;
 
 /// A buffer that is laid out by `nest`, where the stride of `padded` is `offset` more than a multiple of `factor`.
@@ -29,9 +29,10 @@ impl Schedule {
     /// tile[i * 32 + j]        tile[i * 33 + j]      # storage_align(i, 32, 1)
     /// ```
     pub fn storage_align(&mut self, padded: Loop, factor: usize, offset: usize) -> Result<()> {
-        self.primitive("storage_align", |s| {
-            s.locate_real(padded)?;
-            let (stage, name) = (&s[padded.stage], s.loop_name(padded));
+        self.primitive("storage_align", |schedule| {
+            schedule.locate_real(padded)?;
+            let stage = &schedule[padded.stage];
+            let name = schedule.loop_name(padded);
             ensure!(!stage.nest[padded.id].reduces, "`{name}` is a reduction, so it has no stride in the buffer");
             ensure!(stage.alignment.is_none(), "the layout of `{}` is fixed already", stage.name);
             ensure!(
@@ -43,7 +44,7 @@ impl Schedule {
                 return Err(Error::invalid(message).help("use `compute_at` or `cache_read` first"));
             }
             let alignment = Alignment { nest: stage.nest.clone(), padded: padded.id, factor, offset };
-            s.edit(padded.stage).alignment = Some(alignment);
+            schedule.edit(padded.stage).alignment = Some(alignment);
             Ok(((), format!("{name} {factor} {offset}")))
         })
     }
@@ -58,32 +59,39 @@ impl Schedule {
     ///   read(tile); barrier         barrier; fill(tile[(ko + 1) % 2], ko + 1); read(tile[ko % 2])
     /// ```
     pub fn double_buffer(&mut self, cache: impl AsRef<Tensor>) -> Result<()> {
-        self.primitive("double_buffer", |s| Ok(((), s.set_slots(cache.as_ref(), 2)?)))
+        self.primitive("double_buffer", |schedule| {
+            let id = schedule.set_slots(cache.as_ref(), 2)?;
+            Ok(((), schedule[id].name.clone()))
+        })
     }
 
     /// [`Self::double_buffer`] with room for 2 to 8 iterations. Such caches at one loop all get the largest number.
     pub fn multi_buffer(&mut self, cache: impl AsRef<Tensor>, slots: usize) -> Result<()> {
-        self.primitive("multi_buffer", |s| Ok(((), format!("{} {slots}", s.set_slots(cache.as_ref(), slots)?))))
+        self.primitive("multi_buffer", |schedule| {
+            let id = schedule.set_slots(cache.as_ref(), slots)?;
+            Ok(((), format!("{} {slots}", schedule[id].name)))
+        })
     }
 
-    /// Gives the cache's name.
-    fn set_slots(&mut self, cache: &Tensor, slots: usize) -> Result<String> {
+    fn set_slots(&mut self, cache: &Tensor, slots: usize) -> Result<StageId> {
         let id = self.computed(cache)?;
-        let name = self[id].name.clone();
+        let name = &self[id].name;
         ensure!(self[id].scope == Some(Scope::Shared), "`{name}` is not a shared cache");
         ensure!((2..=MAX_SLOTS).contains(&slots), "`{name}` can have 2 to {MAX_SLOTS} slots, not {slots}");
-        self.checked(&[id], |s| s.edit(id).slots = slots).map(|()| name)
+        self.checked(&[id], |schedule| schedule.edit(id).slots = slots)?;
+        Ok(id)
     }
 
-    /// What is filled ahead cannot wait for anything that its own iteration computes.
+    /// A cache that is filled an iteration ahead cannot read a stage that is computed at the same loop, or inside the cache.
     pub(super) fn verify_slots(&self, id: StageId) -> Result<()> {
-        let stage = &self[id];
-        if stage.slots == 1 || stage.placement == Placement::Root {
+        let cache = &self[id];
+        if cache.slots == 1 || cache.placement == Placement::Root {
             return Ok(());
         }
-        let beside = self.sources(id).into_iter().map(|source| self.id_of(&source));
-        match beside.filter(|&it| self[it].placement == stage.placement).chain(stage.attached.iter().copied()).min() {
-            Some(late) => bail!("`{}` is filled ahead, before `{}` is computed for it", stage.name, self[late].name),
+        let sources = self.sources(id).into_iter().map(|source| self.id_of(&source));
+        let at_same_loop = sources.filter(|&source| self[source].placement == cache.placement);
+        match at_same_loop.chain(cache.attached.iter().copied()).min() {
+            Some(late) => bail!("`{}` is filled ahead, before `{}` is computed for it", cache.name, self[late].name),
             None => Ok(()),
         }
     }

@@ -1,20 +1,22 @@
 //! Traces: the primitives that made a schedule, as text that can be edited and replayed.
+//!
+//! ```text
+//! tenweft-trace 1
+//! split c.i 4 -> c.io c.ii    # a comment
+//! parallel c.io
+//! ```
 
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use rustc_hash::FxHashMap;
-use tenweft_abi::{Error, Result, Source, bail, count, ensure, list};
-use tenweft_te::Tensor;
-
-use super::{Loop, Schedule};
+use tenweft_abi::{Error, Result, Source, count, ensure, list};
 
 /// The first line of a printed trace. A change to the format gets a new number.
 const HEADING: &str = "tenweft-trace 1";
 
 /// Each primitive with what it takes and gives. `...` stands for one or more.
-const USAGE: [&str; 19] = [
+const USAGES: [&str; 19] = [
     "split LOOP FACTOR -> OUTER INNER",
     "tile LOOP LOOP FACTOR FACTOR -> OUTER OUTER INNER INNER",
     "fuse OUTER INNER -> LOOP",
@@ -36,22 +38,22 @@ const USAGE: [&str; 19] = [
     "multi_buffer STAGE SLOTS",
 ];
 
-/// The primitives that made a schedule, one a line. It prints, parses, and [replays](Schedule::replay).
+/// The primitives that made a schedule, one on each line. A trace prints, parses, and [replays](super::Schedule::replay).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Trace(Source);
 
 /// One line of a trace.
-struct Step<'a> {
-    primitive: &'a str,
-    arguments: Vec<&'a str>,
-    /// The names that later lines call its results by, if the line gives any.
-    results: Vec<&'a str>,
+pub(super) struct Step<'a> {
+    pub primitive: &'a str,
+    pub arguments: Vec<&'a str>,
+    /// The names by which later lines call the results, if the line gives any.
+    pub results: Vec<&'a str>,
 }
 
 impl Trace {
     /// Reads and parses a file. Errors then name the file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Self::parsed(Source::read(path.as_ref())?)
+        Self::parse(Source::read(path.as_ref())?)
     }
 
     pub(super) fn empty() -> Result<Self> {
@@ -62,64 +64,82 @@ impl Trace {
         self.0.push_line(line);
     }
 
-    fn parsed(source: Source) -> Result<Self> {
+    fn parse(source: Source) -> Result<Self> {
         let trace = Self(source);
-        trace.for_each_step(|_| Ok(())).map(|()| trace.clone())
+        trace.visit_steps(|_| Ok(()))?;
+        Ok(trace)
     }
 
-    /// An error, from parsing or from `visit`, points at its line.
-    fn for_each_step<'a>(&'a self, mut visit: impl FnMut(Step<'a>) -> Result<()>) -> Result<()> {
-        let mut start = 0;
+    /// Parses each line, and calls `visit` with it. An error from either points at the line.
+    pub(super) fn visit_steps<'a>(&'a self, mut visit: impl FnMut(Step<'a>) -> Result<()>) -> Result<()> {
+        let mut line_start = 0;
         for line in self.0.text().split('\n') {
-            let code = line.split('#').next().unwrap_or(line);
-            let span = start + code.len() - code.trim_start().len()..start + code.len();
-            let blame = |error: Error| self.0.locate(error.with_span(span.start..span.start + code.trim().len()));
-            Step::parse(code).and_then(|step| step.map_or(Ok(()), &mut visit)).map_err(blame)?;
-            start += line.len() + 1;
+            let code = line.split_once('#').map_or(line, |(code, _comment)| code);
+            let start = line_start + code.len() - code.trim_start().len();
+            let at_line = |error: Error| self.0.locate(error.with_span(start..start + code.trim().len()));
+            if let Some(step) = Step::parse(code).map_err(at_line)? {
+                visit(step).map_err(at_line)?;
+            }
+            line_start += line.len() + 1;
         }
         Ok(())
     }
 }
 
 impl<'a> Step<'a> {
-    fn split(line: &'a str) -> Option<Self> {
-        let (call, results) = line.split_once("->").unwrap_or((line, ""));
-        let words =
-            |text: &'a str| text.split(|it: char| it.is_whitespace() || it == ',').filter(|word| !word.is_empty());
-        let mut call = words(call).chain((!results.trim().is_empty() && call.trim().is_empty()).then_some("->"));
-        Some(Self { primitive: call.next()?, arguments: call.collect(), results: words(results).collect() })
-    }
-
-    /// `None` for a blank line or the heading.
+    /// `None` for a blank line, and for the heading.
     fn parse(line: &'a str) -> Result<Option<Self>> {
         let Some(step) = Self::split(line) else { return Ok(None) };
         if step.primitive == "tenweft-trace" {
             ensure!(step.arguments == ["1"], "this version of tenweft reads only traces that start with `{HEADING}`");
             return Ok(None);
         }
-        let forms = || USAGE.into_iter().filter_map(|usage| Some((usage, Step::split(usage)?)));
-        let Some((usage, form)) = forms().find(|(_, form)| form.primitive == step.primitive) else {
-            let names = || forms().map(|(_, form)| form.primitive);
-            let error = Error::invalid(format!("`{}` is not a primitive", step.primitive));
-            return Err(error.help(format!("use {}", list(names()))).suggest(step.primitive, names()));
-        };
-        let has_arguments = if usage.ends_with("...") {
-            !step.arguments.is_empty()
-        } else {
-            step.arguments.len() == form.arguments.len()
-        };
-        if !has_arguments || ![0, form.results.len()].contains(&step.results.len()) {
-            let given =
-                format!("{} and {}", count(step.arguments.len(), "argument"), count(step.results.len(), "result"));
-            return Err(
-                Error::invalid(format!("`{}` cannot have {given}", step.primitive)).help(format!("write `{usage}`"))
-            );
+        step.check_against_usage()?;
+        for (position, result) in step.results.iter().enumerate() {
+            ensure!(!step.results[..position].contains(result), "two results have the same name");
         }
-        ensure!(
-            (1..step.results.len()).all(|at| !step.results[..at].contains(&step.results[at])),
-            "two results have the same name"
-        );
         Ok(Some(step))
+    }
+
+    /// Cuts a line into words, which spaces or commas separate. `None` if it has none.
+    fn split(line: &'a str) -> Option<Self> {
+        let words = |text: &'a str| -> Vec<&'a str> {
+            let is_separator = |character: char| character.is_whitespace() || character == ',';
+            text.split(is_separator).filter(|word| !word.is_empty()).collect()
+        };
+        let (call, results) = line.split_once("->").unwrap_or((line, ""));
+        let mut arguments = words(call);
+        let results = words(results);
+        if arguments.is_empty() && results.is_empty() {
+            return None;
+        }
+        // A line that starts with the arrow is reported as one whose primitive is unknown.
+        let primitive = if arguments.is_empty() { "->" } else { arguments.remove(0) };
+        Some(Self { primitive, arguments, results })
+    }
+
+    /// A line may leave out the names of its results, but not just some of them.
+    fn check_against_usage(&self) -> Result<()> {
+        let primitive = self.primitive;
+        let name_in = |usage: &'static str| usage.split(' ').next().unwrap_or(usage);
+        let usage = USAGES.into_iter().find(|usage| name_in(usage) == primitive);
+        let Some((usage, expected)) = usage.zip(usage.and_then(Step::split)) else {
+            let names = USAGES.map(name_in);
+            let error = Error::invalid(format!("`{primitive}` is not a primitive"));
+            return Err(error.help(format!("use {}", list(names))).suggest(primitive, names));
+        };
+
+        let has_arguments = if usage.ends_with("...") {
+            !self.arguments.is_empty()
+        } else {
+            self.arguments.len() == expected.arguments.len()
+        };
+        let has_results = self.results.is_empty() || self.results.len() == expected.results.len();
+        if has_arguments && has_results {
+            return Ok(());
+        }
+        let given = format!("{} and {}", count(self.arguments.len(), "argument"), count(self.results.len(), "result"));
+        Err(Error::invalid(format!("`{primitive}` cannot have {given}")).help(format!("write `{usage}`")))
     }
 }
 
@@ -127,98 +147,12 @@ impl FromStr for Trace {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::parsed(Source::new("trace", text)?)
+        Self::parse(Source::new("trace", text)?)
     }
 }
 
 impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.0.text())
-    }
-}
-
-impl Schedule {
-    /// The schedule that applying `trace` to [`Schedule::new`] gives. Each step is checked like any other.
-    pub fn replay(outputs: impl IntoIterator<Item: AsRef<Tensor>>, trace: &Trace) -> Result<Self> {
-        let (mut schedule, mut replay) = (Self::new(outputs)?, Replay::default());
-        trace.for_each_step(|step| replay.step(&mut schedule, &step))?;
-        Ok(schedule)
-    }
-}
-
-/// The names after `->` come first, so that an edit which changes the schedule's own names breaks no later line.
-#[derive(Default)]
-struct Replay<'a> {
-    loops: FxHashMap<&'a str, Loop>,
-    stages: FxHashMap<&'a str, Tensor>,
-}
-
-impl<'a> Replay<'a> {
-    /// `name`, or `name:1` for the second tensor of a tuple.
-    fn stage(&self, s: &Schedule, word: &str) -> Result<Tensor> {
-        let (name, output) = word.split_once(':').unwrap_or((word, "0"));
-        let first = self.stages.get(name).cloned().map_or_else(|| s.stage(name), Ok)?;
-        let tensor = output.parse().ok().and_then(|output: usize| first.siblings().get(output).cloned());
-        tensor.ok_or_else(|| Error::invalid(format!("`{name}` has no tensor number `{output}`")))
-    }
-
-    fn named_loop(&self, s: &Schedule, word: &str) -> Result<Loop> {
-        if let Some(&handle) = self.loops.get(word) {
-            return Ok(handle);
-        }
-        let Some((stage, name)) = word.split_once('.') else {
-            bail!("`{word}` is not a loop; one is written STAGE.LOOP")
-        };
-        let id = s.with_loops(&self.stage(s, stage)?)?;
-        let live = || s[id].nest.order.iter().map(|&own| s[id].nest[own].name.as_str());
-        let unknown = || {
-            Error::invalid(format!("`{stage}` has no loop `{name}`")).help(format!("its loops are {}", list(live())))
-        };
-        Ok(s.handle(id, s[id].nest.named(name).ok_or_else(unknown)?))
-    }
-
-    fn step(&mut self, s: &mut Schedule, step: &Step<'a>) -> Result<()> {
-        let words = &step.arguments;
-        let factor = |word: &str| {
-            word.parse().map_err(|_| Error::invalid(format!("the factor `{word}` is not an integer from 1 to 2^48")))
-        };
-        let number = |word: &str| word.parse().map_err(|_| Error::invalid(format!("`{word}` is not a whole number")));
-        let (mut new_loops, mut new_stage) = (Vec::new(), None);
-        let (own, stage) = (
-            |s: &Schedule, at: usize| self.named_loop(s, words[at]),
-            |s: &Schedule, at: usize| self.stage(s, words[at]),
-        );
-        match step.primitive {
-            "split" => new_loops.extend(<[Loop; 2]>::from(s.split(own(s, 0)?, factor(words[1])?)?)),
-            "tile" => new_loops.extend(<[Loop; 4]>::from(s.tile(
-                own(s, 0)?,
-                own(s, 1)?,
-                factor(words[2])?,
-                factor(words[3])?,
-            )?)),
-            "fuse" => new_loops.push(s.fuse(own(s, 0)?, own(s, 1)?)?),
-            "reorder" => s.reorder((0..words.len()).map(|at| own(s, at)).collect::<Result<Vec<_>>>()?)?,
-            "unroll" => s.unroll(own(s, 0)?)?,
-            "vectorize" => s.vectorize(own(s, 0)?)?,
-            "parallel" => s.parallel(own(s, 0)?)?,
-            "bind" => s.bind(own(s, 0)?, words[1].parse()?)?,
-            "tensorize" => s.tensorize(own(s, 0)?)?,
-            "storage_align" => s.storage_align(own(s, 0)?, factor(words[1])?, number(words[2])?)?,
-            "double_buffer" => s.double_buffer(stage(s, 0)?)?,
-            "multi_buffer" => s.multi_buffer(stage(s, 0)?, number(words[1])?)?,
-            "rfactor" => new_stage = Some(s.rfactor(own(s, 0)?)?),
-            "compute_inline" => s.compute_inline(stage(s, 0)?)?,
-            "compute_at" => s.compute_at(stage(s, 0)?, own(s, 1)?)?,
-            "compute_root" => s.compute_root(stage(s, 0)?)?,
-            "group" => s.group((0..words.len()).map(|at| stage(s, at)).collect::<Result<Vec<_>>>()?)?,
-            "cache_read" => {
-                new_stage = Some(s.cache_read(stage(s, 0)?, stage(s, 1)?, words[2].parse()?, own(s, 3)?)?)
-            }
-            "cache_write" => new_stage = Some(s.cache_write(stage(s, 0)?, words[1].parse()?, own(s, 2)?)?),
-            other => unreachable!("`{other}` is in the usage table, and is not replayed"),
-        }
-        self.loops.extend(step.results.iter().copied().zip(new_loops));
-        self.stages.extend(step.results.iter().copied().zip(new_stage));
-        Ok(())
     }
 }

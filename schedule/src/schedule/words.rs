@@ -5,13 +5,14 @@ use std::str::FromStr;
 
 use tenweft_abi::{Error, Result, list};
 
+/// Defines an enum that prints as, and parses from, one word for each variant.
 macro_rules! vocabulary {
-    ($(#[$doc:meta])* $name:ident, $noun:literal { $($(#[$own:meta])* $variant:ident = $word:literal,)+ }) => {
+    ($(#[$doc:meta])* $name:ident, $noun:literal { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)+ }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
         pub enum $name {
-            $($(#[$own])* $variant,)+
+            $($(#[$variant_doc])* $variant,)+
         }
 
         impl fmt::Display for $name {

@@ -1,0 +1,128 @@
+//! Makes a schedule from a trace, by calling the primitive that each line names.
+
+use rustc_hash::FxHashMap;
+use tenweft_abi::{Error, Result, bail, list};
+use tenweft_te::Tensor;
+
+use super::trace::Step;
+use super::{Loop, Schedule, Trace};
+
+impl Schedule {
+    /// The schedule that applying `trace` to [`Schedule::new`] gives. Each step is checked like any other.
+    pub fn replay(outputs: impl IntoIterator<Item: AsRef<Tensor>>, trace: &Trace) -> Result<Self> {
+        let mut replay = Replay::new(Self::new(outputs)?);
+        trace.visit_steps(|step| replay.apply(&step))?;
+        Ok(replay.schedule)
+    }
+}
+
+/// A schedule, with the names that a trace has given to results after `->`.
+///
+/// Those names hide the schedule's own, so that an edit which changes the schedule's names breaks no later line.
+struct Replay<'a> {
+    schedule: Schedule,
+    loops: FxHashMap<&'a str, Loop>,
+    stages: FxHashMap<&'a str, Tensor>,
+}
+
+impl<'a> Replay<'a> {
+    fn new(schedule: Schedule) -> Self {
+        Self { schedule, loops: FxHashMap::default(), stages: FxHashMap::default() }
+    }
+
+    /// The trace has checked the number of the step's arguments.
+    fn apply(&mut self, step: &Step<'a>) -> Result<()> {
+        let mut new_loops = Vec::new();
+        let mut new_stage = None;
+        match (step.primitive, &step.arguments[..]) {
+            ("split", [parent, factor]) => {
+                let (outer, inner) = self.schedule.split(self.find_loop(parent)?, parse_factor(factor)?)?;
+                new_loops = vec![outer, inner];
+            }
+            ("tile", [first, second, first_factor, second_factor]) => {
+                let first = self.find_loop(first)?;
+                let second = self.find_loop(second)?;
+                let loops =
+                    self.schedule.tile(first, second, parse_factor(first_factor)?, parse_factor(second_factor)?)?;
+                new_loops = <[Loop; 4]>::from(loops).to_vec();
+            }
+            ("fuse", [outer, inner]) => {
+                new_loops = vec![self.schedule.fuse(self.find_loop(outer)?, self.find_loop(inner)?)?];
+            }
+            ("reorder", words) => {
+                let loops = words.iter().map(|word| self.find_loop(word)).collect::<Result<Vec<_>>>()?;
+                self.schedule.reorder(loops)?;
+            }
+            ("unroll", [word]) => self.schedule.unroll(self.find_loop(word)?)?,
+            ("vectorize", [word]) => self.schedule.vectorize(self.find_loop(word)?)?,
+            ("parallel", [word]) => self.schedule.parallel(self.find_loop(word)?)?,
+            ("bind", [word, binding]) => self.schedule.bind(self.find_loop(word)?, binding.parse()?)?,
+            ("tensorize", [rows]) => self.schedule.tensorize(self.find_loop(rows)?)?,
+            ("rfactor", [factored]) => new_stage = Some(self.schedule.rfactor(self.find_loop(factored)?)?),
+            ("compute_inline", [stage]) => self.schedule.compute_inline(self.find_tensor(stage)?)?,
+            ("compute_at", [stage, at]) => self.schedule.compute_at(self.find_tensor(stage)?, self.find_loop(at)?)?,
+            ("compute_root", [stage]) => self.schedule.compute_root(self.find_tensor(stage)?)?,
+            ("group", words) => {
+                let stages = words.iter().map(|word| self.find_tensor(word)).collect::<Result<Vec<_>>>()?;
+                self.schedule.group(stages)?;
+            }
+            ("cache_read", [reader, source, scope, at]) => {
+                let reader = self.find_tensor(reader)?;
+                let source = self.find_tensor(source)?;
+                new_stage = Some(self.schedule.cache_read(reader, source, scope.parse()?, self.find_loop(at)?)?);
+            }
+            ("cache_write", [stage, scope, at]) => {
+                let stage = self.find_tensor(stage)?;
+                new_stage = Some(self.schedule.cache_write(stage, scope.parse()?, self.find_loop(at)?)?);
+            }
+            ("storage_align", [padded, factor, offset]) => {
+                self.schedule.storage_align(self.find_loop(padded)?, parse_factor(factor)?, parse_number(offset)?)?;
+            }
+            ("double_buffer", [cache]) => self.schedule.double_buffer(self.find_tensor(cache)?)?,
+            ("multi_buffer", [cache, slots]) => {
+                self.schedule.multi_buffer(self.find_tensor(cache)?, parse_number(slots)?)?;
+            }
+            (other, _) => unreachable!("`{other}` has a usage, and is not replayed"),
+        }
+        self.loops.extend(step.results.iter().copied().zip(new_loops));
+        self.stages.extend(step.results.iter().copied().zip(new_stage));
+        Ok(())
+    }
+
+    /// `name`, or `name:1` for the second tensor of a tuple.
+    fn find_tensor(&self, word: &str) -> Result<Tensor> {
+        let (name, position) = word.split_once(':').unwrap_or((word, "0"));
+        let first = match self.stages.get(name) {
+            Some(tensor) => tensor.clone(),
+            None => self.schedule.stage(name)?,
+        };
+        let tensor = position.parse().ok().and_then(|position: usize| first.siblings().get(position).cloned());
+        tensor.ok_or_else(|| Error::invalid(format!("`{name}` has no tensor number `{position}`")))
+    }
+
+    /// `stage.loop`, or a name that an earlier line gave.
+    fn find_loop(&self, word: &str) -> Result<Loop> {
+        if let Some(&handle) = self.loops.get(word) {
+            return Ok(handle);
+        }
+        let Some((stage, name)) = word.split_once('.') else {
+            bail!("`{word}` is not a loop; one is written STAGE.LOOP")
+        };
+        let id = self.schedule.with_loops(&self.find_tensor(stage)?)?;
+        let nest = &self.schedule[id].nest;
+        let Some(found) = nest.named(name) else {
+            let live_loops = list(nest.order.iter().map(|&live| &nest[live].name));
+            let error = Error::invalid(format!("`{stage}` has no loop `{name}`"));
+            return Err(error.help(format!("its loops are {live_loops}")));
+        };
+        Ok(self.schedule.handle(id, found))
+    }
+}
+
+fn parse_factor(word: &str) -> Result<usize> {
+    word.parse().map_err(|_| Error::invalid(format!("the factor `{word}` is not an integer from 1 to 2^48")))
+}
+
+fn parse_number(word: &str) -> Result<usize> {
+    word.parse().map_err(|_| Error::invalid(format!("`{word}` is not a whole number")))
+}

@@ -1,4 +1,7 @@
 //! Broadcasting, and the arithmetic operators of tensors.
+//!
+//! Shapes are aligned at their last axes, as in NumPy, and an axis of size 1 is read at index 0. For `a: [n, 1]` and
+//! `b: [4]`, the sum is `y[i, j] = a[i, 0] + b[j]`. Only the number 1 broadcasts, and never a run-time size that happens to be 1.
 
 use std::ops;
 
@@ -9,10 +12,10 @@ use crate::{Expr, IndexVar, Size, Tensor, same_size};
 
 /// An operand of an element-wise operator: a tensor, a number or a size.
 #[derive(Clone, Debug)]
-pub struct Operand(Either);
+pub struct Operand(OperandKind);
 
 #[derive(Clone, Debug)]
-enum Either {
+enum OperandKind {
     Tensor(Tensor),
     Scalar(Expr),
 }
@@ -22,19 +25,24 @@ enum Either {
 impl Operand {
     pub fn dtype(&self) -> DType {
         match &self.0 {
-            Either::Tensor(tensor) => tensor.dtype(),
-            Either::Scalar(scalar) => scalar.dtype(),
+            OperandKind::Tensor(tensor) => tensor.dtype(),
+            OperandKind::Scalar(scalar) => scalar.dtype(),
         }
     }
 
+    /// The value, if the operand is not a tensor.
     pub fn as_scalar(&self) -> Option<Expr> {
-        if let Either::Scalar(scalar) = &self.0 { Some(scalar.clone()) } else { None }
+        if let OperandKind::Scalar(scalar) = &self.0 { Some(scalar.clone()) } else { None }
+    }
+
+    fn as_tensor(&self) -> Option<&Tensor> {
+        if let OperandKind::Tensor(tensor) = &self.0 { Some(tensor) } else { None }
     }
 }
 
 impl From<Tensor> for Operand {
     fn from(tensor: Tensor) -> Self {
-        Self(Either::Tensor(tensor))
+        Self(OperandKind::Tensor(tensor))
     }
 }
 
@@ -46,47 +54,55 @@ impl From<&Tensor> for Operand {
 
 impl<T: Into<Expr>> From<T> for Operand {
     fn from(scalar: T) -> Self {
-        Self(Either::Scalar(scalar.into()))
+        Self(OperandKind::Scalar(scalar.into()))
     }
 }
 
-/// The shape that NumPy broadcasts these to. A run-time size never broadcasts. `mismatch` makes the error's message.
+/// The shape that NumPy broadcasts `shapes` to. A run-time size never broadcasts. `mismatch` makes an error's message.
 pub fn broadcast_shapes(shapes: &[&[Size]], mismatch: impl Fn() -> String) -> Result<Vec<Size>> {
     let rank = shapes.iter().map(|shape| shape.len()).max().unwrap_or(0);
     let mut result = vec![Size::from(1); rank];
     for shape in shapes {
-        for (size, own) in result[rank - shape.len()..].iter_mut().zip(*shape) {
-            if size.index().is(1) {
-                *size = own.clone();
-            } else if !own.index().is(1) && size != own {
-                *size = same_size(size, own, &mismatch)?;
+        for (common, size) in result[rank - shape.len()..].iter_mut().zip(*shape) {
+            if common.index().is(1) {
+                *common = size.clone();
+            } else if !size.index().is(1) && common != size {
+                *common = same_size(common, size, &mismatch)?;
             }
         }
     }
     Ok(result)
 }
 
-/// The element of an array of `shape` that is broadcast to `index`.
+/// The index, in an array of `shape`, of the element that broadcasting puts at `index`.
 pub fn broadcast_index(shape: &[Size], index: &[IndexVar]) -> Vec<Expr> {
     let aligned = shape.iter().zip(&index[index.len() - shape.len()..]);
     aligned.map(|(size, axis)| if size.index().is(1) { 0.into() } else { axis.into() }).collect()
 }
 
-/// Broadcasts the operands, and applies `value` to their elements.
+/// Defines a tensor by broadcasting the operands to one shape, and applying `value` to their elements at each index.
 pub fn elementwise(name: &str, operands: &[Operand], value: impl FnOnce(&[Expr]) -> Expr) -> Result<Tensor> {
-    let tensors =
-        || operands.iter().filter_map(|it| if let Either::Tensor(tensor) = &it.0 { Some(tensor) } else { None });
-    let shape = broadcast_shapes(&tensors().map(Tensor::shape).collect::<Vec<_>>(), || {
-        format!("{name}: {} do not broadcast", tensors().map(Tensor::to_string).collect::<Vec<_>>().join(" and "))
+    let (axes, elements) = broadcast_elements(name, operands)?;
+    define(name, &axes, &value(&elements)).map_err(|error| error.context(name))
+}
+
+/// New axes over the operands' common shape, and each operand's element at those axes.
+fn broadcast_elements(name: &str, operands: &[Operand]) -> Result<(Vec<Axis>, Vec<Expr>)> {
+    let tensors: Vec<&Tensor> = operands.iter().filter_map(Operand::as_tensor).collect();
+    let shapes: Vec<&[Size]> = tensors.iter().map(|tensor| tensor.shape()).collect();
+    let shape = broadcast_shapes(&shapes, || {
+        let descriptions: Vec<String> = tensors.iter().map(|tensor| tensor.to_string()).collect();
+        format!("{name}: {} do not broadcast", descriptions.join(" and "))
     })?;
     let (axes, index) = Axis::unnamed(shape);
     let element = |operand: &Operand| match &operand.0 {
-        Either::Tensor(tensor) => tensor.at(broadcast_index(tensor.shape(), &index)),
-        Either::Scalar(scalar) => scalar.clone(),
+        OperandKind::Tensor(tensor) => tensor.at(broadcast_index(tensor.shape(), &index)),
+        OperandKind::Scalar(scalar) => scalar.clone(),
     };
-    define(name, &axes, &value(&operands.iter().map(element).collect::<Vec<_>>())).map_err(|error| error.context(name))
+    Ok((axes, operands.iter().map(element).collect()))
 }
 
+/// Rust's operators cannot return an error, so the operators of [`Tensor`] panic, as its documentation says.
 #[track_caller]
 fn or_panic(result: Result<Tensor>) -> Tensor {
     match result {
@@ -95,12 +111,14 @@ fn or_panic(result: Result<Tensor>) -> Tensor {
     }
 }
 
+/// Each row `Trait method "stage name" formula;` implements an operator with a tensor on the left, or with a number on the
+/// left and a tensor on the right.
 macro_rules! operators {
     ($($trait:ident $method:ident $name:literal $value:expr;)+) => {$(
-        operators!(@one $trait $method $name $value; [T: Into<Operand>] Tensor, T; [T: Into<Operand>] &Tensor, T;
+        operators!(@pairs $trait $method $name $value; [T: Into<Operand>] Tensor, T; [T: Into<Operand>] &Tensor, T;
             [] f64, Tensor; [] f64, &Tensor; [] i64, Tensor; [] i64, &Tensor);
     )+};
-    (@one $trait:ident $method:ident $name:literal $value:expr; $([$($generics:tt)*] $left:ty, $right:ty);+) => {$(
+    (@pairs $trait:ident $method:ident $name:literal $value:expr; $([$($generics:tt)*] $left:ty, $right:ty);+) => {$(
         impl<$($generics)*> ops::$trait<$right> for $left {
             type Output = Tensor;
             #[track_caller]

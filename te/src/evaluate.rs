@@ -1,4 +1,7 @@
-//! The reference evaluator: one stage at a time, one element at a time. Slow, and plainly right.
+//! The reference evaluator: one stage at a time, one element at a time. It is slow, and plainly right.
+//!
+//! The evaluator ignores schedules and stores every tensor whole, so it is the oracle for every backend. It combines the
+//! terms of a reduction in row-major order, and in `f64` if they are floats. Every other operation is rounded to its dtype.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -9,17 +12,18 @@ use tenweft_abi::{DType, HostArray, Result, Scalar};
 
 use crate::Tensor;
 use crate::code::{Code, Kind};
+use crate::collective::Party;
 use crate::graph::Graph;
 use crate::index::{Index, Int};
-use crate::stage::{Body, Form, Stage};
+use crate::stage::{Body, Combiner, Form, Stage};
 
-/// Only an update borrows one mutably.
-type Shared = Rc<RefCell<HostArray>>;
+/// The elements of a tensor. Only an update borrows them mutably.
+type SharedArray = Rc<RefCell<HostArray>>;
 
-/// Runs a collective of some ranks, for a purpose, on its sources, into its result.
+/// Runs a collective. It is given the collective, its ranks and its purpose, this rank's sources, and the result to fill.
 pub type Exchanger<'a> = dyn FnMut(Collective, (&Members, &str), &[&HostArray], &mut HostArray) -> Result<()> + 'a;
 
-/// Computes a graph's outputs. The arrays and `sizes` must have passed the checks of its signature.
+/// Computes a graph's outputs. The arrays and `sizes` must have passed the checks of the graph's signature.
 pub fn evaluate(
     graph: &Graph,
     inputs: &[&HostArray],
@@ -28,105 +32,162 @@ pub fn evaluate(
     exchange: &mut Exchanger<'_>,
 ) -> Result<Vec<HostArray>> {
     let mut evaluator = Evaluator { graph, sizes, arrays: FxHashMap::default() };
-    let arrays = inputs.iter().chain(params).copied().chain(graph.constant_values().map(|values| &**values));
-    for (tensor, array) in graph.inputs.iter().chain(&graph.fixed()).zip(arrays) {
-        evaluator.arrays.insert(tensor.clone(), Shared::new(array.try_clone()?.into()));
+    let given_arrays = inputs.iter().chain(params).copied().chain(graph.constant_values().map(|values| &**values));
+    for (tensor, array) in graph.inputs.iter().chain(&graph.fixed()).zip(given_arrays) {
+        evaluator.store(tensor.clone(), array.try_clone()?);
     }
-    for tensor in graph.stages.iter().filter(|tensor| !tensor.stage().is_given()) {
-        if let Form::Update { base, .. } = &tensor.stage().form {
-            evaluator.update(tensor.stage());
-            evaluator.arrays.insert(tensor.clone(), evaluator.arrays[base].clone());
-            continue;
-        }
-        if let Form::Exchange { collective, party, sources } = &tensor.stage().form {
-            let shape: Vec<usize> = evaluator.extents(tensor.stage()).iter().map(|&size| size as usize).collect();
-            let mut result = HostArray::zeros(&shape, tensor.dtype())?;
-            let purpose = party.purpose.map(|size| evaluator.concrete(size).constant()).to_string();
-            let held: Vec<_> = sources.iter().map(|source| evaluator.arrays[source].borrow()).collect();
-            exchange(
-                *collective,
-                (&party.members, &purpose),
-                &held.iter().map(|array| &**array).collect::<Vec<_>>(),
-                &mut result,
-            )?;
-            drop(held);
-            evaluator.arrays.insert(tensor.clone(), Shared::new(result.into()));
-            continue;
-        }
-        let results = evaluator.stage(tensor.stage()).map_err(|error| error.context(format!("`{}`", tensor.name())))?;
-        if let Some(failures) = &tensor.stage().failure {
-            failures.check(results[0].get(0).to_i64())?;
-        }
-        evaluator
-            .arrays
-            .extend(tensor.siblings().into_iter().zip(results.into_iter().map(|array| Shared::new(array.into()))));
+    for tensor in &graph.stages {
+        evaluator.run_stage(tensor, exchange)?;
     }
     graph.outputs.iter().map(|output| evaluator.arrays[output].borrow().try_clone()).collect()
 }
 
 struct Evaluator<'a> {
     graph: &'a Graph,
+    /// The value of each of the graph's run-time sizes.
     sizes: &'a [i64],
-    arrays: FxHashMap<Tensor, Shared>,
+    /// The elements of each tensor so far.
+    arrays: FxHashMap<Tensor, SharedArray>,
 }
 
 impl Evaluator<'_> {
+    fn store(&mut self, tensor: Tensor, array: HostArray) {
+        self.arrays.insert(tensor, Rc::new(RefCell::new(array)));
+    }
+
+    /// The index with numbers in place of its run-time sizes.
     fn concrete(&self, index: &Index) -> Index {
         index.with_sizes(|name| self.sizes[self.graph.size_position(name)].into())
     }
 
+    /// The value of an index without variables.
+    fn number(&self, size: &Index) -> Int {
+        self.concrete(size).constant()
+    }
+
     fn extents(&self, stage: &Stage) -> Vec<Int> {
-        stage.extents().iter().map(|extent| self.concrete(extent).constant()).collect()
+        stage.extents().iter().map(|extent| self.number(extent)).collect()
     }
 
-    fn update(&self, stage: &Stage) {
-        let Form::Update { base, target, body, .. } = &stage.form else { return };
-        let (mut body, mut offset) =
-            (self.function(body), stage.control.as_ref().map(|control| self.function(control)));
-        let (start, extents) = (self.concrete(&Index::offset(target, &base.extents())), self.extents(stage));
-        for_each_point(&mut vec![0; extents.len()], 0, &extents, &mut |point| {
-            let position = start.evaluate(point) + offset.as_mut().map_or(0, |offset| offset.integer_at(point));
-            let value = body.at(point).next();
-            value.into_iter().for_each(|value| self.arrays[base].borrow_mut().set(position as usize, value));
-        });
+    fn shape(&self, stage: &Stage) -> Vec<usize> {
+        stage.shape.iter().map(|size| usize::try_from(self.number(size.index())).unwrap_or(usize::MAX)).collect()
     }
 
-    fn stage(&self, stage: &Stage) -> Result<Vec<HostArray>> {
-        let extents = self.extents(stage);
-        let mut length = stage.control.as_ref().map(|control| self.function(control));
-        let (spatial, reduced) = extents.split_at(stage.shape.len());
-        let shape: Vec<usize> = spatial.iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
-        let mut outputs =
-            stage.dtypes.iter().map(|&dtype| HostArray::zeros(&shape, dtype)).collect::<Result<Vec<_>>>()?;
-        let mut bodies: Vec<Function> = stage.form.bodies().into_iter().map(|body| self.function(body)).collect();
-        let piece_ends: Vec<Int> = match &stage.form {
-            Form::Pieces { pieces, .. } => pieces.iter().map(|piece| self.concrete(&piece.end).constant()).collect(),
-            _ => Vec::new(),
-        };
-        let (mut position, mut tuple, mut pair, mut values) = (0, Vec::new(), Vec::new(), Vec::new());
-        for_each_point(&mut vec![0; extents.len()], 0, spatial, &mut |point| {
-            tuple.clear();
-            match &stage.form {
-                Form::Reduce { combiner, .. } => {
-                    tuple.extend(&combiner.identity);
-                    let length = length.as_mut().map(|length| [length.integer_at(point)]);
-                    for_each_point(point, spatial.len(), length.as_ref().map_or(reduced, |it| it), &mut |point| {
-                        pair.clear();
-                        pair.append(&mut tuple);
-                        pair.extend(bodies[0].at(point));
-                        let widen = |dtype: DType| if dtype.is_float() { DType::F64 } else { dtype };
-                        tuple.extend(run(&combiner.code, &mut values, &[], widen, |&argument, _| pair[argument]));
-                    });
-                }
-                Form::Pieces { axis, .. } => {
-                    tuple.extend(bodies[piece_ends.partition_point(|&end| end <= point[*axis])].at(point))
-                }
-                _ => tuple.extend(bodies[0].at(point)),
+    /// Computes and stores all tensors of the stage whose first tensor is `tensor`.
+    fn run_stage(&mut self, tensor: &Tensor, exchange: &mut Exchanger<'_>) -> Result<()> {
+        let stage = tensor.stage();
+        let results = match &stage.form {
+            Form::Input | Form::Param(_) => return Ok(()),
+            Form::Update { base, target, body, .. } => {
+                self.update(stage, base, target, body);
+                self.arrays.insert(tensor.clone(), self.arrays[base].clone());
+                return Ok(());
             }
-            outputs.iter_mut().zip(&tuple).for_each(|(output, &value)| output.set(position, value));
+            Form::Exchange { collective, party, sources } => {
+                Ok(vec![self.exchange(stage, *collective, party, sources, exchange)?])
+            }
+            Form::Map(body) => {
+                let mut body = self.function(body);
+                self.tabulate(stage, &mut |point, tuple| tuple.extend(body.at(point)))
+            }
+            Form::Reduce { body, combiner, .. } => self.reduce(stage, body, combiner),
+            Form::Pieces { axis, pieces } => {
+                let ends: Vec<Int> = pieces.iter().map(|piece| self.number(&piece.end)).collect();
+                let mut bodies: Vec<Function> = pieces.iter().map(|piece| self.function(&piece.body)).collect();
+                self.tabulate(stage, &mut |point, tuple| {
+                    let piece = ends.partition_point(|&end| end <= point[*axis]);
+                    tuple.extend(bodies[piece].at(point));
+                })
+            }
+        };
+        let results = results.map_err(|error| error.context(format!("`{}`", tensor.name())))?;
+        if let Some(failures) = &stage.failure {
+            failures.check(results[0].get(0).to_i64())?;
+        }
+        for (sibling, array) in tensor.siblings().into_iter().zip(results) {
+            self.store(sibling, array);
+        }
+        Ok(())
+    }
+
+    /// Fills an array for each of the stage's tensors. `element` is given a point and an empty tuple to put its values in.
+    ///
+    /// The point has room for the stage's reduced axes too.
+    fn tabulate(&self, stage: &Stage, element: &mut FillTuple<'_>) -> Result<Vec<HostArray>> {
+        let shape = self.shape(stage);
+        let mut arrays = Vec::new();
+        for &dtype in &stage.dtypes {
+            arrays.push(HostArray::zeros(&shape, dtype)?);
+        }
+        let extents = self.extents(stage);
+        let mut position = 0;
+        let mut tuple = Vec::new();
+        for_each_point(&mut vec![0; extents.len()], 0, &extents[..shape.len()], &mut |point| {
+            tuple.clear();
+            element(point, &mut tuple);
+            for (array, &value) in arrays.iter_mut().zip(&tuple) {
+                array.set(position, value);
+            }
             position += 1;
         });
-        Ok(outputs)
+        Ok(arrays)
+    }
+
+    fn reduce(&self, stage: &Stage, body: &Body, combiner: &Combiner) -> Result<Vec<HostArray>> {
+        let rank = stage.shape.len();
+        let mut reduced_extents = self.extents(stage).split_off(rank);
+        let mut length = stage.control.as_ref().map(|control| self.function(control));
+        let mut term = self.function(body);
+        // These two are outside the loops, so that no element allocates.
+        let mut arguments = Vec::new();
+        let mut values = Vec::new();
+        self.tabulate(stage, &mut |point, total| {
+            if let Some(length) = &mut length {
+                reduced_extents.clear();
+                reduced_extents.push(length.integer_at(point));
+            }
+            total.extend(&combiner.identity);
+            for_each_point(point, rank, &reduced_extents, &mut |point| {
+                arguments.clear();
+                arguments.append(total);
+                arguments.extend(term.at(point));
+                total.extend(run(&combiner.code, &mut values, &[], widened, |position, _| arguments[position]));
+            });
+        })
+    }
+
+    /// Changes the array of `base` in place.
+    fn update(&self, stage: &Stage, base: &Tensor, target: &[Index], body: &Body) {
+        let array = &self.arrays[base];
+        let start = self.concrete(&Index::offset(target, &base.extents()));
+        let mut offset = stage.control.as_ref().map(|control| self.function(control));
+        let mut body = self.function(body);
+        let extents = self.extents(stage);
+        for_each_point(&mut vec![0; extents.len()], 0, &extents, &mut |point| {
+            let mut position = start.evaluate(point);
+            if let Some(offset) = &mut offset {
+                position += offset.integer_at(point);
+            }
+            if let Some(value) = body.at(point).next() {
+                array.borrow_mut().set(position as usize, value);
+            }
+        });
+    }
+
+    fn exchange(
+        &self,
+        stage: &Stage,
+        collective: Collective,
+        party: &Party,
+        sources: &[Tensor],
+        exchange: &mut Exchanger<'_>,
+    ) -> Result<HostArray> {
+        let mut result = HostArray::zeros(&self.shape(stage), stage.dtypes[0])?;
+        let purpose = party.purpose.map(|size| self.number(size)).to_string();
+        let borrowed: Vec<_> = sources.iter().map(|source| self.arrays[source].borrow()).collect();
+        let sources: Vec<&HostArray> = borrowed.iter().map(|array| &**array).collect();
+        exchange(collective, (&party.members, &purpose), &sources, &mut result)?;
+        Ok(result)
     }
 
     fn function(&self, body: &Body) -> Function {
@@ -135,10 +196,8 @@ impl Evaluator<'_> {
             leaf.map_leaf(
                 |index| self.concrete(index),
                 |read| {
-                    reads.push((
-                        self.arrays[&read.tensor].clone(),
-                        read.indices.iter().map(|it| self.concrete(it)).collect(),
-                    ));
+                    let indices = read.indices.iter().map(|index| self.concrete(index)).collect();
+                    reads.push(ArrayRead { array: self.arrays[&read.tensor].clone(), indices });
                     Kind::Read(reads.len() - 1)
                 },
             )
@@ -147,39 +206,66 @@ impl Evaluator<'_> {
     }
 }
 
-/// A body whose sizes and tensors are known.
+/// Puts the values of a stage's tensors at a point into an empty tuple.
+type FillTuple<'a> = dyn FnMut(&mut [Int], &mut Vec<Scalar>) + 'a;
+
+/// A body whose sizes and arrays are known.
 struct Function {
+    /// In this code, a read is a position in `reads`.
     code: Code<usize>,
-    reads: Vec<(Shared, Vec<Index>)>,
+    reads: Vec<ArrayRead>,
+    /// Room for the value of each node.
     values: Vec<Scalar>,
 }
 
 impl Function {
+    /// The results at `point`.
+    fn at(&mut self, point: &[Int]) -> impl Iterator<Item = Scalar> {
+        run(&self.code, &mut self.values, point, |dtype| dtype, |read, offset| self.reads[read].at(point, offset))
+    }
+
+    /// The only result at `point`, which is an integer.
     fn integer_at(&mut self, point: &[Int]) -> Int {
         self.at(point).next().map_or(0, |value| value.to_i64().into())
     }
+}
 
-    fn at(&mut self, point: &[Int]) -> impl Iterator<Item = Scalar> {
-        let read = |&read: &usize, offset: usize| {
-            let (array, indices) = (self.reads[read].0.borrow(), &self.reads[read].1);
-            let step = |position: usize, (index, &size): (&Index, &usize)| {
-                usize::try_from(index.evaluate(point)).ok().filter(|&at| at < size).map(|at| position * size + at)
-            };
-            // Out of bounds only on the side of a guard that is not taken.
-            let position = indices.iter().zip(array.shape()).try_fold(0, step);
-            position.map_or(Scalar::Int(0).cast(array.dtype()), |position| array.get(position + offset))
-        };
-        run(&self.code, &mut self.values, point, |dtype| dtype, read)
+struct ArrayRead {
+    array: SharedArray,
+    indices: Vec<Index>,
+}
+
+impl ArrayRead {
+    /// The element that lies `offset` past the read's element at `point`.
+    #[inline]
+    fn at(&self, point: &[Int], offset: usize) -> Scalar {
+        let array = self.array.borrow();
+        let mut position = 0;
+        for (index, &size) in self.indices.iter().zip(array.shape()) {
+            match usize::try_from(index.evaluate(point)) {
+                Ok(index) if index < size => position = position * size + index,
+                // A read is out of bounds only on the side of a select that is not taken.
+                _ => return Scalar::Int(0).cast(array.dtype()),
+            }
+        }
+        array.get(position + offset)
     }
 }
 
-/// The results of `code`. `precision` gives the dtype that each operation rounds to.
+/// The dtype that the terms of a reduction are combined in.
+fn widened(dtype: DType) -> DType {
+    if dtype.is_float() { DType::F64 } else { dtype }
+}
+
+/// The results of `code` at `point`, with `values` as room for the value of each node.
+///
+/// `precision` gives the dtype that each operation rounds to. `read` is given a read and the offset of a lookup, or 0.
 fn run<'a>(
     code: &'a Code<usize>,
     values: &'a mut Vec<Scalar>,
     point: &[Int],
     precision: fn(DType) -> DType,
-    read: impl Fn(&usize, usize) -> Scalar,
+    read: impl Fn(usize, usize) -> Scalar,
 ) -> impl Iterator<Item = Scalar> {
     values.clear();
     for node in &code.nodes {
@@ -187,23 +273,30 @@ fn run<'a>(
             Kind::Constant(value) => *value,
             Kind::Index(index) => Scalar::Int(index.evaluate(point) as i64),
             Kind::Holds(condition) => (condition.evaluate(point) >= 0).into(),
-            Kind::Read(inner) => read(inner, 0),
-            Kind::Lookup(inner, offset) => read(inner, values[offset.0].to_i64() as usize),
+            Kind::Read(source) => read(*source, 0),
+            Kind::Lookup(source, offset) => read(*source, values[offset.0].to_i64() as usize),
             Kind::Apply(op, operands) => {
-                let mut known = [Scalar::Int(0); 3];
-                known.iter_mut().zip(operands).for_each(|(slot, operand)| *slot = values[operand.0]);
-                op.apply(precision(node.dtype), &known[..operands.len()])
+                // No operation in a stage's form has more than three operands.
+                let mut scalars = [Scalar::Int(0); 3];
+                for (scalar, operand) in scalars.iter_mut().zip(operands) {
+                    *scalar = values[operand.0];
+                }
+                op.apply(precision(node.dtype), &scalars[..operands.len()])
             }
         });
     }
     code.results.iter().map(|result| values[result.0])
 }
 
-/// Visits every value of the axes from `first` on, in row-major order.
-fn for_each_point(point: &mut [Int], first: usize, extents: &[Int], visit: &mut dyn FnMut(&mut [Int])) {
-    let Some((&extent, inner)) = extents.split_first() else { return visit(point) };
-    for index in 0..if inner.contains(&0) { 0 } else { extent } {
-        point[first] = index;
-        for_each_point(point, first + 1, inner, visit);
+/// Visits, in row-major order, every value of the axes of `point` that start at `first_axis` and have `extents`.
+fn for_each_point(point: &mut [Int], first_axis: usize, extents: &[Int], visit: &mut dyn FnMut(&mut [Int])) {
+    let Some((&extent, inner_extents)) = extents.split_first() else { return visit(point) };
+    // An empty array may have a huge outer extent, which is not worth walking.
+    if inner_extents.contains(&0) {
+        return;
+    }
+    for index in 0..extent {
+        point[first_axis] = index;
+        for_each_point(point, first_axis + 1, inner_extents, visit);
     }
 }

@@ -1,4 +1,8 @@
 //! A whole program: its stages in order, and what it takes and gives.
+//!
+//! [`Graph::new`] walks back from the outputs, and sorts the given tensors that it finds into inputs, params and constants.
+//! It also makes sure that a call can find every run-time size: each size must be a whole dimension of an input or a param,
+//! as `n` is in `f32[n, 4]` but not in `f32[n + 1]`, or be derived from such sizes.
 
 use std::sync::Arc;
 
@@ -9,64 +13,56 @@ use tenweft_abi::{Error, HostArray, Result, bail, ensure};
 
 use crate::Tensor;
 use crate::index::{Derived, Index};
+use crate::size::Requirement;
 use crate::stage::Form;
 
 /// The stages that some outputs need, with the order in which inputs are given.
 #[derive(Clone)]
 pub struct Graph {
-    /// The first tensor of each stage, after those that it reads.
+    /// The first tensor of each stage. A stage comes after the stages that it reads.
     pub stages: Vec<Tensor>,
-    /// Given on each call.
+    /// The tensors that are given on each call.
     pub inputs: Vec<Tensor>,
-    /// Given once.
+    /// The tensors that are given once, by `bind`.
     pub params: Vec<Tensor>,
-    /// Params whose values are in the graph.
+    /// The params whose values are in the graph.
     pub constants: Vec<Tensor>,
-    /// The results.
+    /// The results of a call.
     pub outputs: Vec<Tensor>,
-    /// The run-time sizes, in the order of the plan: those that arrays give, and then the derived ones.
+    /// The run-time sizes, in the order of the plan: the sizes that arrays give, and then the derived sizes.
     pub sizes: IndexSet<Arc<str>, FxBuildHasher>,
-    /// Those of them that are known once the params are bound.
+    /// The run-time sizes that are known once the params are bound.
     pub sizes_of_params: FxHashSet<Arc<str>>,
-    /// Each after those in its definition.
+    /// The derived sizes, each after the derived sizes in its definition.
     derived: Vec<Arc<Derived>>,
 }
 
 impl Graph {
-    /// The first tensor of each stage that `outputs` need, after those that it reads.
+    /// The first tensor of each stage that `outputs` need. A stage comes after the stages that it reads.
     pub fn stages_of(outputs: &[Tensor]) -> Vec<Tensor> {
-        let (mut pending, mut seen, mut stages) =
-            (outputs.iter().collect::<Vec<_>>(), FxHashSet::default(), Vec::new());
+        let mut pending: Vec<&Tensor> = outputs.iter().collect();
+        let mut seen = FxHashSet::default();
+        let mut stages = Vec::new();
         while let Some(tensor) = pending.pop() {
             if seen.insert(tensor.stage().id) {
                 pending.extend(&tensor.stage().inputs);
-                stages.push(tensor.siblings().swap_remove(0));
+                stages.push(tensor.sibling(0));
             }
         }
         stages.sort_by_key(|tensor| tensor.stage().id);
         stages
     }
 
-    /// Checks that `inputs` are all that `outputs` need. A param among them is given on each call like the rest.
+    /// The graph of `outputs`, which may need no input that is not in `inputs`.
+    ///
+    /// A param that is listed in `inputs` is given on each call, like any other input.
     pub fn new(inputs: &[Tensor], outputs: &[Tensor]) -> Result<Self> {
-        let mut listed = FxHashSet::default();
-        for input in inputs {
-            ensure!(input.stage().is_given(), "{input} is computed, so it cannot be an input");
-            ensure!(input.stage().values().is_none(), "{input} is a constant, so it cannot be an input");
-            ensure!(listed.insert(input), "{input} is listed twice among the inputs");
-        }
+        let listed = distinct_inputs(inputs)?;
         let stages = Self::stages_of(outputs);
-        let fixed = stages.iter().filter(|it| it.stage().is_given() && !listed.contains(it));
+        let unlisted = stages.iter().filter(|tensor| tensor.stage().is_given() && !listed.contains(tensor));
         let (constants, params): (Vec<Tensor>, Vec<Tensor>) =
-            fixed.cloned().partition(|it| it.stage().values().is_some());
-        let mut names = FxHashSet::default();
-        for param in &params {
-            if matches!(param.stage().form, Form::Input) {
-                let error = Error::invalid(format!("the outputs depend on {param}, which is not among the inputs"));
-                return Err(error.help("list it, or make it with `te::param` and give it to `bind`"));
-            }
-            ensure!(names.insert(param.name()), "two params are named `{}`, and `bind` goes by name", param.name());
-        }
+            unlisted.cloned().partition(|tensor| tensor.stage().values().is_some());
+        check_params(&params)?;
         let mut graph = Self {
             sizes: inputs.iter().chain(&params).flat_map(Self::sizes_given_by).collect(),
             sizes_of_params: params.iter().flat_map(Self::sizes_given_by).collect(),
@@ -78,17 +74,22 @@ impl Graph {
             outputs: outputs.to_vec(),
         };
         graph.add_derived_sizes()?;
-        for tensor in graph.stages.iter().chain(inputs) {
-            if let Some(size) = tensor.stage().sizes().iter().find(|size| !graph.sizes.contains(*size)) {
+        graph.check_sizes_are_given()?;
+        Ok(graph)
+    }
+
+    fn check_sizes_are_given(&self) -> Result<()> {
+        for tensor in self.stages.iter().chain(&self.inputs) {
+            if let Some(size) = tensor.stage().sizes().iter().find(|size| !self.sizes.contains(*size)) {
                 bail!("{tensor} depends on the size `{size}`, which is not a whole dimension of any input");
             }
         }
-        for param in &graph.params {
-            if let Some(size) = param.stage().sizes().iter().find(|size| !graph.sizes_of_params.contains(*size)) {
+        for param in &self.params {
+            if let Some(size) = param.stage().sizes().iter().find(|size| !self.sizes_of_params.contains(*size)) {
                 bail!("param {param} depends on the size `{size}`, which is not a whole dimension of any param");
             }
         }
-        Ok(graph)
+        Ok(())
     }
 
     fn add_derived_sizes(&mut self) -> Result<()> {
@@ -128,7 +129,7 @@ impl Graph {
         self.constants.iter().filter_map(|constant| constant.stage().values())
     }
 
-    /// The sizes that can be read off an array's shape.
+    /// The run-time sizes that can be read off the shape of an array that is given for `tensor`.
     pub fn sizes_given_by(tensor: &Tensor) -> impl Iterator<Item = Arc<str>> {
         tensor.shape().iter().filter_map(|size| size.name().cloned())
     }
@@ -138,7 +139,7 @@ impl Graph {
         self.sizes.get_index_of(name).expect("`Graph::new` checked that every size is given")
     }
 
-    /// An index over run-time sizes, for the plan.
+    /// An index of run-time sizes, as a formula of the plan.
     pub fn formula(&self, index: &Index) -> Formula {
         index.formula(&|name| self.size_position(name))
     }
@@ -151,25 +152,55 @@ impl Graph {
             shape: tensor.extents().iter().map(|size| self.formula(size)).collect(),
             declaration: tensor.declaration(),
         };
-        let mut seen = FxHashSet::default();
-        let requirements = self.stages.iter().flat_map(|tensor| &tensor.stage().requirements);
-        let checks = requirements.filter(|it| seen.insert(&it.slack)).map(|it| Check {
-            slack: self.formula(&it.slack),
-            sizes: it.slack.sizes().iter().map(|name| self.size_position(name)).collect(),
-            message: it.message.clone(),
-        });
         Signature {
             sizes: self.sizes.iter().map(|name| name.to_string()).collect(),
             derived: self.derived.iter().map(|size| self.formula(&size.definition.greater(0))).collect(),
             inputs: self.inputs.iter().map(port).collect(),
             params: self.params.iter().map(port).collect(),
             outputs: self.outputs.iter().map(port).collect(),
-            checks: checks.collect(),
+            checks: self.checks(),
         }
+    }
+
+    /// The requirements of all stages. Of several with the same condition, the first gives the message.
+    fn checks(&self) -> Vec<Check> {
+        let mut seen = FxHashSet::default();
+        let mut checks = Vec::new();
+        for Requirement { slack, message } in self.stages.iter().flat_map(|tensor| &tensor.stage().requirements) {
+            if seen.insert(slack) {
+                let sizes = slack.sizes().iter().map(|name| self.size_position(name)).collect();
+                checks.push(Check { slack: self.formula(slack), sizes, message: message.clone() });
+            }
+        }
+        checks
     }
 }
 
-/// All that the tensors' stages depend on, each after those in its definition.
+/// The inputs as a set, or an error unless they are distinct tensors that a caller can give.
+fn distinct_inputs(inputs: &[Tensor]) -> Result<FxHashSet<&Tensor>> {
+    let mut listed = FxHashSet::default();
+    for input in inputs {
+        ensure!(input.stage().is_given(), "{input} is computed, so it cannot be an input");
+        ensure!(input.stage().values().is_none(), "{input} is a constant, so it cannot be an input");
+        ensure!(listed.insert(input), "{input} is listed twice among the inputs");
+    }
+    Ok(listed)
+}
+
+/// Checks that `bind` can give each of the tensors that are neither listed as inputs nor constant.
+fn check_params(params: &[Tensor]) -> Result<()> {
+    let mut names = FxHashSet::default();
+    for param in params {
+        if matches!(param.stage().form, Form::Input) {
+            let error = Error::invalid(format!("the outputs depend on {param}, which is not among the inputs"));
+            return Err(error.help("list it, or make it with `te::param` and give it to `bind`"));
+        }
+        ensure!(names.insert(param.name()), "two params are named `{}`, and `bind` goes by name", param.name());
+    }
+    Ok(())
+}
+
+/// All derived sizes that the tensors' stages depend on, each after the derived sizes in its definition.
 fn derived_sizes<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Vec<Arc<Derived>> {
     let mut found: IndexSet<Arc<Derived>, FxBuildHasher> = IndexSet::default();
     for tensor in tensors {

@@ -1,8 +1,10 @@
-//! Guards: conditions on indices around a whole value, which is 0 where one fails.
+//! Guards: conditions on indices around a whole value, which is 0 where a guard fails.
+//!
+//! The value `(w[k] * x[i - k]).when(i - k >= 0, 0)` has the guard `i - k`, around the product `w[k] * x[i - k]`.
 //!
 //! The gradient of a window reads copies with zeros around them, so that its loops need no tails. It guards its terms
 //! all the same, since 0 times an infinity is NaN. Such a *padding guard* changes a sum only if the sum would be NaN
-//! without it, so a kernel may leave it out, and sum again if it finds a NaN.
+//! without the guard, so a kernel may leave the guard out, and sum again if it finds a NaN.
 
 use tenweft_abi::{DType, Scalar};
 
@@ -26,13 +28,14 @@ impl<R: Clone + Eq + std::hash::Hash> Code<R> {
         (guards, Self { nodes: self.nodes.clone(), results: vec![value] }.map(Kind::clone))
     }
 
-    /// `None` unless `condition` says that some indices are all at least 0.
+    /// The indices that are all at least 0 exactly where `condition` holds, or `None` if it is not such a conjunction.
     fn conjuncts(&self, condition: Value) -> Option<Vec<Index>> {
         let mut conjuncts = Vec::new();
         let mut pending = vec![condition];
         while let Some(value) = pending.pop() {
             match &self.nodes[value.0].kind {
                 Kind::Holds(index) => conjuncts.push(index.clone()),
+                // The limit keeps a DAG of shared operands from unfolding into a huge tree.
                 Kind::Apply(Op::And, operands) if conjuncts.len() + pending.len() < self.nodes.len() => {
                     pending.extend(operands)
                 }
@@ -57,7 +60,7 @@ impl<R: Clone + Eq + std::hash::Hash> Code<R> {
 }
 
 impl Body {
-    /// The code of what its result is cast from.
+    /// The code of the value that the result is cast from. It may have dead nodes.
     fn without_casts(&self) -> Self {
         let mut value = self.results[0];
         while let Kind::Apply(Op::Cast, source) = &self.nodes[value.0].kind {

@@ -1,28 +1,29 @@
-//! What to compute: tensors defined by expressions over their indices. Users import the `tenweft` crate instead.
+//! What to compute: tensors that are defined by expressions over their indices. Users import the `tenweft` crate instead.
 //!
-//! [`compute`] turns an [`Expr`] into a stage, and proves its reads in bounds on the way.
-//! The rest of the compiler sees only stages, through [`ir`].
+//! A definition goes through three forms:
+//!
+//! 1. The closure of [`compute`] builds an [`Expr`], which is typed as it is built (`expr/`).
+//! 2. Lifting turns the expression into stages, and proves its reads in bounds on the way (`lift/`, with the algebra and
+//!    the prover in `index/`). A stage (`stage/`) holds straight-line code (`code/`), and a [`Tensor`] is a handle to it.
+//! 3. A [`Graph`](ir::Graph) lists the stages that some outputs need. The rest of the compiler sees only this, through [`ir`].
+//!
+//! [`grad`], [`Sharding`] and the [`collective`]s make new stages from old stages. [`evaluate`] says what a graph means.
 
 mod alias;
 mod arguments;
-mod assertion;
 pub mod axes;
-mod bounds;
 mod code;
 pub mod collective;
 mod compute;
 mod elementwise;
 mod evaluate;
 mod expr;
-mod factor;
 mod grad;
 mod graph;
 mod guards;
 mod index;
 mod lift;
-mod long_body;
 mod op;
-mod overflow;
 mod product;
 mod reduction;
 mod shard;
@@ -30,7 +31,6 @@ mod size;
 mod stage;
 mod tensor;
 mod update;
-mod written_out;
 
 pub use arguments::{IntoIndices, IntoShape};
 pub use compute::{compute, compute_dyn, compute_tuple, constant, param, pieces, placeholder};
@@ -48,12 +48,11 @@ pub use update::{scan, scatter, scatter_add};
 pub mod ir {
     pub use crate::code::{Builder, Code, Kind, Node, Value};
     pub use crate::compute::{Axis, define};
-    pub use crate::factor::factor_reduction;
     pub use crate::grad::grad_if_any;
     pub use crate::graph::Graph;
     pub use crate::index::{Atom, Facts, Index, Int, Term, Var};
     pub use crate::op::Op;
     pub use crate::product::{Factor, Product, ProductAxes, Reuse};
-    pub use crate::stage::{Body, Combiner, Dependence, Form, Piece, Read, Stage};
+    pub use crate::stage::{Body, Combiner, Dependence, Form, Piece, Read, Stage, factor_reduction};
     pub use crate::update::define_scatter;
 }

@@ -1,10 +1,13 @@
-//! The operations on values, and what each one means.
+//! The operations on values, and what each operation means.
+//!
+//! [`Op::apply`] is the definition: the evaluator and constant folding call it, and every backend must agree with it.
+//! Integers wrap, and no operation fails. For example, an integer divided by 0 gives 0.
 
 use num_traits::Float;
 use tenweft_abi::plan::{floor_div, floor_mod};
 use tenweft_abi::{DType, Scalar};
 
-/// An operation. Its operands have one dtype, apart from the condition of `Select`.
+/// An operation on values. All of its operands have the same dtype, apart from the condition of `Select`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum Op {
@@ -51,15 +54,16 @@ pub enum Op {
     Fma,
     /// The second operand where the first holds, else the third.
     Select,
-    /// The first operand, whose derivative is stated: pairs follow of a value and the slope along it. A `bool` slope
-    /// is 1 or exactly 0. Only [`grad`](crate::grad) sees this; a stage's form has it taken out.
+    /// The first operand, with a stated derivative. The other operands are pairs of a value and the slope along that
+    /// value. A `bool` slope is 1 or exactly 0. Only [`grad`](crate::grad) sees this operation, since a stage's form has
+    /// it taken out.
     Sloped,
 }
 
 use Op::*;
 
 impl Op {
-    /// The name in lower case.
+    /// The name of the operation, in lower case.
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
@@ -74,7 +78,7 @@ impl Op {
         matches!(self, Exp | Expm1 | Log | Log1p | Tanh | Erf | Sqrt | Sin | Cos | Tan | Asin | Acos | Atan)
     }
 
-    /// Roughly the number of vector instructions.
+    /// Roughly the number of vector instructions that the operation takes.
     pub fn cost(self) -> usize {
         match self {
             Div | Sqrt => 4,
@@ -84,12 +88,13 @@ impl Op {
         }
     }
 
-    /// The result, rounded or wrapped to `dtype`.
+    /// The result of the operation, rounded or wrapped to `dtype`.
     #[inline]
     pub fn apply(self, dtype: DType, operands: &[Scalar]) -> Scalar {
         let result = match (self, operands) {
             (Cast | Sloped, &[a, ..]) => a,
-            (Select, &[condition, a, b]) => *if condition.is_true() { &a } else { &b },
+            (Select, &[condition, taken, _]) if condition.is_true() => taken,
+            (Select, &[_, _, other]) => other,
             (Fma, &[a, b, c]) if dtype == DType::F32 => {
                 Scalar::Float((a.to_f64() as f32).mul_add(b.to_f64() as f32, c.to_f64() as f32).into())
             }
@@ -118,6 +123,7 @@ impl Op {
         }
     }
 
+    /// An operation with one operand ignores `b`.
     fn on_integers(self, a: i64, b: i64) -> i64 {
         let shift = u32::try_from(b).unwrap_or(u32::MAX);
         match self {
@@ -129,13 +135,7 @@ impl Op {
             Mul => a.wrapping_mul(b),
             FloorDiv => floor_div(a, b),
             FloorMod => floor_mod(a, b),
-            Pow if b < 0 && a.unsigned_abs() != 1 => 0,
-            Pow => {
-                let step = |power: i64, bit: u32| {
-                    power.wrapping_mul(power).wrapping_mul(if b >> bit & 1 == 1 { a } else { 1 })
-                };
-                (0..64).rev().fold(1, step)
-            }
+            Pow => integer_power(a, b),
             Max => a.max(b),
             Min => a.min(b),
             And => a & b,
@@ -147,6 +147,7 @@ impl Op {
         }
     }
 
+    /// An operation with one operand ignores `b`.
     fn on_floats(self, a: f64, b: f64) -> f64 {
         match self {
             Neg => -a,
@@ -183,12 +184,28 @@ impl Op {
     }
 }
 
+/// `base` to the power `exponent`, wrapped. A negative exponent gives 0, unless the base is 1 or -1.
+fn integer_power(base: i64, exponent: i64) -> i64 {
+    if exponent < 0 && base.unsigned_abs() != 1 {
+        return 0;
+    }
+    let mut power: i64 = 1;
+    for bit in (0..i64::BITS).rev() {
+        power = power.wrapping_mul(power);
+        if exponent >> bit & 1 == 1 {
+            power = power.wrapping_mul(base);
+        }
+    }
+    power
+}
+
+/// Python's `%`, whose result has the sign of the divisor.
 fn float_floor_mod<T: Float>(a: T, b: T) -> T {
     let remainder = a % b;
     if !remainder.is_zero() && (remainder < T::zero()) != (b < T::zero()) { remainder + b } else { remainder }
 }
 
-/// Goes through the exact remainder, since `floor(1.0 / 0.1)` is 10 and the answer is 9.
+/// Python's `//`. It goes through the exact remainder, since `floor(1.0 / 0.1)` is 10 and the answer is 9.
 fn float_floor_div<T: Float>(a: T, b: T) -> T {
     let remainder = a % b;
     let borrow = if float_floor_mod(a, b) == remainder { T::zero() } else { T::one() };

@@ -1,4 +1,8 @@
 //! The sizes of dimensions: numbers, or expressions of run-time sizes.
+//!
+//! A size also carries the conditions under which it makes sense. To add tensors of lengths `m` and `n`, an operator
+//! gives its result the length `same_size(m, n)`, which is `m` with the [`Requirement`] `min(m - n, n - m) >= 0`. Each
+//! stage keeps the requirements of its shape, and the runtime checks them all before a call.
 
 use std::fmt;
 use std::ops::{Add, Div, Mul, Sub};
@@ -8,19 +12,20 @@ use tenweft_abi::{Error, Result};
 
 use crate::index::{Atom, Facts, Index};
 
-/// The size of a dimension: a number, a [`var`], or arithmetic on those. `/` floors.
+/// The size of a dimension: a number, a run-time size from [`var`], or arithmetic on those. On sizes, `/` rounds down.
 #[derive(Clone)]
 pub struct Size {
     index: Index,
-    /// Passed on to each stage that is defined with this size.
+    /// The conditions that are passed on to each stage that is defined with this size.
     pub(crate) requirements: Arc<[Requirement]>,
 }
 
 /// A condition on run-time sizes, which is checked before each call.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Requirement {
-    /// Must not be negative.
+    /// The condition holds where this index is at least 0.
     pub slack: Index,
+    /// What a call that breaks the condition fails with.
     pub message: String,
 }
 
@@ -29,7 +34,9 @@ pub fn var(name: &str) -> Size {
     Index::size(name).into()
 }
 
-/// The size that both are. If that depends on run-time sizes, whatever is defined with the result checks it.
+/// The size that `a` and `b` both are, or an error with `message` if they differ.
+///
+/// If the answer depends on run-time sizes, each call checks it for any tensor that is defined with the result.
 pub fn same_size(a: &Size, b: &Size, message: impl FnOnce() -> String) -> Result<Size> {
     let known = if b.as_usize().is_some() { b } else { a };
     let slack = a.join(b, |a, b| (a - b).lesser(b - a));
@@ -37,13 +44,14 @@ pub fn same_size(a: &Size, b: &Size, message: impl FnOnce() -> String) -> Result
 }
 
 impl Size {
-    /// The number, unless it depends on a run-time size.
+    /// The size as a number, or `None` if it depends on a run-time size or is negative.
     pub fn as_usize(&self) -> Option<usize> {
         usize::try_from(self.index.as_constant()?).ok()
     }
 
+    /// The size that `combine` makes of both indices, with the requirements of both sizes.
     fn join(&self, other: &Size, combine: impl FnOnce(&Index, &Index) -> Index) -> Size {
-        let new = other.requirements.iter().filter(|it| !self.requirements.contains(it));
+        let new = other.requirements.iter().filter(|requirement| !self.requirements.contains(requirement));
         Size {
             index: combine(&self.index, &other.index),
             requirements: self.requirements.iter().chain(new).cloned().collect(),
@@ -58,37 +66,39 @@ impl Size {
         &self.index
     }
 
-    /// Its name, if it is a run-time size alone.
+    /// The name of the size, if it is one run-time size and nothing else.
     pub fn name(&self) -> Option<&Arc<str>> {
         if let Atom::Size(name) = self.index.as_atom()? { Some(name) } else { None }
     }
 
     /// This size, on the condition that `slack` is not negative: an error now, or a check before each call.
     pub fn requiring(&self, slack: &Size, message: impl FnOnce() -> String) -> Result<Size> {
-        let requirement = match Facts::default().decide(&slack.index) {
-            Some(true) => None,
-            Some(false) => return Err(Error::invalid(message())),
-            None => Some(Requirement { slack: slack.index.clone(), message: message() }),
-        };
-        Ok(self.checked_with(&Size { index: 0.into(), requirements: requirement.into_iter().collect() }))
+        match Facts::default().decide(&slack.index) {
+            Some(true) => Ok(self.clone()),
+            Some(false) => Err(Error::invalid(message())),
+            None => {
+                let requirement = Requirement { slack: slack.index.clone(), message: message() };
+                Ok(self.checked_with(&Size { index: 0.into(), requirements: [requirement].into() }))
+            }
+        }
     }
 
-    /// This size, with the checks that `other` carries as well.
+    /// This size, with the requirements that `other` carries as well.
     pub fn checked_with(&self, other: &Size) -> Size {
-        self.join(other, |own, _| own.clone())
+        self.join(other, |index, _| index.clone())
     }
 
     pub fn at_least(&self, least: impl Into<Size>) -> Size {
-        self.join(&least.into(), |own, least| Facts::default().simplify(&own.greater(least)))
+        self.join(&least.into(), |index, least| Facts::default().simplify(&index.greater(least)))
     }
 
     pub fn at_most(&self, most: impl Into<Size>) -> Size {
-        self.join(&most.into(), |own, most| Facts::default().simplify(&own.lesser(most)))
+        self.join(&most.into(), |index, most| Facts::default().simplify(&index.lesser(most)))
     }
 
-    /// The quotient of a division that must be even.
+    /// The quotient of a division that must leave no remainder.
     pub fn divided_evenly(&self, divisor: &Size, message: impl FnOnce() -> String) -> Result<Size> {
-        let quotient = self.join(divisor, |own, by| own.exact_div(by).unwrap_or_else(|| own.floor_div(by)));
+        let quotient = self.join(divisor, |a, b| a.exact_div(b).unwrap_or_else(|| a.floor_div(b)));
         quotient.requiring(&(&quotient * divisor - self), message)
     }
 }
@@ -146,6 +156,7 @@ arithmetic! {
     Div div |a, b| a.floor_div(b);
 }
 
+/// Two sizes are equal if they are the same expression, whatever checks they carry.
 impl PartialEq for Size {
     fn eq(&self, other: &Self) -> bool {
         self.index == other.index

@@ -1,4 +1,7 @@
 //! The handle that users hold to a node of the graph.
+//!
+//! A tensor is one output of a [`Stage`]. It keeps that stage alive, and with it every stage that the stage reads, so
+//! there is no graph object until a build asks for one. Two tensors are equal if they are the same output of the same stage.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -16,8 +19,8 @@ use crate::{Expr, IntoIndices, Size, compute_dyn};
 
 /// An array that is described but not yet computed. Clones are cheap, and equal to the original.
 ///
-/// `+`, `-`, `*` and `/` broadcast, and panic on operands that do not suit: shapes that do not fit, a number that the dtype
-/// cannot hold, or `-` of `bool`. `topi::add` and the like return an error.
+/// The operators `+`, `-`, `*` and `/` broadcast their operands. They panic on operands that do not suit: shapes that do not
+/// fit, a number that the dtype cannot hold, or `-` of `bool`. Functions such as `topi::add` return an error instead.
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) stage: Arc<Stage>,
@@ -26,7 +29,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// The name in messages, schedules and generated source.
+    /// The name that the tensor has in messages, schedules and generated source.
     pub fn name(&self) -> &str {
         &self.stage.name
     }
@@ -48,19 +51,17 @@ impl Tensor {
 
     /// The shape as an array, or an error if the rank is not `N`.
     pub fn dims<const N: usize>(&self) -> Result<[Size; N]> {
-        self.shape()
-            .to_vec()
-            .try_into()
-            .map_err(|_| Error::invalid(format!("{self} has rank {}, not {N}", self.rank())))
+        let wrong_rank = |_| Error::invalid(format!("{self} has rank {}, not {N}", self.rank()));
+        self.shape().to_vec().try_into().map_err(wrong_rank)
     }
 
-    /// One element. The enclosing [`compute`](crate::compute) proves that it is in bounds.
+    /// Reads the element at `indices`. The enclosing [`compute`](crate::compute) proves that the read is in bounds.
     #[track_caller]
     pub fn at(&self, indices: impl IntoIndices) -> Expr {
         Expr::read(self, &indices.into_indices(), Origin::Caller(Location::caller()))
     }
 
-    /// The same values as another dtype. Floats truncate and saturate to integers; integers wrap.
+    /// The same values as another dtype. In a cast to an integer dtype, a float truncates and saturates, and an integer wraps.
     pub fn cast(&self, dtype: DType) -> Result<Tensor> {
         if dtype == self.dtype() {
             Ok(self.alias())
@@ -86,10 +87,15 @@ impl Tensor {
         self
     }
 
-    /// The same values, which [`grad`](crate::grad) differentiates as it would `surrogate`. That must be equal to them.
+    /// The same values, which [`grad`](crate::grad) differentiates as it would `surrogate`.
+    ///
+    /// The surrogate must have the same values as this tensor.
     pub fn differentiated_as(&self, surrogate: Tensor) -> Result<Tensor> {
         let mut copy = self.copy(self.name())?;
-        Arc::get_mut(&mut copy.stage).into_iter().for_each(|stage| stage.surrogate = Some(surrogate.clone()));
+        // The copy is new, so nothing else holds its stage.
+        if let Some(stage) = Arc::get_mut(&mut copy.stage) {
+            stage.surrogate = Some(surrogate);
+        }
         Ok(copy)
     }
 
@@ -102,21 +108,27 @@ impl Tensor {
         &self.stage
     }
 
-    /// The position among its stage's tensors.
+    /// The position of this tensor among its stage's tensors.
     pub fn output(&self) -> usize {
         self.output
     }
 
-    /// All tensors of its stage.
-    pub fn siblings(&self) -> Vec<Tensor> {
-        (0..self.stage.dtypes.len()).map(|output| Self { stage: self.stage.clone(), output, alias: None }).collect()
+    /// The tensor at position `output` of the same stage.
+    pub(crate) fn sibling(&self, output: usize) -> Tensor {
+        Self { stage: self.stage.clone(), output, alias: None }
     }
 
+    /// All tensors of the same stage, this tensor among them.
+    pub fn siblings(&self) -> Vec<Tensor> {
+        (0..self.stage.dtypes.len()).map(|output| self.sibling(output)).collect()
+    }
+
+    /// The shape, as indices.
     pub fn extents(&self) -> Vec<Index> {
         self.shape().iter().map(|size| size.index().clone()).collect()
     }
 
-    /// `f32[B, 784]`.
+    /// The dtype and the shape as a program declares them, such as `f32[B, 784]`.
     pub fn declaration(&self) -> String {
         format!("{}{:?}", self.dtype(), self.shape())
     }

@@ -1,4 +1,12 @@
-//! Scatters and scans: stages that change a copy of a tensor in place, one element after another.
+//! Scatters and scans: stages that change a private copy of a tensor in place, one element after another.
+//!
+//! ```text
+//! scatter_add:  copy = base;  for each point p:  copy[indices(p)] += value(p)
+//! scan:         copy = x;     for each i > 0:    copy[i] = combine(copy[i - 1], copy[i])
+//! ```
+//!
+//! Both become a [`Form::Update`](crate::ir::Form::Update), whose [`Dependence`]s tell schedules which loops may run in
+//! parallel.
 
 use std::panic::Location;
 
@@ -10,9 +18,10 @@ use crate::expr::{ExprKind, Origin};
 use crate::stage::Dependence;
 use crate::{Expr, IndexVar, IntoIndices, IntoShape, Tensor, lift};
 
-/// A copy of `base` in which, for each point of `domain`, the element at the indices that `change` gives has its value.
+/// A copy of `base` in which some elements are replaced.
 ///
-/// The indices may be read from data. Where several points name one element, it gets any one of their values.
+/// For each point of `domain`, `change` gives the indices of an element and its new value. The indices may be read from
+/// data. Where several points name the same element, that element gets any one of their values.
 #[track_caller]
 pub fn scatter<const N: usize, I: IntoIndices, E: Into<Expr>>(
     name: &str,
@@ -23,7 +32,7 @@ pub fn scatter<const N: usize, I: IntoIndices, E: Into<Expr>>(
     scatter_from_closure(name, base.as_ref(), domain, change, false)
 }
 
-/// Like [`scatter`], but each value is added to its element.
+/// Like [`scatter`], but each value is added to its element. Where several points name the same element, all values count.
 #[track_caller]
 pub fn scatter_add<const N: usize, I: IntoIndices, E: Into<Expr>>(
     name: &str,
@@ -42,14 +51,14 @@ fn scatter_from_closure<const N: usize, I: IntoIndices, E: Into<Expr>>(
     change: impl FnOnce([IndexVar; N]) -> (I, E),
     adds: bool,
 ) -> Result<Tensor> {
-    let ((axes, vars), caller) = (Axis::unnamed(domain), Location::caller());
-    let result = with_rank(&vars)
-        .map(change)
-        .and_then(|(indices, value)| define_scatter(name, base, &axes, &indices.into_indices(), &value.into(), adds));
-    result.map_err(|error| error.or_place(caller))
+    let caller = Location::caller();
+    let (axes, vars) = Axis::unnamed(domain);
+    let (indices, value) = change(with_rank(&vars).map_err(|error| error.or_place(caller))?);
+    define_scatter(name, base, &axes, &indices.into_indices(), &value.into(), adds)
+        .map_err(|error| error.or_place(caller))
 }
 
-/// [`scatter`] or [`scatter_add`] over `axes`.
+/// Defines a [`scatter`] over `axes`, or a [`scatter_add`] if it `adds`.
 pub fn define_scatter(
     name: &str,
     base: &Tensor,
@@ -58,23 +67,25 @@ pub fn define_scatter(
     value: &Expr,
     adds: bool,
 ) -> Result<Tensor> {
+    // Sums are kept in the arithmetic dtype, so that an `f16` or a `bf16` is rounded once, at the end.
     let dtype = if adds { base.dtype().arithmetic() } else { base.dtype() };
     let copy = if dtype == base.dtype() { base.copy(base.name())? } else { base.cast(dtype)?.named(base.name()) };
-    let (old, value) = (Expr::read(&copy, indices, Origin::Whole), value.cast(base.dtype()));
-    old.check()?;
-    let ExprKind::Read { indices: fixed, .. } = &old.0.kind else { unreachable!("a read is a read or a fault") };
-    let dependence = |axis: &Axis| {
-        Dependence::of_scatter(
-            fixed,
-            axis.var.0,
-            old.0.operands.iter().any(|offset| offset.0.free.contains(&axis.var.0)),
-        )
-    };
-    let value = if adds { &old + value } else { value };
-    lift::update(name, axes, &old, &value, axes.iter().map(dependence).collect())?.cast(base.dtype())
+    let target = Expr::read(&copy, indices, Origin::Whole);
+    target.check()?;
+    let ExprKind::Read { indices: start, .. } = &target.0.kind else { unreachable!("a read is a read or a fault") };
+    let mut dependences = Vec::new();
+    for axis in axes {
+        let offset_uses_axis = target.0.operands.iter().any(|offset| offset.uses(axis.var));
+        dependences.push(Dependence::of_scatter(start, axis.var.0, offset_uses_axis));
+    }
+    let value = value.cast(base.dtype());
+    let new_value = if adds { &target + value } else { value };
+    lift::update(name, axes, &target, &new_value, dependences)?.cast(base.dtype())
 }
 
-/// Each element along `axis` is `combine(the result before it, x)`; the first is `x`'s own. Takes linear time.
+/// A running combination of `x` along `axis`, such as a running sum, which takes linear time.
+///
+/// The first result is the first element of `x`. Each later result is `combine(the result before it, the element of x)`.
 #[track_caller]
 pub fn scan(
     name: &str,
@@ -86,10 +97,12 @@ pub fn scan(
     let axis = position(name, x, axis)?;
     let copy = x.copy(x.name())?;
     let (axes, vars) = Axis::unnamed(x.shape());
-    let mut before: Vec<Expr> = vars.iter().map(Expr::from).collect();
-    before[axis] = vars[axis] - 1;
-    let own = copy.at(&vars);
-    let value = combine(copy.at(before), own.clone()).cast(x.dtype()).when(vars[axis].greater(0), &own);
-    let dependences = (0..x.rank()).map(|own| if own == axis { Dependence::Carried } else { Dependence::None });
-    lift::update(name, &axes, &own, &value, dependences.collect())
+    let mut previous_index: Vec<Expr> = vars.iter().map(Expr::from).collect();
+    previous_index[axis] = vars[axis] - 1;
+    let element = copy.at(&vars);
+    let combined = combine(copy.at(previous_index), element.clone()).cast(x.dtype());
+    let value = combined.when(vars[axis].greater(0), &element);
+    let mut dependences = vec![Dependence::None; x.rank()];
+    dependences[axis] = Dependence::Carried;
+    lift::update(name, &axes, &element, &value, dependences)
 }

@@ -1,4 +1,6 @@
 //! The operators and methods of expressions and index variables.
+//!
+//! Each method only names an [`Op`]. [`typing`](super::typing) promotes the operands and makes the node.
 
 use std::ops;
 
@@ -7,6 +9,7 @@ use tenweft_abi::DType;
 use super::{Expr, ExprKind, IndexVar};
 use crate::op::Op;
 
+/// Each row `name => Op` defines a method without further operands.
 macro_rules! functions {
     ($($(#[$doc:meta])* $name:ident => $op:ident,)+) => {$(
         $(#[$doc])*
@@ -20,13 +23,13 @@ impl Expr {
     functions! {
         /// The absolute value.
         abs => Abs,
-        /// `e` to this power.
+        /// `e` to the power of this value.
         exp => Exp,
-        /// `exp(self) - 1`, accurate near 0.
+        /// `exp(self) - 1`, computed so that it is accurate near 0.
         expm1 => Expm1,
         /// The natural logarithm.
         log => Log,
-        /// `log(1 + self)`, accurate near 0.
+        /// `log(1 + self)`, computed so that it is accurate near 0.
         log1p => Log1p,
         /// The hyperbolic tangent.
         tanh => Tanh,
@@ -34,34 +37,34 @@ impl Expr {
         erf => Erf,
         /// The square root.
         sqrt => Sqrt,
-        /// The sine.
+        /// The sine of an angle in radians.
         sin => Sin,
-        /// The cosine.
+        /// The cosine of an angle in radians.
         cos => Cos,
-        /// The tangent.
+        /// The tangent of an angle in radians.
         tan => Tan,
-        /// The arcsine.
+        /// The arcsine, in radians.
         asin => Asin,
-        /// The arccosine.
+        /// The arccosine, in radians.
         acos => Acos,
-        /// The arctangent.
+        /// The arctangent, in radians.
         atan => Atan,
-        /// Rounds down.
+        /// Rounds down to a whole number.
         floor => Floor,
-        /// Rounds up.
+        /// Rounds up to a whole number.
         ceil => Ceil,
-        /// Rounds to the nearest whole number, and a tie to the even one.
+        /// Rounds to the nearest whole number, and a tie to the even number.
         round => Round,
-        /// Rounds toward 0.
+        /// Rounds toward 0, to a whole number.
         trunc => Trunc,
     }
 }
 
 impl Expr {
-    /// The same value, with a stated derivative: for each pair, the slope along its first expression.
+    /// The same value, with a stated derivative. Each pair is an expression and the slope of this value along it.
     ///
-    /// That can be stabler or cheaper than the one that [`grad`](crate::grad) would derive. With no pairs it has no gradient.
-    /// A `bool` slope passes the gradient on where it holds.
+    /// A stated derivative can be stabler or cheaper than the derivative that [`grad`](crate::grad) would derive. With no
+    /// pairs, the value has no gradient. A `bool` slope passes the gradient on where the slope holds.
     pub fn with_slopes<const N: usize>(&self, slopes: [(&Expr, Expr); N]) -> Expr {
         Expr::or_fault(|| {
             let dtype = self.dtype();
@@ -78,50 +81,60 @@ impl Expr {
     }
 }
 
+/// Each row `name => Op` defines a method with one further operand.
 macro_rules! binary_methods {
-    ($($(#[$doc:meta])* $name:ident => $op:ident($first:tt, $second:tt),)+) => {$(
+    ($($(#[$doc:meta])* $name:ident => $op:ident,)+) => {$(
         $(#[$doc])*
         pub fn $name(&self, other: impl Into<Expr>) -> Expr {
-            let pair: (Expr, Expr) = (self.into(), other.into());
-            Expr::apply(Op::$op, &[pair.$first, pair.$second])
+            Expr::apply(Op::$op, &[self.into(), other.into()])
         }
     )+};
 }
 
+/// Defines the methods that expressions and index variables both have.
 macro_rules! shared_methods {
     ($($type:ty),+) => {$(
         impl $type {
             binary_methods! {
                 /// `self` to the power `other`.
-                pow => Pow(0, 1),
-                /// The larger one, or NaN if either is.
-                max => Max(0, 1),
-                /// The smaller one, or NaN if either is.
-                min => Min(0, 1),
-                /// Python's `//`. For integers, a divisor of 0 gives 0.
-                floor_div => FloorDiv(0, 1),
-                /// `self == other`.
-                equal => Eq(0, 1),
-                /// `self != other`.
-                not_equal => Ne(0, 1),
-                /// `self < other`.
-                less => Lt(0, 1),
-                /// `self <= other`.
-                less_equal => Le(0, 1),
-                /// `self > other`.
-                greater => Lt(1, 0),
-                /// `self >= other`.
-                greater_equal => Le(1, 0),
+                pow => Pow,
+                /// The larger of the two values, or NaN if either value is NaN.
+                max => Max,
+                /// The smaller of the two values, or NaN if either value is NaN.
+                min => Min,
+                /// The quotient rounded down, as Python's `//` gives it. For integers, a divisor of 0 gives 0.
+                floor_div => FloorDiv,
+                /// Whether `self == other`.
+                equal => Eq,
+                /// Whether `self != other`.
+                not_equal => Ne,
+                /// Whether `self < other`.
+                less => Lt,
+                /// Whether `self <= other`.
+                less_equal => Le,
             }
 
-            /// `self` where `condition` is not 0, else `other`.
+            /// Whether `self > other`.
+            pub fn greater(&self, other: impl Into<Expr>) -> Expr {
+                Expr::apply(Op::Lt, &[other.into(), self.into()])
+            }
+
+            /// Whether `self >= other`.
+            pub fn greater_equal(&self, other: impl Into<Expr>) -> Expr {
+                Expr::apply(Op::Le, &[other.into(), self.into()])
+            }
+
+            /// Chooses `self` where `condition` is not 0, and `other` elsewhere.
             ///
-            /// A condition on indices guards the reads on each side: they need to be in bounds only where their side is taken.
+            /// A condition on indices guards the reads on each side: a read needs to be in bounds only where its side
+            /// is chosen.
             pub fn when(&self, condition: impl Into<Expr>, other: impl Into<Expr>) -> Expr {
                 Expr::select(&condition.into(), [self.into(), other.into()])
             }
 
-            /// The value as another dtype. Floats truncate and saturate to integers; integers wrap.
+            /// The value as another dtype.
+            ///
+            /// In a cast to an integer dtype, a float truncates and saturates, and an integer wraps.
             pub fn cast(&self, dtype: DType) -> Expr {
                 Expr::from(self).cast_to(dtype)
             }
@@ -131,6 +144,8 @@ macro_rules! shared_methods {
 
 shared_methods!(Expr, IndexVar);
 
+/// Implements Rust's operators for each type, with anything that converts to an expression on the right, or with a number
+/// on the left.
 macro_rules! operators {
     ($($type:ty),+) => {$(
         operators!(@for $type; Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem FloorMod,
@@ -152,7 +167,7 @@ macro_rules! operators {
             fn $method(self, other: T) -> Expr { Expr::apply(Op::$op, &[self.into(), other.into()]) }
         }
 
-        // One type of each kind, so that `1.0 - e` infers.
+        // The left side has one float type and one integer type, so that Rust can infer the type in `1.0 - x`.
         operators!(@left $type; $trait $method $op; f64, i64);
     )+};
     (@left $type:ty; $trait:ident $method:ident $op:ident; $($number:ty),+) => {$(

@@ -1,15 +1,25 @@
 //! Expressions as users build them. [`lift`](crate::lift) turns them into stages.
+//!
+//! An expression is a tree of shared nodes, each of which gets its dtype when it is made ([`typing`]). Integer arithmetic
+//! on axes and sizes is not kept as a tree, but folded into one [`Index`], which proofs can reason about:
+//!
+//! ```text
+//! x.at(2 * i + 1) * 0.5    is    Apply(Mul) of Read { x, [2 * i + 1] } and Constant(0.5)
+//! ```
+//!
+//! Rust's operators cannot return errors, so a mistake becomes a node of its own, a *fault*. Any operation on a fault
+//! gives that fault, and the enclosing definition reports it.
 
 mod flooring;
 mod methods;
+mod read;
 mod typing;
 
 use std::fmt;
-use std::ops::Range;
-use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rustc_hash::FxHashSet;
 use tenweft_abi::{DType, Error, Result, Scalar};
 
 use crate::index::{Index, Var};
@@ -17,57 +27,61 @@ use crate::op::Op;
 use crate::reduction::Reduction;
 use crate::{Size, Tensor};
 pub(crate) use flooring::Flooring;
+pub(crate) use read::{Origin, out_of_range};
 
 /// The value of one element, in terms of index variables.
 ///
-/// Building one never fails. A fault, such as `&` on floats, is kept in the result and reported by the
-/// enclosing [`compute`](crate::compute). As in Python, `%` takes the sign of the divisor; `/` on integers floors.
+/// Building an expression never fails. A mistake, such as `&` on floats, is kept in the result and reported by the
+/// enclosing [`compute`](crate::compute). On integers, `/` rounds down. As in Python, `%` takes the sign of the divisor.
 #[derive(Clone)]
 pub struct Expr(pub(crate) Arc<ExprNode>);
 
-/// A variable that ranges over one axis.
+/// A variable that ranges over one axis of a [`compute`](crate::compute) or of a reduction.
 #[derive(Clone, Copy, Debug)]
 pub struct IndexVar(pub(crate) Var);
 
 pub(crate) struct ExprNode {
-    /// For `f16` and `bf16`, the value is held as `f32` until it is stored or cast.
+    /// The type of the value. An `f16` or a `bf16` is held as `f32` until it is stored or cast.
     pub dtype: DType,
     pub kind: ExprKind,
     pub operands: Vec<Expr>,
-    /// The index variables that no reduction inside binds, sorted.
+    /// The index variables that occur and that no reduction inside the node binds, sorted.
     pub free: Vec<Var>,
-    /// How deep reductions are nested inside.
+    /// How deep reductions are nested inside the node.
     pub nesting: usize,
     pub flooring: Flooring,
 }
 
+/// The identity of a node, which is valid while the node lives.
+pub(crate) type NodeKey = *const ExprNode;
+
 pub(crate) enum ExprKind {
-    /// A number that takes the dtype of the other operand.
+    /// A number that takes the dtype of the other operand, as the `2` in `x * 2` does.
     Literal(Scalar),
+    /// A number whose dtype is settled.
     Constant(Scalar),
+    /// An index as an `i64`.
     Index(Index),
     /// Whether an index is at least 0.
     Holds(Index),
-    /// An index that comes from data is 0 here; all of those make one operand, an offset in elements.
-    Read {
-        tensor: Tensor,
-        indices: Vec<Index>,
-        is_from_data: Vec<bool>,
-        origin: Origin,
-    },
-    /// The first operand. Where the second holds, the call fails with this message, followed by the third.
+    /// An element. An index that comes from data is 0 in `indices`; all of those make one operand, an offset in elements.
+    Read { tensor: Tensor, indices: Vec<Index>, is_from_data: Vec<bool>, origin: Origin },
+    /// The first operand. Where the second operand holds, the call fails with this message and the third operand's value.
     Checked(String),
+    /// An operation on the operands, which are already promoted.
     Apply(Op),
-    /// A promotion, which unlike a cast does not round to `f16` or `bf16`.
+    /// A promotion of the operand, which unlike a cast does not round to `f16` or `bf16`.
     Promote,
     /// One element of a reduction's tuple.
     Reduce(Arc<Reduction>, usize),
     /// An argument of a combiner, by position.
     Argument(usize),
+    /// A mistake that was made in building the expression.
     Fault(Error),
 }
 
 impl ExprKind {
+    /// The indices in the node itself, and not those of its operands.
     pub fn indices(&self) -> &[Index] {
         match self {
             Self::Index(index) | Self::Holds(index) => std::slice::from_ref(index),
@@ -77,28 +91,15 @@ impl ExprKind {
     }
 }
 
-/// Where a read was written.
-#[derive(Clone)]
-pub(crate) enum Origin {
-    Caller(&'static Location<'static>),
-    Text(Range<usize>),
-    /// The definition as a whole.
-    Whole,
-}
-
-impl Origin {
-    pub fn blame(&self, error: Error) -> Error {
-        match self {
-            Self::Caller(location) => error.with_place(location),
-            Self::Text(span) => error.with_span(span.clone()),
-            Self::Whole => error,
-        }
+impl ExprNode {
+    pub fn key(&self) -> NodeKey {
+        self
     }
 }
 
 impl IndexVar {
     pub(crate) fn fresh() -> Self {
-        // Starts above the positions that stages number their axes with.
+        // The numbers start above the positions that stages number their axes with.
         static NEXT: AtomicU64 = AtomicU64::new(1 << 32);
         Self(Var(NEXT.fetch_add(1, Ordering::Relaxed)))
     }
@@ -106,14 +107,16 @@ impl IndexVar {
 
 impl Expr {
     pub(crate) fn new(dtype: DType, kind: ExprKind, operands: Vec<Expr>) -> Self {
-        let (mut free, nesting) = match &kind {
-            ExprKind::Reduce(reduction, _) => (reduction.free(), reduction.nesting()),
-            _ => {
-                let inherited = operands.iter().flat_map(|operand| &operand.0.free).copied();
-                let free: Vec<Var> = inherited.chain(kind.indices().iter().flat_map(Index::vars)).collect();
-                (free, operands.iter().map(|operand| operand.0.nesting).max().unwrap_or(0))
-            }
-        };
+        let mut free: Vec<Var> = kind.indices().iter().flat_map(Index::vars).collect();
+        let mut nesting = 0;
+        if let ExprKind::Reduce(reduction, _) = &kind {
+            free = reduction.free();
+            nesting = reduction.nesting();
+        }
+        for operand in &operands {
+            free.extend_from_slice(&operand.0.free);
+            nesting = nesting.max(operand.0.nesting);
+        }
         free.sort();
         free.dedup();
         let flooring = Flooring::of(dtype, &kind, &operands);
@@ -124,46 +127,17 @@ impl Expr {
         Self::new(dtype, kind, Vec::new())
     }
 
-    /// The expression, or one that carries the error.
+    /// The expression that `build` gives, or a fault that carries its error.
     pub(crate) fn or_fault(build: impl FnOnce() -> Result<Expr>) -> Self {
         build().unwrap_or_else(|error| Self::leaf(DType::F32, ExprKind::Fault(error)))
     }
 
-    pub(crate) fn read(tensor: &Tensor, indices: &[Expr], origin: Origin) -> Self {
-        let refuse = |message: String| Err(origin.blame(Error::invalid(message)));
-        Self::or_fault(|| {
-            if indices.len() != tensor.rank() {
-                return refuse(format!(
-                    "{tensor} has rank {}, but the number of indices is {}",
-                    tensor.rank(),
-                    indices.len()
-                ));
-            }
-            let (mut fixed, mut offset, mut stride) = (Vec::new(), None::<Expr>, Size::from(1));
-            for (index, size) in indices.iter().zip(tensor.shape()).rev() {
-                index.check()?;
-                if index.dtype().is_float() || index.dtype() == DType::Bool {
-                    return refuse(format!(
-                        "an index of `{}` is {}, and must be an integer",
-                        tensor.name(),
-                        index.dtype()
-                    ));
-                }
-                fixed.insert(0, index.as_index());
-                if fixed[0].is_none() {
-                    let step = index.as_position(tensor, size) * &stride;
-                    offset = Some(offset.map_or(step.clone(), |offset| offset + step));
-                }
-                stride = stride * size;
-            }
-            let (is_from_data, indices) =
-                fixed.into_iter().map(|index| (index.is_none(), index.unwrap_or_default())).unzip();
-            let kind = ExprKind::Read { tensor: tensor.clone(), indices, is_from_data, origin: origin.clone() };
-            Ok(Self::new(tensor.dtype(), kind, offset.into_iter().collect()))
-        })
+    /// Whether the value depends on `var`.
+    pub(crate) fn uses(&self, var: IndexVar) -> bool {
+        self.0.free.contains(&var.0)
     }
 
-    /// The dtype. For a number alone it is `i64` or `f32`.
+    /// The dtype of the value. A number on its own is an `i64` or an `f32`.
     pub fn dtype(&self) -> DType {
         self.0.dtype
     }
@@ -172,12 +146,12 @@ impl Expr {
 // For tenweft's own crates.
 #[doc(hidden)]
 impl Expr {
-    /// The fault that the expression carries, if any.
+    /// The error that the expression carries, if it is a fault.
     pub fn check(&self) -> Result<()> {
         if let ExprKind::Fault(error) = &self.0.kind { Err(error.clone()) } else { Ok(()) }
     }
 
-    /// The number, if the expression is one.
+    /// The number, if the expression is a number.
     pub fn as_scalar(&self) -> Option<Scalar> {
         match &self.0.kind {
             ExprKind::Literal(value) | ExprKind::Constant(value) => Some(*value),
@@ -186,6 +160,7 @@ impl Expr {
         }
     }
 
+    /// The index, if the expression is made of axes, sizes and integers.
     pub fn as_index(&self) -> Option<Index> {
         match &self.0.kind {
             ExprKind::Index(index) => Some(index.clone()),
@@ -197,8 +172,31 @@ impl Expr {
 
     /// The size, if the expression is made of sizes and integers.
     pub fn as_size(&self) -> Option<Size> {
-        self.as_index().filter(|_| self.0.free.is_empty()).map(Size::from)
+        if self.0.free.is_empty() { self.as_index().map(Size::from) } else { None }
     }
+}
+
+/// Each node of `roots` once, after its operands. The walk does not enter reductions.
+pub(crate) fn in_order(roots: &[Expr]) -> Vec<&ExprNode> {
+    enum Step<'a> {
+        Enter(&'a ExprNode),
+        Leave(&'a ExprNode),
+    }
+    let mut order = Vec::new();
+    let mut seen: FxHashSet<NodeKey> = FxHashSet::default();
+    let mut steps: Vec<Step<'_>> = roots.iter().rev().map(|root| Step::Enter(&root.0)).collect();
+    while let Some(step) = steps.pop() {
+        match step {
+            Step::Enter(node) => {
+                if seen.insert(node.key()) {
+                    steps.push(Step::Leave(node));
+                    steps.extend(node.operands.iter().rev().map(|operand| Step::Enter(&operand.0)));
+                }
+            }
+            Step::Leave(node) => order.push(node),
+        }
+    }
+    order
 }
 
 /// A long expression would overflow the stack if each node dropped its operands.
@@ -218,6 +216,7 @@ impl fmt::Debug for Expr {
     }
 }
 
+/// Each row `Types => |value| expression;` implements `From` for [`Expr`] from each of the types.
 macro_rules! conversions {
     ($($($type:ty),+ => |$value:ident| $expr:expr;)+) => {$($(
         impl From<$type> for Expr {

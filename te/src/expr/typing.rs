@@ -1,4 +1,15 @@
-//! The dtype of each operation, and when its result is still a literal or an index.
+//! Gives each operation its dtype, and folds operations on literals and on indices.
+//!
+//! Dtypes promote as in PyTorch. A literal takes the dtype of the other operand, unless it is of a higher kind:
+//!
+//! | expression | result |
+//! |---|---|
+//! | `an_f16 * 2.5` | `f16` |
+//! | `an_i8 + 1` | `i8`, and `an_i8 + 300` is a fault |
+//! | `an_i8 * 2.5` | `f32`, since a float is of a higher kind than an integer |
+//! | `2 + 0.5` | the literal `2.5` |
+//! | `i * 2 + n` | an index |
+//! | `i < n` | the condition `n - 1 - i >= 0`, which can guard a read |
 
 use std::slice;
 
@@ -8,10 +19,17 @@ use super::{Expr, ExprKind};
 use crate::index::{Index, Int};
 use crate::op::Op;
 
+/// Arithmetic with a larger coefficient, as in a hash, is not an index but a value, and wraps.
+const MAX_COEFFICIENT: Int = 1 << 40;
+/// Arithmetic with a larger constant is a value too.
+const MAX_CONSTANT: Int = 1 << 62;
+/// Arithmetic with more atoms is a value too. This limit bounds the recursion of every walk over an index.
+const MAX_WEIGHT: usize = 256;
+
 impl Expr {
     /// Applies `op`, after promoting the operands.
     pub(crate) fn apply(op: Op, operands: &[Expr]) -> Self {
-        let result = Self::apply_promoted(op, operands);
+        let result = Self::or_fault(|| Self::try_apply(op, operands));
         match (op, operands) {
             (Op::Div, [dividend, divisor]) if !result.dtype().is_float() => result.quotient_of(dividend, divisor),
             (Op::Pow, [base, exponent]) if !result.dtype().is_float() => result.power_of(base, exponent),
@@ -19,43 +37,45 @@ impl Expr {
         }
     }
 
-    fn apply_promoted(op: Op, operands: &[Expr]) -> Self {
-        Self::or_fault(|| {
-            operands.iter().try_for_each(Self::check)?;
-            let common = common_dtype(operands);
-            let (op, dtype) = specialize(op, common)?;
-            if matches!(op, Op::Floor | Op::Ceil | Op::Round | Op::Trunc) && !dtype.is_float() {
-                return Ok(operands[0].clone());
-            }
-            if let Some(result) = on_literals(op, dtype, operands).or_else(|| on_indices(op, operands)) {
-                return Ok(result.folded_from(operands));
-            }
-            let operands = operands.iter().map(|operand| operand.promoted(dtype)).collect::<Result<Vec<_>>>()?;
-            Ok(match op {
-                Op::Pow if operands[1].as_scalar().is_some_and(|exponent| exponent.to_f64() == 2.0) => {
-                    &operands[0] * &operands[0]
-                }
-                _ if op.is_comparison() => {
-                    // An `f16` that holds 0.1 equals 0.1.
-                    let rounded = |it: Expr| {
-                        if let ExprKind::Constant(value) = it.0.kind {
-                            Self::leaf(dtype, ExprKind::Constant(value.cast(dtype)))
-                        } else {
-                            it
-                        }
-                    };
-                    Self::new(DType::Bool, ExprKind::Apply(op), operands.into_iter().map(rounded).collect())
-                }
-                _ => Self::new(dtype, ExprKind::Apply(op), operands),
-            })
-        })
+    fn try_apply(op: Op, operands: &[Expr]) -> Result<Self> {
+        for operand in operands {
+            operand.check()?;
+        }
+        let (op, dtype) = specialize(op, common_dtype(operands))?;
+        if matches!(op, Op::Floor | Op::Ceil | Op::Round | Op::Trunc) && !dtype.is_float() {
+            return Ok(operands[0].clone());
+        }
+        if let Some(result) = fold_literals(op, dtype, operands).or_else(|| fold_indices(op, operands)) {
+            return Ok(result.folded_from(operands));
+        }
+        let operands = operands.iter().map(|operand| operand.promoted(dtype)).collect::<Result<Vec<_>>>()?;
+        if op == Op::Pow && operands[1].as_scalar().is_some_and(|exponent| exponent.to_f64() == 2.0) {
+            return Ok(&operands[0] * &operands[0]);
+        }
+        if op.is_comparison() {
+            let operands = operands.into_iter().map(|operand| operand.with_constant_rounded(dtype)).collect();
+            return Ok(Self::new(DType::Bool, ExprKind::Apply(op), operands));
+        }
+        Ok(Self::new(dtype, ExprKind::Apply(op), operands))
     }
 
+    /// Rounds a constant to `dtype` for a comparison, so that an `f16` that holds 0.1 equals 0.1.
+    fn with_constant_rounded(self, dtype: DType) -> Self {
+        match self.0.kind {
+            ExprKind::Constant(value) => Self::leaf(dtype, ExprKind::Constant(value.cast(dtype))),
+            _ => self,
+        }
+    }
+
+    /// The first of `sides` where `condition` is not 0, and else the second.
     pub(super) fn select(condition: &Expr, sides: [Expr; 2]) -> Self {
         Self::or_fault(|| {
-            sides.iter().chain([condition]).try_for_each(Self::check)?;
+            let [taken, other] = &sides;
+            for operand in [taken, other, condition] {
+                operand.check()?;
+            }
             let dtype = common_dtype(&sides);
-            let operands = vec![condition.cast(DType::Bool), sides[0].promoted(dtype)?, sides[1].promoted(dtype)?];
+            let operands = vec![condition.cast(DType::Bool), taken.promoted(dtype)?, other.promoted(dtype)?];
             Ok(Self::new(dtype, ExprKind::Apply(Op::Select), operands))
         })
     }
@@ -67,7 +87,9 @@ impl Expr {
                 Self::leaf(dtype, ExprKind::Constant(value.cast(dtype))).folded_from(slice::from_ref(self))
             }
             ExprKind::Index(_) if dtype == DType::Bool => self.not_equal(0),
+            // Even a cast to `i64` turns an index into a value, whose arithmetic wraps.
             ExprKind::Index(_) => Self::new(dtype, ExprKind::Apply(Op::Cast), vec![self.clone()]),
+            // A cast of an `f16` or a `bf16` to its own dtype stays, since it rounds a value that is held as `f32`.
             _ if dtype == self.dtype() && dtype == dtype.arithmetic() => self.clone(),
             _ => Self::new(dtype, ExprKind::Apply(Op::Cast), vec![self.clone()]),
         }
@@ -86,7 +108,7 @@ impl Expr {
         Ok(if dtype == self.dtype() { self.clone() } else { Self::new(dtype, ExprKind::Promote, vec![self.clone()]) })
     }
 
-    /// The value as a float: itself if it is one, else an `f32`.
+    /// The value as a float. An integer or a `bool` becomes an `f32`.
     #[doc(hidden)]
     pub fn floating(&self) -> Expr {
         match self.0.kind {
@@ -95,60 +117,86 @@ impl Expr {
         }
     }
 
-    /// `/` as it is on tensors: integers give `f32`.
+    /// `/` as it is on tensors, where two integers give an `f32`.
     #[doc(hidden)]
     pub fn true_divide(&self, divisor: &Expr) -> Expr {
         if self.dtype().is_float() || divisor.dtype().is_float() { self / divisor } else { self.floating() / divisor }
     }
 }
 
-/// A literal counts only when it is of a higher kind (`bool`, integer, float) than every other operand.
+/// The kinds of dtype, from the lowest to the highest.
+#[derive(PartialEq, PartialOrd)]
+enum DTypeKind {
+    Bool,
+    Integer,
+    Float,
+}
+
+impl DTypeKind {
+    fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::Bool => Self::Bool,
+            _ if dtype.is_float() => Self::Float,
+            _ => Self::Integer,
+        }
+    }
+}
+
+/// The dtype that the operands promote to. Literals count only if they are of a higher kind than every other operand.
 fn common_dtype(operands: &[Expr]) -> DType {
-    let promoted = |literals: bool| {
-        let chosen = operands.iter().filter(|operand| matches!(operand.0.kind, ExprKind::Literal(_)) == literals);
-        chosen.map(Expr::dtype).fold(DType::Bool, DType::promote)
-    };
-    let (typed, literal) = (promoted(false), promoted(true));
-    let kind = |dtype: DType| (dtype.is_float(), dtype != DType::Bool);
-    if kind(literal) > kind(typed) { literal } else { typed }
+    let mut of_literals = DType::Bool;
+    let mut of_others = DType::Bool;
+    for operand in operands {
+        match operand.0.kind {
+            ExprKind::Literal(_) => of_literals = of_literals.promote(operand.dtype()),
+            _ => of_others = of_others.promote(operand.dtype()),
+        }
+    }
+    if DTypeKind::of(of_literals) > DTypeKind::of(of_others) { of_literals } else { of_others }
 }
 
 /// The operation that `op` stands for on operands of `dtype`, and the dtype that it is done in.
 fn specialize(op: Op, dtype: DType) -> Result<(Op, DType)> {
-    let boolean = dtype == DType::Bool;
+    let is_bool = dtype == DType::Bool;
     Ok(match op {
         _ if op.is_real_function() => (op, dtype.floating()),
         Op::And | Op::Or | Op::Xor | Op::Not | Op::Shl | Op::Shr if dtype.is_float() => {
             bail!("bitwise `{}` needs integers or bool, not {dtype}", op.name())
         }
         Op::Div if !dtype.is_float() => return specialize(Op::FloorDiv, dtype),
-        Op::Add | Op::Max if boolean => (Op::Or, dtype),
-        Op::Mul | Op::Min if boolean => (Op::And, dtype),
-        Op::Abs if boolean => (Op::Trunc, dtype),
-        Op::Sub | Op::Neg if boolean => bail!("`-` is not defined on bool; use `^` or `~`, or cast first"),
-        _ if boolean && op.is_comparison() => (op, DType::U8),
-        Op::FloorDiv | Op::FloorMod | Op::Pow | Op::Shl | Op::Shr if boolean => {
+        Op::Add | Op::Max if is_bool => (Op::Or, dtype),
+        Op::Mul | Op::Min if is_bool => (Op::And, dtype),
+        // Both leave a `bool` as it is, and the caller drops a rounding of anything but a float.
+        Op::Abs if is_bool => (Op::Trunc, dtype),
+        Op::Sub | Op::Neg if is_bool => bail!("`-` is not defined on bool; use `^` or `~`, or cast first"),
+        _ if is_bool && op.is_comparison() => (op, DType::U8),
+        Op::FloorDiv | Op::FloorMod | Op::Pow | Op::Shl | Op::Shr if is_bool => {
             bail!("`{}` is not defined on bool; cast to an integer first", op.name())
         }
         _ => (op, dtype),
     })
 }
 
-fn on_literals(op: Op, dtype: DType, operands: &[Expr]) -> Option<Expr> {
+/// The result of `op`, computed in 64 bits, if all operands are literals.
+fn fold_literals(op: Op, dtype: DType, operands: &[Expr]) -> Option<Expr> {
     let widest = if dtype.is_float() { DType::F64 } else { DType::I64 };
-    let literal =
-        |operand: &Expr| if let ExprKind::Literal(value) = operand.0.kind { Some(value.cast(widest)) } else { None };
-    let values: Vec<Scalar> = operands.iter().map(literal).collect::<Option<_>>()?;
-    Some(match op.apply(widest, &values) {
-        result if op.is_comparison() => result.is_true().into(),
-        result => Expr::leaf(dtype, ExprKind::Literal(result)),
-    })
+    let mut values = Vec::new();
+    for operand in operands {
+        let ExprKind::Literal(value) = operand.0.kind else { return None };
+        values.push(value.cast(widest));
+    }
+    let result = op.apply(widest, &values);
+    Some(if op.is_comparison() { result.is_true().into() } else { Expr::leaf(dtype, ExprKind::Literal(result)) })
 }
 
-fn on_indices(op: Op, operands: &[Expr]) -> Option<Expr> {
-    operands.iter().any(|operand| matches!(operand.0.kind, ExprKind::Index(_))).then_some(())?;
-    let (a, b) = (operands.first()?.as_index()?, operands.last()?.as_index()?);
-    let holds = |condition: Index| is_modest(&condition).then(|| Expr::leaf(DType::Bool, ExprKind::Holds(condition)));
+/// The result of `op` as an index or a condition, if its operands are indices and integers, with at least one index.
+fn fold_indices(op: Op, operands: &[Expr]) -> Option<Expr> {
+    if !operands.iter().any(|operand| matches!(operand.0.kind, ExprKind::Index(_))) {
+        return None;
+    }
+    // For an operation with one operand, `a` and `b` are the same.
+    let a = operands.first()?.as_index()?;
+    let b = operands.last()?.as_index()?;
     let result = match op {
         Op::Neg => -a,
         Op::Abs => a.greater(-&a),
@@ -165,13 +213,16 @@ fn on_indices(op: Op, operands: &[Expr]) -> Option<Expr> {
         Op::Ne => return Some(holds(&a - &b - 1)? | holds(b - a - 1)?),
         _ => return None,
     };
-    is_modest(&result).then(|| Expr::leaf(DType::I64, ExprKind::Index(result)))
+    is_within_limits(&result).then(|| Expr::leaf(DType::I64, ExprKind::Index(result)))
 }
 
-/// Arithmetic on larger numbers, as in a hash, stays a value and wraps.
-/// The limit on weight bounds the recursion of every walk over an index.
-fn is_modest(index: &Index) -> bool {
-    const LIMIT: Int = 1 << 40;
-    let small = index.terms().iter().all(|term| term.coefficient.abs() <= LIMIT);
-    small && index.constant().abs() <= 1 << 62 && index.weight() <= 256
+/// The expression for `condition >= 0`, unless the condition is too large for an index.
+fn holds(condition: Index) -> Option<Expr> {
+    is_within_limits(&condition).then(|| Expr::leaf(DType::Bool, ExprKind::Holds(condition)))
+}
+
+fn is_within_limits(index: &Index) -> bool {
+    index.terms().iter().all(|term| term.coefficient.abs() <= MAX_COEFFICIENT)
+        && index.constant().abs() <= MAX_CONSTANT
+        && index.weight() <= MAX_WEIGHT
 }

@@ -1,7 +1,9 @@
 //! Derived sizes: names for long expressions of run-time sizes, which each call computes once.
 //!
-//! Without them, the size after a chain of slices or a concatenation of many widths would be written out in every index
-//! that depends on it. Proofs know only that a derived size is not negative. What else they need is checked at the call.
+//! Without them, the size after a chain of slices, or after a concatenation of many widths, would be written out in every
+//! index that depends on it. With them, a stage of length `a + b + c + ... + z` has the shape `[(a + b + c + ...)#hash]`.
+//!
+//! Proofs know only that a derived size is not negative. Whatever else they need is checked at the call.
 
 use std::cmp::Ordering;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
@@ -13,35 +15,35 @@ use super::{Atom, Index};
 const MAX_WEIGHT: usize = 32;
 /// Each minimum doubles the cases that a proof tries. A slice by run-time sizes has up to two.
 const MAX_MINIMA: usize = 2;
-/// How much of its definition a name shows.
+/// How much of its definition the name of a derived size shows.
 const SHOWN_CHARACTERS: usize = 24;
 
-/// A size that is computed from others.
+/// A run-time size that is computed from other sizes. Two derived sizes compare by their names alone.
 pub struct Derived {
     /// The start of the definition, and a hash of all of it. Equal definitions get equal names.
     pub name: Arc<str>,
-    /// In terms of other sizes.
+    /// The value, in terms of other sizes.
     pub definition: Index,
-    /// More than that of each derived size in the definition.
+    /// A number that is greater than the depth of each derived size in the definition.
     pub depth: usize,
 }
 
 impl Index {
-    /// Whether it is too long for a stage's size, which every index into the stage repeats.
+    /// Whether the index is too long to be the size of a stage, which every index into the stage repeats.
     pub(crate) fn needs_name(&self) -> bool {
         self.weight() > MAX_WEIGHT || self.has_many_minima()
     }
 
-    /// Whether it has more minima and maxima of run-time sizes than proofs can afford.
+    /// Whether the index has more minima and maxima of run-time sizes than proofs can afford.
     pub fn has_many_minima(&self) -> bool {
-        let of_sizes = |atom: &Atom| match atom {
+        let minimum_of_sizes = |atom: &Atom| match atom {
             Atom::Min(options) if options.iter().all(|option| option.vars().is_empty()) => Some(atom.clone()),
             _ => None,
         };
-        self.gather(of_sizes).len() > MAX_MINIMA
+        self.gather(minimum_of_sizes).len() > MAX_MINIMA
     }
 
-    /// A derived size that stands for this one, which must have no variables and never be negative.
+    /// A derived size that stands for this index, which must have no variables and never be negative.
     pub(crate) fn abbreviated(&self) -> Index {
         let start: String = self.to_string().chars().take(SHOWN_CHARACTERS).collect();
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(self);
@@ -50,7 +52,7 @@ impl Index {
         Atom::Derived(Arc::new(Derived { name, definition: self.clone(), depth })).into()
     }
 
-    /// The derived sizes that occur, but not those in their definitions.
+    /// The derived sizes that occur in the index, but not the sizes in their definitions.
     pub(crate) fn derived_sizes(&self) -> Vec<Arc<Derived>> {
         self.gather(|atom| if let Atom::Derived(size) = atom { Some(size.clone()) } else { None })
     }
@@ -82,7 +84,7 @@ impl Hash for Derived {
     }
 }
 
-/// A long chain would overflow the stack if each size dropped the one before.
+/// A long chain would overflow the stack if each size dropped the size before it.
 impl Drop for Derived {
     fn drop(&mut self) {
         let mut pending = std::mem::take(&mut self.definition).derived_sizes();

@@ -1,80 +1,117 @@
-//! Floor division and modulo of indices, and their value at a point.
+//! Floor division and modulo of indices.
+//!
+//! Both follow Python, except that a divisor of 0 gives 0. They apply the rules that hold for all values:
+//!
+//! ```text
+//! (8 * i + j) // 4  =  2 * i + j // 4        (8 * i + j) % 4  =  j % 4
+//! (2 * i + 1) // 6  =  i // 3                (i % 8) % 4      =  i % 4
+//! (i // 2 + 1) // 3 =  (i + 2) // 6
+//! ```
+//!
+//! Rules that need the ranges of variables are in [`Facts::simplify`](super::Facts::simplify).
 
 use tenweft_abi::plan::{floor_div, floor_mod};
 
-use super::{Atom, Index, Int, Term, Var};
+use super::{Atom, Index, Int, Term};
 
 pub(super) fn gcd(a: Int, b: Int) -> Int {
     if b == 0 { a.saturating_abs() } else { gcd(b, floor_mod(a, b)) }
 }
 
+impl Term {
+    /// The quotient by `coefficient` times `atoms`, if that product divides the term.
+    fn exact_div(&self, coefficient: Int, atoms: &[Atom]) -> Option<Index> {
+        if floor_mod(self.coefficient, coefficient) != 0 {
+            return None;
+        }
+        let mut remaining = self.atoms.clone();
+        for atom in atoms {
+            let position = remaining.iter().position(|factor| factor == atom)?;
+            remaining.remove(position);
+        }
+        Some(Index::product(remaining, floor_div(self.coefficient, coefficient)))
+    }
+}
+
 impl Index {
-    /// `(quotient, rest)` with `self == quotient * divisor + rest`, where `quotient` has the terms that divide evenly.
+    /// Gives `(quotient, rest)` with `self == quotient * divisor + rest`, where `rest` has no multiple of `divisor`.
+    ///
+    /// Only a number or a single term can be taken out. For any other divisor, the quotient is 0.
     pub(super) fn split_multiples(&self, divisor: &Index) -> (Index, Index) {
-        let (atoms, factor, whole) = match (&*divisor.terms, divisor.constant) {
-            ([], factor) if factor != 0 => (&[][..], factor, floor_div(self.constant, factor)),
-            ([term], 0) => (&term.atoms[..], term.coefficient, 0),
+        let (coefficient, atoms, mut quotient) = match (&*divisor.terms, divisor.constant) {
+            ([], number) if number != 0 => (number, &[][..], Index::from(floor_div(self.constant, number))),
+            ([term], 0) => (term.coefficient, &term.atoms[..], Index::default()),
             _ => return (Index::default(), self.clone()),
         };
-        let divide = |term: &Term| {
-            let mut left = term.atoms.clone();
-            for atom in atoms {
-                left.remove(left.iter().position(|it| it == atom)?);
+        for term in self.terms.iter() {
+            if let Some(divided) = term.exact_div(coefficient, atoms) {
+                quotient = quotient + divided;
             }
-            (floor_mod(term.coefficient, factor) == 0)
-                .then(|| Index::product(left, floor_div(term.coefficient, factor)))
-        };
-        let quotient = self.terms.iter().filter_map(divide).fold(Index::from(whole), |sum, term| sum + term);
+        }
         let rest = self - &quotient * divisor;
         (quotient, rest)
     }
 
-    /// The quotient, if the division is even for all sizes.
+    /// The quotient, if the division is seen to leave no remainder for any values of the variables and sizes.
     pub fn exact_div(&self, divisor: &Index) -> Option<Index> {
         let (quotient, rest) = self.split_multiples(divisor);
-        rest.is(0).then_some(quotient).or_else(|| (self == divisor).then(|| 1.into()))
+        if rest.is(0) {
+            Some(quotient)
+        } else if self == divisor {
+            Some(1.into())
+        } else {
+            None
+        }
     }
 
-    /// The greatest number that divides `seed` and every coefficient.
-    pub(super) fn common_factor(&self, seed: Int) -> Int {
-        self.terms.iter().fold(seed, |common, term| gcd(common, term.coefficient))
+    /// The greatest common divisor of `number` and all coefficients. The constant does not count.
+    pub(super) fn common_factor(&self, number: Int) -> Int {
+        self.terms.iter().fold(number, |common, term| gcd(common, term.coefficient))
     }
 
-    /// Python's `//`. A divisor of 0 gives 0.
+    /// Python's `//`, except that a divisor of 0 gives 0.
     pub fn floor_div(&self, divisor: impl Into<Index>) -> Index {
         let divisor = divisor.into();
-        let by = match divisor.as_constant() {
-            None if self.is(0) => return Index::default(),
-            None => return Atom::Div(self.clone(), divisor).into(),
-            Some(0) => return Index::default(),
-            Some(1) => return self.clone(),
-            Some(..0) => return (-self).floor_div(-divisor),
-            Some(by) => by,
-        };
-        if let Some(options) = self.min_options() {
-            return Index::least_of(options.iter().map(|option| option.floor_div(by)));
+        match divisor.as_constant() {
+            None if self.is(0) => Index::default(),
+            None => Atom::Div(self.clone(), divisor).into(),
+            Some(0) => Index::default(),
+            Some(1) => self.clone(),
+            Some(..0) => (-self).floor_div(-divisor),
+            Some(number) => self.floor_div_by_number(number),
         }
-        let (quotient, rest) = self.split_multiples(&divisor);
-        let common = rest.common_factor(by);
-        let variable = &rest - rest.constant;
-        quotient
-            + match variable.as_atom() {
-                _ if variable.is(0) => Index::default(),
-                _ if common > 1 => rest.split_multiples(&common.into()).0.floor_div(by / common),
-                Some(Atom::Div(inner, first)) if first.terms.is_empty() => {
-                    (inner + first * rest.constant).floor_div(first * by)
-                }
-                _ => Atom::Div(rest, divisor).into(),
-            }
     }
 
-    /// Division by a positive number, rounded up.
+    /// The quotient by a number above 1.
+    fn floor_div_by_number(&self, divisor: Int) -> Index {
+        if let Some(options) = self.min_options() {
+            return Index::least_of(options.iter().map(|option| option.floor_div(divisor)));
+        }
+        let (quotient, rest) = self.split_multiples(&divisor.into());
+        if rest.terms.is_empty() {
+            return quotient;
+        }
+        let common = rest.common_factor(divisor);
+        if common > 1 {
+            let (reduced, _) = rest.split_multiples(&common.into());
+            return quotient + reduced.floor_div(divisor / common);
+        }
+        // Two divisions by numbers merge: `(x // a + c) // b` is `(x + a * c) // (a * b)`.
+        if let Some(Atom::Div(dividend, first_divisor)) = (&rest - rest.constant).as_atom()
+            && first_divisor.terms.is_empty()
+        {
+            return quotient + (dividend + first_divisor * rest.constant).floor_div(first_divisor * divisor);
+        }
+        quotient + Atom::Div(rest, divisor.into())
+    }
+
+    /// The quotient by a positive divisor, rounded up.
     pub fn ceil_div(&self, divisor: impl Into<Index>) -> Index {
         let divisor = divisor.into();
         (self + &divisor - 1).floor_div(divisor)
     }
 
-    /// Python's `%`. A divisor of 0 gives 0.
+    /// Python's `%`, except that a divisor of 0 gives 0.
     pub fn floor_mod(&self, divisor: impl Into<Index>) -> Index {
         let divisor = divisor.into();
         match divisor.as_constant() {
@@ -82,12 +119,13 @@ impl Index {
             None => Atom::Mod(self.clone(), divisor).into(),
             Some(0) => Index::default(),
             Some(..0) => -(-self).floor_mod(-divisor),
-            Some(by) => {
+            Some(number) => {
+                // An inner modulo by a multiple of the divisor does not change the remainder.
                 let unwrapped = self.map_atoms(|atom| match atom {
-                    Atom::Mod(inner, first) if first.as_constant()? % by == 0 => Some(inner.clone()),
+                    Atom::Mod(dividend, modulus) if modulus.as_constant()? % number == 0 => Some(dividend.clone()),
                     _ => None,
                 });
-                let rest = unwrapped.split_multiples(&divisor).1;
+                let (_, rest) = unwrapped.split_multiples(&divisor);
                 if rest.terms.is_empty() { rest } else { Atom::Mod(rest, divisor).into() }
             }
         }
@@ -97,36 +135,27 @@ impl Index {
     ///
     /// For `d == 0` the two differ, but then `d` is the size of an empty array.
     pub(super) fn recombined(self) -> Index {
-        let shorter = self.terms.iter().flat_map(|term| &term.atoms).find_map(|candidate| {
-            let Atom::Mod(inner, divisor) = candidate else { return None };
+        for modulo in self.outer_atoms() {
+            let Atom::Mod(dividend, divisor) = modulo else { continue };
+            // Once `x % d` is written as `x - x // d * d`, the quotients cancel if the index has the other half.
             let expanded =
-                self.map_atoms(|atom| (atom == candidate).then(|| inner - inner.floor_div(divisor) * divisor));
-            (expanded.divisions() < self.divisions()).then_some(expanded)
-        });
-        shorter.map_or(self, Index::recombined)
+                self.map_atoms(|atom| (atom == modulo).then(|| dividend - dividend.floor_div(divisor) * divisor));
+            if expanded.division_count() < self.division_count() {
+                return expanded.recombined();
+            }
+        }
+        self
     }
 
-    fn divisions(&self) -> usize {
-        self.terms
-            .iter()
-            .flat_map(|term| &term.atoms)
-            .filter(|atom| matches!(atom, Atom::Div(..) | Atom::Mod(..)))
-            .count()
+    fn division_count(&self) -> usize {
+        self.outer_atoms().filter(|atom| matches!(atom, Atom::Div(..) | Atom::Mod(..))).count()
     }
 
-    /// The value where `Var(n)` is `point[n]`.
-    ///
-    /// # Panics
-    /// If a run-time size is left in it.
-    pub fn evaluate(&self, point: &[Int]) -> Int {
-        let value = |atom: &Atom| match atom {
-            Atom::Var(Var(axis)) => point[*axis as usize],
-            Atom::Size(_) | Atom::Derived(_) => panic!("a size in {self} has no value"),
-            Atom::Div(a, b) => floor_div(a.evaluate(point), b.evaluate(point)),
-            Atom::Mod(a, b) => floor_mod(a.evaluate(point), b.evaluate(point)),
-            Atom::Min(options) => options.iter().map(|option| option.evaluate(point)).min().unwrap_or(0),
-        };
-        let term = |term: &Term| term.atoms.iter().map(value).fold(term.coefficient, Int::wrapping_mul);
-        self.terms.iter().map(term).fold(self.constant, Int::wrapping_add)
+    /// The divisors in the index that have run-time sizes and no variables.
+    pub(crate) fn run_time_divisors(&self) -> Vec<Index> {
+        self.gather(|atom| {
+            let (Atom::Div(_, divisor) | Atom::Mod(_, divisor)) = atom else { return None };
+            (divisor.as_constant().is_none() && divisor.vars().is_empty()).then(|| divisor.clone())
+        })
     }
 }

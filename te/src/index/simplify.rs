@@ -1,29 +1,36 @@
 //! Removes the divisions and minima that known ranges make needless.
+//!
+//! With `0 <= i < n` and `0 <= lane < 16`:
+//!
+//! ```text
+//! (16 * i + lane) // 16  =  i             (16 * i + lane) % 16  =  lane
+//! (16 * i + lane) // 64  =  i // 4        min(i, n - 1)         =  i
+//! ```
 
 use super::division::gcd;
 use super::{Atom, Facts, Index};
 
+struct Division {
+    quotient: Index,
+    remainder: Index,
+}
+
 impl Facts {
-    /// An index that equals `index` wherever the facts hold.
+    /// An index that equals `index` wherever the facts hold, and is usually shorter.
     pub fn simplify(&self, index: &Index) -> Index {
         index.map_atoms(|atom| match atom {
             Atom::Var(_) | Atom::Size(_) | Atom::Derived(_) => None,
-            Atom::Div(inner, divisor) => Some(self.divide(&self.simplify(inner), &self.simplify(divisor)).0),
-            Atom::Mod(inner, divisor) => Some(self.divide(&self.simplify(inner), &self.simplify(divisor)).1),
-            Atom::Min(options) => {
-                let mut kept: Vec<Index> = Vec::new();
-                for option in options.iter().map(|option| self.simplify(option)) {
-                    if !kept.iter().any(|other| self.proves(&(&option - other))) {
-                        kept.retain(|other| !self.proves(&(other - &option)));
-                        kept.push(option);
-                    }
-                }
-                Some(Index::least_of(kept))
+            Atom::Div(dividend, divisor) => {
+                Some(self.divide(&self.simplify(dividend), &self.simplify(divisor)).quotient)
             }
+            Atom::Mod(dividend, divisor) => {
+                Some(self.divide(&self.simplify(dividend), &self.simplify(divisor)).remainder)
+            }
+            Atom::Min(options) => Some(self.simplify_minimum(options)),
         })
     }
 
-    /// Like [`Self::simplify`], and gives a constant if only one value is possible.
+    /// Like [`Self::simplify`], but gives a constant if the index can have only one value.
     pub fn resolve(&self, index: &Index) -> Index {
         let index = self.simplify(index);
         match self.minimum(&index) {
@@ -32,37 +39,70 @@ impl Facts {
         }
     }
 
-    /// The quotient and the remainder.
-    fn divide(&self, inner: &Index, divisor: &Index) -> (Index, Index) {
-        let inner = if self.divisors_are_positive(inner) { inner.clone().recombined() } else { inner.clone() };
-        if !self.proves(&(divisor - 1)) {
-            return (inner.floor_div(divisor), inner.floor_mod(divisor));
-        }
-        let (whole, rest) = inner.split_multiples(divisor);
-        // In `(16 * a + lane) // 64`, a lane below 16 cannot carry: the quotient is `a // 4`.
-        let mut units = vec![divisor.clone()];
-        if let Some(by) = divisor.as_constant() {
-            let factors = rest.terms().iter().map(|term| gcd(term.coefficient, by));
-            units.extend(factors.filter(|&unit| unit > 1).map(Index::from));
-        }
-        for unit in units {
-            let (mut high, mut low) = rest.split_multiples(&unit);
-            if let (Some(least), Some(_)) = (self.minimum(&low), unit.as_constant()) {
-                let carry = Index::from(least).floor_div(&unit);
-                (high, low) = (high + &carry, low - carry * &unit);
-            }
-            if let Some(ratio) = divisor.exact_div(&unit)
-                && self.proves(&low)
-                && self.proves(&(&unit - 1 - &low))
-            {
-                let (quotient, remainder) = if ratio.is(1) { (high, 0.into()) } else { self.divide(&high, &ratio) };
-                return (whole + quotient, remainder * unit + low);
+    /// The minimum of `options`, without the options that are never below another.
+    fn simplify_minimum(&self, options: &[Index]) -> Index {
+        let mut kept: Vec<Index> = Vec::new();
+        for option in options {
+            let option = self.simplify(option);
+            if !kept.iter().any(|other| self.proves(&(&option - other))) {
+                kept.retain(|other| !self.proves(&(other - &option)));
+                kept.push(option);
             }
         }
-        (whole + rest.floor_div(divisor), rest.floor_mod(divisor))
+        Index::least_of(kept)
     }
 
-    fn divisors_are_positive(&self, index: &Index) -> bool {
+    fn divide(&self, dividend: &Index, divisor: &Index) -> Division {
+        let dividend =
+            if self.moduli_are_positive(dividend) { dividend.clone().recombined() } else { dividend.clone() };
+        if !self.proves(&(divisor - 1)) {
+            return Division { quotient: dividend.floor_div(divisor), remainder: dividend.floor_mod(divisor) };
+        }
+        let (whole, rest) = dividend.split_multiples(divisor);
+        for unit in candidate_units(&rest, divisor) {
+            if let Some(Division { quotient, remainder }) = self.divide_in_units(&rest, divisor, &unit) {
+                return Division { quotient: whole + quotient, remainder };
+            }
+        }
+        Division { quotient: whole + rest.floor_div(divisor), remainder: rest.floor_mod(divisor) }
+    }
+
+    /// Writes the dividend as `high * unit + low`, and divides `high` alone if `0 <= low < unit`, since `low` cannot carry.
+    ///
+    /// In `(16 * i + lane) // 64` with the unit 16, `high` is `i` and `low` is `lane`, so the quotient is `i // 4`.
+    fn divide_in_units(&self, dividend: &Index, divisor: &Index, unit: &Index) -> Option<Division> {
+        let (mut high, mut low) = dividend.split_multiples(unit);
+        if unit.as_constant().is_some()
+            && let Some(least) = self.minimum(&low)
+        {
+            // The units that `low` always has belong to `high`.
+            let carry = Index::from(least).floor_div(unit);
+            high = high + &carry;
+            low = low - carry * unit;
+        }
+        let units_in_divisor = divisor.exact_div(unit)?;
+        if !self.proves(&low) || !self.proves(&(unit - 1 - &low)) {
+            return None;
+        }
+        if units_in_divisor.is(1) {
+            return Some(Division { quotient: high, remainder: low });
+        }
+        let Division { quotient, remainder } = self.divide(&high, &units_in_divisor);
+        Some(Division { quotient, remainder: remainder * unit + low })
+    }
+
+    /// Whether each modulo in `index` has a positive divisor, which [`Index::recombined`] needs to be exact.
+    fn moduli_are_positive(&self, index: &Index) -> bool {
         !index.any_atom(&mut |atom| matches!(atom, Atom::Mod(_, divisor) if !self.proves(&(divisor - 1))))
     }
+}
+
+/// The divisor itself, and then each factor that it shares with a coefficient of the dividend.
+fn candidate_units(dividend: &Index, divisor: &Index) -> Vec<Index> {
+    let mut units = vec![divisor.clone()];
+    if let Some(divisor) = divisor.as_constant() {
+        let factors = dividend.terms().iter().map(|term| gcd(term.coefficient, divisor));
+        units.extend(factors.filter(|&factor| factor > 1).map(Index::from));
+    }
+    units
 }

@@ -1,3 +1,5 @@
+//! Checks the algebra and the prover against plain enumeration.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tenweft_abi::plan::{floor_div, floor_mod};
@@ -10,8 +12,22 @@ enum Written {
     Var(u64),
     Size,
     Number(Int),
-    Binary(u8, Box<Written>, Box<Written>),
+    Binary(Binary, Box<Written>, Box<Written>),
 }
+
+#[derive(Clone, Copy, Debug)]
+enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Mod,
+    Min,
+    Max,
+}
+
+const BINARIES: [Binary; 7] =
+    [Binary::Add, Binary::Sub, Binary::Mul, Binary::Div, Binary::Mod, Binary::Min, Binary::Max];
 
 impl Written {
     fn index(&self) -> Index {
@@ -20,9 +36,17 @@ impl Written {
             Self::Size => Index::size("n"),
             Self::Number(value) => (*value).into(),
             Self::Binary(op, a, b) => {
-                let (a, b) = (a.index(), b.index());
-                [&a + &b, &a - &b, &a * &b, a.floor_div(&b), a.floor_mod(&b), a.lesser(&b), a.greater(&b)][*op as usize]
-                    .clone()
+                let a = a.index();
+                let b = b.index();
+                match op {
+                    Binary::Add => a + b,
+                    Binary::Sub => a - b,
+                    Binary::Mul => a * b,
+                    Binary::Div => a.floor_div(b),
+                    Binary::Mod => a.floor_mod(b),
+                    Binary::Min => a.lesser(b),
+                    Binary::Max => a.greater(b),
+                }
             }
         }
     }
@@ -33,17 +57,31 @@ impl Written {
             Self::Size => size,
             Self::Number(value) => *value,
             Self::Binary(op, a, b) => {
-                let (a, b) = (a.value(point, size), b.value(point, size));
-                [a + b, a - b, a * b, floor_div(a, b), floor_mod(a, b), a.min(b), a.max(b)][*op as usize]
+                let a = a.value(point, size);
+                let b = b.value(point, size);
+                match op {
+                    Binary::Add => a + b,
+                    Binary::Sub => a - b,
+                    Binary::Mul => a * b,
+                    Binary::Div => floor_div(a, b),
+                    Binary::Mod => floor_mod(a, b),
+                    Binary::Min => a.min(b),
+                    Binary::Max => a.max(b),
+                }
             }
         }
     }
 }
 
 fn written() -> impl Strategy<Value = Written> {
-    let leaf = prop_oneof![3 => (0..2u64).prop_map(Written::Var), 1 => Just(Written::Size), 3 => (-3..9i128).prop_map(Written::Number)];
+    let leaf = prop_oneof![
+        3 => (0..2u64).prop_map(Written::Var),
+        1 => Just(Written::Size),
+        3 => (-3..9i128).prop_map(Written::Number),
+    ];
     leaf.prop_recursive(4, 16, 2, |inner| {
-        (0..7u8, inner.clone(), inner).prop_map(|(op, a, b)| Written::Binary(op, a.into(), b.into()))
+        (0..7u8, inner.clone(), inner)
+            .prop_map(|(op, a, b)| Written::Binary(BINARIES[usize::from(op)], a.into(), b.into()))
     })
 }
 
@@ -54,7 +92,9 @@ proptest! {
     fn algebra_and_bounds_agree_with_enumeration(written in written(), guard in written(), width in 1..7i128) {
         let index = written.index();
         let facts = Facts::default().within(Var(0), &Index::size("n")).within(Var(1), &width.into()).given(&guard.index());
-        let (resolved, least, most) = (facts.resolve(&index), facts.minimum(&index), facts.upper_bound(&index));
+        let resolved = facts.resolve(&index);
+        let least = facts.minimum(&index);
+        let most = facts.upper_bound(&index);
         let proven = facts.proves(&index);
         for size in 0..6 {
             let value_of = |index: &Index, point: &[Int]| index.with_sizes(|_| size).evaluate(point);
@@ -74,7 +114,8 @@ proptest! {
 
 #[test]
 fn a_tail_has_a_constant_extent() {
-    let (outer, inner) = (Index::from(Var(0)), Index::from(Var(1)));
+    let outer = Index::axis(0);
+    let inner = Index::axis(1);
     let rows = (-&outer * 96 + 511).lesser(96);
     let extent = (&rows - &inner * 6).lesser(6);
     let facts = Facts::default().within(Var(0), &6.into()).within(Var(1), &rows.ceil_div(6));
@@ -85,10 +126,21 @@ fn a_tail_has_a_constant_extent() {
 
 #[test]
 fn a_reshape_with_run_time_sizes_is_in_bounds_and_contiguous() {
-    let (rows, columns, flat) = (Index::size("m"), Index::size("n"), Index::from(Var(0)));
+    let rows = Index::size("m");
+    let columns = Index::size("n");
+    let flat = Index::axis(0);
     let indices = [flat.floor_div(&columns), flat.floor_mod(&columns)];
     let facts = Facts::default().within(Var(0), &(&rows * &columns)).given(&(&columns - 1));
     assert!(facts.proves(&indices[0]) && facts.proves(&(&rows - 1 - &indices[0])));
     assert!(facts.proves(&indices[1]) && facts.proves(&(&columns - 1 - &indices[1])));
     assert_eq!(Index::offset(&indices, &[rows, columns]), flat);
+}
+
+#[test]
+fn unravel_inverts_offset() {
+    let shape = [Index::from(2), Index::from(3), Index::from(4)];
+    assert_eq!(Index::unravel(&17.into(), &shape), [Index::from(1), Index::from(1), Index::from(1)]);
+    for position in 0..24 {
+        assert!(Index::offset(&Index::unravel(&position.into(), &shape), &shape).is(position));
+    }
 }

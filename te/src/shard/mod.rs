@@ -129,7 +129,7 @@ impl Sharding {
     }
 
     fn resized(&self, index: &Index) -> Index {
-        index.resized(|name| self.sizes.get(name).cloned())
+        index.substitute_sizes(|name| self.sizes.get(name).cloned())
     }
 
     /// `None` unless the extent is certain to divide.

@@ -1,0 +1,69 @@
+//! Rewrites a reduction as two, for the schedule primitive `rfactor`.
+//!
+//! ```text
+//! y[i] = sum over k < 100 of x[i, k]
+//!
+//! partial[i, lane] = sum over step < 13 of x[i, 8 * step + lane], or 0 where 8 * step + lane >= 100
+//! y[i]             = sum over lane < 8 of partial[i, lane]
+//! ```
+//!
+//! The order of the terms changes, which a [`Combiner`] allows.
+
+use tenweft_abi::{DType, Result, bail};
+
+use super::{Body, Combiner, Form, Read, Stage};
+use crate::code::{Builder, Kind};
+use crate::compute::valid_shape;
+use crate::index::Index;
+use crate::op::Op;
+use crate::{Size, Tensor};
+
+/// Gives a stage of partial results called `name`, and a stage that combines them into what `stage` computes.
+///
+/// `new_axes` are the names and extents of the axes that replace those which `stage` reduces. The first new axis becomes
+/// the last axis of the partial results' shape. `old_axes` has each axis of `stage` in terms of the partial stage's axes,
+/// and must reach every point exactly once where all `conditions` hold.
+pub fn factor_reduction(
+    stage: &Stage,
+    name: &str,
+    new_axes: &[(String, Index)],
+    old_axes: &[Index],
+    conditions: &[Index],
+) -> Result<(Tensor, Tensor)> {
+    let Form::Reduce { body, combiner, .. } = &stage.form else { bail!("`{}` is not a reduction", stage.name) };
+    let mut extents: Vec<Index> = new_axes.iter().map(|(_, extent)| extent.clone()).collect();
+    let factored_extent = extents.remove(0);
+    let shape = valid_shape(&[&stage.shape[..], &[Size::from(&factored_extent)]].concat(), DType::F64)?;
+
+    let body = partial_term(stage, body, combiner, old_axes, conditions);
+    let mut partial =
+        Stage::new(name, &shape, stage.dtypes.clone(), Form::Reduce { extents, body, combiner: combiner.clone() });
+    partial.requirements.extend_from_slice(&stage.requirements);
+    partial.axis_names = (0..stage.shape.len()).map(|axis| stage.axis_name(axis)).collect();
+    partial.axis_names.extend(new_axes.iter().map(|(name, _)| name.clone()));
+    let partial = Tensor::from(partial);
+
+    let mut builder = Builder::default();
+    let mut partial_results = Vec::new();
+    for tensor in partial.siblings() {
+        partial_results.push(builder.push_read(Read::unchecked(tensor, Index::axes(shape.len()))));
+    }
+    let body = builder.finish(partial_results);
+    let form = Form::Reduce { extents: vec![factored_extent], body, combiner: combiner.clone() };
+    Ok((partial, Stage::new(&stage.name, &stage.shape, stage.dtypes.clone(), form).into()))
+}
+
+/// The body of the partial stage: `body` at `old_axes`, or the combiner's identity where a condition fails.
+fn partial_term(stage: &Stage, body: &Body, combiner: &Combiner, old_axes: &[Index], conditions: &[Index]) -> Body {
+    let mut builder = Builder::default();
+    let mut term = builder.splice_placed(body, &|index| index.at(old_axes), conditions);
+    for condition in conditions {
+        let holds = builder.push(DType::Bool, Kind::Holds(condition.clone()));
+        for (output, value) in term.iter_mut().enumerate() {
+            let dtype = stage.dtypes[output];
+            let identity = builder.push(dtype, Kind::Constant(combiner.identity[output]));
+            *value = builder.apply(Op::Select, dtype, &[holds, *value, identity]);
+        }
+    }
+    builder.finish(term)
+}

@@ -1,0 +1,135 @@
+//! The ways in which a stage can define its elements.
+
+use std::sync::Arc;
+
+use tenweft_abi::plan::Collective;
+use tenweft_abi::{HostArray, Scalar};
+
+use super::Body;
+use crate::Tensor;
+use crate::code::{Code, Kind};
+use crate::collective::Party;
+use crate::index::{Index, Var};
+use crate::op::Op;
+
+/// How a stage's elements are defined.
+pub enum Form {
+    /// The elements are given on each call.
+    Input,
+    /// The elements are given once: by `bind`, or here for a constant.
+    Param(Option<Arc<HostArray>>),
+    /// Each element is the value of the body.
+    Map(Body),
+    /// Each element is the combination of the body's values over further axes.
+    Reduce {
+        /// The extents of the reduced axes.
+        extents: Vec<Index>,
+        /// The code of one term, with a result for each of the stage's tensors.
+        body: Body,
+        /// How two terms become one.
+        combiner: Combiner,
+    },
+    /// Several maps lie side by side, as in a concatenation.
+    Pieces {
+        /// The axis that the pieces share out.
+        axis: usize,
+        /// The pieces, in order.
+        pieces: Vec<Piece>,
+    },
+    /// A tensor is changed in place, as in a scatter or a scan. At each point of `extents`, in order, the element at
+    /// `target` takes the value of `body`.
+    Update {
+        /// The tensor that is changed. No other stage reads it.
+        base: Tensor,
+        /// The extents of the update's axes, which need not be those of its shape.
+        extents: Vec<Index>,
+        /// For each axis, how its iterations affect each other.
+        dependences: Vec<Dependence>,
+        /// The indices of the element that is written. The stage's control, if any, is added as an offset.
+        target: Vec<Index>,
+        /// The new value of the element. The body may read `base`, and sees the changes made so far.
+        body: Body,
+    },
+    /// A collective makes the elements. All ranks run these stages in the order in which the stages were made.
+    Exchange {
+        /// What the ranks do.
+        collective: Collective,
+        /// Which ranks take part, and for what purpose.
+        party: Party,
+        /// What this rank contributes.
+        sources: Vec<Tensor>,
+    },
+}
+
+impl Form {
+    /// The code of the form's values: one body, or a body for each piece, or none if no kernel computes the values.
+    pub fn bodies(&self) -> Vec<&Body> {
+        match self {
+            Self::Input | Self::Param(_) | Self::Exchange { .. } => Vec::new(),
+            Self::Map(body) | Self::Reduce { body, .. } | Self::Update { body, .. } => vec![body],
+            Self::Pieces { pieces, .. } => pieces.iter().map(|piece| &piece.body).collect(),
+        }
+    }
+}
+
+/// The part `start..end` of an axis, and the value of its elements.
+pub struct Piece {
+    /// The first index of the part.
+    pub start: Index,
+    /// The index after the part's last.
+    pub end: Index,
+    /// The value, in terms of the axes of the whole stage.
+    pub body: Body,
+}
+
+/// An associative and commutative operation on tuples.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Combiner {
+    /// The code of the combined tuple. A read is a position among the elements of the first tuple and then the second.
+    pub code: Code<usize>,
+    /// The result of combining no tuples.
+    pub identity: Vec<Scalar>,
+}
+
+impl Combiner {
+    /// Whether the combiner adds two values and does nothing else.
+    pub fn is_sum(&self) -> bool {
+        self.op() == Some(Op::Add)
+    }
+
+    /// The operation, if the combiner applies one operation to two values and does nothing else.
+    pub(crate) fn op(&self) -> Option<Op> {
+        let [first, second, last] = &self.code.nodes[..] else { return None };
+        match (&first.kind, &second.kind, &last.kind) {
+            (Kind::Read(_), Kind::Read(_), Kind::Apply(op, _)) if self.identity.len() == 1 => Some(*op),
+            _ => None,
+        }
+    }
+}
+
+/// How the iterations of an update along one axis affect each other. Each variant is stricter than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Dependence {
+    /// The iterations write different elements.
+    None,
+    /// The iterations write different elements, at places that are read from data.
+    Address,
+    /// The iterations may write the same element, in any order.
+    Collision,
+    /// Each iteration reads what the iteration before it wrote.
+    Carried,
+}
+
+impl Dependence {
+    /// The dependence along the axis `var` of a scatter to `target` plus an offset from data.
+    pub(crate) fn of_scatter(target: &[Index], var: Var, offset_uses_var: bool) -> Self {
+        let tells_iterations_apart = |index: &Index| index.vars() == [var] && index.has_constant_stride(var);
+        if !target.iter().any(tells_iterations_apart) {
+            Self::Collision
+        } else if offset_uses_var {
+            Self::Address
+        } else {
+            Self::None
+        }
+    }
+}

@@ -1,4 +1,15 @@
 //! The collectives, as graphs: ordinary stages put the elements in order, and one [`Form::Exchange`] moves them.
+//!
+//! An exchange sees only runs of row-major elements, so it can cut and join tensors only along their first axis. To gather
+//! `x: [m, n]` along axis 1 from four ranks:
+//!
+//! ```text
+//! moved[j, i]  = x[i, j]                      [n, m]
+//! gathered     = AllGather(moved)             [4 * n, m]
+//! result[i, j] = gathered[j, i]               [m, 4 * n]
+//! ```
+//!
+//! In a group of one rank, most collectives have nothing to do, and give an alias.
 
 use tenweft_abi::plan::{Collective, Members, Purpose, Reduce};
 use tenweft_abi::{DType, Result, bail, ensure};
@@ -11,9 +22,10 @@ use crate::{Expr, Size, Tensor, compute_dyn, same_size};
 
 /// The ranks of a collective, and what they meet for.
 #[derive(Clone)]
-#[allow(missing_docs)]
 pub struct Party {
+    /// The ranks that take part.
     pub members: Members,
+    /// A description of the collective and its sizes, on which all ranks must agree.
     pub purpose: Purpose<Index>,
 }
 
@@ -24,139 +36,38 @@ impl From<&Members> for Party {
 }
 
 impl Party {
+    /// The number of ranks.
     pub(crate) fn count(&self) -> usize {
         self.members.count()
     }
 
-    /// With this before its purpose.
+    /// The same ranks, with `text` and `sizes` at the start of their purpose.
     pub(crate) fn noting(&self, text: String, sizes: Vec<Index>) -> Self {
-        let mut own = self.clone();
-        own.purpose.0.insert(0, (text, sizes));
-        own
+        let mut party = self.clone();
+        party.purpose.0.insert(0, (text, sizes));
+        party
     }
 
+    /// The same ranks, with a purpose that starts with `action` and the dtype and shape of `x`.
     fn doing(&self, action: &str, x: &Tensor) -> Self {
         self.noting(format!("{action} of {}", x.dtype()), x.extents())
     }
 }
 
-fn exchange(name: &str, collective: Collective, party: &Party, sources: &[&Tensor], shape: &[Size]) -> Tensor {
-    let (dtype, sources) = (sources[0].dtype(), sources.iter().copied().cloned().collect());
-    Stage::new(name, shape, vec![dtype], Form::Exchange { collective, party: party.clone(), sources }).into()
-}
-
-/// The adjoint of an exchange's source, given that of its result. The ranks' losses count as one sum.
-pub(crate) fn transposed(collective: Collective, party: &Party, sources: &[Tensor], adjoint: &Tensor) -> Tensor {
-    let back = match collective {
-        // The other reductions are differentiated as a gather.
-        Collective::ReduceScatter(_) => Collective::AllGather,
-        Collective::AllGather => Collective::ReduceScatter(Reduce::Sum),
-        Collective::Broadcast(root) => Collective::SumTo(root),
-        Collective::SumTo(root) => Collective::Broadcast(root),
-        Collective::AllReduce(_) | Collective::AllToAll | Collective::AllSwap => collective,
-    };
-    let swapped: Vec<&Tensor> = [adjoint].into_iter().chain(sources[1..].iter().rev()).collect();
-    let mut party = party.clone();
-    party.purpose.0[0].0.insert_str(0, "the gradient of ");
-    exchange(&format!("d_{}", sources[0].name()), back, &party, &swapped, sources[0].shape())
-}
-
-fn moved(x: &Tensor, from: usize, to: usize) -> Result<Tensor> {
-    if from == to {
-        return Ok(x.alias());
-    }
-    let mut shape = x.shape().to_vec();
-    let size = shape.remove(from);
-    shape.insert(to, size);
-    compute_dyn(x.name(), shape, |index| {
-        let mut index = index.to_vec();
-        let own = index.remove(to);
-        index.insert(from, own);
-        x.at(index)
-    })
-}
-
-/// The size of each rank's part of an axis.
-fn part_size(name: &str, x: &Tensor, axis: usize, party: &Party) -> Result<Size> {
-    let count = party.count();
-    x.shape()[axis]
-        .divided_evenly(&count.into(), || format!("{name}: axis {axis} of {x} does not divide among {count} ranks"))
-}
-
-/// All ranks' `x`, along a new first axis.
-pub(crate) fn stacked(x: &Tensor, party: &Party) -> Result<Tensor> {
-    let shape = valid_shape(&[&[party.count().into()], x.shape()].concat(), x.dtype())?;
-    Ok(exchange("all_gather", Collective::AllGather, &party.doing("all_gather", x), &[x], &shape))
-}
-
-/// An `AllReduce` or a `ReduceScatter` of any dtype, with a result of this shape.
-fn reduced(
-    name: &str,
-    kind: fn(Reduce) -> Collective,
-    x: &Tensor,
-    reduce: Reduce,
-    party: &Party,
-    shape: &[Size],
-) -> Result<Tensor> {
-    let is_extremum = matches!(reduce, Reduce::Max | Reduce::Min);
-    // MPI has no halves, NCCL no `i16`, and MPICH 4.0 compares `u8` as signed.
-    let wide = match x.dtype() {
-        DType::Bool if !is_extremum => bail!("{name}: {x} holds bools, which have only a maximum and a minimum"),
-        DType::Bool | DType::U8 | DType::I8 | DType::I16 => DType::I32,
-        dtype => dtype.arithmetic(),
-    };
-    if party.count() == 1 {
-        return Ok(x.alias());
-    }
-    let (own, collective) = (x.cast(wide)?, kind(reduce));
-    let result = if is_extremum && wide.is_float() {
-        // Neither says what becomes of a NaN, so a mark for one goes beside each number.
-        let (marked, mark) =
-            (|shape: &[Size]| [shape, &[2.into()]].concat(), if reduce == Reduce::Max { 1.0 } else { -1.0 });
-        let pairs = compute_dyn(name, marked(x.shape()), |index| {
-            let value = own.at(&index[..x.rank()]);
-            let is_number = value.equal(&value);
-            let zero = Expr::from(0.0).cast(wide);
-            value.when(&is_number, &zero).when(index[x.rank()].less(1), zero.when(is_number, mark))
-        })?;
-        let pairs = exchange(name, collective, party, &[&pairs], &marked(shape));
-        compute_dyn(name, shape, |index| {
-            let at = |last: i32| pairs.at(index.iter().map(Expr::from).chain([last.into()]).collect::<Vec<_>>());
-            at(0).when(at(1).equal(0.0), f64::NAN)
-        })?
-    } else {
-        exchange(name, collective, party, &[&own], shape)
-    };
-    if reduce == Reduce::Sum || !wide.is_float() {
-        return result.cast(x.dtype());
-    }
-    // Ties and zeros need every rank's value.
-    let gather = if collective == Collective::AllReduce(reduce) { Collective::AllGather } else { Collective::AllToAll };
-    let all = exchange(name, gather, party, &[&own], &[&[party.count().into()], shape].concat());
-    let reducer = if reduce == Reduce::Product {
-        Reducer::Prod
-    } else if reduce == Reduce::Max {
-        Reducer::Max
-    } else {
-        Reducer::Min
-    };
-    let equal =
-        compute_dyn(name, shape, |index| reducer.over_shape(party.count(), |rank| all.at([rank, index].concat())))?;
-    result.differentiated_as(equal)?.cast(x.dtype())
-}
-
-/// The combination of all ranks' `x`.
+/// The combination of all ranks' `x`, element by element.
 pub fn all_reduce(x: &Tensor, reduce: Reduce, party: &Party) -> Result<Tensor> {
     let party = &party.doing(&format!("all_reduce ({reduce:?})"), x);
-    reduced("all_reduce", Collective::AllReduce, x, reduce, party, x.shape())
+    Combination { name: "all_reduce", collective: Collective::AllReduce(reduce), reduce, party, shape: x.shape() }.of(x)
 }
 
-/// This rank's part of [`all_reduce`] along `axis`.
+/// This rank's part, along `axis`, of the result of [`all_reduce`].
 pub fn reduce_scatter(x: &Tensor, reduce: Reduce, axis: usize, party: &Party) -> Result<Tensor> {
+    let name = "reduce_scatter";
     let party = &party.doing(&format!("reduce_scatter ({reduce:?}) along axis {axis}"), x);
-    let (name, first) = ("reduce_scatter", moved(x, axis, 0)?);
-    let shape = [&[part_size(name, x, axis, party)?], &first.shape()[1..]].concat();
-    moved(&reduced(name, Collective::ReduceScatter, &first, reduce, party, &shape)?, 0, axis)
+    let source = move_axis(x, axis, 0)?;
+    let shape = &prepend(part_size(name, x, axis, party)?, &source.shape()[1..]);
+    let part = Combination { name, collective: Collective::ReduceScatter(reduce), reduce, party, shape }.of(&source)?;
+    move_axis(&part, 0, axis)
 }
 
 /// All ranks' `x`, side by side along `axis`.
@@ -164,51 +75,189 @@ pub fn all_gather(x: &Tensor, axis: usize, party: &Party) -> Result<Tensor> {
     if party.count() == 1 {
         return Ok(x.alias());
     }
-    let (party, first) = (&party.doing(&format!("all_gather along axis {axis}"), x), moved(x, axis, 0)?);
-    let shape = valid_shape(&[&[&first.shape()[0] * party.count()], &first.shape()[1..]].concat(), x.dtype())?;
-    moved(&exchange("all_gather", Collective::AllGather, party, &[&first], &shape), 0, axis)
+    let party = &party.doing(&format!("all_gather along axis {axis}"), x);
+    let source = move_axis(x, axis, 0)?;
+    let shape = valid_shape(&prepend(&source.shape()[0] * party.count(), &source.shape()[1..]), x.dtype())?;
+    move_axis(&exchange("all_gather", Collective::AllGather, party, &[&source], &shape), 0, axis)
+}
+
+/// All ranks' `x`, along a new first axis.
+pub(crate) fn stacked(x: &Tensor, party: &Party) -> Result<Tensor> {
+    let shape = valid_shape(&prepend(party.count().into(), x.shape()), x.dtype())?;
+    Ok(exchange("all_gather", Collective::AllGather, &party.doing("all_gather", x), &[x], &shape))
 }
 
 /// The `x` of the rank `root`.
 pub fn broadcast(x: &Tensor, root: usize, party: &Party) -> Result<Tensor> {
     ensure!(root < party.count(), "broadcast: a group of {} has no rank {root}", party.count());
-    let party = &party.doing(&format!("broadcast from {root}"), x);
-    Ok(if party.count() == 1 {
-        x.alias()
-    } else {
-        exchange("broadcast", Collective::Broadcast(root), party, &[x], x.shape())
-    })
-}
-
-/// This rank's part along `split` of all ranks' `x`, side by side along `concatenate`.
-pub fn all_to_all(x: &Tensor, split: usize, concatenate: usize, party: &Party) -> Result<Tensor> {
-    let party = &party.doing(&format!("all_to_all from axis {split} to {concatenate}"), x);
-    let (name, mut shape) = ("all_to_all", x.shape().to_vec());
-    let size = part_size(name, x, split, party)?;
     if party.count() == 1 {
         return Ok(x.alias());
     }
-    shape[split] = size.clone();
-    let length = shape.remove(concatenate);
-    let parts = compute_dyn(name, [&[party.count().into(), length.clone()], &shape[..]].concat(), |index| {
-        let mut own: Vec<Expr> = index[2..].iter().map(Expr::from).collect();
-        own.insert(concatenate, index[1].into());
-        own[split] = &own[split] + index[0] * &size;
-        x.at(own)
-    })?;
-    shape.insert(0, length * party.count());
-    moved(&exchange(name, Collective::AllToAll, party, &[&parts], &shape), 0, concatenate)
+    let party = &party.doing(&format!("broadcast from {root}"), x);
+    Ok(exchange("broadcast", Collective::Broadcast(root), party, &[x], x.shape()))
 }
 
-/// The rows that ranks send to this one, in room for `capacity`, and how many each sent. `counts` says how many go to each.
+/// This rank's part along the axis `split` of all ranks' `x`, side by side along the axis `concatenate`.
+pub fn all_to_all(x: &Tensor, split: usize, concatenate: usize, party: &Party) -> Result<Tensor> {
+    let name = "all_to_all";
+    let party = &party.doing(&format!("all_to_all from axis {split} to {concatenate}"), x);
+    let part_length = part_size(name, x, split, party)?;
+    if party.count() == 1 {
+        return Ok(x.alias());
+    }
+    // What is sent has the axes: the rank that gets the part, the part's axis `concatenate`, and the part's other axes.
+    let mut other_sizes = x.shape().to_vec();
+    other_sizes[split] = part_length.clone();
+    let joined_length = other_sizes.remove(concatenate);
+    let sent_shape = [&[party.count().into(), joined_length.clone()], &other_sizes[..]].concat();
+    let sent = compute_dyn(name, sent_shape, |index| {
+        let mut source: Vec<Expr> = index[2..].iter().map(Expr::from).collect();
+        source.insert(concatenate, index[1].into());
+        source[split] = &source[split] + index[0] * &part_length;
+        x.at(source)
+    })?;
+    let received_shape = prepend(joined_length * party.count(), &other_sizes);
+    move_axis(&exchange(name, Collective::AllToAll, party, &[&sent], &received_shape), 0, concatenate)
+}
+
+/// Sends a varying number of rows of `x` to each rank. `counts` says how many rows go to each.
+///
+/// Gives the rows that this rank receives, in room for `capacity` rows, and the number of rows that each rank sent.
 pub fn all_swap(x: &Tensor, counts: &Tensor, capacity: &Size, party: &Party) -> Result<(Tensor, Tensor)> {
     ensure!(x.rank() > 0, "all_swap: {x} has no rows");
     let party = &party.noting(format!("all_swap of rows of {}", x.dtype()), x.extents()[1..].to_vec());
-    let wrong = || format!("all_swap: {counts} must have one integer for each of {} ranks", party.count());
-    ensure!(counts.rank() == 1 && !counts.dtype().is_float(), "{}", wrong());
-    let length = same_size(&counts.shape()[0], &party.count().into(), wrong)?;
+    let wrong_counts = || format!("all_swap: {counts} must have one integer for each of {} ranks", party.count());
+    ensure!(counts.rank() == 1 && !counts.dtype().is_float(), "{}", wrong_counts());
+    let length = same_size(&counts.shape()[0], &party.count().into(), wrong_counts)?;
     let sent = compute_dyn("sent", length, |index| counts.at(index).cast(DType::I64))?;
     let received = exchange("received", Collective::AllToAll, party, &[&sent], sent.shape());
-    let shape = valid_shape(&[std::slice::from_ref(capacity), &x.shape()[1..]].concat(), x.dtype())?;
+    let shape = valid_shape(&prepend(capacity.clone(), &x.shape()[1..]), x.dtype())?;
     Ok((exchange("all_swap", Collective::AllSwap, party, &[x, &sent, &received], &shape), received))
+}
+
+/// The adjoint of an exchange's first source, given the adjoint of its result. The ranks' losses count as one sum.
+pub(crate) fn transposed(collective: Collective, party: &Party, sources: &[Tensor], adjoint: &Tensor) -> Tensor {
+    let reverse = match collective {
+        // A reduction here is a sum. The other reductions are differentiated through their surrogates.
+        Collective::ReduceScatter(_) => Collective::AllGather,
+        Collective::AllGather => Collective::ReduceScatter(Reduce::Sum),
+        Collective::Broadcast(root) => Collective::SumTo(root),
+        Collective::SumTo(root) => Collective::Broadcast(root),
+        Collective::AllReduce(_) | Collective::AllToAll | Collective::AllSwap => collective,
+    };
+    // The further sources of `AllSwap` are the counts of rows that are sent and received, which trade places.
+    let mut reverse_sources = vec![adjoint];
+    reverse_sources.extend(sources[1..].iter().rev());
+    let mut party = party.clone();
+    let (action, _) = &mut party.purpose.0[0];
+    action.insert_str(0, "the gradient of ");
+    exchange(&format!("d_{}", sources[0].name()), reverse, &party, &reverse_sources, sources[0].shape())
+}
+
+/// An `AllReduce` or a `ReduceScatter`, which works on every dtype and keeps NaNs, whatever MPI and NCCL do.
+struct Combination<'a> {
+    name: &'a str,
+    collective: Collective,
+    reduce: Reduce,
+    party: &'a Party,
+    /// The shape of the result.
+    shape: &'a [Size],
+}
+
+impl Combination<'_> {
+    fn of(&self, x: &Tensor) -> Result<Tensor> {
+        let is_extremum = matches!(self.reduce, Reduce::Max | Reduce::Min);
+        // MPI has no halves, NCCL has no `i16`, and MPICH 4.0 compares `u8` as signed.
+        let wide_dtype = match x.dtype() {
+            DType::Bool if !is_extremum => {
+                bail!("{}: {x} holds bools, which have only a maximum and a minimum", self.name)
+            }
+            DType::Bool | DType::U8 | DType::I8 | DType::I16 => DType::I32,
+            dtype => dtype.arithmetic(),
+        };
+        if self.party.count() == 1 {
+            return Ok(x.alias());
+        }
+        let wide = x.cast(wide_dtype)?;
+        let mut result = if is_extremum && wide_dtype.is_float() {
+            self.extremum_of_floats(&wide)?
+        } else {
+            exchange(self.name, self.collective, self.party, &[&wide], self.shape)
+        };
+        if self.reduce != Reduce::Sum && wide_dtype.is_float() {
+            result = result.differentiated_as(self.surrogate(&wide)?)?;
+        }
+        result.cast(x.dtype())
+    }
+
+    /// Neither MPI nor NCCL says what becomes of a NaN, so each element travels as a pair of a number and a mark.
+    ///
+    /// The pair of a number is `[number, 0]`. The pair of a NaN is `[0, mark]`, with a mark that wins against 0.
+    fn extremum_of_floats(&self, x: &Tensor) -> Result<Tensor> {
+        let nan_mark = if self.reduce == Reduce::Max { 1.0 } else { -1.0 };
+        let shape_of_pairs = |shape: &[Size]| [shape, &[2.into()]].concat();
+        let pairs = compute_dyn(self.name, shape_of_pairs(x.shape()), |index| {
+            let value = x.at(&index[..x.rank()]);
+            let is_number = value.equal(&value);
+            let zero = Expr::from(0.0).cast(x.dtype());
+            let number = value.when(&is_number, &zero);
+            let mark = zero.when(is_number, nan_mark);
+            number.when(index[x.rank()].less(1), mark)
+        })?;
+        let pairs = exchange(self.name, self.collective, self.party, &[&pairs], &shape_of_pairs(self.shape));
+        compute_dyn(self.name, self.shape, |index| {
+            let element = |last: i32| pairs.at(index.iter().map(Expr::from).chain([last.into()]).collect::<Vec<_>>());
+            element(0).when(element(1).equal(0.0), f64::NAN)
+        })
+    }
+
+    /// The same values, reduced locally from every rank's value. A gradient needs those values for ties and for zeros.
+    fn surrogate(&self, x: &Tensor) -> Result<Tensor> {
+        let gather = match self.collective {
+            Collective::AllReduce(_) => Collective::AllGather,
+            _ => Collective::AllToAll,
+        };
+        let count = self.party.count();
+        let by_rank = exchange(self.name, gather, self.party, &[x], &prepend(count.into(), self.shape));
+        let reducer = match self.reduce {
+            Reduce::Product => Reducer::Prod,
+            Reduce::Max => Reducer::Max,
+            _ => Reducer::Min,
+        };
+        compute_dyn(self.name, self.shape, |index| reducer.over_shape(count, |rank| by_rank.at([rank, index].concat())))
+    }
+}
+
+/// A stage of `shape` that a collective fills. It has the dtype of the first source.
+fn exchange(name: &str, collective: Collective, party: &Party, sources: &[&Tensor], shape: &[Size]) -> Tensor {
+    let dtype = sources[0].dtype();
+    let sources = sources.iter().map(|&source| source.clone()).collect();
+    Stage::new(name, shape, vec![dtype], Form::Exchange { collective, party: party.clone(), sources }).into()
+}
+
+/// `x` with its axis `from` moved to the position `to`.
+fn move_axis(x: &Tensor, from: usize, to: usize) -> Result<Tensor> {
+    if from == to {
+        return Ok(x.alias());
+    }
+    let mut shape = x.shape().to_vec();
+    let size = shape.remove(from);
+    shape.insert(to, size);
+    compute_dyn(x.name(), shape, |index| {
+        let mut source = index.to_vec();
+        let moved = source.remove(to);
+        source.insert(from, moved);
+        x.at(source)
+    })
+}
+
+/// The size of each rank's part of an axis of `x`.
+fn part_size(operator: &str, x: &Tensor, axis: usize, party: &Party) -> Result<Size> {
+    let count = party.count();
+    let uneven = || format!("{operator}: axis {axis} of {x} does not divide among {count} ranks");
+    x.shape()[axis].divided_evenly(&count.into(), uneven)
+}
+
+fn prepend(first: Size, rest: &[Size]) -> Vec<Size> {
+    [&[first], rest].concat()
 }

@@ -1,12 +1,23 @@
 //! Reverse-mode differentiation. It goes from stage to stage, and makes ordinary stages.
 //!
-//! A tensor's *adjoint* is the gradient with respect to it. For each stage, [`forms`] says what each point of its domain
-//! is seeded with, [`chain`] carries that to the reads in its body, [`transpose`] gathers those values by the element
-//! that was read, and [`terms`] adds up what a tensor gets from all of its readers.
+//! A tensor's *adjoint* is the gradient with respect to that tensor, and is named `d_` and the tensor's name. For the stage
+//! `y[i] = sum over k of w[k] * x[i + k]`, whose adjoint `d_y` is known, there are four steps:
+//!
+//! | module | step | here |
+//! |---|---|---|
+//! | [`forms`] | seeds each point of the stage's domain | the point `(i, k)` gets `d_y[i]` |
+//! | [`chain`] | carries the seed to each read in the body | the read of `x` gets `d_y[i] * w[k]` |
+//! | [`transpose`] | sums those values by the element that was read | `sum over k of d_y[j - k] * w[k]` for `x[j]` |
+//! | [`terms`] | adds up what a tensor gets from all of its readers | `d_x` |
+//!
+//! Users' traces rely on the names of the new stages, and on the order in which they are made.
 
 mod chain;
+mod derivative;
 mod forms;
 mod formula;
+mod gather;
+mod site;
 mod solve;
 mod stack;
 mod terms;
@@ -20,66 +31,50 @@ use tenweft_abi::{Result, ensure, warn};
 
 use crate::Tensor;
 use crate::graph::Graph;
-use formula::Site;
+use site::Site;
 use stack::Stacks;
 use terms::Term;
 
-/// The gradient of the sum of `y` with respect to each of `xs`, in its shape and dtype.
+/// The gradient of the sum of `y` with respect to each tensor of `xs`, in that tensor's shape and dtype.
 ///
-/// An `x` may be any tensor of floats: an input, a param or a computed one. Every path from it counts. It gets zeros if `y`
-/// does not depend on it. The results are ordinary tensors, which can be scheduled, and differentiated again.
+/// A tensor of `xs` must hold floats, and may be an input, a param or a computed tensor. Every path from it to `y` counts,
+/// and its gradient is zeros if `y` does not depend on it. The results are ordinary tensors, which can be scheduled, and
+/// differentiated again.
 pub fn grad(y: impl AsRef<Tensor>, xs: impl IntoIterator<Item: AsRef<Tensor>>) -> Result<Vec<Tensor>> {
     let xs: Vec<Tensor> = xs.into_iter().map(|x| x.as_ref().clone()).collect();
+    let gradients = grad_if_any(y.as_ref(), &xs)?;
     let zeros = |x: &Tensor| Site::of(x).filled(&x.extents(), x.dtype(), 0.0);
-    Ok(xs.iter().zip(grad_if_any(y.as_ref(), &xs)?).map(|(x, found)| found.unwrap_or_else(|| zeros(x))).collect())
+    Ok(xs.iter().zip(gradients).map(|(x, gradient)| gradient.unwrap_or_else(|| zeros(x))).collect())
 }
 
-/// [`grad`], with `None` for each `x` that no gradient reaches.
+/// Like [`grad`], with `None` for each tensor of `xs` that no gradient reaches.
 pub fn grad_if_any(y: &Tensor, xs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
-    for x in xs {
-        ensure!(x.dtype().is_float(), "grad: {x} does not hold floats, so it has no gradient");
-    }
     let mut sweep = Sweep::default();
     for (position, x) in xs.iter().enumerate() {
+        ensure!(x.dtype().is_float(), "grad: {x} does not hold floats, so it has no gradient");
         sweep.wanted.entry(x.clone()).or_default().push(position);
     }
     sweep.add(y, Term::whole(Site::of(y).filled(&y.extents(), y.dtype().arithmetic(), 1.0)));
+    let adjoints = sweep.run(xs)?;
 
-    let mut found: Vec<Option<Term>> = vec![None; xs.len()];
-    let mut stacks = Stacks::default();
-    // A stage's id is greater than those of all that it reads, so its readers are done before it.
-    while let Some((_, arrivals)) = sweep.pending.pop_last() {
-        let tensor = arrivals[0].read_as.original();
-        let mut adjoints = Vec::new();
-        for sibling in tensor.siblings() {
-            let terms = terms_of(&sibling, &arrivals);
-            let count = terms.len();
-            let adjoint = terms::total(&sibling, terms, &mut stacks)?;
-            for &position in sweep.wanted.get(&sibling).into_iter().flatten() {
-                // An alias has only some of the terms.
-                let terms = terms_of(&xs[position], &arrivals);
-                found[position] =
-                    if terms.len() == count { adjoint.clone() } else { terms::total(&sibling, terms, &mut stacks)? };
+    let mut gradients = Vec::new();
+    let mut unreached = Vec::new();
+    for (x, adjoint) in xs.iter().zip(adjoints) {
+        match adjoint {
+            Some(adjoint) => gradients.push(Some(adjoint.tensor.cast(x.dtype())?)),
+            None => {
+                gradients.push(None);
+                unreached.push(x);
             }
-            adjoints.push(adjoint);
-        }
-        if tensor.stage().inputs.iter().any(|input| sweep.is_active(input)) {
-            sweep.stage(&tensor, &adjoints).map_err(|error| error.context(format!("grad of `{}`", tensor.name())))?;
         }
     }
-
-    let unreached: Vec<&Tensor> = xs.iter().zip(&found).filter(|(_, term)| term.is_none()).map(|(x, _)| x).collect();
     warn_of_namesakes(y, &unreached);
-    xs.iter().zip(found).map(|(x, adjoint)| adjoint.map(|adjoint| adjoint.tensor.cast(x.dtype())).transpose()).collect()
+    Ok(gradients)
 }
 
-/// The terms that belong to the adjoint of `tensor`.
-fn terms_of(tensor: &Tensor, arrivals: &[Arrival]) -> Vec<Term> {
-    let is_for_tensor = |arrival: &&Arrival| arrival.read_as == *tensor && arrival.read_as.passes_through(tensor);
-    arrivals.iter().filter(is_for_tensor).map(|arrival| arrival.term.clone()).collect()
-}
-
-/// A tensor that was made a second time looks like the first, and its gradient of zeros would pass for a real one.
+/// Warns of each unreached tensor that has the name of a tensor which `y` does depend on.
+///
+/// A tensor that was made a second time looks like the first, and its gradient of zeros would pass for a real gradient.
 fn warn_of_namesakes(y: &Tensor, unreached: &[&Tensor]) {
     if unreached.is_empty() {
         return;
@@ -99,46 +94,93 @@ fn warn_of_namesakes(y: &Tensor, unreached: &[&Tensor]) {
     }
 }
 
-/// A term of an adjoint, and the tensor or alias that its reader read.
+/// A term of an adjoint, which has arrived from a reader.
 struct Arrival {
+    /// The tensor, or the alias of it, that the reader read.
     read_as: Tensor,
     term: Term,
 }
 
+/// The terms that belong to the adjoint of `tensor`, which may be an alias.
+fn terms_of(tensor: &Tensor, arrivals: &[Arrival]) -> Vec<Term> {
+    let belongs = |arrival: &&Arrival| arrival.read_as == *tensor && arrival.read_as.passes_through(tensor);
+    arrivals.iter().filter(belongs).map(|arrival| arrival.term.clone()).collect()
+}
+
+/// One pass over the stages, from the last to the first.
 #[derive(Default)]
 struct Sweep {
     /// The tensors whose gradients are asked for, with the positions at which they or their aliases are listed.
     wanted: FxHashMap<Tensor, Vec<usize>>,
-    /// By the id of a stage: whether a gradient can flow from it to one of the wanted tensors.
-    leads_on: FxHashMap<u64, bool>,
-    /// By the id of a stage: the terms so far of its tensors' adjoints.
+    /// By the id of a stage: whether a gradient can flow from that stage on to a wanted tensor.
+    leads_to_wanted: FxHashMap<u64, bool>,
+    /// By the id of a stage: the terms so far of the adjoints of that stage's tensors.
     pending: BTreeMap<u64, Vec<Arrival>>,
 }
 
 impl Sweep {
-    /// Whether its adjoint is needed.
-    fn is_active(&mut self, tensor: &Tensor) -> bool {
-        let mut stack = vec![tensor];
-        while let Some(&top) = stack.last() {
-            let (stage, before) = (top.stage(), stack.len());
-            let inputs = || stage.inputs.iter().filter(|input| input.dtype().is_float());
-            if !self.leads_on.contains_key(&stage.id) {
-                stack.extend(inputs().filter(|input| !self.leads_on.contains_key(&input.stage().id)));
-                if stack.len() > before {
-                    continue;
+    /// Passes all pending terms back through the graph, and gives the adjoint of each of the wanted tensors `xs`.
+    fn run(&mut self, xs: &[Tensor]) -> Result<Vec<Option<Term>>> {
+        let mut found: Vec<Option<Term>> = vec![None; xs.len()];
+        let mut stacks = Stacks::default();
+        // A stage's id is greater than the ids of all stages that it reads, so a stage's readers are done before it.
+        while let Some((_, arrivals)) = self.pending.pop_last() {
+            let tensor = arrivals[0].read_as.original();
+            let mut adjoints = Vec::new();
+            for sibling in tensor.siblings() {
+                let terms = terms_of(&sibling, &arrivals);
+                let term_count = terms.len();
+                let adjoint = terms::total(&sibling, terms, &mut stacks)?;
+                for &position in self.wanted.get(&sibling).into_iter().flatten() {
+                    // The adjoint of an alias may have only some of the terms.
+                    let terms = terms_of(&xs[position], &arrivals);
+                    let has_all_terms = terms.len() == term_count;
+                    found[position] =
+                        if has_all_terms { adjoint.clone() } else { terms::total(&sibling, terms, &mut stacks)? };
                 }
-                let leads_on =
-                    inputs().any(|input| self.wanted.contains_key(input) || self.leads_on[&input.stage().id]);
-                self.leads_on.insert(stage.id, leads_on);
+                adjoints.push(adjoint);
             }
-            stack.pop();
+            if tensor.stage().inputs.iter().any(|input| self.is_active(input)) {
+                self.stage(&tensor, &adjoints)
+                    .map_err(|error| error.context(format!("grad of `{}`", tensor.name())))?;
+            }
         }
-        tensor.dtype().is_float() && (self.wanted.contains_key(tensor) || self.leads_on[&tensor.stage().id])
+        Ok(found)
     }
 
+    /// Adds a term to the adjoint of `tensor`, if that adjoint is needed.
     fn add(&mut self, tensor: &Tensor, term: Term) {
         if self.is_active(tensor) {
             self.pending.entry(tensor.stage().id).or_default().push(Arrival { read_as: tensor.clone(), term });
         }
+    }
+
+    /// Whether the adjoint of `tensor` is needed: the tensor holds floats, and is wanted or leads to a wanted tensor.
+    fn is_active(&mut self, tensor: &Tensor) -> bool {
+        tensor.dtype().is_float() && (self.wanted.contains_key(tensor) || self.reads_wanted(tensor))
+    }
+
+    /// Whether `tensor` is computed from a wanted tensor, along a path of floats.
+    fn reads_wanted(&mut self, tensor: &Tensor) -> bool {
+        // A stage stays on the stack until the answers for its inputs are known.
+        let mut stack = vec![tensor.stage()];
+        while let Some(&stage) = stack.last() {
+            if self.leads_to_wanted.contains_key(&stage.id) {
+                stack.pop();
+                continue;
+            }
+            let mut leads_to_wanted = false;
+            let depth = stack.len();
+            for input in stage.inputs.iter().filter(|input| input.dtype().is_float()) {
+                match self.leads_to_wanted.get(&input.stage().id) {
+                    Some(&input_leads) => leads_to_wanted |= input_leads || self.wanted.contains_key(input),
+                    None => stack.push(input.stage()),
+                }
+            }
+            if stack.len() == depth {
+                self.leads_to_wanted.insert(stage.id, leads_to_wanted);
+            }
+        }
+        self.leads_to_wanted[&tensor.stage().id]
     }
 }

@@ -1,166 +1,251 @@
-//! Inverts a read: given an element, which points of the reader's domain read it.
+//! Inverts a read: given an element, finds the points of the reader's domain that read the element.
+//!
+//! A stage over `i < m` and `k < 3` reads `x[i + k]`. For the element `x[j]`, the equation `i + k = j` gives
+//!
+//! ```text
+//! the points (i, k) = (j - k, k) for k < 3,    where j - k >= 0 and m - 1 - (j - k) >= 0
+//! ```
+//!
+//! Each axis of the domain starts as an *unknown*, and each dimension of the read gives an equation. Solving an equation
+//! replaces unknowns by indices, and turns their ranges into conditions. The unknowns that remain are summed over.
 
-use crate::index::{Atom, Facts, Index, Var};
+use crate::index::{Atom, Facts, Index, Int, Var};
 
-/// The domain's own variables are numbered from here while it is solved. Those below are the element's indices.
+/// Unknowns are numbered above this variable. The variables below it are the indices of the element.
 const FIRST_UNKNOWN: u64 = 1 << 16;
-/// How often a variable may be split to remove a division.
+/// How often an unknown may be split to remove a division.
 const MAX_SPLITS: usize = 8;
 
-/// The points that read one element. Its variables are the element's indices, and then one for each of `extents`.
+/// The points that read one element. Its variables are the element's indices, and then a variable for each of `extents`.
 pub(super) struct Preimage {
+    /// The extents of the axes that tell the points apart.
     pub extents: Vec<Index>,
     /// The value of each of the reader's axes.
     pub point: Vec<Index>,
-    /// It is a point of the domain, and reads the element, where these are at least 0.
+    /// Where these conditions all hold, `point` lies in the domain and reads the element.
     pub conditions: Vec<Index>,
-    /// The ranges of its variables.
+    /// The ranges of the variables.
     pub facts: Facts,
 }
 
-struct System {
-    /// With their extents.
-    unknowns: Vec<(Var, Index)>,
-    made: u64,
-    point: Vec<Index>,
-    conditions: Vec<Index>,
-    /// Each is 0.
-    equations: Vec<Index>,
-}
-
-/// `None` unless `indices` are linear in the axes of `domain`, apart from divisions that reshape or repeat.
+/// Inverts a read at `indices` of a tensor of `shape`, by a stage whose axes have the extents `domain`.
+///
+/// Gives `None` unless the indices are linear in those axes, apart from divisions that reshape or repeat.
 pub(super) fn preimage(domain: &[Index], indices: &[Index], shape: &[Index]) -> Option<Preimage> {
-    let mut system =
-        System { unknowns: Vec::new(), made: 0, point: Vec::new(), conditions: Vec::new(), equations: Vec::new() };
-    system.point = domain.iter().map(|extent| system.unknown(extent.clone())).collect();
-    let differences: Vec<Index> =
-        indices.iter().zip(Index::axes(shape.len())).map(|(index, own)| index.at(&system.point) - own).collect();
-    system.equations.clone_from(&differences);
-
-    // The divisions of a reshape cancel in the offset of the dimensions that they span.
-    let is_curved = |equation: &Index| system.slopes(equation).is_none();
-    if let (Some(first), Some(last)) = (differences.iter().position(is_curved), differences.iter().rposition(is_curved))
-    {
-        let offset = Index::offset(&differences[first..=last], &shape[first..=last]);
-        if !is_curved(&offset) {
-            system.equations.splice(first..=last, [offset]);
-        }
+    let mut system = System::default();
+    system.point = domain.iter().map(|extent| system.new_unknown(extent.clone())).collect();
+    for (dimension, index) in indices.iter().enumerate() {
+        system.equations.push(index.at(&system.point) - Index::axis(dimension));
     }
-    (0..MAX_SPLITS).map_while(|_| system.split_dividend()).for_each(drop);
+    system.merge_reshaped_dimensions(shape);
+    for _ in 0..MAX_SPLITS {
+        let Some((unknown, divisor)) = system.divided_unknown() else { break };
+        system.split(&unknown, &divisor);
+    }
     while !system.equations.is_empty() {
         let equation = system.equations.remove(0);
         system.solve(equation)?;
     }
+    Some(system.into_preimage(shape))
+}
 
-    let renumbered =
-        |var| system.unknowns.iter().position(|it| it.0 == var).map(|at| Var((shape.len() + at) as u64).into());
-    let extents: Vec<Index> = system.unknowns.iter().map(|(_, extent)| extent.clone()).collect();
-    let facts = (0..)
-        .zip(shape.iter().chain(&extents))
-        .fold(Facts::default(), |facts, (var, extent)| facts.within(Var(var), extent));
-    let plain = |index: &Index| facts.simplify(&index.substitute(renumbered));
-    let mut conditions: Vec<Index> = system.conditions.iter().map(plain).filter(|it| !facts.proves(it)).collect();
-    conditions.sort();
-    conditions.dedup();
-    Some(Preimage { extents, point: system.point.iter().map(plain).collect(), conditions, facts })
+/// A variable that goes from 0 up to its extent.
+#[derive(Clone)]
+struct Unknown {
+    var: Var,
+    extent: Index,
+}
+
+/// The term `slope * var` of a linear equation, where `var` is an unknown with this extent.
+struct LinearTerm {
+    var: Var,
+    extent: Index,
+    slope: Index,
+}
+
+#[derive(Default)]
+struct System {
+    unknowns: Vec<Unknown>,
+    /// The number of unknowns that have been made, including those that are solved.
+    made: u64,
+    /// The value of each of the reader's axes.
+    point: Vec<Index>,
+    /// Each of these must be at least 0.
+    conditions: Vec<Index>,
+    /// Each of these must be 0.
+    equations: Vec<Index>,
 }
 
 impl System {
-    fn unknown(&mut self, extent: Index) -> Index {
+    /// A new unknown, or 0 if that is the only value below `extent`.
+    fn new_unknown(&mut self, extent: Index) -> Index {
         if extent.is(1) {
             return 0.into();
         }
         self.made += 1;
-        self.unknowns.push((Var(FIRST_UNKNOWN + self.made), extent));
-        Var(FIRST_UNKNOWN + self.made).into()
+        let var = Var(FIRST_UNKNOWN + self.made);
+        self.unknowns.push(Unknown { var, extent });
+        var.into()
     }
 
+    /// The ranges of the unknowns.
     fn facts(&self) -> Facts {
-        self.unknowns.iter().fold(Facts::default(), |facts, (var, extent)| facts.within(*var, extent))
+        let mut facts = Facts::default();
+        for unknown in &self.unknowns {
+            facts.declare(unknown.var, &Index::default(), &unknown.extent);
+        }
+        facts
     }
 
-    /// Replaces an unknown, which must stay in its range.
-    fn set(&mut self, var: Var, value: &Index) {
-        let extent = self.unknowns.extract_if(.., |it| it.0 == var).map(|it| it.1).last().unwrap_or_default();
-        let all = self.point.iter_mut().chain(&mut self.conditions).chain(&mut self.equations);
-        all.for_each(|index| *index = index.with(var, value));
+    /// Replaces the unknown `var` by `value`, on the condition that the value lies in the unknown's range.
+    fn assign(&mut self, var: Var, extent: &Index, value: &Index) {
+        self.unknowns.retain(|unknown| unknown.var != var);
+        for index in self.point.iter_mut().chain(&mut self.conditions).chain(&mut self.equations) {
+            *index = index.with(var, value);
+        }
         self.conditions.extend([value.clone(), extent - 1 - value]);
     }
 
-    /// The unknowns in a linear equation, each with its extent and its slope.
-    fn slopes(&self, equation: &Index) -> Option<Vec<(Var, Index, Index)>> {
-        let slope = |(var, extent): &(Var, Index)| {
-            Some((*var, extent.clone(), equation.stride(*var).filter(|it| it.vars().is_empty())?))
-        };
-        self.unknowns.iter().filter(|(var, _)| equation.uses(*var)).map(slope).collect()
+    /// The terms of `equation` that have unknowns, or `None` if the equation is not linear in the unknowns.
+    fn linear_terms(&self, equation: &Index) -> Option<Vec<LinearTerm>> {
+        let mut terms = Vec::new();
+        for Unknown { var, extent } in self.unknowns.iter().filter(|unknown| equation.uses(unknown.var)) {
+            let slope = equation.stride(*var)?;
+            if !slope.vars().is_empty() {
+                return None;
+            }
+            terms.push(LinearTerm { var: *var, extent: extent.clone(), slope });
+        }
+        Some(terms)
     }
 
-    /// Makes an unknown that is divided into its quotient and its remainder. `None` if there is none.
-    fn split_dividend(&mut self) -> Option<()> {
-        let atoms = self.equations.iter().flat_map(|equation| equation.terms()).flat_map(|term| &term.atoms);
-        let (var, divisor, extent) = atoms.into_iter().find_map(|atom| {
-            let (Atom::Div(dividend, divisor) | Atom::Mod(dividend, divisor)) = atom else { return None };
-            let (var, extent) = self.unknowns.iter().find(|(var, _)| dividend.as_var() == Some(*var))?;
-            // A divisor of 0 gives 0, so such an axis must be empty.
-            (divisor.vars().is_empty() && self.facts().proves(&(divisor - 1)))
-                .then(|| (*var, divisor.clone(), extent.clone()))
-        })?;
-        let quotients = extent.exact_div(&divisor).unwrap_or_else(|| extent.ceil_div(divisor.greater(1)));
-        let value = self.unknown(quotients) * &divisor + self.unknown(divisor.clone());
-        self.set(var, &value);
-        let mut facts = self.facts();
-        facts.assume(&(divisor - 1));
-        self.equations.iter_mut().for_each(|equation| *equation = facts.simplify(equation));
-        Some(())
+    /// Replaces the equations of the dimensions that a reshape spans by one equation of their offset, if that is linear.
+    ///
+    /// The divisions of a reshape cancel in the offset: `i // n = a` and `i % n = b` become `i = a * n + b`.
+    fn merge_reshaped_dimensions(&mut self, shape: &[Index]) {
+        let is_curved = |equation: &Index| self.linear_terms(equation).is_none();
+        let Some(first) = self.equations.iter().position(is_curved) else { return };
+        let last = self.equations.iter().rposition(is_curved).unwrap_or(first);
+        let offset = Index::offset(&self.equations[first..=last], &shape[first..=last]);
+        if !is_curved(&offset) {
+            self.equations.splice(first..=last, [offset]);
+        }
     }
 
-    fn solve(&mut self, mut equation: Index) -> Option<()> {
-        let facts = self.facts();
-        for (var, extent, slope) in self.slopes(&equation)? {
-            if !facts.proves(&(&slope - 1)) {
-                facts.proves(&(-slope - 1)).then_some(())?;
-                let mirrored = &extent - 1 - self.unknown(extent.clone());
-                equation = equation.with(var, &mirrored);
-                self.set(var, &mirrored);
+    /// The first unknown that an equation divides by a positive size, and that divisor.
+    fn divided_unknown(&self) -> Option<(Unknown, Index)> {
+        for atom in self.equations.iter().flat_map(Index::outer_atoms) {
+            // A divisor that may be 0 is left alone: the quotient would be 0, so the axis would have to be empty.
+            if let Atom::Div(dividend, divisor) | Atom::Mod(dividend, divisor) = atom
+                && let Some(unknown) = self.unknowns.iter().find(|unknown| dividend.as_var() == Some(unknown.var))
+                && divisor.vars().is_empty()
+                && self.facts().proves(&(divisor - 1))
+            {
+                return Some((unknown.clone(), divisor.clone()));
             }
         }
-        // From here on, the terms add up to `total`.
-        let (mut terms, facts) = (self.slopes(&equation)?, self.facts());
-        let mut total = -terms.iter().fold(equation, |rest, term| rest.with(term.0, 0));
+        None
+    }
+
+    /// Replaces `unknown` by `quotient * divisor + remainder`, for two new unknowns, so that its divisions simplify.
+    fn split(&mut self, unknown: &Unknown, divisor: &Index) {
+        let Unknown { var, extent } = unknown;
+        let quotient_count = extent.exact_div(divisor).unwrap_or_else(|| extent.ceil_div(divisor.greater(1)));
+        let quotient = self.new_unknown(quotient_count);
+        let remainder = self.new_unknown(divisor.clone());
+        self.assign(*var, extent, &(quotient * divisor + remainder));
+        let mut facts = self.facts();
+        facts.assume(&(divisor - 1));
+        for equation in &mut self.equations {
+            *equation = facts.simplify(equation);
+        }
+    }
+
+    /// Eliminates unknowns with `equation`. Gives `None` if it is not linear, or if the sign of a slope is not known.
+    fn solve(&mut self, equation: Index) -> Option<()> {
+        let equation = self.with_positive_slopes(equation)?;
+        let mut terms = self.linear_terms(&equation)?;
+        let facts = self.facts();
+        // The equation says that the terms add up to `total`.
+        let mut total = -terms.iter().fold(equation, |rest, term| rest.with(term.var, 0));
         while !terms.is_empty() {
-            // A digit of a mixed radix: one step of it is more than the others can reach together.
-            let is_top = |(var, _, slope): &(Var, Index, Index)| {
-                let reach = terms.iter().filter(|other| other.0 != *var).map(|(_, extent, slope)| (extent - 1) * slope);
-                facts.proves(&reach.fold(slope - 1, |slack, reach| slack - reach))
+            let Some(position) = terms.iter().position(|term| is_top_digit(term, &terms, &facts)) else {
+                self.solve_window(terms, &total);
+                return Some(());
             };
-            let Some(top) = terms.iter().position(is_top) else { return self.solve_window(terms, &total) };
-            let (var, _, slope) = terms.remove(top);
-            self.set(var, &total.floor_div(&slope));
+            let LinearTerm { var, extent, slope } = terms.remove(position);
+            self.assign(var, &extent, &total.floor_div(&slope));
             total = total.floor_mod(slope);
         }
+        // What is left of the total must be 0.
         self.conditions.extend([-&total, total]);
         Some(())
     }
 
-    /// Several points add up to `total`, as a window's do. The longest axis follows from the others, which remain.
-    fn solve_window(&mut self, mut terms: Vec<(Var, Index, Index)>, total: &Index) -> Option<()> {
-        // Of axes with run-time sizes, the first is taken to be the longest: a window's taps come after its place.
-        terms.reverse();
-        terms.sort_by_key(|(_, extent, _)| extent.as_constant().unwrap_or(i128::MAX));
-        let (var, _, step) = terms.pop()?;
-        let tap = terms.iter().position(|(_, _, slope)| slope.is(1) && !step.is(1)).map(|at| terms.remove(at));
-        let rest = terms.iter().fold(total.clone(), |rest, (var, _, slope)| rest - slope * *var);
-        let mut value = rest.floor_div(&step);
-        match tap {
-            // With a stride, only the taps of one phase reach an element.
-            Some((tap, extent, _)) => {
-                let turn = self.unknown(extent.ceil_div(&step));
-                self.set(tap, &(rest.floor_mod(&step) + &turn * &step));
-                value = value - turn;
+    /// The equation after each unknown with a negative slope is replaced by its mirror image, `extent - 1 - unknown`.
+    fn with_positive_slopes(&mut self, mut equation: Index) -> Option<Index> {
+        let facts = self.facts();
+        for LinearTerm { var, extent, slope } in self.linear_terms(&equation)? {
+            if facts.proves(&(&slope - 1)) {
+                continue;
             }
-            None => self.conditions.push(-rest.floor_mod(&step)),
+            if !facts.proves(&(-slope - 1)) {
+                return None;
+            }
+            let mirrored = &extent - 1 - self.new_unknown(extent.clone());
+            equation = equation.with(var, &mirrored);
+            self.assign(var, &extent, &mirrored);
         }
-        self.set(var, &value);
-        Some(())
+        Some(equation)
     }
+
+    /// Solves an equation that several points meet, as in a window. The longest axis follows from the others, which remain.
+    fn solve_window(&mut self, mut terms: Vec<LinearTerm>, total: &Index) {
+        // Of axes with run-time sizes, the first is taken to be the longest, since a window's taps come after its place.
+        terms.reverse();
+        terms.sort_by_key(|term| term.extent.as_constant().unwrap_or(Int::MAX));
+        let Some(place) = terms.pop() else { return };
+        let stride = &place.slope;
+        let tap_position = if stride.is(1) { None } else { terms.iter().position(|term| term.slope.is(1)) };
+        let tap = tap_position.map(|position| terms.remove(position));
+        // The equation is `stride * place + tap = rest`.
+        let rest = terms.iter().fold(total.clone(), |rest, term| rest - &term.slope * term.var);
+        let mut place_value = rest.floor_div(stride);
+        match tap {
+            // With a stride, only every `stride`th tap reaches an element, so a shorter unknown replaces the tap.
+            Some(tap) => {
+                let turn = self.new_unknown(tap.extent.ceil_div(stride));
+                self.assign(tap.var, &tap.extent, &(rest.floor_mod(stride) + &turn * stride));
+                place_value = place_value - turn;
+            }
+            None => self.conditions.push(-rest.floor_mod(stride)),
+        }
+        self.assign(place.var, &place.extent, &place_value);
+    }
+
+    /// Numbers the unknowns that remain after the indices of an element of `shape`, and drops needless conditions.
+    fn into_preimage(self, shape: &[Index]) -> Preimage {
+        let extents: Vec<Index> = self.unknowns.iter().map(|unknown| unknown.extent.clone()).collect();
+        let facts = Facts::of_axes(&[shape, &extents].concat());
+        let renumbered = |var: Var| {
+            let position = self.unknowns.iter().position(|unknown| unknown.var == var)?;
+            Some(Index::axis(shape.len() + position))
+        };
+        let finished = |index: &Index| facts.simplify(&index.substitute(renumbered));
+        let point = self.point.iter().map(finished).collect();
+        let mut conditions: Vec<Index> = self.conditions.iter().map(finished).collect();
+        conditions.retain(|condition| !facts.proves(condition));
+        conditions.sort();
+        conditions.dedup();
+        Preimage { extents, point, conditions, facts }
+    }
+}
+
+/// Whether one step of `term` is more than the other `terms` can reach together, as for the first digit of a number.
+fn is_top_digit(term: &LinearTerm, terms: &[LinearTerm], facts: &Facts) -> bool {
+    let mut slack = &term.slope - 1;
+    for other in terms.iter().filter(|other| other.var != term.var) {
+        slack = slack - (&other.extent - 1) * &other.slope;
+    }
+    facts.proves(&slack)
 }

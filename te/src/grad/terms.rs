@@ -1,89 +1,151 @@
-//! Adds up what a tensor's adjoint gets from its readers. Slices that lie side by side are concatenated, and not padded and summed.
+//! Adds up the terms that a tensor's adjoint gets from the tensor's readers.
+//!
+//! Terms that cover slices side by side are concatenated, and not padded and summed. If `x[0..4]` gets `a`, `x[6..8]` gets
+//! both `b` and `c`, and all of `x` gets `e`, then the adjoint of `x: [8]` is
+//!
+//! ```text
+//! e + concatenate(a, zeros(2), b + c)
+//! ```
 
 use tenweft_abi::Result;
 
-use super::formula::{Formula, Site};
+use super::formula::Formula;
+use super::site::Site;
 use super::stack::Stacks;
 use crate::Tensor;
 use crate::compute::pieces;
-use crate::index::{Facts, Index};
+use crate::index::{Facts, Index, Int};
 use crate::op::Op;
 
-/// The most terms in one stage, so that a long sum can be cut into kernels.
+/// The most terms that one stage adds, so that a long sum can be cut into kernels.
 const MAX_TERMS: usize = 16;
+/// What a run-time size counts as when slices are sorted. A wrong order only makes more runs.
+const ASSUMED_SIZE: Int = 1 << 20;
 
-/// The start and the end of a slice, and its terms.
-type Part = (Index, Index, Vec<Tensor>);
-
-/// A part of an adjoint, or all of one.
+/// One of the terms whose sum is an adjoint, or that whole sum.
 #[derive(Clone)]
 pub(super) struct Term {
     pub tensor: Tensor,
-    /// An axis, and where along it the part starts. `None` if it has the whole shape.
-    pub start: Option<(usize, Index)>,
-    /// Some of its zeros may be those of a side of a `when` that is not taken.
+    /// Where the term starts, if it covers only a slice of the adjoint.
+    pub start: Option<SliceStart>,
+    /// Whether some of the term's zeros may come from a side of a select that is not taken.
     pub is_guarded: bool,
 }
 
+/// The axis of a slice, and the index of the slice's first element along that axis.
+#[derive(Clone)]
+pub(super) struct SliceStart {
+    pub axis: usize,
+    pub index: Index,
+}
+
 impl Term {
+    /// A term that has the whole shape of the adjoint.
     pub fn whole(tensor: Tensor) -> Self {
         Self { tensor, start: None, is_guarded: false }
     }
 }
 
-/// The adjoint of `tensor`, or `None` if there are no terms.
-pub(super) fn total(tensor: &Tensor, terms: Vec<Term>, stacks: &mut Stacks) -> Result<Option<Term>> {
-    let (site, shape) = (Site::of(tensor), tensor.extents());
-    let is_guarded = terms.iter().any(|term| term.is_guarded);
-    let (mut whole, mut slices) = (Vec::new(), Vec::new());
-    for Term { tensor, start, .. } in terms {
-        match start {
-            Some((axis, start)) => slices.push((axis, start, tensor)),
-            None => whole.push(tensor),
-        }
-    }
-    slices.sort_by_key(|(axis, start, _)| (*axis, start.with_sizes(|_| 1 << 20).constant()));
-
-    // Each run is parts along one axis that do not overlap.
-    let mut runs: Vec<(usize, Vec<Part>)> = Vec::new();
-    for (axis, start, part) in slices {
-        let end = &start + part.shape()[axis].index();
-        let mut lasts = runs.iter_mut().filter(|run| run.0 == axis).filter_map(|run| run.1.last_mut());
-        if let Some(same) = lasts.find(|last| last.0 == start && last.1 == end) {
-            same.2.push(part);
-            continue;
-        }
-        let is_before = |last: &Part| Facts::default().proves(&(&start - &last.1));
-        match runs.iter_mut().find(|run| run.0 == axis && run.1.last().is_some_and(is_before)) {
-            Some(run) => run.1.push((start, end, vec![part])),
-            None => runs.push((axis, vec![(start, end, vec![part])])),
-        }
-    }
-    for (axis, run) in runs {
-        let (mut parts, mut reached) = (Vec::new(), Index::default());
-        for (start, end, terms) in run.into_iter().chain([(shape[axis].clone(), shape[axis].clone(), Vec::new())]) {
-            let mut gap = shape.clone();
-            gap[axis] = start - std::mem::replace(&mut reached, end);
-            parts.extend((!gap[axis].is(0)).then(|| site.filled(&gap, tensor.dtype().arithmetic(), 0.0)));
-            parts.extend(sum(&site, terms));
-        }
-        whole.push(pieces(&format!("d_{}", tensor.name()), &parts, axis)?);
-    }
-    Ok(sum(&site, stacks.merge(tensor, whole)?).map(|tensor| Term { is_guarded, ..Term::whole(tensor) }))
+/// The terms that cover exactly `start..end` along an axis.
+struct Segment {
+    start: Index,
+    end: Index,
+    terms: Vec<Tensor>,
 }
 
+/// Segments along one axis, in order, that do not overlap.
+struct Run {
+    axis: usize,
+    segments: Vec<Segment>,
+}
+
+impl Run {
+    fn last_along(&mut self, axis: usize) -> Option<&mut Segment> {
+        if self.axis == axis { self.segments.last_mut() } else { None }
+    }
+}
+
+/// The adjoint of `tensor`, which is the sum of `terms`, or `None` if there are no terms.
+pub(super) fn total(tensor: &Tensor, terms: Vec<Term>, stacks: &mut Stacks) -> Result<Option<Term>> {
+    let site = Site::of(tensor);
+    let is_guarded = terms.iter().any(|term| term.is_guarded);
+    let mut whole_terms = Vec::new();
+    let mut slices = Vec::new();
+    for term in terms {
+        match term.start {
+            Some(start) => slices.push((start, term.tensor)),
+            None => whole_terms.push(term.tensor),
+        }
+    }
+    slices.sort_by_key(|(start, _)| (start.axis, start.index.with_sizes(|_| ASSUMED_SIZE).constant()));
+    let mut runs = Vec::new();
+    for (start, slice) in slices {
+        add_to_runs(&mut runs, start, slice);
+    }
+    for run in runs {
+        whole_terms.push(concatenate(&site, tensor, run)?);
+    }
+    let adjoint = sum(&site, stacks.merge(tensor, whole_terms)?);
+    Ok(adjoint.map(|tensor| Term { tensor, start: None, is_guarded }))
+}
+
+/// Adds `slice` to a segment that covers the same elements, or else to the end of a run, or else to a new run.
+fn add_to_runs(runs: &mut Vec<Run>, SliceStart { axis, index: start }: SliceStart, slice: Tensor) {
+    let end = &start + slice.shape()[axis].index();
+    for run in runs.iter_mut() {
+        if let Some(last) = run.last_along(axis)
+            && last.start == start
+            && last.end == end
+        {
+            last.terms.push(slice);
+            return;
+        }
+    }
+    let segment = Segment { start, end, terms: vec![slice] };
+    for run in runs.iter_mut() {
+        if run.last_along(axis).is_some_and(|last| Facts::default().proves(&(&segment.start - &last.end))) {
+            run.segments.push(segment);
+            return;
+        }
+    }
+    runs.push(Run { axis, segments: vec![segment] });
+}
+
+/// A term with the whole shape of `tensor`: the sum of each segment of `run`, with zeros in the gaps.
+fn concatenate(site: &Site, tensor: &Tensor, Run { axis, mut segments }: Run) -> Result<Tensor> {
+    let mut shape = tensor.extents();
+    // An empty segment at the end of the axis closes the last gap.
+    segments.push(Segment { start: shape[axis].clone(), end: shape[axis].clone(), terms: Vec::new() });
+    let mut parts = Vec::new();
+    let mut covered = Index::default();
+    for Segment { start, end, terms } in segments {
+        let gap = start - covered;
+        if !gap.is(0) {
+            shape[axis] = gap;
+            parts.push(site.filled(&shape, tensor.dtype().arithmetic(), 0.0));
+        }
+        if let Some(part) = sum(site, terms) {
+            parts.push(part);
+        }
+        covered = end;
+    }
+    pieces(site.name(), &parts, axis)
+}
+
+/// The sum of tensors of one shape, as a tree of stages, or `None` if there are no tensors.
 fn sum(site: &Site, mut terms: Vec<Tensor>) -> Option<Tensor> {
     while terms.len() > 1 {
-        let chunk = |terms: &[Tensor]| {
-            let mut formula = Formula::default();
-            let first = formula.element(&terms[0]);
-            let total = terms[1..].iter().fold(first, |total, term| {
-                let term = formula.element(term);
-                formula.apply(Op::Add, [total, term])
-            });
-            site.map(&terms[0].extents(), &formula.body(total))
-        };
-        terms = terms.chunks(MAX_TERMS).map(chunk).collect();
+        terms = terms.chunks(MAX_TERMS).map(|chunk| sum_in_one_stage(site, chunk)).collect();
     }
     terms.pop()
+}
+
+fn sum_in_one_stage(site: &Site, terms: &[Tensor]) -> Tensor {
+    let mut formula = Formula::default();
+    let mut total = formula.element(&terms[0]);
+    for term in &terms[1..] {
+        let element = formula.element(term);
+        total = formula.apply(Op::Add, [total, element]);
+    }
+    site.map(&terms[0].extents(), &formula.body(total))
 }

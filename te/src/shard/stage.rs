@@ -1,210 +1,237 @@
 //! Rewrites one stage for this rank.
+//!
+//! Along the partitioned axis, the stage's variable counts from the start of this rank's part. On rank 1 of 4, with `x`
+//! split and `b` whole:
+//!
+//! ```text
+//! y[i] = x[i] + b[i] + x[0], for i < 32    =>    y[i] = x_part[i] + b[i + 8] + all_gather(x_part)[0], for i < 8
+//! ```
+//!
+//! If the partitioned axis is a reduced axis, each rank gets partial results, which a collective combines.
 
 use tenweft_abi::plan::Reduce;
 use tenweft_abi::{DType, Result};
 
-use super::{Placed, Sharding};
+use super::{Local, Sharding};
 use crate::Tensor;
 use crate::code::{Builder, Kind};
 use crate::collective::{Party, all_reduce, stacked};
 use crate::index::{Index, Var};
 use crate::op::Op;
-use crate::size::Requirement;
 use crate::stage::{Body, Combiner, Form, Piece, Read, Stage};
 
 impl Sharding {
-    /// One for each of the stage's tensors.
-    pub(super) fn stage(&mut self, first: &Tensor) -> Result<Vec<Placed>> {
+    /// What this rank has of each tensor of a computed stage, whose first tensor is `first`.
+    pub(super) fn computed(&mut self, first: &Tensor) -> Result<Vec<Local>> {
         let stage = first.stage();
-        let is_kept = |input: &Tensor| self.placed[input].tensor == *input && self.placed[input].axis.is_none();
-        if stage.inputs.iter().chain(&stage.surrogate).all(is_kept)
-            && !stage.sizes().iter().any(|it| self.sizes.contains_key(it))
+        let is_unchanged =
+            |input: &Tensor| self.locals[input].tensor == *input && self.locals[input].split_axis.is_none();
+        if stage.inputs.iter().chain(&stage.surrogate).all(is_unchanged)
+            && !stage.sizes().iter().any(|size| self.split_sizes.contains_key(size))
         {
-            return Ok(first.siblings().into_iter().map(|tensor| Placed { tensor, axis: None }).collect());
+            return Ok(first.siblings().into_iter().map(|tensor| Local { tensor, split_axis: None }).collect());
         }
         self.rewritten(first)
     }
 
-    fn rewritten(&mut self, first: &Tensor) -> Result<Vec<Placed>> {
+    /// Like [`Self::computed`], but always makes a new stage.
+    fn rewritten(&mut self, first: &Tensor) -> Result<Vec<Local>> {
         let stage = first.stage();
-        let shared = self.choose_axis(stage);
-        let axis = match &stage.form {
-            Form::Update { .. } => shared.and_then(|own| self.updated_axis(stage, own)),
-            _ => shared.filter(|&own| own < stage.shape.len()),
-        };
-        let form = self.form(stage, shared)?;
-        let control = stage.control.as_ref().map(|body| self.body(stage, shared, body, None)).transpose()?;
-        let written =
-            stage.written.as_ref().map(|body| self.body(stage, shared, body, form_base(stage, &form))).transpose()?;
-        let assertion = stage.assertion().map(|it| self.as_whole(it)).transpose()?;
-        let surrogate = stage.surrogate.as_ref().map(|it| self.placed_as(it, axis)).transpose()?;
-        let mut new = Stage::with_control(
-            &stage.name,
-            &self.shape(stage, axis),
-            stage.dtypes.clone(),
-            form,
-            control,
-            assertion.as_ref(),
-        );
-        (new.written, new.surrogate) = (written, surrogate);
-        let mut new = self.like(stage, new);
-        let tensors = match &stage.form {
-            Form::Reduce { combiner, .. } if shared != axis => self.combined(stage, &new.into(), combiner)?,
-            _ => {
-                new.failure.clone_from(&stage.failure);
-                Tensor::from(new).siblings()
-            }
-        };
-        Ok(tensors.into_iter().map(|tensor| Placed { tensor, axis }).collect())
-    }
-
-    /// `new`, with the checks and the axis names of `old`.
-    pub(super) fn like(&self, old: &Stage, mut new: Stage) -> Stage {
-        let resized = |it: &Requirement| Requirement { slack: self.resized(&it.slack), message: it.message.clone() };
-        new.requirements.extend(old.requirements.iter().map(resized));
-        new.axis_names.clone_from(&old.axis_names);
-        new
-    }
-
-    fn placed_as(&mut self, tensor: &Tensor, axis: Option<usize>) -> Result<Tensor> {
-        if let Some(axis) = axis { self.as_part(tensor, axis) } else { self.as_whole(tensor) }
-    }
-
-    /// An index of the stage, over this rank's part of the `shared` axis.
-    fn index(&self, stage: &Stage, shared: Option<usize>, index: &Index) -> Index {
-        let Some(axis) = shared else { return self.resized(index) };
-        let (var, part) = (Var(axis as u64), self.part_of(&stage.extents()[axis]).unwrap_or_default());
-        self.resized(index).with(var, Index::from(var) + part * self.party.members.position)
-    }
-
-    fn form(&mut self, stage: &Stage, shared: Option<usize>) -> Result<Form> {
-        let extents = self.extents(&stage.extents(), shared);
-        Ok(match &stage.form {
-            Form::Input | Form::Param(_) => unreachable!("`given` places those"),
-            Form::Map(body) => Form::Map(self.body(stage, shared, body, None)?),
-            Form::Reduce { body, combiner, .. } => Form::Reduce {
-                extents: extents[stage.shape.len()..].to_vec(),
-                body: self.body(stage, shared, body, None)?,
-                combiner: combiner.clone(),
-            },
-            Form::Pieces { axis, pieces } => {
-                let mut piece = |Piece { start, end, body }: &Piece| {
-                    // A piece is all of one tensor, which its gradient relies on.
-                    let parts =
-                        body.reads().map(|read| self.placed_as(&read.tensor, shared)).collect::<Result<Vec<_>>>()?;
-                    let all = |indices: &[Index]| indices.iter().map(|index| self.resized(index)).collect();
-                    let read = |read: &Read| {
-                        Kind::Read(Read { tensor: parts[0].clone(), indices: all(&read.indices), checks: Vec::new() })
-                    };
-                    let body = body.map(|leaf| leaf.map_leaf(Index::clone, read));
-                    Ok(Piece { start: self.resized(start), end: self.resized(end), body })
-                };
-                Form::Pieces { axis: *axis, pieces: pieces.iter().map(&mut piece).collect::<Result<_>>()? }
-            }
-            Form::Update { base, dependences, target, body, .. } => {
-                let axis = shared.and_then(|own| self.updated_axis(stage, own));
-                let mut own = self.placed_as(base, axis)?;
-                // It is changed in place, so it must be a new stage, which nothing else reads.
-                if own == *base {
-                    own = self.rewritten(base)?.remove(0).tensor;
-                } else if axis != self.placed[base].axis {
-                    own = own.copy(base.name())?;
-                }
-                let place = |(position, index)| self.index(stage, shared.filter(|_| Some(position) != axis), index);
-                let target = target.iter().enumerate().map(place).collect();
-                let body = self.body(stage, shared, body, Some((base, &own)))?;
-                Form::Update { base: own, extents, dependences: dependences.clone(), target, body }
-            }
-            Form::Exchange { collective, party, sources } => Form::Exchange {
-                collective: *collective,
-                party: Party { purpose: party.purpose.map(|size| self.resized(size)), ..party.clone() },
-                sources: sources.iter().map(|source| self.as_whole(source)).collect::<Result<_>>()?,
-            },
-        })
-    }
-
-    /// `base` is an update's, and what replaces it.
-    fn body(
-        &mut self,
-        stage: &Stage,
-        shared: Option<usize>,
-        body: &Body,
-        base: Option<(&Tensor, &Tensor)>,
-    ) -> Result<Body> {
-        let (mut builder, mut values) = (Builder::default(), Vec::new());
-        for node in &body.nodes {
-            let read = match &node.kind {
-                Kind::Read(read) => Some(self.read(stage, shared, read, true, base)?),
-                Kind::Lookup(read, _) => Some(self.read(stage, shared, read, false, base)?),
-                _ => None,
-            };
-            values.push(builder.copy(node, &values, |builder, leaf| {
-                let own =
-                    || leaf.kind.map_leaf(|index| self.index(stage, shared, index), |read| Kind::Read(read.clone()));
-                builder.push(leaf.dtype, read.map_or_else(own, Kind::Read))
-            }));
-        }
-        Ok(builder.finish(body.results.iter().map(|result| values[result.0]).collect()))
-    }
-
-    /// A lookup's offset is one into the whole tensor, so only a read that `is_fixed` can be of a part.
-    fn read(
-        &mut self,
-        stage: &Stage,
-        shared: Option<usize>,
-        read: &Read,
-        is_fixed: bool,
-        base: Option<(&Tensor, &Tensor)>,
-    ) -> Result<Read> {
-        let all = |indices: &[Index]| indices.iter().map(|index| self.index(stage, shared, index)).collect::<Vec<_>>();
-        let (mut indices, checks, placed) = (all(&read.indices), all(&read.checks), self.placed[&read.tensor].clone());
-        let within = shared.filter(|_| is_fixed).and_then(|axis| self.within_part(stage, axis, read)).zip(placed.axis);
-        let tensor = match base {
-            Some((old, new)) if *old == read.tensor => new.clone(),
-            _ if within.is_some() => placed.tensor,
-            _ => self.as_whole(&read.tensor)?,
-        };
-        within.into_iter().for_each(|(index, axis)| indices[axis] = index);
-        Ok(Read { tensor, indices, checks })
-    }
-
-    /// The tensors of `old`, from each rank's `partial` results.
-    fn combined(&self, old: &Stage, partial: &Tensor, combiner: &Combiner) -> Result<Vec<Tensor>> {
-        // Their results have one shape even if their parts of the reduced axis are not equal.
-        let party = self.party.noting("over parts ".to_owned(), partial.stage().extents()[partial.rank()..].to_vec());
-        let reduce = combiner.op().and_then(|op| match op {
-            Op::Add => Some(Reduce::Sum),
-            Op::Mul => Some(Reduce::Product),
-            Op::Max => Some(Reduce::Max),
-            Op::Min => Some(Reduce::Min),
+        let partitioned_axis = self.choose_axis(stage);
+        let split_axis = match (partitioned_axis, &stage.form) {
+            (Some(axis), Form::Update { .. }) => self.updated_axis(stage, axis),
+            (Some(axis), _) if axis < stage.shape.len() => Some(axis),
             _ => None,
-        });
-        if let Some(reduce) = reduce.filter(|_| old.failure.is_none() && partial.dtype() != DType::Bool) {
+        };
+        let mut rewriter = Rewriter { sharding: self, stage, partitioned_axis, split_axis, local_base: None };
+        let mut local = rewriter.local_stage(first)?;
+        let tensors = match &stage.form {
+            Form::Reduce { combiner, .. } if partitioned_axis != split_axis => {
+                self.combined(stage, &local.into(), combiner)?
+            }
+            _ => {
+                local.failure.clone_from(&stage.failure);
+                Tensor::from(local).siblings()
+            }
+        };
+        Ok(tensors.into_iter().map(|tensor| Local { tensor, split_axis }).collect())
+    }
+
+    /// The tensors of the reduction `original`, from each rank's `partial` results.
+    fn combined(&self, original: &Stage, partial: &Tensor, combiner: &Combiner) -> Result<Vec<Tensor>> {
+        // The partial results have one shape even if the ranks' parts of the reduced axis are not equal, so the purpose
+        // names those parts, for the ranks to compare.
+        let party = self.party.noting("over parts ".to_owned(), partial.stage().extents().split_off(partial.rank()));
+        if let Some(reduce) = as_collective(combiner)
+            && original.failure.is_none()
+            && partial.dtype() != DType::Bool
+        {
             return Ok(vec![all_reduce(partial, reduce, &party)?]);
         }
-        let (mut builder, mut indices) = (Builder::default(), Index::axes(partial.rank() + 1));
+        // Otherwise each rank gathers all partial results, and reduces over the ranks, which are the new stage's last axis.
+        let mut indices = Index::axes(partial.rank() + 1);
         indices.rotate_right(1);
-        let mut read = |own: &Tensor| {
-            let read = Read { tensor: stacked(own, &party)?, indices: indices.clone(), checks: Vec::new() };
-            Ok(builder.push(own.dtype(), Kind::Read(read)))
-        };
-        let values = partial.siblings().iter().map(&mut read).collect::<Result<_>>()?;
-        let form = Form::Reduce {
-            extents: vec![self.party.count().into()],
-            body: builder.finish(values),
-            combiner: combiner.clone(),
-        };
-        let mut stage = Stage::new(&old.name, partial.shape(), old.dtypes.clone(), form);
-        stage.failure.clone_from(&old.failure);
+        let mut builder = Builder::default();
+        let mut tuple = Vec::new();
+        for tensor in partial.siblings() {
+            tuple.push(builder.push_read(Read::unchecked(stacked(&tensor, &party)?, indices.clone())));
+        }
+        let extents = vec![self.party.count().into()];
+        let form = Form::Reduce { extents, body: builder.finish(tuple), combiner: combiner.clone() };
+        let mut stage = Stage::new(&original.name, partial.shape(), original.dtypes.clone(), form);
+        stage.failure.clone_from(&original.failure);
         Ok(Tensor::from(stage).siblings())
     }
 }
 
-/// An update's base, and that of the form which replaces it.
-fn form_base<'a>(old: &'a Stage, new: &'a Form) -> Option<(&'a Tensor, &'a Tensor)> {
-    if let (Form::Update { base, .. }, Form::Update { base: own, .. }) = (&old.form, new) {
-        Some((base, own))
-    } else {
-        None
+/// The reduction that a collective does in place of `combiner`, if there is one.
+fn as_collective(combiner: &Combiner) -> Option<Reduce> {
+    match combiner.op()? {
+        Op::Add => Some(Reduce::Sum),
+        Op::Mul => Some(Reduce::Product),
+        Op::Max => Some(Reduce::Max),
+        Op::Min => Some(Reduce::Min),
+        _ => None,
+    }
+}
+
+/// Makes this rank's version of one stage.
+struct Rewriter<'a> {
+    sharding: &'a mut Sharding,
+    stage: &'a Stage,
+    /// The axis of the stage of which this rank runs only its part.
+    partitioned_axis: Option<usize>,
+    /// The axis of the stage's tensors along which they come out split.
+    split_axis: Option<usize>,
+    /// For an update, the tensor that replaces its base, once that tensor is made.
+    local_base: Option<Tensor>,
+}
+
+impl Rewriter<'_> {
+    /// `first` is the first tensor of the original stage.
+    fn local_stage(&mut self, first: &Tensor) -> Result<Stage> {
+        let stage = self.stage;
+        let form = self.form()?;
+        let control = stage.control.as_ref().map(|body| self.body(body)).transpose()?;
+        let written = stage.written.as_ref().map(|body| self.body(body)).transpose()?;
+        let assertion = stage.assertion().map(|assertion| self.sharding.as_whole(assertion)).transpose()?;
+        let surrogate = match &stage.surrogate {
+            Some(surrogate) => Some(self.sharding.split_along(surrogate, self.split_axis)?),
+            None => None,
+        };
+        let shape = self.sharding.local_shape(first, self.split_axis);
+        let mut local =
+            Stage::with_control(&stage.name, &shape, stage.dtypes.clone(), form, control, assertion.as_ref());
+        local.written = written;
+        local.surrogate = surrogate;
+        self.sharding.inherit(stage, &mut local);
+        Ok(local)
+    }
+
+    fn form(&mut self) -> Result<Form> {
+        let stage = self.stage;
+        let mut extents = self.sharding.local_extents(&stage.extents(), self.partitioned_axis);
+        Ok(match &stage.form {
+            Form::Input | Form::Param(_) => unreachable!("`Sharding::given` places a given tensor"),
+            Form::Map(body) => Form::Map(self.body(body)?),
+            Form::Reduce { body, combiner, .. } => Form::Reduce {
+                extents: extents.split_off(stage.shape.len()),
+                body: self.body(body)?,
+                combiner: combiner.clone(),
+            },
+            Form::Pieces { axis, pieces } => {
+                let pieces = pieces.iter().map(|piece| self.piece(piece)).collect::<Result<_>>()?;
+                Form::Pieces { axis: *axis, pieces }
+            }
+            Form::Update { base, dependences, target, body, .. } => {
+                let base = self.private_base(base)?;
+                self.local_base = Some(base.clone());
+                let target = self.target(target);
+                Form::Update { base, extents, dependences: dependences.clone(), target, body: self.body(body)? }
+            }
+            Form::Exchange { collective, party, sources } => {
+                let purpose = party.purpose.map(|size| self.sharding.in_local_sizes(size));
+                let sources = sources.iter().map(|source| self.sharding.as_whole(source)).collect::<Result<_>>()?;
+                Form::Exchange { collective: *collective, party: Party { purpose, ..party.clone() }, sources }
+            }
+        })
+    }
+
+    /// A piece reads all of one tensor, which its gradient relies on. So that tensor is split as the stage is.
+    fn piece(&mut self, piece: &Piece) -> Result<Piece> {
+        let mut body = piece.body.clone();
+        if let Some(read) = piece.body.reads().next() {
+            let part = self.sharding.split_along(&read.tensor, self.split_axis)?;
+            let indices: Vec<Index> = read.indices.iter().map(|index| self.sharding.in_local_sizes(index)).collect();
+            body = body.map_reads(&mut |_| Read::unchecked(part.clone(), indices.clone()));
+        }
+        Ok(Piece {
+            start: self.sharding.in_local_sizes(&piece.start),
+            end: self.sharding.in_local_sizes(&piece.end),
+            body,
+        })
+    }
+
+    /// This rank's version of an update's `base`. It is changed in place, so it must be a new stage that nothing else reads.
+    fn private_base(&mut self, base: &Tensor) -> Result<Tensor> {
+        let local = self.sharding.split_along(base, self.split_axis)?;
+        if local == *base {
+            Ok(self.sharding.rewritten(base)?.remove(0).tensor)
+        } else if self.split_axis != self.sharding.locals[base].split_axis {
+            local.copy(base.name())
+        } else {
+            Ok(local)
+        }
+    }
+
+    /// The target of an update. Along the split axis, it already counts from the start of this rank's part.
+    fn target(&self, target: &[Index]) -> Vec<Index> {
+        let mut local: Vec<Index> = target.iter().map(|index| self.index(index)).collect();
+        if let Some(axis) = self.split_axis {
+            local[axis] = self.sharding.in_local_sizes(&target[axis]);
+        }
+        local
+    }
+
+    /// An index of the original stage, in terms of the axes of the local stage.
+    fn index(&self, index: &Index) -> Index {
+        let index = self.sharding.in_local_sizes(index);
+        let Some(axis) = self.partitioned_axis else { return index };
+        let part_length = self.sharding.part_of(&self.stage.extents()[axis]).unwrap_or_default();
+        index.with(Var(axis as u64), Index::axis(axis) + part_length * self.sharding.party.members.position)
+    }
+
+    fn body(&mut self, body: &Body) -> Result<Body> {
+        let mut builder = Builder::default();
+        let mut copies = Vec::new();
+        for node in &body.nodes {
+            // A lookup's offset counts in the whole tensor, so only a plain read can be of a part.
+            let local_read = match &node.kind {
+                Kind::Read(read) => Some(self.read(read, self.partitioned_axis)?),
+                Kind::Lookup(read, _) => Some(self.read(read, None)?),
+                _ => None,
+            };
+            copies.push(builder.copy(node, &copies, |builder, leaf| {
+                let read = |original: &Read| Kind::Read(local_read.unwrap_or_else(|| original.clone()));
+                builder.push(leaf.dtype, leaf.kind.map_leaf(|index| self.index(index), read))
+            }));
+        }
+        Ok(builder.finish_copy(body, &copies))
+    }
+
+    /// A read of this rank's part, if `read` is local along `local_axis`, and else a read of the whole tensor.
+    fn read(&mut self, read: &Read, local_axis: Option<usize>) -> Result<Read> {
+        let mut local_read = read.map_indices(&|index| self.index(index));
+        let Local { tensor: part, split_axis } = self.sharding.locals[&read.tensor].clone();
+        let index_in_part = local_axis.and_then(|axis| self.sharding.index_in_part(self.stage, axis, read));
+        local_read.tensor = match (&self.stage.form, &self.local_base) {
+            (Form::Update { base, .. }, Some(local_base)) if *base == read.tensor => local_base.clone(),
+            _ if index_in_part.is_some() => part,
+            _ => self.sharding.as_whole(&read.tensor)?,
+        };
+        if let (Some(index), Some(axis)) = (index_in_part, split_axis) {
+            local_read.indices[axis] = index;
+        }
+        Ok(local_read)
     }
 }

@@ -1,9 +1,9 @@
-//! The CPU dialect: C with vector extensions.
+//! The CPU dialect: C with GCC's vector extensions. A kernel is a function that runs one task.
 
 use tenweft_abi::{CpuFeature, Target};
 
-use crate::dialect::Dialect;
-use crate::interface::Interface;
+use crate::dialect::{Dialect, MathNames, Opening};
+use crate::interface::{Interface, Parameter};
 use crate::support::C_TEMPLATES;
 use crate::syntax::C;
 
@@ -12,24 +12,24 @@ pub static CPU: Dialect = Dialect {
     syntax: &C { stack_suffix: " __attribute__((aligned(64)))", ..C::PLAIN },
     directives: "",
     templates: &[&C_TEMPLATES],
-    math_affixes: ["__builtin_", "f"],
+    math_names: MathNames { prefix: "__builtin_", f32_suffix: "f" },
     opening,
     flags,
     gpu: None,
 };
 
-fn opening(interface: &Interface<'_>) -> (String, Vec<String>) {
-    let lists = [("sizes", &interface.sizes), ("buffers", &interface.arguments)];
-    let unpacked = lists.into_iter().flat_map(|(array, parameters)| {
-        parameters
-            .iter()
-            .filter(|it| it.is_used)
-            .map(move |it| format!("{}{} = {array}[{}];", it.c_type, it.name, it.position))
-    });
-    (
-        format!("void {}(void *const *buffers, const i64 *sizes, i64 task, char *scratch)", interface.symbol),
-        unpacked.collect(),
-    )
+fn opening(interface: &Interface<'_>) -> Opening {
+    let mut lines = Vec::new();
+    for (array, parameters) in [("sizes", &interface.sizes), ("buffers", &interface.arguments)] {
+        for Parameter { c_type, name, position, is_used } in parameters {
+            if *is_used {
+                lines.push(format!("{c_type}{name} = {array}[{position}];"));
+            }
+        }
+    }
+    let signature =
+        format!("void {}(void *const *buffers, const i64 *sizes, i64 task, char *scratch)", interface.symbol);
+    Opening { signature, lines }
 }
 
 fn flags(target: &Target) -> Vec<String> {

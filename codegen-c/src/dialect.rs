@@ -1,9 +1,12 @@
-//! What differs between members of the C family, and the plan that any of them makes.
+//! What differs between members of the C family, and the source and the plan that any of them makes of a program.
+
+use std::cmp::Reverse;
 
 use tenweft_abi::plan::{self, Formula, Unit};
 use tenweft_abi::{Plan, Target};
 use tenweft_schedule::Program;
-use tenweft_schedule::ir::Sync;
+use tenweft_schedule::ir::{Kernel, Sync};
+use tenweft_te::ir::Graph;
 
 use crate::interface::Interface;
 use crate::kernel;
@@ -11,24 +14,41 @@ use crate::support::{Support, Templates};
 use crate::syntax::Syntax;
 
 /// Less source than this compiles faster than another compiler starts.
-const UNIT_BYTES: usize = 8 << 10;
+const MIN_UNIT_BYTES: usize = 8 << 10;
 
-/// A few overrides of the one printer.
+/// A language, as a few overrides of the one printer.
 pub struct Dialect {
-    /// Its spellings.
+    /// How the language spells declarations, conversions and accesses.
     pub syntax: &'static dyn Syntax,
     /// The first lines of a file.
     pub directives: &'static str,
-    /// Its types and routines. Earlier ones win.
+    /// The types and routines that kernels may use. Earlier templates win.
     pub templates: &'static [&'static Templates],
-    /// What goes before the names of C's math functions, and what goes after those for `f32`.
-    pub math_affixes: [&'static str; 2],
-    /// A kernel's signature, and its first lines. After them the arguments, the sizes, and any `task` and `shared` must be defined.
-    pub opening: fn(&Interface<'_>) -> (String, Vec<String>),
-    /// What its compiler must be told.
+    /// How the language calls the functions of C's math library.
+    pub math_names: MathNames,
+    /// Prints the start of a kernel.
+    pub opening: fn(&Interface<'_>) -> Opening,
+    /// What the language's compiler must be told.
     pub flags: fn(&Target) -> Vec<String>,
-    /// Set for a GPU's. It computes with scalars, so its vectors only move data, and prefers 32-bit indices.
+    /// Set for a GPU's dialect. That computes with scalars, so its vectors only move data, and it prefers 32-bit indices.
     pub gpu: Option<Gpu>,
+}
+
+/// What goes around a name such as `sin`.
+#[derive(Clone, Copy)]
+pub struct MathNames {
+    /// Goes before every such name.
+    pub prefix: &'static str,
+    /// Goes after the name of a function for `f32`.
+    pub f32_suffix: &'static str,
+}
+
+/// The start of a kernel's function.
+pub struct Opening {
+    /// All that comes before the function's `{`.
+    pub signature: String,
+    /// The first lines. After them the arguments, the sizes, and any `task` and `shared` must be defined.
+    pub lines: Vec<String>,
 }
 
 /// What only GPUs' dialects have.
@@ -36,16 +56,21 @@ pub struct Dialect {
 pub struct Gpu {
     /// A thread's position along x, y and z.
     pub thread_index: [&'static str; 3],
-    /// A statement that waits, if one is needed. It is told whether a warpgroup's products read the kernel's shared memory.
-    pub sync: fn(&Gpu, Sync, bool) -> Option<String>,
-    /// Waits for all threads of a block.
+    /// The statement that waits in a kernel, if one is needed.
+    pub sync: fn(&Gpu, Sync, &Kernel) -> Option<String>,
+    /// The statement that waits for all threads of a block.
     pub barrier: &'static str,
     /// A kernel's last statement, if it needs one.
     pub closing: fn(&Target) -> Option<&'static str>,
 }
 
+impl MathNames {
+    /// For a language whose functions are overloaded.
+    pub const OVERLOADED: Self = Self { prefix: "", f32_suffix: "" };
+}
+
 impl Gpu {
-    /// One without tensor cores, whose copies land at once.
+    /// A GPU whose copies and products are done at once, so that only barriers need a statement.
     pub const fn plain(thread_index: [&'static str; 3], barrier: &'static str) -> Self {
         Self {
             thread_index,
@@ -62,51 +87,75 @@ impl Dialect {
         Support { dialect: self, target }.prepend(&self.functions(program, target).concat())
     }
 
-    /// The plan that runs `program`, with its source cut into units for up to `compilers` at once, or else one for each kernel.
+    /// The plan that runs `program`. Its source is cut into units for up to so many `compilers` at once, or else into a unit
+    /// for each kernel.
     pub fn plan(&self, program: &Program, target: &Target, compilers: Option<usize>) -> Plan {
-        let (functions, graph) = (self.functions(program, target), &program.graph);
-        let worthwhile = functions.iter().map(String::len).sum::<usize>().div_ceil(UNIT_BYTES);
-        let count = compilers.map_or(usize::MAX, |compilers| compilers.min(worthwhile)).min(functions.len());
-        let (mut sources, mut homes) = (vec![String::new(); count], vec![0; functions.len()]);
-        let mut longest_first: Vec<usize> = (0..functions.len()).collect();
-        longest_first.sort_by_key(|&number| std::cmp::Reverse(functions[number].len()));
-        for number in longest_first {
-            homes[number] = (0..count).min_by_key(|&unit| sources[unit].len()).unwrap_or(0);
-            sources[homes[number]] += &functions[number];
+        let graph = &program.graph;
+        let functions = self.functions(program, target);
+        let mut unit_count = functions.len();
+        if let Some(compilers) = compilers {
+            let worthwhile = functions.iter().map(String::len).sum::<usize>().div_ceil(MIN_UNIT_BYTES);
+            unit_count = unit_count.min(compilers).min(worthwhile);
         }
-        let kernels = program.kernels.iter().zip(homes).enumerate().map(|(number, (kernel, unit))| plan::Kernel {
-            name: kernel.name.0.clone(),
-            symbol: kernel::symbol(kernel, number),
-            unit,
-            tasks: Formula::Product(kernel.grid.iter().map(|(_, extent)| graph.formula(extent)).collect()),
-            scratch: graph.formula(&kernel.scratch),
-            threads: kernel.block_shape(),
-            sizes: kernel.sizes().iter().map(|size| graph.size_position(size)).collect(),
-            bindings: kernel.bindings(target.limits().buffers),
-        });
-        let unit = |source: &String| Unit {
-            source: Support { dialect: self, target }.prepend(source),
-            flags: (self.flags)(target),
-        };
+        let Units { sources, unit_of_kernel } = Units::balanced(&functions, unit_count);
+
+        let support = Support { dialect: self, target };
+        let units = sources.iter().map(|source| Unit { source: support.prepend(source), flags: (self.flags)(target) });
+        let mut kernels = Vec::new();
+        for (number, kernel) in program.kernels.iter().enumerate() {
+            kernels.push(describe(kernel, number, unit_of_kernel[number], graph, target));
+        }
         Plan {
             target: target.to_string(),
             constants: graph.constant_values().cloned().collect(),
             signature: graph.signature(),
-            units: sources.iter().map(unit).collect(),
-            kernels: kernels.collect(),
+            units: units.collect(),
+            kernels,
             bind: program.bind.clone(),
             preparations: program.preparations.clone(),
             call: program.call.clone(),
         }
     }
 
+    /// The text of each kernel.
     fn functions(&self, program: &Program, target: &Target) -> Vec<String> {
         let support = Support { dialect: self, target };
-        program
-            .kernels
-            .iter()
-            .enumerate()
-            .map(|(number, own)| kernel::print(own, number, &program.graph, support))
-            .collect()
+        let numbered = program.kernels.iter().enumerate();
+        numbered.map(|(number, kernel)| kernel::print(kernel, number, &program.graph, support)).collect()
+    }
+}
+
+/// What the runtime needs to know to launch a kernel.
+fn describe(kernel: &Kernel, number: usize, unit: usize, graph: &Graph, target: &Target) -> plan::Kernel {
+    plan::Kernel {
+        name: kernel.name.0.clone(),
+        symbol: kernel::symbol(kernel, number),
+        unit,
+        tasks: Formula::Product(kernel.grid.iter().map(|axis| graph.formula(&axis.extent)).collect()),
+        scratch: graph.formula(&kernel.scratch),
+        threads: kernel.block_shape(),
+        sizes: kernel.sizes().iter().map(|size| graph.size_position(size)).collect(),
+        bindings: kernel.bindings(target.limits().buffers),
+    }
+}
+
+/// Kernels' functions, shared out among runs of the compiler.
+struct Units {
+    sources: Vec<String>,
+    unit_of_kernel: Vec<usize>,
+}
+
+impl Units {
+    /// Makes `count` units of about equal length: each function, longest first, goes to the unit that is shortest so far.
+    fn balanced(functions: &[String], count: usize) -> Self {
+        let mut units = Self { sources: vec![String::new(); count], unit_of_kernel: vec![0; functions.len()] };
+        let mut longest_first: Vec<usize> = (0..functions.len()).collect();
+        longest_first.sort_by_key(|&number| Reverse(functions[number].len()));
+        for number in longest_first {
+            let shortest = (0..count).min_by_key(|&unit| units.sources[unit].len()).unwrap_or(0);
+            units.sources[shortest] += &functions[number];
+            units.unit_of_kernel[number] = shortest;
+        }
+        units
     }
 }

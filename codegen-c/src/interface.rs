@@ -1,4 +1,11 @@
-//! What a kernel is given, for a dialect to print its signature from.
+//! What a kernel is given, for a dialect to print its opening from.
+//!
+//! A CPU or CUDA kernel gets an address for each argument. The other GPUs have no addresses, so their kernels get a few
+//! *bindings*, which are buffers that hold the arguments, and a *table* of 64-bit words:
+//!
+//! ```text
+//! the number of tasks | each argument's byte offset in its binding | each run-time size that the kernel uses
+//! ```
 
 use tenweft_abi::list;
 use tenweft_abi::plan::Binding;
@@ -10,15 +17,15 @@ use crate::types::Type;
 pub struct Interface<'a> {
     /// The kernel.
     pub kernel: &'a Kernel,
-    /// Its position in the plan.
+    /// The kernel's position in its plan.
     pub number: usize,
     /// The function's name.
     pub symbol: String,
-    /// The identifier of each of its buffers.
+    /// The identifier of each of the kernel's buffers.
     pub names: Vec<String>,
     /// In the order of the launch's arguments.
     pub arguments: Vec<Parameter>,
-    /// The run-time sizes that it uses.
+    /// The run-time sizes that the kernel uses.
     pub sizes: Vec<Parameter>,
     /// The buffers that hold the arguments, where a GPU has no addresses.
     pub bindings: Vec<Binding>,
@@ -26,27 +33,32 @@ pub struct Interface<'a> {
 
 /// An argument or a size.
 pub struct Parameter {
-    /// Ends in a space or a `*`.
+    /// The type in C, which ends in a space or a `*`.
     pub c_type: String,
-    /// Its identifier.
+    /// The identifier.
     pub name: String,
-    /// Its position among the launch's arguments, or among the plan's sizes.
+    /// The position among the launch's arguments, or among the plan's sizes.
     pub position: usize,
-    /// Whether the body mentions it.
+    /// Whether the kernel's body mentions the parameter.
     pub is_used: bool,
 }
 
 impl Parameter {
-    /// `None` unless the buffer is an argument.
-    pub(crate) fn of(buffer: &Buffer, name: &str, is_used: bool) -> Option<Self> {
+    /// Returns `None` unless the buffer is an argument.
+    pub(crate) fn argument(buffer: &Buffer, name: &str, is_used: bool) -> Option<Self> {
         let Place::Argument { position, written } = buffer.place else { return None };
-        let c_type = format!("{}{} *", if written { "" } else { "const " }, Type::stored(buffer.dtype, None));
+        let qualifier = if written { "" } else { "const " };
+        let c_type = format!("{qualifier}{} *", Type::stored(buffer.dtype, None));
         Some(Self { c_type, name: name.to_owned(), position, is_used })
+    }
+
+    pub(crate) fn size(name: &str, position: usize) -> Self {
+        Self { c_type: "const i64 ".to_owned(), name: name.to_owned(), position, is_used: true }
     }
 }
 
 impl Interface<'_> {
-    /// Whether it reads `task`.
+    /// Whether the kernel reads the variable `task`.
     pub fn has_tasks(&self) -> bool {
         !self.kernel.grid.is_empty()
     }
@@ -61,20 +73,35 @@ impl Interface<'_> {
         self.sizes.iter().map(|size| &*size.name).zip(1 + self.arguments.len()..)
     }
 
-    /// In C, the parameters of a kernel that takes a table and bindings, and the lines that unpack them.
-    pub fn by_table(&self, global: &str, restrict: &str) -> (String, Vec<String>) {
+    /// In C, the parameters of a kernel that takes a table and bindings. The launch's words start at `table[row]`.
+    ///
+    /// `global` and `restrict` are the dialect's qualifiers for a pointer to a GPU's memory.
+    pub fn table_parameters(&self, global: &str, restrict: &str) -> String {
         let mut parameters = vec![format!("{global}const i64 *{restrict} table, i64 row")];
+        for (number, binding) in self.bindings.iter().enumerate() {
+            let qualifier = if binding.is_written { "" } else { "const " };
+            parameters.push(format!("{global}{qualifier}char *{restrict} buffer{number}"));
+        }
+        list(parameters)
+    }
+
+    /// The lines that define the arguments and the sizes from [`Self::table_parameters`].
+    pub fn unpack_table(&self, global: &str) -> Vec<String> {
         let mut lines = Vec::new();
         for (number, binding) in self.bindings.iter().enumerate() {
-            let access = if binding.is_written { "" } else { "const " };
-            parameters.push(format!("{global}{access}char *{restrict} buffer{number}"));
-            let used = binding.arguments.iter().map(|&position| &self.arguments[position]).filter(|it| it.is_used);
-            lines.extend(used.map(|Parameter { c_type, name, position, .. }| {
-                let word = self.offset_word(*position);
-                format!("{global}{c_type}{name} = ({global}{c_type})(buffer{number} + table[row + {word}]);")
-            }));
+            for &position in &binding.arguments {
+                let Parameter { c_type, name, is_used, .. } = &self.arguments[position];
+                if *is_used {
+                    let word = self.offset_word(position);
+                    lines.push(format!(
+                        "{global}{c_type}{name} = ({global}{c_type})(buffer{number} + table[row + {word}]);"
+                    ));
+                }
+            }
         }
-        lines.extend(self.size_words().map(|(name, word)| format!("const i64 {name} = table[row + {word}];")));
-        (list(parameters), lines)
+        for (name, word) in self.size_words() {
+            lines.push(format!("const i64 {name} = table[row + {word}];"));
+        }
+        lines
     }
 }

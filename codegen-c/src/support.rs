@@ -1,8 +1,15 @@
-//! The types and routines that kernels call, instantiated from the templates in `support/` as they are needed.
+//! The types and routines that kernels call. They are instantiated from the templates in `support/` as source mentions them.
 //!
-//! A template starts with `//> names: conditions`. `exp_f32x16` takes the first template called `exp`
-//! whose conditions all hold for `f32x16`; `a|b` holds if either does. `type` defines the type itself,
-//! and a template without conditions has no suffix. [`Wanted::fill`] lists the `$` placeholders.
+//! A template starts with a line `//> names: conditions`:
+//!
+//! ```text
+//! //> max min: integer scalar
+//! INLINE $T $NAME_$V($T a, $T b) { ... }
+//! ```
+//!
+//! The identifier `max_i32` takes the first template called `max` whose conditions all hold for `i32`. The condition `a|b`
+//! holds if either part does. A template called `type` defines the type itself, and a template without conditions has no suffix.
+//! [`Support::holds`] lists the conditions, and [`Support::fill`] the `$` placeholders.
 
 use std::sync::OnceLock;
 
@@ -12,10 +19,13 @@ use tenweft_abi::{CpuFeature, DType, Target, list};
 use crate::dialect::Dialect;
 use crate::types::Type;
 
-/// What the GPUs' dialects of C share. They go before [`C_TEMPLATES`].
+/// The narrowest vector register of any CPU, and the widest access of any GPU.
+const NARROWEST_REGISTER_BYTES: usize = 16;
+
+/// The templates that the GPUs' dialects of C share. They go before [`C_TEMPLATES`].
 pub static GPU_TEMPLATES: Templates = Templates::new(&[include_str!("support/gpu.h")]);
 
-/// Those of C.
+/// The templates of C.
 pub static C_TEMPLATES: Templates = Templates::new(&[
     include_str!("support/types.h"),
     include_str!("support/memory.h"),
@@ -31,6 +41,7 @@ pub struct Templates {
     parsed: OnceLock<Vec<Template>>,
 }
 
+/// Names and conditions are separated by spaces.
 struct Template {
     names: &'static str,
     conditions: &'static str,
@@ -44,85 +55,36 @@ impl Templates {
     }
 
     fn all(&self) -> &[Template] {
-        let parse = |section: &'static str| {
-            let (heading, text) = section.split_once('\n')?;
-            let (names, conditions) = heading.split_once(':').unwrap_or((heading, ""));
-            Some(Template { names: names.trim(), conditions, text: text.trim_end() })
-        };
-        self.parsed
-            .get_or_init(|| self.files.iter().flat_map(|file| file.split("//>").skip(1)).filter_map(parse).collect())
+        self.parsed.get_or_init(|| {
+            let sections = self.files.iter().flat_map(|file| file.split("//>").skip(1));
+            sections.filter_map(Template::parse).collect()
+        })
     }
 }
 
-/// A routine or a type that some code mentions.
+impl Template {
+    fn parse(section: &'static str) -> Option<Self> {
+        let (heading, text) = section.split_once('\n')?;
+        let (names, conditions) = heading.split_once(':').unwrap_or((heading, ""));
+        Some(Self { names: names.trim(), conditions, text: text.trim_end() })
+    }
+}
+
+/// A routine or a type that some source mentions.
+#[derive(Clone, Copy)]
 struct Wanted<'a> {
     name: &'a str,
     suffix: Option<Type>,
 }
 
 impl<'a> Wanted<'a> {
+    /// Reads `exp_f32x8`, the type `f32x8`, or a name without a suffix.
     fn parse(identifier: &'a str) -> Self {
         let (name, suffix) = identifier.rsplit_once('_').unwrap_or(("type", identifier));
-        Type::parse(suffix)
-            .map_or(Self { name: identifier, suffix: None }, |suffix| Self { name, suffix: Some(suffix) })
-    }
-
-    fn template(&self, Support { dialect, target }: Support<'_>) -> Option<&'static Template> {
-        let holds = |condition: &str, own: Type| match condition {
-            "vector" | "scalar" => own.lanes.is_some() == (condition == "vector"),
-            "x4" | "x8" | "x16" => own.lanes == condition[1..].parse().ok(),
-            "float" => matches!(own.dtype, DType::F32 | DType::F64),
-            "integer" => !own.dtype.is_float(),
-            "x86" => target.instructions().has(CpuFeature::Avx2),
-            "register" => (16..=target.vector_bytes()).contains(&own.bytes()),
-            "f32-register" => (16..=target.vector_bytes()).contains(&own.of(DType::F32).bytes()),
-            _ => [own.dtype.name(), target.instructions().name()].contains(&condition),
-        };
-        let fits = |template: &&Template| {
-            let mut groups = template.conditions.split_whitespace();
-            let suits = |own| groups.all(|group| group.split('|').any(|condition| holds(condition, own)));
-            template.names.split(' ').any(|name| name == self.name)
-                && template.conditions.is_empty() == self.suffix.is_none()
-                && self.suffix.is_none_or(suits)
-        };
-        // C's vector routines are in GCC's extensions.
-        let is_foreign = dialect.gpu.is_some() && self.suffix.is_some_and(|own| own.lanes.is_some());
-        let usable = dialect.templates.iter().filter(|it| !(is_foreign && std::ptr::eq(**it, &C_TEMPLATES)));
-        usable.flat_map(|it| it.all()).find(fits)
-    }
-
-    fn fill(&self, text: &str, dialect: &Dialect) -> String {
-        let Some(own) = self.suffix else { return text.to_owned() };
-        let integer = [DType::I8, DType::I16, DType::I32, DType::I64][own.dtype.bytes().ilog2() as usize];
-        let is_single = own.dtype == DType::F32;
-        let placeholders = [
-            ("$NAME", self.name.to_owned()),
-            ("$MATH_", dialect.math_affixes[0].to_owned()),
-            ("$BITS", (8 * own.dtype.bytes()).to_string()),
-            ("$BYTES", own.dtype.bytes().to_string()),
-            ("$LANES", own.lanes.unwrap_or(1).to_string()),
-            ("$BEYOND", (own.lanes.unwrap_or(1) + 1).to_string()),
-            ("$ALIGNMENT", own.bytes().min(16).to_string()),
-            ("$V", own.to_string()),
-            // The type of one element, as the language calls it.
-            ("$T", dialect.syntax.type_name(own.element())),
-            // With as many lanes: signed integers of the same width, masks, and `f32`.
-            ("$I", own.of(integer).to_string()),
-            ("$M", own.of(DType::I32).to_string()),
-            ("$F", own.of(DType::F32).to_string()),
-            // The suffixes of x86 instructions and of C's math functions.
-            ("$p", if own.dtype.bytes() == 4 { "ps" } else { "pd" }.to_owned()),
-            ("$f", if is_single { dialect.math_affixes[1] } else { "" }.to_owned()),
-        ];
-        // `$EACH<f(#)>` is `f(0), f(1)` and so on for every lane.
-        let each = |(number, part): (usize, &str)| match part.split_once('>').filter(|_| number > 0) {
-            Some((item, rest)) => {
-                list((0..own.lanes.unwrap_or(1)).map(|lane| item.replace('#', &lane.to_string()))) + rest
-            }
-            None => part.to_owned(),
-        };
-        let text: String = text.split("$EACH<").enumerate().map(each).collect();
-        placeholders.iter().fold(text, |text, (placeholder, value)| text.replace(placeholder, value))
+        match Type::parse(suffix) {
+            Some(suffix) => Self { name, suffix: Some(suffix) },
+            None => Self { name: identifier, suffix: None },
+        }
     }
 }
 
@@ -134,30 +96,127 @@ pub(crate) struct Support<'a> {
 }
 
 impl Support<'_> {
-    /// Whether there is a routine `name` for this type.
+    /// Whether there is a routine `name` for the type `suffix`.
     pub fn has(self, name: &str, suffix: Type) -> bool {
-        Wanted { name, suffix: Some(suffix) }.template(self).is_some()
+        self.template(Wanted { name, suffix: Some(suffix) }).is_some()
     }
 
-    /// `code`, after the definitions of all that it mentions.
+    /// Returns `code`, after the definitions of all that it mentions.
     pub fn prepend(self, code: &str) -> String {
         let mut source = format!("// Generated by tenweft for {}.\n{}", self.target, self.dialect.directives);
         self.define_all(code, &mut FxHashSet::default(), &mut source);
         source + code
     }
 
+    /// Appends to `source` a definition for each identifier in `code` that has a template, after those that it needs itself.
     fn define_all(self, code: &str, seen: &mut FxHashSet<String>, source: &mut String) {
-        let lines = code.lines().map(|line| line.split("//").next().unwrap_or(line));
-        for identifier in lines.flat_map(|line| line.split(|it: char| !it.is_ascii_alphanumeric() && it != '_')) {
-            if !seen.contains(identifier) {
-                seen.insert(identifier.to_owned());
-                let wanted = Wanted::parse(identifier);
-                if let Some(template) = wanted.template(self) {
-                    let definition = wanted.fill(template.text, self.dialect);
-                    self.define_all(&definition, seen, source);
-                    source.extend([if definition.contains('\n') { "\n" } else { "" }, &definition, "\n"]);
-                }
+        for identifier in identifiers(code) {
+            if seen.contains(identifier) {
+                continue;
             }
+            seen.insert(identifier.to_owned());
+            let wanted = Wanted::parse(identifier);
+            let Some(template) = self.template(wanted) else { continue };
+            let definition = self.fill(template.text, wanted);
+            self.define_all(&definition, seen, source);
+            if definition.contains('\n') {
+                source.push('\n');
+            }
+            source.push_str(&definition);
+            source.push('\n');
         }
     }
+
+    fn template(self, wanted: Wanted<'_>) -> Option<&'static Template> {
+        let is_gpu_vector = self.dialect.gpu.is_some() && wanted.suffix.is_some_and(Type::is_vector);
+        for &templates in self.dialect.templates {
+            // C's vector routines are written in GCC's extensions.
+            if is_gpu_vector && std::ptr::eq(templates, &C_TEMPLATES) {
+                continue;
+            }
+            if let Some(template) = templates.all().iter().find(|template| self.defines(template, wanted)) {
+                return Some(template);
+            }
+        }
+        None
+    }
+
+    fn defines(self, template: &Template, wanted: Wanted<'_>) -> bool {
+        if !template.names.split(' ').any(|name| name == wanted.name) {
+            return false;
+        }
+        let Some(suffix) = wanted.suffix else { return template.conditions.is_empty() };
+        let mut choices = template.conditions.split_whitespace();
+        !template.conditions.is_empty()
+            && choices.all(|choice| choice.split('|').any(|condition| self.holds(condition, suffix)))
+    }
+
+    fn holds(self, condition: &str, ty: Type) -> bool {
+        let fits_register = |ty: Type| (NARROWEST_REGISTER_BYTES..=self.target.vector_bytes()).contains(&ty.bytes());
+        match condition {
+            "vector" => ty.is_vector(),
+            "scalar" => !ty.is_vector(),
+            "x4" => ty.lanes == Some(4),
+            "x8" => ty.lanes == Some(8),
+            "x16" => ty.lanes == Some(16),
+            "float" => matches!(ty.dtype, DType::F32 | DType::F64),
+            "integer" => !ty.dtype.is_float(),
+            "x86" => self.target.instructions().has(CpuFeature::Avx2),
+            "register" => fits_register(ty),
+            "f32-register" => fits_register(ty.with_dtype(DType::F32)),
+            _ => condition == ty.dtype.name() || condition == self.target.instructions().name(),
+        }
+    }
+
+    fn fill(self, template: &str, wanted: Wanted<'_>) -> String {
+        let Some(ty) = wanted.suffix else { return template.to_owned() };
+        let lanes = ty.lanes.unwrap_or(1);
+        let lane_bytes = ty.dtype.bytes();
+        let integer = [DType::I8, DType::I16, DType::I32, DType::I64][lane_bytes.ilog2() as usize];
+        let math_names = self.dialect.math_names;
+        let placeholders = [
+            ("$NAME", wanted.name.to_owned()),
+            ("$MATH_", math_names.prefix.to_owned()),
+            ("$BITS", (8 * lane_bytes).to_string()),
+            ("$BYTES", lane_bytes.to_string()),
+            ("$LANES", lanes.to_string()),
+            ("$BEYOND", (lanes + 1).to_string()),
+            ("$ALIGNMENT", ty.bytes().min(NARROWEST_REGISTER_BYTES).to_string()),
+            ("$V", ty.to_string()),
+            // This is the type of one element, as the language calls it.
+            ("$T", self.dialect.syntax.type_name(ty.element())),
+            // These have as many lanes: signed integers of the same width, masks, and `f32`.
+            ("$I", ty.with_dtype(integer).to_string()),
+            ("$M", ty.with_dtype(DType::I32).to_string()),
+            ("$F", ty.with_dtype(DType::F32).to_string()),
+            // These are the suffixes of x86 instructions and of C's math functions.
+            ("$p", if lane_bytes == 4 { "ps" } else { "pd" }.to_owned()),
+            ("$f", if ty.dtype == DType::F32 { math_names.f32_suffix } else { "" }.to_owned()),
+        ];
+        let mut text = expand_each(template, lanes);
+        for (placeholder, value) in placeholders {
+            text = text.replace(placeholder, &value);
+        }
+        text
+    }
+}
+
+/// The words of `code` outside its comments, with some empty strings between them.
+fn identifiers(code: &str) -> impl Iterator<Item = &str> {
+    let lines = code.lines().map(|line| line.split("//").next().unwrap_or(line));
+    lines.flat_map(|line| line.split(|character: char| !character.is_ascii_alphanumeric() && character != '_'))
+}
+
+/// Replaces `$EACH<f(#)>` by `f(0), f(1)` and so on, for so many `lanes`.
+fn expand_each(template: &str, lanes: usize) -> String {
+    let mut text = String::new();
+    let mut rest = template;
+    while let Some((before, from_pattern)) = rest.split_once("$EACH<")
+        && let Some((pattern, after)) = from_pattern.split_once('>')
+    {
+        text += before;
+        text += &list((0..lanes).map(|lane| pattern.replace('#', &lane.to_string())));
+        rest = after;
+    }
+    text + rest
 }

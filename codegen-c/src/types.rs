@@ -7,9 +7,9 @@ use tenweft_abi::{DType, Scalar};
 /// A scalar or a vector. `f16` and `bf16` are their bits. A `bool` value is an `i32` mask, and is stored as a `u8`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Type {
-    /// That of each lane.
+    /// The dtype of each lane.
     pub dtype: DType,
-    /// `None` for a scalar.
+    /// A scalar has no lanes.
     pub lanes: Option<usize>,
 }
 
@@ -20,42 +20,49 @@ impl From<DType> for Type {
 }
 
 impl Type {
-    /// As it is computed with.
+    /// The type that a value of `dtype` is computed with.
     pub fn value(dtype: DType, lanes: Option<usize>) -> Self {
         Self { dtype: if dtype == DType::Bool { DType::I32 } else { dtype }, lanes }
     }
 
-    /// As it is in memory.
+    /// The type that a value of `dtype` has in memory.
     pub fn stored(dtype: DType, lanes: Option<usize>) -> Self {
         Self { dtype: if dtype == DType::Bool { DType::U8 } else { dtype }, lanes }
     }
 
     /// Reads `f32` or `f32x16`.
     pub(crate) fn parse(name: &str) -> Option<Self> {
-        let (dtype, lanes) = match name.split_once('x') {
-            Some((dtype, lanes)) => (dtype, Some(lanes.parse().ok()?)),
+        let (dtype_name, lanes) = match name.split_once('x') {
+            Some((dtype_name, lanes)) => (dtype_name, Some(lanes.parse().ok()?)),
             None => (name, None),
         };
-        DType::ALL.iter().find(|it| it.name() == dtype && **it != DType::Bool).map(|&dtype| Self { dtype, lanes })
+        let &dtype = DType::ALL.iter().find(|dtype| dtype.name() == dtype_name)?;
+        (dtype != DType::Bool).then_some(Self { dtype, lanes })
     }
 
-    pub(crate) fn of(self, dtype: DType) -> Self {
+    /// Whether the type has lanes.
+    pub fn is_vector(self) -> bool {
+        self.lanes.is_some()
+    }
+
+    /// The type with as many lanes of another dtype.
+    pub(crate) fn with_dtype(self, dtype: DType) -> Self {
         Self { dtype, ..self }
     }
 
-    /// That of one lane.
+    /// The type of one lane.
     pub fn element(self) -> Self {
         Self { lanes: None, ..self }
     }
 
-    /// Its size.
+    /// The size of all lanes together.
     pub fn bytes(self) -> usize {
         self.dtype.bytes() * self.lanes.unwrap_or(1)
     }
 
-    /// `value`, of another integer or native float type with as many lanes, converted as C converts.
+    /// Converts `value` to this type as C does. It is of another integer or native float type with as many lanes.
     pub(crate) fn convert(self, value: &str) -> String {
-        if self.lanes.is_some() {
+        if self.is_vector() {
             format!("__builtin_convertvector({value}, {self})")
         } else {
             format!("({self})({value})")
@@ -72,10 +79,11 @@ impl fmt::Display for Type {
     }
 }
 
-/// As C spells it.
+/// A constant as C spells it, in parentheses if it is negative.
 pub fn constant(value: Scalar, dtype: DType) -> String {
     let text = match (value, dtype) {
         (Scalar::Int(truth), DType::Bool) => (-truth).to_string(),
+        // C reads a minus sign as an operator, and the number after this one would not fit.
         (Scalar::Int(i64::MIN), _) => format!("{} - 1", i64::MIN + 1),
         (Scalar::Int(value), _) => value.to_string(),
         (_, DType::F16 | DType::BF16) => format!("{:#x}", value.half_bits(dtype)),

@@ -2,10 +2,10 @@
 
 use tenweft_abi::plan::MAX_GPU_PARAMETERS;
 use tenweft_abi::{Target, list};
-use tenweft_codegen_c::{C, C_TEMPLATES, Dialect, GPU_TEMPLATES, Gpu, Interface, Templates};
-use tenweft_schedule::ir::Sync;
+use tenweft_codegen_c::{C, C_TEMPLATES, Dialect, GPU_TEMPLATES, Gpu, Interface, Opening, Templates};
+use tenweft_schedule::ir::{Kernel, Sync};
 
-use crate::{COMMON, THREADS, kernel};
+use crate::{COMMON_TEMPLATES, MATH_NAMES, THREADS, kernel_opening};
 
 static TEMPLATES: Templates = Templates::new(&[
     include_str!("support/atomics.h"),
@@ -18,21 +18,32 @@ static TEMPLATES: Templates = Templates::new(&[
 pub static CUDA: Dialect = Dialect {
     syntax: &C::PLAIN,
     directives: "",
-    templates: &[&TEMPLATES, &COMMON, &GPU_TEMPLATES, &C_TEMPLATES],
-    math_affixes: ["", "f"],
+    templates: &[&TEMPLATES, &COMMON_TEMPLATES, &GPU_TEMPLATES, &C_TEMPLATES],
+    math_names: MATH_NAMES,
     opening,
     flags,
     gpu: Some(Gpu { sync, ..THREADS }),
 };
 
-fn opening(interface: &Interface<'_>) -> (String, Vec<String>) {
-    let buffers = interface.arguments.iter().map(|buffer| (format!("{}__restrict__ ", buffer.c_type), &buffer.name));
-    let all: Vec<_> = buffers.chain(interface.sizes.iter().map(|size| (size.c_type.clone(), &size.name))).collect();
-    if all.len() <= MAX_GPU_PARAMETERS {
-        return kernel(interface, &list(all.iter().map(|(c_type, name)| format!("{c_type}{name}"))), Vec::new());
+/// The arguments and the sizes are the function's parameters if they fit, and else words of a table in memory.
+fn opening(interface: &Interface<'_>) -> Opening {
+    let mut typed_names = Vec::new();
+    for argument in &interface.arguments {
+        typed_names.push((format!("{}__restrict__ ", argument.c_type), &argument.name));
     }
-    let unpack = |(position, (c_type, name))| format!("{c_type}{name} = ({c_type})parameters[{position}];");
-    kernel(interface, "const i64 *__restrict__ parameters", all.into_iter().enumerate().map(unpack).collect())
+    for size in &interface.sizes {
+        typed_names.push((size.c_type.clone(), &size.name));
+    }
+
+    if typed_names.len() <= MAX_GPU_PARAMETERS {
+        let parameters = list(typed_names.iter().map(|(c_type, name)| format!("{c_type}{name}")));
+        return kernel_opening(interface, &parameters, Vec::new());
+    }
+    let mut lines = Vec::new();
+    for (position, (c_type, name)) in typed_names.iter().enumerate() {
+        lines.push(format!("{c_type}{name} = ({c_type})parameters[{position}];"));
+    }
+    kernel_opening(interface, "const i64 *__restrict__ parameters", lines)
 }
 
 /// The runtime adds the architecture.
@@ -41,7 +52,9 @@ fn flags(_: &Target) -> Vec<String> {
     ["--std=c++17", "--fmad=false", "--disable-warnings"].map(String::from).to_vec()
 }
 
-fn sync(gpu: &Gpu, sync: Sync, has_warpgroups: bool) -> Option<String> {
+fn sync(gpu: &Gpu, sync: Sync, kernel: &Kernel) -> Option<String> {
+    // Swizzled buffers are read by warpgroups, which see what threads wrote only after a fence.
+    let has_warpgroups = kernel.buffers.iter().any(|buffer| buffer.swizzled);
     Some(match sync {
         Sync::Barrier if has_warpgroups => format!("publish_to_warpgroups(); {}", gpu.barrier),
         Sync::Barrier => gpu.barrier.to_owned(),

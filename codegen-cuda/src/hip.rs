@@ -1,9 +1,9 @@
 //! HIP for hiprtc: CUDA's language, without its PTX.
 
 use tenweft_abi::Target;
-use tenweft_codegen_c::{C, C_TEMPLATES, Dialect, GPU_TEMPLATES, Interface, Templates};
+use tenweft_codegen_c::{C, C_TEMPLATES, Dialect, GPU_TEMPLATES, Interface, Opening, Templates};
 
-use crate::{COMMON, THREADS, kernel};
+use crate::{COMMON_TEMPLATES, MATH_NAMES, THREADS, kernel_opening};
 
 static TEMPLATES: Templates = Templates::new(&[include_str!("support/hip.h")]);
 
@@ -11,16 +11,15 @@ static TEMPLATES: Templates = Templates::new(&[include_str!("support/hip.h")]);
 pub static HIP: Dialect = Dialect {
     syntax: &C::PLAIN,
     directives: "",
-    templates: &[&TEMPLATES, &COMMON, &GPU_TEMPLATES, &C_TEMPLATES],
-    math_affixes: ["", "f"],
+    templates: &[&TEMPLATES, &COMMON_TEMPLATES, &GPU_TEMPLATES, &C_TEMPLATES],
+    math_names: MATH_NAMES,
     opening,
     flags,
     gpu: Some(THREADS),
 };
 
-fn opening(interface: &Interface<'_>) -> (String, Vec<String>) {
-    let (parameters, lines) = interface.by_table("", "__restrict__");
-    kernel(interface, &parameters, lines)
+fn opening(interface: &Interface<'_>) -> Opening {
+    kernel_opening(interface, &interface.table_parameters("", "__restrict__"), interface.unpack_table(""))
 }
 
 /// The runtime adds the architecture.

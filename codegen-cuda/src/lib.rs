@@ -5,18 +5,25 @@ mod hip;
 
 pub use cuda::CUDA;
 pub use hip::HIP;
-use tenweft_codegen_c::{Gpu, Interface, Templates};
+use tenweft_codegen_c::{Gpu, Interface, MathNames, Opening, Templates};
 
-static COMMON: Templates = Templates::new(&[include_str!("support/common.h")]);
+/// The templates that both dialects have.
+static COMMON_TEMPLATES: Templates = Templates::new(&[include_str!("support/common.h")]);
 
 const THREADS: Gpu = Gpu::plain(["threadIdx.x", "threadIdx.y", "threadIdx.z"], "__syncthreads();");
+const MATH_NAMES: MathNames = MathNames { prefix: "", f32_suffix: "f" };
 
-/// The signature and the first lines, given the `parameters` and the `lines` that unpack them.
-fn kernel(interface: &Interface<'_>, parameters: &str, mut lines: Vec<String>) -> (String, Vec<String>) {
-    lines.extend(interface.has_tasks().then(|| "i32 task = blockIdx.x;".to_owned()));
-    // A swizzle starts on a multiple of 1024.
-    let shared = "extern __shared__ __align__(1024) char shared[];";
-    lines.extend((!interface.kernel.scratch.is(0)).then(|| shared.to_owned()));
+/// The opening of a kernel with these `parameters`. The `lines` define its arguments and sizes from them.
+fn kernel_opening(interface: &Interface<'_>, parameters: &str, mut lines: Vec<String>) -> Opening {
+    if interface.has_tasks() {
+        lines.push("i32 task = blockIdx.x;".to_owned());
+    }
+    if !interface.kernel.scratch.is(0) {
+        // A swizzle starts on a multiple of 1024.
+        lines.push("extern __shared__ __align__(1024) char shared[];".to_owned());
+    }
     let threads: usize = interface.kernel.block_shape().iter().product();
-    (format!("extern \"C\" __global__ void __launch_bounds__({threads}) {}({parameters})", interface.symbol), lines)
+    let signature =
+        format!("extern \"C\" __global__ void __launch_bounds__({threads}) {}({parameters})", interface.symbol);
+    Opening { signature, lines }
 }

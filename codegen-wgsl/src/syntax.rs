@@ -1,33 +1,38 @@
-//! WGSL's spellings.
+//! How WGSL spells declarations, conversions and accesses. A buffer on the stack is an array, and any other is reached by routines.
 
 use tenweft_abi::{DType, Scalar};
 use tenweft_codegen_c::{Element, Interface, Syntax, Type, constant};
 use tenweft_schedule::ir::{Buffer, Place};
 
 use crate::memory;
+use crate::routines::Action;
 
 pub(crate) struct Wgsl {
-    /// Without it, an `f64` is its bits.
+    /// On a device without `f64`, such a value is its bits in a `u64`.
     pub has_f64: bool,
 }
 
 impl Wgsl {
-    /// A call of the element's routine for `action`.
-    fn call(action: &str, element: &Element<'_>, more: &str) -> String {
-        let routine = memory::routine(action, element.own.lanes, element.name, element.kernel);
-        format!("{routine}({}{more})", Self::position(element))
+    /// A call of the element's routine for `action`. The `further_arguments` start with a comma.
+    fn call(action: Action, element: &Element<'_>, further_arguments: &str) -> String {
+        let routine = action.routine(element.ty.lanes, element.name, element.kernel);
+        format!("{routine}({}{further_arguments})", Self::position(element))
     }
 
     /// A buffer has fewer than 2^31 elements.
     fn position(element: &Element<'_>) -> String {
-        if element.index == DType::I32 { element.position.clone() } else { format!("i32({})", element.position) }
+        if element.position_dtype == DType::I32 {
+            element.position.clone()
+        } else {
+            format!("i32({})", element.position)
+        }
     }
 }
 
 impl Syntax for Wgsl {
-    fn type_name(&self, own: Type) -> String {
-        match own.dtype {
-            _ if own.lanes.is_some() => own.to_string(),
+    fn type_name(&self, ty: Type) -> String {
+        match ty.dtype {
+            _ if ty.is_vector() => ty.to_string(),
             DType::F64 if !self.has_f64 => "u64".to_owned(),
             dtype if dtype.bytes() < 4 => "i32".to_owned(),
             dtype => dtype.to_string(),
@@ -47,11 +52,11 @@ impl Syntax for Wgsl {
         }
     }
 
-    fn convert(&self, own: Type, value: &str) -> String {
-        match own.dtype {
+    fn convert(&self, ty: Type, value: &str) -> String {
+        match ty.dtype {
             DType::I64 => format!("exact_i64(i64({value}))"),
-            dtype if dtype.bytes() < 4 => format!("wrap_{own}(i32({value}))"),
-            _ => format!("{own}({value})"),
+            dtype if dtype.bytes() < 4 => format!("wrap_{ty}(i32({value}))"),
+            _ => format!("{ty}({value})"),
         }
     }
 
@@ -59,17 +64,19 @@ impl Syntax for Wgsl {
         format!("(-i32({comparison}))")
     }
 
+    /// WGSL's `select` evaluates both sides.
     fn choose(&self, _: &str, _: &str, _: &str) -> Option<String> {
         None
     }
 
-    fn define(&self, own: Type, name: &str, value: &str) -> String {
-        format!("let {name}: {} = {value};", self.type_name(own))
+    fn define(&self, ty: Type, name: &str, value: &str) -> String {
+        format!("let {name}: {} = {value};", self.type_name(ty))
     }
 
-    fn variable(&self, own: Type, name: &str, value: Option<&str>) -> String {
-        let own = self.type_name(own);
-        format!("var {name}: {own} = {};", value.map_or_else(|| format!("{own}()"), String::from))
+    fn variable(&self, ty: Type, name: &str, value: Option<&str>) -> String {
+        let type_name = self.type_name(ty);
+        let zero = format!("{type_name}()");
+        format!("var {name}: {type_name} = {};", value.unwrap_or(&zero))
     }
 
     fn allocate(&self, buffer: &Buffer, name: &str) -> Option<String> {
@@ -80,19 +87,19 @@ impl Syntax for Wgsl {
     fn load(&self, element: &Element<'_>) -> String {
         match element.buffer.place {
             Place::Stack { .. } => format!("{}[{}]", element.name, Self::position(element)),
-            _ => Self::call("load", element, ""),
+            _ => Self::call(Action::Load, element, ""),
         }
     }
 
     fn store(&self, element: &Element<'_>, value: &str) -> String {
         match element.buffer.place {
             Place::Stack { .. } => format!("{} = {value};", self.load(element)),
-            _ => Self::call("store", element, &format!(", {value}")) + ";",
+            _ => Self::call(Action::Store, element, &format!(", {value}")) + ";",
         }
     }
 
     fn add(&self, element: &Element<'_>, value: &str) -> String {
-        Self::call("add", element, &format!(", {value}")) + ";"
+        Self::call(Action::Add, element, &format!(", {value}")) + ";"
     }
 
     fn declarations(&self, interface: &Interface<'_>, text: &str) -> String {

@@ -3,9 +3,10 @@
 mod estimate;
 mod hoisting;
 mod lower;
+mod parallel;
 mod rules;
 mod schedule;
 
-pub use lower::{Program, ir, lower};
+pub use lower::{Program, ir, lower, pass_names, print_after};
 pub use rules::{Choices, Decision, Decisions, Parameter, auto, auto_with, gemm, injective, reduce};
 pub use schedule::{Binding, Loop, Schedule, Scope, Trace};

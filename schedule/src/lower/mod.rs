@@ -1,38 +1,28 @@
-//! From a schedule to kernels and the launches that run them.
+//! Lowering: from a schedule to kernels in the loop IR, and the launches that run them.
+//!
+//! | folder | job |
+//! |---|---|
+//! | [`ir`] | the loop IR, its text, and its verifier |
+//! | [`draft`] | builds the loop nests of one root, with its producers inside them |
+//! | [`collect`] | drafts all roots, flattens their nests into kernels, and keeps one of each distinct kernel |
+//! | [`passes`] | rewrites each distinct kernel, as [`KERNEL_PASSES`] lists |
+//! | [`plan`] | sorts launches into `bind` and the call, and gives temporary arrays their memory |
+//!
+//! `tenweft show --emit ir --after PASS` prints the kernels after any pass. Builds with debug assertions verify them there.
 
-mod accumulate;
-mod attach;
-mod combine_threads;
-mod conditions;
+mod collect;
 mod draft;
-mod flatten;
-mod fragments;
-mod gpu;
-mod instance;
-mod interleave;
 pub mod ir;
-mod launches;
-mod layout;
-mod levels;
-mod limits;
-mod loops;
-mod matrix;
-mod memory;
-mod prefetch;
-mod preparations;
-mod print;
-mod region;
-mod shared;
-mod specialize;
-mod speculate;
-mod teamwork;
-mod versions;
-mod work;
+mod passes;
+mod plan;
 
-pub(crate) use levels::lane_count;
+use std::fmt;
 
+pub(crate) use draft::lane_count;
+use ir::{Kernel, Maturity};
+use passes::{Pass, Targets, check_matrices, cpu, shared_memory, specialize};
 use tenweft_abi::plan::{Phase, Preparation};
-use tenweft_abi::{Result, Target};
+use tenweft_abi::{Error, Result, Target, list};
 use tenweft_te::Tensor;
 use tenweft_te::ir::Graph;
 
@@ -46,15 +36,39 @@ pub(crate) fn team_size(rows: usize) -> usize {
     if rows == 64 { 128 } else { 32 }
 }
 
-/// A lowered schedule: a plan, but for the source.
+/// The pass that builds loop nests. Its buffers have dimensions.
+const DRAFT: &str = "draft";
+/// The pass that gives buffers flat offsets and places. After it, equal kernels are one.
+const FLATTEN: &str = "flatten";
+
+/// What is done to each distinct kernel after `draft` and `flatten`, in order.
+#[rustfmt::skip]
+const KERNEL_PASSES: [Pass; 7] = [
+    // Gives shared buffers their offsets.
+    Pass { name: "shared-memory",  on: Targets::Gpus, run: shared_memory::run,   leaves: Maturity::Placed },
+    // Makes versions for full tiles and for tails, unrolls loops, and forms vectors.
+    Pass { name: "specialize",     on: Targets::All,  run: specialize::run,      leaves: Maturity::Specialized },
+    // Refuses tiles that do not suit their matrix instruction.
+    Pass { name: "check-matrices", on: Targets::All,  run: check_matrices::run,  leaves: Maturity::Specialized },
+    // Marks the tails that seldom run.
+    Pass { name: "rare",           on: Targets::Cpus, run: cpu::rare::run,       leaves: Maturity::Specialized },
+    // Fetches into the cache what comes next.
+    Pass { name: "read-ahead",     on: Targets::Cpus, run: cpu::read_ahead::run, leaves: Maturity::Specialized },
+    // Keeps tiles in vector registers.
+    Pass { name: "registers",      on: Targets::Cpus, run: cpu::registers::run,  leaves: Maturity::Specialized },
+    // Turns strided accesses into transposes in registers.
+    Pass { name: "transposes",     on: Targets::Cpus, run: cpu::transposes::run, leaves: Maturity::Specialized },
+];
+
+/// A lowered schedule: all that a plan needs but the source.
 pub struct Program {
-    /// What it takes and gives.
+    /// What the program takes and gives.
     pub graph: Graph,
     /// The distinct kernels.
-    pub kernels: Vec<ir::Kernel>,
+    pub kernels: Vec<Kernel>,
     /// What runs once, when params are bound.
     pub bind: Phase,
-    /// The independent parts of that.
+    /// The independent parts of `bind`.
     pub preparations: Vec<Preparation>,
     /// What runs on each call.
     pub call: Phase,
@@ -63,15 +77,48 @@ pub struct Program {
 /// Makes the loops that `schedule` describes. `inputs` are in the order that calls give them in.
 pub fn lower(schedule: &Schedule, inputs: &[Tensor], target: &Target) -> Result<Program> {
     let graph = Graph::new(inputs, schedule.outputs())?;
-    gpu::check_bindings(schedule, target)?;
-    // Loop nests, with producers inside them; then flat buffers; then equal kernels made one.
-    let (mut kernels, launches) = launches::collect(schedule, &graph, target)?;
-    kernels.iter_mut().filter(|_| target.is_gpu()).try_for_each(|kernel| shared::place(kernel, target))?;
-    // Tails and guards peeled, loops unrolled, lanes made vectors.
-    let kernels: Vec<ir::Kernel> = kernels.into_iter().map(|kernel| specialize::kernel(kernel, target)).collect();
-    kernels.iter().try_for_each(matrix::check)?;
-    let (bind, preparations, call) = memory::plan(&graph, &kernels, &launches, target);
-    tracing::debug!(kernels = kernels.len(), bind = bind.launches.len(), call = call.launches.len(), "lowered");
-    let program = Program { graph, kernels, bind, preparations, call };
-    limits::check(&program, target).map(|()| program)
+    draft::check_bindings(schedule, target)?;
+    let (kernels, launches) = collect::kernels_and_launches(schedule, &graph, target)?;
+    let kernels = passes::run(&KERNEL_PASSES, &kernels, target)?;
+    let program = plan::program(graph, kernels, &launches, target);
+    plan::check_limits(&program, target)?;
+    tracing::debug!(
+        kernels = program.kernels.len(),
+        bind = program.bind.launches.len(),
+        call = program.call.launches.len(),
+        "lowered"
+    );
+    Ok(program)
+}
+
+/// The names of lowering's passes, in order.
+pub fn pass_names() -> Vec<&'static str> {
+    [DRAFT, FLATTEN].into_iter().chain(KERNEL_PASSES.iter().map(|pass| pass.name)).collect()
+}
+
+/// Lowers `schedule` up to and including the pass with this `name`, and prints the kernels.
+pub fn print_after(name: &str, schedule: &Schedule, inputs: &[Tensor], target: &Target) -> Result<String> {
+    let pass_count = match KERNEL_PASSES.iter().position(|pass| pass.name == name) {
+        Some(position) => position + 1,
+        None if name == DRAFT || name == FLATTEN => 0,
+        None => {
+            let error = Error::invalid(format!("`{name}` is not a pass"));
+            return Err(error.help(format!("the passes are {}", list(pass_names()))));
+        }
+    };
+    let graph = Graph::new(inputs, schedule.outputs())?;
+    draft::check_bindings(schedule, target)?;
+    if name == DRAFT {
+        return Ok(ir::listing(&collect::previews(schedule, target)?));
+    }
+    let (kernels, _) = collect::kernels_and_launches(schedule, &graph, target)?;
+    Ok(ir::listing(&passes::run(&KERNEL_PASSES[..pass_count], &kernels, target)?))
+}
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&ir::listing(&self.kernels))?;
+        plan::print_phase(f, "bind", &self.bind)?;
+        plan::print_phase(f, "call", &self.call)
+    }
 }

@@ -1,0 +1,116 @@
+//! Spells an operation as one expression: with a support routine where the dialect has one, and else with C's operator.
+
+use tenweft_abi::{DType, Scalar};
+use tenweft_te::ir::Op;
+
+use crate::support::Support;
+use crate::syntax::Syntax;
+use crate::types::{Type, constant};
+
+/// An expression that binds as tightly as a call does.
+#[derive(Clone)]
+pub(super) struct Expression {
+    pub text: String,
+    pub ty: Type,
+}
+
+impl Expression {
+    /// The text of the value with so many lanes. A scalar is repeated in each lane.
+    pub fn spread(&self, lanes: Option<usize>) -> String {
+        if self.ty.lanes == lanes {
+            self.text.clone()
+        } else {
+            format!("splat_{}({})", Type { lanes, ..self.ty }, self.text)
+        }
+    }
+}
+
+/// The operation as an expression of type `result`, if the dialect has a form for that many lanes.
+pub(super) fn spell(support: Support<'_>, op: Op, result: Type, operands: &[Expression]) -> Option<String> {
+    let syntax = support.dialect.syntax;
+    let texts: Vec<String> = operands.iter().map(|operand| operand.spread(result.lanes)).collect();
+    let source = result.with_dtype(operands[0].ty.dtype);
+
+    // A routine comes before C's operator, so that a dialect can replace an operator.
+    let suffix = if op.is_comparison() { source } else { result };
+    if let Some(text) = call(support, &op.name(), suffix, &texts.join(", ")) {
+        return Some(text);
+    }
+    if op == Op::Cast {
+        return cast(support, &operands[0], result);
+    }
+    let symbol = operator(op)?;
+    let text = match &texts[..] {
+        [a, b] if op.is_comparison() => return Some(compare(syntax, symbol, source, a, b)),
+        [a, b] => format!("{a} {symbol} {b}"),
+        [a] => format!("{symbol}{a}"),
+        _ => return None,
+    };
+    // C widens narrow scalars before it computes, so the result has to be wrapped again.
+    let was_widened = !result.is_vector() && result.dtype.bytes() < 4;
+    Some(if was_widened { syntax.convert(result, &text) } else { format!("({text})") })
+}
+
+/// Compares two values of type `operands`. The result is a mask of 32 bits in each lane.
+pub(super) fn compare(syntax: &dyn Syntax, symbol: &str, operands: Type, a: &str, b: &str) -> String {
+    let comparison = format!("{a} {symbol} {b}");
+    match operands.lanes {
+        None => syntax.mask(&comparison),
+        Some(_) if operands.dtype.bytes() == 4 => format!("({comparison})"),
+        Some(_) => operands.with_dtype(DType::I32).convert(&comparison),
+    }
+}
+
+fn cast(support: Support<'_>, operand: &Expression, result: Type) -> Option<String> {
+    let syntax = support.dialect.syntax;
+    let source = result.with_dtype(operand.ty.dtype);
+    let value = operand.spread(result.lanes);
+    match (source.dtype, result.dtype) {
+        (DType::F16 | DType::BF16, _) => call(support, "widen", source, &value),
+        (DType::F64, DType::F16 | DType::BF16) if operand.ty.is_vector() => None,
+        (DType::F64, DType::F16 | DType::BF16) => {
+            // Rounding to odd on the way through `f32` keeps the two roundings from adding up.
+            let text = call(support, "round_to_odd", source.element(), &operand.text)?;
+            call(support, "narrow", result, &Expression { text, ty: DType::F32.into() }.spread(result.lanes))
+        }
+        (_, DType::F16 | DType::BF16) => call(support, "narrow", result, &value),
+        (from, to) if from.is_float() && !to.is_float() => {
+            let (least, greatest) = to.integer_range();
+            let least = constant(Scalar::Int(least), DType::I64);
+            let greatest = constant(Scalar::Int(greatest), DType::I64);
+            let saturated = call(support, "saturate", source, &format!("{value}, {least}, {greatest}"))?;
+            Some(syntax.convert(result, &saturated))
+        }
+        (from, to) if to.is_float() && from.bytes() < 4 => {
+            // gcc converts narrow integers to floats lane by lane, so they go through `i32`.
+            let ty = operand.ty.with_dtype(DType::I32);
+            spell(support, Op::Cast, result, &[Expression { text: syntax.convert(ty, &operand.text), ty }])
+        }
+        (from, _) => {
+            call(support, &format!("from_{from}"), result, &value).or_else(|| Some(syntax.convert(result, &value)))
+        }
+    }
+}
+
+/// A call of the routine `name` for the type `suffix`, if the dialect has that routine.
+fn call(support: Support<'_>, name: &str, suffix: Type, arguments: &str) -> Option<String> {
+    support.has(name, suffix).then(|| format!("{name}_{suffix}({arguments})"))
+}
+
+fn operator(op: Op) -> Option<&'static str> {
+    Some(match op {
+        Op::Add => "+",
+        Op::Sub | Op::Neg => "-",
+        Op::Mul => "*",
+        Op::Div => "/",
+        Op::And => "&",
+        Op::Or => "|",
+        Op::Xor => "^",
+        Op::Not => "~",
+        Op::Eq => "==",
+        Op::Ne => "!=",
+        Op::Lt => "<",
+        Op::Le => "<=",
+        _ => return None,
+    })
+}

@@ -1,0 +1,277 @@
+//! The pass `flatten`: turns a drafted nest into a kernel, with flat offsets, places for its buffers, and variables and buffers
+//! that are numbered in the order of their first use.
+//!
+//! The part of an argument's offset that no loop changes moves out into the launch, even if it depends on run-time sizes.
+//! Kernels that do the same to different tensors, or to different slices, then compare equal.
+//!
+//! ```text
+//! for i.7 in 0..64:                        for i.0 in 0..64:
+//!   h.2[i.7] = tanh(x.5[3, i.7])             h.1[i.0] = tanh(x.0[i.0])        launched with x + 3 * 64 * 4 bytes
+//! ```
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use indexmap::{IndexMap, IndexSet};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenweft_te::Tensor;
+use tenweft_te::ir::{Facts, Index, Int, Term, Var};
+
+use super::launch::{Array, Operand, aligned_bytes};
+use crate::lower::draft::{Draft, DraftKernel};
+use crate::lower::ir::{
+    Access, Allocate, Axis, Block, Buffer, BufferId, For, GridAxis, If, Kernel, Place, Stmt, Teamwork,
+};
+use crate::schedule::StageId;
+
+/// This is twice the registers of AVX-512. A larger buffer gains nothing from a CPU's stack, which may be small.
+const MAX_CPU_STACK_BYTES: Int = 4096;
+/// A GPU has no scratch, so its threads' buffers must be on the stack, of which each thread may have 512 KiB.
+const MAX_GPU_STACK_BYTES: Int = 256 << 10;
+/// What a GPU's widest access needs of an address. Its kernels may assume this of their arguments.
+const GPU_WIDEST_ACCESS_BYTES: usize = 16;
+
+/// A kernel, and what its launch must give it.
+pub(super) struct FlatKernel {
+    pub kernel: Kernel,
+    /// In the order of the kernel's arguments.
+    pub parameters: Vec<Parameter>,
+    /// The stage that the kernel computes or caches.
+    pub stage: StageId,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Parameter {
+    pub source: Source,
+    pub byte_offset: Index,
+    pub written: bool,
+}
+
+/// The array behind a parameter.
+#[derive(Clone, PartialEq)]
+pub(super) enum Source {
+    Tensor(Tensor),
+    /// A global cache, by its id in the draft of its root.
+    Cache {
+        id: BufferId,
+        bytes: Index,
+    },
+}
+
+impl FlatKernel {
+    /// The run-time sizes that the kernel or its launch uses.
+    pub fn sizes(&self) -> BTreeSet<Arc<str>> {
+        let mut sizes = self.kernel.sizes();
+        sizes.extend(self.parameters.iter().flat_map(|parameter| parameter.byte_offset.sizes()));
+        sizes
+    }
+}
+
+impl Parameter {
+    /// A global cache that is not among the `caches` is taken to be filled by the launch with the position `launch`.
+    pub fn operand(&self, caches: &FxHashMap<BufferId, Array>, launch: usize) -> Operand {
+        let array = match &self.source {
+            Source::Tensor(tensor) => Array::Tensor(tensor.clone()),
+            Source::Cache { id, bytes } => match caches.get(id) {
+                Some(array) => array.clone(),
+                None => Array::Cache { filled_by: launch, bytes: bytes.clone() },
+            },
+        };
+        Operand { array, byte_offset: self.byte_offset.clone(), written: self.written }
+    }
+}
+
+pub(super) fn run(draft: &Draft<'_>, nest: &DraftKernel) -> FlatKernel {
+    let stores = Stmt::blocks(&nest.body).into_iter().flat_map(|block| &block.stores);
+    let mut pass = Flatten {
+        draft,
+        written: stores.map(|store| store.buffer).collect(),
+        vars: IndexSet::new(),
+        owners: IndexSet::new(),
+        bases: IndexMap::new(),
+        buffers: Vec::new(),
+        parameters: Vec::new(),
+        scratch: 0.into(),
+    };
+    let grid_axis = |&var: &Var| GridAxis { var: pass.declare(var), extent: draft.vars.limit(var).clone() };
+    let grid = nest.grid.iter().map(grid_axis).collect();
+    let threads = nest.threads.map(|threads| threads.map(|axis| pass.declare_axis(axis)));
+    let body = pass.body(&nest.body, &0.into());
+    let kernel = Kernel {
+        name: nest.name(draft.schedule),
+        vars: pass.vars.iter().map(|&var| draft.vars.name(var).clone()).collect(),
+        grid,
+        threads,
+        buffers: pass.buffers,
+        scratch: pass.scratch,
+        body,
+    };
+    FlatKernel { kernel, parameters: pass.parameters, stage: nest.stage }
+}
+
+/// The position of a draft's variable, owner or buffer in its table here is its number in the kernel.
+struct Flatten<'a> {
+    draft: &'a Draft<'a>,
+    written: FxHashSet<BufferId>,
+    vars: IndexSet<Var>,
+    owners: IndexSet<usize>,
+    /// For each buffer, the offset in elements that was moved out of its accesses.
+    bases: IndexMap<BufferId, Index>,
+    buffers: Vec<Buffer>,
+    parameters: Vec<Parameter>,
+    /// The most scratch that is in use at once.
+    scratch: Index,
+}
+
+impl Flatten<'_> {
+    /// `scratch` is the number of bytes in use around `body`.
+    fn body(&mut self, body: &[Stmt], scratch: &Index) -> Vec<Stmt> {
+        body.iter().map(|stmt| self.stmt(stmt, scratch)).collect()
+    }
+
+    fn stmt(&mut self, stmt: &Stmt, scratch: &Index) -> Stmt {
+        match stmt {
+            Stmt::For(For { var, end, kind, body, .. }) => {
+                let end = self.index(end);
+                Stmt::For(For::new(self.declare(*var), end, *kind, self.body(body, scratch)))
+            }
+            Stmt::If(If { condition, then, .. }) => {
+                Stmt::branch(self.index(condition), self.body(then, scratch), Vec::new())
+            }
+            Stmt::Allocate(Allocate { buffers, body, .. }) => {
+                let mut used = scratch.clone();
+                let buffers = buffers.iter().map(|&id| self.allocate(id, &mut used)).collect();
+                self.scratch = Facts::default().simplify(&self.scratch.greater(&used));
+                Stmt::allocate(buffers, self.body(body, &used))
+            }
+            Stmt::Block(block) => Stmt::Block(self.block(block)),
+            &Stmt::Define { var, from, is_usually_zero } => {
+                Stmt::Define { var: self.declare(var), from: self.buffer_id(from), is_usually_zero }
+            }
+            Stmt::Sync(sync) => Stmt::Sync(*sync),
+            _ => unreachable!("a draft has none of the statements that the passes for CPUs make"),
+        }
+    }
+
+    fn block(&mut self, block: &Block) -> Block {
+        for access in block.accesses() {
+            // A buffer that the kernel did not allocate is an argument.
+            if !self.bases.contains_key(&access.buffer) {
+                self.add_argument(access);
+            }
+        }
+        let mut teamwork = block.teamwork;
+        if let Teamwork::Matrix(matrix) = &mut teamwork {
+            for axis in [&mut matrix.rows, &mut matrix.columns, &mut matrix.depth] {
+                *axis = self.declare_axis(*axis);
+            }
+        }
+        let (owner, _) = self.owners.insert_full(block.owner);
+        Block { owner, teamwork, ..block.map(|index| self.index(index), |access| self.access(access)) }
+    }
+
+    fn access(&self, access: &Access) -> Access {
+        Access {
+            buffer: self.buffer_id(access.buffer),
+            indices: vec![self.index(&self.offset(access)) - &self.bases[&access.buffer]],
+            checks: access.checks.iter().map(|check| self.index(check)).collect(),
+        }
+    }
+
+    fn offset(&self, access: &Access) -> Index {
+        Index::offset(&access.indices, &self.draft.buffers[access.buffer].shape)
+    }
+
+    fn declare(&mut self, var: Var) -> Var {
+        Var(self.vars.insert_full(var).0 as u64)
+    }
+
+    fn declare_axis(&mut self, axis: Axis) -> Axis {
+        Axis { var: self.declare(axis.var), ..axis }
+    }
+
+    fn index(&self, index: &Index) -> Index {
+        index.substitute(|var| {
+            let number = self.vars.get_index_of(&var).expect("a variable is defined before it is used");
+            Some(Var(number as u64).into())
+        })
+    }
+
+    fn buffer_id(&self, id: BufferId) -> BufferId {
+        BufferId(self.bases.get_index_of(&id).expect("a buffer is added before it is used"))
+    }
+
+    /// Places a buffer of the kernel's own. If the buffer goes into scratch, `used` grows by its size.
+    fn allocate(&mut self, id: BufferId, used: &mut Index) -> BufferId {
+        // Prefetching copies a fill, with the buffers that the fill allocates.
+        if self.bases.contains_key(&id) {
+            return self.buffer_id(id);
+        }
+        let buffer = &self.draft.buffers[id];
+        let bytes = self.bytes(id);
+        let most = if self.draft.target.is_gpu() { MAX_GPU_STACK_BYTES } else { MAX_CPU_STACK_BYTES };
+        let place = match bytes.as_constant().filter(|&bytes| bytes <= most) {
+            // The pass `shared-memory` chooses the offset.
+            Some(bytes) if buffer.is_shared => Place::Shared { offset: 0, bytes: bytes as usize },
+            Some(bytes) => Place::Stack { elements: (bytes as usize / buffer.dtype.bytes() / buffer.holders).max(1) },
+            None => {
+                let offset = used.clone();
+                *used = &offset + bytes;
+                Place::Scratch { offset }
+            }
+        };
+        self.add_buffer(id, place, 0.into())
+    }
+
+    /// Makes the buffer of `first_access` an argument, which starts at the part of that access's offset that has no variables.
+    fn add_argument(&mut self, first_access: &Access) {
+        let id = first_access.buffer;
+        let buffer = &self.draft.buffers[id];
+        let element_bytes = buffer.dtype.bytes();
+        let alignment = if self.draft.target.is_gpu() { GPU_WIDEST_ACCESS_BYTES / element_bytes } else { 1 };
+        let base = invariant_part(&self.offset(first_access), alignment as Int);
+
+        let written = self.written.contains(&id);
+        let source = match &buffer.tensor {
+            Some(tensor) => Source::Tensor(tensor.clone()),
+            None => Source::Cache { id, bytes: self.bytes(id) },
+        };
+        let place = Place::Argument { position: self.parameters.len(), written };
+        self.parameters.push(Parameter { source, byte_offset: &base * element_bytes, written });
+        self.add_buffer(id, place, base);
+    }
+
+    fn add_buffer(&mut self, id: BufferId, place: Place, base: Index) -> BufferId {
+        let buffer = &self.draft.buffers[id];
+        let target = self.draft.target;
+        let reads_global_cache = buffer.tensor.is_none() && matches!(place, Place::Argument { written: false, .. });
+        let streamed = reads_global_cache
+            && !target.is_gpu()
+            && self.bytes(id).as_constant().is_some_and(|bytes| bytes >= target.l2_bytes() as Int / 2);
+        self.buffers.push(Buffer {
+            padded: buffer.padded,
+            prefetched: buffer.prefetched,
+            streamed,
+            ..Buffer::new(buffer.name.clone(), buffer.dtype, place)
+        });
+        BufferId(self.bases.insert_full(id, base).0)
+    }
+
+    fn bytes(&self, id: BufferId) -> Index {
+        let buffer = &self.draft.buffers[id];
+        aligned_bytes(&buffer.shape, buffer.dtype.bytes())
+    }
+}
+
+/// As much of the terms of `offset` that have no variables as is certain to be a multiple of `alignment`.
+fn invariant_part(offset: &Index, alignment: Int) -> Index {
+    let rounded = |number: Int| number.div_euclid(alignment) * alignment;
+    let mut part = Index::from(rounded(offset.constant()));
+    for term in offset.terms() {
+        let factors = Index::from(Term { coefficient: 1, ..term.clone() });
+        if factors.vars().is_empty() {
+            part = part + factors * rounded(term.coefficient);
+        }
+    }
+    part
+}

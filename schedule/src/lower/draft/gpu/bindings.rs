@@ -1,0 +1,48 @@
+//! Checks that the target has what a schedule's `bind` and `tensorize` need. A schedule is made without a target, so its
+//! primitives cannot check that.
+
+use tenweft_abi::{Error, Result, Target, bail};
+use tenweft_te::ir::Dependence;
+
+use crate::schedule::{LoopId, Placement, Scheduled};
+use crate::{Binding, Schedule};
+
+pub(crate) fn check_bindings(schedule: &Schedule, target: &Target) -> Result<()> {
+    for id in schedule.ids() {
+        let stage = &schedule[id];
+        if !matches!(stage.placement, Placement::Root | Placement::At(..)) {
+            continue;
+        }
+        if stage.nest.tensorized().is_some() && !target.has_matrix_instructions() {
+            bail!("tensorize: `{}` needs the tensor cores of sm_80 or later, and the target is {target}", stage.name);
+        }
+        for (bound, binding) in stage.nest.bindings() {
+            check_binding(stage, bound, binding, target)?;
+        }
+    }
+    Ok(())
+}
+
+fn check_binding(stage: &Scheduled, bound: LoopId, binding: Binding, target: &Target) -> Result<()> {
+    let refuse = |reason: String, help: &str| {
+        let message = format!("bind: `{}.{}` is bound to {binding}, and {reason}", stage.name, stage.nest[bound].name);
+        Err(Error::invalid(message).help(help))
+    };
+    if !target.is_gpu() {
+        return refuse(format!("{target} is not a GPU"), "use `parallel` on a CPU");
+    }
+    let dtype = stage.tensor.dtype();
+    if stage.nest[bound].dependence == Dependence::Collision && !target.tolerates_collisions(dtype) {
+        return refuse(format!("on {target} two threads cannot write one {dtype} at once"), "leave that loop serial");
+    }
+    if binding.is_thread() && stage.placement == Placement::Root {
+        let extent = &stage.nest.extents(&stage.stage().extents())[bound.0];
+        if extent.as_constant().is_none() {
+            return refuse(
+                format!("its extent, {extent}, is not known until a call"),
+                "split it, and bind the inner loop",
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! Turns the list of launches into the two phases of a plan: `bind`, which runs once when params are bound, and the call.
+//!
+//! [`split_phases`] decides which phase a launch is in, [`preparations`] sorts those of `bind` into independent parts, and
+//! [`memory`] gives each array its storage. [`limits`] then refuses what the target lacks.
+
+mod limits;
+mod memory;
+mod preparations;
+mod print;
+
+pub(super) use limits::check_limits;
+use memory::Planner;
+pub(super) use print::print_phase;
+use rustc_hash::FxHashSet;
+use tenweft_abi::Target;
+use tenweft_abi::plan::Storage;
+use tenweft_te::ir::Graph;
+
+use super::Program;
+use super::collect::{Array, Launch};
+use super::ir::Kernel;
+
+pub(super) fn program(graph: Graph, kernels: Vec<Kernel>, launches: &[Launch], target: &Target) -> Program {
+    let (at_bind, in_call) = split_phases(&graph, launches);
+    let used_by_calls: FxHashSet<&Array> = in_call.iter().flat_map(|launch| launch.arrays()).collect();
+
+    let groups = preparations::independent_groups(&at_bind);
+    let preparations =
+        groups.iter().map(|group| preparations::describe(group, &kernels, &used_by_calls, target)).collect();
+    let at_bind = groups.concat();
+
+    let mut planner = Planner::new(&graph, &at_bind, &in_call);
+    let bind = planner.phase(&at_bind, Storage::Bound, &used_by_calls);
+    let call = planner.phase(&in_call, Storage::Temporary, &FxHashSet::default());
+    Program { graph, kernels, bind, preparations, call }
+}
+
+/// The launches of `bind`, and those of the call, each in their given order.
+fn split_phases<'a>(graph: &Graph, launches: &'a [Launch]) -> (Vec<&'a Launch>, Vec<&'a Launch>) {
+    // An output is written on every call, and so is whatever is made from an output.
+    let ports: Vec<Array> = graph.inputs.iter().chain(&graph.outputs).cloned().map(Array::Tensor).collect();
+    let mut per_call: FxHashSet<&Array> = ports.iter().collect();
+    // The pieces of a stage write one array from several launches, which must all be in one phase. So a later launch can move
+    // an earlier one into the call.
+    loop {
+        let known = per_call.len();
+        for launch in launches {
+            if !runs_at_bind(launch, &per_call) {
+                per_call.extend(launch.written_arrays());
+            }
+        }
+        if per_call.len() == known {
+            return launches.iter().partition(|launch| runs_at_bind(launch, &per_call));
+        }
+    }
+}
+
+fn runs_at_bind(launch: &Launch, per_call: &FxHashSet<&Array>) -> bool {
+    launch.can_run_at_bind && !launch.arrays().any(|array| per_call.contains(array))
+}

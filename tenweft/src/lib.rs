@@ -33,6 +33,8 @@ pub use module::Module;
 pub use program::{Program, Supplied};
 pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result, Target};
 pub use tenweft_runtime::{NdArray, Port, Profile};
+#[doc(hidden)]
+pub use tenweft_schedule::{pass_names, print_after};
 pub use tenweft_te::{Expr, Size, Tensor};
 pub use tenweft_text::Graph;
 pub use tune::{Tuning, TuningProgress, tune};

@@ -135,6 +135,19 @@ fn show_devices_and_the_evaluator_need_no_compiler() {
 }
 
 #[test]
+fn show_prints_the_loops_after_a_pass() {
+    let sandbox = Sandbox::new("input x: f32[4, 64]; y = -x");
+    let show = |options: &str| sandbox.command(&format!("show p.te --target cpu:avx2 {options}"));
+    assert!(printed(&mut show("--emit ir --after draft")).contains(", as 8 lanes:"));
+    assert!(printed(&mut show("--emit ir --after specialize")).contains(" in 8 lanes"));
+    for (options, words) in [("--emit ir --after nothing", "read-ahead"), ("--after draft", "--after needs --emit ir")]
+    {
+        let output = show(options).output().unwrap();
+        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{options}");
+    }
+}
+
+#[test]
 fn bench_prints_json() {
     let text = printed(&mut Sandbox::new("y = exp(x)").command("bench p.te -i x.npy --seconds 0 --json"));
     assert!(serde_json::from_str::<serde_json::Value>(&text).unwrap()["median_us"].is_f64());

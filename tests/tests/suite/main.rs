@@ -24,6 +24,7 @@ mod hard_text;
 mod infinities;
 mod large_files;
 mod long_sums;
+mod lowering;
 mod memory;
 mod modules;
 mod operators;

@@ -86,6 +86,9 @@ pub enum Command {
         /// What to print
         #[arg(long, default_value = "source")]
         emit: Emit,
+        /// With --emit ir: print the kernels as they are after this pass
+        #[arg(long, value_name = "PASS", value_parser = tenweft::pass_names())]
+        after: Option<String>,
     },
     /// Write a C library and its header, which run without tenweft or a compiler
     #[command(override_usage = "tenweft export <PROGRAM> -o <DIR/NAME> [OPTIONS]")]

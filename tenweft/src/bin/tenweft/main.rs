@@ -54,13 +54,19 @@ fn execute(command: Command) -> Result<String> {
             let (graph, inputs) = job.read()?;
             tune::run(&graph, inputs, &Device::open(&job.target)?, trials, seconds)
         }
-        Command::Show { job, emit } => {
+        Command::Show { job, emit, after } => {
+            if after.is_some() && !matches!(emit, Emit::Ir) {
+                return Err(tenweft::Error::invalid("--after needs --emit ir"));
+            }
             let (graph, _) = job.read()?;
             let (target, schedule) = (job.target()?, job.schedule(&graph)?);
             let lowered = || lower(&schedule, graph.inputs(), &target);
             match emit {
                 Emit::Schedule => Ok(schedule.trace().to_string()),
-                Emit::Ir => Ok(lowered()?.to_string()),
+                Emit::Ir => match after {
+                    Some(pass) => tenweft::print_after(&pass, &schedule, graph.inputs(), &target),
+                    None => Ok(lowered()?.to_string()),
+                },
                 Emit::Source => Ok(lowered()?.source()),
                 Emit::Ptx => lowered()?.ptx(),
                 Emit::Dot => Ok(schedule.dot()),

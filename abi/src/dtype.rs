@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, list};
 
-/// The type of a tensor's elements. Parses from `"f32"` or `"float32"`.
+/// The type of a tensor's elements. A dtype parses from a name such as `"f32"` or `"float32"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum DType {
-    /// One byte, 0 or 1.
+    /// A truth value, stored as one byte that is 0 or 1.
     Bool,
     /// An unsigned 8-bit integer.
     U8,
@@ -23,54 +23,63 @@ pub enum DType {
     I32,
     /// A signed 64-bit integer.
     I64,
-    /// IEEE half precision. Arithmetic on it is done in `f32`.
+    /// An IEEE half-precision float. Arithmetic on `f16` values is done in `f32`.
     F16,
-    /// The upper half of an `f32`. Arithmetic on it is done in `f32`.
+    /// A float that is the upper 16 bits of an `f32`. Arithmetic on `bf16` values is done in `f32`.
     BF16,
-    /// IEEE single precision.
+    /// An IEEE single-precision float.
     F32,
-    /// IEEE double precision.
+    /// An IEEE double-precision float.
     F64,
 }
 
 use DType::*;
 
+/// A row of the table of dtypes.
+struct Row {
+    name: &'static str,
+    /// The name in NumPy and PyTorch, which is parsed too.
+    long_name: &'static str,
+    bytes: usize,
+}
+
 impl DType {
     /// Every dtype.
     pub const ALL: &[DType] = &[Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64];
 
-    fn facts(self) -> (&'static str, &'static str, usize) {
+    fn row(self) -> Row {
         match self {
-            Bool => ("bool", "bool", 1),
-            U8 => ("u8", "uint8", 1),
-            I8 => ("i8", "int8", 1),
-            I16 => ("i16", "int16", 2),
-            I32 => ("i32", "int32", 4),
-            I64 => ("i64", "int64", 8),
-            F16 => ("f16", "float16", 2),
-            BF16 => ("bf16", "bfloat16", 2),
-            F32 => ("f32", "float32", 4),
-            F64 => ("f64", "float64", 8),
+            Bool => Row { name: "bool", long_name: "bool", bytes: 1 },
+            U8 => Row { name: "u8", long_name: "uint8", bytes: 1 },
+            I8 => Row { name: "i8", long_name: "int8", bytes: 1 },
+            I16 => Row { name: "i16", long_name: "int16", bytes: 2 },
+            I32 => Row { name: "i32", long_name: "int32", bytes: 4 },
+            I64 => Row { name: "i64", long_name: "int64", bytes: 8 },
+            F16 => Row { name: "f16", long_name: "float16", bytes: 2 },
+            BF16 => Row { name: "bf16", long_name: "bfloat16", bytes: 2 },
+            F32 => Row { name: "f32", long_name: "float32", bytes: 4 },
+            F64 => Row { name: "f64", long_name: "float64", bytes: 8 },
         }
     }
 
-    /// The short name, such as `f32`.
+    /// The short name of the dtype, such as `f32`.
     pub fn name(self) -> &'static str {
-        self.facts().0
+        self.row().name
     }
 
-    /// The size of one element.
+    /// The size of one element, in bytes.
     pub fn bytes(self) -> usize {
-        self.facts().2
+        self.row().bytes
     }
 
-    /// Whether this is `f16`, `bf16`, `f32` or `f64`.
+    /// Whether the dtype is `f16`, `bf16`, `f32` or `f64`.
     pub fn is_float(self) -> bool {
         matches!(self, F16 | BF16 | F32 | F64)
     }
 
-    /// The dtype of an operation on both, by PyTorch's table.
+    /// The dtype of an operation on values of this dtype and of `other`, by PyTorch's table.
     pub fn promote(self, other: DType) -> DType {
+        // A float outranks any integer, and an integer outranks `bool`. Within a kind, the wider dtype wins.
         let rank = |dtype: DType| (dtype.is_float(), dtype != Bool, dtype.bytes());
         match (self, other) {
             (U8, I8) | (I8, U8) => I16,
@@ -80,19 +89,19 @@ impl DType {
         }
     }
 
-    /// The dtype that arithmetic on this one is done in: `f16` and `bf16` only store values.
+    /// The dtype that arithmetic on this dtype is done in. `f16` and `bf16` only store values, and compute in `f32`.
     #[doc(hidden)]
     pub fn arithmetic(self) -> DType {
         if matches!(self, F16 | BF16) { F32 } else { self }
     }
 
-    /// The dtype of a function such as `exp` of this one.
+    /// The dtype that a function such as `exp` gives for an operand of this dtype.
     #[doc(hidden)]
     pub fn floating(self) -> DType {
         if self.is_float() { self } else { F32 }
     }
 
-    /// DLPack's code for its kind of number, and its bits.
+    /// DLPack's code for the dtype's kind of number, and the dtype's width in bits.
     #[doc(hidden)]
     pub fn dlpack(self) -> (u8, u8) {
         let code = match self {
@@ -127,7 +136,7 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let found = Self::ALL.iter().find(|dtype| name == dtype.facts().0 || name == dtype.facts().1);
+        let found = Self::ALL.iter().find(|dtype| name == dtype.name() || name == dtype.row().long_name);
         let unknown = || Error::invalid(format!("`{name}` is not a dtype")).help(format!("use {}", list(Self::ALL)));
         found.copied().ok_or_else(unknown)
     }

@@ -7,24 +7,26 @@ use crate::{DType, Scalar};
 
 /// A Rust type that arrays can hold: `bool`, `u8`, `i8` to `i64`, `f16`, `bf16`, `f32` or `f64`.
 pub trait Element: Copy + Send + Sync + 'static + sealed::Stored {
-    /// The dtype that it stands for.
+    /// The dtype that this Rust type stands for.
     const DTYPE: DType;
 }
 
 pub(crate) mod sealed {
     use super::Scalar;
 
+    /// How an element is kept in an array. Other crates cannot name this trait, so they cannot implement `Element`.
     pub trait Stored: Sized {
-        /// A type for which every bit pattern is valid.
+        /// The type in memory, for which every bit pattern is valid. It differs from `Self` only for `bool`.
         type Bits: bytemuck::Pod;
         fn from_bits(bits: Self::Bits) -> Self;
         fn into_bits(self) -> Self::Bits;
         fn into_scalar(self) -> Scalar;
-        /// Exact for a scalar that was cast to this dtype.
+        /// The conversion is exact for a scalar that was cast to this dtype.
         fn from_scalar(scalar: Scalar) -> Self;
     }
 }
 
+/// Implements [`Element`] for each Rust type, given its variant of [`Scalar`] and the method that reads that variant.
 macro_rules! numbers {
     ($variant:ident, $widen:ident: $($type:ty => $dtype:ident),+) => {$(
         impl Element for $type {

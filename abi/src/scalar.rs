@@ -1,4 +1,7 @@
 //! One value of any dtype, and the meaning of casts.
+//!
+//! [`Scalar::cast`] is the definition that every backend must agree with. To `i8`, the float 300.7 saturates to 127,
+//! and the integer 200 wraps to -56. A cast to a float rounds to the nearest value.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -7,16 +10,17 @@ use half::{bf16, f16};
 
 use crate::DType;
 
-/// A value in the widest type of its kind. `bool` is 0 or 1. Equality compares bits.
+/// A value in the widest type of its kind. Equality compares bits, so a NaN equals itself, and 0.0 differs from -0.0.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub enum Scalar {
+    /// An integer, or a `bool` as 0 or 1.
     Int(i64),
+    /// A float.
     Float(f64),
 }
 
 impl Scalar {
-    /// The nearest `f64`.
+    /// The `f64` that is nearest to the value.
     pub fn to_f64(self) -> f64 {
         match self {
             Self::Int(value) => value as f64,
@@ -24,7 +28,7 @@ impl Scalar {
         }
     }
 
-    /// The value truncated and saturated; 0 for NaN.
+    /// The value as an integer. A float is truncated and saturated, and NaN gives 0.
     pub fn to_i64(self) -> i64 {
         match self {
             Self::Int(value) => value,
@@ -68,6 +72,7 @@ impl Scalar {
         }
     }
 
+    /// Whether the value is a float, and its bits.
     fn bits(self) -> (bool, u64) {
         match self {
             Self::Int(value) => (false, value as u64),
@@ -76,13 +81,15 @@ impl Scalar {
     }
 }
 
-/// An inexact value gets an odd last bit, so that a second, narrower rounding cannot mistake it for a tie.
+/// Rounds to `f32`. An inexact result gets an odd last bit, so that a second, narrower rounding cannot mistake it for a
+/// tie.
 fn round_to_odd(value: f64) -> f32 {
     let nearest = value as f32;
     if f64::from(nearest) == value || !nearest.is_finite() {
         return nearest;
     }
-    let toward_zero = nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs());
+    let is_rounded_away_from_zero = f64::from(nearest).abs() > value.abs();
+    let toward_zero = if is_rounded_away_from_zero { nearest.to_bits() - 1 } else { nearest.to_bits() };
     f32::from_bits(toward_zero | 1)
 }
 

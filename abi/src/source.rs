@@ -1,4 +1,11 @@
-//! The text of a program or a trace, and errors that point into it.
+//! The text of a program or a trace, and errors that point into that text.
+//!
+//! ```text
+//!  --> model.te:2:5
+//!   |
+//! 2 | y = rleu(x)
+//!   |     ^^^^
+//! ```
 
 use std::fs::File;
 use std::io::Read;
@@ -7,10 +14,11 @@ use std::path::Path;
 use crate::{Error, Result, bail, ensure};
 
 const MAX_BYTES: usize = 16 << 20;
+const BYTE_ORDER_MARK: char = '\u{feff}';
 /// The characters shown on each side of an error. A generated program may be one line of megabytes.
 const EXCERPT_CHARS: usize = 60;
 
-/// Text with plain line ends, and the name that errors give it.
+/// A text whose lines all end in `\n`, and the name that errors give the text.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Source {
     name: String,
@@ -18,16 +26,17 @@ pub struct Source {
 }
 
 impl Source {
-    /// Drops a byte-order mark.
+    /// Takes a text of up to 16 MiB. Its byte-order mark is dropped, and its line ends are made plain.
     pub fn new(name: &str, text: &str) -> Result<Self> {
         ensure!(text.len() <= MAX_BYTES, "{name}: the text may not be longer than 16 MiB");
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let text = text.trim_start_matches(BYTE_ORDER_MARK).replace("\r\n", "\n").replace('\r', "\n");
         Ok(Self { name: name.to_owned(), text })
     }
 
-    /// Reads UTF-8 or UTF-16.
+    /// Reads a file in UTF-8 or UTF-16.
     pub fn read(path: &Path) -> Result<Self> {
-        let (name, mut bytes) = (path.display().to_string(), Vec::new());
+        let name = path.display().to_string();
+        let mut bytes = Vec::new();
         let read = File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
         read.map_err(|error| Error::system(format!("cannot read {name}: {error}")))?;
         ensure!(bytes.len() <= MAX_BYTES, "{name}: the text may not be longer than 16 MiB");
@@ -40,49 +49,61 @@ impl Source {
 
     /// The text of UTF-8 or UTF-16 bytes, without a byte-order mark.
     pub fn decode(bytes: &[u8]) -> String {
-        let wide = |unit: fn([u8; 2]) -> u16| {
-            String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-        };
-        // Bytes of another encoding do no harm in a comment. Anywhere else the lexer points at them.
+        // UTF-16 starts with a byte-order mark, or else has a zero byte in its first character.
         let text = match bytes {
-            [0xff, 0xfe, ..] | [1..=255, 0, ..] => wide(u16::from_le_bytes),
-            [0xfe, 0xff, ..] | [0, 1..=255, ..] => wide(u16::from_be_bytes),
+            [0xff, 0xfe, ..] | [1..=255, 0, ..] => decode_utf16(bytes, u16::from_le_bytes),
+            [0xfe, 0xff, ..] | [0, 1..=255, ..] => decode_utf16(bytes, u16::from_be_bytes),
+            // Bytes of another encoding do no harm in a comment. Anywhere else the lexer points at them.
             _ => String::from_utf8_lossy(bytes).into_owned(),
         };
-        text.trim_start_matches('\u{feff}').to_owned()
+        text.trim_start_matches(BYTE_ORDER_MARK).to_owned()
     }
 
-    /// What spans refer to.
+    /// The text, into which the spans of errors count bytes.
     pub fn text(&self) -> &str {
         &self.text
     }
 
-    /// Appends a line.
+    /// Appends a line to the text.
     pub fn push_line(&mut self, line: &str) {
         self.text.extend([line, "\n"]);
     }
 
-    /// The error, with the line that it blames and carets under the place.
+    /// The error, with its place in the text: the line that the error blames, and carets under the blamed part.
     pub fn locate(&self, error: Error) -> Error {
         let Some(span) = error.span() else { return error.with_place(&self.name) };
-        let (before, after) = self.text.split_at(span.start);
-        let before: Vec<char> = before.rsplit('\n').next().unwrap_or_default().chars().collect();
-        let after = after.split('\n').next().unwrap_or_default();
-        let line = 1 + self.text[..span.start].matches('\n').count();
+        let (text_before, text_after) = self.text.split_at(span.start);
+        let line_before = text_before.rsplit('\n').next().unwrap_or_default();
+        let line_after = text_after.split('\n').next().unwrap_or_default();
+        let line_number = 1 + text_before.matches('\n').count();
+        let column = 1 + line_before.chars().count();
 
-        let skipped = before.len().saturating_sub(EXCERPT_CHARS);
-        let lead: String =
-            if skipped > 0 { "..." } else { "" }.chars().chain(before[skipped..].iter().copied()).collect();
-        let blamed = after[..span.len().min(after.len())].chars().count().clamp(1, EXCERPT_CHARS);
-        let mut rest: String = after.chars().take(blamed + EXCERPT_CHARS).collect();
-        rest.push_str(if rest.len() < after.len() { "..." } else { "" });
+        let blamed_chars = line_after[..span.len().min(line_after.len())].chars().count().clamp(1, EXCERPT_CHARS);
+        let lead = last_chars(line_before, EXCERPT_CHARS);
+        let rest = first_chars(line_after, blamed_chars + EXCERPT_CHARS);
         let excerpt = format!("{lead}{rest}").replace(char::is_control, " ");
-        let (gutter, carets) =
-            (" ".repeat(line.to_string().len()), " ".repeat(lead.chars().count()) + &"^".repeat(blamed));
-        error.with_place(format!(
-            "{}:{line}:{}\n{gutter} |\n{line} | {excerpt}\n{gutter} | {carets}",
-            self.name,
-            before.len() + 1
-        ))
+        let carets = " ".repeat(lead.chars().count()) + &"^".repeat(blamed_chars);
+        let gutter = " ".repeat(line_number.to_string().len());
+        let position = format!("{}:{line_number}:{column}", self.name);
+        error.with_place(format!("{position}\n{gutter} |\n{line_number} | {excerpt}\n{gutter} | {carets}"))
     }
+}
+
+fn decode_utf16(bytes: &[u8], to_unit: fn([u8; 2]) -> u16) -> String {
+    let (pairs, _) = bytes.as_chunks();
+    let units: Vec<u16> = pairs.iter().copied().map(to_unit).collect();
+    String::from_utf16_lossy(&units)
+}
+
+/// The first `limit` characters of `text`, followed by `...` if there are more.
+fn first_chars(text: &str, limit: usize) -> String {
+    let start: String = text.chars().take(limit).collect();
+    if start.len() < text.len() { format!("{start}...") } else { start }
+}
+
+/// The last `limit` characters of `text`, after `...` if there are more.
+fn last_chars(text: &str, limit: usize) -> String {
+    let skipped = text.chars().count().saturating_sub(limit);
+    let end: String = text.chars().skip(skipped).collect();
+    if skipped > 0 { format!("...{end}") } else { end }
 }

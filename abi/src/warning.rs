@@ -5,7 +5,9 @@ use std::io::{self, Write};
 use tracing::dispatcher;
 use tracing::subscriber::NoSubscriber;
 
-/// Sends a `tracing` event, or prints the message if this thread has no subscriber, since an unseen warning is of no use.
+/// Sends a warning as a `tracing` event.
+///
+/// If this thread has no subscriber, the warning is printed instead, since a warning that nobody sees is of no use.
 pub fn warn(message: &str) {
     if dispatcher::get_default(|dispatch| dispatch.is::<NoSubscriber>()) {
         // A warning that cannot be printed must not fail the program.

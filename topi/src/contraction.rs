@@ -1,7 +1,11 @@
-//! Sums of products.
+//! Matrix products: `y[..., i, j] = sum over k of a[..., i, k] * b[..., k, j]`.
+//!
+//! The summed axis `k` is called the *depth*.
 
-use tenweft_abi::{Result, bail, ensure};
+use tenweft_abi::{Result, bail};
 use tenweft_te::{self as te, Expr, IndexVar, Size, Tensor, broadcast_index, broadcast_shapes, compute_dyn, same_size};
+
+use crate::shapes::checked_length;
 
 /// The options of [`matmul_with`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -12,17 +16,17 @@ pub struct MatmulOptions {
 }
 
 impl MatmulOptions {
-    /// No transposes.
+    /// The default options, with neither operand transposed.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Swaps the last two axes of `a`.
+    /// Sets whether the last two axes of `a` are swapped before the product.
     pub fn transpose_a(self, transpose_a: bool) -> Self {
         Self { transpose_a, ..self }
     }
 
-    /// Swaps the last two axes of `b`.
+    /// Sets whether the last two axes of `b` are swapped before the product.
     pub fn transpose_b(self, transpose_b: bool) -> Self {
         Self { transpose_b, ..self }
     }
@@ -32,7 +36,8 @@ impl MatmulOptions {
 struct Factor<'a> {
     tensor: &'a Tensor,
     batch: &'a [Size],
-    /// The axis that stays in the result. A vector has none.
+    /// The size of the axis that stays in the result: the rows of `a`, or the columns of `b`. A vector has no such
+    /// axis.
     kept: Option<&'a Size>,
     depth: &'a Size,
     depth_is_last: bool,
@@ -49,47 +54,56 @@ impl<'a> Factor<'a> {
         Ok(Self { tensor, batch, kept, depth, depth_is_last })
     }
 
-    fn at(&self, batch: &[IndexVar], kept: &[IndexVar], depth: IndexVar) -> Expr {
+    /// The element for the result's `batch` index. `kept` is the row or the column, and is empty for a vector.
+    fn at(&self, batch: &[IndexVar], kept: &[IndexVar], k: IndexVar) -> Expr {
+        let in_matrix = if self.depth_is_last { [kept, &[k]].concat() } else { [&[k], kept].concat() };
         let mut index = broadcast_index(self.batch, batch);
-        index.extend(kept.iter().map(Expr::from));
-        index.insert(if self.depth_is_last { index.len() } else { self.batch.len() }, depth.into());
+        index.extend(in_matrix.iter().map(Expr::from));
         self.tensor.at(index)
     }
 }
 
-/// The matrix product, as NumPy's: leading axes broadcast, and a vector stands for one row or column.
+/// The matrix product of `a` and `b`, as NumPy's `matmul`.
+///
+/// The axes before the last two broadcast. A vector stands for one row as `a`, and for one column as `b`.
 pub fn matmul(a: impl AsRef<Tensor>, b: impl AsRef<Tensor>) -> Result<Tensor> {
     matmul_with(a, b, MatmulOptions::new())
 }
 
-/// [`matmul`] with either side transposed.
+/// Like [`matmul`], with options that transpose either operand.
 pub fn matmul_with(a: impl AsRef<Tensor>, b: impl AsRef<Tensor>, options: MatmulOptions) -> Result<Tensor> {
-    let (a, b) = (Factor::new(a.as_ref(), !options.transpose_a)?, Factor::new(b.as_ref(), options.transpose_b)?);
-    let mismatch = |what: &str| format!("matmul: {} and {} {what}", a.tensor, b.tensor);
+    let a = Factor::new(a.as_ref(), !options.transpose_a)?;
+    let b = Factor::new(b.as_ref(), options.transpose_b)?;
+    let mismatch = |problem: &str| format!("matmul: {} and {} {problem}", a.tensor, b.tensor);
     let depth = same_size(a.depth, b.depth, || mismatch(&format!("have depths {} and {}", a.depth, b.depth)))?;
-    let batch = broadcast_shapes(&[a.batch, b.batch], || mismatch("have leading axes that do not broadcast"))?;
-    compute_dyn("matmul", batch.iter().chain(a.kept).chain(b.kept).collect::<Vec<_>>(), |index| {
-        let (batch, kept) = index.split_at(batch.len());
-        let (row, column) = kept.split_at(usize::from(a.kept.is_some()));
+    let batch_shape = broadcast_shapes(&[a.batch, b.batch], || mismatch("have leading axes that do not broadcast"))?;
+    let shape: Vec<&Size> = batch_shape.iter().chain(a.kept).chain(b.kept).collect();
+    compute_dyn("matmul", shape, |index| {
+        let (batch, in_matrix) = index.split_at(batch_shape.len());
+        let (row, column) = in_matrix.split_at(if a.kept.is_some() { 1 } else { 0 });
         te::sum(depth, |[k]| a.at(batch, row, k) * b.at(batch, column, k))
     })
 }
 
-/// `x · weightᵀ + bias`, for `x: [..., in]`, `weight: [out, in]` and `bias: [out]`.
+/// A fully connected layer, `x · weightᵀ + bias`, for `x: [..., in]`, `weight: [out, in]` and `bias: [out]`.
 pub fn dense(x: impl AsRef<Tensor>, weight: impl AsRef<Tensor>, bias: Option<&Tensor>) -> Result<Tensor> {
-    let (x, weight) = (x.as_ref(), weight.as_ref());
-    let [mut out, weight_depth] = weight.dims().map_err(|error| error.context("dense"))?;
-    let Some((depth, batch)) = x.shape().split_last() else { bail!("dense: {x} has rank 0") };
-    let depth =
-        same_size(depth, &weight_depth, || format!("dense: {x} and the weight {weight} must end in the same size"))?;
+    let x = x.as_ref();
+    let weight = weight.as_ref();
+    let [mut features, weight_depth] = weight.dims().map_err(|error| error.context("dense"))?;
+    let Some((depth, batch_shape)) = x.shape().split_last() else { bail!("dense: {x} has rank 0") };
+    let mismatch = || format!("dense: {x} and the weight {weight} must end in the same size");
+    let depth = same_size(depth, &weight_depth, mismatch)?;
     if let Some(bias) = bias {
         let mismatch = || format!("dense: the bias {bias} must have one element for each row of {weight}");
-        ensure!(bias.rank() == 1, "{}", mismatch());
-        out = same_size(&out, &bias.shape()[0], mismatch)?;
+        features = checked_length(&features, bias, mismatch)?;
     }
-    compute_dyn("dense", [batch, &[out]].concat(), |index| {
-        let (row, o) = (&index[..batch.len()], index[batch.len()]);
-        let product = te::sum(depth, |[k]| x.at([row, &[k]].concat()) * weight.at((o, k)));
-        bias.map_or(product.clone(), |bias| product + bias.at(o))
+    compute_dyn("dense", [batch_shape, &[features]].concat(), |index| {
+        let batch = &index[..batch_shape.len()];
+        let feature = index[batch_shape.len()];
+        let product = te::sum(depth, |[k]| x.at([batch, &[k]].concat()) * weight.at((feature, k)));
+        match bias {
+            Some(bias) => product + bias.at(feature),
+            None => product,
+        }
     })
 }

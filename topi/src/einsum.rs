@@ -1,112 +1,175 @@
 //! Einstein summation.
+//!
+//! Each axis of each operand has a label. The result multiplies the operands' elements, and sums over every label that
+//! the result does not have. More than two operands are contracted two at a time, from the left:
+//!
+//! ```text
+//! "ij,jk,kl->il"        t[i, k] = sum over j of a[i, j] * b[j, k]
+//!                       y[i, l] = sum over k of t[i, k] * c[k, l]
+//! ```
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::slice;
 
 use tenweft_abi::{DType, Result, bail, count, ensure};
 use tenweft_te::{Expr, IndexVar, Reducer, Size, Tensor, broadcast_shapes, compute_dyn, same_size};
 
-/// A letter, or one of the axes of `...`, counted from its end.
+use crate::shapes::is_one;
+
+/// The name of an axis. Labels sort as the axes of a result do when the equation has no `->`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Label {
-    Broadcast(std::cmp::Reverse<usize>),
+    /// One of the axes that `...` stands for, counted from the last of them.
+    Ellipsis(Reverse<usize>),
     Letter(char),
 }
 
-type Term = (Tensor, Vec<Label>);
-
-/// The labels of a term of an equation, whose `...` has `spare(letters)` axes.
-fn labels(term: &str, spare: impl FnOnce(usize) -> usize) -> Result<Vec<Label>> {
-    let (before, after) = term.split_once("...").unwrap_or((term, ""));
-    if let Some(other) = before.chars().chain(after.chars()).find(|it| !it.is_alphabetic()) {
-        bail!("`{other}` is not a letter");
-    }
-    let spare = if term.contains("...") { spare(before.chars().count() + after.chars().count()) } else { 0 };
-    let broadcast = (0..spare).rev().map(|axis| Label::Broadcast(std::cmp::Reverse(axis)));
-    Ok(before.chars().map(Label::Letter).chain(broadcast).chain(after.chars().map(Label::Letter)).collect())
+/// An operand, and the label of each of its axes.
+struct Factor {
+    tensor: Tensor,
+    labels: Vec<Label>,
 }
 
-/// The sum of products that an equation such as `"bik,bjk->bij"` describes, as NumPy's `einsum`.
+/// The sum of products of `operands` that an equation such as `"bik,bjk->bij"` describes, as NumPy's `einsum`.
 ///
 /// Operands are contracted two at a time, from the left.
 pub fn einsum(equation: &str, operands: impl IntoIterator<Item: AsRef<Tensor>>) -> Result<Tensor> {
     let operands: Vec<Tensor> = operands.into_iter().map(|operand| operand.as_ref().clone()).collect();
-    solve(&equation.replace(char::is_whitespace, ""), operands)
+    contract_all(&equation.replace(char::is_whitespace, ""), operands)
         .map_err(|error| error.context(format!("einsum {equation:?}")))
 }
 
-fn solve(equation: &str, operands: Vec<Tensor>) -> Result<Tensor> {
-    let (left, right) = equation.split_once("->").map_or((equation, None), |(left, right)| (left, Some(right)));
-    let written: Vec<&str> = left.split(',').collect();
+fn contract_all(equation: &str, operands: Vec<Tensor>) -> Result<Tensor> {
+    let (left_side, right_side) = match equation.split_once("->") {
+        Some((left_side, right_side)) => (left_side, Some(right_side)),
+        None => (equation, None),
+    };
+    let mut factors = parse_factors(left_side, operands)?;
+    let output = parse_output(right_side, &factors)?;
+    let dtype = result_dtype(&factors, &output);
+    while factors.len() > 2 {
+        let pair: Vec<Factor> = factors.drain(..2).collect();
+        let is_needed_later = |label: &Label| output.contains(label) || count_with_label(&factors, label) > 0;
+        let labels: Vec<Label> = label_counts(&pair).into_keys().filter(is_needed_later).collect();
+        let tensor = contract(&pair, &labels, dtype.arithmetic())?;
+        factors.insert(0, Factor { tensor, labels });
+    }
+    contract(&factors, &output, dtype.arithmetic())?.cast(dtype)
+}
+
+/// Pairs each operand with its term of the equation's left side.
+fn parse_factors(left_side: &str, operands: Vec<Tensor>) -> Result<Vec<Factor>> {
+    let terms: Vec<&str> = left_side.split(',').collect();
     ensure!(
-        written.len() == operands.len(),
+        terms.len() == operands.len(),
         "it has {}, but is given {}",
-        count(written.len(), "term"),
+        count(terms.len(), "term"),
         count(operands.len(), "tensor")
     );
-    let mut dtype = operands.iter().map(Tensor::dtype).fold(operands[0].dtype(), |a, b| a.promote(b));
-    let (mut terms, mut uses) = (Vec::<Term>::new(), BTreeMap::<Label, usize>::new());
-    for (term, operand) in written.into_iter().zip(operands) {
-        let own = labels(term, |letters| operand.rank().saturating_sub(letters))?;
-        ensure!(own.len() == operand.rank(), "`{term}` does not name each axis of {operand}");
-        own.iter().for_each(|&label| *uses.entry(label).or_default() += 1);
-        terms.push((operand, own));
+    let mut factors = Vec::new();
+    for (term, tensor) in terms.into_iter().zip(operands) {
+        let letter_count = term.chars().filter(|character| character.is_alphabetic()).count();
+        let labels = parse_labels(term, tensor.rank().saturating_sub(letter_count))?;
+        ensure!(labels.len() == tensor.rank(), "`{term}` does not name each axis of {tensor}");
+        factors.push(Factor { tensor, labels });
     }
-    let is_broadcast = |label: &&Label| matches!(label, Label::Broadcast(_));
-    let output = match right {
-        Some(term) => labels(term, |_| uses.keys().filter(is_broadcast).count())?,
-        None => uses.keys().filter(|label| is_broadcast(label) || uses[label] == 1).copied().collect(),
+    Ok(factors)
+}
+
+/// The labels of the result. Without a right side, they are the axes of `...` and then the letters that occur only
+/// once.
+fn parse_output(right_side: Option<&str>, factors: &[Factor]) -> Result<Vec<Label>> {
+    let counts = label_counts(factors);
+    let is_ellipsis = |label: &Label| matches!(label, Label::Ellipsis(_));
+    let output: Vec<Label> = match right_side {
+        Some(term) => parse_labels(term, counts.keys().copied().filter(is_ellipsis).count())?,
+        None => counts.keys().copied().filter(|label| is_ellipsis(label) || counts[label] == 1).collect(),
     };
     for (position, label) in output.iter().enumerate() {
         ensure!(
-            uses.contains_key(label) && !output[..position].contains(label),
+            counts.contains_key(label) && !output[..position].contains(label),
             "each letter of the result must be in an operand, and appear once"
         );
     }
-    // As in PyTorch, an axis that only one operand has is summed as by `sum`.
-    let is_lone = |label: &Label| terms.iter().filter(|term| term.1.contains(label)).count() == 1;
-    if !dtype.is_float() && uses.keys().any(|label| !output.contains(label) && is_lone(label)) {
-        dtype = DType::I64;
-    }
-    while terms.len() > 2 {
-        let pair: Vec<Term> = terms.drain(..2).collect();
-        let is_needed = |label: &&Label| output.contains(label) || terms.iter().any(|term| term.1.contains(label));
-        let kept: Vec<Label> = uses
-            .keys()
-            .filter(|label| pair.iter().any(|term| term.1.contains(label)))
-            .filter(is_needed)
-            .copied()
-            .collect();
-        terms.insert(0, (contract(&pair, &kept, |x| x.cast(dtype.arithmetic()))?, kept));
-    }
-    contract(&terms, &output, |x| x.cast(dtype.arithmetic()))?.cast(dtype)
+    Ok(output)
 }
 
-/// Multiplies the terms, and sums over every label that is not in `kept`.
-fn contract(terms: &[Term], kept: &[Label], widen: impl Fn(Expr) -> Expr) -> Result<Tensor> {
-    let mut sizes: BTreeMap<Label, Size> = BTreeMap::new();
-    for (tensor, labels) in terms {
-        for (&label, size) in labels.iter().zip(tensor.shape()) {
-            // Axes broadcast between operands, but not within one.
-            let first = labels.iter().zip(tensor.shape()).find(|it| *it.0 == label).map_or(size, |it| it.1);
-            let own = same_size(size, first, || format!("the axes of {tensor} that share a letter differ in size"))?;
-            let known = sizes.entry(label).or_insert(1.into());
-            let mismatch = || format!("an axis has size {size} in {tensor}, and {known} elsewhere");
-            let both = broadcast_shapes(&[std::slice::from_ref(known), std::slice::from_ref(size)], mismatch)?;
-            *known = both[0].checked_with(known).checked_with(&own);
-        }
+/// The labels of one term of an equation. If the term has `...`, that stands for `ellipsis_rank` axes.
+fn parse_labels(term: &str, ellipsis_rank: usize) -> Result<Vec<Label>> {
+    let Some((before, after)) = term.split_once("...") else { return parse_letters(term) };
+    let ellipsis = (0..ellipsis_rank).rev().map(|axis| Label::Ellipsis(Reverse(axis))).collect();
+    Ok([parse_letters(before)?, ellipsis, parse_letters(after)?].concat())
+}
+
+fn parse_letters(letters: &str) -> Result<Vec<Label>> {
+    if let Some(other) = letters.chars().find(|character| !character.is_alphabetic()) {
+        bail!("`{other}` is not a letter");
     }
-    let summed: Vec<Label> = sizes.keys().filter(|label| !kept.contains(label)).copied().collect();
-    let extents = |labels: &[Label]| labels.iter().map(|label| sizes[label].clone()).collect::<Vec<_>>();
-    compute_dyn("einsum", extents(kept), |outer| {
-        let product = |inner: &[IndexVar]| {
-            let vars: BTreeMap<&Label, &IndexVar> = kept.iter().zip(outer).chain(summed.iter().zip(inner)).collect();
-            let index =
-                |(label, size): (&Label, &Size)| if size.index().is(1) { Expr::from(0) } else { vars[label].into() };
-            let factors = terms.iter().map(|(tensor, labels)| {
-                widen(tensor.at(labels.iter().zip(tensor.shape()).map(index).collect::<Vec<_>>()))
-            });
-            factors.reduce(|a, b| a * b).unwrap_or(1.into())
+    Ok(letters.chars().map(Label::Letter).collect())
+}
+
+/// How many axes of `factors` have each label.
+fn label_counts(factors: &[Factor]) -> BTreeMap<Label, usize> {
+    let mut counts = BTreeMap::new();
+    for &label in factors.iter().flat_map(|factor| &factor.labels) {
+        *counts.entry(label).or_default() += 1;
+    }
+    counts
+}
+
+/// How many of `factors` have an axis with `label`.
+fn count_with_label(factors: &[Factor], label: &Label) -> usize {
+    factors.iter().filter(|factor| factor.labels.contains(label)).count()
+}
+
+fn result_dtype(factors: &[Factor], output: &[Label]) -> DType {
+    let promoted = factors.iter().map(|factor| factor.tensor.dtype()).fold(DType::Bool, DType::promote);
+    // As in PyTorch, an axis that only one operand has is summed as by `sum`, which widens integers.
+    let is_summed_alone = |label: &Label| !output.contains(label) && count_with_label(factors, label) == 1;
+    if !promoted.is_float() && label_counts(factors).keys().any(is_summed_alone) { DType::I64 } else { promoted }
+}
+
+/// Multiplies the factors as `dtype`, and sums over every label that is not in `kept`.
+fn contract(factors: &[Factor], kept: &[Label], dtype: DType) -> Result<Tensor> {
+    let sizes = label_sizes(factors)?;
+    let summed: Vec<Label> = sizes.keys().copied().filter(|label| !kept.contains(label)).collect();
+    let extents = |labels: &[Label]| -> Vec<Size> { labels.iter().map(|label| sizes[label].clone()).collect() };
+    compute_dyn("einsum", extents(kept), |kept_vars| {
+        let product = |summed_vars: &[IndexVar]| {
+            let vars = kept.iter().zip(kept_vars).chain(summed.iter().zip(summed_vars)).collect();
+            let elements = factors.iter().map(|factor| factor.at(&vars).cast(dtype));
+            elements.reduce(|a, b| a * b).unwrap_or(1.into())
         };
         if summed.is_empty() { product(&[]) } else { Reducer::Sum.over_shape(extents(&summed), product) }
     })
+}
+
+/// The size of each label. Axes with the same label broadcast between operands, but not within one operand.
+fn label_sizes(factors: &[Factor]) -> Result<BTreeMap<Label, Size>> {
+    let mut sizes: BTreeMap<Label, Size> = BTreeMap::new();
+    for Factor { tensor, labels } in factors {
+        for (axis, (&label, size)) in labels.iter().zip(tensor.shape()).enumerate() {
+            let first_axis = labels.iter().position(|&other| other == label).unwrap_or(axis);
+            let differs_within = || format!("the axes of {tensor} that share a letter differ in size");
+            let checked_within = same_size(size, &tensor.shape()[first_axis], differs_within)?;
+
+            let known = sizes.entry(label).or_insert(1.into());
+            let differs_between = || format!("an axis has size {size} in {tensor}, and {known} elsewhere");
+            let broadcast = broadcast_shapes(&[slice::from_ref(known), slice::from_ref(size)], differs_between)?;
+            *known = broadcast[0].checked_with(known).checked_with(&checked_within);
+        }
+    }
+    Ok(sizes)
+}
+
+impl Factor {
+    /// The element where each label has the variable that `vars` gives. An axis of size 1 broadcasts.
+    fn at(&self, vars: &BTreeMap<&Label, &IndexVar>) -> Expr {
+        let mut index: Vec<Expr> = Vec::new();
+        for (label, size) in self.labels.iter().zip(self.tensor.shape()) {
+            index.push(if is_one(size) { 0.into() } else { vars[label].into() });
+        }
+        self.tensor.at(index)
+    }
 }

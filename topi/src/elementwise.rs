@@ -1,15 +1,26 @@
-//! Operators that map each element, with broadcasting. Index statements call the same formulas on scalars.
+//! Operators that map each element, with broadcasting.
+//!
+//! Each row of `formulas!` is one operator, such as `rsqrt(x) = 1.0 / x.sqrt();`. A `.te` program applies the same
+//! formula to tensors, as in `y = rsqrt(x)`, and to single elements, as in `y[i] = rsqrt(x[i])`.
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
 use tenweft_abi::{DType, Result};
 use tenweft_te::{Expr, Operand, Tensor, elementwise};
 
-use crate::table::Formula;
+use crate::table::{Formula, FormulaParameter};
 
-/// Defines each operator's function, and its entry in the table.
+/// For each row `name(operand, operand = default) as "name in programs" = formula;`, this defines the public function
+/// `name` on tensors, the function `scalar::name` on elements, and the operator's row in [`FORMULAS`].
 macro_rules! formulas {
-    ($($(#[$doc:meta])* $name:ident($($operand:ident $(= $default:literal)?),+) $(as $alias:literal)? = $value:expr;)+) => {
+    (@name $name:ident) => { stringify!($name) };
+    (@name $name:ident $alias:literal) => { $alias };
+    (@default) => { None };
+    (@default $default:literal) => { Some($default) };
+    ($(
+        $(#[$doc:meta])*
+        $name:ident($($operand:ident $(= $default:literal)?),+) $(as $alias:literal)? = $value:expr;
+    )+) => {
         $(
             $(#[$doc])*
             pub fn $name($($operand: impl Into<Operand>),+) -> Result<Tensor> {
@@ -27,8 +38,11 @@ macro_rules! formulas {
         }
 
         pub(crate) static FORMULAS: &[Formula] = &[$(Formula {
-            name: [$($alias,)? stringify!($name)][0],
-            parameters: &[$((stringify!($operand), [$(Some($default),)? None][0])),+],
+            name: formulas!(@name $name $($alias)?),
+            parameters: &[$(FormulaParameter {
+                name: stringify!($operand),
+                default: formulas!(@default $($default)?),
+            }),+],
             value: scalar::$name,
         }),+];
     };
@@ -40,151 +54,162 @@ fn truth(x: &Expr) -> Expr {
 
 fn logistic(x: &Expr) -> Expr {
     let value = 1.0 / (1.0 + (-x.floating()).exp());
-    // Twice, so that the second derivative does not go through an `exp` that overflows either.
-    (0..2).fold(value.clone(), |own, _| value.with_slopes([(x, &own * (1.0 - &own))]))
+    // The slope is `y * (1 - y)`. The `y` in that slope has its own slope stated too, so that the second derivative
+    // does not go through an `exp` that overflows either.
+    let y = value.with_slopes([(x, &value * (1.0 - &value))]);
+    value.with_slopes([(x, &y * (1.0 - &y))])
 }
 
-/// `x`, raised to `min`. Unlike `maximum`, it gives `x` all of the gradient at a tie.
+fn signum(x: &Expr) -> Expr {
+    // `true` is a 1 that promotes to any dtype. A 0 and a NaN are their own signs.
+    let minus_one = Expr::from(-1).cast(x.dtype());
+    Expr::from(true).when(x.greater(0), minus_one.when(x.less(0), x))
+}
+
+/// `x`, raised to `min` if it is below that. Unlike `maximum`, this gives `x` all of the gradient at a tie.
 pub(crate) fn at_least(x: &Expr, min: &Expr) -> Expr {
     x.max(min).with_slopes([(x, !x.less(min)), (min, x.less(min))])
 }
 
-/// `x`, lowered to `max`.
+/// `x`, lowered to `max` if it is above that. Unlike `minimum`, this gives `x` all of the gradient at a tie.
 pub(crate) fn at_most(x: &Expr, max: &Expr) -> Expr {
     x.min(max).with_slopes([(x, !x.greater(max)), (max, x.greater(max))])
 }
 
 formulas! {
-    /// `e` to the power `x`.
+    /// `e` to the power of each element of `x`.
     exp(x) = x.exp();
-    /// The natural logarithm.
+    /// The natural logarithm of each element of `x`.
     log(x) = x.log();
-    /// `log(1 + x)`, accurate near 0.
+    /// `log(1 + x)` for each element, computed so that it is accurate near 0.
     log1p(x) = x.log1p();
-    /// `exp(x) - 1`, accurate near 0.
+    /// `exp(x) - 1` for each element, computed so that it is accurate near 0.
     expm1(x) = x.expm1();
-    /// The square root.
+    /// The square root of each element of `x`.
     sqrt(x) = x.sqrt();
-    /// `1 / sqrt(x)`.
+    /// `1 / sqrt(x)` for each element.
     rsqrt(x) = 1.0 / x.sqrt();
-    /// The absolute value.
+    /// The absolute value of each element of `x`.
     abs(x) = x.abs();
-    /// `x`, with no gradient.
+    /// The values of `x`, through which no gradient flows.
     stop_gradient(x) = x.with_slopes([]);
-    /// `-x`.
+    /// `-x` for each element.
     negative(x) = -x;
-    /// -1, 0 or 1, or NaN for NaN.
-    sign(x) = Expr::from(true).when(x.greater(0), Expr::from(-1).cast(x.dtype()).when(x.less(0), x)).with_slopes([]);
-    /// Rounds down.
+    /// The sign of each element of `x`: -1, 0 or 1, or NaN for NaN.
+    sign(x) = signum(x).with_slopes([]);
+    /// Rounds each element of `x` down to a whole number.
     floor(x) = x.floor();
-    /// Rounds up.
+    /// Rounds each element of `x` up to a whole number.
     ceil(x) = x.ceil();
-    /// Rounds to the nearest whole number, and a tie to the even one.
+    /// Rounds each element of `x` to the nearest whole number, and a tie to the even number.
     round(x) = x.round();
-    /// Rounds toward 0.
+    /// Rounds each element of `x` toward 0, to a whole number.
     trunc(x) = x.trunc();
-    /// The sine.
+    /// The sine of each element of `x`, which is in radians.
     sin(x) = x.sin();
-    /// The cosine.
+    /// The cosine of each element of `x`, which is in radians.
     cos(x) = x.cos();
-    /// The tangent.
+    /// The tangent of each element of `x`, which is in radians.
     tan(x) = x.tan();
-    /// The arcsine.
+    /// The arcsine of each element of `x`, in radians.
     asin(x) = x.asin();
-    /// The arccosine.
+    /// The arccosine of each element of `x`, in radians.
     acos(x) = x.acos();
-    /// The arctangent.
+    /// The arctangent of each element of `x`, in radians.
     atan(x) = x.atan();
-    /// The error function.
+    /// The error function of each element of `x`.
     erf(x) = x.erf();
-    /// Whether `x` is NaN.
+    /// Whether each element of `x` is NaN.
     isnan(x) = x.not_equal(x);
-    /// Whether `x` is infinite.
+    /// Whether each element of `x` is infinite.
     isinf(x) = x.abs().equal(f64::INFINITY);
-    /// `a` where `condition` is not 0, else `b`. The text language calls it `where`.
+    /// Chooses `a` where `condition` is not 0, and `b` elsewhere. A `.te` program calls this operator `where`.
     select(condition, a, b) as "where" = a.when(condition, b);
 
-    /// `a + b`.
+    /// `a + b` for each pair of elements.
     add(a, b) = a + b;
-    /// `a - b`.
+    /// `a - b` for each pair of elements.
     subtract(a, b) = a - b;
-    /// `a * b`.
+    /// `a * b` for each pair of elements.
     multiply(a, b) = a * b;
-    /// `a / b`. Integers give `f32`.
+    /// `a / b` for each pair of elements. Two integers give an `f32`.
     divide(a, b) = a.true_divide(b);
-    /// Python's `a // b`. For integers, a divisor of 0 gives 0.
+    /// Python's `a // b` for each pair of elements. For integers, a divisor of 0 gives 0.
     floor_divide(a, b) = a.floor_div(b);
-    /// Python's `a % b`. For integers, a divisor of 0 gives 0.
+    /// Python's `a % b` for each pair of elements. For integers, a divisor of 0 gives 0.
     floor_mod(a, b) = a % b;
-    /// `a` to the power `b`.
+    /// `a` to the power `b`, for each pair of elements.
     power(a, b) = a.pow(b);
-    /// The larger one, or NaN if either is.
+    /// The larger of each pair of elements, or NaN if either element is NaN.
     maximum(a, b) = a.max(b);
-    /// The smaller one, or NaN if either is.
+    /// The smaller of each pair of elements, or NaN if either element is NaN.
     minimum(a, b) = a.min(b);
 
-    /// `a == b`.
+    /// Whether `a == b`, for each pair of elements.
     equal(a, b) = a.equal(b);
-    /// `a != b`.
+    /// Whether `a != b`, for each pair of elements.
     not_equal(a, b) = a.not_equal(b);
-    /// `a < b`.
+    /// Whether `a < b`, for each pair of elements.
     less(a, b) = a.less(b);
-    /// `a <= b`.
+    /// Whether `a <= b`, for each pair of elements.
     less_equal(a, b) = a.less_equal(b);
-    /// `a > b`.
+    /// Whether `a > b`, for each pair of elements.
     greater(a, b) = a.greater(b);
-    /// `a >= b`.
+    /// Whether `a >= b`, for each pair of elements.
     greater_equal(a, b) = a.greater_equal(b);
 
-    /// Whether neither is 0.
+    /// Whether `a` and `b` are both other than 0, for each pair of elements.
     logical_and(a, b) = truth(a) & truth(b);
-    /// Whether either is not 0.
+    /// Whether `a` or `b` is other than 0, for each pair of elements.
     logical_or(a, b) = truth(a) | truth(b);
-    /// Whether exactly one is 0.
+    /// Whether exactly one of `a` and `b` is 0, for each pair of elements.
     logical_xor(a, b) = truth(a) ^ truth(b);
-    /// Whether `x` is 0.
+    /// Whether each element of `x` is 0.
     logical_not(x) = !truth(x);
-    /// `a & b`.
+    /// `a & b` for each pair of elements, which must be integers or `bool`.
     bitwise_and(a, b) = a & b;
-    /// `a | b`.
+    /// `a | b` for each pair of elements, which must be integers or `bool`.
     bitwise_or(a, b) = a | b;
-    /// `a ^ b`.
+    /// `a ^ b` for each pair of elements, which must be integers or `bool`.
     bitwise_xor(a, b) = a ^ b;
-    /// Flips every bit.
+    /// Flips every bit of each element of `x`.
     bitwise_not(x) = !x;
-    /// `a << b`. A count that is negative or too large gives 0.
+    /// `a << b` for each pair of elements. A count that is negative or too large gives 0.
     left_shift(a, b) = a << b;
-    /// `a >> b`. A count that is negative or too large shifts every bit out.
+    /// `a >> b` for each pair of elements. A count that is negative or too large shifts every bit out.
     right_shift(a, b) = a >> b;
 
-    /// `1 / (1 + exp(-x))`.
+    /// The logistic function, `1 / (1 + exp(-x))`, of each element.
     sigmoid(x) = logistic(x);
-    /// The hyperbolic tangent.
+    /// The hyperbolic tangent of each element of `x`.
     tanh(x) = x.tanh();
-    /// `maximum(x, 0)`.
+    /// `maximum(x, 0)` for each element. The gradient at 0 is 0.
+    // `false` is a 0 that promotes to any dtype.
     relu(x) = x.max(false).with_slopes([(x, x.greater(0))]);
-    /// `x` where it is positive, else `alpha * x`.
+    /// `x` where `x` is positive, and `alpha * x` elsewhere.
     leaky_relu(x, alpha = 0.01) = x.when(x.greater(0), x * alpha);
-    /// `x` where it is positive, else `alpha * expm1(x)`.
+    /// `x` where `x` is positive, and `alpha * expm1(x)` elsewhere.
     elu(x, alpha = 1.0) = x.when(x.greater(0), x.expm1() * alpha);
-    /// `x` times the normal distribution's cumulative probability at `x`.
+    /// Each element of `x` times the standard normal distribution's cumulative probability at that element.
     gelu(x) = x * 0.5 * (1.0 + (x * FRAC_1_SQRT_2).erf());
-    /// `x * sigmoid(x)`.
+    /// `x * sigmoid(x)` for each element.
     silu(x) = x * logistic(x);
-    /// `log(1 + exp(x))`, without overflow.
+    /// `log(1 + exp(x))` for each element, computed without overflow.
     softplus(x) = (x.max(0.0) + (-x.floating().abs()).exp().log1p()).with_slopes([(x, logistic(x))]);
 }
 
-/// `x`, raised to `min` and then lowered to `max`.
+/// Limits each element of `x` to a range: the element is raised to `min`, and then lowered to `max`.
 pub fn clip(x: impl Into<Operand>, min: impl Into<Operand>, max: impl Into<Operand>) -> Result<Tensor> {
     elementwise("clip", &[x.into(), min.into(), max.into()], clipped)
 }
 
+/// The formula of [`clip`], whose operands are `x`, `min` and `max`.
 pub(crate) fn clipped(operands: &[Expr]) -> Expr {
     at_most(&at_least(&operands[0], &operands[1]), &operands[2])
 }
 
-/// The same values as another dtype. Floats truncate and saturate to integers; integers wrap.
+/// The values of `x` as another dtype. In a cast to an integer dtype, a float truncates and saturates, and an integer
+/// wraps.
 pub fn cast(x: impl AsRef<Tensor>, dtype: DType) -> Result<Tensor> {
     x.as_ref().cast(dtype)
 }

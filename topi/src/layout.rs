@@ -1,38 +1,24 @@
-//! Operators that move elements without changing them.
+//! Operators that rearrange or repeat the elements of one tensor without changing them.
+//!
+//! Each is a single read at computed indices, such as `y[i, j] = x[j, i]`, so the rules usually inline it into its
+//! readers.
 
-use tenweft_abi::{DType, Result, bail, ensure};
+use tenweft_abi::{Result, bail, ensure};
 use tenweft_te::axes::{IntoAxes, IntoAxis, position, position_among, positions};
-use tenweft_te::ir::Facts;
-use tenweft_te::{self as te, Expr, IndexVar, IntoShape, Size, Tensor, broadcast_index, compute_dyn, same_size};
+use tenweft_te::{Expr, IndexVar, IntoShape, Size, Tensor, broadcast_index, compute_dyn, same_size};
 
-use crate::creation::filling;
+use crate::shapes::{as_exprs, element_count, is_one, remap_axis};
 
-/// More parts than any program could name.
-const MAX_SECTIONS: usize = 1 << 20;
-
-/// Past the end of any array. Slices often end at `i64::MAX`, which arithmetic on indices has no room for.
-const FAR_AWAY: i64 = 1 << 56;
-
-pub(crate) fn element_count(shape: &[Size]) -> Size {
-    shape.iter().fold(1.into(), |count, size| count * size)
-}
-
-/// `x` with one axis of a new `size`, read at `source(index)` along it.
-fn remap(name: &str, x: &Tensor, axis: usize, size: Size, source: impl FnOnce(IndexVar) -> Expr) -> Result<Tensor> {
-    let mut shape = x.shape().to_vec();
-    shape[axis] = size;
-    compute_dyn(name, shape, |index| {
-        let mut at: Vec<Expr> = index.iter().map(Expr::from).collect();
-        at[axis] = source(index[axis]);
-        x.at(at)
-    })
-}
-
-/// The same elements in row-major order, in a new shape. One size may be -1, for whatever is left.
+/// The elements of `x`, in the same row-major order, with a new shape. One size may be -1, which stands for what is
+/// left.
 pub fn reshape(x: impl AsRef<Tensor>, shape: impl IntoShape) -> Result<Tensor> {
-    let (x, written) = (x.as_ref(), shape.into_shape());
+    reshape_to(x.as_ref(), &shape.into_shape())
+}
+
+fn reshape_to(x: &Tensor, written: &[Size]) -> Result<Tensor> {
     let mismatch = || format!("reshape: {x} cannot have the shape {written:?}");
-    let (count, mut shape) = (element_count(x.shape()), written.clone());
+    let count = element_count(x.shape());
+    let mut shape = written.to_vec();
     if let Some(unknown) = shape.iter().position(|size| size.index().is(-1)) {
         shape[unknown] = 1.into();
         ensure!(!shape.contains(&(-1).into()), "{}: only one size may be -1", mismatch());
@@ -42,37 +28,38 @@ pub fn reshape(x: impl AsRef<Tensor>, shape: impl IntoShape) -> Result<Tensor> {
     let count = same_size(&count, &element_count(&shape), mismatch)?;
     if let Some(first) = shape.first_mut() {
         *first = first.checked_with(&count);
-    } else if x.shape().iter().any(|size| !size.index().is(1)) {
-        // Rank 0 has no size to carry the check.
-        return reshape(reshape(x, count)?, ());
+    } else if !x.shape().iter().all(is_one) {
+        // A shape of rank 0 has no size to carry the check, so a vector carries it.
+        return reshape_to(&reshape_to(x, &[count])?, &[]);
     }
-    compute_dyn("reshape", &shape, |index| {
-        // Sizes that both shapes start or end with keep their axes, which spares divisions.
-        let same = |pair: &(&Size, &Size)| pair.0 == pair.1;
-        let head = shape.iter().zip(x.shape()).take_while(same).count();
-        let tail = shape[head..].iter().rev().zip(x.shape()[head..].iter().rev()).take_while(same).count();
-        let middle = head..shape.len() - tail;
-        let mut flat = index[middle.clone()]
-            .iter()
-            .zip(&shape[middle])
-            .fold(Expr::from(0), |flat, (axis, size)| flat * size + axis);
-        let mut at: Vec<Expr> = index[..head].iter().chain(&index[shape.len() - tail..]).map(Expr::from).collect();
-        for axis in (head..x.rank() - tail).rev() {
-            at.insert(head, if axis == head { flat.clone() } else { &flat % &x.shape()[axis] });
-            flat = flat / &x.shape()[axis];
-        }
-        x.at(at)
-    })
+    compute_dyn("reshape", &shape, |index| x.at(same_position(index, &shape, x.shape())))
 }
 
-/// Merges all axes after the first.
+/// The index into `source_shape` that has the same row-major position as `index` has in `shape`.
+fn same_position(index: &[IndexVar], shape: &[Size], source_shape: &[Size]) -> Vec<Expr> {
+    // The sizes that both shapes start or end with keep their axes, which spares divisions.
+    let head = shape.iter().zip(source_shape).take_while(|(a, b)| a == b).count();
+    let tail = shape[head..].iter().rev().zip(source_shape[head..].iter().rev()).take_while(|(a, b)| a == b).count();
+    let mut offset = Expr::from(0);
+    for axis in head..shape.len() - tail {
+        offset = offset * &shape[axis] + index[axis];
+    }
+    let mut middle = Vec::new();
+    for axis in (head..source_shape.len() - tail).rev() {
+        middle.insert(0, if axis == head { offset.clone() } else { &offset % &source_shape[axis] });
+        offset = offset / &source_shape[axis];
+    }
+    [as_exprs(&index[..head]), middle, as_exprs(&index[shape.len() - tail..])].concat()
+}
+
+/// Merges all axes of `x` after the first, so that the result is a matrix.
 pub fn flatten(x: impl AsRef<Tensor>) -> Result<Tensor> {
     let x = x.as_ref();
     let Some((rows, rest)) = x.shape().split_first() else { bail!("flatten: {x} has no axis") };
     reshape(x, (rows, element_count(rest)))
 }
 
-/// Axis `n` of the result is axis `axes[n]` of `x`. `..` reverses them.
+/// Reorders the axes of `x`: axis `n` of the result is axis `axes[n]` of `x`. With `..`, the axes are reversed.
 pub fn transpose(x: impl AsRef<Tensor>, axes: impl IntoAxes) -> Result<Tensor> {
     let x = x.as_ref();
     let order = match axes.into_axes() {
@@ -80,228 +67,109 @@ pub fn transpose(x: impl AsRef<Tensor>, axes: impl IntoAxes) -> Result<Tensor> {
         None => (0..x.rank()).rev().collect(),
     };
     ensure!(order.len() == x.rank(), "transpose: {order:?} does not name every axis of {x}");
-    compute_dyn("transpose", order.iter().map(|&axis| &x.shape()[axis]).collect::<Vec<_>>(), |index| {
-        let mut at = index.to_vec();
-        order.iter().zip(index).for_each(|(&axis, &var)| at[axis] = var);
-        x.at(at)
+    let shape: Vec<&Size> = order.iter().map(|&axis| &x.shape()[axis]).collect();
+    compute_dyn("transpose", shape, |index| {
+        let mut source = index.to_vec();
+        for (&source_axis, &var) in order.iter().zip(index) {
+            source[source_axis] = var;
+        }
+        x.at(source)
     })
 }
 
-/// Inserts an axis of size 1, which is `axis` in the result.
+/// Inserts an axis of size 1 into `x`. The new axis has the position `axis` in the result.
 pub fn expand_dims(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor> {
     let x = x.as_ref();
-    with_new_axis("expand_dims", x, x.shape(), position_among("expand_dims", x, axis, x.rank() + 1)?)
+    let axis = position_among("expand_dims", x, axis, x.rank() + 1)?;
+    with_new_axis("expand_dims", x, x.shape(), axis)
 }
 
-/// `shape` is that of `x`, with any checks on it.
-fn with_new_axis(name: &str, x: &Tensor, shape: &[Size], axis: usize) -> Result<Tensor> {
+/// `x` with a new axis of size 1. `shape` is the shape of `x`, with any further checks that the result should carry.
+pub(crate) fn with_new_axis(name: &str, x: &Tensor, shape: &[Size], axis: usize) -> Result<Tensor> {
     let shape = [&shape[..axis], &[1.into()], &shape[axis..]].concat();
     compute_dyn(name, shape, |index| x.at([&index[..axis], &index[axis + 1..]].concat()))
 }
 
-/// Repeats `x` to fill `shape`, by NumPy's broadcasting.
+/// Drops axes of size 1 from `x`: the named axes, or with `..` every axis whose size is the number 1.
+///
+/// A named axis with a run-time size must have the size 1 at each call. As in PyTorch, a named axis of another size
+/// stays.
+pub fn squeeze(x: impl AsRef<Tensor>, axis: impl IntoAxes) -> Result<Tensor> {
+    let x = x.as_ref();
+    let named_axes = axis.into_axes();
+    let are_named = named_axes.is_some();
+    let mut dropped = positions("squeeze", x, named_axes)?;
+    let mut checked = x.clone();
+    for &axis in &dropped {
+        let size = &x.shape()[axis];
+        if are_named && size.as_usize().is_none() {
+            let checked_size = same_size(size, &1.into(), || format!("squeeze: axis {axis} of {x} must have size 1"))?;
+            checked = remap_axis("squeeze", &checked, axis, checked_size, Expr::from)?;
+        }
+    }
+    dropped.retain(|&axis| is_one(&checked.shape()[axis]));
+    let shape: Vec<&Size> = (0..x.rank()).filter(|axis| !dropped.contains(axis)).map(|axis| &x.shape()[axis]).collect();
+    reshape(checked, shape)
+}
+
+/// Repeats `x` to fill `shape`, by NumPy's rules of broadcasting.
 pub fn broadcast_to(x: impl AsRef<Tensor>, shape: impl IntoShape) -> Result<Tensor> {
-    let (x, written) = (x.as_ref(), shape.into_shape());
+    let x = x.as_ref();
+    let written = shape.into_shape();
     let mismatch = || format!("broadcast_to: {x} does not broadcast to {written:?}");
     ensure!(x.rank() <= written.len(), "{}", mismatch());
     let mut shape = written.clone();
-    for (size, own) in shape.iter_mut().rev().zip(x.shape().iter().rev()).filter(|(_, own)| !own.index().is(1)) {
-        *size = same_size(size, own, mismatch)?;
+    for (size, source_size) in shape.iter_mut().rev().zip(x.shape().iter().rev()) {
+        if !is_one(source_size) {
+            *size = same_size(size, source_size, mismatch)?;
+        }
     }
     compute_dyn("broadcast_to", shape, |index| x.at(broadcast_index(x.shape(), index)))
 }
 
-/// Reverses the order along each of `axis`.
+/// Reverses the order of the elements of `x` along each axis that `axis` names.
 pub fn flip(x: impl AsRef<Tensor>, axis: impl IntoAxes) -> Result<Tensor> {
     let x = x.as_ref();
-    let reverse = |x: Tensor, axis| remap("flip", &x, axis, x.shape()[axis].clone(), |i| -i + &x.shape()[axis] - 1);
-    positions("flip", x, axis)?.into_iter().try_fold(x.alias(), reverse)
+    let mut flipped = x.alias();
+    for axis in positions("flip", x, axis)? {
+        let size = &flipped.shape()[axis];
+        flipped = remap_axis("flip", &flipped, axis, size.clone(), |i| -i + size - 1)?;
+    }
+    Ok(flipped)
 }
 
-/// Repeats each element `repeats` times along `axis`.
+/// Repeats each element of `x` `repeats` times along `axis`, so that `[a, b]` becomes `[a, a, b, b]`.
 pub fn repeat(x: impl AsRef<Tensor>, repeats: impl Into<Size>, axis: impl IntoAxis) -> Result<Tensor> {
-    let (x, repeats) = (x.as_ref(), repeats.into());
-    let axis = position("repeat", x, axis)?;
-    let repeats = repeats.requiring(&repeats, || format!("repeat: the count {repeats} is negative"))?;
-    remap("repeat", x, axis, &x.shape()[axis] * &repeats, |i| i / &repeats)
-}
-
-/// Joins tensors along an axis that they have, promoting their dtypes.
-pub fn concatenate(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl IntoAxis) -> Result<Tensor> {
-    let parts: Vec<Tensor> = parts.into_iter().map(|part| part.as_ref().clone()).collect();
-    let Some(first) = parts.first() else { bail!("concatenate needs at least one tensor") };
-    let axis = position("concatenate", first, axis)?;
-    let dtype = parts.iter().map(Tensor::dtype).fold(DType::Bool, DType::promote);
-    te::pieces("concatenate", &parts.iter().map(|part| part.cast(dtype)).collect::<Result<Vec<_>>>()?, axis)
-}
-
-/// Where [`split`] cuts: a number of equal sections, or a list of the indices to cut at.
-#[derive(Clone, Debug)]
-pub struct Cuts(pub(crate) CutsKind);
-
-#[derive(Clone, Debug)]
-pub(crate) enum CutsKind {
-    Sections(Size),
-    Indices(Vec<Size>),
-}
-
-macro_rules! cuts {
-    ($($kind:ident $convert:ident: $([$($generics:tt)*] $type:ty),+;)+) => {$($(
-        impl<$($generics)*> From<$type> for Cuts {
-            fn from(cuts: $type) -> Self { Self(CutsKind::$kind(cuts.$convert())) }
-        }
-    )+)+};
-}
-
-cuts! {
-    Sections into: [] usize, [] i32, [] i64;
-    Indices into_shape: [T: Clone + Into<Size>] &[T], [T: Clone + Into<Size>] Vec<T>, [T: Clone + Into<Size>, const N: usize] [T; N];
-}
-
-/// Cuts `x` along `axis`, as `numpy.split` does: into equal sections, or at indices.
-pub fn split(x: impl AsRef<Tensor>, indices_or_sections: impl Into<Cuts>, axis: impl IntoAxis) -> Result<Vec<Tensor>> {
     let x = x.as_ref();
-    let axis = position("split", x, axis)?;
-    let size = &x.shape()[axis];
-    let edges: Vec<Size> = match indices_or_sections.into().0 {
-        CutsKind::Sections(count) => {
-            let Some(sections @ 1..=MAX_SECTIONS) = count.as_usize() else {
-                bail!("split: the number of sections is {count}, and must be a number from 1 to {MAX_SECTIONS}")
-            };
-            let length =
-                size.divided_evenly(&count, || format!("split: axis {axis} of {x} does not divide into {count}"))?;
-            (0..=sections).map(|section| &length * section).collect()
-        }
-        CutsKind::Indices(indices) => {
-            let cuts = indices.into_iter().map(|index| from_start(&index, size).at_least(0));
-            [0.into()].into_iter().chain(cuts).chain([size.clone()]).collect()
-        }
-    };
-    let part =
-        |edges: &[Size]| remap("split", x, axis, (edges[1].at_most(size) - &edges[0]).at_least(0), |i| i + &edges[0]);
-    edges.windows(2).map(part).collect()
+    let axis = position("repeat", x, axis)?;
+    let repeats = checked_count("repeat", &repeats.into())?;
+    remap_axis("repeat", x, axis, &x.shape()[axis] * &repeats, |i| i / &repeats)
 }
 
-/// Drops axes of size 1: those named, or with `..` all that are fixed at 1. A named run-time size must be 1.
-pub fn squeeze(x: impl AsRef<Tensor>, axis: impl IntoAxes) -> Result<Tensor> {
-    let (x, named) = (x.as_ref(), axis.into_axes());
-    let (mut axes, mut checked) = (positions("squeeze", x, named.clone())?, x.clone());
-    for &axis in axes.iter().filter(|&&axis| named.is_some() && x.shape()[axis].as_usize().is_none()) {
-        let one = same_size(&x.shape()[axis], &1.into(), || format!("squeeze: axis {axis} of {x} must have size 1"))?;
-        checked = remap("squeeze", &checked, axis, one, Expr::from)?;
-    }
-    // As in PyTorch, an axis of another size stays.
-    axes.retain(|&axis| checked.shape()[axis].index().is(1));
-    reshape(checked, (0..x.rank()).filter(|axis| !axes.contains(axis)).map(|axis| &x.shape()[axis]).collect::<Vec<_>>())
-}
-
-/// Joins tensors of one shape along a new axis, which is `axis` in the result.
-pub fn stack(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl IntoAxis) -> Result<Tensor> {
-    let parts: Vec<Tensor> = parts.into_iter().map(|part| part.as_ref().clone()).collect();
-    let Some(first) = parts.first() else { bail!("stack needs at least one tensor") };
-    let (axis, mut shape) = (position_among("stack", first, axis, first.rank() + 1)?, first.shape().to_vec());
-    for part in &parts {
-        let mismatch = || format!("stack: {first} and {part} must have the same shape");
-        ensure!(part.rank() == first.rank(), "{}", mismatch());
-        shape = shape.iter().zip(part.shape()).map(|(a, b)| same_size(a, b, mismatch)).collect::<Result<_>>()?;
-    }
-    let lifted = parts.iter().map(|part| with_new_axis(part.name(), part, &shape, axis));
-    concatenate(lifted.collect::<Result<Vec<_>>>().map_err(|error| error.context("stack"))?, axis)
-}
-
-/// Python's `x[begin:end:stride]` along each of `axes`. Empty `strides` are all 1, and `..` means the first axes.
-pub fn strided_slice(
-    x: impl AsRef<Tensor>,
-    begin: impl IntoShape,
-    end: impl IntoShape,
-    strides: impl IntoShape,
-    axes: impl IntoAxes,
-) -> Result<Tensor> {
-    let (x, begin, end, mut strides) = (x.as_ref(), begin.into_shape(), end.into_shape(), strides.into_shape());
-    let axes = positions("strided_slice", x, axes.into_axes().unwrap_or_else(|| (0..begin.len() as isize).collect()))?;
-    strides.resize(if strides.is_empty() { begin.len() } else { strides.len() }, 1.into());
-    let lengths = [end.len(), strides.len(), axes.len()];
-    ensure!(lengths == [begin.len(); 3], "strided_slice: begin, end, strides and axes must have the same length");
-    let mut sliced = x.alias();
-    for (position, axis) in axes.into_iter().enumerate() {
-        let (size, stride) = (&x.shape()[axis], &strides[position]);
-        let Some(step @ (..=-1 | 1..)) = stride.index().as_constant() else {
-            bail!("strided_slice: a stride must be a number other than 0")
-        };
-        // Each end is clamped only on the side where the slice may still have elements. An index then has no minimum
-        // that its proof must take apart, and a chain of slices reads equal elements at equal indices.
-        let [first, stop] = [&begin, &end].map(|edges| from_start(&edges[position], size));
-        let (first, stop) = if step > 0 {
-            (first.at_least(0), stop.at_most(size))
-        } else {
-            (first.at_most(size - 1), stop.at_least(-1))
-        };
-        let (span, pace) = if step > 0 { (stop - &first, stride.clone()) } else { (&first - stop, stride * -1) };
-        let pace = pace.at_most(FAR_AWAY);
-        sliced = remap("strided_slice", &sliced, axis, ((span + &pace - 1) / &pace).at_least(0), |i| {
-            i * (pace * step.signum() as i64) + first
-        })?;
-    }
-    Ok(sliced)
-}
-
-/// An index as counted from the start, where a negative number counts from the end.
-fn from_start(index: &Size, size: &Size) -> Size {
-    let (own, facts) = (index.index(), Facts::default());
-    match own.as_constant() {
-        Some(..0) => index.at_least(-FAR_AWAY) + size,
-        Some(_) => index.at_most(FAR_AWAY),
-        // Where it is never negative, or is before the start either way, as `N - 1` is, callers' clamps do the rest.
-        None if facts.proves(own) || facts.given(&own.negated()).proves(&(own + size.index()).negated()) => {
-            index.clone()
-        }
-        None => {
-            let is_negative = (index * -1).at_least(0).at_most(1);
-            index + is_negative * size
-        }
-    }
-}
-
-/// Adds `before[n]` and `after[n]` elements of `value` to each axis `n`. A negative count crops.
-pub fn pad(
-    x: impl AsRef<Tensor>,
-    before: impl IntoShape,
-    after: impl IntoShape,
-    value: impl Into<Expr>,
-) -> Result<Tensor> {
-    let (x, before, after) = (x.as_ref(), before.into_shape(), after.into_shape());
-    ensure!(
-        [before.len(), after.len()] == [x.rank(); 2],
-        "pad: before and after must have a count for each axis of {x}"
-    );
-    if before.iter().chain(&after).all(|count| count.index().is(0)) {
-        return Ok(x.alias());
-    }
-    let value = filling(value.into(), x.dtype())?;
-    compute_dyn(
-        "pad",
-        (0..x.rank()).map(|axis| &x.shape()[axis] + &before[axis] + &after[axis]).collect::<Vec<_>>(),
-        |index| {
-            let at: Vec<Expr> = index.iter().zip(&before).map(|(&i, before)| i - before).collect();
-            let padded = (0..x.rank()).filter(|&axis| !before[axis].index().is(0) || !after[axis].index().is(0));
-            let inside = padded.fold(Expr::from(true), |inside, axis| {
-                inside & at[axis].greater_equal(0) & at[axis].less(&x.shape()[axis])
-            });
-            x.at(at).when(inside, value)
-        },
-    )
-}
-
-/// Repeats all of `x` `reps[n]` times along each axis `n`. Whichever has fewer axes gets leading ones.
+/// Repeats all of `x` `reps[n]` times along each axis `n`, so that `[a, b]` becomes `[a, b, a, b]`.
+///
+/// If `x` and `reps` differ in their number of axes, the shorter of the two gets leading sizes of 1.
 pub fn tile(x: impl AsRef<Tensor>, reps: impl IntoShape) -> Result<Tensor> {
-    let (x, reps) = (x.as_ref(), reps.into_shape());
+    let x = x.as_ref();
+    let reps = reps.into_shape();
     let rank = x.rank().max(reps.len());
-    let [sizes, reps] = [x.shape(), &reps].map(|sizes| [&vec![Size::from(1); rank - sizes.len()], sizes].concat());
-    let count = |reps: &Size| reps.requiring(reps, || format!("tile: the count {reps} is negative"));
-    let shape = sizes.iter().zip(&reps).map(|(size, reps)| Ok(size * count(reps)?)).collect::<Result<Vec<_>>>()?;
+    let sizes = with_leading_ones(x.shape(), rank);
+    let reps = with_leading_ones(&reps, rank);
+    let mut shape = Vec::new();
+    for (size, count) in sizes.iter().zip(&reps) {
+        shape.push(size * checked_count("tile", count)?);
+    }
     compute_dyn("tile", shape, |index| {
-        let wrapped =
-            |axis: usize| if reps[axis].index().is(1) { index[axis].into() } else { index[axis] % &sizes[axis] };
+        let wrapped = |axis: usize| if is_one(&reps[axis]) { index[axis].into() } else { index[axis] % &sizes[axis] };
         x.at((rank - x.rank()..rank).map(wrapped).collect::<Vec<Expr>>())
     })
+}
+
+fn with_leading_ones(sizes: &[Size], rank: usize) -> Vec<Size> {
+    [&vec![Size::from(1); rank - sizes.len()], sizes].concat()
+}
+
+/// `count`, with the check that it is not negative.
+fn checked_count(operator: &str, count: &Size) -> Result<Size> {
+    count.requiring(count, || format!("{operator}: the count {count} is negative"))
 }

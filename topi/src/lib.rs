@@ -1,6 +1,11 @@
 //! Operators, each a short compute definition. Users import the `tenweft` crate instead.
 //!
-//! An operator says nothing of loops or devices. To add one, write its definition and list it in [`table`].
+//! An operator checks its arguments, works out the shape of its result, and states the formula of one element. It says
+//! nothing of loops or devices, and its gradient follows from the formula. To add an operator, write its definition in
+//! the file of its kind, and list it in [`table`].
+//!
+//! Users' traces name an operator's stages and their axes, so once an operator is released, those names and the order
+//! in which the stages are made must stay.
 
 mod contraction;
 mod convolution;
@@ -8,11 +13,15 @@ mod creation;
 mod einsum;
 mod elementwise;
 mod indexing;
+mod joining;
 mod layout;
 mod lines;
 mod network;
 mod normalization;
+mod pooling;
 mod reduction;
+mod shapes;
+mod slicing;
 pub mod table;
 mod window;
 
@@ -26,9 +35,12 @@ pub mod operators {
     pub use crate::einsum::*;
     pub use crate::elementwise::*;
     pub use crate::indexing::*;
+    pub use crate::joining::*;
     pub use crate::layout::*;
     pub use crate::network::*;
     pub use crate::normalization::*;
+    pub use crate::pooling::*;
     pub use crate::reduction::*;
+    pub use crate::slicing::*;
     pub use crate::window::{Padding, Pair};
 }

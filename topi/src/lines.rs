@@ -1,4 +1,7 @@
-//! The lines of a tensor along one axis, for operators that take a statistic of each.
+//! The lines of a tensor along one axis, for operators that take a statistic of each line.
+//!
+//! A *line* is the elements whose indices differ only along that axis. For `x: [a, b, c]` and axis 1, the line at the
+//! *outer* index `[i, j]` is `x[i, k, j]` for all `k`, and a tensor of statistics has the shape `[a, c]`.
 
 use tenweft_abi::Result;
 use tenweft_te::axes::{IntoAxis, position};
@@ -9,32 +12,37 @@ pub(crate) struct Lines {
     pub axis: usize,
 }
 
+/// One line of a tensor.
+pub(crate) struct Line<'a> {
+    pub outer: &'a [IndexVar],
+    axis: usize,
+}
+
+impl Line<'_> {
+    /// The index of the line's `k`th element.
+    pub fn index(&self, k: IndexVar) -> Vec<IndexVar> {
+        [&self.outer[..self.axis], &[k], &self.outer[self.axis..]].concat()
+    }
+}
+
 impl Lines {
     pub fn new(operator: &str, x: &Tensor, axis: impl IntoAxis) -> Result<Self> {
         Ok(Self { shape: x.shape().to_vec(), axis: position(operator, x, axis)? })
     }
 
+    /// The number of elements in each line.
     pub fn length(&self) -> &Size {
         &self.shape[self.axis]
     }
 
-    /// The shape without the axis.
-    pub fn outer_shape(&self) -> Vec<Size> {
-        [&self.shape[..self.axis], &self.shape[self.axis + 1..]].concat()
+    /// Defines a tensor that holds `statistic` of each line.
+    pub fn compute(&self, name: &str, statistic: impl FnOnce(&Line<'_>) -> Expr) -> Result<Tensor> {
+        let outer_shape = [&self.shape[..self.axis], &self.shape[self.axis + 1..]].concat();
+        compute_dyn(name, outer_shape, |outer| statistic(&Line { outer, axis: self.axis }))
     }
 
-    /// The index of the `k`th element of the line at `outer`.
-    pub fn index(&self, outer: &[IndexVar], k: IndexVar) -> Vec<IndexVar> {
-        [&outer[..self.axis], &[k], &outer[self.axis..]].concat()
-    }
-
-    /// One value for each line. `value` is given the index of the line's `k`th element.
-    pub fn each(&self, name: &str, value: impl FnOnce(&dyn Fn(IndexVar) -> Vec<IndexVar>) -> Expr) -> Result<Tensor> {
-        compute_dyn(name, self.outer_shape(), |outer| value(&|k| self.index(outer, k)))
-    }
-
-    /// The element, of a tensor that [`Self::each`] made, for the line through `index`.
-    pub fn of(&self, tensor: &Tensor, index: &[IndexVar]) -> Expr {
-        tensor.at([&index[..self.axis], &index[self.axis + 1..]].concat())
+    /// Reads a tensor that [`Self::compute`] made, for the line that goes through `index`.
+    pub fn read(&self, statistics: &Tensor, index: &[IndexVar]) -> Expr {
+        statistics.at([&index[..self.axis], &index[self.axis + 1..]].concat())
     }
 }

@@ -1,83 +1,32 @@
-//! Normalizations. Their statistics are taken in `f64`, in which no sum of `f32` squares overflows.
-//! `f64` has nothing wider, so its lines are rescaled first.
+//! Normalizations, most of which divide each [line](crate::lines) of a tensor by a statistic of that line.
+//!
+//! ```text
+//! scale[i]       = 1 / sqrt((sum over k of x[i, k]²) / n + epsilon)
+//! rms_norm[i, k] = x[i, k] * scale[i] * gamma[k]
+//! ```
+//!
+//! Statistics are taken in `f64`, in which no sum of the squares of `f32` values overflows. `f64` has nothing wider, so
+//! a line of `f64` values that are very large or very small is first multiplied by a power of two, its *unit*.
 
-use tenweft_abi::{DType, Result, ensure};
+use tenweft_abi::{DType, Result};
 use tenweft_te::axes::{IntoAxis, position};
-use tenweft_te::{self as te, Expr, IndexVar, Size, Tensor, compute_dyn, same_size};
+use tenweft_te::{self as te, Expr, IndexVar, Tensor, compute_dyn};
 
-use crate::lines::Lines;
+use crate::lines::{Line, Lines};
+use crate::shapes::shape_with_channels;
 
-/// The size of `x` along `axis`, which each of `vectors` must have.
-pub(crate) fn channels(operator: &str, x: &Tensor, axis: usize, vectors: &[&Tensor]) -> Result<Vec<Size>> {
-    let mut shape = x.shape().to_vec();
-    for vector in vectors {
-        let mismatch = || format!("{operator}: {vector} must have one element for each index along axis {axis} of {x}");
-        ensure!(vector.rank() == 1, "{}", mismatch());
-        shape[axis] = same_size(&shape[axis], &vector.shape()[0], mismatch)?;
-    }
-    Ok(shape)
-}
-
-fn result_dtype(x: &Tensor, vectors: &[&Tensor]) -> DType {
-    vectors.iter().fold(x.dtype(), |dtype, vector| dtype.promote(vector.dtype())).floating()
-}
-
-/// With a smaller `epsilon`, the factor that normalizes a line may overflow `f32`.
+/// With an `epsilon` below this, the factor that normalizes a line may overflow `f32`.
 const TINY_EPSILON: f64 = 1e-30;
 
-/// A line of `f64` whose peak is above this, or below its reciprocal, is rescaled.
+/// A line of `f64` whose greatest magnitude is above this, or below its reciprocal, is rescaled.
 const EXTREME: f64 = 1e100;
 
-/// 2^600, which multiplies exactly, and brings any extreme peak to where its square is an ordinary number.
+/// 2^600, which multiplies exactly, and brings any extreme magnitude to where its square is an ordinary number.
 const RESCALE: f64 = f64::from_bits((1023 + 600) << 52);
 
-/// The lines of a tensor, each times a unit that keeps its squares in range.
-struct Rescaled<'a> {
-    x: &'a Tensor,
-    lines: Lines,
-    /// `None` if all are 1.
-    units: Option<Tensor>,
-    /// The dtype in which elements are normalized.
-    wide: DType,
-}
-
-impl<'a> Rescaled<'a> {
-    /// `floor` is the size of element below which `epsilon` outweighs the line.
-    fn new(x: &'a Tensor, lines: Lines, dtype: DType, epsilon: f64, floor: f64) -> Result<Self> {
-        let unit = |line: &dyn Fn(IndexVar) -> Vec<IndexVar>| {
-            let peak = te::max(lines.length(), |[k]| x.at(line(k)).abs()).max(floor);
-            let unit = |value: f64| Expr::from(value).cast(DType::F64);
-            unit(1.0 / RESCALE).when(peak.greater(EXTREME), unit(RESCALE).when(peak.less(1.0 / EXTREME), 1.0))
-        };
-        let units = (x.dtype() == DType::F64).then(|| lines.each("unit", unit)).transpose()?;
-        Ok(Self { x, lines, units, wide: if epsilon < TINY_EPSILON { DType::F64 } else { dtype.arithmetic() } })
-    }
-
-    fn at(&self, index: &[IndexVar]) -> Expr {
-        let element = self.x.at(index);
-        self.units.as_ref().map_or(element.clone(), |units| element * self.lines.of(units, index))
-    }
-
-    /// One value for each line: `scale` of the sum of the squares of `element`, and of the line's unit.
-    fn scales(&self, element: impl Fn(&[IndexVar]) -> Expr, scale: impl FnOnce(Expr, Expr) -> Expr) -> Result<Tensor> {
-        compute_dyn("scale", self.lines.outer_shape(), |outer| {
-            let total =
-                te::sum(self.lines.length(), |[k]| element(&self.lines.index(outer, k)).cast(DType::F64).pow(2));
-            scale(total, self.units.as_ref().map_or(1.0.into(), |units| units.at(outer))).cast(self.wide)
-        })
-    }
-
-    /// For each line, `numerator / sqrt(mean(element²) + epsilon)`.
-    fn over_rms(&self, numerator: f64, element: impl Fn(&[IndexVar]) -> Expr, epsilon: f64) -> Result<Tensor> {
-        self.scales(element, |total, unit| {
-            // If `epsilon` were rescaled to 0, a constant line would give NaN.
-            let epsilon = (&unit * epsilon * &unit).max(epsilon.min(f64::MIN_POSITIVE));
-            numerator / (total / self.lines.length() + epsilon).sqrt()
-        })
-    }
-}
-
-/// `(x - mean) / sqrt(var + epsilon) * gamma + beta` along axis 1, with given statistics.
+/// Normalizes `x` along axis 1 with given statistics: `(x - mean) / sqrt(var + epsilon) * gamma + beta`.
+///
+/// `gamma`, `beta`, `mean` and `var` are vectors with one element for each index along axis 1.
 pub fn batch_norm(
     x: impl AsRef<Tensor>,
     gamma: impl AsRef<Tensor>,
@@ -86,60 +35,142 @@ pub fn batch_norm(
     var: impl AsRef<Tensor>,
     epsilon: f64,
 ) -> Result<Tensor> {
-    let (x, vectors @ [gamma, beta, mean, var]) =
-        (x.as_ref(), [gamma.as_ref(), beta.as_ref(), mean.as_ref(), var.as_ref()]);
-    let (shape, dtype) =
-        (channels("batch_norm", x, position("batch_norm", x, 1)?, &vectors)?, result_dtype(x, &vectors));
+    let x = x.as_ref();
+    let vectors = [gamma.as_ref(), beta.as_ref(), mean.as_ref(), var.as_ref()];
+    let [gamma, beta, mean, var] = vectors;
+    let shape = shape_with_channels("batch_norm", x, position("batch_norm", x, 1)?, &vectors)?;
+    let dtype = result_dtype(x, &vectors);
     let wide = |tensor: &Tensor, index: &[IndexVar]| tensor.at(index).cast(dtype.arithmetic());
-    let scale = compute_dyn("scale", &shape[1], |c| wide(gamma, c) / (wide(var, c) + epsilon).sqrt())?;
+    let scale =
+        compute_dyn("scale", &shape[1], |channel| wide(gamma, channel) / (wide(var, channel) + epsilon).sqrt())?;
     compute_dyn("batch_norm", &shape, |index| {
-        let c = &index[1..2];
-        ((wide(x, index) - wide(mean, c)) * scale.at(c) + wide(beta, c)).cast(dtype)
+        let channel = &index[1..2];
+        ((wide(x, index) - wide(mean, channel)) * scale.at(channel) + wide(beta, channel)).cast(dtype)
     })
 }
 
-/// `(x - mean) / sqrt(variance + epsilon) * gamma + beta`, with the statistics of each line along the last axis.
+/// Normalizes `x` along its last axis: `(x - mean) / sqrt(variance + epsilon) * gamma + beta`.
+///
+/// The mean and the variance are taken along that axis. `gamma` and `beta` have one element for each index along it.
 pub fn layer_norm(
     x: impl AsRef<Tensor>,
     gamma: impl AsRef<Tensor>,
     beta: impl AsRef<Tensor>,
     epsilon: f64,
 ) -> Result<Tensor> {
-    let (x, vectors @ [gamma, beta]) = (x.as_ref(), [gamma.as_ref(), beta.as_ref()]);
-    let dtype = result_dtype(x, &vectors);
-    let rescaled = Rescaled::new(x, Lines::new("layer_norm", x, -1)?, dtype, epsilon, epsilon.sqrt())?;
-    let (lines, wide) = (&rescaled.lines, rescaled.wide);
-    let shape = channels("layer_norm", x, lines.axis, &vectors)?;
-    let mean = lines
-        .each("mean", |line| te::sum(lines.length(), |[k]| rescaled.at(&line(k)).cast(DType::F64)) / lines.length())?;
-    // Halves are subtracted, since the difference of two `f32` may overflow; the scale makes up for it.
-    let scale =
-        rescaled.over_rms(2.0, |index| rescaled.at(index).cast(DType::F64) - lines.of(&mean, index), epsilon)?;
-    // The mean in two parts, so that a large one does not swallow the differences from it.
+    let x = x.as_ref();
+    let gamma = gamma.as_ref();
+    let beta = beta.as_ref();
+    let dtype = result_dtype(x, &[gamma, beta]);
+    let wide = working_dtype(dtype, epsilon);
+    let lines = Lines::new("layer_norm", x, -1)?;
+    let rescaled = Rescaled::new(x, &lines, epsilon.sqrt())?;
+    let shape = shape_with_channels("layer_norm", x, lines.axis, &[gamma, beta])?;
+
+    let element = |index: &[IndexVar]| rescaled.at(index).cast(DType::F64);
+    let mean = lines.compute("mean", |line| te::sum(lines.length(), |[k]| element(&line.index(k))) / lines.length())?;
+    // Halves are subtracted below, since the difference of two `f32` values may overflow. The 2 here makes up for that.
+    let scale = lines.compute("scale", |line| {
+        let total = sum_of_squares(&lines, line, |index| element(index) - lines.read(&mean, index));
+        (2.0 / rescaled.root_mean(line, total, epsilon)).cast(wide)
+    })?;
+    // The mean is kept in two parts, so that a large mean does not swallow the differences from it.
     let high = compute_dyn("half_mean", mean.shape(), |index| (mean.at(index) * 0.5).cast(wide))?;
     let low = compute_dyn("mean_rest", mean.shape(), |index| (mean.at(index) * 0.5 - high.at(index)).cast(wide))?;
     compute_dyn("layer_norm", shape, |index| {
-        let (half, last) = (rescaled.at(index).cast(wide) * 0.5, index[lines.axis]);
-        let centered = half - lines.of(&high, index) - lines.of(&low, index);
-        (centered * lines.of(&scale, index) * gamma.at(last) + beta.at(last)).cast(dtype)
+        let k = index[lines.axis];
+        let half = rescaled.at(index).cast(wide) * 0.5;
+        let centered = half - lines.read(&high, index) - lines.read(&low, index);
+        (centered * lines.read(&scale, index) * gamma.at(k) + beta.at(k)).cast(dtype)
     })
 }
 
-/// `x / sqrt(mean(x²) + epsilon) * gamma`, along the last axis.
+/// Normalizes `x` by its root mean square along the last axis: `x / sqrt(mean(x²) + epsilon) * gamma`.
 pub fn rms_norm(x: impl AsRef<Tensor>, gamma: impl AsRef<Tensor>, epsilon: f64) -> Result<Tensor> {
-    let (x, gamma) = (x.as_ref(), gamma.as_ref());
+    let x = x.as_ref();
+    let gamma = gamma.as_ref();
     let dtype = result_dtype(x, &[gamma]);
-    let rescaled = Rescaled::new(x, Lines::new("rms_norm", x, -1)?, dtype, epsilon, epsilon.sqrt())?;
-    let (lines, scale) = (&rescaled.lines, rescaled.over_rms(1.0, |index| rescaled.at(index), epsilon)?);
-    compute_dyn("rms_norm", channels("rms_norm", x, lines.axis, &[gamma])?, |index| {
-        (rescaled.at(index) * lines.of(&scale, index) * gamma.at(index[lines.axis])).cast(dtype)
+    let lines = Lines::new("rms_norm", x, -1)?;
+    let rescaled = Rescaled::new(x, &lines, epsilon.sqrt())?;
+    let scale = lines.compute("scale", |line| {
+        let total = sum_of_squares(&lines, line, |index| rescaled.at(index));
+        (1.0 / rescaled.root_mean(line, total, epsilon)).cast(working_dtype(dtype, epsilon))
+    })?;
+    let shape = shape_with_channels("rms_norm", x, lines.axis, &[gamma])?;
+    compute_dyn("rms_norm", shape, |index| {
+        (rescaled.at(index) * lines.read(&scale, index) * gamma.at(index[lines.axis])).cast(dtype)
     })
 }
 
-/// `x / max(length of x, epsilon)`, for each line along `axis`.
+/// Divides `x` by its Euclidean length along `axis`, or by `epsilon` if that is greater.
 pub fn l2_normalize(x: impl AsRef<Tensor>, axis: impl IntoAxis, epsilon: f64) -> Result<Tensor> {
-    let (x, dtype) = (x.as_ref(), x.as_ref().dtype().floating());
-    let rescaled = Rescaled::new(x, Lines::new("l2_normalize", x, axis)?, dtype, epsilon, epsilon)?;
-    let scale = rescaled.scales(|index| rescaled.at(index), |total, unit| 1.0 / total.sqrt().max(unit * epsilon))?;
-    compute_dyn("l2_normalize", x.shape(), |index| (rescaled.at(index) * rescaled.lines.of(&scale, index)).cast(dtype))
+    let x = x.as_ref();
+    let dtype = x.dtype().floating();
+    let lines = Lines::new("l2_normalize", x, axis)?;
+    let rescaled = Rescaled::new(x, &lines, epsilon)?;
+    let scale = lines.compute("scale", |line| {
+        let length = sum_of_squares(&lines, line, |index| rescaled.at(index)).sqrt();
+        (1.0 / length.max(rescaled.unit(line) * epsilon)).cast(working_dtype(dtype, epsilon))
+    })?;
+    compute_dyn("l2_normalize", x.shape(), |index| (rescaled.at(index) * lines.read(&scale, index)).cast(dtype))
+}
+
+fn result_dtype(x: &Tensor, vectors: &[&Tensor]) -> DType {
+    vectors.iter().fold(x.dtype(), |dtype, vector| dtype.promote(vector.dtype())).floating()
+}
+
+/// The dtype in which elements are normalized, for a result of `dtype`.
+fn working_dtype(dtype: DType, epsilon: f64) -> DType {
+    if epsilon < TINY_EPSILON { DType::F64 } else { dtype.arithmetic() }
+}
+
+/// The sum of the squares of `element` along `line`, in `f64`.
+fn sum_of_squares(lines: &Lines, line: &Line<'_>, element: impl FnOnce(&[IndexVar]) -> Expr) -> Expr {
+    te::sum(lines.length(), |[k]| element(&line.index(k)).cast(DType::F64).pow(2))
+}
+
+/// A tensor in which each line is multiplied by a unit that keeps the line's squares in range.
+struct Rescaled<'a> {
+    x: &'a Tensor,
+    lines: &'a Lines,
+    /// The unit of each line, or `None` if all units are 1.
+    units: Option<Tensor>,
+}
+
+impl<'a> Rescaled<'a> {
+    /// `least_peak` is the magnitude of element below which `epsilon` outweighs the line.
+    fn new(x: &'a Tensor, lines: &'a Lines, least_peak: f64) -> Result<Self> {
+        if x.dtype() != DType::F64 {
+            return Ok(Self { x, lines, units: None });
+        }
+        let units = lines.compute("unit", |line| {
+            let peak = te::max(lines.length(), |[k]| x.at(line.index(k)).abs()).max(least_peak);
+            let shrink = Expr::from(1.0 / RESCALE).cast(DType::F64);
+            let grow = Expr::from(RESCALE).cast(DType::F64);
+            shrink.when(peak.greater(EXTREME), grow.when(peak.less(1.0 / EXTREME), 1.0))
+        })?;
+        Ok(Self { x, lines, units: Some(units) })
+    }
+
+    fn at(&self, index: &[IndexVar]) -> Expr {
+        match &self.units {
+            Some(units) => self.x.at(index) * self.lines.read(units, index),
+            None => self.x.at(index),
+        }
+    }
+
+    fn unit(&self, line: &Line<'_>) -> Expr {
+        match &self.units {
+            Some(units) => units.at(line.outer),
+            None => 1.0.into(),
+        }
+    }
+
+    /// `sqrt(total / length + epsilon)` for a `total` of the line's rescaled squares, with `epsilon` rescaled to match.
+    fn root_mean(&self, line: &Line<'_>, total: Expr, epsilon: f64) -> Expr {
+        let unit = self.unit(line);
+        // If `epsilon` were rescaled to 0, a constant line would give NaN.
+        let epsilon = (&unit * epsilon * &unit).max(epsilon.min(f64::MIN_POSITIVE));
+        (total / self.lines.length() + epsilon).sqrt()
+    }
 }

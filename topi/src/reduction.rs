@@ -1,136 +1,174 @@
-//! Operators that reduce axes. With `keepdims`, each reduced axis stays, with size 1.
+//! Operators that reduce a tensor along some of its axes, as in `y[i] = sum over k of x[i, k]`.
+//!
+//! The reduced axes are dropped from the result. With `keepdims`, each of them stays, with size 1.
 
 use tenweft_abi::{DType, Result, ensure};
 use tenweft_te::axes::{IntoAxes, IntoAxis, position, positions};
 use tenweft_te::{self as te, Expr, IndexVar, Reducer, Size, Tensor, compute_dyn};
 
-use crate::layout::{element_count, reshape};
+use crate::layout::reshape;
+use crate::shapes::element_count;
 
-/// A tensor and the axes to reduce it over.
-struct Reduced<'a> {
-    name: &'a str,
-    x: &'a Tensor,
-    axes: Vec<usize>,
-    keepdims: bool,
-    extents: Vec<Size>,
+/// The sum of `x` along `axis`. Integers and `bool` give `i64`. With `keepdims`, each reduced axis stays, with size 1.
+pub fn sum(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
+    Reduction::new("sum", x.as_ref(), axis, keepdims)?.compute(Reducer::Sum, widened)
 }
 
-impl<'a> Reduced<'a> {
-    fn new(name: &'a str, x: &'a Tensor, axes: impl IntoAxes, keepdims: bool) -> Result<Self> {
-        let mut axes = positions(name, x, axes)?;
-        axes.sort_unstable();
-        let extents = axes.iter().map(|&axis| x.shape()[axis].clone()).collect();
-        Ok(Self { name, x, axes, keepdims, extents })
-    }
-
-    fn not_empty(mut self) -> Result<Self> {
-        let empty = || format!("{}: {} is empty along an axis that is reduced", self.name, self.x);
-        self.extents =
-            self.extents.iter().map(|extent| extent.requiring(&(extent - 1), empty)).collect::<Result<_>>()?;
-        Ok(self)
-    }
-
-    fn shape(&self) -> Vec<Size> {
-        let size = |(axis, size): (usize, &Size)| {
-            if self.axes.contains(&axis) { self.keepdims.then(|| 1.into()) } else { Some(size.clone()) }
-        };
-        self.x.shape().iter().enumerate().filter_map(size).collect()
-    }
-
-    /// The element of `x` for an index of the result and an index of the reduced axes.
-    fn element(&self, outer: &[IndexVar], inner: &[IndexVar]) -> Expr {
-        let mut index = outer.to_vec();
-        for (&axis, &var) in self.axes.iter().zip(inner) {
-            index.splice(axis..axis + usize::from(self.keepdims), [var]);
-        }
-        self.x.at(index)
-    }
-
-    fn fold(&self, reducer: Reducer, outer: &[IndexVar], term: impl Fn(Expr) -> Expr) -> Expr {
-        reducer.over_shape(&self.extents, |inner| term(self.element(outer, inner)))
-    }
-
-    fn compute(&self, reducer: Reducer, term: impl Fn(Expr) -> Expr) -> Result<Tensor> {
-        compute_dyn(self.name, self.shape(), |index| self.fold(reducer, index, term))
-    }
+/// The product of `x` along `axis`. Integers and `bool` give `i64`. `keepdims` is as for [`sum`].
+pub fn prod(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
+    Reduction::new("prod", x.as_ref(), axis, keepdims)?.compute(Reducer::Prod, widened)
 }
 
+/// The mean of `x` along `axis`, which is NaN for an empty axis. Integers and `bool` give `f32`. `keepdims` is as for
+/// [`sum`].
+pub fn mean(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
+    let reduction = Reduction::new("mean", x.as_ref(), axis, keepdims)?;
+    let count = element_count(&reduction.extents);
+    compute_dyn("mean", reduction.shape(), |index| reduction.at(index, Reducer::Sum, |x| x.floating()) / count)
+}
+
+/// The greatest element of `x` along `axis`, or NaN if any element is NaN.
+///
+/// An empty axis is an error. `keepdims` is as for [`sum`].
+pub fn max(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
+    Reduction::new("max", x.as_ref(), axis, keepdims)?.not_empty()?.compute(Reducer::Max, |x| x)
+}
+
+/// The least element of `x` along `axis`, or NaN if any element is NaN.
+///
+/// An empty axis is an error. `keepdims` is as for [`sum`].
+pub fn min(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
+    Reduction::new("min", x.as_ref(), axis, keepdims)?.not_empty()?.compute(Reducer::Min, |x| x)
+}
+
+/// Whether every element of `x` along `axis` is other than 0. `keepdims` is as for [`sum`].
+pub fn all(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
+    Reduction::new("all", x.as_ref(), axis, keepdims)?.compute(Reducer::Min, |x| x.cast(DType::Bool))
+}
+
+/// Whether any element of `x` along `axis` is other than 0. `keepdims` is as for [`sum`].
+pub fn any(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
+    Reduction::new("any", x.as_ref(), axis, keepdims)?.compute(Reducer::Max, |x| x.cast(DType::Bool))
+}
+
+/// The `i64` position of the first greatest element of `x` along one axis, or of the first NaN if there is any.
+///
+/// With all axes, the position is in the flattened tensor. `keepdims` is as for [`sum`].
+pub fn argmax(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
+    position_of(Reducer::Max, &Reduction::new("argmax", x.as_ref(), axis, keepdims)?.not_empty()?)
+}
+
+/// The `i64` position of the first least element of `x` along one axis, or of the first NaN if there is any.
+///
+/// With all axes, the position is in the flattened tensor. `keepdims` is as for [`sum`].
+pub fn argmin(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
+    position_of(Reducer::Min, &Reduction::new("argmin", x.as_ref(), axis, keepdims)?.not_empty()?)
+}
+
+/// The running sum of `x` along `axis`. The sum is kept in 64 bits, and integers and `bool` give `i64`.
+pub fn cumsum(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor> {
+    let x = x.as_ref();
+    let is_float = x.dtype().is_float();
+    let wide = x.cast(if is_float { DType::F64 } else { DType::I64 })?;
+    let sums = te::scan("cumsum", wide, position("cumsum", x, axis)?, |total, element| total + element)?;
+    sums.cast(if is_float { x.dtype() } else { DType::I64 })
+}
+
+/// An element as a term of a sum or a product, in which integers are `i64`.
 fn widened(x: Expr) -> Expr {
     if x.dtype().is_float() { x } else { x.cast(DType::I64) }
 }
 
-/// The sum. Integers and `bool` give `i64`.
-pub fn sum(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
-    Reduced::new("sum", x.as_ref(), axis, keepdims)?.compute(Reducer::Sum, widened)
-}
-
-/// The product. Integers and `bool` give `i64`.
-pub fn prod(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
-    Reduced::new("prod", x.as_ref(), axis, keepdims)?.compute(Reducer::Prod, widened)
-}
-
-/// The mean: NaN over an empty axis. Integers and `bool` give `f32`.
-pub fn mean(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
-    let reduced = Reduced::new("mean", x.as_ref(), axis, keepdims)?;
-    let count = element_count(&reduced.extents);
-    compute_dyn("mean", reduced.shape(), |index| reduced.fold(Reducer::Sum, index, |x| x.floating()) / count)
-}
-
-/// The greatest element, or NaN if there is one. An empty axis is an error.
-pub fn max(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
-    Reduced::new("max", x.as_ref(), axis, keepdims)?.not_empty()?.compute(Reducer::Max, |x| x)
-}
-
-/// The least element, or NaN if there is one. An empty axis is an error.
-pub fn min(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
-    Reduced::new("min", x.as_ref(), axis, keepdims)?.not_empty()?.compute(Reducer::Min, |x| x)
-}
-
-/// Whether no element is 0.
-pub fn all(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
-    Reduced::new("all", x.as_ref(), axis, keepdims)?.compute(Reducer::Min, |x| x.cast(DType::Bool))
-}
-
-/// Whether some element is not 0.
-pub fn any(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
-    Reduced::new("any", x.as_ref(), axis, keepdims)?.compute(Reducer::Max, |x| x.cast(DType::Bool))
-}
-
-/// The `i64` position of the first greatest element, or of the first NaN, along one axis or in the flattened tensor.
-pub fn argmax(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
-    position_of(Reducer::Max, Reduced::new("argmax", x.as_ref(), axis, keepdims)?.not_empty()?)
-}
-
-/// The `i64` position of the first least element, or of the first NaN, along one axis or in the flattened tensor.
-pub fn argmin(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
-    position_of(Reducer::Min, Reduced::new("argmin", x.as_ref(), axis, keepdims)?.not_empty()?)
-}
-
-fn position_of(extreme: Reducer, reduced: Reduced<'_>) -> Result<Tensor> {
-    let Reduced { name, x, .. } = reduced;
-    if reduced.axes.len() != 1 {
-        ensure!(reduced.axes.len() == x.rank(), "{name} takes one axis, or all");
-        let flat = reshape(x, element_count(&reduced.extents))?;
-        return reshape(position_of(extreme, Reduced::new(name, &flat, 0, false)?)?, reduced.shape());
+/// The position of the `extreme` element, which is `Max` or `Min`, by a reduction of pairs of an element and its
+/// position.
+fn position_of(extreme: Reducer, reduction: &Reduction<'_>) -> Result<Tensor> {
+    let Reduction { name, x, .. } = *reduction;
+    if reduction.axes.len() != 1 {
+        ensure!(reduction.axes.len() == x.rank(), "{name} takes one axis, or all");
+        let flat = reshape(x, element_count(&reduction.extents))?;
+        let position = position_of(extreme, &Reduction::new(name, &flat, 0, false)?)?;
+        return reshape(position, reduction.shape());
     }
-    let better = |[a, i]: [Expr; 2], [b, j]: [Expr; 2]| {
-        let beats = |a: &Expr, b: &Expr| {
-            (if extreme == Reducer::Max { a.greater(b) } else { a.less(b) }) | a.not_equal(a) & b.equal(b)
-        };
-        let first = beats(&a, &b) | !beats(&b, &a) & i.less(&j);
-        [a.when(&first, b), i.when(first, j)]
+    // Ties go to the lesser position, so the order in which pairs are combined does not matter.
+    let better_pair = |[a, i]: [Expr; 2], [b, j]: [Expr; 2]| {
+        let takes_a = beats(extreme, &a, &b) | (!beats(extreme, &b, &a) & i.less(&j));
+        [a.when(&takes_a, b), i.when(takes_a, j)]
     };
-    compute_dyn(name, reduced.shape(), |index| {
+    compute_dyn(name, reduction.shape(), |index| {
+        let pair = |[k]: [IndexVar; 1]| [reduction.element(index, &[k]), k.into()];
         let identity = [extreme.identity(x.dtype()), i64::MAX.into()];
-        let [_, position] =
-            te::reduce(&reduced.extents, |[k]| [reduced.element(index, &[k]), k.into()], identity, better);
+        let [_, position] = te::reduce(&reduction.extents, pair, identity, better_pair);
         position
     })
 }
 
-/// The running sum along `axis`, kept in 64 bits. Integers and `bool` give `i64`.
-pub fn cumsum(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor> {
-    let x = x.as_ref();
-    let (wide, dtype) = if x.dtype().is_float() { (DType::F64, x.dtype()) } else { (DType::I64, DType::I64) };
-    te::scan("cumsum", &x.cast(wide)?, position("cumsum", x, axis)?, |before, own| before + own)?.cast(dtype)
+/// Whether `a` is more extreme than `b`. A NaN beats every number.
+fn beats(extreme: Reducer, a: &Expr, b: &Expr) -> Expr {
+    let is_beyond = if extreme == Reducer::Max { a.greater(b) } else { a.less(b) };
+    let is_only_nan = a.not_equal(a) & b.equal(b);
+    is_beyond | is_only_nan
+}
+
+/// A tensor and the axes to reduce it along.
+struct Reduction<'a> {
+    name: &'a str,
+    x: &'a Tensor,
+    /// The reduced axes, in increasing order.
+    axes: Vec<usize>,
+    /// The sizes of those axes.
+    extents: Vec<Size>,
+    keepdims: bool,
+}
+
+impl<'a> Reduction<'a> {
+    fn new(name: &'a str, x: &'a Tensor, axes: impl IntoAxes, keepdims: bool) -> Result<Self> {
+        let mut axes = positions(name, x, axes)?;
+        axes.sort_unstable();
+        let extents = axes.iter().map(|&axis| x.shape()[axis].clone()).collect();
+        Ok(Self { name, x, axes, extents, keepdims })
+    }
+
+    /// The same reduction, with the check that no reduced axis is empty.
+    fn not_empty(mut self) -> Result<Self> {
+        let is_empty = || format!("{}: {} is empty along an axis that is reduced", self.name, self.x);
+        for extent in &mut self.extents {
+            *extent = extent.requiring(&(&*extent - 1), is_empty)?;
+        }
+        Ok(self)
+    }
+
+    /// The shape of the result.
+    fn shape(&self) -> Vec<Size> {
+        let mut shape = Vec::new();
+        for (axis, size) in self.x.shape().iter().enumerate() {
+            if !self.axes.contains(&axis) {
+                shape.push(size.clone());
+            } else if self.keepdims {
+                shape.push(1.into());
+            }
+        }
+        shape
+    }
+
+    /// The element of `x` for an index of the result and an index along the reduced axes.
+    fn element(&self, result_index: &[IndexVar], reduced_index: &[IndexVar]) -> Expr {
+        let mut index = result_index.to_vec();
+        for (&axis, &var) in self.axes.iter().zip(reduced_index) {
+            if self.keepdims {
+                index[axis] = var;
+            } else {
+                index.insert(axis, var);
+            }
+        }
+        self.x.at(index)
+    }
+
+    /// The result at `index`: the reduction of `term` of each element.
+    fn at(&self, index: &[IndexVar], reducer: Reducer, term: fn(Expr) -> Expr) -> Expr {
+        reducer.over_shape(&self.extents, |reduced_index| term(self.element(index, reduced_index)))
+    }
+
+    fn compute(&self, reducer: Reducer, term: fn(Expr) -> Expr) -> Result<Tensor> {
+        compute_dyn(self.name, self.shape(), |index| self.at(index, reducer, term))
+    }
 }

@@ -1,9 +1,20 @@
 //! The geometry of a window that slides over the last two axes, and the options that describe it.
+//!
+//! Along one axis, the window stops at a number of *places*, and its elements are called *taps*. For a size of 5, a
+//! kernel of 3, a stride of 2 and a padding of 1, there are three places:
+//!
+//! ```text
+//! padded axis    . 0 1 2 3 4 .
+//! place 0        x x x
+//! place 1            x x x
+//! place 2                x x x
+//! ```
 
 use tenweft_abi::{Result, ensure};
 use tenweft_te::{Expr, IndexVar, Size, Tensor};
 
-/// A number for each of height and width. One number stands for both.
+/// A number for the height and a number for the width. It converts from `[h, w]`, from `(h, w)`, and from one number
+/// for both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pair(pub(crate) [usize; 2]);
 
@@ -25,18 +36,19 @@ impl From<(usize, usize)> for Pair {
     }
 }
 
-/// What is added around an image. It converts from a number, `[h, w]`, and `[top, left, bottom, right]`.
+/// The padding around an image. It converts from a number, from `[h, w]`, and from `[top, left, bottom, right]`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Padding {
-    /// Nothing.
+    /// There is no padding.
     #[default]
     Valid,
-    /// Enough for `ceil(size / stride)` results, with any odd element at the end.
+    /// There is enough padding for `ceil(size / stride)` results. If the amount is odd, the extra element goes at the
+    /// end.
     Same,
-    /// As much on both sides.
+    /// Each axis has the given amount of padding at both of its ends.
     Even(Pair),
-    /// Top, left, bottom and right.
+    /// The amounts of padding are given for the top, the left, the bottom and the right, in that order.
     Sides([usize; 4]),
 }
 
@@ -54,9 +66,13 @@ impl From<[usize; 4]> for Padding {
 
 /// A window's path along one axis.
 pub(crate) struct Slide {
+    /// The size of the axis, without padding.
     pub size: Size,
+    /// The number of taps.
     pub kernel: Size,
+    /// The padding at the start of the axis.
     pub before: Size,
+    /// The padding at the end of the axis.
     pub after: Size,
     /// The number of places.
     pub count: Size,
@@ -65,57 +81,76 @@ pub(crate) struct Slide {
 }
 
 pub(crate) struct Window {
+    /// The number of taps along the height and along the width.
     pub kernel: [Size; 2],
     pub stride: Pair,
     pub dilation: Pair,
     pub padding: Padding,
-    /// A last window may hang over the end.
+    /// Whether the last place may hang over the end of the padding.
     pub ceil_mode: bool,
 }
 
 impl Window {
+    /// The window's paths along the height and along the width of `x`.
     pub fn over(&self, operator: &str, x: &Tensor) -> Result<[Slide; 2]> {
         ensure!(x.rank() >= 2, "{operator}: {x} has no height and width");
-        ensure!(
-            ![self.stride, self.dilation].iter().any(|pair| pair.0.contains(&0)),
-            "{operator}: stride and dilation must be at least 1"
-        );
+        let has_zero_step = self.stride.0.contains(&0) || self.dilation.0.contains(&0);
+        ensure!(!has_zero_step, "{operator}: stride and dilation must be at least 1");
         Ok([self.along(operator, x, 0)?, self.along(operator, x, 1)?])
     }
 
+    /// `axis` is 0 for the height, and 1 for the width.
     fn along(&self, operator: &str, x: &Tensor, axis: usize) -> Result<Slide> {
-        let (size, kernel) = (x.shape()[x.rank() - 2 + axis].clone(), &self.kernel[axis]);
-        let (stride, dilation) = (self.stride.0[axis], self.dilation.0[axis]);
+        let size = x.shape()[x.rank() - 2 + axis].clone();
+        let stride = self.stride.0[axis];
+        let dilation = self.dilation.0[axis];
+        let kernel = &self.kernel[axis];
         let kernel =
             kernel.requiring(&(kernel - 1), || format!("{operator}: the window {:?} is empty", self.kernel))?;
-        let (span, rounded_up) = ((&kernel - 1) * dilation + 1, |length: &Size| (length + (stride - 1)) / stride);
-        let (before, after): (Size, Size) = match self.padding {
-            Padding::Valid => (0.into(), 0.into()),
-            Padding::Even(pair) => (pair.0[axis].into(), pair.0[axis].into()),
-            Padding::Sides(sides) => (sides[axis].into(), sides[axis + 2].into()),
-            Padding::Same => {
-                let total = ((rounded_up(&size) - 1) * stride + &span - &size).at_least(0);
-                (&total / 2, &total - &total / 2)
+        // The span is the distance that the window covers, from its first tap to its last.
+        let span = (&kernel - 1) * dilation + 1;
+        let (before, after) = self.padding.along(axis, &size, &span, stride);
+        let padded_size = &size + &before + &after;
+
+        let count = if self.padding == Padding::Same {
+            ceil_div(&size, stride).checked_with(&kernel)
+        } else {
+            let overhang = if self.ceil_mode { stride - 1 } else { 0 };
+            let room = &padded_size - span + overhang;
+            let too_large = || format!("{operator}: the window {:?} does not fit in {x}", self.kernel);
+            let places = room.requiring(&room, too_large)? / stride + 1;
+            match self.padding {
+                _ if !self.ceil_mode => places,
+                // As in PyTorch, no window starts in the even padding at the end.
+                Padding::Even(_) => places.at_most(ceil_div(&(&size + &before), stride)),
+                _ => places.at_most(ceil_div(&padded_size, stride)),
             }
-        };
-        let padded = &size + &before + &after;
-        let too_large = || format!("{operator}: the window {:?} does not fit in {x}", self.kernel);
-        let overhang = if self.ceil_mode { stride - 1 } else { 0 };
-        let room = &padded - span + overhang;
-        let places = || room.requiring(&room, too_large).map(|room| room / stride + 1);
-        let count = match self.padding {
-            Padding::Same => rounded_up(&size).checked_with(&kernel),
-            _ if !self.ceil_mode => places()?,
-            // As in PyTorch, no window starts in the even padding at the end.
-            Padding::Even(_) => places()?.at_most(rounded_up(&(&size + &before))),
-            _ => places()?.at_most(rounded_up(&padded)),
         };
         Ok(Slide { size, kernel, before, after, count, stride, dilation })
     }
 }
 
+impl Padding {
+    /// The padding before and after an `axis` that has `size`, for a window that covers `span`.
+    fn along(self, axis: usize, size: &Size, span: &Size, stride: usize) -> (Size, Size) {
+        match self {
+            Self::Valid => (0.into(), 0.into()),
+            Self::Even(pair) => (pair.0[axis].into(), pair.0[axis].into()),
+            Self::Sides(sides) => (sides[axis].into(), sides[axis + 2].into()),
+            Self::Same => {
+                let total = ((ceil_div(size, stride) - 1) * stride + span - size).at_least(0);
+                (&total / 2, &total - &total / 2)
+            }
+        }
+    }
+}
+
+fn ceil_div(size: &Size, stride: usize) -> Size {
+    (size + (stride - 1)) / stride
+}
+
 impl Slide {
-    /// Where element `tap` of the window at `place` is, counted from the start of the padding.
+    /// The position of `tap` of the window at `place`, counted from the start of the padding.
     pub fn padded_position(&self, place: IndexVar, tap: impl Into<Expr>) -> Expr {
         place * self.stride + tap.into() * self.dilation
     }

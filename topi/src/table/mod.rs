@@ -1,118 +1,27 @@
-//! Every operator by name, with its parameters and their defaults.
+//! Every operator by name, for `.te` programs and for `topi::call`.
+//!
+//! A call such as `softmax(x, axis=0)` takes three steps:
+//!
+//! 1. [`Operator::find`] looks the name up among the element-wise formulas (`elementwise.rs`), and then among the other
+//!    definitions (`table/definitions.rs`).
+//! 2. [`bind`] puts the [`Argument`]s in the order of the parameters, as Python does.
+//! 3. Each argument is converted to its parameter's Rust type (`table/parameter.rs`), and the operator is called.
 
 mod argument;
+mod definitions;
+mod parameter;
 
-use tenweft_abi::{DType, Error, Result, bail, list};
-use tenweft_te::{Expr, Operand, Size, Tensor, elementwise};
+use tenweft_abi::{Error, Result, bail, list};
+use tenweft_te::{Expr, Operand, elementwise};
 
 pub use argument::Argument;
-use argument::{FromArgument, Kind, Variadic};
+use definitions::DEFINITIONS;
+use parameter::{FromArgument, Kind, Parameter};
 
-use crate::elementwise::{FORMULAS, at_least, at_most, clipped};
-use crate::operators::*;
+use crate::elementwise::FORMULAS;
 
-type Axes = Option<Vec<isize>>;
-
-/// Lists each operator's parameters. Without `=> call`, the function of the same name gets them in order.
-macro_rules! definitions {
-    ($($name:ident($($parameter:ident: $type:ty $(= $default:expr)?),+) $(=> $call:expr)?;)+) => {
-        static DEFINITIONS: &[Definition] = &[$(Definition {
-            name: stringify!($name),
-            parameters: &[$((stringify!($parameter), <$type>::KIND)),+],
-            call: |arguments| {
-                $(let $parameter: $type = arguments.next(stringify!($parameter), None$(.or(Some($default)))?)?;)+
-                Ok(definitions!(@call $name($($parameter),+) $($call)?)?.into())
-            },
-        }),+];
-    };
-    (@call $name:ident($($parameter:ident),+)) => { $name($($parameter),+) };
-    (@call $name:ident($($parameter:ident),+) $call:expr) => { $call };
-}
-
-definitions! {
-    cast(x: Argument, dtype: DType) => match x {
-        Argument::Scalar(scalar) => Ok(Argument::Scalar(scalar.cast(dtype))),
-        other => cast(Tensor::from_argument(other)?, dtype).map(Argument::from),
-    };
-    clip(x: Operand, min: Option<Operand> = None, max: Option<Operand> = None) => match (min, max) {
-        (Some(min), Some(max)) => map("clip", &[x, min, max], clipped),
-        (Some(min), None) => map("clip", &[x, min], |it| at_least(&it[0], &it[1])),
-        (None, Some(max)) => map("clip", &[x, max], |it| at_most(&it[0], &it[1])),
-        (None, None) => map("clip", &[x], |it| it[0].clone()),
-    };
-
-    sum(x: Tensor, axis: Axes = None, keepdims: bool = false);
-    mean(x: Tensor, axis: Axes = None, keepdims: bool = false);
-    prod(x: Tensor, axis: Axes = None, keepdims: bool = false);
-    max(x: Tensor, axis: Axes = None, keepdims: bool = false);
-    min(x: Tensor, axis: Axes = None, keepdims: bool = false);
-    all(x: Tensor, axis: Axes = None, keepdims: bool = false);
-    any(x: Tensor, axis: Axes = None, keepdims: bool = false);
-    argmax(x: Tensor, axis: Axes = None, keepdims: bool = false);
-    argmin(x: Tensor, axis: Axes = None, keepdims: bool = false);
-    cumsum(x: Tensor, axis: isize);
-
-    reshape(x: Tensor, shape: Vec<Size>);
-    flatten(x: Tensor);
-    transpose(x: Tensor, axes: Axes = None);
-    expand_dims(x: Tensor, axis: isize);
-    broadcast_to(x: Tensor, shape: Vec<Size>);
-    flip(x: Tensor, axis: Axes = None);
-    repeat(x: Tensor, repeats: Size, axis: isize);
-    concatenate(parts: Vec<Tensor>, axis: isize = 0);
-    split(x: Tensor, indices_or_sections: Cuts, axis: isize = 0);
-    squeeze(x: Tensor, axis: Axes = None);
-    stack(parts: Vec<Tensor>, axis: isize = 0);
-    strided_slice(x: Tensor, begin: Vec<Size>, end: Vec<Size>, strides: Vec<Size> = Vec::new(), axes: Axes = None);
-    pad(x: Tensor, before: Vec<Size>, after: Vec<Size>, value: Expr = 0.into());
-    tile(x: Tensor, reps: Vec<Size>);
-    take(x: Tensor, indices: Tensor, axis: Axes = None);
-    gather(x: Tensor, axis: isize, indices: Tensor);
-
-    full(shape: Vec<Size>, value: Expr, dtype: DType = DType::F32);
-    arange(start: Option<Expr> = None, end: Option<Expr> = None, step: Expr = 1.into()) => match (start, end) {
-        (Some(start), Some(end)) => arange(start, end, step),
-        (Some(end), None) | (None, Some(end)) => arange(0, end, step),
-        (None, None) => Err(Error::invalid("arange needs the argument `end`")),
-    };
-    one_hot(indices: Tensor, depth: Size);
-
-    matmul(a: Tensor, b: Tensor, transpose_a: bool = false, transpose_b: bool = false) =>
-        matmul_with(a, b, MatmulOptions::new().transpose_a(transpose_a).transpose_b(transpose_b));
-    dense(x: Tensor, weight: Tensor, bias: Option<Tensor> = None) => dense(x, weight, bias.as_ref());
-    einsum(equation: String, operands: Variadic) => einsum(&equation, operands.0);
-    sparse_matmul(values: Tensor, columns: Tensor, row_starts: Tensor, dense: Tensor);
-    conv2d(
-        x: Tensor, weight: Tensor, bias: Option<Tensor> = None, stride: Pair = 1.into(),
-        padding: Padding = Padding::Valid, dilation: Pair = 1.into(), groups: usize = 1
-    ) => {
-        let options = Conv2dOptions::new().bias(bias.as_ref()).stride(stride).padding(padding);
-        conv2d_with(x, weight, options.dilation(dilation).groups(groups))
-    };
-    max_pool2d(
-        x: Tensor, kernel: Pair, stride: Pair = kernel, padding: Padding = Padding::Valid, ceil_mode: bool = false
-    ) => max_pool2d_with(x, kernel, PoolOptions::new().stride(stride).padding(padding).ceil_mode(ceil_mode));
-    avg_pool2d(
-        x: Tensor, kernel: Pair, stride: Pair = kernel, padding: Padding = Padding::Valid, ceil_mode: bool = false,
-        count_include_pad: bool = true
-    ) => {
-        let options = PoolOptions::new().stride(stride).padding(padding).ceil_mode(ceil_mode);
-        avg_pool2d_with(x, kernel, options.count_include_pad(count_include_pad))
-    };
-
-    batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor, epsilon: f64 = 1e-5);
-    layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: f64 = 1e-5);
-    rms_norm(x: Tensor, gamma: Tensor, epsilon: f64 = 1e-5);
-    l2_normalize(x: Tensor, axis: isize = -1, epsilon: f64 = 1e-12);
-    prelu(x: Tensor, slope: Tensor, axis: isize = 1);
-    softmax(x: Tensor, axis: isize = -1);
-    log_softmax(x: Tensor, axis: isize = -1);
-    softmax_cross_entropy(logits: Tensor, targets: Tensor);
-
-    grad(y: Tensor, inputs: Vec<Tensor>) => tenweft_te::grad(y, inputs);
-}
-
-/// What NumPy or PyTorch calls an operator, where that is too far from our name to be taken for a misspelling.
+/// Pairs of a name in NumPy or PyTorch and tenweft's name, where the two are too far apart to be taken for a
+/// misspelling.
 const FOREIGN_NAMES: [(&str, &str); 16] = [
     ("cat", "concatenate"),
     ("concat", "concatenate"),
@@ -132,27 +41,34 @@ const FOREIGN_NAMES: [(&str, &str); 16] = [
     ("view", "reshape"),
 ];
 
-struct Definition {
-    name: &'static str,
-    parameters: &'static [(&'static str, Kind)],
-    call: fn(&mut Arguments) -> Result<Argument>,
-}
-
-/// An element-wise operator, which applies to scalars as well.
+/// An element-wise operator, which applies to scalars as well as to tensors.
 pub(crate) struct Formula {
     pub name: &'static str,
-    /// With their defaults.
-    pub parameters: &'static [(&'static str, Option<f64>)],
+    pub parameters: &'static [FormulaParameter],
+    /// Gives one element of the result, from one element of each operand.
     pub value: fn(&[Expr]) -> Expr,
 }
 
-/// A call's arguments in the order of the parameters.
-struct Arguments {
+pub(crate) struct FormulaParameter {
+    pub name: &'static str,
+    pub default: Option<f64>,
+}
+
+/// Any other operator.
+struct Definition {
+    name: &'static str,
+    parameters: &'static [Parameter],
+    call: fn(&mut BoundArguments) -> Result<Argument>,
+}
+
+/// The arguments of a call that are not yet converted, in the order of the parameters.
+struct BoundArguments {
     operator: &'static str,
     values: std::vec::IntoIter<Option<Argument>>,
 }
 
-impl Arguments {
+impl BoundArguments {
+    /// Converts the next argument, which is that of `parameter`.
     fn next<T: FromArgument>(&mut self, parameter: &str, default: Option<T>) -> Result<T> {
         match (self.values.next().flatten(), default) {
             (None | Some(Argument::None), Some(default)) => Ok(default),
@@ -164,107 +80,121 @@ impl Arguments {
     }
 }
 
-/// An operator that was found by name.
+/// An operator that can be called by name.
 #[derive(Clone, Copy)]
-pub struct Operator(Entry);
+pub struct Operator(Row);
 
 #[derive(Clone, Copy)]
-enum Entry {
+enum Row {
     Formula(&'static Formula),
     Definition(&'static Definition),
 }
 
 impl Operator {
-    /// Every operator.
+    /// Lists every operator.
     pub fn all() -> impl Iterator<Item = Self> {
-        FORMULAS.iter().map(Entry::Formula).chain(DEFINITIONS.iter().map(Entry::Definition)).map(Self)
+        FORMULAS.iter().map(Row::Formula).chain(DEFINITIONS.iter().map(Row::Definition)).map(Self)
     }
 
-    /// The operator called `name`, or an error that suggests the nearest.
+    /// The operator called `name`, or an error that suggests the nearest name.
     pub fn find(name: &str) -> Result<Self> {
-        let unknown = || {
-            let error = Error::invalid(format!("`{name}` is not an operator"));
-            match FOREIGN_NAMES.iter().find(|(foreign, _)| *foreign == name) {
-                Some((_, own)) => error.help(format!("did you mean `{own}`?")),
-                None => error.suggest(name, Self::all().map(Self::name)),
-            }
-        };
-        Self::all().find(|operator| operator.name() == name).ok_or_else(unknown)
+        if let Some(operator) = Self::all().find(|operator| operator.name() == name) {
+            return Ok(operator);
+        }
+        let error = Error::invalid(format!("`{name}` is not an operator"));
+        Err(match FOREIGN_NAMES.iter().find(|(foreign_name, _)| *foreign_name == name) {
+            Some((_, native_name)) => error.help(format!("did you mean `{native_name}`?")),
+            None => error.suggest(name, Self::all().map(Self::name)),
+        })
     }
 
-    /// The name in the text language.
+    /// The name that the operator has in `.te` programs.
     pub fn name(self) -> &'static str {
         match self.0 {
-            Entry::Formula(Formula { name, .. }) | Entry::Definition(Definition { name, .. }) => name,
+            Row::Formula(Formula { name, .. }) | Row::Definition(Definition { name, .. }) => name,
         }
     }
 
-    fn typed_parameters(self) -> Vec<(&'static str, Kind)> {
+    fn typed_parameters(self) -> Vec<Parameter> {
         match self.0 {
-            Entry::Formula(formula) => formula.parameters.iter().map(|(name, _)| (*name, Kind::Operand)).collect(),
-            Entry::Definition(definition) => definition.parameters.to_vec(),
+            Row::Formula(formula) => {
+                formula.parameters.iter().map(|operand| Parameter { name: operand.name, kind: Kind::Operand }).collect()
+            }
+            Row::Definition(definition) => definition.parameters.to_vec(),
         }
     }
 
-    /// The names of the parameters, in order.
+    /// The names of the operator's parameters, in order.
     pub fn parameters(self) -> Vec<&'static str> {
-        self.typed_parameters().into_iter().map(|(name, _)| name).collect()
+        self.typed_parameters().iter().map(|parameter| parameter.name).collect()
     }
 
-    /// Whether parameters of this name are lists of tensors.
+    /// Whether any operator takes a list of tensors for a parameter of this name.
     pub fn takes_list(parameter: &str) -> bool {
-        let mut all = DEFINITIONS.iter().flat_map(|definition| definition.parameters);
-        all.any(|(name, kind)| *name == parameter && matches!(kind, Kind::Tensors | Kind::Variadic))
+        let mut all_parameters = DEFINITIONS.iter().flat_map(|definition| definition.parameters);
+        all_parameters
+            .any(|&Parameter { name, kind }| name == parameter && matches!(kind, Kind::Tensors | Kind::Variadic))
     }
 
-    /// Whether it maps each element, so that it applies to scalars too.
+    /// Whether the operator maps each element, so that it applies to scalars too.
     pub fn is_elementwise(self) -> bool {
-        self.typed_parameters()[0].1 == Kind::Operand
+        self.typed_parameters()[0].kind == Kind::Operand
     }
 
-    /// The position of a keyword among the parameters.
+    /// The position of the parameter called `keyword`.
     pub fn position(self, keyword: &str) -> Result<usize> {
-        position(self.name(), &self.parameters(), keyword)
+        parameter_position(self.name(), &self.parameters(), keyword)
     }
 
-    /// Calls the operator. An argument without a keyword goes by its position.
+    /// Calls the operator. Each argument comes with its keyword, and an argument without a keyword goes by its
+    /// position.
     pub fn call(self, mut arguments: Vec<(Option<&str>, Argument)>) -> Result<Argument> {
-        if let Some(first) = self.typed_parameters().iter().position(|(_, kind)| *kind == Kind::Variadic)
+        self.pack_variadic(&mut arguments);
+        let values = bind(self.name(), &self.parameters(), arguments)?.into_iter();
+        let mut arguments = BoundArguments { operator: self.name(), values };
+        match self.0 {
+            Row::Definition(definition) => (definition.call)(&mut arguments),
+            Row::Formula(formula) => {
+                let mut operands = Vec::new();
+                for parameter in formula.parameters {
+                    operands.push(arguments.next(parameter.name, parameter.default.map(Operand::from))?);
+                }
+                apply_formula(formula.name, &operands, formula.value)
+            }
+        }
+    }
+
+    /// Turns `einsum(equation, a, b)` into `einsum(equation, [a, b])`.
+    fn pack_variadic(self, arguments: &mut Vec<(Option<&str>, Argument)>) {
+        if let Some(first) = self.typed_parameters().iter().position(|parameter| parameter.kind == Kind::Variadic)
             && matches!(arguments.get(first), Some((None, Argument::Tensor(_))))
         {
-            let end = arguments.iter().take_while(|(keyword, _)| keyword.is_none()).count().max(first);
-            let operands = arguments.drain(first..end).map(|(_, operand)| operand).collect();
+            let positional_count = arguments.iter().take_while(|(keyword, _)| keyword.is_none()).count();
+            let operands = arguments.drain(first..positional_count.max(first)).map(|(_, operand)| operand).collect();
             arguments.insert(first, (None, Argument::List(operands)));
-        }
-        let values = bind(self.name(), &self.parameters(), arguments)?.into_iter();
-        let mut arguments = Arguments { operator: self.name(), values };
-        match self.0 {
-            Entry::Definition(definition) => (definition.call)(&mut arguments),
-            Entry::Formula(Formula { name, parameters, value }) => {
-                let operands =
-                    parameters.iter().map(|(name, default)| arguments.next(name, default.map(Operand::from)));
-                map(name, &operands.collect::<Result<Vec<_>>>()?, value)
-            }
         }
     }
 }
 
-fn position(callee: &str, parameters: &[&str], keyword: &str) -> Result<usize> {
+fn parameter_position(callee: &str, parameters: &[&str], keyword: &str) -> Result<usize> {
     parameters.iter().position(|parameter| *parameter == keyword).ok_or_else(|| {
         let error = Error::invalid(format!("{callee} has no parameter `{keyword}`"));
         error.help(format!("it takes {}", list(parameters))).suggest(keyword, parameters.iter().copied())
     })
 }
 
-/// The argument, if any, for each of `parameters`. One without a keyword goes by its position.
+/// The argument, if any, for each of the `parameters` of `callee`. An argument without a keyword goes by its position.
 pub fn bind(
     callee: &str,
     parameters: &[&str],
     arguments: Vec<(Option<&str>, Argument)>,
 ) -> Result<Vec<Option<Argument>>> {
     let mut values = vec![None; parameters.len()];
-    for (own, (keyword, value)) in arguments.into_iter().enumerate() {
-        let position = keyword.map_or(Ok(own), |keyword| position(callee, parameters, keyword))?;
+    for (position_in_call, (keyword, value)) in arguments.into_iter().enumerate() {
+        let position = match keyword {
+            Some(keyword) => parameter_position(callee, parameters, keyword)?,
+            None => position_in_call,
+        };
         let Some(slot) = values.get_mut(position) else { bail!("{callee} takes only {}", list(parameters)) };
         if slot.replace(value).is_some() {
             bail!("{callee} is given `{}` twice", parameters[position]);
@@ -273,10 +203,11 @@ pub fn bind(
     Ok(values)
 }
 
-/// `value` of scalars, or of each element if there is a tensor among the operands.
-fn map(name: &str, operands: &[Operand], value: impl FnOnce(&[Expr]) -> Expr) -> Result<Argument> {
-    match operands.iter().map(Operand::as_scalar).collect::<Option<Vec<Expr>>>() {
-        Some(scalars) => Argument::scalar(value(&scalars)),
-        None => elementwise(name, operands, value).map(Argument::from),
+/// Applies `formula` to scalars, or to each element if there is a tensor among the operands.
+fn apply_formula(name: &str, operands: &[Operand], formula: fn(&[Expr]) -> Expr) -> Result<Argument> {
+    let scalars: Option<Vec<Expr>> = operands.iter().map(Operand::as_scalar).collect();
+    match scalars {
+        Some(scalars) => Argument::scalar(formula(&scalars)),
+        None => elementwise(name, operands, formula).map(Argument::from),
     }
 }

@@ -1,0 +1,118 @@
+//! The table of the operators that are not plain element-wise formulas, with their parameters and defaults.
+//!
+//! The row `softmax(x: Tensor, axis: isize = -1);` converts a call's arguments to those types, in order, and passes
+//! them to the Rust function `softmax`. A row that ends in `=> call` evaluates that expression instead.
+
+use tenweft_abi::{DType, Error};
+use tenweft_te::{Expr, Operand, Size, Tensor};
+
+use super::parameter::{FromArgument, Parameter, Variadic};
+use super::{Argument, Definition, apply_formula};
+use crate::elementwise::{at_least, at_most, clipped};
+use crate::operators::*;
+
+/// Some axes, or `None` for all.
+type Axes = Option<Vec<isize>>;
+
+macro_rules! definitions {
+    (@default) => { None };
+    (@default $default:expr) => { Some($default) };
+    (@call $name:ident($($parameter:ident),+)) => { $name($($parameter),+) };
+    (@call $name:ident($($parameter:ident),+) $call:expr) => { $call };
+    ($($name:ident($($parameter:ident: $type:ty $(= $default:expr)?),+) $(=> $call:expr)?;)+) => {
+        pub(super) static DEFINITIONS: &[Definition] = &[$(Definition {
+            name: stringify!($name),
+            parameters: &[$(Parameter { name: stringify!($parameter), kind: <$type>::KIND }),+],
+            call: |arguments| {
+                $(
+                    let default = definitions!(@default $($default)?);
+                    let $parameter: $type = arguments.next(stringify!($parameter), default)?;
+                )+
+                Ok(definitions!(@call $name($($parameter),+) $($call)?)?.into())
+            },
+        }),+];
+    };
+}
+
+definitions! {
+    cast(x: Argument, dtype: DType) => match x {
+        Argument::Scalar(scalar) => Ok(Argument::Scalar(scalar.cast(dtype))),
+        other => cast(Tensor::from_argument(other)?, dtype).map(Argument::from),
+    };
+    clip(x: Operand, min: Option<Operand> = None, max: Option<Operand> = None) => match (min, max) {
+        (Some(min), Some(max)) => apply_formula("clip", &[x, min, max], clipped),
+        (Some(min), None) => apply_formula("clip", &[x, min], |operands| at_least(&operands[0], &operands[1])),
+        (None, Some(max)) => apply_formula("clip", &[x, max], |operands| at_most(&operands[0], &operands[1])),
+        (None, None) => apply_formula("clip", &[x], |operands| operands[0].clone()),
+    };
+
+    sum(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    mean(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    prod(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    max(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    min(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    all(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    any(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    argmax(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    argmin(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    cumsum(x: Tensor, axis: isize);
+
+    reshape(x: Tensor, shape: Vec<Size>);
+    flatten(x: Tensor);
+    transpose(x: Tensor, axes: Axes = None);
+    expand_dims(x: Tensor, axis: isize);
+    broadcast_to(x: Tensor, shape: Vec<Size>);
+    flip(x: Tensor, axis: Axes = None);
+    repeat(x: Tensor, repeats: Size, axis: isize);
+    concatenate(parts: Vec<Tensor>, axis: isize = 0);
+    split(x: Tensor, indices_or_sections: Cuts, axis: isize = 0);
+    squeeze(x: Tensor, axis: Axes = None);
+    stack(parts: Vec<Tensor>, axis: isize = 0);
+    strided_slice(x: Tensor, begin: Vec<Size>, end: Vec<Size>, strides: Vec<Size> = Vec::new(), axes: Axes = None);
+    pad(x: Tensor, before: Vec<Size>, after: Vec<Size>, value: Expr = 0.into());
+    tile(x: Tensor, reps: Vec<Size>);
+    take(x: Tensor, indices: Tensor, axis: Axes = None);
+    gather(x: Tensor, axis: isize, indices: Tensor);
+
+    full(shape: Vec<Size>, value: Expr, dtype: DType = DType::F32);
+    arange(start: Option<Expr> = None, end: Option<Expr> = None, step: Expr = 1.into()) => match (start, end) {
+        (Some(start), Some(end)) => arange(start, end, step),
+        (Some(end), None) | (None, Some(end)) => arange(0, end, step),
+        (None, None) => Err(Error::invalid("arange needs the argument `end`")),
+    };
+    one_hot(indices: Tensor, depth: Size);
+
+    matmul(a: Tensor, b: Tensor, transpose_a: bool = false, transpose_b: bool = false) =>
+        matmul_with(a, b, MatmulOptions::new().transpose_a(transpose_a).transpose_b(transpose_b));
+    dense(x: Tensor, weight: Tensor, bias: Option<Tensor> = None) => dense(x, weight, bias.as_ref());
+    einsum(equation: String, operands: Variadic) => einsum(&equation, operands.0);
+    sparse_matmul(values: Tensor, columns: Tensor, row_starts: Tensor, dense: Tensor);
+    conv2d(
+        x: Tensor, weight: Tensor, bias: Option<Tensor> = None, stride: Pair = 1.into(),
+        padding: Padding = Padding::Valid, dilation: Pair = 1.into(), groups: usize = 1
+    ) => {
+        let options = Conv2dOptions::new().bias(bias.as_ref()).stride(stride).padding(padding);
+        conv2d_with(x, weight, options.dilation(dilation).groups(groups))
+    };
+    max_pool2d(
+        x: Tensor, kernel: Pair, stride: Pair = kernel, padding: Padding = Padding::Valid, ceil_mode: bool = false
+    ) => max_pool2d_with(x, kernel, PoolOptions::new().stride(stride).padding(padding).ceil_mode(ceil_mode));
+    avg_pool2d(
+        x: Tensor, kernel: Pair, stride: Pair = kernel, padding: Padding = Padding::Valid, ceil_mode: bool = false,
+        count_include_pad: bool = true
+    ) => {
+        let options = PoolOptions::new().stride(stride).padding(padding).ceil_mode(ceil_mode);
+        avg_pool2d_with(x, kernel, options.count_include_pad(count_include_pad))
+    };
+
+    batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor, epsilon: f64 = 1e-5);
+    layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: f64 = 1e-5);
+    rms_norm(x: Tensor, gamma: Tensor, epsilon: f64 = 1e-5);
+    l2_normalize(x: Tensor, axis: isize = -1, epsilon: f64 = 1e-12);
+    prelu(x: Tensor, slope: Tensor, axis: isize = 1);
+    softmax(x: Tensor, axis: isize = -1);
+    log_softmax(x: Tensor, axis: isize = -1);
+    softmax_cross_entropy(logits: Tensor, targets: Tensor);
+
+    grad(y: Tensor, inputs: Vec<Tensor>) => tenweft_te::grad(y, inputs);
+}

@@ -1,7 +1,7 @@
 //! Aliases: what an operator gives when it has nothing to do, such as a cast to the same dtype or a padding of 0.
 //!
 //! An alias is the same stage as its original, so it costs nothing and schedules never see it. Only
-//! [`grad`](crate::grad) tells the two apart, as it would if the operator had made a stage:
+//! [`grad`](crate::grad()) tells the two apart, as it would if the operator had made a stage:
 //!
 //! ```text
 //! a = cast(x, f32)        an alias, if `x` holds f32

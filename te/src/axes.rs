@@ -62,7 +62,8 @@ impl<T: IntoAxes> IntoAxes for Option<T> {
     }
 }
 
-/// The position of `axis` among `rank` axes. `rank` is the rank of `x`, or of the operator's result if that has more axes.
+/// The position of `axis` among `rank` axes. `rank` is the rank of `x`, or of the operator's result if that has more
+/// axes.
 pub fn position_among(operator: &str, x: &Tensor, axis: impl IntoAxis, rank: usize) -> Result<usize> {
     let axis = axis.into_axis();
     let position = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis.unsigned_abs()) };

@@ -1,7 +1,7 @@
 //! The collectives, as graphs: ordinary stages put the elements in order, and one [`Form::Exchange`] moves them.
 //!
-//! An exchange sees only runs of row-major elements, so it can cut and join tensors only along their first axis. To gather
-//! `x: [m, n]` along axis 1 from four ranks:
+//! An exchange sees only runs of row-major elements, so it can cut and join tensors only along their first axis. To
+//! gather `x: [m, n]` along axis 1 from four ranks:
 //!
 //! ```text
 //! moved[j, i]  = x[i, j]                      [n, m]

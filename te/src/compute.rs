@@ -95,7 +95,8 @@ pub fn constant(values: impl Into<Arc<HostArray>>) -> Result<Tensor> {
 
 /// Defines a tensor whose element at each index is `value(index)`.
 ///
-/// The definition fails if a read can be out of bounds. Where that depends on run-time sizes, each call checks the sizes.
+/// The definition fails if a read can be out of bounds. Where that depends on run-time sizes, each call checks the
+/// sizes.
 #[track_caller]
 pub fn compute<const N: usize, E: Into<Expr>>(
     name: &str,

@@ -1,7 +1,8 @@
 //! Broadcasting, and the arithmetic operators of tensors.
 //!
 //! Shapes are aligned at their last axes, as in NumPy, and an axis of size 1 is read at index 0. For `a: [n, 1]` and
-//! `b: [4]`, the sum is `y[i, j] = a[i, 0] + b[j]`. Only the number 1 broadcasts, and never a run-time size that happens to be 1.
+//! `b: [4]`, the sum is `y[i, j] = a[i, 0] + b[j]`. Only the number 1 broadcasts, and never a run-time size that
+//! happens to be 1.
 
 use std::ops;
 
@@ -111,8 +112,8 @@ fn or_panic(result: Result<Tensor>) -> Tensor {
     }
 }
 
-/// Each row `Trait method "stage name" formula;` implements an operator with a tensor on the left, or with a number on the
-/// left and a tensor on the right.
+/// Each row `Trait method "stage name" formula;` implements an operator with a tensor on the left, or with a number on
+/// the left and a tensor on the right.
 macro_rules! operators {
     ($($trait:ident $method:ident $name:literal $value:expr;)+) => {$(
         operators!(@pairs $trait $method $name $value; [T: Into<Operand>] Tensor, T; [T: Into<Operand>] &Tensor, T;

@@ -1,7 +1,8 @@
 //! The reference evaluator: one stage at a time, one element at a time. It is slow, and plainly right.
 //!
-//! The evaluator ignores schedules and stores every tensor whole, so it is the oracle for every backend. It combines the
-//! terms of a reduction in row-major order, and in `f64` if they are floats. Every other operation is rounded to its dtype.
+//! The evaluator ignores schedules and stores every tensor whole, so it is the oracle for every backend. It combines
+//! the terms of a reduction in row-major order, and in `f64` if they are floats. Every other operation is rounded to
+//! its dtype.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -20,7 +21,8 @@ use crate::stage::{Body, Combiner, Form, Stage};
 /// The elements of a tensor. Only an update borrows them mutably.
 type SharedArray = Rc<RefCell<HostArray>>;
 
-/// Runs a collective. It is given the collective, its ranks and its purpose, this rank's sources, and the result to fill.
+/// Runs a collective. It is given the collective, its ranks and its purpose, this rank's sources, and the result to
+/// fill.
 pub type Exchanger<'a> = dyn FnMut(Collective, (&Members, &str), &[&HostArray], &mut HostArray) -> Result<()> + 'a;
 
 /// Computes a graph's outputs. The arrays and `sizes` must have passed the checks of the graph's signature.
@@ -110,7 +112,8 @@ impl Evaluator<'_> {
         Ok(())
     }
 
-    /// Fills an array for each of the stage's tensors. `element` is given a point and an empty tuple to put its values in.
+    /// Fills an array for each of the stage's tensors. `element` is given a point and an empty tuple to put its values
+    /// in.
     ///
     /// The point has room for the stage's reduced axes too.
     fn tabulate(&self, stage: &Stage, element: &mut FillTuple<'_>) -> Result<Vec<HostArray>> {

@@ -1,8 +1,8 @@
 //! A whole program: its stages in order, and what it takes and gives.
 //!
-//! [`Graph::new`] walks back from the outputs, and sorts the given tensors that it finds into inputs, params and constants.
-//! It also makes sure that a call can find every run-time size: each size must be a whole dimension of an input or a param,
-//! as `n` is in `f32[n, 4]` but not in `f32[n + 1]`, or be derived from such sizes.
+//! [`Graph::new`] walks back from the outputs, and sorts the given tensors that it finds into inputs, params and
+//! constants. It also makes sure that a call can find every run-time size: each size must be a whole dimension of an
+//! input or a param, as `n` is in `f32[n, 4]` but not in `f32[n + 1]`, or be derived from such sizes.
 
 use std::sync::Arc;
 

@@ -1,13 +1,17 @@
-//! What to compute: tensors that are defined by expressions over their indices. Users import the `tenweft` crate instead.
+//! What to compute: tensors that are defined by expressions over their indices. Users import the `tenweft` crate
+//! instead.
 //!
 //! A definition goes through three forms:
 //!
-//! 1. The closure of [`compute`] builds an [`Expr`], which is typed as it is built (`expr/`).
-//! 2. Lifting turns the expression into stages, and proves its reads in bounds on the way (`lift/`, with the algebra and
-//!    the prover in `index/`). A stage (`stage/`) holds straight-line code (`code/`), and a [`Tensor`] is a handle to it.
-//! 3. A [`Graph`](ir::Graph) lists the stages that some outputs need. The rest of the compiler sees only this, through [`ir`].
+//! 1. The closure of [`compute()`] builds an [`Expr`], which is typed as it is built (`expr/`).
+//! 2. Lifting turns the expression into stages, and proves its reads in bounds on the way (`lift/`, with the algebra
+//!    and the prover in `index/`). A stage (`stage/`) holds straight-line code (`code/`), and a [`Tensor`] is a handle
+//!    to one of its outputs.
+//! 3. A [`Graph`](ir::Graph) lists the stages that some outputs need. The rest of the compiler sees only graphs,
+//!    through [`ir`].
 //!
-//! [`grad`], [`Sharding`] and the [`collective`]s make new stages from old stages. [`evaluate`] says what a graph means.
+//! [`grad()`], [`Sharding`] and the [`collective`]s make new stages from old stages. [`evaluate()`] says what a graph
+//! means.
 
 mod alias;
 mod arguments;

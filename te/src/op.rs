@@ -55,8 +55,8 @@ pub enum Op {
     /// The second operand where the first holds, else the third.
     Select,
     /// The first operand, with a stated derivative. The other operands are pairs of a value and the slope along that
-    /// value. A `bool` slope is 1 or exactly 0. Only [`grad`](crate::grad) sees this operation, since a stage's form has
-    /// it taken out.
+    /// value. A `bool` slope is 1 or exactly 0. Only [`grad`](crate::grad()) sees this operation, since a stage's form
+    /// has it taken out.
     Sloped,
 }
 

@@ -133,7 +133,8 @@ reductions! {
     min => Min,
 }
 
-/// The sum of `value(k)` for `k` in `start..end`, where the bounds are integers from data, as in a row of a sparse matrix.
+/// The sum of `value(k)` for `k` in `start..end`, where the bounds are integers from data, as in a row of a sparse
+/// matrix.
 ///
 /// A call fails unless `0 <= start <= end <= limit`. The sum takes time for the terms that it has, and not for `limit`.
 pub fn sum_between<E: Into<Expr>>(
@@ -165,7 +166,8 @@ pub fn sum_between<E: Into<Expr>>(
     })
 }
 
-/// Reduces tuples of `values` over new axes with these `extents`, with a combiner of your own, such as argmax's or Welford's.
+/// Reduces tuples of `values` over new axes with these `extents`, with a combiner of your own, such as argmax's or
+/// Welford's.
 ///
 /// Schedules combine tuples in any order, so `combine` must be associative and commutative, and combining a tuple with
 /// `identity` must leave the tuple as it is. `combine` may use only its arguments and numbers.

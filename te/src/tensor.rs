@@ -1,7 +1,8 @@
 //! The handle that users hold to a node of the graph.
 //!
 //! A tensor is one output of a [`Stage`]. It keeps that stage alive, and with it every stage that the stage reads, so
-//! there is no graph object until a build asks for one. Two tensors are equal if they are the same output of the same stage.
+//! there is no graph object until a build asks for one. Two tensors are equal if they are the same output of the same
+//! stage.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -19,8 +20,9 @@ use crate::{Expr, IntoIndices, Size, compute_dyn};
 
 /// An array that is described but not yet computed. Clones are cheap, and equal to the original.
 ///
-/// The operators `+`, `-`, `*` and `/` broadcast their operands. They panic on operands that do not suit: shapes that do not
-/// fit, a number that the dtype cannot hold, or `-` of `bool`. Functions such as `topi::add` return an error instead.
+/// The operators `+`, `-`, `*` and `/` broadcast their operands. They panic on operands that do not suit: shapes that
+/// do not fit, a number that the dtype cannot hold, or `-` of `bool`. Functions such as `topi::add` return an error
+/// instead.
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) stage: Arc<Stage>,
@@ -55,13 +57,14 @@ impl Tensor {
         self.shape().to_vec().try_into().map_err(wrong_rank)
     }
 
-    /// Reads the element at `indices`. The enclosing [`compute`](crate::compute) proves that the read is in bounds.
+    /// Reads the element at `indices`. The enclosing [`compute`](crate::compute()) proves that the read is in bounds.
     #[track_caller]
     pub fn at(&self, indices: impl IntoIndices) -> Expr {
         Expr::read(self, &indices.into_indices(), Origin::Caller(Location::caller()))
     }
 
-    /// The same values as another dtype. In a cast to an integer dtype, a float truncates and saturates, and an integer wraps.
+    /// The same values as another dtype. In a cast to an integer dtype, a float truncates and saturates, and an integer
+    /// wraps.
     pub fn cast(&self, dtype: DType) -> Result<Tensor> {
         if dtype == self.dtype() {
             Ok(self.alias())
@@ -87,7 +90,7 @@ impl Tensor {
         self
     }
 
-    /// The same values, which [`grad`](crate::grad) differentiates as it would `surrogate`.
+    /// The same values, which [`grad`](crate::grad()) differentiates as it would `surrogate`.
     ///
     /// The surrogate must have the same values as this tensor.
     pub fn differentiated_as(&self, surrogate: Tensor) -> Result<Tensor> {

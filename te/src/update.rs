@@ -32,7 +32,8 @@ pub fn scatter<const N: usize, I: IntoIndices, E: Into<Expr>>(
     scatter_from_closure(name, base.as_ref(), domain, change, false)
 }
 
-/// Like [`scatter`], but each value is added to its element. Where several points name the same element, all values count.
+/// Like [`scatter`], but each value is added to its element. Where several points name the same element, all values
+/// count.
 #[track_caller]
 pub fn scatter_add<const N: usize, I: IntoIndices, E: Into<Expr>>(
     name: &str,
@@ -85,7 +86,8 @@ pub fn define_scatter(
 
 /// A running combination of `x` along `axis`, such as a running sum, which takes linear time.
 ///
-/// The first result is the first element of `x`. Each later result is `combine(the result before it, the element of x)`.
+/// The first result is the first element of `x`. Each later result is
+/// `combine(the result before it, the element of x)`.
 #[track_caller]
 pub fn scan(
     name: &str,

@@ -4,8 +4,8 @@
 //! a * b + c  =>  fma(a, b, c)        c - a * b  =>  fma(-a, b, c)        a * b - c  =>  fma(a, b, -c)
 //! ```
 //!
-//! Fusing changes the rounding. It is done when a stage is defined, and kernels are compiled without contraction, so that
-//! a value is the same wherever it is recomputed.
+//! Fusing changes the rounding. It is done when a stage is defined, and kernels are compiled without contraction, so
+//! that a value is the same wherever it is recomputed.
 
 use std::hash::Hash;
 

@@ -1,7 +1,7 @@
 //! Warns when the result of `/` or `**` on integers, which has lost its fraction or has wrapped, goes on as a float.
 //!
-//! In `x[i] * (1 / 2)`, the quotient is 0, where Python would have given 0.5. In `x[i / 2]`, the quotient only chooses an
-//! element, so it is harmless. Each node of an expression records what has become of such results on the way to it.
+//! In `x[i] * (1 / 2)`, the quotient is 0, where Python would have given 0.5. In `x[i / 2]`, the quotient only chooses
+//! an element, so it is harmless. Each node of an expression records what has become of such results on the way to it.
 
 use std::sync::Arc;
 

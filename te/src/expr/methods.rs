@@ -63,8 +63,8 @@ impl Expr {
 impl Expr {
     /// The same value, with a stated derivative. Each pair is an expression and the slope of this value along it.
     ///
-    /// A stated derivative can be stabler or cheaper than the derivative that [`grad`](crate::grad) would derive. With no
-    /// pairs, the value has no gradient. A `bool` slope passes the gradient on where the slope holds.
+    /// A stated derivative can be stabler or cheaper than the derivative that [`grad`](crate::grad()) would derive.
+    /// With no pairs, the value has no gradient. A `bool` slope passes the gradient on where the slope holds.
     pub fn with_slopes<const N: usize>(&self, slopes: [(&Expr, Expr); N]) -> Expr {
         Expr::or_fault(|| {
             let dtype = self.dtype();
@@ -144,8 +144,8 @@ macro_rules! shared_methods {
 
 shared_methods!(Expr, IndexVar);
 
-/// Implements Rust's operators for each type, with anything that converts to an expression on the right, or with a number
-/// on the left.
+/// Implements Rust's operators for each type, with anything that converts to an expression on the right, or with a
+/// number on the left.
 macro_rules! operators {
     ($($type:ty),+) => {$(
         operators!(@for $type; Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem FloorMod,

@@ -1,7 +1,7 @@
 //! Expressions as users build them. [`lift`](crate::lift) turns them into stages.
 //!
-//! An expression is a tree of shared nodes, each of which gets its dtype when it is made ([`typing`]). Integer arithmetic
-//! on axes and sizes is not kept as a tree, but folded into one [`Index`], which proofs can reason about:
+//! An expression is a tree of shared nodes, each of which gets its dtype when it is made ([`typing`]). Integer
+//! arithmetic on axes and sizes is not kept as a tree, but folded into one [`Index`], which proofs can reason about:
 //!
 //! ```text
 //! x.at(2 * i + 1) * 0.5    is    Apply(Mul) of Read { x, [2 * i + 1] } and Constant(0.5)
@@ -32,11 +32,12 @@ pub(crate) use read::{Origin, out_of_range};
 /// The value of one element, in terms of index variables.
 ///
 /// Building an expression never fails. A mistake, such as `&` on floats, is kept in the result and reported by the
-/// enclosing [`compute`](crate::compute). On integers, `/` rounds down. As in Python, `%` takes the sign of the divisor.
+/// enclosing [`compute`](crate::compute()). On integers, `/` rounds down. As in Python, `%` takes the sign of the
+/// divisor.
 #[derive(Clone)]
 pub struct Expr(pub(crate) Arc<ExprNode>);
 
-/// A variable that ranges over one axis of a [`compute`](crate::compute) or of a reduction.
+/// A variable that ranges over one axis of a [`compute`](crate::compute()) or of a reduction.
 #[derive(Clone, Copy, Debug)]
 pub struct IndexVar(pub(crate) Var);
 
@@ -64,9 +65,11 @@ pub(crate) enum ExprKind {
     Index(Index),
     /// Whether an index is at least 0.
     Holds(Index),
-    /// An element. An index that comes from data is 0 in `indices`; all of those make one operand, an offset in elements.
+    /// An element. An index that comes from data is 0 in `indices`; all of those make one operand, an offset in
+    /// elements.
     Read { tensor: Tensor, indices: Vec<Index>, is_from_data: Vec<bool>, origin: Origin },
-    /// The first operand. Where the second operand holds, the call fails with this message and the third operand's value.
+    /// The first operand. Where the second operand holds, the call fails with this message and the third operand's
+    /// value.
     Checked(String),
     /// An operation on the operands, which are already promoted.
     Apply(Op),

@@ -79,7 +79,8 @@ impl Expr {
         Ok(Self::new(tensor.dtype(), kind, Vec::from_iter(offset)))
     }
 
-    /// This integer as a position along a dimension of `tensor` that has `size`. A bad index gives 0, and fails the call.
+    /// This integer as a position along a dimension of `tensor` that has `size`. A bad index gives 0, and fails the
+    /// call.
     ///
     /// A negative index counts from the end if it depends on data. If it is made of axes alone, it is a mistake.
     pub(crate) fn as_position(&self, tensor: &Tensor, size: &Size) -> Expr {

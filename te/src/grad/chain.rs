@@ -21,8 +21,8 @@ use crate::stage::{Body, Read};
 #[derive(Clone, Copy)]
 pub(super) struct Adjoint {
     pub value: Value,
-    /// Unless the mask holds, the gradient is exactly 0, whatever `value` is. So an infinite slope on a side that is not
-    /// taken does no harm.
+    /// Unless the mask holds, the gradient is exactly 0, whatever `value` is. So an infinite slope on a side that is
+    /// not taken does no harm.
     pub mask: Option<Value>,
     /// Whether the gradient has passed through a select.
     pub is_guarded: bool,

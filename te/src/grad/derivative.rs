@@ -130,7 +130,8 @@ impl Formula {
         self.apply(op, terms)
     }
 
-    /// The operands of [`Sloped`] are a value, and then pairs of `x` and the slope along `x`. Only each `x` gets a share.
+    /// The operands of [`Sloped`] are a value, and then pairs of `x` and the slope along `x`. Only each `x` gets a
+    /// share.
     fn stated_share(&mut self, operands: &[Value], position: usize, g: Value) -> Option<Share> {
         if position.is_multiple_of(2) {
             return None;

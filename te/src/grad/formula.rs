@@ -1,7 +1,8 @@
 //! Writes the code of a gradient.
 //!
-//! A gradient is written as code directly, and not as an [`Expr`](crate::Expr). Its reads are in bounds by construction,
-//! so nothing is proven. Nodes keep the order in which they are added, and that order shows in generated source.
+//! A gradient is written as code directly, and not as an [`Expr`](crate::Expr). Its reads are in bounds by
+//! construction, so nothing is proven. Nodes keep the order in which they are added, and that order shows in generated
+//! source.
 
 use tenweft_abi::{DType, Scalar};
 

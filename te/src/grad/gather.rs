@@ -101,8 +101,8 @@ struct StridedAxis {
 
 /// The gather for a product over a strided window, in which neighbouring elements meet different weights.
 ///
-/// With a stride of 2, even elements meet only the even taps, and odd elements the odd taps. So the *phase* `j % 2` becomes
-/// an axis of its own, and along the other axes the sum is a product like any other:
+/// With a stride of 2, even elements meet only the even taps, and odd elements the odd taps. So the *phase* `j % 2`
+/// becomes an axis of its own, and along the other axes the sum is a product like any other:
 ///
 /// ```text
 /// sums[phase, q] = sum over t of w[phase + 2 * t] * d_y[q - t]
@@ -122,7 +122,8 @@ fn by_phases(transposition: &Transposition<'_>, plain_preimage: &Preimage) -> Op
     let preimage = preimage(domain, indices, &rounded_shape)?;
     let term = summed_term(transposition, &preimage);
 
-    // The axes of the sums are the phases, and then the axes of `term`, with `j // stride` in place of each strided `j`.
+    // The axes of the sums are the phases, and then the axes of `term`, with `j // stride` in place of each strided
+    // `j`.
     let phase_count = strided.len();
     let mut sums_shape: Vec<Index> = strided.iter().map(|strided| strided.stride.into()).chain(shape.clone()).collect();
     let mut term_axes = Index::axes(sums_shape.len() + preimage.extents.len()).split_off(phase_count);

@@ -1,7 +1,7 @@
 //! Reverse-mode differentiation. It goes from stage to stage, and makes ordinary stages.
 //!
-//! A tensor's *adjoint* is the gradient with respect to that tensor, and is named `d_` and the tensor's name. For the stage
-//! `y[i] = sum over k of w[k] * x[i + k]`, whose adjoint `d_y` is known, there are four steps:
+//! A tensor's *adjoint* is the gradient with respect to that tensor, and is named `d_` and the tensor's name. For the
+//! stage `y[i] = sum over k of w[k] * x[i + k]`, whose adjoint `d_y` is known, there are four steps:
 //!
 //! | module | step | here |
 //! |---|---|---|
@@ -37,9 +37,9 @@ use terms::Term;
 
 /// The gradient of the sum of `y` with respect to each tensor of `xs`, in that tensor's shape and dtype.
 ///
-/// A tensor of `xs` must hold floats, and may be an input, a param or a computed tensor. Every path from it to `y` counts,
-/// and its gradient is zeros if `y` does not depend on it. The results are ordinary tensors, which can be scheduled, and
-/// differentiated again.
+/// A tensor of `xs` must hold floats, and may be an input, a param or a computed tensor. Every path from it to `y`
+/// counts, and its gradient is zeros if `y` does not depend on it. The results are ordinary tensors, which can be
+/// scheduled, and differentiated again.
 pub fn grad(y: impl AsRef<Tensor>, xs: impl IntoIterator<Item: AsRef<Tensor>>) -> Result<Vec<Tensor>> {
     let xs: Vec<Tensor> = xs.into_iter().map(|x| x.as_ref().clone()).collect();
     let gradients = grad_if_any(y.as_ref(), &xs)?;

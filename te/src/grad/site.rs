@@ -1,7 +1,8 @@
 //! Makes the stages of a gradient.
 //!
 //! These stages are not proven in bounds. They rely on the proofs of the stage that is differentiated, so each of them
-//! takes over that stage's requirements and its assertion. A call that computes only the gradient then still checks both.
+//! takes over that stage's requirements and its assertion. A call that computes only the gradient then still checks
+//! both.
 
 use indexmap::IndexSet;
 use tenweft_abi::{DType, Result, Scalar};
@@ -63,7 +64,8 @@ impl Site {
         self.stage(shape, body.dtype(), Form::Map(body.with_fused_products()), None)
     }
 
-    /// A new stage that reduces `body` with `op`, which is `Add` or `Mul`. The body's axes are `shape` and then `extents`.
+    /// A new stage that reduces `body` with `op`, which is `Add` or `Mul`. The body's axes are `shape` and then
+    /// `extents`.
     pub fn reduce(&self, op: Op, shape: &[Index], extents: &[Index], body: &Body) -> Tensor {
         if extents.is_empty() {
             return self.map(shape, body);

@@ -6,8 +6,9 @@
 //! the points (i, k) = (j - k, k) for k < 3,    where j - k >= 0 and m - 1 - (j - k) >= 0
 //! ```
 //!
-//! Each axis of the domain starts as an *unknown*, and each dimension of the read gives an equation. Solving an equation
-//! replaces unknowns by indices, and turns their ranges into conditions. The unknowns that remain are summed over.
+//! Each axis of the domain starts as an *unknown*, and each dimension of the read gives an equation. Solving an
+//! equation replaces unknowns by indices, and turns their ranges into conditions. The unknowns that remain are summed
+//! over.
 
 use crate::index::{Atom, Facts, Index, Int, Var};
 
@@ -16,7 +17,8 @@ const FIRST_UNKNOWN: u64 = 1 << 16;
 /// How often an unknown may be split to remove a division.
 const MAX_SPLITS: usize = 8;
 
-/// The points that read one element. Its variables are the element's indices, and then a variable for each of `extents`.
+/// The points that read one element. Its variables are the element's indices, and then a variable for each of
+/// `extents`.
 pub(super) struct Preimage {
     /// The extents of the axes that tell the points apart.
     pub extents: Vec<Index>,
@@ -119,7 +121,8 @@ impl System {
         Some(terms)
     }
 
-    /// Replaces the equations of the dimensions that a reshape spans by one equation of their offset, if that is linear.
+    /// Replaces the equations of the dimensions that a reshape spans by one equation of their offset, if that is
+    /// linear.
     ///
     /// The divisions of a reshape cancel in the offset: `i // n = a` and `i % n = b` become `i = a * n + b`.
     fn merge_reshaped_dimensions(&mut self, shape: &[Index]) {
@@ -199,9 +202,11 @@ impl System {
         Some(equation)
     }
 
-    /// Solves an equation that several points meet, as in a window. The longest axis follows from the others, which remain.
+    /// Solves an equation that several points meet, as in a window. The longest axis follows from the others, which
+    /// remain.
     fn solve_window(&mut self, mut terms: Vec<LinearTerm>, total: &Index) {
-        // Of axes with run-time sizes, the first is taken to be the longest, since a window's taps come after its place.
+        // Of axes with run-time sizes, the first is taken to be the longest, since a window's taps come after its
+        // place.
         terms.reverse();
         terms.sort_by_key(|term| term.extent.as_constant().unwrap_or(Int::MAX));
         let Some(place) = terms.pop() else { return };

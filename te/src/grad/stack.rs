@@ -1,7 +1,7 @@
 //! Merges many sums that differ only in their operands into one sum.
 //!
-//! A weight that each step of an unrolled recurrence uses gets a small product from every step. With the operands of all
-//! steps stacked along a new first axis, one large product does the same work:
+//! A weight that each step of an unrolled recurrence uses gets a small product from every step. With the operands of
+//! all steps stacked along a new first axis, one large product does the same work:
 //!
 //! ```text
 //! d_w[i, j] = (sum over b of h0[b, i] * g0[b, j]) + (sum over b of h1[b, i] * g1[b, j]) + ...

@@ -1,7 +1,7 @@
 //! Adds up the terms that a tensor's adjoint gets from the tensor's readers.
 //!
-//! Terms that cover slices side by side are concatenated, and not padded and summed. If `x[0..4]` gets `a`, `x[6..8]` gets
-//! both `b` and `c`, and all of `x` gets `e`, then the adjoint of `x: [8]` is
+//! Terms that cover slices side by side are concatenated, and not padded and summed. If `x[0..4]` gets `a`, `x[6..8]`
+//! gets both `b` and `c`, and all of `x` gets `e`, then the adjoint of `x: [8]` is
 //!
 //! ```text
 //! e + concatenate(a, zeros(2), b + c)

@@ -1,7 +1,7 @@
 //! Transposes a read: sums the values that flow to the read by the element that it reads.
 //!
-//! If the read can be [inverted](super::solve), each element [gathers](super::gather) its own sum. If it cannot, as with
-//! an index from data, the values are scattered:
+//! If the read can be [inverted](super::solve), each element [gathers](super::gather) its own sum. If it cannot, as
+//! with an index from data, the values are scattered:
 //!
 //! ```text
 //! the read x[2 * i]       gives    d_x[j] = value(j // 2) if j is even, else 0

@@ -1,7 +1,8 @@
 //! Derived sizes: names for long expressions of run-time sizes, which each call computes once.
 //!
-//! Without them, the size after a chain of slices, or after a concatenation of many widths, would be written out in every
-//! index that depends on it. With them, a stage of length `a + b + c + ... + z` has the shape `[(a + b + c + ...)#hash]`.
+//! Without them, the size after a chain of slices, or after a concatenation of many widths, would be written out in
+//! every index that depends on it. With them, a stage of length `a + b + c + ... + z` has the shape
+//! `[(a + b + c + ...)#hash]`.
 //!
 //! Proofs know only that a derived size is not negative. Whatever else they need is checked at the call.
 

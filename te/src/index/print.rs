@@ -16,7 +16,8 @@ struct Summand {
 }
 
 impl Index {
-    /// Writes the index with `+`, `-` and `*`. `spell` writes an atom, or gives `None` for the `.te` language's spelling.
+    /// Writes the index with `+`, `-` and `*`. `spell` writes an atom, or gives `None` for the `.te` language's
+    /// spelling.
     pub fn print(&self, spell: &dyn Fn(&Atom) -> Option<String>) -> String {
         let mut summands: Vec<Summand> = self.terms.iter().map(|term| print_term(term, spell)).collect();
         if self.constant != 0 || summands.is_empty() {

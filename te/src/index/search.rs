@@ -98,7 +98,8 @@ impl Search<'_> {
         self.lower_bound(condition, Goal::Proof).is_some_and(|bound| bound.constant() >= 0)
     }
 
-    /// Subtracts the multiple of `fact` that cancels the pivot. A fact is not negative, so the difference is no greater.
+    /// Subtracts the multiple of `fact` that cancels the pivot. A fact is not negative, so the difference is no
+    /// greater.
     fn eliminate_by_fact(&self, index: &Index, pivot: &Term, fact: &Fact, goal: Goal) -> Option<Index> {
         let common = gcd(fact.pivot.coefficient, pivot.coefficient);
         let index_scale = fact.pivot.coefficient.saturating_abs() / common;

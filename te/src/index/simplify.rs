@@ -67,7 +67,8 @@ impl Facts {
         Division { quotient: whole + rest.floor_div(divisor), remainder: rest.floor_mod(divisor) }
     }
 
-    /// Writes the dividend as `high * unit + low`, and divides `high` alone if `0 <= low < unit`, since `low` cannot carry.
+    /// Writes the dividend as `high * unit + low`, and divides `high` alone if `0 <= low < unit`, since `low` cannot
+    /// carry.
     ///
     /// In `(16 * i + lane) // 64` with the unit 16, `high` is `i` and `low` is `lane`, so the quotient is `i // 4`.
     fn divide_in_units(&self, dividend: &Index, divisor: &Index, unit: &Index) -> Option<Division> {

@@ -1,6 +1,7 @@
 //! Substitution into an index, and its value at a point.
 //!
-//! The result of a substitution is in canonical form again: with `4 * j` for `i`, the index `i // 4 + i % 4` becomes `j`.
+//! The result of a substitution is in canonical form again: with `4 * j` for `i`, the index `i // 4 + i % 4` becomes
+//! `j`.
 
 use tenweft_abi::plan::{floor_div, floor_mod};
 

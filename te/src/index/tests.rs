@@ -86,12 +86,17 @@ fn written() -> impl Strategy<Value = Written> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 3000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    })]
 
     #[test]
     fn algebra_and_bounds_agree_with_enumeration(written in written(), guard in written(), width in 1..7i128) {
         let index = written.index();
-        let facts = Facts::default().within(Var(0), &Index::size("n")).within(Var(1), &width.into()).given(&guard.index());
+        let facts = Facts::of_axes(&[Index::size("n"), width.into()]).given(&guard.index());
         let resolved = facts.resolve(&index);
         let least = facts.minimum(&index);
         let most = facts.upper_bound(&index);

@@ -7,9 +7,9 @@
 //! y_is_bad  = max over i of (the code of index[i] if it is bad, else Failures::NONE)
 //! ```
 //!
-//! The index is made safe where it is used ([`Expr::as_position`]), and the runtime reads the assertion after the call. So
-//! a bad index fails the call whatever was inlined or left out, and no kernel needs a way to fail. A *failure code* is an
-//! `i64` that holds both the bad value and the position of its message among the [`Failures`].
+//! The index is made safe where it is used ([`Expr::as_position`]), and the runtime reads the assertion after the call.
+//! So a bad index fails the call whatever was inlined or left out, and no kernel needs a way to fail. A *failure code*
+//! is an `i64` that holds both the bad value and the position of its message among the [`Failures`].
 
 use std::collections::BTreeSet;
 

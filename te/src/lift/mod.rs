@@ -9,7 +9,7 @@
 //!
 //! A reduction that is the whole expression gets no second stage. On the way, lifting
 //!
-//! - replaces the variables of axes by their positions, and the tree of expressions by code ([`flatten`]);
+//! - replaces the variables of axes by their positions, and the tree of expressions by code ([`flatten()`]);
 //! - proves each read in bounds ([`bounds`]) under the conditions around it ([`context`]), and proves that no index
 //!   overflows ([`overflow`]);
 //! - makes a stage that reports bad indices from data ([`assertion`]);

@@ -1,8 +1,8 @@
 //! Chooses the axis along which a stage is partitioned among the ranks.
 //!
-//! A read is *local* along an axis if each rank's part of that axis reads only the rank's own part of a split tensor. With
-//! `x` split along its first axis, `x[i, k]` is local along `i`, and `x[i + 1, k]` and `x[k, i]` are not. The axis whose
-//! local reads cover the most elements is chosen, since every other split tensor must be gathered.
+//! A read is *local* along an axis if each rank's part of that axis reads only the rank's own part of a split tensor.
+//! With `x` split along its first axis, `x[i, k]` is local along `i`, and `x[i + 1, k]` and `x[k, i]` are not. The axis
+//! whose local reads cover the most elements is chosen, since every other split tensor must be gathered.
 
 use super::Sharding;
 use crate::Tensor;
@@ -88,7 +88,8 @@ impl Sharding {
 
         let in_whole = self.in_local_sizes(&read.indices[split_axis]).with(var, stage_start + var);
         let in_part = Facts::of_axes(&extents).simplify(&(in_whole - tensor_start));
-        // The whole read is in bounds for the first rank and the last, so an index that is the same for all is within a part.
+        // The whole read is in bounds for the first rank and the last, so an index that is the same for all is within a
+        // part.
         if in_part.uses(rank) { None } else { Some(in_part) }
     }
 }

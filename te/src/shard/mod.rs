@@ -1,8 +1,8 @@
 //! Rewrites a graph into one rank's part of it, with the communication that this needs.
 //!
-//! Each tensor is either whole on every rank, or *split* evenly along one axis. Each stage is *partitioned* along at most
-//! one of its own axes, which is chosen so that the stage reads split tensors where they lie ([`choice`]). What it cannot
-//! read there is gathered ([`stage`]). For `y[i, j] = sum over k of x[i, k] * w[k, j]`:
+//! Each tensor is either whole on every rank, or *split* evenly along one axis. Each stage is *partitioned* along at
+//! most one of its own axes, which is chosen so that the stage reads split tensors where they lie ([`choice`]). What it
+//! cannot read there is gathered ([`stage`]). For `y[i, j] = sum over k of x[i, k] * w[k, j]`:
 //!
 //! | split | partitioned axis | `y` on each rank |
 //! |---|---|---|
@@ -44,12 +44,14 @@ pub struct Sharding {
     locals: FxHashMap<Tensor, Local>,
     /// The whole of each split tensor that has been gathered.
     gathered: FxHashMap<Tensor, Tensor>,
-    /// Each run-time size that is split, as a multiple of the size of a part. For four ranks, `n` is 4 times a size `n/4`.
+    /// Each run-time size that is split, as a multiple of the size of a part. For four ranks, `n` is 4 times a size
+    /// `n/4`.
     split_sizes: FxHashMap<Arc<str>, Index>,
 }
 
 impl Sharding {
-    /// Shards the graph of `outputs` among `members`. `splits` lists some tensors, each with the axis to split it along.
+    /// Shards the graph of `outputs` among `members`. `splits` lists some tensors, each with the axis to split it
+    /// along.
     pub fn new(outputs: &[Tensor], splits: &[(Tensor, usize)], members: &Members) -> Result<Self> {
         let stages = stages_with_surrogates(outputs);
         let requested_axes = requested_axes(&stages, splits)?;

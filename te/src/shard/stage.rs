@@ -68,7 +68,8 @@ impl Sharding {
         {
             return Ok(vec![all_reduce(partial, reduce, &party)?]);
         }
-        // Otherwise each rank gathers all partial results, and reduces over the ranks, which are the new stage's last axis.
+        // Otherwise each rank gathers all partial results, and reduces over the ranks, which are the new stage's last
+        // axis.
         let mut indices = Index::axes(partial.rank() + 1);
         indices.rotate_right(1);
         let mut builder = Builder::default();
@@ -172,7 +173,8 @@ impl Rewriter<'_> {
         })
     }
 
-    /// This rank's version of an update's `base`. It is changed in place, so it must be a new stage that nothing else reads.
+    /// This rank's version of an update's `base`. It is changed in place, so it must be a new stage that nothing else
+    /// reads.
     fn private_base(&mut self, base: &Tensor) -> Result<Tensor> {
         let local = self.sharding.split_along(base, self.split_axis)?;
         if local == *base {

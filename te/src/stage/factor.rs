@@ -20,9 +20,9 @@ use crate::{Size, Tensor};
 
 /// Gives a stage of partial results called `name`, and a stage that combines them into what `stage` computes.
 ///
-/// `new_axes` are the names and extents of the axes that replace those which `stage` reduces. The first new axis becomes
-/// the last axis of the partial results' shape. `old_axes` has each axis of `stage` in terms of the partial stage's axes,
-/// and must reach every point exactly once where all `conditions` hold.
+/// `new_axes` are the names and extents of the axes that replace those which `stage` reduces. The first new axis
+/// becomes the last axis of the partial results' shape. `old_axes` has each axis of `stage` in terms of the partial
+/// stage's axes, and must reach every point exactly once where all `conditions` hold.
 pub fn factor_reduction(
     stage: &Stage,
     name: &str,

@@ -1,15 +1,15 @@
 //! Stages: the nodes of a graph, as the compiler sees them.
 //!
-//! A stage defines every element of its tensors in one [`Form`]. The product `c[i, j] = sum over k of a[i, k] * b[k, j]`
-//! is the stage
+//! A stage defines every element of its tensors in one [`Form`]. The product
+//! `c[i, j] = sum over k of a[i, k] * b[k, j]` is the stage
 //!
 //! ```text
 //! shape: [m, n]
 //! form:  Reduce { extents: [depth], body: a[v0, v2] * b[v2, v1], combiner: add }
 //! ```
 //!
-//! where `Var(n)`, printed `vn`, is the stage's `n`th axis. A stage never changes once a tensor shares it, and its reads
-//! are already proven in bounds.
+//! where `Var(n)`, printed `vn`, is the stage's `n`th axis. A stage never changes once a tensor shares it, and its
+//! reads are already proven in bounds.
 
 mod factor;
 mod form;
@@ -61,8 +61,8 @@ pub struct Stage {
     pub(crate) name: String,
     /// The conditions on run-time sizes that the stage's shape and proofs rely on.
     pub(crate) requirements: Vec<Requirement>,
-    /// The body as it was written, if it has stated derivatives or reads aliases. Only gradients need those, so the body
-    /// in `form` has them taken out.
+    /// The body as it was written, if it has stated derivatives or reads aliases. Only gradients need those, so the
+    /// body in `form` has them taken out.
     pub(crate) written: Option<Body>,
     /// Whether the stage's integers are, or are made from, quotients that `/` floored.
     pub(crate) is_floored: bool,
@@ -205,7 +205,8 @@ impl Stage {
     }
 }
 
-/// What a stage needs stored whole: what data indexes, what its control reads, what it updates or sends, and its assertion.
+/// What a stage needs stored whole: what data indexes, what its control reads, what it updates or sends, and its
+/// assertion.
 fn stored_inputs(form: &Form, control: Option<&Body>, assertion: Option<&Tensor>) -> Vec<Tensor> {
     let mut stored = Vec::new();
     for body in form.bodies() {

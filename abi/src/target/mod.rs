@@ -1,4 +1,8 @@
 //! What code is generated for.
+//!
+//! A [`Target`] holds every fact about a device that a schedule or generated source may depend on: a CPU's features (`cpu`), a
+//! GPU's limits (`gpu`), and the matrix instructions of either (`matrix`). Exported modules and tuning records hold a target's
+//! printed name, so every name that was ever printed must still parse.
 
 mod cpu;
 mod gpu;
@@ -41,9 +45,13 @@ pub enum Backend {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     backend: Backend,
+    /// A GPU has the empty set.
     instructions: InstructionSet,
+    /// A CPU's threads, or a GPU's multiprocessors.
     threads: usize,
+    /// A GPU has 0.
     l2_bytes: usize,
+    /// A CPU has the default, in which everything is 0.
     limits: Limits,
 }
 
@@ -64,7 +72,7 @@ impl Target {
     }
 }
 
-// For tenweft's own crates.
+// These methods are for tenweft's own crates.
 #[doc(hidden)]
 impl Target {
     /// The names of GPU backends.
@@ -74,6 +82,7 @@ impl Target {
         self.backend
     }
 
+    /// Whether kernels are written in WGSL.
     pub fn is_wgsl(&self) -> bool {
         matches!(self.backend, Backend::Metal | Backend::Vulkan)
     }
@@ -83,6 +92,7 @@ impl Target {
         name.split_once(':').map_or(Some(0), |(_, detail)| detail.parse().ok())
     }
 
+    /// The features of a CPU that kernels may use.
     pub fn instructions(&self) -> InstructionSet {
         self.instructions
     }
@@ -92,34 +102,49 @@ impl Target {
         self.threads
     }
 
+    /// The same target with another number of [`threads`](Self::threads), which is at least 1.
     pub fn with_threads(self, threads: usize) -> Self {
         Self { threads: threads.max(1), ..self }
     }
 
+    /// A GPU with these facts.
     pub fn gpu(backend: Backend, multiprocessors: usize, limits: Limits) -> Self {
         Self { backend, instructions: InstructionSet::PORTABLE, threads: multiprocessors.max(1), l2_bytes: 0, limits }
     }
 
-    /// The part of this GPU that `named` describes, if it has that.
+    /// This GPU, restricted to what the target `named` allows. `None` if this GPU cannot run source for `named`.
     pub fn limited_to(&self, named: &Self) -> Option<Self> {
-        let Limits { is_software, cuts_loops, .. } = self.limits;
-        let shared_bytes = self.limits.shared_bytes.min(named.limits.shared_bytes);
-        let limits = Limits { is_software, cuts_loops, shared_bytes, ..named.limits };
-        self.runs(named).then(|| Self::gpu(named.backend, self.threads, limits))
+        if !self.runs(named) {
+            return None;
+        }
+        let limits = Limits {
+            shared_bytes: self.limits.shared_bytes.min(named.limits.shared_bytes),
+            is_software: self.limits.is_software,
+            cuts_loops: self.limits.cuts_loops,
+            ..named.limits
+        };
+        Some(Self::gpu(named.backend, self.threads, limits))
     }
 
+    /// A CUDA GPU, with the limits of its architecture.
     pub fn cuda(architecture: u32, multiprocessors: usize) -> Self {
         Self::gpu(Backend::Cuda(architecture), multiprocessors, Limits::cuda(architecture))
     }
 
-    /// A GPU's.
+    /// What a GPU allows a kernel. It says nothing of a CPU.
     pub fn limits(&self) -> &Limits {
         &self.limits
     }
 
-    /// Whether a GPU's threads may write one element of this dtype at once. WGSL stores all but 4 bytes in parts.
+    /// Whether a GPU's threads may write one element of this dtype at once.
     pub fn tolerates_collisions(&self, dtype: DType) -> bool {
-        dtype.bytes() == 4 || !self.is_wgsl() && (dtype.bytes() < 8 || self.limits.has_wide_atomics)
+        match dtype.bytes() {
+            4 => true,
+            // WGSL stores an element of any other size in parts.
+            _ if self.is_wgsl() => false,
+            8.. => self.limits.has_wide_atomics,
+            _ => true,
+        }
     }
 
     /// Whether the table of matrix instructions has a row for this target.
@@ -139,7 +164,7 @@ impl Target {
 
     /// Whether this GPU can run source that was written for `other`.
     ///
-    /// Among CUDA's GPUs a later one may have less shared memory. Whether that is enough depends on the kernels.
+    /// Among CUDA's GPUs a later GPU may have less shared memory. Whether that is enough depends on the kernels.
     pub fn runs(&self, other: &Self) -> bool {
         match (self.backend, other.backend) {
             (Backend::Cuda(present), Backend::Cuda(wanted)) => {
@@ -166,19 +191,37 @@ impl Target {
     }
 }
 
-static HOST: LazyLock<Target> = LazyLock::new(host);
+/// The size of L2 if the system does not tell it.
+const DEFAULT_L2_KIBIBYTES: usize = 512;
+/// A smaller L2 counts as this large.
+const MIN_L2_KIBIBYTES: usize = 256;
+/// A larger L2 is shared between cores.
+const MAX_L2_KIBIBYTES: usize = 2048;
 
-fn host() -> Target {
-    let l2_kibibytes = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size")
-        .ok()
-        .and_then(|text| text.trim().strip_suffix('K')?.parse::<usize>().ok());
-    Target {
-        backend: Backend::Cpu,
-        instructions: InstructionSet::native(),
-        threads: std::thread::available_parallelism().map_or(1, usize::from),
-        // Larger ones are shared between cores.
-        l2_bytes: l2_kibibytes.unwrap_or(512).clamp(256, 2048) * 1024,
-        limits: Limits::default(),
+/// This machine's CPU. Every CPU target starts from it, and may name another instruction set.
+static HOST: LazyLock<Target> = LazyLock::new(|| Target {
+    backend: Backend::Cpu,
+    instructions: InstructionSet::native(),
+    threads: std::thread::available_parallelism().map_or(1, usize::from),
+    l2_bytes: host_l2_kibibytes().unwrap_or(DEFAULT_L2_KIBIBYTES).clamp(MIN_L2_KIBIBYTES, MAX_L2_KIBIBYTES) * 1024,
+    limits: Limits::default(),
+});
+
+fn host_l2_kibibytes() -> Option<usize> {
+    let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok()?;
+    text.trim().strip_suffix('K')?.parse().ok()
+}
+
+/// The instruction set that `detail` asks for, in the target `name:detail`. That is a set's name, or the number of a device.
+fn named_instructions(name: &str, detail: &str) -> Result<InstructionSet, Error> {
+    match detail.parse::<usize>() {
+        Ok(0) => Ok(HOST.instructions),
+        Ok(number) => Err(Error::unavailable(format!("there is no {name} device {number}, only 0"))),
+        Err(_) => InstructionSet::named(detail).ok_or_else(|| {
+            let names = list(InstructionSet::names());
+            Error::invalid(format!("`{detail}` is not an instruction set"))
+                .help(format!("use {names}, or a level such as x86-64-v3"))
+        }),
     }
 }
 
@@ -197,17 +240,7 @@ impl FromStr for Target {
                 return Err(error.suggest(name, names));
             }
         };
-        let instructions = match (detail.parse::<usize>(), InstructionSet::named(detail)) {
-            (Ok(0), _) => HOST.instructions,
-            (Ok(index), _) => return Err(Error::unavailable(format!("there is no {name} device {index}, only 0"))),
-            (_, Some(set)) => set,
-            _ => {
-                let names = list(InstructionSet::names());
-                return Err(Error::invalid(format!("`{detail}` is not an instruction set"))
-                    .help(format!("use {names}, or a level such as x86-64-v3")));
-            }
-        };
-        Ok(Self { backend, instructions, ..HOST.clone() })
+        Ok(Self { backend, instructions: named_instructions(name, detail)?, ..HOST.clone() })
     }
 }
 

@@ -123,6 +123,21 @@ fn tensor_cores_by_hand() -> Result<()> {
 }
 
 #[test]
+fn the_rules_keep_a_term_with_an_addend_off_tensor_cores() -> Result<()> {
+    let uses_tensor_cores = |addend: &str| -> Result<bool> {
+        let text =
+            format!("input a: f16[64, 64], b: f16[64, 64]; y[i, j] += cast(a[i, k], f32) * cast(b[k, j], f32){addend}");
+        let graph = Program::parse(&text)?.graph()?;
+        let schedule = schedule::auto(graph.outputs(), &target())?;
+        lower(&schedule, graph.inputs(), &target())?;
+        Ok(schedule.trace().to_string().contains("tensorize"))
+    };
+    assert!(uses_tensor_cores("")?);
+    assert!(!uses_tensor_cores(" + 1.0")?);
+    Ok(())
+}
+
+#[test]
 fn what_tensor_cores_cannot_do_is_refused() -> Result<()> {
     let refusal = |depth: &str, [old, new]: [&str; 2], target: &str| -> Result<String> {
         let graph = half_product(depth).graph;

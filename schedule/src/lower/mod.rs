@@ -28,14 +28,6 @@ use tenweft_te::ir::Graph;
 
 use crate::Schedule;
 
-/// The elements in a row of a warpgroup's operand. The rules still use this in place of the table of matrix instructions.
-pub(crate) const PANEL: usize = 64;
-
-/// How many threads run an instruction with this many rows. The rules still use this in place of the table.
-pub(crate) fn team_size(rows: usize) -> usize {
-    if rows == 64 { 128 } else { 32 }
-}
-
 /// The pass that builds loop nests. Its buffers have dimensions.
 const DRAFT: &str = "draft";
 /// The pass that gives buffers flat offsets and places. After it, equal kernels are one.

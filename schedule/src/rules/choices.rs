@@ -1,4 +1,9 @@
 //! The rules' parameters, which a tuner may set. Each belongs to a kind of stage, and has named options.
+//!
+//! Wherever a rule has a choice, it gives the [`Picker`] its default and the other options. Without a tuner the picker returns
+//! the default, and does not even look at the others.
+//!
+//! Tuning records store a parameter's key, its name and the printed form of an option. So none of those three may change.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -8,10 +13,12 @@ use indexmap::IndexMap;
 use tenweft_abi::fingerprint;
 use tenweft_te::ir::{Form, Index, Kind, Node, Read};
 
-use super::inline::Fusion;
+use super::fusion::Fusion;
 use crate::Schedule;
-use crate::estimate::points;
 use crate::schedule::{Placement, StageId};
+
+/// The percentages of a default amount that [`Picker::scale`] offers, likeliest first.
+const OTHER_PERCENTAGES: [usize; 4] = [50, 200, 25, 400];
 
 /// One parameter of all stages that compute the same thing from operands of the same shapes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -22,7 +29,7 @@ pub struct Parameter {
     pub name: String,
 }
 
-/// Options that replace the defaults. One that a rule does not offer is ignored.
+/// Options that replace the defaults. An option that a rule does not offer is ignored.
 pub type Choices = BTreeMap<Parameter, String>;
 
 /// What a rule could have chosen for a parameter.
@@ -30,54 +37,80 @@ pub type Choices = BTreeMap<Parameter, String>;
 pub struct Decision {
     /// The default, and then the rest, likeliest first.
     pub options: Vec<String>,
-    /// The position of the one that was taken.
+    /// The position of the option that was taken.
     pub taken: usize,
-    /// The scalar instructions of the stages that it applies to.
+    /// The scalar instructions of the stages that the parameter applies to.
     pub work: usize,
 }
 
 /// The parameters that a schedule depended on.
 pub type Decisions = IndexMap<Parameter, Decision>;
 
-/// Answers the rules' questions, and notes them.
+/// Answers the rules' questions, and notes them. The default picker takes every default, and notes nothing.
 #[derive(Default)]
 pub(super) struct Picker<'a> {
     choices: Option<&'a Choices>,
-    /// The key and the work of each stored stage. Empty if all defaults are taken.
-    stages: Vec<(String, usize)>,
+    /// For each stage. It is empty if there are no choices.
+    stages: Vec<TunedStage>,
     decisions: RefCell<Decisions>,
+}
+
+/// What a tuner is told of a stage. A stage without loops of its own has the default, since no rule asks about it.
+#[derive(Default)]
+struct TunedStage {
+    key: String,
+    work: usize,
 }
 
 impl<'a> Picker<'a> {
     pub fn new(schedule: &Schedule, fusion: &Fusion, choices: &'a Choices) -> Self {
-        let describe = |id: StageId| match schedule[id].stage() {
-            stage if !stage.has_loops() || schedule[id].placement != Placement::Root => Default::default(),
-            stage => (key(schedule, fusion, id), points(stage).saturating_mul(fusion.cost[id.0].max(2))),
-        };
-        Self { choices: Some(choices), stages: schedule.ids().map(describe).collect(), ..Self::default() }
-    }
-
-    /// `default`, unless one of the `others` was chosen.
-    pub fn pick<T: Display>(&self, id: StageId, name: &str, default: T, others: impl IntoIterator<Item = T>) -> T {
-        let (Some(choices), Some((stage, work))) = (self.choices, self.stages.get(id.0)) else { return default };
-        let mut options: IndexMap<String, T> = IndexMap::new();
-        [default].into_iter().chain(others).for_each(|option| _ = options.insert(option.to_string(), option));
-        let (names, mut options): (Vec<String>, Vec<T>) = options.into_iter().unzip();
-        let parameter = Parameter { stage: stage.clone(), name: name.to_owned() };
-        let taken = names.iter().position(|name| Some(name) == choices.get(&parameter)).unwrap_or(0);
-        if let Some(option) = choices.get(&parameter) {
-            tracing::debug!(stage, name, option, is_offered = names[taken] == *option, "chosen by the tuner");
+        let mut stages = Vec::new();
+        for id in schedule.ids() {
+            if schedule[id].stage().has_loops() && schedule[id].placement == Placement::Root {
+                stages.push(TunedStage { key: key(schedule, fusion, id), work: fusion.work(schedule, id) });
+            } else {
+                stages.push(TunedStage::default());
+            }
         }
-        let mut decisions = self.decisions.borrow_mut();
-        let decision = decisions.entry(parameter).or_insert(Decision { options: names, taken, work: 0 });
-        decision.work = decision.work.saturating_add(*work);
-        options.swap_remove(taken)
+        Self { choices: Some(choices), stages, decisions: RefCell::default() }
     }
 
-    /// `amount`, or else a chosen multiple or fraction of it.
+    /// `default`, unless one of the `others` was chosen for the parameter `name` of the stage `id`.
+    pub fn pick<T: Display>(&self, id: StageId, name: &str, default: T, others: impl IntoIterator<Item = T>) -> T {
+        let Some(stage) = self.stages.get(id.0) else { return default };
+        let mut options: Vec<T> = vec![default];
+        options.extend(others);
+        let printed = options.iter().map(T::to_string).collect();
+        options.swap_remove(self.decide(stage, name, printed))
+    }
+
+    /// Notes a decision among the `printed` options, and gives the position of the option to take.
+    fn decide(&self, stage: &TunedStage, name: &str, printed: Vec<String>) -> usize {
+        // Options that print alike are one option to the tuner.
+        let mut positions: IndexMap<String, usize> = IndexMap::new();
+        for (position, option) in printed.into_iter().enumerate() {
+            positions.insert(option, position);
+        }
+        let parameter = Parameter { stage: stage.key.clone(), name: name.to_owned() };
+        let mut taken = 0;
+        if let Some(option) = self.choices.and_then(|choices| choices.get(&parameter)) {
+            let offered = positions.get_index_of(option);
+            tracing::debug!(stage = stage.key, name, option, is_offered = offered.is_some(), "chosen by the tuner");
+            taken = offered.unwrap_or(0);
+        }
+        let position = positions[taken];
+
+        let mut decisions = self.decisions.borrow_mut();
+        let options = positions.into_keys().collect();
+        let decision = decisions.entry(parameter).or_insert(Decision { options, taken, work: 0 });
+        decision.work = decision.work.saturating_add(stage.work);
+        position
+    }
+
+    /// `amount`, or else a chosen multiple or fraction of it. The result is at least 1.
     pub fn scale(&self, id: StageId, name: &str, amount: usize) -> usize {
-        let percent = self.pick(id, name, 100, [50, 200, 25, 400]);
-        (amount.saturating_mul(percent) / 100).max(1)
+        let percentage = self.pick(id, name, 100, OTHER_PERCENTAGES);
+        (amount.saturating_mul(percentage) / 100).max(1)
     }
 
     pub fn into_decisions(self) -> Decisions {
@@ -85,33 +118,35 @@ impl<'a> Picker<'a> {
     }
 }
 
-/// Records are kept under this, so it is made from text that does not depend on names, or on Rust's hashing.
+/// The key of a stage's parameters. Records are kept under it, so it depends neither on names nor on Rust's hashing.
 fn key(schedule: &Schedule, fusion: &Fusion, id: StageId) -> String {
-    let (stage, mut text) = (schedule[id].stage(), String::new());
+    let stage = schedule[id].stage();
+    let describe_read = |read: &Read| {
+        let indices: Vec<Index> = read.indices.iter().map(|index| index - index.constant()).collect();
+        format!("{:?}{indices:?}{}", read.tensor.extents(), fusion.is_weight(schedule.id_of(&read.tensor)))
+    };
+    let mut text = String::new();
     for body in schedule.resolved(id) {
-        describe(&mut text, &body.nodes, |Read { tensor, indices, .. }| {
-            let indices: Vec<Index> = indices.iter().map(|index| index - index.constant()).collect();
-            format!("{:?}{indices:?}{}", tensor.extents(), fusion.is_weight[schedule.id_of(tensor).0])
-        });
+        describe(&mut text, &body.nodes, &describe_read);
     }
     if let Form::Reduce { combiner, .. } = &stage.form {
-        describe(&mut text, &combiner.code.nodes, usize::to_string);
+        describe(&mut text, &combiner.code.nodes, &usize::to_string);
     }
-    let extents = stage.extents();
-    let sizes: Vec<String> =
-        extents.iter().map(|it| it.as_constant().map_or("n".into(), |it| it.to_string())).collect();
-    format!("{}:{:016x}", sizes.join("x"), fingerprint(&text))
+    let describe_extent = |extent: &Index| extent.as_constant().map_or("n".to_owned(), |size| size.to_string());
+    let extents: Vec<String> = stage.extents().iter().map(describe_extent).collect();
+    format!("{}:{:016x}", extents.join("x"), fingerprint(&text))
 }
 
-/// Constants are left out, as those in indices are, since they change no loop.
-fn describe<R>(text: &mut String, nodes: &[Node<R>], read: impl Fn(&R) -> String) {
+/// Appends `nodes` to `text`. Constants are left out, as those in the indices of reads are, since they change no loop.
+fn describe<R>(text: &mut String, nodes: &[Node<R>], describe_read: &dyn Fn(&R) -> String) {
     for node in nodes {
-        let what = match &node.kind {
+        let kind = match &node.kind {
             Kind::Constant(_) => String::new(),
             Kind::Index(index) | Kind::Holds(index) => index.to_string(),
-            Kind::Read(own) | Kind::Lookup(own, _) => read(own),
+            Kind::Read(read) | Kind::Lookup(read, _) => describe_read(read),
             Kind::Apply(op, _) => op.name(),
         };
-        let _ = write!(text, "{} {what} {:?};", node.dtype, node.operands().iter().map(|it| it.0).collect::<Vec<_>>());
+        let operands: Vec<usize> = node.operands().iter().map(|operand| operand.0).collect();
+        let _ = write!(text, "{} {kind} {operands:?};", node.dtype);
     }
 }

@@ -1,28 +1,36 @@
-//! Keeps a stage out of memory that is far larger than what it is made from, as the pairs of some points are.
+//! Keeps *expansions* out of memory. Those are stages that are cheap to compute, and far larger than what they are made from.
 //!
-//! If one reduction reads it, a kernel can make it a row at a time. If a trial of the rules still stores it, its
-//! elements are computed wherever they are read.
+//! ```text
+//! distances[i, j] = sum(k: (points[i, k] - points[j, k]) ** 2)
+//! ```
+//!
+//! If one reduction reads an expansion, a kernel can make the expansion a row at a time, which [`reduce_by_rows`] prepares. If a
+//! trial of the rules still stores it, its elements are computed wherever they are read.
 
 use rustc_hash::FxHashSet;
 use tenweft_abi::Result;
 use tenweft_te::Tensor;
 use tenweft_te::ir::Form;
 
-use super::cluster::heft;
+use super::cluster::points_behind;
 use crate::Schedule;
-use crate::estimate::{bytes, elements, estimate, product};
+use crate::estimate::{bytes, elements, estimate, is_run_time, product_of};
 use crate::schedule::{Placement, StageId};
 
 /// An expansion has this many times the elements of its sources, as the pairs of a thousand points in four dimensions do.
 const MIN_RATIO: usize = 256;
 /// A smaller stage may be stored, which is faster than computing it twice.
 const HUGE_BYTES: usize = 64 << 20;
+/// An expansion with more than this many times the bytes of the largest output would take most of a call's memory.
+const COSTLY_OUTPUT_RATIO: usize = 4;
 /// The terms of one result whose operands a kernel can hold in a cache.
 const MAX_ROW_TERMS: usize = 1 << 18;
+/// The rules factor only reductions of a lower rank, since `rfactor` adds an axis and a tensor has at most 16.
+pub(super) const FACTORED_RANK_LIMIT: usize = 15;
 
-/// Gives each row its own partial result, where a reduction over several axes reads the results of a large other one.
+/// Gives each row its own partial result, where a reduction over several axes reads the results of another large reduction.
 ///
-/// The two then share the axis of the rows, along which one kernel can walk them both.
+/// The two reductions then share the axis of the rows, along which one kernel can walk them both.
 pub(super) fn reduce_by_rows(schedule: &mut Schedule) -> Result<()> {
     for mut id in schedule.ids() {
         while has_large_rows(schedule, id) {
@@ -37,17 +45,21 @@ pub(super) fn reduce_by_rows(schedule: &mut Schedule) -> Result<()> {
 
 fn has_large_rows(schedule: &Schedule, id: StageId) -> bool {
     let stage = schedule[id].stage();
-    let (Form::Reduce { extents, .. }, None, None) = (&stage.form, &stage.control, &stage.failure) else {
+    let Form::Reduce { extents, .. } = &stage.form else { return false };
+    let can_factor = stage.control.is_none() && stage.failure.is_none() && stage.shape.len() < FACTORED_RANK_LIMIT;
+    let terms = product_of(extents.iter().map(estimate));
+    if !can_factor || extents.len() < 2 || terms <= MAX_ROW_TERMS {
         return false;
-    };
-    let terms = product(extents.iter().map(estimate));
+    }
+    // Behind such an input is a reduction with a result for each of this stage's points.
     let points = terms.saturating_mul(elements(&schedule[id].tensor));
-    // Behind such an operand is a reduction with a result for each of these points.
-    let is_reduced = |input: &_| elements(input) == points && heft(schedule, schedule.id_of(input)) > points;
-    extents.len() > 1 && terms > MAX_ROW_TERMS && stage.shape.len() < 15 && stage.inputs.iter().any(is_reduced)
+    stage
+        .inputs
+        .iter()
+        .any(|input| elements(input) == points && points_behind(schedule, schedule.id_of(input)) > points)
 }
 
-/// The stages that are cheap to compute, and far larger than their sources.
+/// The expansions of a graph.
 pub(super) struct Expansions {
     all: FxHashSet<StageId>,
     /// Those that would take most of a call's memory.
@@ -57,29 +69,35 @@ pub(super) struct Expansions {
 impl Expansions {
     pub fn of(schedule: &Schedule) -> Self {
         let largest_output = schedule.outputs().iter().map(bytes).max().unwrap_or(0);
-        let mut found = Self { all: FxHashSet::default(), costly: Vec::new() };
+        let mut expansions = Self { all: FxHashSet::default(), costly: Vec::new() };
+        // For each stage, the elements of the largest tensor from which cheap stages alone lead to it.
         let mut source_elements = vec![0; schedule.stages.len()];
         for id in schedule.ids_in_order() {
-            let (tensor, stage) = (&schedule[id].tensor, schedule[id].stage());
+            let tensor = &schedule[id].tensor;
+            let stage = schedule[id].stage();
             let size = elements(tensor);
-            let largest_source = stage.inputs.iter().map(|input| source_elements[schedule.id_of(input).0]).max();
             let is_cheap = matches!(stage.form, Form::Map(_)) || stage.written_out().is_some();
-            source_elements[id.0] = if is_cheap { largest_source.unwrap_or(0).min(size) } else { size };
+            source_elements[id.0] = if is_cheap {
+                let of_inputs = stage.inputs.iter().map(|input| source_elements[schedule.id_of(input).0]);
+                of_inputs.max().unwrap_or(0).min(size)
+            } else {
+                size
+            };
             if size / MIN_RATIO >= source_elements[id.0].max(1) {
-                found.all.insert(id);
-                if is_huge(tensor) && bytes(tensor) / 4 > largest_output {
-                    found.costly.push(id);
+                expansions.all.insert(id);
+                if is_huge(tensor) && bytes(tensor) / COSTLY_OUTPUT_RATIO > largest_output {
+                    expansions.costly.push(id);
                 }
             }
         }
-        found
+        expansions
     }
 
     pub fn has_costly_ones(&self) -> bool {
         !self.costly.is_empty()
     }
 
-    /// The costly ones that a finished schedule stores, and those that they are made from.
+    /// The costly expansions that a finished schedule stores, and the expansions that those are made from.
     pub fn stored_by(&self, schedule: &Schedule) -> FxHashSet<StageId> {
         let is_stored = |id: &StageId| matches!(schedule[*id].placement, Placement::Root | Placement::Follows(_));
         let mut pending: Vec<StageId> = self.costly.iter().copied().filter(is_stored).collect();
@@ -93,7 +111,7 @@ impl Expansions {
     }
 }
 
-/// Whether it is too large to store without need, or a run-time size may make it so.
+/// Whether the tensor is too large to store without need, or a run-time size may make it so.
 pub(super) fn is_huge(tensor: &Tensor) -> bool {
-    bytes(tensor) >= HUGE_BYTES || tensor.extents().iter().any(|extent| extent.as_constant().is_none())
+    bytes(tensor) >= HUGE_BYTES || tensor.extents().iter().any(is_run_time)
 }

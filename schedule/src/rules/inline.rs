@@ -1,58 +1,203 @@
-//! Chooses, from the outputs back, which stages are inlined, which are grouped, and which are stored alone.
+//! Chooses, from the outputs back, which stages are inlined and which are stored.
+//!
+//! ```text
+//! for i: t[i] = x[i] * 2          for i: y[i] = exp(x[i] * 2)
+//! for i: y[i] = exp(t[i])
+//! ```
+//!
+//! A stage is inlined if its readers have room for it, and computing it again costs less than storing it. A stage that is stored
+//! joins a [group](super::groups) if it can. Going backward means that all uses of a stage are known when its turn comes.
 
-use indexmap::IndexSet;
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::{Body, Form, Index, Stage};
+use tenweft_te::ir::{Body, Form, Stage};
 
+use super::fusion::{Fusion, MAX_BODY_COST, Use, arithmetic_cost, cost_with_loads, identity_indices};
+use super::groups;
 use crate::Schedule;
 use crate::estimate::{elements, points};
-use crate::hoisting::Hoisting;
 use crate::schedule::StageId;
 
-/// Fusion stops at this many instructions in a body, since the C compiler's time grows faster than the code.
-pub(super) const MAX_COST: usize = 400;
 /// About what storing a value and loading it again costs, in instructions.
 const STORE_COST: usize = 4;
 /// The same for a row of a reduction on a GPU, which would go through the device's memory.
 const GPU_STORE_COST: usize = 64;
 /// Every use is carried back through each inlined stage, so this bounds the time for a long chain of views.
 const MAX_USES: usize = 1024;
-/// Inlined pieces are told apart by cutting loops, which copies the loop's body for each.
+/// Inlined pieces are told apart by cutting loops, which copies the loop's body for each piece.
 const MAX_PIECES: usize = 4;
 /// A read under one guard is not shared with the same read under another, so nested guards multiply the code.
-const MAX_GUARDS: usize = 3;
-/// Each stage of a group is a stream of stores, and a processor follows only so many.
-const MAX_SIBLINGS: usize = 6;
+const MAX_GUARD_DEPTH: usize = 3;
 /// A stage that is too large to store is computed up to this many times by each reader.
 const MAX_RECOMPUTATIONS: usize = 16;
-/// Chains of reshapes nest divisions; past this many terms an index costs more than a copy.
+/// Chains of reshapes nest divisions. Past this many terms an index costs more than a copy.
 const MAX_INDEX_WEIGHT: usize = 48;
 
-/// A read of a stage from a stage that has loops, through any inlined ones.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Use {
-    pub host: StageId,
-    /// Over the host's axes.
-    pub indices: Vec<Index>,
+/// Inlines and groups the schedule's stages. Those in `recomputed` are inlined even where that repeats their work.
+pub(super) fn choose(schedule: &mut Schedule, target: &Target, recomputed: &FxHashSet<StageId>) -> Result<Fusion> {
+    let order = schedule.ids_in_order();
+    let mut inliner = Inliner {
+        target,
+        recomputed,
+        chain_costs: chain_costs(schedule, &order),
+        guard_depths: vec![0; order.len()],
+        fusion: Fusion::new(schedule),
+    };
+    for &id in order.iter().rev() {
+        if schedule[id].stage().has_loops() {
+            inliner.place(schedule, id)?;
+        }
+    }
+    Ok(inliner.fusion)
 }
 
-/// What the choice found out, for each stage.
-pub(super) struct Fusion {
-    pub uses: Vec<IndexSet<Use, FxBuildHasher>>,
-    /// The instructions in its body, inlined stages included.
-    pub cost: Vec<usize>,
-    /// `bind` computes it: it is made from params and nothing else, and is no larger than they are.
-    pub is_weight: Vec<bool>,
+/// For each stage, what computing an element again costs, counting the element-wise stages behind it that are at least as large.
+fn chain_costs(schedule: &Schedule, order: &[StageId]) -> Vec<usize> {
+    let mut costs = vec![0_usize; order.len()];
+    for &id in order {
+        let stage = schedule[id].stage();
+        if matches!(stage.form, Form::Reduce { .. }) {
+            continue;
+        }
+        let size = elements(&schedule[id].tensor);
+        let mut cost = arithmetic_cost(stage);
+        for input in &stage.inputs {
+            if elements(input) >= size {
+                cost = cost.saturating_add(costs[schedule.id_of(input).0]);
+            }
+        }
+        costs[id.0] = cost;
+    }
+    costs
 }
 
-fn own_cost(stage: &Stage) -> usize {
-    stage.form.bodies().iter().map(|body| body.cost()).sum()
+struct Inliner<'a> {
+    target: &'a Target,
+    recomputed: &'a FxHashSet<StageId>,
+    /// See [`chain_costs`].
+    chain_costs: Vec<usize>,
+    /// For each stage, the most inlined stages with guards that lie between it and a host.
+    guard_depths: Vec<usize>,
+    fusion: Fusion,
 }
 
-/// What `bodies` of the stage add to a kernel, with a load for each operand after the first.
-fn cost_with_reads(stage: &Stage, bodies: &[&Body]) -> usize {
-    bodies.iter().map(|body| body.cost()).sum::<usize>() + stage.inputs.len().saturating_sub(1)
+impl Inliner<'_> {
+    /// Inlines or stores one stage, whose readers are all placed.
+    fn place(&mut self, schedule: &mut Schedule, id: StageId) -> Result<()> {
+        let tensor = schedule[id].tensor.clone();
+        let mut guard_depth = self.guard_depths[id.0];
+        if has_guards(tensor.stage()) {
+            guard_depth += 1;
+        }
+        // A short reduction that must be recomputed is inlined with its terms written out.
+        let written_out = if self.recomputed.contains(&id) { schedule[id].stage().written_out() } else { None };
+        if guard_depth > MAX_GUARD_DEPTH || !self.should_inline(schedule, id, written_out.as_ref()) {
+            self.store(schedule, id);
+            return Ok(());
+        }
+
+        schedule.compute_inline(&tensor)?;
+        for input in &tensor.stage().inputs {
+            let depth = &mut self.guard_depths[schedule.id_of(input).0];
+            *depth = guard_depth.max(*depth);
+        }
+        let bodies = inlined_bodies(schedule[id].stage(), written_out.as_ref());
+        let places: Vec<Use> = self.fusion.uses(id).iter().cloned().collect();
+        for place in &places {
+            self.fusion.note_computed(schedule, id, &bodies, place);
+        }
+        Ok(())
+    }
+
+    fn store(&mut self, schedule: &mut Schedule, id: StageId) {
+        let host = groups::join(schedule, &self.fusion, id).unwrap_or(id);
+        let stage = schedule[id].stage();
+        self.fusion.note_computed(schedule, id, &stage.form.bodies(), &Use { host, indices: identity_indices(stage) });
+    }
+
+    fn should_inline(&self, schedule: &Schedule, id: StageId, written_out: Option<&Body>) -> bool {
+        let stage = schedule[id].stage();
+        if schedule[id].is_output || schedule[id].is_pinned || (written_out.is_none() && !is_elementwise(stage)) {
+            return false;
+        }
+        let must_recompute = self.recomputed.contains(&id) && self.is_read_few_times(schedule, id);
+        (must_recompute || self.pays_to_inline(schedule, id))
+            && self.readers_have_room(schedule, id, &inlined_bodies(stage, written_out))
+    }
+
+    /// Whether each host that reads the stage has room for a copy of `bodies` at each use, and the indices stay simple.
+    fn readers_have_room(&self, schedule: &Schedule, id: StageId, bodies: &[&Body]) -> bool {
+        let uses = self.fusion.uses(id);
+        if uses.len() > MAX_USES {
+            return false;
+        }
+        let cost = cost_with_loads(schedule[id].stage(), bodies);
+        let mut host_costs: FxHashMap<StageId, usize> = FxHashMap::default();
+        for place in uses {
+            let host_cost = host_costs.entry(place.host).or_insert(self.fusion.cost(place.host));
+            *host_cost += cost;
+            if *host_cost > MAX_BODY_COST {
+                return false;
+            }
+            for index in bodies.iter().flat_map(|body| body.reads()).flat_map(|read| &read.indices) {
+                let inlined = index.at(&place.indices);
+                if inlined.weight() > MAX_INDEX_WEIGHT || inlined.has_many_minima() {
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    /// Whether no reader is a product that would compute each element again for each of many columns.
+    fn is_read_few_times(&self, schedule: &Schedule, id: StageId) -> bool {
+        let most_points = elements(&schedule[id].tensor).saturating_mul(MAX_RECOMPUTATIONS);
+        self.fusion.uses(id).iter().all(|read| points(schedule[read.host].stage()) <= most_points)
+    }
+
+    /// Whether computing the stage at each use costs less than storing it.
+    fn pays_to_inline(&self, schedule: &Schedule, id: StageId) -> bool {
+        let stage = schedule[id].stage();
+        if !is_elementwise(stage) {
+            return false;
+        }
+        if arithmetic_cost(stage) == 0 {
+            return true;
+        }
+        let uses = self.fusion.uses(id);
+        if self.fusion.is_weight(id) && uses.iter().any(|read| !self.fusion.is_weight(read.host)) {
+            return false;
+        }
+
+        let size = elements(&schedule[id].tensor);
+        let mut evaluations = 0.0;
+        let mut store_cost = STORE_COST;
+        for read in uses {
+            let host = schedule[read.host].stage();
+            let host_points = points(host);
+            evaluations += host_points as f64;
+            if matches!(host.form, Form::Reduce { .. }) {
+                // A product reads each operand many times, in a loop that must stay small.
+                if host_points > size {
+                    return false;
+                }
+                if self.target.is_gpu() {
+                    store_cost = GPU_STORE_COST;
+                }
+            }
+        }
+        let repeats = evaluations / size.max(1) as f64 - 1.0;
+        let repeated_cost = if uses.len() > 1 { self.chain_costs[id.0] } else { arithmetic_cost(stage) };
+        repeats * repeated_cost as f64 <= store_cost as f64
+    }
+}
+
+/// The code that a reader gets if the stage is inlined.
+fn inlined_bodies<'a>(stage: &'a Stage, written_out: Option<&'a Body>) -> Vec<&'a Body> {
+    match written_out {
+        Some(body) => vec![body],
+        None => stage.form.bodies(),
+    }
 }
 
 fn is_elementwise(stage: &Stage) -> bool {
@@ -67,166 +212,4 @@ fn is_elementwise(stage: &Stage) -> bool {
 fn has_guards(stage: &Stage) -> bool {
     let mut reads = stage.form.bodies().into_iter().flat_map(|body| body.reads());
     matches!(stage.form, Form::Pieces { .. }) || reads.any(|read| !read.checks.is_empty())
-}
-
-/// A stage's own element, with 0 along axes of size 1, as broadcasting reads it.
-pub(super) fn identity(stage: &Stage) -> Vec<Index> {
-    let extents = stage.extents();
-    Index::axes(extents.len())
-        .into_iter()
-        .zip(extents)
-        .map(|(axis, extent)| if extent.is(1) { 0.into() } else { axis })
-        .collect()
-}
-
-pub(super) fn choose(schedule: &mut Schedule, target: &Target, recomputed: &FxHashSet<StageId>) -> Result<Fusion> {
-    let count = schedule.stages.len();
-    let hoisting = Hoisting::assumed(schedule);
-    let mut fusion = Fusion {
-        uses: vec![IndexSet::default(); count],
-        cost: vec![0; count],
-        is_weight: schedule.ids().map(|id| hoisting.is_weight(id)).collect(),
-    };
-    // What recomputing an element costs, counting the element-wise stages behind it.
-    let mut depth: Vec<usize> = vec![0; count];
-    let order = schedule.ids_in_order();
-    for &id in &order {
-        let (stage, size) = (schedule[id].stage(), elements(&schedule[id].tensor));
-        let inputs = || stage.inputs.iter().map(|input| schedule.id_of(input).0);
-        let full = inputs().filter(|&input| elements(&schedule.stages[input].tensor) >= size);
-        let own = full.map(|input| depth[input]).fold(own_cost(stage), usize::saturating_add);
-        depth[id.0] = if matches!(stage.form, Form::Reduce { .. }) { 0 } else { own };
-    }
-    // The most inlined stages with guards between a stage and a host.
-    let mut guards: Vec<usize> = vec![0; count];
-    for &id in order.iter().rev() {
-        let tensor = schedule[id].tensor.clone();
-        if !tensor.stage().has_loops() {
-            continue;
-        }
-        let nested = guards[id.0] + usize::from(has_guards(tensor.stage()));
-        let stage = schedule[id].stage();
-        let written_out = if recomputed.contains(&id) { stage.written_out() } else { None };
-        let bodies = written_out.as_ref().map_or_else(|| stage.form.bodies(), |body| vec![body]);
-        let is_inlined = nested <= MAX_GUARDS
-            && (written_out.is_some() || is_elementwise(stage))
-            && fusion.can_inline(schedule, id, &bodies)
-            && (recomputed.contains(&id) && fusion.is_read_few_times(schedule, id)
-                || fusion.pays_to_inline(schedule, id, depth[id.0], target));
-        let places = if is_inlined {
-            schedule.compute_inline(&tensor)?;
-            for input in tensor.stage().inputs.iter().map(|input| schedule.id_of(input).0) {
-                guards[input] = guards[input].max(nested);
-            }
-            fusion.uses[id.0].iter().cloned().collect()
-        } else {
-            let host = fusion.join_group(schedule, id).or_else(|| fusion.join_sibling(schedule, id)).unwrap_or(id);
-            vec![Use { host, indices: identity(schedule[id].stage()) }]
-        };
-        let stage = schedule[id].stage();
-        let bodies = written_out.as_ref().filter(|_| is_inlined).map_or_else(|| stage.form.bodies(), |body| vec![body]);
-        for place in places {
-            fusion.cost[place.host.0] += cost_with_reads(stage, &bodies);
-            for read in bodies.iter().flat_map(|body| body.reads()) {
-                let read_use = Use {
-                    host: place.host,
-                    indices: read.indices.iter().map(|index| index.at(&place.indices)).collect(),
-                };
-                fusion.uses[schedule.id_of(&read.tensor).0].insert(read_use);
-            }
-        }
-    }
-    Ok(fusion)
-}
-
-impl Fusion {
-    /// Whether the stage's readers have room for its `bodies`.
-    fn can_inline(&self, schedule: &Schedule, id: StageId, bodies: &[&Body]) -> bool {
-        let uses = &self.uses[id.0];
-        if schedule[id].is_output || schedule[id].is_pinned || uses.len() > MAX_USES {
-            return false;
-        }
-        let cost = cost_with_reads(schedule[id].stage(), bodies);
-        let mut copies: FxHashMap<StageId, usize> = FxHashMap::default();
-        uses.iter().for_each(|own| *copies.entry(own.host).or_default() += 1);
-        let fits = |own: &Use| {
-            let reads = bodies.iter().flat_map(|body| body.reads());
-            let mut indices = reads.flat_map(|read| &read.indices).map(|index| index.at(&own.indices));
-            self.cost[own.host.0] + copies[&own.host] * cost <= MAX_COST
-                && indices.all(|index| index.weight() <= MAX_INDEX_WEIGHT && !index.has_many_minima())
-        };
-        uses.iter().all(fits)
-    }
-
-    /// Whether no reader is a product that would compute each element again for each of many columns.
-    fn is_read_few_times(&self, schedule: &Schedule, id: StageId) -> bool {
-        let most = elements(&schedule[id].tensor).saturating_mul(MAX_RECOMPUTATIONS);
-        self.uses[id.0].iter().all(|read| points(schedule[read.host].stage()) <= most)
-    }
-
-    /// `depth` is what recomputing an element costs.
-    fn pays_to_inline(&self, schedule: &Schedule, id: StageId, depth: usize, target: &Target) -> bool {
-        let (stage, uses) = (schedule[id].stage(), &self.uses[id.0]);
-        if !is_elementwise(stage) {
-            return false;
-        }
-        if own_cost(stage) == 0 {
-            return true;
-        }
-        if self.is_weight[id.0] && uses.iter().any(|it| !self.is_weight[it.host.0]) {
-            return false;
-        }
-        let evaluations: f64 = uses.iter().map(|it| points(schedule[it.host].stage()) as f64).sum();
-        let repeats = evaluations / elements(&schedule[id].tensor).max(1) as f64 - 1.0;
-        // A product reads each operand many times, in a loop that must stay small.
-        let is_reduced = |own: &Use| matches!(schedule[own.host].stage().form, Form::Reduce { .. });
-        let is_operand =
-            |own: &Use| is_reduced(own) && points(schedule[own.host].stage()) > elements(&schedule[id].tensor);
-        let recomputed = if uses.len() > 1 { depth } else { own_cost(stage) };
-        let store_cost = if target.is_gpu() && uses.iter().any(is_reduced) { GPU_STORE_COST } else { STORE_COST };
-        repeats * recomputed as f64 <= store_cost as f64 && !uses.iter().any(is_operand)
-    }
-
-    /// Whether no kernel could take the stage in: all of it is stored anyway, or a product and several others read it.
-    fn stays_whole(&self, schedule: &Schedule, id: StageId) -> bool {
-        let is_reused = |own: &Use| points(schedule[own.host].stage()) > elements(&schedule[id].tensor);
-        let is_spread = schedule[id].consumers.len() > 2 && self.uses[id.0].iter().any(is_reused);
-        schedule[id].is_output || !schedule[id].followers.is_empty() || is_spread
-    }
-
-    /// Stores the stage from the loops of another that reads the same large input, so that it is read once.
-    fn join_sibling(&self, schedule: &mut Schedule, id: StageId) -> Option<StageId> {
-        let own = schedule[id].tensor.clone();
-        let large = own.stage().inputs.iter().filter(|input| elements(input) >= elements(&own));
-        let hosts = large.flat_map(|input| self.uses[schedule.id_of(input).0].iter().rev().take(MAX_SIBLINGS));
-        let suits = |&host: &StageId| {
-            let has_room = self.cost[host.0] + own_cost(own.stage()) <= MAX_COST / 2
-                && schedule[host].followers.len() < MAX_SIBLINGS;
-            let is_alike =
-                schedule[host].tensor.shape() == own.shape() && self.is_weight[id.0] == self.is_weight[host.0];
-            has_room
-                && is_alike
-                && matches!(schedule[host].stage().form, Form::Map(_))
-                && self.stays_whole(schedule, host)
-        };
-        let host = hosts.map(|it| it.host).find(suits).filter(|_| self.stays_whole(schedule, id))?;
-        schedule.group([schedule[host].tensor.clone(), own]).is_ok().then_some(host)
-    }
-
-    /// Stores the stage from the loops of its first reader, if that reads it element for element.
-    fn join_group(&self, schedule: &mut Schedule, id: StageId) -> Option<StageId> {
-        let host = self.uses[id.0].iter().map(|it| it.host).min()?;
-        let (own, leader) = (schedule[id].tensor.clone(), schedule[host].tensor.clone());
-        let is_direct = self.uses[id.0].iter().all(|it| it.host != host || it.indices == identity(leader.stage()));
-        let fits =
-            self.cost[host.0] + own_cost(own.stage()) <= MAX_COST / 2 && self.is_weight[id.0] == self.is_weight[host.0];
-        // A group has a kernel of its own, and a row's statistic belongs in that of the row.
-        let is_broadcast = |it: &Use| {
-            matches!(schedule[it.host].stage().form, Form::Map(_))
-                && elements(&schedule[it.host].tensor) > elements(&own)
-        };
-        let is_statistic = !schedule[id].is_output && self.uses[id.0].iter().any(is_broadcast);
-        // `group` refuses other forms, other shapes, and cycles.
-        (is_direct && fits && !is_statistic && schedule.group([leader, own]).is_ok()).then_some(host)
-    }
 }

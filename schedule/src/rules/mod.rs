@@ -7,9 +7,13 @@ mod choices;
 mod cluster;
 mod cpu;
 mod expansions;
+mod fusion;
 mod gpu;
+mod groups;
 mod inline;
 mod steps;
+#[cfg(test)]
+mod testing;
 mod twins;
 
 use rustc_hash::FxHashSet;

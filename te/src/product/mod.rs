@@ -23,6 +23,7 @@ use std::borrow::Cow;
 pub use factors::Factor;
 use tenweft_abi::DType;
 
+use crate::Tensor;
 use crate::code::Kind;
 use crate::index::{Atom, Index, Var};
 use crate::op::Op;
@@ -57,7 +58,7 @@ pub struct ProductAxes {
 }
 
 /// For how many neighbouring results an operand's element is used again. Later variants mean more reuse.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Reuse {
     /// Each result reads another element.
     None,
@@ -121,6 +122,17 @@ impl<'a> Product<'a> {
     /// Whether the term reads an element at an index that comes from data.
     pub fn has_lookups(&self) -> bool {
         self.body.lookups().next().is_some()
+    }
+
+    /// Every read of `tensor` in the term, whether it is an operand or not.
+    pub fn reads_of(&self, tensor: &'a Tensor) -> impl Iterator<Item = &'a Read> + use<'a> {
+        self.body.reads().filter(move |read| read.tensor == *tensor)
+    }
+
+    /// Whether the term reads nothing else of the operand's tensor, so that a copy can have a layout that suits this read alone.
+    pub fn is_only_read_of_its_tensor(&self, operand: &Read) -> bool {
+        self.body.reads().all(|read| read.tensor != operand.tensor || read == operand)
+            && self.body.lookups().all(|lookup| lookup.tensor != operand.tensor)
     }
 
     /// How the terms are combined.

@@ -1,196 +1,133 @@
-//! Gives a kernel its loops: blocks of the root, which are the tasks, with each member computed in a block.
+//! Gives a kernel its outer loops, and hands each member to the rule for its kind of stage.
+//!
+//! ```text
+//! parallel for each task:       a part of the root along the shared axes
+//!   for each block:             a task is one block, unless a product asks for more
+//!     the loops of each producer, over what the block needs of it
+//!     the loops of the root, over the block
+//! ```
 
 use std::ops::Range;
 
 use tenweft_abi::Result;
-use tenweft_te::ir::{Dependence, Form, Index};
+use tenweft_te::ir::{Form, Index, Int};
 
-use super::{Cluster, Context, Member, SERIAL_WORK, blocks, reduction};
-use crate::estimate::{elements, estimate, is_contiguous, real_axes, stride, var};
-use crate::lower::lane_count;
+use super::blocks::{self, Cut};
+use super::product::PackingLoops;
+use super::{Cluster, Context, Member, SERIAL_WORK, elementwise, product_blocks, reduction};
+use crate::estimate::is_run_time;
 use crate::rules::steps::reorder;
-use crate::schedule::StageId;
 use crate::{Loop, Schedule};
 
-/// A block is a multiple of this along the vectorized axis: four vectors of the widest target.
-const BLOCK_GRAIN: usize = 64;
-/// A block that is transposed has whole cache lines both ways.
-const TRANSPOSED_GRAIN: usize = 16;
-/// This many strided loads that lie side by side are one transpose in registers.
-pub(super) const TRANSPOSED: usize = 4;
-/// The vectors that are computed side by side, if each is one long chain: a function or two, and little else.
-const CHAINS: usize = 4;
-const CHAIN_COSTS: Range<usize> = 16..40;
-/// The most columns in a task of a sum down them: a page of `f32`.
-const MAX_COLUMNS: usize = 1024;
+/// A kernel with this much work is close enough to the threshold that the tuner tries it both serial and parallel.
+const DOUBTFUL_WORK: Range<usize> = SERIAL_WORK / 8..SERIAL_WORK * 8;
 
-/// The loops that a stage has for one block.
-pub(super) struct Inner {
-    /// One for each axis.
+/// The loops that a member has for one block.
+pub(super) struct MemberLoops {
+    /// One loop for each axis, except that [`elementwise::fuse_contiguous`] may have fused some.
     pub loops: Vec<Loop>,
+    /// The extent of each loop over the whole stage, not over the block.
+    pub extents: Vec<Index>,
     /// The loop directly around them.
     pub anchor: Loop,
+    /// The position of the loop over the [`elementwise::transposed_axis`].
+    pub transposed: Option<usize>,
 }
 
-/// Loops around a block, at which a product may pack its right operand.
-pub(super) struct Outer {
-    /// One that is outside several blocks that read the same part of it.
-    pub reused: Option<Loop>,
-    /// The one around the whole kernel.
-    pub kernel: Loop,
+impl MemberLoops {
+    /// The loops of a member that no primitive has split or reordered yet.
+    fn of(schedule: &Schedule, member: &Member) -> Result<Self> {
+        let scheduled = &schedule[member.id];
+        Ok(Self {
+            loops: schedule.all_loops(&scheduled.tensor)?,
+            extents: scheduled.stage().extents(),
+            anchor: schedule.whole(&scheduled.tensor)?,
+            transposed: elementwise::transposed_axis(schedule, member),
+        })
+    }
+}
+
+/// The root's loops around a block, each list outermost first.
+#[derive(Default)]
+struct OuterLoops {
+    tasks: Vec<Loop>,
+    blocks: Vec<Loop>,
 }
 
 pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, context: &Context<'_>) -> Result<()> {
-    let id = cluster.members[0].id;
-    let root = schedule[id].tensor.clone();
-    let (mut loops, mut extents, mut shared) =
-        (schedule.all_loops(&root)?, schedule[id].stage().extents(), cluster.shared.clone());
-    let mut across = transposed_axis(schedule, id);
-    if cluster.members.len() == 1 && matches!(root.stage().form, Form::Map(_)) {
-        fuse_contiguous(schedule, id, &mut loops, &mut extents, &mut across)?;
-        shared = (0..loops.len()).filter(|&axis| !extents[axis].is(1)).collect();
+    let root = cluster.root();
+    let mut root_loops = MemberLoops::of(schedule, root)?;
+    let kernel = root_loops.anchor;
+    // These are positions among the root's loops, which are its axes unless some are fused.
+    let mut shared = cluster.shared.clone();
+    if cluster.producers().is_empty() && matches!(schedule[root.id].stage().form, Form::Map(_)) {
+        elementwise::fuse_contiguous(schedule, root, &mut root_loops)?;
+        shared = (0..root_loops.loops.len()).filter(|&position| !root_loops.extents[position].is(1)).collect();
     }
-    let cuts = blocks::of_products(cluster, context, &extents).unwrap_or_else(|| {
-        let mut grains = vec![1; extents.len()];
-        across.into_iter().for_each(|axis| grains[axis] = TRANSPOSED_GRAIN);
-        if matches!(schedule[id].stage().form, Form::Reduce { .. }) {
-            if let Some(axis) = reduction::vector_axis(schedule, id, context.target) {
-                let share = estimate(&extents[axis]).div_ceil(context.target.threads()).clamp(1, MAX_COLUMNS);
-                grains[axis] = if cluster.members.len() == 1 { share } else { 1 }.next_multiple_of(BLOCK_GRAIN);
-            }
-        } else if let Some(last) = extents.iter().rposition(|extent| !extent.is(1)) {
-            grains[last] = BLOCK_GRAIN;
-        }
-        let reductions =
-            cluster.members.iter().filter(|it| matches!(schedule[it.id].stage().form, Form::Reduce { .. }));
-        let lanes_of = |it: &Member| it.root_axis(reduction::vector_axis(schedule, it.id, context.target)?, &shared);
-        if let Some(axis) = reductions.max_by_key(|it| it.work).and_then(lanes_of) {
-            grains[axis] = grains[axis].max(BLOCK_GRAIN);
-        }
-        blocks::plain(cluster, context, &shared, &extents, &grains)
-    });
 
-    let (mut tasks, mut blocks) = (Vec::new(), Vec::new());
-    for cut in cuts {
-        let mut extent = extents[cut.axis].clone();
-        for (factor, outer_loops) in [(Some(cut.task), &mut tasks), (cut.block, &mut blocks)] {
-            if let Some(factor) =
-                factor.filter(|&factor| extent.as_constant().is_none_or(|extent| extent > factor as i128))
-            {
-                let (outer, inner) = schedule.split(loops[cut.axis], factor)?;
-                outer_loops.push(outer);
-                (loops[cut.axis], extent) = (inner, factor.into());
-            }
-        }
-    }
-    reorder(schedule, &[&tasks[..], &blocks, &loops].concat())?;
-    let is_shared_out = cluster.work > SERIAL_WORK || extents.iter().any(|extent| extent.as_constant().is_none());
-    let is_close = (SERIAL_WORK / 8..SERIAL_WORK * 8).contains(&cluster.work) && !tasks.is_empty();
-    if context.picker.pick(id, "parallel", is_shared_out, is_close.then_some(!is_shared_out)) {
-        tasks.iter().try_for_each(|&task| schedule.parallel(task))?;
-    }
-    let task = tasks.last().copied().unwrap_or(schedule.whole(&root)?);
-    let block = blocks.last().copied().unwrap_or(task);
-
-    let mut inners = vec![Inner { loops, anchor: block }];
-    for member in &cluster.members[1..] {
-        let tensor = schedule[member.id].tensor.clone();
-        schedule.compute_at(&tensor, block)?;
-        inners.push(Inner { loops: schedule.all_loops(&tensor)?, anchor: schedule.whole(&tensor)? });
-    }
-    for (member, inner) in cluster.members.iter().zip(inners) {
-        let reused_by_blocks = |member: &Member, column| {
-            (block != task && member.root_axis(column, &cluster.shared).is_none()).then_some(task)
-        };
-        match (&member.product, &schedule[member.id].stage().form) {
-            (Some(product), _) => {
-                let outer =
-                    Outer { reused: reused_by_blocks(member, product.tile.column), kernel: schedule.whole(&root)? };
-                product.apply(schedule, context, &inner, &outer)?
-            }
-            (_, Form::Reduce { .. }) => reduction::apply(schedule, member.id, &inner, context)?,
-            _ if member.id == id => vectorize_last(schedule, context, &inner.loops, &extents, across)?,
-            _ => {
-                let (extents, across) = (schedule[member.id].stage().extents(), transposed_axis(schedule, member.id));
-                vectorize_last(schedule, context, &inner.loops, &extents, across)?;
-            }
-        }
-    }
-    Ok(())
-}
-
-/// The axis along which a large operand of a map lies in memory, if that is not the map's own last.
-fn transposed_axis(schedule: &Schedule, id: StageId) -> Option<usize> {
-    let (stage, body) = (schedule[id].stage(), schedule.resolved(id).pop()?);
-    let mut axes = real_axes(stage);
-    let last = axes.pop().filter(|_| matches!(stage.form, Form::Map(_)))?;
-    let strided = body.reads().filter(|read| stride(read, last).is_some_and(|it| estimate(&it) >= TRANSPOSED));
-    let largest = strided.max_by_key(|read| elements(&read.tensor))?;
-    axes.into_iter().rfind(|&axis| is_contiguous(largest, axis) && estimate(&stage.extents()[axis]) >= TRANSPOSED)
-}
-
-/// `across` is the position of the loop of the [`transposed_axis`].
-fn vectorize_last(
-    schedule: &mut Schedule,
-    context: &Context<'_>,
-    loops: &[Loop],
-    extents: &[Index],
-    across: Option<usize>,
-) -> Result<()> {
-    let Some(last) = extents.iter().rposition(|extent| !extent.is(1)) else { return Ok(()) };
-    if schedule[loops[last].stage].nest[loops[last].id].dependence != Dependence::None {
-        return Ok(());
-    }
-    reorder(schedule, &[&loops[last + 1..], &[loops[last]]].concat())?;
-    let id = loops[last].stage;
-    let body = schedule.resolved(id).remove(0);
-    let lanes = lane_count(&body, context.target.vector_bytes());
-    let Some(across) = across.filter(|&across| across < last) else {
-        let is_long = extents[last].as_constant().is_some_and(|extent| extent >= (4 * CHAINS * lanes) as i128);
-        let is_chain =
-            CHAIN_COSTS.contains(&body.cost()) && is_long && matches!(schedule[id].stage().form, Form::Map(_));
-        let chains = if is_chain { context.picker.pick(id, "chains", CHAINS, [2, 1]) } else { 1 };
-        if chains == 1 || elements(&schedule[id].tensor).saturating_mul(body.cost()) < SERIAL_WORK / 8 {
-            return schedule.vectorize(loops[last]);
-        }
-        let (_, step) = schedule.split(loops[last], chains * lanes)?;
-        let (vectors, vector) = schedule.split(step, lanes)?;
-        schedule.unroll(vectors)?;
-        return schedule.vectorize(vector);
+    let cuts = match product_blocks::choose(cluster, context, &root_loops.extents) {
+        Some(cuts) => cuts,
+        None => blocks::choose(schedule, cluster, context, &root_loops, &shared),
     };
-    let width = context.picker.pick(id, "width", TRANSPOSED_GRAIN, [lanes, 2 * TRANSPOSED_GRAIN]);
-    let (lines, columns) = schedule.split(loops[across], TRANSPOSED)?;
-    let (rows, vector) = schedule.split(loops[last], width)?;
-    reorder(schedule, &[&loops[across + 1..last], &[rows, lines, columns, vector]].concat())?;
-    schedule.unroll(columns)?;
-    schedule.vectorize(vector)
-}
+    let outer = split_into_blocks(schedule, &mut root_loops, &cuts)?;
+    if should_run_in_parallel(cluster, context, &root_loops, &outer) {
+        for &task in &outer.tasks {
+            schedule.parallel(task)?;
+        }
+    }
 
-/// Fuses neighbouring loops that every read walks as one, so that short rows still fill vectors.
-///
-/// `followed` is the position of a loop, and then of the one that it became part of.
-fn fuse_contiguous(
-    schedule: &mut Schedule,
-    id: StageId,
-    loops: &mut Vec<Loop>,
-    extents: &mut Vec<Index>,
-    followed: &mut Option<usize>,
-) -> Result<()> {
-    let (body, axes) = (schedule.resolved(id).remove(0), real_axes(schedule[id].stage()));
-    let tested =
-        |axis| body.index_values().chain(body.reads().flat_map(|read| &read.checks)).any(|index| index.uses(var(axis)));
-    let shape = extents.clone();
-    for pair in axes.windows(2).rev() {
-        let (outer, inner) = (pair[0], pair[1]);
-        let walks_on = |read| stride(read, inner).is_some_and(|step| stride(read, outer) == Some(step * &shape[inner]));
-        if !tested(outer) && !tested(inner) && body.reads().all(walks_on) {
-            for _ in outer..inner {
-                let next = loops.remove(outer + 1);
-                followed.iter_mut().filter(|place| **place > outer).for_each(|place| *place -= 1);
-                loops[outer] = schedule.fuse(loops[outer], next)?;
-                extents[outer] = extents.remove(outer + 1) * &extents[outer];
-            }
+    let task = outer.tasks.last().copied().unwrap_or(kernel);
+    let block = outer.blocks.last().copied().unwrap_or(task);
+    root_loops.anchor = block;
+    let mut all_loops = vec![root_loops];
+    for producer in cluster.producers() {
+        schedule.compute_at(schedule[producer.id].tensor.clone(), block)?;
+        all_loops.push(MemberLoops::of(schedule, producer)?);
+    }
+
+    for (member, loops) in cluster.members.iter().zip(&all_loops) {
+        if let Some(product) = &member.product {
+            let blocks_share_columns =
+                block != task && member.root_axis(product.tile.column, &cluster.shared).is_none();
+            let around_blocks = if blocks_share_columns { Some(task) } else { None };
+            product.apply(schedule, context, loops, &PackingLoops { kernel, around_blocks })?;
+        } else if matches!(schedule[member.id].stage().form, Form::Reduce { .. }) {
+            reduction::apply(schedule, member, loops, context)?;
+        } else {
+            elementwise::apply(schedule, member, loops, context)?;
         }
     }
     Ok(())
+}
+
+/// Splits the loops over tasks and blocks off the root's loops, and moves them outside. It leaves the loops within a block in `root`.
+fn split_into_blocks(schedule: &mut Schedule, root: &mut MemberLoops, cuts: &[Cut]) -> Result<OuterLoops> {
+    let mut outer = OuterLoops::default();
+    for cut in cuts {
+        let inner = &mut root.loops[cut.axis];
+        // `None` stands for a run-time extent, which is always split.
+        let mut extent = root.extents[cut.axis].as_constant();
+        if extent.is_none_or(|extent| extent > cut.task as Int) {
+            let (tasks, within_task) = schedule.split(*inner, cut.task)?;
+            outer.tasks.push(tasks);
+            *inner = within_task;
+            extent = Some(cut.task as Int);
+        }
+        if let Some(block) = cut.block
+            && extent.is_none_or(|extent| extent > block as Int)
+        {
+            let (blocks, within_block) = schedule.split(*inner, block)?;
+            outer.blocks.push(blocks);
+            *inner = within_block;
+        }
+    }
+    reorder(schedule, &[&outer.tasks[..], &outer.blocks, &root.loops].concat())?;
+    Ok(outer)
+}
+
+fn should_run_in_parallel(cluster: &Cluster, context: &Context<'_>, root: &MemberLoops, outer: &OuterLoops) -> bool {
+    let is_large = cluster.work > SERIAL_WORK || root.extents.iter().any(is_run_time);
+    let is_doubtful = DOUBTFUL_WORK.contains(&cluster.work) && !outer.tasks.is_empty();
+    let alternative = if is_doubtful { Some(!is_large) } else { None };
+    context.picker.pick(cluster.root().id, "parallel", is_large, alternative)
 }

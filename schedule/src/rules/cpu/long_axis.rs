@@ -1,56 +1,114 @@
-//! Makes two stages of each reduction that has too few results to share among threads, and many terms.
+//! Makes two stages of each reduction that has many terms, and too few results to share among threads.
 //!
-//! The parts depend on the extents alone, so that the bits do not depend on the thread count.
+//! ```text
+//! y = sum(k in 0..1000000: x[k])          parts[p] = sum(k in 0..100000: x[100000 * p + k])
+//!                                         y = sum(p in 0..10: parts[p])
+//! ```
+//!
+//! The parts depend on the extents alone, so that the bits of the result do not depend on the thread count.
 
 use tenweft_abi::Result;
-use tenweft_te::ir::Form;
+use tenweft_te::ir::{Product, Reuse};
 
 use crate::Schedule;
-use crate::estimate::{elements, estimate, is_contiguous, points, product, real_axes, uses};
+use crate::estimate::{elements, estimate, is_contiguous, is_run_time, points, product_of};
+use crate::rules::expansions::FACTORED_RANK_LIMIT;
+use crate::schedule::StageId;
 
-/// What the largest machines can use.
+/// The tasks that the largest machines can use.
 const TASKS: usize = 64;
 /// The terms of all results in a part: some microseconds of work.
 const PART_POINTS: usize = 1 << 16;
-/// The results that one task has at least: in a product's tile, and in vectors across a sum.
-const TILE_RESULTS: usize = 96;
-const VECTOR_RESULTS: usize = 32;
-/// The terms of one result in a part, so that storing it and adding it up again costs little.
-const PRODUCT_TERMS: usize = 2048;
-const SUM_TERMS: usize = 256;
+/// A part of an axis that does not divide evenly is a multiple of this.
+const UNEVEN_PART_GRAIN: usize = 64;
+/// Each iteration of an axis with a run-time extent is a part, which may have this many times fewer terms than other parts.
+const RUN_TIME_LENIENCE: usize = 8;
+
+/// What a task needs, for one kind of reduction.
+struct TaskNeeds {
+    /// The results that one task has at least.
+    results: usize,
+    /// The terms of one result in a part, so that storing the partial result and adding it up again costs little.
+    terms: usize,
+}
+
+/// A product has the results of a register tile.
+const PRODUCT: TaskNeeds = TaskNeeds { results: 96, terms: 2048 };
+/// A sum whose vectors lie across its results has a few vectors of them.
+const SUM_OF_COLUMNS: TaskNeeds = TaskNeeds { results: 32, terms: 256 };
+const SUM_OF_ROWS: TaskNeeds = TaskNeeds { results: 1, terms: 256 };
+
+/// Where a reduction is cut.
+struct Parts {
+    /// The outermost reduced axis that has more than one iteration.
+    axis: usize,
+    /// The iterations of that axis in a part.
+    length: usize,
+}
 
 pub(in crate::rules) fn split_long_reductions(schedule: &mut Schedule) -> Result<()> {
     for id in schedule.ids() {
-        let (tensor, stage) = (schedule[id].tensor.clone(), schedule[id].stage());
-        let (Form::Reduce { extents, body, .. }, None) = (&stage.form, &stage.control) else { continue };
-        let Some(first) = extents.iter().position(|extent| !extent.is(1)) else { continue };
-        let (axes, length) = (real_axes(stage), estimate(&extents[first]).max(1));
-        let deep = || body.reads().filter(|read| uses(read, tensor.rank() + first));
-        let is_product = axes.iter().any(|&axis| deep().any(|read| !uses(read, axis)));
-        let is_across = axes.iter().any(|&axis| deep().any(|read| is_contiguous(read, axis)));
-        let (together, least) = if is_product {
-            (TILE_RESULTS, PRODUCT_TERMS)
-        } else {
-            (if is_across { VECTOR_RESULTS } else { 1 }, SUM_TERMS)
-        };
-        let (tasks, terms) = (elements(&tensor).div_ceil(together).max(1), product(extents.iter().map(estimate)));
-        let most = (TASKS / tasks).min(points(stage) / PART_POINTS).min(terms / least).min(length);
-        if most < 2 || 2 * tasks >= TASKS || tensor.stage().failure.is_some() || tensor.rank() >= 15 {
-            continue;
+        let Some(parts) = choose_parts(schedule, id) else { continue };
+        let mut over_parts = schedule.all_loops(&schedule[id].tensor)?[parts.axis];
+        if parts.length > 1 {
+            (over_parts, _) = schedule.split(over_parts, parts.length)?;
         }
-        // An uneven part has guards, which a product cannot afford.
-        let part = match extents[first].as_constant() {
-            None => (terms / length >= least / 8).then_some(1),
-            Some(_) => {
-                let even = (most.div_ceil(2).max(2)..=most).rev().find(|&parts| length.is_multiple_of(parts));
-                even.map(|parts| length / parts).or((!is_product).then(|| length.div_ceil(most).next_multiple_of(64)))
-            }
-        };
-        let own = schedule.all_loops(&tensor)?[tensor.rank() + first];
-        if let Some(part) = part.filter(|&part| part < length) {
-            let parts = if part == 1 { own } else { schedule.split(own, part)?.0 };
-            schedule.rfactor(parts)?;
-        }
+        schedule.rfactor(over_parts)?;
     }
     Ok(())
+}
+
+/// `None` if the stage is not a reduction that should be split.
+fn choose_parts(schedule: &Schedule, id: StageId) -> Option<Parts> {
+    let tensor = &schedule[id].tensor;
+    let stage = schedule[id].stage();
+    let reduction = Product::of(stage)?;
+    if !reduction.is_dense() || tensor.stage().failure.is_some() || tensor.rank() >= FACTORED_RANK_LIMIT {
+        return None;
+    }
+    let axis = *reduction.reduced_axes().first()?;
+    let reduction = reduction.along(&[axis]);
+    let is_product = reduction.best_reuse() == Reuse::WholeAxis;
+    let needs = if is_product {
+        PRODUCT
+    } else if lies_across_results(&reduction) {
+        SUM_OF_COLUMNS
+    } else {
+        SUM_OF_ROWS
+    };
+
+    let extent = &reduction.extents()[axis];
+    let iterations = estimate(extent).max(1);
+    let terms = product_of(reduction.extents()[tensor.rank()..].iter().map(estimate));
+    let tasks = elements(tensor).div_ceil(needs.results).max(1);
+    let most_parts = (TASKS / tasks).min(points(stage) / PART_POINTS).min(terms / needs.terms).min(iterations);
+    if most_parts < 2 || 2 * tasks >= TASKS {
+        return None;
+    }
+
+    let length = if is_run_time(extent) {
+        if terms / iterations < needs.terms / RUN_TIME_LENIENCE {
+            return None;
+        }
+        1
+    } else if let Some(parts) = even_parts(iterations, most_parts) {
+        iterations / parts
+    } else if is_product {
+        // An uneven part has guards, which a product cannot afford.
+        return None;
+    } else {
+        iterations.div_ceil(most_parts).next_multiple_of(UNEVEN_PART_GRAIN)
+    };
+    if length < iterations { Some(Parts { axis, length }) } else { None }
+}
+
+/// Whether neighbouring results read neighbouring elements of some operand.
+fn lies_across_results(reduction: &Product<'_>) -> bool {
+    let axes = reduction.result_axes();
+    reduction.operands().iter().any(|operand| axes.iter().any(|&axis| is_contiguous(operand, axis)))
+}
+
+/// The largest number of parts that divides `iterations`, between half of `most` and `most`.
+fn even_parts(iterations: usize, most: usize) -> Option<usize> {
+    (most.div_ceil(2).max(2)..=most).rfind(|&parts| iterations.is_multiple_of(parts))
 }

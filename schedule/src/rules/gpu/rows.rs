@@ -1,15 +1,21 @@
 //! The loops of a kernel without products: an element-wise stage, or reductions of rows and what follows them.
 //!
-//! A *row* is one point of the shared axes. Each member has loops over a block's rows, and may have loops along them.
-//! The threads along x take whichever of the two walks through memory, and those along y the other.
+//! A *row* is one point of the shared axes. Each member has loops *across* a block's rows, and may have loops *along* a row. The
+//! threads along x take whichever of the two walks through memory, and the threads along y take the other. For softmax that is:
+//!
+//! ```text
+//! each block:   thread.y over its rows, thread.x along a row:   top[i] = max(x[i, j])
+//!               thread.y over its rows, thread.x along a row:   total[i] = sum(exp(x[i, j] - top[i]))
+//!               thread.y over its rows, thread.x along a row:   y[i, j] = exp(x[i, j] - top[i]) / total[i]
+//! ```
 
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::{Dependence, Form, Index};
+use tenweft_te::ir::{Body, Dependence, Form, Index};
 
-use super::threads::{WARP, bind_off, lanes, make_grid, most_threads, split_off, usual_threads};
+use super::threads::{WARP, aligned_lanes, bind_off, make_grid, most_threads, split_off, usual_threads, widest_lanes};
 use super::{Cluster, Member};
-use crate::estimate::{elements, estimate, is_contiguous, points, product};
-use crate::rules::steps::{accumulate, fuse, reorder};
+use crate::estimate::{elements, estimate, is_contiguous, points, product_of};
+use crate::rules::steps::{ReductionNest, SizedLoop, accumulate, fuse, handles, reorder};
 use crate::schedule::StageId;
 use crate::{Binding, Loop, Schedule};
 
@@ -19,10 +25,38 @@ const BUSY_THREADS: usize = 512;
 const VECTORS_PER_THREAD: usize = 4;
 /// A shorter row is left to one thread.
 const MIN_SHARED_LENGTH: usize = 16;
+/// A row that lies along memory gets at least this many threads, if it has as many vectors.
+const MIN_ROW_THREADS: usize = 8;
+/// A column that is shared out gets at least this many threads.
+const MIN_COLUMN_THREADS: usize = 4;
+/// The bound keeps the next power of two from overflowing.
+const MAX_COUNTED_VECTORS: usize = 1 << 20;
+/// An element-wise stage that fills fewer blocks than this is better off with more threads than with vectors.
+const MIN_VECTORIZED_BLOCKS: usize = 4;
 /// The terms of one thread that a tree is built for when a run-time size decides.
 const ASSUMED_TERMS: usize = 1 << 18;
 
-/// How many threads take some loops, along which axis, and in vectors of how many lanes.
+/// How a stage walks its largest operand.
+pub(super) struct MemoryWalk {
+    /// The stage's axis along which that operand lies in memory.
+    pub axis: Option<usize>,
+    /// The bytes of one of that operand's elements, or of the stage's own if it reads nothing.
+    element_bytes: usize,
+}
+
+impl MemoryWalk {
+    /// `body` is the stage's code with its inlined stages expanded.
+    pub fn of(schedule: &Schedule, id: StageId, body: &Body) -> Self {
+        let Some(largest) = body.reads().max_by_key(|read| elements(&read.tensor)) else {
+            return Self { axis: None, element_bytes: schedule[id].tensor.dtype().bytes() };
+        };
+        let extents = schedule[id].stage().extents();
+        let axis = (0..extents.len()).rfind(|&axis| !extents[axis].is(1) && is_contiguous(largest, axis));
+        Self { axis, element_bytes: largest.tensor.dtype().bytes() }
+    }
+}
+
+/// How many threads take some loops, along which axis of the block, and in vectors of how many lanes.
 #[derive(Clone, Copy)]
 struct Share {
     threads: usize,
@@ -30,139 +64,229 @@ struct Share {
     lanes: usize,
 }
 
-/// The axis along which a stage's largest operand lies in memory, and the bytes of that operand's elements.
-pub(super) fn memory_axis(schedule: &Schedule, id: StageId) -> (Option<usize>, usize) {
-    let (extents, body) = (schedule[id].stage().extents(), schedule.resolved(id).remove(0));
-    let largest = body.reads().max_by_key(|read| elements(&read.tensor));
-    let axis =
-        (0..extents.len()).rfind(|&axis| !extents[axis].is(1) && largest.is_some_and(|read| is_contiguous(read, axis)));
-    (axis, largest.map_or(&schedule[id].tensor, |read| &read.tensor).dtype().bytes())
+impl Share {
+    fn scalars(threads: usize, binding: Binding) -> Self {
+        Self { threads: threads.max(1), binding, lanes: 1 }
+    }
+
+    /// The iterations that all threads take in one round.
+    fn width(self) -> usize {
+        self.threads * self.lanes
+    }
 }
 
-/// The shares of the loops over rows, and of those along a row. `main` is the member with the most to do.
-fn shares(schedule: &Schedule, cluster: &Cluster, main: &Member, target: &Target) -> [Share; 2] {
-    let (root, stage) = (schedule[cluster.members[0].id].stage(), schedule[main.id].stage());
-    let rows = product(cluster.shared.iter().map(|&axis| estimate(&root.extents()[axis]))).max(1);
-    let (memory_axis, bytes) = memory_axis(schedule, main.id);
-    let is_reduction = matches!(stage.form, Form::Reduce { .. }) && stage.control.is_none();
-    let length = if is_reduction { points(stage) / rows } else { 1 };
-    let along = memory_axis.filter(|&axis| main.root_axis(axis, &cluster.shared).is_none());
-    let share = |threads: usize, binding, lanes| Share { threads: threads.max(1), binding, lanes };
-    let (enough, block, most) = (target.threads() * BUSY_THREADS, usual_threads(target), most_threads(target));
+/// How a block's threads are arranged. All members of a kernel use the same arrangement.
+#[derive(Clone, Copy)]
+struct Arrangement {
+    across: Share,
+    along: Share,
+}
 
-    if length >= MIN_SHARED_LENGTH && (along.is_some() || rows == 1) {
-        let lanes =
-            along.map_or(1, |axis| lanes(bytes, &if rows == 1 { 0.into() } else { stage.extents()[axis].clone() }));
-        let vectors = length.div_ceil(lanes).min(1 << 20).next_power_of_two();
-        let usual = (vectors / VECTORS_PER_THREAD).max(vectors.min(8)).min(block);
-        let threads = usual.max((enough / rows).next_power_of_two().min(vectors).min(most));
-        return [share((block / 2 / threads).min(rows), Binding::ThreadY, 1), share(threads, Binding::ThreadX, lanes)];
+impl Arrangement {
+    /// The arrangement that suits the kernel's `main` member, which is the member with the most to do.
+    fn choose(schedule: &Schedule, cluster: &Cluster, main: &Member, walk: &MemoryWalk, target: &Target) -> Self {
+        let root_extents = schedule[cluster.root().id].stage().extents();
+        let rows = product_of(cluster.shared.iter().map(|&axis| estimate(&root_extents[axis]))).max(1);
+        let stage = schedule[main.id].stage();
+        let is_dense_reduction = matches!(stage.form, Form::Reduce { .. }) && stage.control.is_none();
+        let row_length = if is_dense_reduction { points(stage) / rows } else { 1 };
+
+        if row_length >= MIN_SHARED_LENGTH {
+            let walks_along_rows = |axis: usize| main.root_axis(axis, &cluster.shared).is_none();
+            match walk.axis {
+                Some(axis) if walks_along_rows(axis) => {
+                    // A single row starts on a vector whatever its length.
+                    let lanes = match rows {
+                        1 => widest_lanes(walk.element_bytes),
+                        _ => aligned_lanes(walk.element_bytes, &stage.extents()[axis]),
+                    };
+                    return Self::for_rows(rows, row_length, lanes, target);
+                }
+                _ if rows == 1 => return Self::for_rows(rows, row_length, 1, target),
+                _ if rows < busy_threads(target) => return Self::for_columns(rows, row_length, target),
+                _ => {}
+            }
+        }
+
+        // Each row is left to one thread, or to one lane of a thread.
+        let mut across = Share::scalars(usual_threads(target), Binding::ThreadX);
+        let is_elementwise = cluster.producers().is_empty() && matches!(stage.form, Form::Map(_) | Form::Pieces { .. });
+        if is_elementwise && rows >= MIN_VECTORIZED_BLOCKS * across.threads {
+            across.lanes = widest_lanes(walk.element_bytes.min(schedule[main.id].tensor.dtype().bytes()));
+        }
+        Self { across, along: Share::scalars(1, Binding::ThreadY) }
     }
-    if length >= MIN_SHARED_LENGTH && rows < enough {
-        let across = rows.next_power_of_two().min(WARP).min(most);
-        let threads =
-            (length / VECTORS_PER_THREAD).min(enough / rows + 1).next_power_of_two().max(4).min(most / across);
-        return [share(across, Binding::ThreadX, 1), share(threads, Binding::ThreadY, 1)];
+
+    /// For long rows that lie along memory, or for a single row.
+    fn for_rows(rows: usize, row_length: usize, lanes: usize, target: &Target) -> Self {
+        let vectors = row_length.div_ceil(lanes).min(MAX_COUNTED_VECTORS).next_power_of_two();
+        let usual = (vectors / VECTORS_PER_THREAD).max(vectors.min(MIN_ROW_THREADS)).min(usual_threads(target));
+        let to_fill_gpu = (busy_threads(target) / rows).next_power_of_two().min(vectors).min(most_threads(target));
+        let threads = usual.max(to_fill_gpu);
+        let block_rows = (usual_threads(target) / 2 / threads).min(rows);
+        Self {
+            across: Share::scalars(block_rows, Binding::ThreadY),
+            along: Share { threads, binding: Binding::ThreadX, lanes },
+        }
     }
-    let is_elementwise = cluster.members.len() == 1 && matches!(stage.form, Form::Map(_) | Form::Pieces { .. });
-    // A small stage is better off with more threads.
-    let lanes = if is_elementwise && rows >= 4 * block {
-        lanes(bytes.min(schedule[main.id].tensor.dtype().bytes()), &0.into())
-    } else {
-        1
-    };
-    [share(block, Binding::ThreadX, lanes), share(1, Binding::ThreadY, 1)]
+
+    /// For long rows whose neighbours lie side by side in memory, as columns do, and which are too few to fill the GPU.
+    fn for_columns(rows: usize, row_length: usize, target: &Target) -> Self {
+        let block_rows = rows.next_power_of_two().min(WARP).min(most_threads(target));
+        let wanted = (row_length / VECTORS_PER_THREAD).min(busy_threads(target) / rows + 1).next_power_of_two();
+        let threads = wanted.max(MIN_COLUMN_THREADS).min(most_threads(target) / block_rows);
+        Self { across: Share::scalars(block_rows, Binding::ThreadX), along: Share::scalars(threads, Binding::ThreadY) }
+    }
+}
+
+/// The threads that keep the whole GPU's memory busy.
+fn busy_threads(target: &Target) -> usize {
+    target.threads() * BUSY_THREADS
 }
 
 pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, target: &Target) -> Result<()> {
-    let weight = |member: &&Member| (points(schedule[member.id].stage()), schedule[member.id].stage().extents().len());
-    let shares =
-        shares(schedule, cluster, cluster.members.iter().max_by_key(weight).unwrap_or(&cluster.members[0]), target);
-    let id = cluster.members[0].id;
-    let (root, extents) = (schedule[id].tensor.clone(), schedule[id].stage().extents());
-    let (mut loops, whole) = (schedule.all_loops(&root)?, schedule.whole(&root)?);
-    let mut room = shares[0].threads * shares[0].lanes;
-
-    if cluster.members.len() == 1 {
-        // With no producer that needs a box, the rows are one long axis. A reduction's threads follow its operand.
-        let mut axes = cluster.shared.clone();
-        let collides = |&axis: &usize| schedule[id].stage().dependence(axis) == Dependence::Collision;
-        let may_collide = schedule[id].tolerates_collisions() && target.tolerates_collisions(root.dtype());
-        axes.extend((0..extents.len()).filter(collides).filter(|_| may_collide));
-        axes.sort_unstable();
-        let last = memory_axis(schedule, id).0.filter(|_| matches!(schedule[id].stage().form, Form::Reduce { .. }));
-        axes.sort_by_key(|&axis| Some(axis) == last);
-        let rows: Vec<Loop> = axes.iter().map(|&axis| loops[axis]).collect();
-        let (single, own) = others(&loops, &extents, &axes, schedule[id].stage().spatial_rank());
-        reorder(schedule, &[&single[..], &rows, &own.iter().map(|it| it.0).collect::<Vec<_>>()].concat())?;
-        let mut rows = Vec::from_iter(fuse(schedule, &rows)?);
-        let block = make_grid(schedule, &mut rows, &[Some(room)], single.last().copied().unwrap_or(whole))?;
-        return share_out(schedule, block, &rows, own, shares);
+    let size_of = |member: &&Member| {
+        let stage = schedule[member.id].stage();
+        (points(stage), stage.extents().len())
+    };
+    let main = cluster.members.iter().max_by_key(size_of).unwrap_or(cluster.root());
+    let walk = MemoryWalk::of(schedule, main.id, main.body(schedule));
+    let arrangement = Arrangement::choose(schedule, cluster, main, &walk, target);
+    if cluster.producers().is_empty() {
+        let row_axes = row_axes_of_lone_stage(schedule, cluster, &walk, target);
+        apply_to_lone_stage(schedule, main.id, &row_axes, arrangement)
+    } else {
+        apply_to_several_members(schedule, cluster, arrangement)
     }
+}
 
-    let mut tile = vec![None; extents.len()];
+/// The axes that a kernel of one stage shares out as its rows, outermost first.
+fn row_axes_of_lone_stage(schedule: &Schedule, cluster: &Cluster, walk: &MemoryWalk, target: &Target) -> Vec<usize> {
+    let scheduled = &schedule[cluster.root().id];
+    let stage = scheduled.stage();
+    let mut axes = cluster.shared.clone();
+    if scheduled.tolerates_collisions() && target.tolerates_collisions(scheduled.tensor.dtype()) {
+        axes.extend((0..stage.spatial_rank()).filter(|&axis| stage.dependence(axis) == Dependence::Collision));
+        axes.sort_unstable();
+    }
+    // A reduction's threads follow its operand rather than its results.
+    if matches!(stage.form, Form::Reduce { .. }) {
+        axes.sort_by_key(|&axis| Some(axis) == walk.axis);
+    }
+    axes
+}
+
+/// With no producer that needs a box, the rows are fused into one long axis, which is cut into blocks.
+fn apply_to_lone_stage(
+    schedule: &mut Schedule,
+    id: StageId,
+    row_axes: &[usize],
+    arrangement: Arrangement,
+) -> Result<()> {
+    let tensor = schedule[id].tensor.clone();
+    let loops = schedule.all_loops(&tensor)?;
+    let kernel = schedule.whole(&tensor)?;
+    let mut nest = RowLoops::sort(schedule, id, &loops, row_axes, kernel)?;
+    nest.across = Vec::from_iter(fuse(schedule, &nest.across)?);
+    nest.anchor = make_grid(schedule, &mut nest.across, &[Some(arrangement.across.width())], nest.anchor)?;
+    nest.share_out(schedule, arrangement)
+}
+
+/// Each block gets a box of rows, filled from the innermost shared axis out, and computes every member for that box.
+fn apply_to_several_members(schedule: &mut Schedule, cluster: &Cluster, arrangement: Arrangement) -> Result<()> {
+    let root = schedule[cluster.root().id].tensor.clone();
+    let extents = schedule[cluster.root().id].stage().extents();
+    let mut box_sizes = vec![None; extents.len()];
+    let mut room = arrangement.across.width();
     for &axis in cluster.shared.iter().rev() {
         let size = estimate(&extents[axis]).clamp(1, room);
-        (tile[axis], room) = (Some(size), room / size);
+        box_sizes[axis] = Some(size);
+        room /= size;
     }
-    let block = make_grid(schedule, &mut loops, &tile, whole)?;
-    for member in &cluster.members {
-        let (tensor, extents) = (schedule[member.id].tensor.clone(), schedule[member.id].stage().extents());
-        let mut anchor = block;
-        if member.id != id {
-            schedule.compute_at(&tensor, block)?;
-            (loops, anchor) = (schedule.all_loops(&tensor)?, schedule.whole(&tensor)?);
-        }
-        let axes: Vec<usize> = cluster.shared.iter().filter_map(|&axis| member.axes[axis]).collect();
-        let rows: Vec<Loop> = axes.iter().map(|&axis| loops[axis]).collect();
-        let (single, own) = others(&loops, &extents, &axes, tensor.rank());
-        reorder(schedule, &[&single[..], &rows, &own.iter().map(|it| it.0).collect::<Vec<_>>()].concat())?;
-        share_out(schedule, single.last().copied().unwrap_or(anchor), &rows, own, shares)?;
+    let mut root_loops = schedule.all_loops(&root)?;
+    let kernel = schedule.whole(&root)?;
+    let each_block = make_grid(schedule, &mut root_loops, &box_sizes, kernel)?;
+    RowLoops::sort(schedule, cluster.root().id, &root_loops, &cluster.shared, each_block)?
+        .share_out(schedule, arrangement)?;
+
+    for producer in cluster.producers() {
+        let tensor = schedule[producer.id].tensor.clone();
+        schedule.compute_at(&tensor, each_block)?;
+        let loops = schedule.all_loops(&tensor)?;
+        let anchor = schedule.whole(&tensor)?;
+        let row_axes: Vec<usize> = cluster.shared.iter().filter_map(|&axis| producer.axes[axis]).collect();
+        RowLoops::sort(schedule, producer.id, &loops, &row_axes, anchor)?.share_out(schedule, arrangement)?;
     }
     Ok(())
 }
 
-/// The loops of the axes that are not in `rows`: those of one iteration among the first `rank`, and the rest with their extents.
-fn others(loops: &[Loop], extents: &[Index], rows: &[usize], rank: usize) -> (Vec<Loop>, Vec<(Loop, Index)>) {
-    let others = (0..loops.len()).filter(|axis| !rows.contains(axis));
-    let (single, own): (Vec<usize>, Vec<usize>) = others.partition(|&axis| axis < rank && extents[axis].is(1));
-    (
-        single.into_iter().map(|axis| loops[axis]).collect(),
-        own.into_iter().map(|axis| (loops[axis], extents[axis].clone())).collect(),
-    )
+/// A member's loops, from the outside in.
+struct RowLoops {
+    /// The loop directly around the others.
+    anchor: Loop,
+    across: Vec<Loop>,
+    /// The loops within a row.
+    within: Vec<SizedLoop>,
 }
 
-/// Shares out a member's loops over `rows`, and its `own` inside them. `anchor` is directly around both.
-fn share_out(
-    schedule: &mut Schedule,
-    anchor: Loop,
-    rows: &[Loop],
-    own: Vec<(Loop, Index)>,
-    [across, along]: [Share; 2],
-) -> Result<()> {
-    let stage = schedule[anchor.stage].stage();
-    let (is_reduction, is_divisible) =
-        (matches!(stage.form, Form::Reduce { .. }), stage.control.is_none() && along.threads > 1);
-    let nest = &schedule[anchor.stage].nest;
-    // A root that reduces may also have other axes that no row shares.
-    let (mut own, kept): (Vec<_>, Vec<_>) = own.into_iter().partition(|(own, _)| nest[own.id].reduces == is_reduction);
-    let (mut outer, mut inner, mut vector) = (Vec::new(), Vec::new(), None);
-    if let Some(mut rounds) = fuse(schedule, rows)? {
-        vector = split_off(schedule, &mut rounds, across.lanes)?;
-        let threads = bind_off(schedule, &mut rounds, across.threads, across.binding)?;
-        outer.extend([rounds].into_iter().chain(threads));
+impl RowLoops {
+    /// Reorders a stage's `loops`, which are one for each axis and directly inside `anchor`.
+    ///
+    /// Those that run once and do not reduce come first, then those of the `row_axes`, and then the rest.
+    fn sort(schedule: &mut Schedule, id: StageId, loops: &[Loop], row_axes: &[usize], anchor: Loop) -> Result<Self> {
+        let stage = schedule[id].stage();
+        let mut once = Vec::new();
+        let mut within = Vec::new();
+        for (axis, extent) in stage.extents().into_iter().enumerate() {
+            if row_axes.contains(&axis) {
+                continue;
+            }
+            if axis < stage.spatial_rank() && extent.is(1) {
+                once.push(loops[axis]);
+            } else {
+                within.push(SizedLoop { handle: loops[axis], extent });
+            }
+        }
+        let across: Vec<Loop> = row_axes.iter().map(|&axis| loops[axis]).collect();
+        reorder(schedule, &[&once[..], &across, &handles(&within)].concat())?;
+        Ok(Self { anchor: once.last().copied().unwrap_or(anchor), across, within })
     }
-    outer.extend(kept.into_iter().map(|(own, _)| own));
-    let loops: Vec<Loop> = own.iter().filter(|_| is_divisible).map(|it| it.0).collect();
-    if let Some(mut rounds) = fuse(schedule, &loops)? {
-        vector = split_off(schedule, &mut rounds, along.lanes)?;
-        inner.extend(bind_off(schedule, &mut rounds, along.threads, along.binding)?);
-        let length = own.iter().fold(Index::from(1), |length, (_, extent)| length * extent);
-        own = vec![(rounds, length.ceil_div(along.threads * along.lanes))];
+
+    /// Binds the loops to threads, vectorizes one, and gives a reduction its accumulators.
+    fn share_out(self, schedule: &mut Schedule, arrangement: Arrangement) -> Result<()> {
+        let scheduled = &schedule[self.anchor.stage];
+        let is_reduction = matches!(scheduled.stage().form, Form::Reduce { .. });
+        let can_share_row = scheduled.stage().control.is_none() && arrangement.along.threads > 1;
+        // A root that reduces may also have axes of its result that are not shared. Their loops stay serial, outside the reduction.
+        let (mut along, serial): (Vec<SizedLoop>, Vec<SizedLoop>) =
+            self.within.into_iter().partition(|sized| scheduled.nest[sized.handle.id].reduces == is_reduction);
+
+        let mut outer = Vec::new();
+        let mut vector = None;
+        if let Some(mut rounds) = fuse(schedule, &self.across)? {
+            vector = split_off(schedule, &mut rounds, arrangement.across.lanes)?;
+            let threads = bind_off(schedule, &mut rounds, arrangement.across.threads, arrangement.across.binding)?;
+            outer.push(rounds);
+            outer.extend(threads);
+        }
+        outer.extend(handles(&serial));
+
+        let mut inner = Vec::new();
+        if can_share_row && let Some(mut rounds) = fuse(schedule, &handles(&along))? {
+            vector = split_off(schedule, &mut rounds, arrangement.along.lanes)?;
+            inner.extend(bind_off(schedule, &mut rounds, arrangement.along.threads, arrangement.along.binding)?);
+            let length = along.iter().fold(Index::from(1), |length, sized| length * &sized.extent);
+            along = vec![SizedLoop { handle: rounds, extent: length.ceil_div(arrangement.along.width()) }];
+        }
+        inner.extend(vector);
+
+        if is_reduction {
+            let nest = ReductionNest { anchor: self.anchor, outer: &outer, reduced: along, inner: &inner };
+            accumulate(schedule, nest, ASSUMED_TERMS)?;
+        }
+        if let Some(vector) = vector {
+            schedule.vectorize(vector)?;
+        }
+        Ok(())
     }
-    inner.extend(vector);
-    if is_reduction {
-        accumulate(schedule, anchor, (&outer, own, &inner), ASSUMED_TERMS)?;
-    }
-    vector.into_iter().try_for_each(|vector| schedule.vectorize(vector))
 }

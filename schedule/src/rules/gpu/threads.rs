@@ -1,4 +1,4 @@
-//! Shares loops out among a GPU's blocks and threads.
+//! Runs of primitives that share loops out among a GPU's blocks and threads.
 
 use tenweft_abi::{Result, Target};
 use tenweft_te::ir::Index;
@@ -6,38 +6,70 @@ use tenweft_te::ir::Index;
 use crate::rules::steps::{fuse, reorder};
 use crate::{Binding, Loop, Schedule};
 
-pub(super) const THREADS: [Binding; 3] = [Binding::ThreadX, Binding::ThreadY, Binding::ThreadZ];
-/// Small enough that several blocks share a multiprocessor, and one can run while another waits at a barrier.
-const BLOCK: usize = 256;
+/// The usual threads of a block: few enough that several blocks share a multiprocessor, and one can run while another waits at a
+/// barrier.
+const USUAL_BLOCK_THREADS: usize = 256;
+/// The most threads that the rules give a block.
+const MAX_BLOCK_THREADS: usize = 1024;
 pub(super) const WARP: usize = 32;
 /// The widest load or store.
-const VECTOR_BYTES: usize = 16;
+pub(super) const VECTOR_BYTES: usize = 16;
+/// The most lanes in a vector, whatever its dtype.
+const MAX_LANES: usize = 8;
 
-/// The most threads along x or y in a block. Without shuffles a larger one than usual costs more in barriers than it gains.
+/// The threads of a block along each of its axes.
+#[derive(Clone, Copy)]
+pub(super) struct BlockShape {
+    pub x: usize,
+    pub y: usize,
+    pub z: usize,
+}
+
+impl BlockShape {
+    pub fn threads(self) -> usize {
+        self.x * self.y * self.z
+    }
+
+    pub fn is_allowed_on(self, target: &Target) -> bool {
+        target.limits().allow_block([self.x, self.y, self.z])
+    }
+}
+
+/// The most threads along x or y in a block, which is a power of two.
 pub(super) fn most_threads(target: &Target) -> usize {
     let limits = target.limits();
-    let wanted = if limits.warp > 1 { 4 * BLOCK } else { BLOCK };
-    1 << wanted.min(limits.block_threads).min(limits.block_shape[0]).min(limits.block_shape[1]).max(1).ilog2()
+    // Without shuffles, a larger block than usual costs more in barriers than it gains.
+    let wanted = if limits.warp > 1 { MAX_BLOCK_THREADS } else { USUAL_BLOCK_THREADS };
+    let allowed = limits.block_threads.min(limits.block_shape[0]).min(limits.block_shape[1]);
+    1 << wanted.min(allowed).max(1).ilog2()
 }
 
 /// The threads of a block, where nothing speaks for more.
 pub(super) fn usual_threads(target: &Target) -> usize {
-    BLOCK.min(most_threads(target))
+    USUAL_BLOCK_THREADS.min(most_threads(target))
 }
 
-/// The most elements in a vector, such that every row of `length` starts on one.
-pub(super) fn lanes(element_bytes: usize, length: &Index) -> usize {
-    let most = VECTOR_BYTES / element_bytes.max(2);
-    length.as_constant().map_or(most, |length| most.min(1 << length.trailing_zeros().min(4)))
+/// The most elements in a vector.
+pub(super) fn widest_lanes(element_bytes: usize) -> usize {
+    (VECTOR_BYTES / element_bytes).min(MAX_LANES)
 }
 
-/// Splits `count` iterations off a loop, if that is more than 1, and gives the new inner loop.
+/// The most elements in a vector, such that every row of `row_length` elements starts on a vector. A run-time length sets no limit.
+pub(super) fn aligned_lanes(element_bytes: usize, row_length: &Index) -> usize {
+    let widest = widest_lanes(element_bytes);
+    match row_length.as_constant() {
+        Some(length) => 1 << length.trailing_zeros().min(widest.ilog2()),
+        None => widest,
+    }
+}
+
+/// Splits `count` iterations off a loop, if that is more than 1. `outer` becomes the outer part, and the inner part is returned.
 pub(super) fn split_off(schedule: &mut Schedule, outer: &mut Loop, count: usize) -> Result<Option<Loop>> {
     if count <= 1 {
         return Ok(None);
     }
-    let inner;
-    (*outer, inner) = schedule.split(*outer, count)?;
+    let (rest, inner) = schedule.split(*outer, count)?;
+    *outer = rest;
     Ok(Some(inner))
 }
 
@@ -48,47 +80,51 @@ pub(super) fn bind_off(
     count: usize,
     binding: Binding,
 ) -> Result<Option<Loop>> {
-    let inner = split_off(schedule, outer, count)?;
-    inner.into_iter().try_for_each(|inner| schedule.bind(inner, binding)).map(|()| inner)
+    let Some(inner) = split_off(schedule, outer, count)? else { return Ok(None) };
+    schedule.bind(inner, binding)?;
+    Ok(Some(inner))
 }
 
-/// Makes a block's threads walk a stage's innermost `loops` side by side, the last fastest, a vector each. Gives the loop over their rounds.
-pub(super) fn spread(schedule: &mut Schedule, loops: &[Loop], lanes: usize, block: [usize; 3]) -> Result<Option<Loop>> {
+/// Makes a block's threads walk a stage's innermost `loops` side by side, the last loop fastest, with a vector of `lanes` each.
+///
+/// Gives the loop over the rounds that this takes, or `None` if there are no loops.
+pub(super) fn spread(schedule: &mut Schedule, loops: &[Loop], lanes: usize, block: BlockShape) -> Result<Option<Loop>> {
     reorder(schedule, loops)?;
     let Some(mut rounds) = fuse(schedule, loops)? else { return Ok(None) };
-    split_off(schedule, &mut rounds, lanes)?.into_iter().try_for_each(|lanes| schedule.vectorize(lanes))?;
-    block
-        .into_iter()
-        .zip(THREADS)
-        .try_for_each(|(count, binding)| bind_off(schedule, &mut rounds, count, binding).map(drop))?;
+    if let Some(vector) = split_off(schedule, &mut rounds, lanes)? {
+        schedule.vectorize(vector)?;
+    }
+    bind_off(schedule, &mut rounds, block.x, Binding::ThreadX)?;
+    bind_off(schedule, &mut rounds, block.y, Binding::ThreadY)?;
+    bind_off(schedule, &mut rounds, block.z, Binding::ThreadZ)?;
     Ok(Some(rounds))
 }
 
-/// Cuts a root's first loops into boxes of the sizes in `tile`, one for each block, and leaves those within a box in `loops`.
+/// Cuts a root's first `loops` into boxes of `sizes`, one box for each block, and leaves the loops within a box in `loops`.
 ///
-/// An axis without a size stays whole. Gives the innermost loop over the blocks, or the one around everything.
+/// An axis without a size stays whole. Gives the innermost loop over the blocks, or else `around`, which is around all `loops`.
 pub(super) fn make_grid(
     schedule: &mut Schedule,
     loops: &mut [Loop],
-    tile: &[Option<usize>],
-    whole: Loop,
+    sizes: &[Option<usize>],
+    around: Loop,
 ) -> Result<Loop> {
     let mut grid = Vec::new();
-    for (own, size) in loops.iter_mut().zip(tile) {
-        if let Some(size) = *size {
-            let outer;
-            (outer, *own) = schedule.split(*own, size)?;
-            grid.push(outer);
+    for (handle, &size) in loops.iter_mut().zip(sizes) {
+        if let Some(size) = size {
+            let (over_boxes, within_box) = schedule.split(*handle, size)?;
+            grid.push(over_boxes);
+            *handle = within_box;
         }
     }
     reorder(schedule, &[&grid[..], loops].concat())?;
-    // A grid has three axes. Parallel loops make further ones, outside them.
-    let mut blocks = [Binding::BlockX, Binding::BlockY, Binding::BlockZ].into_iter();
-    for &own in grid.iter().rev() {
-        match blocks.next() {
-            Some(binding) => schedule.bind(own, binding)?,
-            None => schedule.parallel(own)?,
+    // A grid has three axes. Parallel loops make further axes, outside those.
+    let mut bindings = [Binding::BlockX, Binding::BlockY, Binding::BlockZ].into_iter();
+    for &over_boxes in grid.iter().rev() {
+        match bindings.next() {
+            Some(binding) => schedule.bind(over_boxes, binding)?,
+            None => schedule.parallel(over_boxes)?,
         }
     }
-    Ok(grid.last().copied().unwrap_or(whole))
+    Ok(grid.last().copied().unwrap_or(around))
 }

@@ -1,46 +1,88 @@
-//! The loops of an element-wise stage that reads a large operand across its rows. A shared tile turns it around.
+//! The loops of an element-wise stage that reads a large operand across its rows. A tile in shared memory turns the operand around.
+//!
+//! ```text
+//! for i, j: y[i, j] = x[j, i]         each block:   all threads: tile[jj, ii] = x[j + jj, i + ii]     along the rows of x
+//!                                                   all threads: y[i + ii, j + jj] = tile[jj, ii]     along the rows of y
+//! ```
 
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::{Form, Read};
+use tenweft_te::Tensor;
+use tenweft_te::ir::{Form, Index};
 
-use super::threads::{WARP, make_grid, spread, usual_threads};
-use crate::estimate::{elements, estimate, real_axes, var};
-use crate::schedule::StageId;
+use super::Cluster;
+use super::threads::{BlockShape, WARP, make_grid, spread, usual_threads};
+use crate::estimate::{elements, estimate, parallel_axes, var};
 use crate::{Schedule, Scope};
 
-/// Each thread then has 16 elements in flight. Both ways, a warp's access is within a row.
-const TILE: usize = 64;
+/// The side of a tile. Each thread then has 16 elements in flight. Both ways, a warp's access is within a row.
+const TILE_SIDE: usize = 64;
+/// Along a shorter axis, most of a tile would be empty.
+const MIN_EXTENT: usize = TILE_SIDE / 4;
 
-/// Says whether the stage is such a one. If not, nothing changes.
-pub(super) fn apply(schedule: &mut Schedule, id: StageId, target: &Target) -> Result<bool> {
-    let (root, stage) = (schedule[id].tensor.clone(), schedule[id].stage());
-    let (Form::Map(_), Some(&last)) = (&stage.form, real_axes(stage).last()) else { return Ok(false) };
-    let (body, extents) = (schedule.resolved(id).remove(0), stage.extents());
-    let is_long = |axis: usize| estimate(&extents[axis]) >= TILE / 4;
-    // The axis that is its last index, and its dimension along the stage's last axis.
-    let crossing = |read: &Read| {
-        let axis = (0..last).find(|&axis| read.indices.last() == Some(&var(axis).into()))?;
-        let dimension = read.indices.iter().position(|index| *index == var(last).into())?;
-        let moving = read.indices.iter().filter(|index| index.uses(var(axis)) || index.uses(var(last)));
-        let is_only_use =
-            body.reads().filter(|other| other.tensor == read.tensor).count() == 1 && body.lookups().next().is_none();
-        let is_large = elements(&read.tensor) >= elements(&root) / 2 && is_long(axis) && is_long(last);
-        (moving.count() == 2 && is_only_use && is_large).then(|| (read.tensor.clone(), axis, dimension))
-    };
-    let Some((source, axis, dimension)) = body.reads().find_map(crossing) else { return Ok(false) };
+/// A kernel of one map, and the operand that the map transposes.
+pub(super) struct Transpose {
+    root: Tensor,
+    source: Tensor,
+    /// The root's axis along which the root lies in memory.
+    root_row: usize,
+    /// The root's axis along which the source lies in memory.
+    source_row: usize,
+    /// The source's dimension that moves with `root_row`.
+    crossed_dimension: usize,
+}
 
-    let has_room = TILE * (TILE + 1) * source.dtype().bytes() <= target.limits().shared_bytes;
-    let side = if has_room { TILE } else { TILE / 2 };
-    let tile: Vec<_> = (0..extents.len()).map(|own| Some(if own == axis || own == last { side } else { 1 })).collect();
-    let (mut loops, whole) = (schedule.all_loops(&root)?, schedule.whole(&root)?);
-    let block = make_grid(schedule, &mut loops, &tile, whole)?;
-    let cache = schedule.cache_read(&root, source, Scope::Shared, block)?;
-    let cache_loops = schedule.all_loops(&cache)?;
-    schedule.storage_align(cache_loops[dimension], WARP, 1)?;
-    for loops in [loops, cache_loops] {
-        spread(schedule, &loops, 1, [usual_threads(target), 1, 1])?
-            .into_iter()
-            .try_for_each(|rounds| schedule.unroll(rounds))?;
+impl Transpose {
+    /// `None` unless the kernel is one map that reads a large tensor once, with its last axis and another axis swapped.
+    pub fn of(schedule: &Schedule, cluster: &Cluster) -> Option<Self> {
+        let root = &schedule[cluster.root().id];
+        if !cluster.producers().is_empty() || !matches!(root.stage().form, Form::Map(_)) {
+            return None;
+        }
+        let root_row = *parallel_axes(root.stage()).last()?;
+        let extents = root.stage().extents();
+        let body = cluster.root().body(schedule);
+        if estimate(&extents[root_row]) < MIN_EXTENT || body.lookups().next().is_some() {
+            return None;
+        }
+        for read in body.reads() {
+            let is_axis = |index: &Index, axis: usize| index.as_var() == Some(var(axis));
+            let Some(last_index) = read.indices.last() else { continue };
+            let Some(source_row) = (0..root_row).find(|&axis| is_axis(last_index, axis)) else { continue };
+            let Some(crossed_dimension) = read.indices.iter().position(|index| is_axis(index, root_row)) else {
+                continue;
+            };
+            let moving = read.indices.iter().filter(|index| index.uses(var(source_row)) || index.uses(var(root_row)));
+            let is_only_read = body.reads().filter(|other| other.tensor == read.tensor).count() == 1;
+            let is_large = elements(&read.tensor) >= elements(&root.tensor) / 2;
+            if moving.count() == 2 && is_only_read && is_large && estimate(&extents[source_row]) >= MIN_EXTENT {
+                let source = read.tensor.clone();
+                return Some(Self { root: root.tensor.clone(), source, root_row, source_row, crossed_dimension });
+            }
+        }
+        None
     }
-    Ok(true)
+
+    pub fn apply(&self, schedule: &mut Schedule, target: &Target) -> Result<()> {
+        let tile_bytes = TILE_SIDE * (TILE_SIDE + 1) * self.source.dtype().bytes();
+        let side = if tile_bytes <= target.limits().shared_bytes { TILE_SIDE } else { TILE_SIDE / 2 };
+        let mut sizes = vec![Some(1); self.root.rank()];
+        sizes[self.root_row] = Some(side);
+        sizes[self.source_row] = Some(side);
+
+        let mut root_loops = schedule.all_loops(&self.root)?;
+        let kernel = schedule.whole(&self.root)?;
+        let each_block = make_grid(schedule, &mut root_loops, &sizes, kernel)?;
+        let tile = schedule.cache_read(&self.root, &self.source, Scope::Shared, each_block)?;
+        let tile_loops = schedule.all_loops(&tile)?;
+        // With one element of padding, a column of the tile lies on different banks.
+        schedule.storage_align(tile_loops[self.crossed_dimension], WARP, 1)?;
+
+        let block = BlockShape { x: usual_threads(target), y: 1, z: 1 };
+        for loops in [root_loops, tile_loops] {
+            if let Some(rounds) = spread(schedule, &loops, 1, block)? {
+                schedule.unroll(rounds)?;
+            }
+        }
+        Ok(())
+    }
 }

@@ -1,0 +1,131 @@
+//! The loops, within a block, of a stage that does not reduce.
+//!
+//! The last axis is vectorized. Two kinds of map get more than that:
+//!
+//! - A long chain of arithmetic computes several vectors side by side, to hide each instruction's latency.
+//! - A map that reads a large operand across its rows works on small tiles, which are transposed in registers.
+
+use std::ops::Range;
+
+use tenweft_abi::Result;
+use tenweft_te::ir::{Body, Dependence, Form, Int};
+
+use super::kernel::MemberLoops;
+use super::{Context, Member, SERIAL_WORK};
+use crate::Schedule;
+use crate::estimate::{elements, estimate, is_contiguous, parallel_axes, stride, var};
+use crate::lower::lane_count;
+use crate::rules::steps::reorder;
+
+/// A block that is transposed has whole cache lines both ways.
+pub(super) const TRANSPOSED_GRAIN: usize = 16;
+/// This many strided loads that lie side by side are one transpose in registers.
+pub(super) const TRANSPOSED_LOADS: usize = 4;
+/// The vectors that are computed side by side, if each is one long chain.
+const CHAINS: usize = 4;
+/// The cost of a body that is one long chain: a function or two, and little else.
+const CHAIN_COSTS: Range<usize> = 16..40;
+/// Chains are for rows that have at least this many steps of [`CHAINS`] vectors.
+const MIN_CHAINED_STEPS: usize = 4;
+/// A stage with less work than this gets no chains.
+const MIN_CHAINED_WORK: usize = SERIAL_WORK / 8;
+
+/// The axis along which a large operand of a map lies in memory, if that is not the map's last axis.
+pub(super) fn transposed_axis(schedule: &Schedule, member: &Member) -> Option<usize> {
+    let stage = schedule[member.id].stage();
+    if !matches!(stage.form, Form::Map(_)) {
+        return None;
+    }
+    let mut axes = parallel_axes(stage);
+    let last = axes.pop()?;
+    let reads = member.body(schedule).reads();
+    let strided = reads.filter(|read| stride(read, last).is_some_and(|stride| estimate(&stride) >= TRANSPOSED_LOADS));
+    let largest = strided.max_by_key(|read| elements(&read.tensor))?;
+    let extents = stage.extents();
+    axes.into_iter().rfind(|&axis| is_contiguous(largest, axis) && estimate(&extents[axis]) >= TRANSPOSED_LOADS)
+}
+
+/// Fuses neighbouring loops of a map that every read walks as one loop, so that short rows still fill vectors.
+pub(super) fn fuse_contiguous(schedule: &mut Schedule, member: &Member, nest: &mut MemberLoops) -> Result<()> {
+    let body = member.body(schedule);
+    let axes = parallel_axes(schedule[member.id].stage());
+    let shape = nest.extents.clone();
+    // From the inside out, so that the positions of the outer loops still are their axes.
+    for pair in axes.windows(2).rev() {
+        let outer = pair[0];
+        let inner = pair[1];
+        let is_one_walk = body
+            .reads()
+            .all(|read| stride(read, inner).is_some_and(|step| stride(read, outer) == Some(step * &shape[inner])));
+        if !is_one_walk || is_tested(body, outer) || is_tested(body, inner) {
+            continue;
+        }
+        // Axes of one iteration between the two are fused too.
+        for _ in outer..inner {
+            let next = nest.loops.remove(outer + 1);
+            nest.loops[outer] = schedule.fuse(nest.loops[outer], next)?;
+            nest.extents[outer] = nest.extents.remove(outer + 1) * &nest.extents[outer];
+            if let Some(position) = &mut nest.transposed
+                && *position > outer
+            {
+                *position -= 1;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Whether the body uses `axis` as a value or in a condition. A fused loop would need a division to get the axis back.
+fn is_tested(body: &Body, axis: usize) -> bool {
+    let checks = body.reads().flat_map(|read| &read.checks);
+    body.index_values().chain(checks).any(|index| index.uses(var(axis)))
+}
+
+pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops, context: &Context<'_>) -> Result<()> {
+    let Some(last) = nest.extents.iter().rposition(|extent| !extent.is(1)) else { return Ok(()) };
+    let row = nest.loops[last];
+    if schedule[member.id].nest[row.id].dependence != Dependence::None {
+        return Ok(());
+    }
+    // The loops after the last real one have one iteration, and must not stay inside the vector.
+    reorder(schedule, &[&nest.loops[last + 1..], &[row]].concat())?;
+    let lanes = lane_count(member.body(schedule), context.target.vector_bytes());
+
+    if let Some(transposed) = nest.transposed
+        && transposed < last
+    {
+        let width = context.picker.pick(member.id, "width", TRANSPOSED_GRAIN, [lanes, 2 * TRANSPOSED_GRAIN]);
+        let (tiles_across, loads) = schedule.split(nest.loops[transposed], TRANSPOSED_LOADS)?;
+        let (tiles_along, vector) = schedule.split(row, width)?;
+        reorder(schedule, &[&nest.loops[transposed + 1..last], &[tiles_along, tiles_across, loads, vector]].concat())?;
+        schedule.unroll(loads)?;
+        return schedule.vectorize(vector);
+    }
+
+    let chains = chain_count(schedule, member, nest.extents[last].as_constant(), lanes, context);
+    if chains == 1 {
+        return schedule.vectorize(row);
+    }
+    let (_, step) = schedule.split(row, chains * lanes)?;
+    let (vectors, vector) = schedule.split(step, lanes)?;
+    schedule.unroll(vectors)?;
+    schedule.vectorize(vector)
+}
+
+/// How many vectors of a row are computed side by side. `row_length` is `None` for a run-time size.
+fn chain_count(
+    schedule: &Schedule,
+    member: &Member,
+    row_length: Option<Int>,
+    lanes: usize,
+    context: &Context<'_>,
+) -> usize {
+    let scheduled = &schedule[member.id];
+    let cost = member.body(schedule).cost();
+    let is_long = row_length.is_some_and(|length| length >= (MIN_CHAINED_STEPS * CHAINS * lanes) as Int);
+    if !is_long || !CHAIN_COSTS.contains(&cost) || !matches!(scheduled.stage().form, Form::Map(_)) {
+        return 1;
+    }
+    let chains = context.picker.pick(member.id, "chains", CHAINS, [2, 1]);
+    if elements(&scheduled.tensor).saturating_mul(cost) < MIN_CHAINED_WORK { 1 } else { chains }
+}

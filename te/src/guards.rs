@@ -68,13 +68,6 @@ impl Body {
         }
         Self { nodes: self.nodes.clone(), results: vec![value] }
     }
-
-    /// Whether it multiplies two elements, perhaps after casting them, and does nothing else.
-    pub(crate) fn is_product(&self) -> bool {
-        let Some((last, factors)) = self.nodes.split_last() else { return false };
-        matches!(last.kind, Kind::Apply(Op::Mul, _))
-            && factors.iter().all(|node| matches!(node.kind, Kind::Read(_) | Kind::Apply(Op::Cast, _)))
-    }
 }
 
 impl Stage {
@@ -82,7 +75,7 @@ impl Stage {
     pub fn without_padding_guards(&self, body: &Body) -> Option<Body> {
         let Form::Reduce { body: term, combiner, .. } = &self.form else { return None };
         let (own_guards, product) = term.split_guards();
-        if own_guards.is_empty() || !combiner.is_sum() || !product.is_product() {
+        if own_guards.is_empty() || !combiner.is_sum() || !product.multiplies_two_elements() {
             return None;
         }
         // Where one of these fails, a factor is 0.

@@ -6,7 +6,6 @@
 
 use tenweft_abi::{DType, Scalar};
 
-pub(super) use super::site::Site;
 use crate::Tensor;
 use crate::code::{Builder, Kind, Value};
 use crate::index::Index;

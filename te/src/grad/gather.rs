@@ -54,7 +54,7 @@ fn summed_term(transposition: &Transposition<'_>, preimage: &Preimage) -> Body {
 fn as_product(body: &Body) -> Option<(Vec<Index>, Body)> {
     let (guards, product) = body.split_guards();
     let needs_guards = !guards.is_empty() && product.reads().any(|read| !read.checks.is_empty());
-    if product.is_product() && !needs_guards { Some((guards, product)) } else { None }
+    if product.multiplies_two_elements() && !needs_guards { Some((guards, product)) } else { None }
 }
 
 /// Removes the `checks` that keep `read` in bounds, and gives a read of a copy that has zeros wherever they would fail.

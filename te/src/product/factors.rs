@@ -62,6 +62,17 @@ impl<'a, R> Factor<'a, R> {
     }
 }
 
+impl<R> Code<R> {
+    /// Whether the code multiplies two elements, perhaps after casting them, and does nothing else.
+    ///
+    /// Casts keep a 0, so such a product has a factor of 0 wherever one of the elements is 0.
+    pub(crate) fn multiplies_two_elements(&self) -> bool {
+        let Some((last, factors)) = self.nodes.split_last() else { return false };
+        matches!(last.kind, Kind::Apply(Op::Mul, _))
+            && factors.iter().all(|node| matches!(node.kind, Kind::Read(_) | Kind::Apply(Op::Cast, _)))
+    }
+}
+
 /// The reads that `value` is computed from.
 fn reads_behind<R>(code: &Code<R>, value: Value) -> Vec<&R> {
     let mut is_needed = vec![false; value.0 + 1];

@@ -219,11 +219,17 @@ impl<'a> Product<'a> {
         self.term().cost() <= MAX_LIGHT_TERM_COST
     }
 
-    /// The two factors, if the reduction is a sum, and each term is their product and nothing else.
+    /// Whether the reduction is a sum, and its [`term`](Self::term) ends in a multiplication.
+    pub fn sums_products(&self) -> bool {
+        self.combiner.is_sum() && ends_in_multiplication(&self.term())
+    }
+
+    /// The two factors, if the reduction is a sum, and each term is their product with nothing around it, not even a guard.
     pub fn factors(&self) -> Option<[Factor<'a, Read>; 2]> {
-        let term = self.body.results[0];
-        let is_multiplication = matches!(self.body.nodes[term.0].kind, Kind::Apply(Op::Mul, _));
-        if self.combiner.is_sum() && is_multiplication { Factor::pair(self.body, term) } else { None }
+        if !self.combiner.is_sum() || !ends_in_multiplication(self.body) {
+            return None;
+        }
+        Factor::pair(self.body, self.body.results[0])
     }
 
     /// The dtypes in which the two [`factors`](Self::factors) are stored, if one cast decodes each.
@@ -231,6 +237,10 @@ impl<'a> Product<'a> {
         let [first, second] = self.factors()?;
         Some([first.as_cast()?.1, second.as_cast()?.1])
     }
+}
+
+fn ends_in_multiplication(body: &Body) -> bool {
+    matches!(body.nodes[body.results[0].0].kind, Kind::Apply(Op::Mul, _))
 }
 
 fn are_opposite(first: &[bool], second: &[bool]) -> bool {

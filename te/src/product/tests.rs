@@ -25,7 +25,7 @@ fn a_batched_product_has_an_axis_of_each_role() {
     assert_eq!(product.axes(&|_| true), expected);
     assert_eq!(product.axes_with_reuse(), [1, 2]);
     assert_eq!(product.best_reuse(), Reuse::WholeAxis);
-    assert!(product.has_light_term());
+    assert!(product.has_light_term() && product.sums_products());
     assert!(matches!(product.factors(), Some([Factor::Stored(_), Factor::Stored(_)])));
 
     // Without the last axis, the axis before it decides which operands are on the right.
@@ -107,7 +107,7 @@ fn only_a_sum_of_bare_products_has_factors() {
     let largest = compute("largest", [3, 4], |[i, j]| max(5, |[k]| a.at((i, k)) * b.at((k, j)))).unwrap();
     let shifted = compute("shifted", [3, 4], |[i, j]| sum(5, |[k]| a.at((i, k)) * b.at((k, j)) + 1.0)).unwrap();
     for tensor in [&largest, &shifted] {
-        assert!(product(tensor).factors().is_none());
+        assert!(product(tensor).factors().is_none() && !product(tensor).sums_products());
         assert_eq!(product(tensor).axes(&|_| true).rows, [0]);
     }
 }

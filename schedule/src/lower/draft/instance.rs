@@ -3,7 +3,7 @@
 //! This file only describes an instance. `loops` builds its statements.
 
 use tenweft_abi::Result;
-use tenweft_te::ir::{Body, Code, Combiner, Form, Index, Kind, Op, Read, Stage, Var};
+use tenweft_te::ir::{Body, Code, Combiner, Form, Index, Kind, Product, Read, Stage, Var};
 
 use super::gpu::teamwork;
 use super::levels::Levels;
@@ -234,9 +234,5 @@ fn place(draft: &mut Draft<'_>, body: &Body, axes: &[Index]) -> Code<Access> {
 
 /// Whether each term of the stage's own definition ends in a float multiplication, which is fused into the sum.
 fn sums_products(stage: &Stage) -> bool {
-    let Form::Reduce { body, combiner, .. } = &stage.form else { return false };
-    let without_guards = stage.without_padding_guards(body);
-    let term = without_guards.as_ref().unwrap_or(body);
-    let is_product = matches!(term.nodes[term.results[0].0].kind, Kind::Apply(Op::Mul, _));
-    combiner.is_sum() && stage.dtypes[0].is_float() && is_product
+    stage.dtypes[0].is_float() && Product::of(stage).is_some_and(|product| product.sums_products())
 }

@@ -20,7 +20,8 @@ use tenweft_abi::Result;
 
 use super::Sweep;
 use super::chain::Adjoint;
-use super::formula::{Formula, Site};
+use super::formula::Formula;
+use super::site::Site;
 use super::terms::Term;
 use super::transpose::transpose;
 use super::tree::as_tree;

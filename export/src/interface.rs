@@ -106,7 +106,7 @@ impl<'a> Interface<'a> {
                 body: body.into(),
             });
         };
-        let takes_params = has_params && manifest.binding.is_none();
+        let takes_params = has_params && manifest.bound.is_none();
         let none = Tensors { declarations: Vec::new(), array: "0".to_owned(), types: String::new() };
         let weights = if takes_params { &params } else { &none };
         let all = [&inputs.declarations[..], &weights.declarations, &outputs.declarations];

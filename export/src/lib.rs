@@ -11,7 +11,7 @@ use std::{env, fs};
 use tenweft_abi::plan::Unit;
 use tenweft_abi::{Backend, Error, Plan, Result, Target, ensure};
 use tenweft_runtime::package::{self, Manifest, Package, Span, Writer};
-use tenweft_runtime::{Compiler, Image, Module, Nvrtc, compile_all, files};
+use tenweft_runtime::{CCompiler, Image, Module, Nvrtc, compile_all, files};
 
 use interface::Interface;
 use tables::literal;
@@ -42,7 +42,7 @@ pub fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBu
         let error = Error::unavailable(format!("{target} needs a C compiler for {architecture}"));
         return Err(error.help(format!("set CC to one, such as {architecture}-linux-gnu-gcc")));
     }
-    let compiler = Compiler::find()?;
+    let compiler = CCompiler::find()?;
     let failed = |error: io::Error| Error::system(format!("cannot export to {}: {error}", path.display()));
     let workshop = tempfile::tempdir().map_err(failed)?;
     let embedded = workshop.path().join("package");
@@ -74,16 +74,17 @@ pub fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBu
 fn pack(writer: &mut Writer, plan: &Plan, target: &Target, module: Option<&Module>) -> Result<(Manifest, Span)> {
     let start = writer.position();
     let constants = plan.constants.iter().map(|values| writer.store(values)).collect::<Result<_>>()?;
-    let binding = module.map_or(Ok(None), |module| module.store_binding(writer))?;
+    let bound = module.map_or(Ok(None), |module| module.store_bound_params(writer))?;
     let (values, mut images) = (start..writer.position(), Vec::new());
     if target.is_gpu() {
         let compilers = [Nvrtc::find(target, Image::Cubin)?, Nvrtc::find(target, Image::Ptx)?];
-        let compile = |unit: &Unit| compilers.iter().map(|nvrtc| nvrtc.cached(unit)).collect::<Result<Vec<_>>>();
-        for own in compile_all(&plan.units, compile)? {
-            images.push(own.iter().map(|image| writer.add(image)).collect::<Result<_>>()?);
+        let all_machine_code = compile_all(&compilers[0], &plan.units)?;
+        let all_ptx = compile_all(&compilers[1], &plan.units)?;
+        for (machine_code, ptx) in all_machine_code.iter().zip(&all_ptx) {
+            images.push(vec![writer.add(&machine_code.bytes)?, writer.add(&ptx.bytes)?]);
         }
     }
-    Ok((Manifest { plan: plan.clone(), constants, binding, images }, values))
+    Ok((Manifest { plan: plan.clone(), constants, bound, images }, values))
 }
 
 /// All of the library but its interface and a CPU's kernels. `embedded` is the package's file.

@@ -7,7 +7,7 @@ use tenweft_abi::plan::{
     Argument, Assertion, Check, Formula, GPU_ARRAY_ALIGNMENT, Kernel, Launch, MAX_GPU_PARAMETERS, Phase, Port, Storage,
 };
 use tenweft_abi::{CpuFeature, Target, list};
-use tenweft_runtime::package::{Package, Span, Stored};
+use tenweft_runtime::package::{Package, Span, StoredArray};
 use tenweft_runtime::{CudaVersion, Image, compiler_of};
 
 /// A C string that holds exactly these bytes, whatever they are. The assembler reads it the same way.
@@ -105,7 +105,7 @@ impl Formulas {
             Some(Assertion::Code { argument, failures }) => {
                 format!("{argument}, true, {}", counted("Text", failures.0.iter().map(literal)))
             }
-            Some(Assertion::Flag(argument, message)) => {
+            Some(Assertion::Flag { argument, message }) => {
                 format!("{argument}, false, {}", counted("Text", [literal(message)]))
             }
         };
@@ -140,7 +140,7 @@ pub(super) fn print(package: &Package<'_>, values: &Span, target: &Target) -> St
         ("KERNELS", plan.kernels.len()),
         ("BOUND_SLOTS", plan.bind.slots.len()),
         ("TEMPORARY_SLOTS", plan.call.slots.len()),
-        ("IS_BOUND", manifest.binding.is_some().into()),
+        ("IS_BOUND", manifest.bound.is_some().into()),
         ("ALIGNMENT", if target.is_gpu() { GPU_ARRAY_ALIGNMENT } else { 1 }),
         ("MAX_GPU_PARAMETERS", MAX_GPU_PARAMETERS),
         ("NEEDS_AVX2", instructions.has(CpuFeature::Avx2).into()),
@@ -170,9 +170,9 @@ pub(super) fn print(package: &Package<'_>, values: &Span, target: &Target) -> St
     let read: HashSet<Storage> = plan.call.storages().collect();
     table("bool is_slot_kept[]", array((0..plan.bind.slots.len()).map(|slot| read.contains(&Storage::Bound(slot)))));
 
-    let offset = |stored: &Stored| stored.span.start - values.start;
-    let offsets = |stored: &[Option<Stored>]| array(stored.iter().map(|it| it.as_ref().map_or(0, offset)));
-    let (binding, unknown) = (manifest.binding.as_ref(), vec![-1; signature.sizes.len()]);
+    let offset = |stored: &StoredArray| stored.span.start - values.start;
+    let offsets = |stored: &[Option<StoredArray>]| array(stored.iter().map(|it| it.as_ref().map_or(0, offset)));
+    let (binding, unknown) = (manifest.bound.as_ref(), vec![-1; signature.sizes.len()]);
     table("Span value_span", span(values));
     table("size_t constant_offsets[]", array(manifest.constants.iter().map(offset)));
     table("size_t param_offsets[]", offsets(binding.map_or(&[], |it| &it.params)));

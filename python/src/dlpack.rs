@@ -1,18 +1,21 @@
 //! Views of the arrays in DLPack's capsules. A capsule is not consumed: it keeps its array alive, and frees it itself.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
+use std::ptr::NonNull;
 
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use tenweft::{DType, Error, NdArray, Result};
-use tenweft_runtime::Location;
+use tenweft_runtime::{DlpackDevice, Location};
+
+/// `kDLCPU`, and `kDLCUDAHost`, which is the host's pinned memory.
+const HOST_KINDS: [i32; 2] = [1, 3];
 
 /// `DLTensor`, with which a `DLManagedTensor` starts.
 #[repr(C)]
 struct Tensor {
     data: *mut c_void,
-    device_type: i32,
-    device_id: i32,
+    device: DlpackDevice,
     rank: i32,
     code: u8,
     bits: u8,
@@ -37,35 +40,72 @@ struct Versioned {
 /// # Safety
 /// The capsule must outlive the result, and the promises of [`NdArray::foreign`] about other users must hold.
 pub unsafe fn view(capsule: &Bound<'_, PyCapsule>, location: Location) -> Result<NdArray> {
-    let pointer =
-        |name| capsule.is_valid_checked(Some(name)).then(|| capsule.pointer_checked(Some(name)).ok()).flatten();
-    // SAFETY: DLPack says what capsules with these names point at. Only the version is read before it is known.
-    let tensor = unsafe {
-        match (pointer(c"dltensor"), pointer(c"dltensor_versioned").map(|it| it.cast::<Versioned>().as_ptr())) {
-            (Some(plain), _) => plain.cast::<Tensor>().as_ref(),
-            (_, Some(versioned)) if (*versioned).major == 1 => &(*versioned).tensor,
-            _ => return Err(Error::invalid("it is not an unused DLPack capsule of version 0 or 1")),
-        }
-    };
-    let is_there = match location {
-        // Type 3 is the host's pinned memory.
-        Location::Host => matches!(tensor.device_type, 1 | 3),
-        _ => tensor.device_type == 2 && location.cuda().is_some_and(|gpu| tensor.device_id as usize == gpu.index()),
-    };
-    if !is_there {
+    let tensor = tensor_in(capsule)?;
+    if !tensor.is_at(location) {
         return Err(Error::invalid(format!("it is not on {location}")));
     }
-    let dtype = DType::ALL.iter().find(|dtype| dtype.dlpack() == (tensor.code, tensor.bits) && tensor.lanes == 1);
-    let dtype = *dtype.ok_or_else(|| Error::invalid("its dtype is not one of tenweft's"))?;
-    // SAFETY: both lists have an element for each axis.
-    let at = |list: *const i64, axis: usize| unsafe { *list.add(axis) };
-    let shape: Vec<usize> = (0..tensor.rank as usize).map(|axis| at(tensor.shape, axis) as usize).collect();
-    let is_packed = |axis: usize| {
-        shape[axis] == 1 || at(tensor.strides, axis) as usize == shape[axis + 1..].iter().product::<usize>()
-    };
-    if !(tensor.strides.is_null() || shape.contains(&0) || (0..shape.len()).all(is_packed)) {
-        return Err(Error::invalid("it is not contiguous"));
+    let dtype = tensor.dtype().ok_or_else(|| Error::invalid("its dtype is not one of tenweft's"))?;
+    // SAFETY: the shape has an element for each axis.
+    let shape = unsafe { tensor.per_axis(tensor.shape) };
+    if !tensor.strides.is_null() {
+        // SAFETY: the strides, if there are any, have an element for each axis.
+        let strides = unsafe { tensor.per_axis(tensor.strides) };
+        if !is_row_major(&shape, &strides) {
+            return Err(Error::invalid("it is not contiguous"));
+        }
     }
+    let address = tensor.data.expose_provenance() + tensor.byte_offset as usize;
     // SAFETY: the capsule describes the array truly, and the caller keeps it alive.
-    unsafe { NdArray::foreign(tensor.data.expose_provenance() + tensor.byte_offset as usize, shape, dtype, location) }
+    unsafe { NdArray::foreign(address, shape, dtype, location) }
+}
+
+fn tensor_in<'a>(capsule: &'a Bound<'_, PyCapsule>) -> Result<&'a Tensor> {
+    if let Some(pointer) = contents(capsule, c"dltensor") {
+        // SAFETY: DLPack says that a capsule with this name points at a `DLManagedTensor`.
+        return Ok(unsafe { pointer.cast::<Tensor>().as_ref() });
+    }
+    if let Some(pointer) = contents(capsule, c"dltensor_versioned") {
+        let versioned = pointer.cast::<Versioned>().as_ptr();
+        // SAFETY: DLPack says what a capsule with this name points at. Only the version is read before it is known.
+        unsafe {
+            if (*versioned).major == 1 {
+                return Ok(&(*versioned).tensor);
+            }
+        }
+    }
+    Err(Error::invalid("it is not an unused DLPack capsule of version 0 or 1"))
+}
+
+/// What the capsule points at, if it has this name.
+fn contents(capsule: &Bound<'_, PyCapsule>, name: &CStr) -> Option<NonNull<c_void>> {
+    if capsule.is_valid_checked(Some(name)) { capsule.pointer_checked(Some(name)).ok() } else { None }
+}
+
+impl Tensor {
+    fn is_at(&self, location: Location) -> bool {
+        match location {
+            Location::Gpu(gpu) => gpu.dlpack_device() == Some(self.device),
+            _ => HOST_KINDS.contains(&self.device.kind),
+        }
+    }
+
+    fn dtype(&self) -> Option<DType> {
+        if self.lanes != 1 {
+            return None;
+        }
+        DType::ALL.iter().copied().find(|dtype| dtype.dlpack() == (self.code, self.bits))
+    }
+
+    /// # Safety
+    /// `list` must have an element for each axis.
+    unsafe fn per_axis(&self, list: *const i64) -> Vec<usize> {
+        // SAFETY: the caller's promise.
+        (0..self.rank as usize).map(|axis| unsafe { *list.add(axis) } as usize).collect()
+    }
+}
+
+/// An empty array may have any strides, and so may an axis of size 1.
+fn is_row_major(shape: &[usize], strides: &[usize]) -> bool {
+    let is_packed = |axis: usize| shape[axis] == 1 || strides[axis] == shape[axis + 1..].iter().product::<usize>();
+    shape.contains(&0) || (0..shape.len()).all(is_packed)
 }

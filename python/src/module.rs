@@ -9,7 +9,7 @@ use crate::{detached, dlpack, exception};
 
 type Capsule<'py> = Bound<'py, PyCapsule>;
 
-/// A copy of a param on the host. Modules that are bound to the same one share it, and its packed forms.
+/// A copy of a param on the host. Modules that are bound to the same copy share it, and its packed forms.
 #[pyclass(frozen)]
 pub struct Param(NdArray);
 
@@ -52,8 +52,36 @@ impl Module {
     /// The result must not outlive the method that was given the capsule.
     fn view(&self, name: &str, capsule: &Capsule<'_>) -> PyResult<NdArray> {
         // SAFETY: the capsule outlives the view. Outputs are new, and a thread that writes to an input during the call
-        // has the race that it would have with NumPy's own functions.
+        // has the race that it would have with NumPy's functions.
         unsafe { dlpack::view(capsule, self.location) }.map_err(|error| exception(error.context(format!("`{name}`"))))
+    }
+
+    fn view_inputs(&self, capsules: &[Capsule<'_>]) -> PyResult<Vec<NdArray>> {
+        let ports = &self.module.signature().inputs;
+        let mut inputs = Vec::with_capacity(capsules.len());
+        for (position, capsule) in capsules.iter().enumerate() {
+            // The number of inputs is checked later.
+            let name = ports.get(position).map_or("an input", |port| &port.name);
+            inputs.push(self.view(name, capsule)?);
+        }
+        Ok(inputs)
+    }
+
+    /// The name of each output's dtype, and its shape, in a call with these inputs.
+    fn output_types(&self, inputs: &[NdArray]) -> Result<Vec<(&'static str, Vec<usize>)>> {
+        let inputs: Vec<&NdArray> = inputs.iter().collect();
+        let sizes = self.module.sizes(&inputs)?;
+        self.module.signature().allocate_outputs(&sizes, |shape, dtype| Ok((dtype.name(), shape.to_vec())))
+    }
+
+    /// On a GPU the call keeps order with the other library's `stream`.
+    fn run_in_stream(&self, stream: usize, inputs: &[NdArray], outputs: &mut [NdArray]) -> Result<()> {
+        let mut call = || self.module.run_into(inputs, outputs);
+        match self.location {
+            // SAFETY: the stream is PyTorch's for this GPU, and PyTorch uses the primary context.
+            Location::Gpu(gpu) => unsafe { gpu.in_stream(stream, &mut call) },
+            _ => call(),
+        }
     }
 }
 
@@ -64,6 +92,7 @@ impl Module {
         Ok(Self { module: detached(py, || self.module.bind(arrays))?, location: self.location })
     }
 
+    /// `allocate(dtype, shape)` must give a new array of the other library, and a capsule of that array.
     fn run<'py>(
         &self,
         py: Python<'py>,
@@ -71,26 +100,19 @@ impl Module {
         allocate: &Bound<'py, PyAny>,
         stream: usize,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let signature = self.module.signature();
-        let name = |position: usize| signature.inputs.get(position).map_or("an input", |port| &port.name);
-        let inputs = capsules
-            .iter()
-            .enumerate()
-            .map(|(at, capsule)| self.view(name(at), capsule))
-            .collect::<PyResult<Vec<_>>>()?;
-        let sizes = self.module.sizes(&inputs.iter().collect::<Vec<_>>()).map_err(exception)?;
-        let types =
-            signature.allocate_outputs(&sizes, |shape, dtype| Ok((dtype.name(), shape.to_vec()))).map_err(exception)?;
-        let made: Vec<(Bound<'py, PyAny>, Capsule<'py>)> =
-            types.into_iter().map(|own| allocate.call1(own)?.extract()).collect::<PyResult<_>>()?;
-        let views = signature.outputs.iter().zip(&made).map(|(port, (_, capsule))| self.view(&port.name, capsule));
-        let mut outputs = views.collect::<PyResult<Vec<_>>>()?;
-        let mut call = || self.module.run_into(&inputs, &mut outputs);
-        detached(py, || match self.location.cuda() {
-            // SAFETY: the stream is PyTorch's for this GPU, and PyTorch uses the primary context.
-            Some(gpu) => unsafe { gpu.in_stream(stream, call) },
-            None => call(),
-        })?;
-        Ok(made.into_iter().map(|(array, _)| array).collect())
+        let inputs = self.view_inputs(&capsules)?;
+        let types = self.output_types(&inputs).map_err(exception)?;
+        let mut results = Vec::with_capacity(types.len());
+        let mut outputs = Vec::with_capacity(types.len());
+        // The capsules keep the views valid until the call is over.
+        let mut output_capsules = Vec::with_capacity(types.len());
+        for (port, output_type) in self.module.signature().outputs.iter().zip(types) {
+            let (result, capsule): (Bound<'py, PyAny>, Capsule<'py>) = allocate.call1(output_type)?.extract()?;
+            outputs.push(self.view(&port.name, &capsule)?);
+            output_capsules.push(capsule);
+            results.push(result);
+        }
+        detached(py, || self.run_in_stream(stream, &inputs, &mut outputs))?;
+        Ok(results)
     }
 }

@@ -1,49 +1,147 @@
-//! Runs compilers side by side.
+//! Turns source into binaries, through the kernel cache. Every backend compiles here, and nothing else stores a binary.
+//!
+//! A backend supplies a [`Compiler`], which knows nothing of the cache or of threads. [`compile_all`] looks each unit up,
+//! and runs the compiler on those that are missing, side by side.
 
+use std::ffi::CString;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{panic, thread};
+use std::time::Instant;
+use std::{env, panic, thread};
 
-use tenweft_abi::Result;
+use tenweft_abi::plan::Unit;
+use tenweft_abi::{Error, Result};
 use tracing::dispatcher::{self, Dispatch};
 
-use crate::cpu::on_all_cores;
-use crate::thread_count;
+use crate::cache::Entry;
+use crate::threads::{on_all_cores, thread_count};
 
-/// The result of `compile` for each unit.
-pub fn compile_all<U: Sync, T: Send>(units: &[U], compile: impl Fn(&U) -> Result<T> + Sync) -> Result<Vec<T>> {
-    let threads = thread_count().min(units.len());
-    if threads < 2 {
-        return units.iter().map(compile).collect();
-    }
-    let mut results = on_all_cores(|| side_by_side(units, threads, &compile));
-    results.sort_by_key(|(number, _)| *number);
-    // A compiler that was refused a process or memory beside the others may succeed alone.
-    results.into_iter().map(|(number, result)| result.or_else(|_| compile(&units[number]))).collect()
+/// The most characters of a compiler's messages that an error repeats.
+const COMPLAINT_CHARS: usize = 2000;
+
+/// A compiler whose output can be kept in a file: the C compiler, NVRTC or hiprtc.
+pub trait Compiler: Sync {
+    /// A text that changes with everything that decides the output, other than the unit.
+    fn identity(&self) -> String;
+    /// The extension of the output's file.
+    fn extension(&self) -> &'static str;
+    /// Runs the compiler.
+    fn translate(&self, unit: &Unit) -> Result<Vec<u8>>;
 }
 
-/// Each result with the number of its unit. It does not use rayon's pool, which a forked process would wait for in vain.
-fn side_by_side<U: Sync, T: Send>(units: &[U], threads: usize, compile: &(impl Fn(&U) -> T + Sync)) -> Vec<(usize, T)> {
+/// A compiler's output for one unit.
+pub struct Binary {
+    /// The output.
+    pub bytes: Vec<u8>,
+    /// A name for a file of the output, which no other unit or compiler gives.
+    pub name: String,
+    /// The file in the cache, if the output is stored there.
+    pub path: Option<PathBuf>,
+    /// Whether the output was found in the cache, as opposed to being compiled just now.
+    pub was_cached: bool,
+}
+
+/// The binary of each unit, from the cache if it is there.
+pub fn compile_all(compiler: &dyn Compiler, units: &[Unit]) -> Result<Vec<Binary>> {
+    let identity = compiler.identity();
+    side_by_side(units.len(), &|position| {
+        let entry = entry_of(&identity, compiler.extension(), &units[position]);
+        let Some(bytes) = entry.read() else { return compile_into(entry, compiler, &units[position]) };
+        tracing::debug!(name = entry.name, "found in the cache");
+        Ok(Binary { bytes, name: entry.name, path: entry.path, was_cached: true })
+    })
+}
+
+/// Compiles a unit whose cached binary has turned out to be useless, and replaces that binary.
+pub(crate) fn compile_again(compiler: &dyn Compiler, unit: &Unit) -> Result<Binary> {
+    compile_into(entry_of(&compiler.identity(), compiler.extension(), unit), compiler, unit)
+}
+
+fn entry_of(identity: &str, extension: &str, unit: &Unit) -> Entry {
+    Entry::new(&format!("{} {identity} {:?}\n{}", env::consts::ARCH, unit.flags, unit.source), extension)
+}
+
+fn compile_into(entry: Entry, compiler: &dyn Compiler, unit: &Unit) -> Result<Binary> {
+    let start = Instant::now();
+    let bytes = compiler.translate(unit)?;
+    tracing::info!(name = entry.name, seconds = start.elapsed().as_secs_f32(), "compiled");
+    let path = if entry.store(&bytes) {
+        entry.path
+    } else {
+        tracing::warn!("the kernel cache cannot be used: its folder must have room, and be writable by you alone");
+        None
+    };
+    Ok(Binary { bytes, name: entry.name, path, was_cached: false })
+}
+
+/// The result of `job` for each number below `count`, computed on several threads.
+pub(crate) fn side_by_side<T: Send>(count: usize, job: &(dyn Fn(usize) -> Result<T> + Sync)) -> Result<Vec<T>> {
+    let threads = thread_count().min(count);
+    if threads < 2 {
+        return (0..count).map(job).collect();
+    }
+    let mut outcomes = on_all_cores(|| on_new_threads(threads, count, job));
+    outcomes.sort_by_key(|&(number, _)| number);
+    // A compiler that was refused a process or memory beside the others may succeed alone.
+    outcomes.into_iter().map(|(number, outcome)| outcome.or_else(|_| job(number))).collect()
+}
+
+/// Each result with its number. Rayon's pool is not used, since a forked process would wait for it in vain.
+fn on_new_threads<T: Send>(threads: usize, count: usize, job: &(dyn Fn(usize) -> T + Sync)) -> Vec<(usize, T)> {
     let next = AtomicUsize::new(0);
     let work = || {
         let mut results = Vec::new();
         loop {
             let number = next.fetch_add(1, Relaxed);
-            let Some(unit) = units.get(number) else { return results };
-            results.push((number, compile(unit)));
+            if number >= count {
+                return results;
+            }
+            results.push((number, job(number)));
         }
     };
-    // The caller may be listening to its own thread's events alone.
+    // The caller may be listening to the events of its thread alone.
     let listener = dispatcher::get_default(Dispatch::clone);
-    let help = || dispatcher::with_default(&listener, work);
     thread::scope(|scope| {
-        // If the system refuses a thread, the others take its units.
-        let helpers: Vec<_> =
-            (1..threads).map_while(|_| thread::Builder::new().spawn_scoped(scope, help).ok()).collect();
+        let mut helpers = Vec::new();
+        for _ in 1..threads {
+            match thread::Builder::new().spawn_scoped(scope, || dispatcher::with_default(&listener, work)) {
+                Ok(helper) => helpers.push(helper),
+                // If the system refuses a thread, the others take its jobs.
+                Err(_) => break,
+            }
+        }
         let mut results = work();
         for helper in helpers {
             results.extend(helper.join().unwrap_or_else(|panic| panic::resume_unwind(panic)));
         }
         results
     })
+}
+
+/// A text for [`Compiler::identity`] that changes when a compiler's file is replaced or upgraded.
+pub(crate) fn stamp(file: &Path) -> String {
+    let status = file.metadata().ok();
+    format!("{file:?} {:?}", status.map(|status| (status.len(), status.modified().ok())))
+}
+
+/// The start of a compiler's messages, for an error.
+pub(crate) fn complaint(log: &str) -> String {
+    log.chars().take(COMPLAINT_CHARS).collect()
+}
+
+/// The error for a GPU's compiler that refused a unit.
+pub(crate) fn refused(compiler: &str, log: &str) -> Error {
+    let message = format!("{compiler} made no kernels\n{}", complaint(log.trim()));
+    Error::system(message).help("`tenweft show` prints the source")
+}
+
+/// Source or a flag, for a compiler that is a C library.
+pub(crate) fn c_source(text: &str) -> Result<CString> {
+    CString::new(text).map_err(|_| Error::invalid("the source holds a 0 byte"))
+}
+
+/// A kernel's symbol, for a driver that is a C library.
+pub(crate) fn c_symbol(symbol: &str) -> Result<CString> {
+    CString::new(symbol).map_err(|_| Error::invalid("a kernel's name holds a 0 byte"))
 }

@@ -5,7 +5,8 @@
 //!
 //! let cpu = Location::open("cpu")?;
 //! let module = Module::load("build/libmatmul.so", cpu)?;
-//! let (a, b) = (Array2::<f32>::ones((64, 784)), Array2::<f32>::ones((784, 512)));
+//! let a = Array2::<f32>::ones((64, 784));
+//! let b = Array2::<f32>::ones((784, 512));
 //! let results = module.run([cpu.upload(&a)?, cpu.upload(&b)?])?;
 //! println!("{}", results[0].to_ndarray::<f32>()?);
 //! # Ok::<(), tenweft_runtime::Error>(())
@@ -13,65 +14,64 @@
 //!
 //! The `tenweft` crate, which wraps this one, also has it compile and cache plans. Those items are hidden.
 
-mod array;
+// The modules are listed from the bottom up: each imports only from its group, and from the groups before
+// that. `layers.rs` tests that no imports form a circle. To follow a call, start at `module/mod.rs`, and then read
+// `walker.rs`. To add a backend, start at `backends/mod.rs`.
+
+// The operating system: libraries, mapped files and threads.
 #[allow(unsafe_code)]
-mod bind;
+mod system;
+#[allow(unsafe_code)]
+mod threads;
+
+// Compiling, the kernel cache, exported packages, and the ranks of a job.
 #[doc(hidden)]
 pub mod cache;
+mod compile;
+#[doc(hidden)]
+pub mod package;
+#[allow(unsafe_code)]
+mod ranks;
+
+// What a backend implements, and the backends.
+#[allow(unsafe_code)]
+mod backends;
+#[allow(unsafe_code)]
+mod device;
+#[allow(unsafe_code)]
+mod driver;
+
+// What is the same on every backend.
+#[allow(unsafe_code)]
+mod array;
 #[doc(hidden)]
 #[allow(unsafe_code)]
 pub mod collective;
-mod compile;
-#[allow(unsafe_code)]
-mod cpu;
-#[allow(unsafe_code)]
-mod cuda;
-#[allow(unsafe_code)]
-mod drivers;
-#[allow(unsafe_code)]
-mod dynamic;
-mod exported;
 #[doc(hidden)]
 pub mod files;
 #[allow(unsafe_code)]
-mod foreign;
-#[allow(unsafe_code)]
-mod gpu;
-#[allow(unsafe_code)]
-mod kernels;
-#[allow(unsafe_code)]
-mod lease;
-#[allow(unsafe_code)]
-mod location;
-#[allow(unsafe_code)]
-mod mapping;
-#[allow(unsafe_code)]
 mod module;
-#[doc(hidden)]
-#[allow(missing_docs)]
-pub mod package;
-mod port;
-mod profile;
-#[allow(unsafe_code)]
-mod scratch;
-mod sharing;
 mod toolchain;
+#[allow(unsafe_code)]
+mod walker;
+
+#[cfg(test)]
+mod layers;
 
 pub use array::NdArray;
-pub use location::Location;
-pub use module::Module;
+pub use device::Location;
+pub use module::{Module, Port, Profile};
 pub use ndarray;
-pub use port::Port;
-pub use profile::Profile;
 pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use {
     array::host_copy,
-    compile::compile_all,
-    cpu::{Compiler, is_in_c_library, thread_count},
-    cuda::{Cuda, CudaVersion, Image, Nvrtc, add_nvrtc_folders, compiler_of},
-    drivers::Hiprtc,
-    gpu::Gpu,
+    backends::cpu::{CCompiler, is_in_c_library},
+    backends::cuda::{Cuda, CudaVersion, Image, Nvrtc, add_nvrtc_folders, compiler_of},
+    backends::rocm::Hiprtc,
+    compile::{Binary, Compiler, compile_all},
+    device::{DlpackDevice, Gpu},
     module::with_references,
+    threads::thread_count,
     toolchain::Toolchain,
 };

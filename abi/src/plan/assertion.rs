@@ -6,19 +6,23 @@ use crate::{Error, Result};
 
 /// An argument of a launch that says, afterwards, whether the call fails.
 ///
-/// It keeps its slot to the end of the phase, and later launches are safe to run either way.
+/// The argument keeps its slot to the end of the phase, and later launches are safe to run either way.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(untagged)]
 pub enum Assertion {
     /// The argument points at an `i64`.
     Code {
-        /// Its position among the launch's arguments.
+        /// The position among the launch's arguments.
         argument: usize,
         /// What the `i64` means.
         failures: Failures,
     },
-    /// The position of an argument that points at a `bool`, and the message. Only modules of version 1 have these.
-    Flag(usize, String),
+    /// The argument points at a `bool`. Only exported modules of version 1 have this kind.
+    Flag {
+        /// The position among the launch's arguments.
+        argument: usize,
+        /// The error if the `bool` is set.
+        message: String,
+    },
 }
 
 /// The start of a message for each index that can be out of range. The index's value completes the message.
@@ -53,7 +57,7 @@ impl Assertion {
     /// The position of the argument.
     pub fn argument(&self) -> usize {
         match self {
-            Self::Code { argument, .. } | Self::Flag(argument, _) => *argument,
+            Self::Code { argument, .. } | Self::Flag { argument, .. } => *argument,
         }
     }
 
@@ -65,7 +69,7 @@ impl Assertion {
                 read(&mut code)?;
                 failures.check(i64::from_ne_bytes(code))
             }
-            Self::Flag(_, message) => {
+            Self::Flag { message, .. } => {
                 let mut has_failed = [0];
                 read(&mut has_failed)?;
                 if has_failed == [0] { Ok(()) } else { Err(Error::invalid(message)) }

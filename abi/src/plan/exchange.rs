@@ -3,8 +3,67 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Argument, Formula};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::argument::Argument;
+use super::formula::Formula;
 use crate::{DType, list};
+
+/// A collective between two launches.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Exchange {
+    /// How many of the phase's launches come before the exchange.
+    pub position: usize,
+    /// What the ranks do.
+    pub collective: Collective,
+    /// The ranks that take part.
+    pub members: Members,
+    /// The dtype of the source and of the result.
+    pub dtype: DType,
+    /// The source, then the two arrays of counts if the collective is [`Collective::AllSwap`], and last the result.
+    pub arguments: Vec<Argument>,
+    /// The shape of this rank's source.
+    pub source_shape: Vec<Formula>,
+    /// The shape of this rank's result.
+    pub result_shape: Vec<Formula>,
+    /// What the exchange is a step of.
+    pub purpose: Purpose<Formula>,
+}
+
+/// What ranks do together. A collective works on row-major elements, whatever the shapes. An array's *parts* are equal
+/// runs of its elements, one for each rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Collective {
+    /// Each rank gets the combination of all arrays.
+    AllReduce(#[serde(with = "SerializedReduce")] Reduce),
+    /// Each rank gets its part of the combination.
+    ReduceScatter(#[serde(with = "SerializedReduce")] Reduce),
+    /// Each rank gets all arrays, one after another.
+    AllGather,
+    /// Each rank gets the array of this rank.
+    Broadcast(usize),
+    /// This rank gets the sum, and the others get zeros.
+    SumTo(usize),
+    /// Each rank gets its part of all arrays, one after another.
+    AllToAll,
+    /// As [`Self::AllToAll`], for parts of unequal size. Two further `i64` arrays count the rows that go to each rank,
+    /// and the rows that come from each. Zeros follow the received rows.
+    AllSwap,
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AllReduce(reduce) => write!(f, "all_reduce ({reduce:?})"),
+            Self::ReduceScatter(reduce) => write!(f, "reduce_scatter ({reduce:?})"),
+            Self::AllGather => f.write_str("all_gather"),
+            Self::Broadcast(root) => write!(f, "broadcast (from {root})"),
+            Self::SumTo(root) => write!(f, "the gradient of broadcast (from {root})"),
+            Self::AllToAll => f.write_str("all_to_all"),
+            Self::AllSwap => f.write_str("all_swap"),
+        }
+    }
+}
 
 /// How the ranks' values of an element are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,85 +79,54 @@ pub enum Reduce {
     Min,
 }
 
-/// What ranks do together. Each works on row-major elements, whatever the shapes, and its *parts* are equal runs of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Collective {
-    /// Each gets the combination.
-    AllReduce(Reduce),
-    /// Each gets its part of the combination.
-    ReduceScatter(Reduce),
-    /// Each gets all arrays, one after another.
-    AllGather,
-    /// Each gets this one's array.
-    Broadcast(usize),
-    /// This one gets the sum, and the others zeros.
-    SumTo(usize),
-    /// Each gets its part of all arrays, one after another.
-    AllToAll,
-    /// The same, for parts of so many rows as two further `i64` arrays say: to each rank, and from each. Zeros follow them.
-    AllSwap,
+/// [`Reduce`] is in the public API, where deriving serde's traits would promise them for good.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Reduce")]
+enum SerializedReduce {
+    Sum,
+    Product,
+    Max,
+    Min,
 }
 
-/// The ranks that take part, as one of them sees it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The ranks that take part in a collective, as one of them sees the group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Members {
-    /// Their numbers in the world.
+    /// The ranks' numbers in the world.
+    #[serde(serialize_with = "serialize_ranks", deserialize_with = "deserialize_ranks")]
     pub ranks: Arc<[usize]>,
-    /// This one's position among them.
+    /// This process's position in `ranks`.
     pub position: usize,
 }
 
-/// A collective between two launches.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct Exchange {
-    /// How many of the phase's launches come before it.
-    pub position: usize,
-    pub collective: Collective,
-    pub members: Members,
-    pub dtype: DType,
-    /// The source, any counts, and the result.
-    pub arguments: Vec<Argument>,
-    pub source_shape: Vec<Formula>,
-    pub result_shape: Vec<Formula>,
-    /// What it is a step of.
-    pub purpose: Purpose<Formula>,
+impl Members {
+    /// How many ranks there are.
+    pub fn count(&self) -> usize {
+        self.ranks.len()
+    }
 }
 
-/// What the user asked for, which all ranks must agree on: texts, each followed by a list of sizes.
-#[derive(Clone, Debug)]
+fn serialize_ranks<S: Serializer>(ranks: &[usize], serializer: S) -> Result<S::Ok, S::Error> {
+    ranks.serialize(serializer)
+}
+
+fn deserialize_ranks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<[usize]>, D::Error> {
+    Vec::deserialize(deserializer).map(Arc::from)
+}
+
+/// What the user asked for, which all ranks must agree on: texts, each followed by a list of sizes of type `S`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Purpose<S>(pub Vec<(String, Vec<S>)>);
 
 impl<S> Purpose<S> {
-    /// With other kinds of size.
-    pub fn map<T>(&self, size: impl Fn(&S) -> T) -> Purpose<T> {
-        Purpose(self.0.iter().map(|(text, sizes)| (text.clone(), sizes.iter().map(&size).collect())).collect())
+    /// The same purpose, with each size converted.
+    pub fn map<T>(&self, convert: impl Fn(&S) -> T) -> Purpose<T> {
+        Purpose(self.0.iter().map(|(text, sizes)| (text.clone(), sizes.iter().map(&convert).collect())).collect())
     }
 }
 
 impl<S: fmt::Debug> fmt::Display for Purpose<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&list(self.0.iter().map(|(text, sizes)| format!("{text}{sizes:?}"))))
-    }
-}
-
-impl Members {
-    /// How many they are.
-    pub fn count(&self) -> usize {
-        self.ranks.len()
-    }
-}
-
-impl fmt::Display for Collective {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::AllReduce(reduce) => write!(f, "all_reduce ({reduce:?})"),
-            Self::ReduceScatter(reduce) => write!(f, "reduce_scatter ({reduce:?})"),
-            Self::AllGather => f.write_str("all_gather"),
-            Self::Broadcast(root) => write!(f, "broadcast (from {root})"),
-            Self::SumTo(root) => write!(f, "the gradient of broadcast (from {root})"),
-            Self::AllToAll => f.write_str("all_to_all"),
-            Self::AllSwap => f.write_str("all_swap"),
-        }
     }
 }

@@ -3,6 +3,8 @@
 use num_traits::{PrimInt, Signed};
 use serde::{Deserialize, Serialize};
 
+use crate::{Error, Result};
+
 /// An integer that depends on the sizes of a call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
@@ -13,24 +15,42 @@ pub enum Formula {
     Sum(Vec<Formula>),
     Product(Vec<Formula>),
     Min(Vec<Formula>),
+    /// The first divided by the second, as [`floor_div`] does it.
     FloorDiv(Box<[Formula; 2]>),
+    /// The remainder of that division.
     FloorMod(Box<[Formula; 2]>),
 }
 
 impl Formula {
     /// The value, or `None` if it overflows or needs a size that is still unknown (negative).
     pub fn evaluate(&self, sizes: &[i64]) -> Option<i64> {
-        let fold = |parts: &[Formula], start: i64, combine: fn(i64, i64) -> Option<i64>| {
-            parts.iter().try_fold(start, |total, part| combine(total, part.evaluate(sizes)?))
-        };
         match self {
             Self::Constant(value) => Some(*value),
-            Self::Size(index) => Some(sizes[*index]).filter(|&size| size >= 0),
-            Self::Sum(parts) => fold(parts, 0, i64::checked_add),
-            Self::Product(parts) => fold(parts, 1, i64::checked_mul),
-            Self::Min(parts) => fold(parts, i64::MAX, |a, b| Some(a.min(b))),
+            Self::Size(index) if sizes[*index] < 0 => None,
+            Self::Size(index) => Some(sizes[*index]),
+            Self::Sum(terms) => terms.iter().try_fold(0_i64, |sum, term| sum.checked_add(term.evaluate(sizes)?)),
+            Self::Product(factors) => {
+                factors.iter().try_fold(1_i64, |product, factor| product.checked_mul(factor.evaluate(sizes)?))
+            }
+            Self::Min(parts) => parts.iter().try_fold(i64::MAX, |least, part| Some(least.min(part.evaluate(sizes)?))),
             Self::FloorDiv(pair) => Some(floor_div(pair[0].evaluate(sizes)?, pair[1].evaluate(sizes)?)),
             Self::FloorMod(pair) => Some(floor_mod(pair[0].evaluate(sizes)?, pair[1].evaluate(sizes)?)),
+        }
+    }
+
+    /// The value as a number of bytes, elements or tasks. A negative value counts as 0.
+    pub fn count(&self, sizes: &[i64]) -> Result<usize> {
+        let count = self.evaluate(sizes).and_then(|value| usize::try_from(value.max(0)).ok());
+        count.ok_or_else(|| {
+            Error::system("with these sizes, a temporary array or a number of tasks is larger than any memory")
+        })
+    }
+
+    /// The index of the run-time size, if the formula is that size alone.
+    pub fn as_size(&self) -> Option<usize> {
+        match self {
+            Self::Size(index) => Some(*index),
+            _ => None,
         }
     }
 }

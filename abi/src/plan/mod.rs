@@ -1,33 +1,41 @@
-//! A compiled program as data: the compiler writes it and the runtime follows it.
+//! A compiled program as data: the compiler writes a [`Plan`], and the runtime follows it.
+//!
+//! A plan has two phases. `bind` runs once, when params get their values, and `call` runs on every call. Each phase is a
+//! list of kernel launches. Any number that depends on a run-time size is a [`Formula`], which the runtime evaluates.
+//!
+//! A plan serializes whole, except for the values of its constants. That form is for disposable files, and may change
+//! in any release. Exported modules have a frozen format of their own, in the runtime's `package/format.rs`.
 
+mod argument;
 mod assertion;
 mod exchange;
 mod formula;
+mod param_names;
 mod signature;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use argument::{Argument, Storage};
 pub use assertion::{Assertion, Failures};
 pub use exchange::{Collective, Exchange, Members, Purpose, Reduce};
 pub use formula::{Formula, floor_div, floor_mod};
-pub use signature::{ArrayType, Check, Port, Shaped, Signature, Sizes, identifier};
+pub use param_names::identifier;
+pub use signature::{ArrayType, Check, Port, Shaped, Signature, Sizes};
 
 use crate::HostArray;
 
-/// A GPU's kernels rely on each array starting on a multiple of this, as `wmma` needs.
+/// Every array on a GPU starts on a multiple of this many bytes, as `wmma` needs. Kernels rely on that.
 pub const GPU_ARRAY_ALIGNMENT: usize = 32;
 
-/// Every CUDA driver takes 4 KiB of parameters.
+/// The most 64-bit parameters that a kernel is passed directly. Every CUDA driver takes 4 KiB of parameters.
 pub const MAX_GPU_PARAMETERS: usize = 512;
 
-/// Everything needed to run a program. The runtime trusts it as it would a shared library.
-///
-/// Exported modules store it, so a change to any type in this folder needs a new version of their format.
+/// Everything needed to run a program. The runtime trusts a plan as it would a shared library.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
-    /// The name of the target that it was made for.
+    /// The name of the target that the plan was made for.
     pub target: String,
     /// The values of `te::constant`s, which are bound after the params.
     #[serde(skip)]
@@ -40,31 +48,13 @@ pub struct Plan {
     pub kernels: Vec<Kernel>,
     /// What runs once, when params are bound.
     pub bind: Phase,
-    /// The parts of `bind`, in order. A module of version 1 lists none.
-    #[serde(default)]
+    /// The independent parts of `bind`, in order. An exported module of version 1 lists none.
     pub preparations: Vec<Preparation>,
     /// What runs on every call.
     pub call: Phase,
 }
 
-impl Phase {
-    /// Each storage that its steps use, with repeats.
-    pub fn storages(&self) -> impl Iterator<Item = Storage> {
-        let exchanged = self.exchanges.iter().flat_map(|exchange| &exchange.arguments);
-        self.launches.iter().flat_map(|launch| &launch.arguments).chain(exchanged).map(|argument| argument.storage)
-    }
-}
-
-/// Some launches of [`Plan::bind`] that share no array but params with its other launches, such as the packing of a weight.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Preparation {
-    /// How many launches there are.
-    pub launches: usize,
-    /// A hash of what they compute. With equal recipes, params and sizes, two modules can share the results.
-    pub recipe: String,
-}
-
-/// One run of the compiler.
+/// The input of one run of a compiler.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unit {
     /// The text to compile.
@@ -73,40 +63,39 @@ pub struct Unit {
     pub flags: Vec<String>,
 }
 
-/// On a CPU, a function `void symbol(void *const *buffers, const int64_t *sizes, int64_t task, char *scratch)`.
+/// A function that computes one task of a launch. How it gets its arguments depends on the device.
 ///
-/// On a GPU a task is a block, and the parameters are each buffer and then each of [`Self::sizes`]. If those are more than
-/// [`MAX_GPU_PARAMETERS`], the only parameter is the address of an array of them, at 64 bits each.
-///
-/// GPUs other than CUDA's hand out no addresses. There a kernel is given a table, and then its [`Self::bindings`]. The
-/// table has a 64-bit word for the number of tasks, for each argument's byte offset in its binding, and for each size.
+/// - On a CPU it is `void symbol(void *const *buffers, const int64_t *sizes, int64_t task, char *scratch)`.
+/// - On CUDA a task is a block, and the parameters are each buffer and then each of [`Self::sizes`]. If those are more
+///   than [`MAX_GPU_PARAMETERS`], the only parameter is the address of an array of them, at 64 bits each.
+/// - Other GPUs hand out no addresses. There a kernel is given a table, and then its [`Self::bindings`]. The table has
+///   a 64-bit word for the number of tasks, for each argument's byte offset in its binding, and for each size.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kernel {
-    /// What it computes, for people to read.
+    /// What the kernel computes, for people to read.
     pub name: String,
     /// The function's name.
     pub symbol: String,
-    /// The unit that defines it.
+    /// The position of the unit that defines the function.
     pub unit: usize,
     /// How many tasks make a launch. They may run in any order, at once.
     pub tasks: Formula,
-    /// The bytes of scratch that a task uses: on a GPU, of shared memory.
+    /// The bytes of scratch that a task uses. On a GPU that is shared memory.
     pub scratch: Formula,
     /// A task's threads along x, y and z.
     pub threads: [usize; 3],
-    /// The positions of the run-time sizes that it uses.
+    /// The positions of the run-time sizes that the kernel uses.
     pub sizes: Vec<usize>,
-    /// The buffers that hold its arguments. Only targets that cannot be exported use them.
-    #[serde(skip)]
+    /// The buffers that hold the arguments, on a GPU that hands out no addresses.
     pub bindings: Vec<Binding>,
 }
 
 /// A buffer that a kernel is given.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Binding {
-    /// The positions of the arguments in it. Several are copied into one before each launch.
+    /// The positions of the arguments in the buffer. Several arguments are copied into one buffer before each launch.
     pub arguments: Vec<usize>,
-    /// Whether the kernel writes to it.
+    /// Whether the kernel writes to the buffer.
     pub is_written: bool,
 }
 
@@ -117,9 +106,17 @@ pub struct Phase {
     pub slots: Vec<Formula>,
     /// The launches.
     pub launches: Vec<Launch>,
-    /// The collectives between them, in order. A plan that has any cannot be exported.
-    #[serde(skip)]
+    /// The collectives between the launches, in order. A plan that has any cannot be exported.
     pub exchanges: Vec<Exchange>,
+}
+
+impl Phase {
+    /// Each storage that the launches and exchanges use, with repeats.
+    pub fn storages(&self) -> impl Iterator<Item = Storage> {
+        let launched = self.launches.iter().flat_map(|launch| &launch.arguments);
+        let exchanged = self.exchanges.iter().flat_map(|exchange| &exchange.arguments);
+        launched.chain(exchanged).map(|argument| argument.storage)
+    }
 }
 
 /// All tasks of one kernel.
@@ -129,36 +126,20 @@ pub struct Launch {
     pub kernel: usize,
     /// The kernel's `buffers`.
     pub arguments: Vec<Argument>,
-    /// Set if it checks indices.
+    /// Set if the launch checks indices.
     pub assertion: Option<Assertion>,
-    /// Its arithmetic operations, for a profile.
+    /// The number of arithmetic operations, for a profile.
     pub operations: Formula,
-    /// The size of the arrays that it reads and writes, for a profile.
+    /// The size of the arrays that the launch reads and writes, for a profile.
     pub bytes: Formula,
 }
 
-/// A pointer that a kernel is given.
+/// Consecutive launches of [`Plan::bind`] that share no array but params with its other launches, such as the packing
+/// of a weight.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Argument {
-    /// The memory that it points into.
-    pub storage: Storage,
-    /// Bytes added to the start. The sum may lie outside the buffer; what the kernel touches does not.
-    pub offset: i64,
-    /// More bytes that are added, by the call's sizes. With it, one kernel serves each step of a sequence of any batch size.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub sized_offset: Option<Formula>,
-}
-
-/// Where a buffer lives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub enum Storage {
-    Input(usize),
-    /// One of the params, or after them of [`Plan::constants`].
-    Param(usize),
-    Output(usize),
-    /// A slot of [`Plan::bind`]. If calls read it, it lives as long as the module.
-    Bound(usize),
-    /// A slot of [`Plan::call`].
-    Temporary(usize),
+pub struct Preparation {
+    /// How many launches there are.
+    pub launches: usize,
+    /// A hash of what the launches compute. With equal recipes, params and sizes, two modules can share the results.
+    pub recipe: String,
 }

@@ -1,66 +1,75 @@
-//! Runs collectives: over NCCL between CUDA's GPUs, and else over MPI, through the host's memory.
+//! Runs collectives: directly between GPUs where their backend can, and else through the hosts' memories.
 //!
-//! Before each one the ranks compare what they are about to do. So a rank that differs, has failed or has left makes
-//! it fail on all of them.
+//! Before each collective the ranks compare what they are about to do. So a rank that differs, has failed or has left
+//! makes the collective fail on all of them.
 
-#[cfg_attr(not(feature = "mpi"), path = "alone.rs")]
-mod job;
-#[cfg(feature = "mpi")]
-mod nccl;
-#[cfg(feature = "mpi")]
-mod thread_level;
-mod transfer;
+mod request;
 
 use std::sync::Arc;
 
-pub use job::{subgroup, world};
+pub(crate) use request::Request;
 use tenweft_abi::plan::{Collective, Members};
 use tenweft_abi::{Error, HostArray, Result};
-pub(crate) use transfer::{Operand, Transfer};
 
-use crate::Location;
+use crate::ranks::meet;
+pub use crate::ranks::{agree, subgroup, world};
 
-/// The collectives that a call is to run, so that their other ranks are told if it fails before them.
+/// The collectives that a call is to run, so that their other ranks are told if the call fails before them.
 pub struct Agenda<'a> {
-    /// Last first.
+    /// The group of each collective that has not begun. The next collective's comes last.
     ahead: Vec<&'a Members>,
-    /// The group that knows of the failure already.
-    told: Option<Arc<[usize]>>,
+    /// The ranks of each group that knows of the failure already.
+    told: Vec<Arc<[usize]>>,
 }
 
 impl<'a> Agenda<'a> {
+    /// The agenda of work that has no collectives.
+    pub(crate) fn empty() -> Self {
+        Self { ahead: Vec::new(), told: Vec::new() }
+    }
+
     /// Runs `call`, which must run one collective for each of `groups`, in order, unless it fails.
     pub fn follow<T>(
         groups: impl DoubleEndedIterator<Item = &'a Members>,
         call: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let mut agenda = Self { ahead: groups.rev().collect(), told: None };
-        call(&mut agenda).inspect_err(|error| {
-            let mut told = Vec::from_iter(agenda.told);
-            for members in agenda.ahead.into_iter().rev() {
-                if !told.contains(&members.ranks) {
-                    let _ = job::agree(members, Err(error));
-                    told.push(members.ranks.clone());
-                }
+        let mut agenda = Self { ahead: groups.rev().collect(), told: Vec::new() };
+        let outcome = call(&mut agenda);
+        if let Err(error) = &outcome {
+            agenda.tell_of_failure(error);
+        }
+        outcome
+    }
+
+    /// Attends the next meeting of each group that is still waiting for this rank.
+    fn tell_of_failure(&mut self, error: &Error) {
+        while let Some(members) = self.ahead.pop() {
+            if !self.told.contains(&members.ranks) {
+                let _ = meet(members, Err(error));
+                self.told.push(members.ranks.clone());
             }
-        })
+        }
     }
 
     /// Runs the next collective.
     ///
     /// # Safety
     /// The operands must be at their location, with their shapes, and nothing else may use the result.
-    pub(crate) unsafe fn run(&mut self, transfer: &Transfer<'_>) -> Result<()> {
-        let members = transfer.members;
+    pub(crate) unsafe fn run(&mut self, request: &Request<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        let ready = unsafe { transfer.prepare() }?;
+        let transfer = unsafe { request.check() }?;
         self.ahead.pop();
-        job::agree(members, Ok(&transfer.to_string())).inspect_err(|_| self.told = Some(members.ranks.clone()))?;
+        if let Err(error) = meet(transfer.members, Ok(&request.to_string())) {
+            self.told.push(transfer.members.ranks.clone());
+            return Err(error);
+        }
         // SAFETY: as above, and all ranks are about to do the same.
-        unsafe { ready.run() }
+        unsafe { request.run(&transfer) }
     }
 
-    /// The same for arrays on the host, which must have the sizes that the collective needs.
+    /// Runs the next collective on arrays of the host, which must have the sizes that the collective needs.
+    ///
+    /// `sources` has the source, and for `AllSwap` the counts of the rows that are sent and of those that are received.
     pub fn run_on_host(
         &mut self,
         collective: Collective,
@@ -68,30 +77,8 @@ impl<'a> Agenda<'a> {
         sources: &[&HostArray],
         result: &mut HostArray,
     ) -> Result<()> {
-        let source = |array: &&HostArray| Operand {
-            address: array.bytes().as_ptr().expose_provenance(),
-            shape: array.shape().to_vec(),
-        };
-        let (sources, dtype) = (sources.iter().map(source).collect(), result.dtype());
-        let result =
-            Operand { address: result.bytes_mut().as_mut_ptr().expose_provenance(), shape: result.shape().to_vec() };
+        let request = Request::of_host_arrays(collective, members, purpose, sources, result);
         // SAFETY: the arrays are borrowed, and the result exclusively.
-        unsafe {
-            self.run(&Transfer {
-                collective,
-                members,
-                purpose: purpose.to_owned(),
-                dtype,
-                location: Location::Host,
-                sources,
-                result,
-            })
-        }
+        unsafe { self.run(&request) }
     }
-}
-
-/// `outcome` if all ranks have come this far in doing `what`, and have succeeded. Otherwise an error on all.
-pub fn agree<T>(members: &Members, what: &str, outcome: Result<T, Error>) -> Result<T> {
-    let verdict = job::agree(members, outcome.as_ref().map(|_| what));
-    outcome.and_then(|value| verdict.map(|()| value))
 }

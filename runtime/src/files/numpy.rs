@@ -1,4 +1,7 @@
 //! NumPy's `.npy` files.
+//!
+//! A file is the magic, two bytes of version, the header's length, the header, and the elements. The header is a Python
+//! dictionary as text. Its length takes two bytes in version 1, and four in later versions.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
@@ -6,11 +9,16 @@ use std::io::{self, BufReader, Read, Seek, Write};
 use npyz::{Endianness, NpyHeader, Order};
 use tenweft_abi::{DType, Error, HostArray, Result, byte_count, list};
 
-use super::{Stored, io_error, is_mapped};
-use crate::NdArray;
-use crate::mapping::ArrayFile;
+use super::leased::{ArrayFile, is_worth_mapping};
+use super::stored::{Stored, io_error};
+use crate::array::NdArray;
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
+/// The bytes before the header in version 1, and in later versions.
+const SHORT_PREFIX_BYTES: usize = MAGIC.len() + 4;
+const LONG_PREFIX_BYTES: usize = MAGIC.len() + 6;
+/// A header is padded so that the elements start on a multiple of this.
+const ELEMENTS_ALIGNMENT: usize = 64;
 
 /// NumPy's code for a dtype, without the byte order.
 fn code(dtype: DType) -> Option<String> {
@@ -25,23 +33,49 @@ fn code(dtype: DType) -> Option<String> {
 }
 
 /// `npyz` trusts the header's length, and multiplies its sizes unchecked, so both are checked first.
-fn header(reader: &mut impl Read) -> io::Result<NpyHeader> {
-    let mut bytes = vec![0; 12];
+fn read_header(reader: &mut impl Read) -> io::Result<NpyHeader> {
+    let mut bytes = vec![0; LONG_PREFIX_BYTES];
     reader.read_exact(&mut bytes)?;
-    let length = match bytes[MAGIC.len()..] {
-        _ if !bytes.starts_with(MAGIC) => return Err(io::Error::other("it does not start like one")),
+    if !bytes.starts_with(MAGIC) {
+        return Err(io::Error::other("it does not start like one"));
+    }
+    let unread = match bytes[MAGIC.len()..] {
+        // In version 1, two bytes of the header have been read already.
         [1, _, low, high, ..] => u16::from_le_bytes([low, high]).saturating_sub(2),
         [_, _, low, high, 0, 0] => u16::from_le_bytes([low, high]),
         _ => return Err(io::Error::other("its header is too long")),
     };
-    reader.take(length.into()).read_to_end(&mut bytes)?;
-    let text = String::from_utf8_lossy(&bytes[10..]);
-    let mut numbers = text.split(|it: char| !it.is_ascii_digit()).filter_map(|digits| digits.parse::<u64>().ok());
-    numbers
-        .try_fold(1, |product: u64, number| product.checked_mul(number.max(1)))
-        .ok_or_else(|| io::Error::other("its shape is larger than any memory"))?;
-    blank_python_2_suffixes(&mut bytes[10..]);
+    reader.take(unread.into()).read_to_end(&mut bytes)?;
+    let text = &mut bytes[SHORT_PREFIX_BYTES..];
+    if product_of_numbers(&String::from_utf8_lossy(text)).is_none() {
+        return Err(io::Error::other("its shape is larger than any memory"));
+    }
+    blank_python_2_suffixes(text);
     NpyHeader::from_reader(&bytes[..])
+}
+
+/// The product of all numbers in `text` other than 0, or `None` if that overflows.
+fn product_of_numbers(text: &str) -> Option<u64> {
+    let words = text.split(|character: char| !character.is_ascii_digit());
+    let mut numbers = words.filter_map(|digits| digits.parse::<u64>().ok());
+    numbers.try_fold(1_u64, |product, number| product.checked_mul(number.max(1)))
+}
+
+/// The dtype of a header's elements, and whether their bytes are in the other order than this machine's.
+fn element_type(header: &NpyHeader) -> Result<(DType, bool)> {
+    if let npyz::DType::Plain(stored) = header.dtype() {
+        let stored_code = format!("{}{}", stored.type_char().to_str(), stored.size_field());
+        if let Some(&dtype) = DType::ALL.iter().find(|&&dtype| code(dtype).as_ref() == Some(&stored_code)) {
+            let is_swapped = ![Endianness::of_machine(), Endianness::Irrelevant].contains(&stored.endianness());
+            return Ok((dtype, is_swapped));
+        }
+    }
+    let what = if header.uses_pickled_array() {
+        "pickled Python objects".to_owned()
+    } else {
+        format!("NumPy's dtype {}", header.dtype().descr())
+    };
+    Err(Error::invalid(format!("the array holds {what}")).help(format!("save it as one of {}", list(DType::ALL))))
 }
 
 /// Python 2 wrote a size as `3L`.
@@ -65,22 +99,12 @@ pub(super) struct Layout {
 impl Layout {
     /// Reads a header. `most_bytes` is the file's size, so that a false header allocates nothing.
     pub fn read(reader: &mut impl Read, most_bytes: u64) -> Result<Self> {
-        let header = header(reader).map_err(|error| Error::invalid(format!("not a whole .npy file: {error}")))?;
-        let unsupported = || {
-            let what = if header.uses_pickled_array() {
-                "pickled Python objects".to_owned()
-            } else {
-                format!("NumPy's dtype {}", header.dtype().descr())
-            };
-            Error::invalid(format!("the array holds {what}")).help(format!("save it as one of {}", list(DType::ALL)))
-        };
-        let npyz::DType::Plain(stored) = header.dtype() else { return Err(unsupported()) };
-        let stored_code = format!("{}{}", stored.type_char().to_str(), stored.size_field());
-        let is_stored = |&&dtype: &&DType| code(dtype).as_ref() == Some(&stored_code);
+        let header = read_header(reader).map_err(|error| Error::invalid(format!("not a whole .npy file: {error}")))?;
+        let (dtype, is_swapped) = element_type(&header)?;
         let layout = Self {
-            dtype: *DType::ALL.iter().find(is_stored).ok_or_else(unsupported)?,
+            dtype,
             shape: header.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect(),
-            is_swapped: ![Endianness::of_machine(), Endianness::Irrelevant].contains(&stored.endianness()),
+            is_swapped,
             is_column_major: header.order() == Order::Fortran,
         };
         if layout.bytes() as u64 > most_bytes {
@@ -108,7 +132,9 @@ impl Layout {
         // An archive checks a member's checksum when its end is read.
         io::copy(reader, &mut io::sink()).map_err(damaged)?;
         if self.is_swapped {
-            array.bytes_mut().chunks_exact_mut(self.dtype.bytes()).for_each(<[u8]>::reverse);
+            for element in array.bytes_mut().chunks_exact_mut(self.dtype.bytes()) {
+                element.reverse();
+            }
         }
         if self.is_column_major {
             array = row_major(&array)?;
@@ -121,8 +147,8 @@ pub(super) fn open(mut reader: BufReader<File>) -> Result<Stored> {
     let status = reader.get_ref().metadata().map_err(io_error)?;
     let layout = Layout::read(&mut reader, if status.is_file() { status.len() } else { u64::MAX })?;
     let Layout { dtype, shape, .. } = layout.clone();
-    if !is_mapped(reader.get_ref()) {
-        // It is read now, since a command may name more small files than a process can keep open.
+    if !is_worth_mapping(reader.get_ref()) {
+        // The array is read at once, since a command may name more small files than a process can keep open.
         let array = layout.read_elements(&mut reader)?;
         return Ok(Stored::new(dtype, &shape, || Ok(array)));
     }
@@ -136,26 +162,37 @@ pub(super) fn open(mut reader: BufReader<File>) -> Result<Stored> {
 
 /// The array whose column-major elements are the bytes of `stored`.
 fn row_major(stored: &HostArray) -> Result<HostArray> {
-    let (shape, width) = (stored.shape(), stored.dtype().bytes());
-    let mut array = HostArray::zeros(shape, stored.dtype())?;
+    let width = stored.dtype().bytes();
+    let mut array = HostArray::zeros(stored.shape(), stored.dtype())?;
     for (position, element) in array.bytes_mut().chunks_exact_mut(width).enumerate() {
-        let (_, source) =
-            shape.iter().rev().fold((position, 0), |(rest, source), size| (rest / size, source * size + rest % size));
+        let source = column_major_position(position, stored.shape());
         element.copy_from_slice(&stored.bytes()[source * width..][..width]);
     }
     Ok(array)
 }
 
-/// Version 1.0 of the format. `npyz` writes element by element, and needs a Rust type for each dtype.
+fn column_major_position(row_major_position: usize, shape: &[usize]) -> usize {
+    let mut rest = row_major_position;
+    let mut position = 0;
+    for size in shape.iter().rev() {
+        position = position * size + rest % size;
+        rest /= size;
+    }
+    position
+}
+
+/// Writes version 1.0 of the format. `npyz` is not used, since it writes element by element, and needs a Rust type for
+/// each dtype.
 pub(super) fn write(writer: &mut impl Write, array: &NdArray) -> Result<()> {
-    let (order, code) = (Endianness::of_machine().to_str(), code(array.dtype()).unwrap_or_default());
+    let byte_order = Endianness::of_machine().to_str();
+    let code = code(array.dtype()).unwrap_or_default();
     let shape: String = array.shape().iter().map(|size| format!("{size}, ")).collect();
-    let header = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({shape})}}");
-    let before = MAGIC.len() + 4;
-    let length = (before + header.len() + 1).next_multiple_of(64) - before;
-    let padded = format!("{header:0$}\n", length - 1);
-    writer
-        .write_all(&[MAGIC, &[1, 0], &(length as u16).to_le_bytes(), padded.as_bytes()].concat())
-        .map_err(io_error)?;
+    let dictionary = format!("{{'descr': '{byte_order}{code}', 'fortran_order': False, 'shape': ({shape})}}");
+    // The header is padded with spaces, and ends in a line break.
+    let length = (SHORT_PREFIX_BYTES + dictionary.len() + 1).next_multiple_of(ELEMENTS_ALIGNMENT) - SHORT_PREFIX_BYTES;
+    let header = format!("{dictionary:0$}\n", length - 1);
+    let version = [1, 0];
+    let start = [MAGIC, &version, &(length as u16).to_le_bytes(), header.as_bytes()].concat();
+    writer.write_all(&start).map_err(io_error)?;
     array.with_bytes(|bytes| writer.write_all(bytes).map_err(io_error))
 }

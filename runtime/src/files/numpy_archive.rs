@@ -11,9 +11,10 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::numpy::{self, Layout};
-use super::{Entry, Stored, io_error};
-use crate::NdArray;
+use super::stored::{Entry, Stored, io_error};
+use crate::array::NdArray;
 
+/// The arrays of an archive share its open file.
 type Archive = Rc<RefCell<ZipArchive<BufReader<File>>>>;
 
 fn damaged(error: ZipError) -> Error {
@@ -53,12 +54,16 @@ pub(super) fn write(writer: impl Write + Seek, arrays: &[(&str, &NdArray)]) -> R
         numpy::write(&mut archive, array)?;
     }
     archive.finish().map_err(io_error)?;
-    writer.error.map_or(Ok(()), |error| Err(io_error(error)))
+    match writer.error {
+        Some(error) => Err(io_error(error)),
+        None => Ok(()),
+    }
 }
 
 /// Keeps the first error to itself, and discards what follows. A `ZipWriter` that meets an error prints to stderr.
 struct DeferringErrors<W> {
     inner: W,
+    /// Where the writer would be, and where the file would end, if nothing had failed.
     position: u64,
     end: u64,
     error: Option<io::Error>,

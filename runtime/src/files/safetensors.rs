@@ -1,19 +1,18 @@
-//! `.safetensors` files.
+//! `.safetensors` files: a header in JSON that gives each array's type and place, and then the arrays' bytes.
 
 use std::cmp::Reverse;
 use std::fs::File;
 use std::io::{BufReader, Read, Write};
 use std::ops::Range;
-
 use std::sync::Arc;
 
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 use tenweft_abi::{DType, Error, HostArray, Result, byte_count, ensure, list};
 
-use super::{Entry, Stored, io_error, is_mapped};
-use crate::NdArray;
-use crate::mapping::ArrayFile;
+use super::leased::{ArrayFile, is_worth_mapping};
+use super::stored::{Entry, Stored, io_error};
+use crate::array::NdArray;
 
 /// The header's length comes first, as a `u64`. A header is padded to a multiple of this too, which aligns every dtype.
 const LENGTH_BYTES: usize = 8;
@@ -59,7 +58,7 @@ impl Contents {
 }
 
 pub(super) fn open(mut reader: BufReader<File>) -> Result<Vec<Entry>> {
-    let contents = if is_mapped(reader.get_ref()) {
+    let contents = if is_worth_mapping(reader.get_ref()) {
         Contents::Mapped(ArrayFile::new(reader.into_inner())?)
     } else {
         let mut bytes = Vec::new();
@@ -71,7 +70,7 @@ pub(super) fn open(mut reader: BufReader<File>) -> Result<Vec<Entry>> {
     let data_start = LENGTH_BYTES + header_bytes;
     let mut entries: Vec<Entry> =
         header.tensors().into_iter().map(|(name, info)| (name, stored(&contents, data_start, info))).collect();
-    entries.sort_by(|a, b| a.0.cmp(&b.0));
+    entries.sort_by(|(first_name, _), (second_name, _)| first_name.cmp(second_name));
     Ok(entries)
 }
 
@@ -82,11 +81,12 @@ fn stored(contents: &Contents, data_start: usize, info: &TensorInfo) -> Result<S
     };
     let contents = contents.clone();
     let shape = info.shape.clone();
-    let place = data_start + info.data_offsets.0..data_start + info.data_offsets.1;
+    let (start, end) = info.data_offsets;
+    let place = data_start + start..data_start + end;
     Ok(Stored::new(dtype, &info.shape, move || contents.array(place, &shape, dtype)))
 }
 
-/// The library's own writer needs all arrays in the host's memory at once, so only its header is used.
+/// The `safetensors` crate's writer needs all arrays in the host's memory at once, so only its header is used.
 pub(super) fn write(writer: &mut impl Write, arrays: &[(&str, &NdArray)]) -> Result<()> {
     // With the widest dtypes first, each array starts on a multiple of its element's size.
     let mut arrays = arrays.to_vec();

@@ -6,7 +6,8 @@ use std::path::{Component, Path};
 use serde::Deserialize;
 use tenweft_abi::{Error, Result, Source, ensure};
 
-use super::{Entry, Format, Stored};
+use super::format::Format;
+use super::stored::{Entry, Stored};
 
 /// What is needed of `model.safetensors.index.json`.
 #[derive(Deserialize)]
@@ -26,7 +27,8 @@ pub(super) fn open(path: &Path) -> Result<Vec<Entry>> {
     let mut shards = HashMap::new();
     let mut entries = Vec::new();
     for (name, file) in &index.weight_map {
-        let stored = match shards.entry(file).or_insert_with(|| open_shard(path, file)) {
+        let shard = shards.entry(file).or_insert_with(|| open_shard(path, file));
+        let stored = match shard {
             Ok(arrays) => {
                 arrays.remove(name).unwrap_or_else(|| Err(Error::invalid(format!("{file} does not hold it"))))
             }
@@ -44,5 +46,5 @@ fn open_shard(index: &Path, file: &str) -> Result<HashMap<String, Result<Stored>
         Format::of(Path::new(file)).ok() == Some(Format::Safetensors),
         "the shard {file} is not a .safetensors file"
     );
-    Ok(super::open(&index.with_file_name(file))?.into_iter().collect())
+    Ok(Format::Safetensors.open(&index.with_file_name(file))?.into_iter().collect())
 }

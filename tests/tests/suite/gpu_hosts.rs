@@ -7,7 +7,7 @@ use std::ptr;
 
 use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use tenweft::prelude::*;
-use tenweft_runtime::{Cuda, Location};
+use tenweft_runtime::{Cuda, Gpu, Location};
 use tenweft_tests::{Problem, difference, in_own_process, models, report};
 
 /// What sm_86, sm_89 and sm_120 give a block.
@@ -166,10 +166,11 @@ fn a_stream_that_is_being_captured_is_refused() -> Result<()> {
         unsafe {
             sys::cuStreamCreate(&raw mut stream, 0).result().unwrap();
             sys::cuStreamBeginCapture_v2(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).result().unwrap();
-            let refusal = gpu.in_stream(stream.addr(), || -> Result<()> { panic!("work was queued in a capture") });
+            let refusal =
+                gpu.in_stream(stream.addr(), &mut || -> Result<()> { panic!("work was queued in a capture") });
             assert!(refusal.unwrap_err().to_string().contains("cannot be captured"));
             sys::cuStreamEndCapture(stream, &raw mut graph).result().unwrap();
-            gpu.in_stream(stream.addr(), || Ok(()))
+            gpu.in_stream(stream.addr(), &mut || Ok(()))
         }
     })
 }

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char};
 use ndarray::array;
 use tenweft::prelude::*;
 use tenweft_abi::Plan;
-use tenweft_runtime::{Cuda, Gpu, Image, Nvrtc, Toolchain};
+use tenweft_runtime::{Cuda, Gpu, Toolchain};
 use tenweft_tests::{Problem, cpu, difference, models, present, report};
 
 fn simulator() -> Option<Device> {
@@ -119,8 +119,8 @@ fn complaint(text: &str, target: &str, edit: impl Fn(&str) -> String) -> Result<
     let edited = edit(&plan.units[0].source);
     assert_ne!(edited, plan.units[0].source);
     plan.units[0].source = edited;
-    let gpu = Cuda::open(0)?;
-    let module = tenweft_runtime::Module::new(plan, &Toolchain::Cuda(gpu, Nvrtc::for_gpu(gpu, Image::Cubin)?))?;
+    let (_, toolchain) = Toolchain::open(target)?;
+    let module = tenweft_runtime::Module::new(plan, &toolchain.unwrap())?;
     module.run(&problem.inputs_on(&device).iter().collect::<Vec<_>>())?;
     Ok(device.synchronize().unwrap_err().to_string())
 }

@@ -29,6 +29,7 @@ mod memory;
 mod modules;
 mod operators;
 mod other_compilers;
+mod plans;
 mod random_graphs;
 mod random_schedules;
 mod ranks;

@@ -1,0 +1,277 @@
+//! The arrays that modules take and give.
+//!
+//! Modules share the memory of the arrays that they are bound to. Shared memory is never written: an array that is about
+//! to be filled gets new memory instead.
+
+mod foreign;
+mod mapped;
+mod on_gpu;
+
+use std::any::Any;
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use foreign::Foreign;
+use mapped::Mapped;
+use ndarray::{ArrayBase, ArrayD, Data, Dimension};
+use on_gpu::OnGpu;
+use tenweft_abi::plan::{Port, Shaped};
+use tenweft_abi::{DType, Element, Error, HostArray, Result, ensure};
+
+use crate::device::Location;
+use crate::system::mapping::Mapping;
+
+/// A row-major array on one device. `Device::upload`, `zeros` and `load` make one.
+pub struct NdArray(Elements);
+
+#[derive(Clone)]
+enum Elements {
+    Host(Arc<HostArray>),
+    Mapped(Arc<Mapped>),
+    Gpu(Arc<OnGpu>),
+    Foreign(Foreign),
+}
+
+/// Stands for an array's present values, without keeping them. While it lives, no other values get its address.
+pub(crate) type Identity = Weak<dyn Any + Send + Sync>;
+
+impl NdArray {
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        match &self.0 {
+            Elements::Host(array) => array.dtype(),
+            Elements::Mapped(array) => array.dtype,
+            Elements::Gpu(array) => array.dtype,
+            Elements::Foreign(array) => array.dtype,
+        }
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        match &self.0 {
+            Elements::Host(array) => array.shape(),
+            Elements::Mapped(array) => &array.shape,
+            Elements::Gpu(array) => &array.shape,
+            Elements::Foreign(array) => &array.shape,
+        }
+    }
+
+    /// A copy, or an error if the elements are not `T`. On a GPU it waits for the calls that compute them.
+    pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
+        ArrayD::from_shape_vec(self.shape(), self.host()?.to_vec()?).map_err(|error| Error::invalid(error.to_string()))
+    }
+
+    /// A copy on `device`.
+    pub fn to_device(&self, device: impl AsRef<Location>) -> Result<NdArray> {
+        let location = *device.as_ref();
+        match (&self.0, location) {
+            (Elements::Gpu(array), _) if location == self.location() => array.try_clone().map(Self::from_gpu),
+            (_, Location::Gpu(gpu)) => {
+                self.with_bytes(|bytes| OnGpu::upload(self.shape(), self.dtype(), bytes, gpu).map(Self::from_gpu))
+            }
+            (Elements::Host(array), Location::Host) => array.try_clone().map(Self::from_host),
+            (_, Location::Host) => self.host().map(Self::from_shared_host),
+        }
+    }
+
+    /// The only element, or an error if there are more or it is not a `T`.
+    pub fn item<T: Element>(&self) -> Result<T> {
+        ensure!(self.shape().iter().all(|&size| size == 1), "`item` needs one element, and the array is {self:?}");
+        Ok(self.host()?.to_vec()?[0])
+    }
+
+    fn from_gpu(array: OnGpu) -> Self {
+        Self(Elements::Gpu(Arc::new(array)))
+    }
+
+    pub(crate) fn from_shared_host(array: Arc<HostArray>) -> Self {
+        Self(Elements::Host(array))
+    }
+
+    /// The array at `place` in a file that nothing can write to. `place` must be aligned to the elements.
+    pub(crate) fn in_mapping(mapping: Arc<Mapping>, place: Range<usize>, shape: &[usize], dtype: DType) -> Self {
+        Self(Elements::Mapped(Arc::new(Mapped { dtype, shape: shape.to_vec(), mapping, place })))
+    }
+
+    /// An array that kernels are about to fill, so a GPU need not clear it.
+    pub(crate) fn for_output(shape: &[usize], dtype: DType, location: Location) -> Result<Self> {
+        match location {
+            Location::Host => Self::zeros(shape, dtype, location),
+            Location::Gpu(gpu) => OnGpu::uninitialized(shape, dtype, gpu).map(Self::from_gpu),
+        }
+    }
+
+    /// Calls `work` with the elements as stored, which are copied only if the host cannot read them where they are.
+    pub(crate) fn with_bytes<T>(&self, work: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+        let Elements::Mapped(array) = &self.0 else { return work(self.host()?.bytes()) };
+        let outcome = work(array.bytes());
+        array.release();
+        outcome
+    }
+
+    /// The address of the elements, for reading only.
+    pub(crate) fn address(&self) -> usize {
+        match &self.0 {
+            Elements::Host(array) => array.bytes().as_ptr().expose_provenance(),
+            Elements::Mapped(array) => array.bytes().as_ptr().expose_provenance(),
+            Elements::Gpu(array) => array.address(),
+            Elements::Foreign(array) => array.address,
+        }
+    }
+
+    /// The address at which to write all elements. The present values may be lost.
+    pub(crate) fn address_to_fill(&mut self) -> Result<usize> {
+        let unshared = match &mut self.0 {
+            Elements::Host(array) => {
+                Arc::get_mut(array).map(|array| array.bytes_mut().as_mut_ptr().expose_provenance())
+            }
+            Elements::Mapped(_) => None,
+            Elements::Gpu(array) => Arc::get_mut(array).map(|array| array.address()),
+            Elements::Foreign(array) => Some(array.address),
+        };
+        if let Some(address) = unshared {
+            return Ok(address);
+        }
+        *self = Self::for_output(self.shape(), self.dtype(), self.location())?;
+        self.address_to_fill()
+    }
+
+    /// The same memory, if nothing outside tenweft can change it.
+    pub(crate) fn share(&self) -> Option<Self> {
+        match self.0 {
+            Elements::Foreign(_) => None,
+            _ => Some(Self(self.0.clone())),
+        }
+    }
+
+    /// `None` for memory that something else owns, and may have changed since it was last seen.
+    pub(crate) fn identity(&self) -> Option<Identity> {
+        match &self.0 {
+            Elements::Host(array) => Some(Arc::<HostArray>::downgrade(array)),
+            Elements::Mapped(array) => Some(Arc::<Mapped>::downgrade(array)),
+            Elements::Gpu(array) => Some(Arc::<OnGpu>::downgrade(array)),
+            Elements::Foreign(_) => None,
+        }
+    }
+
+    /// If the array is mapped, lets the system take back the memory that reading it took.
+    pub(crate) fn release_pages(&self) {
+        if let Elements::Mapped(array) = &self.0 {
+            array.release();
+        }
+    }
+}
+
+// For tenweft's other crates.
+#[doc(hidden)]
+impl NdArray {
+    pub fn from_ndarray<S: Data<Elem: Element>, D: Dimension>(array: &ArrayBase<S, D>) -> Result<Self> {
+        host_copy(array).map(Self::from_host)
+    }
+
+    pub fn from_host(array: HostArray) -> Self {
+        Self(Elements::Host(Arc::new(array)))
+    }
+
+    /// An array that does not own its elements. An error if they are not aligned as kernels need.
+    ///
+    /// # Safety
+    /// While the array lives, `address` must be that of a row-major array of this type at `location`. Nothing else may
+    /// write to the elements during a call that uses them, nor read them during a call that fills them.
+    pub unsafe fn foreign(address: usize, shape: Vec<usize>, dtype: DType, location: Location) -> Result<Self> {
+        let array = Foreign { dtype, shape, address, location };
+        array.check()?;
+        Ok(Self(Elements::Foreign(array)))
+    }
+
+    pub fn zeros(shape: &[usize], dtype: DType, location: Location) -> Result<Self> {
+        match location {
+            Location::Host => HostArray::zeros(shape, dtype).map(Self::from_host),
+            Location::Gpu(gpu) => OnGpu::zeros(shape, dtype, gpu).map(Self::from_gpu),
+        }
+    }
+
+    /// The array itself if it is there already, and else a copy.
+    pub fn moved_to(self, location: impl AsRef<Location>) -> Result<Self> {
+        if self.location() == *location.as_ref() { Ok(self) } else { self.to_device(location) }
+    }
+
+    /// Like [`Self::moved_to`], but an array that is still in its file is copied too.
+    pub fn held_on(self, location: impl AsRef<Location>) -> Result<Self> {
+        if matches!(self.0, Elements::Mapped(_)) { self.to_device(location) } else { self.moved_to(location) }
+    }
+
+    /// The elements in the host's memory. They are copied unless they are there already.
+    pub fn host(&self) -> Result<Arc<HostArray>> {
+        match &self.0 {
+            Elements::Host(array) => Ok(array.clone()),
+            Elements::Mapped(array) => array.copy().map(Arc::new),
+            Elements::Gpu(array) => array.download().map(Arc::new),
+            Elements::Foreign(array) => array.copy().map(Arc::new),
+        }
+    }
+
+    pub fn location(&self) -> Location {
+        match &self.0 {
+            Elements::Host(_) | Elements::Mapped(_) => Location::Host,
+            Elements::Gpu(array) => Location::Gpu(array.gpu),
+            Elements::Foreign(array) => array.location,
+        }
+    }
+}
+
+impl Location {
+    /// A copy of an array of any layout.
+    pub fn upload<S: Data<Elem: Element>, D: Dimension>(self, array: &ArrayBase<S, D>) -> Result<NdArray> {
+        NdArray::from_ndarray(array)?.moved_to(self)
+    }
+
+    /// An array of zeros, such as [`Module::run_into`](crate::Module::run_into) fills.
+    pub fn zeros(self, shape: &[usize], dtype: DType) -> Result<NdArray> {
+        NdArray::zeros(shape, dtype, self)
+    }
+
+    /// Checks that a module here can use `arrays` for its `ports`.
+    #[doc(hidden)]
+    pub fn check<'a>(self, role: &str, ports: &[Port], arrays: impl Iterator<Item = &'a NdArray>) -> Result<()> {
+        for (port, array) in ports.iter().zip(arrays) {
+            let found = array.location();
+            if found != self {
+                let message = format!("{role} `{}` is on {found}, and the module runs on {self}", port.name);
+                return Err(Error::invalid(message).help("copy it with `to_device`"));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A row-major copy of an array of any layout.
+pub fn host_copy<S: Data<Elem: Element>, D: Dimension>(array: &ArrayBase<S, D>) -> Result<HostArray> {
+    match array.as_slice() {
+        Some(elements) => HostArray::from_elements(array.shape(), elements.iter().copied()),
+        None => HostArray::from_elements(array.shape(), array.iter().copied()),
+    }
+}
+
+impl Shaped for NdArray {
+    fn dtype(&self) -> DType {
+        self.dtype()
+    }
+
+    fn shape(&self) -> &[usize] {
+        self.shape()
+    }
+}
+
+impl AsRef<NdArray> for NdArray {
+    fn as_ref(&self) -> &NdArray {
+        self
+    }
+}
+
+impl fmt::Debug for NdArray {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype(), self.shape())
+    }
+}

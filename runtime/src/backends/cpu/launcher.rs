@@ -1,0 +1,70 @@
+//! Runs a batch on the CPU: each launch's tasks on the team, and the next launch when those are done.
+
+use std::sync::Arc;
+
+use tenweft_abi::Result;
+
+use super::library::{Function, Library};
+use super::team;
+use crate::device::{Batch, Kernels, Launcher, SizedLaunch};
+use crate::threads::thread_count;
+
+/// Threads' scratch areas are this far apart at least, so that no thread prefetches another's.
+const PAGE_BYTES: usize = 4096;
+
+/// A plan's kernels.
+pub(super) struct CpuKernels {
+    functions: Vec<Function>,
+    _libraries: Vec<Library>,
+}
+
+impl CpuKernels {
+    /// `functions` has one function for each of the plan's kernels, and `libraries` are what holds their code.
+    pub fn new(functions: Vec<Function>, libraries: Vec<Library>) -> Self {
+        Self { functions, _libraries: libraries }
+    }
+}
+
+impl Kernels for CpuKernels {
+    fn launcher(self: Arc<Self>) -> Box<dyn Launcher> {
+        Box::new(CpuLauncher { loaded: self })
+    }
+}
+
+struct CpuLauncher {
+    loaded: Arc<CpuKernels>,
+}
+
+/// The scratch of each thread that takes part in a launch.
+fn seat_bytes(launch: &SizedLaunch) -> usize {
+    launch.task_bytes.next_multiple_of(PAGE_BYTES)
+}
+
+impl Launcher for CpuLauncher {
+    fn max_tasks(&self) -> usize {
+        usize::MAX
+    }
+
+    fn scratch_bytes(&self, launch: &SizedLaunch) -> usize {
+        let seats = launch.tasks.min(thread_count());
+        seat_bytes(launch).saturating_mul(seats)
+    }
+
+    unsafe fn run(&mut self, batch: &Batch<'_>) -> Result<()> {
+        let Batch { sizes, scratch, .. } = *batch;
+        for launch in batch.launches {
+            let function = self.loaded.functions[launch.kernel];
+            let buffers = &batch.addresses[launch.arguments.clone()];
+            let seat_bytes = seat_bytes(launch);
+            team::run(launch.tasks, &|tasks, seat| {
+                let seat_scratch = std::ptr::with_exposed_provenance_mut(scratch + seat * seat_bytes);
+                for task in tasks {
+                    // SAFETY: the compiler proved the kernel's accesses in bounds for these sizes, tasks write
+                    // different elements, and the seat's scratch is used by nobody else.
+                    unsafe { function(buffers.as_ptr().cast(), sizes.as_ptr(), task as i64, seat_scratch) };
+                }
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,73 @@
+//! Runs plans on the CPU: C through the system's compiler, on a team of threads.
+
+mod compiler;
+mod float_mode;
+mod launcher;
+mod library;
+mod programs;
+mod share;
+mod team;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use compiler::CCompiler;
+use launcher::CpuKernels;
+use library::Library;
+pub use library::is_in_c_library;
+use tenweft_abi::{Error, Plan, Result, Target, count};
+
+use crate::compile::{Binary, Compiler};
+use crate::device::{Kernels, Loader};
+use crate::package::Package;
+use crate::threads::thread_count;
+
+/// Finds the C compiler.
+pub(crate) fn loader() -> Result<Box<dyn Loader>> {
+    Ok(Box::new(CpuLoader { compiler: CCompiler::find()? }))
+}
+
+struct CpuLoader {
+    compiler: CCompiler,
+}
+
+impl Loader for CpuLoader {
+    fn compiler(&self) -> Option<&dyn Compiler> {
+        Some(&self.compiler)
+    }
+
+    fn load(&self, plan: &Plan, binaries: Vec<Binary>) -> Result<Arc<dyn Kernels>> {
+        let mut libraries = Vec::new();
+        for (binary, unit) in binaries.iter().zip(&plan.units) {
+            libraries.push(Library::of_unit(binary, unit, &self.compiler)?);
+        }
+        let mut functions = Vec::new();
+        for kernel in &plan.kernels {
+            functions.push(libraries[kernel.unit].function(&kernel.symbol)?);
+        }
+        Ok(Arc::new(CpuKernels::new(functions, libraries)))
+    }
+}
+
+impl fmt::Display for CpuLoader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, compiled by {}", count(thread_count(), "thread"), self.compiler.program().display())
+    }
+}
+
+/// Loads the kernels of a library that was exported for `target`. The file at `path` holds `bytes`, and in them `package`.
+pub(crate) fn load_exported(
+    path: &Path,
+    bytes: &[u8],
+    package: &Package<'_>,
+    target: &Target,
+) -> Result<Arc<dyn Kernels>> {
+    if !target.instructions().is_present() {
+        let error = Error::unavailable(format!("this CPU cannot run {target}"));
+        return Err(error.help("export the library again with a lower `--cpu`"));
+    }
+    let library = Library::of_export(path, bytes)?;
+    let functions = library.functions(&package.table_symbol(), package.manifest.plan.kernels.len())?;
+    Ok(Arc::new(CpuKernels::new(functions, vec![library])))
+}

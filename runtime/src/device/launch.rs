@@ -1,0 +1,98 @@
+//! How a backend loads a plan's kernels, and runs them.
+//!
+//! A backend never reads a plan's phases. The walker does that for every backend, and hands over batches in which each
+//! formula and each storage has become a number.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tenweft_abi::plan::Kernel;
+use tenweft_abi::{Plan, Result};
+
+use crate::compile::{Binary, Compiler};
+
+/// A device with its compiler. It prints as the hardware and the compiler.
+pub trait Loader: fmt::Display + Send + Sync {
+    /// `None` if the driver takes source, and caches what it makes of that by itself.
+    fn compiler(&self) -> Option<&dyn Compiler>;
+
+    /// Loads the plan's kernels. `binaries` has the compiler's output for each unit, or is empty if there is no compiler.
+    fn load(&self, plan: &Plan, binaries: Vec<Binary>) -> Result<Arc<dyn Kernels>>;
+}
+
+/// A plan's kernels, loaded on a device.
+pub trait Kernels: Send + Sync {
+    /// A new launcher, which keeps the kernels loaded.
+    fn launcher(self: Arc<Self>) -> Box<dyn Launcher>;
+}
+
+/// Runs launches of one phase, for one call at a time.
+///
+/// A launcher is kept from call to call, so that it can reuse its buffers and what it has recorded. The defaults suit a GPU.
+pub trait Launcher: Send + Sync {
+    /// The most tasks of a launch. On a GPU those are the blocks of a grid.
+    fn max_tasks(&self) -> usize {
+        i32::MAX as usize
+    }
+
+    /// The bytes that `launch` needs at [`Batch::scratch`]. A GPU's tasks use shared memory instead.
+    fn scratch_bytes(&self, _launch: &SizedLaunch) -> usize {
+        0
+    }
+
+    /// Runs the launches in order, or on a GPU queues them. Nothing waits between them.
+    ///
+    /// # Safety
+    /// The batch must come from the kernels' plan, with sizes that have passed the plan's checks. Each buffer must be on
+    /// the device, with the dtype and shape that the sizes imply. What is written must not be in use elsewhere.
+    unsafe fn run(&mut self, batch: &Batch<'_>) -> Result<()>;
+}
+
+/// One or more consecutive launches, between which the host has nothing to do.
+pub struct Batch<'a> {
+    /// The plan's kernels.
+    pub kernels: &'a [Kernel],
+    /// The call's run-time sizes.
+    pub sizes: &'a [i64],
+    /// Each launch has at least one task.
+    pub launches: &'a [SizedLaunch],
+    /// The address that each argument points at, which is its buffer's address plus its offset.
+    pub addresses: &'a [usize],
+    /// The bytes from the start of each argument's buffer to where the argument points.
+    pub offsets: &'a [i64],
+    /// The address of as many bytes as [`Launcher::scratch_bytes`] asks for any of the launches.
+    pub scratch: usize,
+}
+
+/// A launch whose formulas have been evaluated for a call's sizes.
+pub struct SizedLaunch {
+    /// The launch's position in its phase.
+    pub position: usize,
+    /// An index into [`Batch::kernels`].
+    pub kernel: usize,
+    pub tasks: usize,
+    /// The scratch that one task uses. On a GPU that is shared memory.
+    pub task_bytes: usize,
+    /// Where the launch's arguments are in [`Batch::addresses`] and [`Batch::offsets`].
+    pub arguments: Range<usize>,
+}
+
+impl Batch<'_> {
+    /// Tells the batches of a phase apart, so that a launcher can keep something for each from call to call.
+    ///
+    /// Batches with the same key, sizes and number of launches differ only in their addresses.
+    pub fn key(&self) -> usize {
+        self.launches[0].position
+    }
+
+    /// The address of the buffer that an argument points into. `argument` is an index into [`Self::addresses`].
+    pub fn buffer(&self, argument: usize) -> usize {
+        self.addresses[argument].wrapping_sub(self.offsets[argument] as usize)
+    }
+
+    /// The values of the run-time sizes that a launch's kernel uses.
+    pub fn sizes_of(&self, launch: &SizedLaunch) -> impl Iterator<Item = i64> {
+        self.kernels[launch.kernel].sizes.iter().map(|&size| self.sizes[size])
+    }
+}

@@ -1,0 +1,154 @@
+//! One call of a module: checks its arrays, finds memory for its temporary arrays, and walks the plan's call phase.
+//!
+//! A call whose sizes have been seen before allocates nothing.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tenweft_abi::plan::{Sizes, Storage};
+use tenweft_abi::{Plan, Result};
+
+use super::bind::Bound;
+use super::scratch::{Claim, Scratch};
+use crate::array::NdArray;
+use crate::collective::Agenda;
+use crate::device::{Kernels, Location};
+use crate::system::lock;
+use crate::walker::{Buffers, Route, Walker};
+
+/// A plan whose kernels are loaded. Modules that differ only in their params share it.
+pub(super) struct LoadedPlan {
+    pub plan: Plan,
+    pub location: Location,
+    pub kernels: Arc<dyn Kernels>,
+    /// Calls that run at once take one frame each. A frame is boxed, since every call moves it out and back.
+    #[allow(clippy::vec_box)]
+    idle_frames: Mutex<Vec<Box<Frame>>>,
+    claim: Claim,
+}
+
+/// The arrays of a call.
+pub(super) struct Arguments<'a> {
+    pub bound: &'a Bound,
+    pub inputs: &'a [&'a NdArray],
+    pub outputs: &'a mut [NdArray],
+}
+
+/// What a call works out before its launches. It is kept for the next call.
+struct Frame {
+    walker: Walker,
+    /// The sizes that `walker` and `slot_bytes` are laid out for.
+    sizes: Option<Sizes>,
+    /// The bytes of each temporary slot, and last those of the tasks' scratch.
+    slot_bytes: Vec<usize>,
+    /// The addresses of the same.
+    slot_addresses: Vec<usize>,
+    output_addresses: Vec<usize>,
+}
+
+impl LoadedPlan {
+    pub fn new(plan: Plan, location: Location, kernels: Arc<dyn Kernels>) -> Self {
+        Self { plan, location, kernels, idle_frames: Mutex::default(), claim: Claim::new() }
+    }
+
+    /// Fills the outputs, or on a GPU queues the work that does. With `times`, each launch is timed by itself.
+    pub fn call(
+        &self,
+        arguments: Arguments<'_>,
+        agenda: &mut Agenda<'_>,
+        times: Option<&mut [Duration]>,
+    ) -> Result<()> {
+        let sizes = self.check(&arguments)?;
+        let phase = &self.plan.call;
+        let route = Route { kernels: &self.plan.kernels, phase, launches: 0..phase.launches.len(), sizes: &sizes };
+
+        let mut frame = self.take_frame();
+        let mut scratch = Scratch::take(self.location);
+        let mut outcome = frame.find_memory(&route, &mut scratch, &self.claim, arguments.outputs);
+        if outcome.is_ok() {
+            // SAFETY: the arrays were checked just now, and the outputs are borrowed exclusively. A GPU may run the call
+            // after the borrows end, but in its one stream, and so before any later use or release of the memory.
+            outcome = unsafe { frame.walk(&route, &arguments, agenda, times) };
+        }
+        scratch.give_back();
+        lock(&self.idle_frames).push(frame);
+        outcome
+    }
+
+    /// Checks the arrays' number, dtypes, shapes and device, and gives the call's sizes.
+    fn check(&self, arguments: &Arguments<'_>) -> Result<Sizes> {
+        let signature = &self.plan.signature;
+        let sizes = signature.solve_call(&arguments.bound.sizes, arguments.inputs)?;
+        signature.check_outputs(&sizes, arguments.outputs.iter())?;
+        self.location.check("input", &signature.inputs, arguments.inputs.iter().copied())?;
+        self.location.check("output", &signature.outputs, arguments.outputs.iter())?;
+        Ok(sizes)
+    }
+
+    fn take_frame(&self) -> Box<Frame> {
+        if let Some(frame) = lock(&self.idle_frames).pop() {
+            return frame;
+        }
+        Box::new(Frame {
+            walker: Walker::new(self.kernels.clone().launcher(), self.location),
+            sizes: None,
+            slot_bytes: Vec::new(),
+            slot_addresses: Vec::new(),
+            output_addresses: Vec::new(),
+        })
+    }
+}
+
+impl Frame {
+    /// Finds the addresses of all that a call writes.
+    fn find_memory(
+        &mut self,
+        route: &Route<'_>,
+        scratch: &mut Scratch,
+        claim: &Claim,
+        outputs: &mut [NdArray],
+    ) -> Result<()> {
+        if self.sizes.as_deref() != Some(route.sizes) {
+            self.lay_out(route)?;
+        }
+        scratch.place(&self.slot_bytes, claim, &mut self.slot_addresses)?;
+        self.output_addresses.clear();
+        for output in outputs {
+            self.output_addresses.push(output.address_to_fill()?);
+        }
+        Ok(())
+    }
+
+    fn lay_out(&mut self, route: &Route<'_>) -> Result<()> {
+        // After a failure the frame is laid out for no sizes.
+        self.sizes = None;
+        self.slot_bytes.clear();
+        for bytes in &route.phase.slots {
+            self.slot_bytes.push(bytes.count(route.sizes)?);
+        }
+        self.slot_bytes.push(self.walker.lay_out(route)?);
+        self.sizes = Some(Sizes::from_slice(route.sizes));
+        Ok(())
+    }
+
+    /// # Safety
+    /// `arguments` must have been checked and have given the route's sizes, and [`Self::find_memory`] must have succeeded.
+    unsafe fn walk(
+        &mut self,
+        route: &Route<'_>,
+        arguments: &Arguments<'_>,
+        agenda: &mut Agenda<'_>,
+        times: Option<&mut [Duration]>,
+    ) -> Result<()> {
+        let locate = |storage| match storage {
+            Storage::Input(position) => arguments.inputs[position].address(),
+            Storage::Param(position) => arguments.bound.param_address(position),
+            Storage::Output(position) => self.output_addresses[position],
+            Storage::Bound(slot) => arguments.bound.slot_address(slot),
+            Storage::Temporary(slot) => self.slot_addresses[slot],
+        };
+        let buffers = Buffers { locate: &locate, scratch: self.slot_addresses[route.phase.slots.len()] };
+        // SAFETY: the caller's promises are passed on.
+        unsafe { self.walker.walk(route, &buffers, agenda, times) }
+    }
+}

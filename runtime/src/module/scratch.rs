@@ -1,0 +1,141 @@
+//! The memory of calls' temporary arrays. All modules on a device share it, since only a running call needs any.
+//!
+//! The memory is kept between calls, because fresh pages cost more than most kernels. A block is freed with the module that
+//! made it as large as it is.
+
+use std::cell::Cell;
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
+
+use tenweft_abi::{DType, Result};
+
+use crate::array::NdArray;
+use crate::device::Location;
+use crate::system;
+
+/// The scratch that no call is using. The last was used last, so it is the likeliest to be in a cache.
+static IDLE: Mutex<Vec<Scratch>> = Mutex::new(Vec::new());
+
+fn idle() -> MutexGuard<'static, Vec<Scratch>> {
+    system::lock(&IDLE)
+}
+
+/// Makes `fork` hold the lock, so that a child never inherits it from a thread that the child does not have.
+fn lock_across_forks() {
+    thread_local!(static HELD: Cell<Option<MutexGuard<'static, Vec<Scratch>>>> = const { Cell::new(None) });
+    extern "C" fn lock() {
+        HELD.set(Some(idle()));
+    }
+    extern "C" fn unlock() {
+        HELD.set(None);
+    }
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| {
+        // SAFETY: the handlers are plain functions, and touch only this lock.
+        unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+    });
+}
+
+/// A module's claim on the blocks that it had to allocate. The `Arc` is absent only while the claim is dropped.
+pub(super) struct Claim(Option<Arc<()>>);
+
+/// The memory of one call.
+pub(super) struct Scratch {
+    location: Location,
+    blocks: Vec<Option<Block>>,
+}
+
+struct Block {
+    memory: NdArray,
+    address: usize,
+    claim: Weak<()>,
+}
+
+impl Scratch {
+    /// Scratch for one call. [`Self::give_back`] keeps it for the next.
+    pub fn take(location: Location) -> Self {
+        let mut idle = idle();
+        match idle.iter().rposition(|scratch| scratch.location == location) {
+            Some(position) => idle.remove(position),
+            None => Self { location, blocks: Vec::new() },
+        }
+    }
+
+    pub fn give_back(mut self) {
+        let mut idle = idle();
+        let unclaimed = self.take_unclaimed();
+        idle.push(self);
+        // Freeing can be slow, so other calls do not wait for it.
+        drop(idle);
+        drop(unclaimed);
+    }
+
+    /// Makes room for slots of these sizes, and gives their `addresses`.
+    pub fn place(&mut self, slots: &[usize], claim: &Claim, addresses: &mut Vec<usize>) -> Result<()> {
+        addresses.clear();
+        if self.location == Location::Host {
+            // On the host all slots share one block.
+            let total = slots.iter().copied().fold(0, usize::saturating_add);
+            let mut next = self.block(0, total, claim)?;
+            for bytes in slots {
+                addresses.push(next);
+                next += bytes;
+            }
+        } else {
+            // Most GPUs' drivers hand out whole buffers, and no addresses within them.
+            for (number, &bytes) in slots.iter().enumerate() {
+                addresses.push(self.block(number, bytes, claim)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// The address of a block, which is replaced if it has fewer than `bytes`.
+    fn block(&mut self, number: usize, bytes: usize, claim: &Claim) -> Result<usize> {
+        if self.blocks.len() <= number {
+            self.blocks.resize_with(number + 1, || None);
+        }
+        if let Some(block) = &self.blocks[number]
+            && block.memory.shape()[0] >= bytes
+        {
+            return Ok(block.address);
+        }
+        // The old block is freed first, so that both never take memory at once.
+        self.blocks[number] = None;
+        let mut memory = NdArray::for_output(&[bytes], DType::U8, self.location)
+            .map_err(|error| error.context("temporary arrays"))?;
+        let address = memory.address_to_fill()?;
+        let claim = claim.0.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        self.blocks[number] = Some(Block { memory, address, claim });
+        Ok(address)
+    }
+
+    /// Removes the blocks whose modules are gone.
+    fn take_unclaimed(&mut self) -> Vec<Block> {
+        let mut unclaimed = Vec::new();
+        for place in &mut self.blocks {
+            if let Some(block) = place.take_if(|block| block.claim.strong_count() == 0) {
+                unclaimed.push(block);
+            }
+        }
+        unclaimed
+    }
+}
+
+impl Claim {
+    pub fn new() -> Self {
+        lock_across_forks();
+        Self(Some(Arc::new(())))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0 = None;
+        let mut idle = idle();
+        let unclaimed: Vec<Block> = idle.iter_mut().flat_map(Scratch::take_unclaimed).collect();
+        idle.retain(|scratch| scratch.blocks.iter().any(Option::is_some));
+        // Freeing can be slow, so calls do not wait for it.
+        drop(idle);
+        drop(unclaimed);
+    }
+}

@@ -1,216 +1,239 @@
-//! The functions that an exported library has, and its header.
+//! The functions that users of an exported library call. Each only forwards to a function of `support/entry.h`.
+//!
+//! Their names and parameters are a promise to users: a later release must declare the same for the same program.
 
 use std::collections::HashSet;
 
-use tenweft_abi::plan::{GPU_ARRAY_ALIGNMENT, Port};
-use tenweft_abi::{Error, Result, Target, bail, fingerprint, list};
-use tenweft_runtime::package::Package;
-use tenweft_runtime::{CudaVersion, Image, compiler_of, is_in_c_library};
+use tenweft_abi::plan::Port;
+use tenweft_abi::{Target, fingerprint, list};
+use tenweft_runtime::package::Manifest;
 
-use crate::tables::literal;
+use crate::c_text::literal;
 
-/// Those of C and C++, and names of types and libraries that an export relies on.
-const RESERVED: &str = "alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return \
-    co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do double \
-    dynamic_cast else enum explicit export extern false float for friend goto if inline int linux long main mutable namespace \
-    new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires restrict \
-    return short signed sizeof static static_assert static_cast std struct switch template this thread_local throw true try \
-    typedef typeid typename typeof union unix unsigned using virtual void volatile wchar_t while xor xor_eq \
-    Bound DLDataType DLDevice DLTensor NULL Parallel Tensors assert complex c cuda dl m pthread";
-/// Those of a library's other names, and of C's types.
-const ENDINGS: &str = "_bind _bound _error _free _run _set_stream _set_threads _shapes _t";
-
-/// Refuses a name that cannot be that of a C function and its library.
-pub(super) fn check_name(name: &str) -> Result<()> {
-    let is_identifier = name.starts_with(|it: char| it.is_ascii_alphabetic())
-        && name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_');
-    if !is_identifier {
-        let error = Error::invalid(format!("`{name}` is not a name for a C function"));
-        return Err(error.help("end the path in a name of letters, digits and `_`, such as build/model"));
-    }
-    if let Some(ending) = ENDINGS.split(' ').find(|ending| name.ends_with(ending)) {
-        bail!("`{name}` ends in `{ending}`, so it could clash with a name of another library");
-    }
-    if name.starts_with("kDL")
-        || RESERVED.split_whitespace().any(|word| word == name)
-        || name.to_lowercase().starts_with("tenweft")
-        || is_in_c_library(name)
-    {
-        let error = Error::invalid(format!("`{name}` already has a meaning in C"));
-        return Err(error.help(format!("choose another name, such as my_{name}")));
-    }
-    Ok(())
+pub(crate) struct Interface<'a> {
+    /// The library's name, which every function's name starts with.
+    pub name: &'a str,
+    pub has_params: bool,
+    /// The version of the library's symbols. It changes with their parameters, so that the loader refuses a program
+    /// which expects other parameters.
+    pub version: String,
+    pub functions: Vec<Function>,
 }
 
-struct Function {
-    comment: String,
+pub(crate) struct Function {
+    pub comment: String,
+    /// The result's type, as it is written before a name.
     result: &'static str,
-    suffix: &'static str,
+    name: String,
     parameters: Vec<String>,
     body: String,
 }
 
-/// One role's tensors.
+impl Function {
+    pub fn declaration(&self) -> String {
+        let parameters = if self.parameters.is_empty() { "void".to_owned() } else { list(&self.parameters) };
+        format!("{}{}({parameters})", self.result, self.name)
+    }
+}
+
+impl<'a> Interface<'a> {
+    pub fn new(name: &'a str, manifest: &Manifest, target: &Target) -> Self {
+        let signature = &manifest.plan.signature;
+        let has_params = !signature.params.is_empty();
+        let params = Tensors::new("param", "const ", &signature.params);
+        let builder = Builder {
+            name,
+            inputs: Tensors::new("in", "const ", &signature.inputs),
+            call_params: if has_params && manifest.bound.is_none() { params.clone() } else { Tensors::none() },
+            outputs: Tensors::new("out", "", &signature.outputs),
+            params,
+        };
+        let mut functions = vec![builder.call(), builder.shapes()];
+        if has_params {
+            functions.extend([builder.bind(), builder.run(), builder.free()]);
+        }
+        functions.push(builder.error());
+        functions.push(if target.is_gpu() { builder.set_stream() } else { builder.set_threads() });
+        Self { name, has_params, version: builder.version(), functions }
+    }
+
+    /// The source that defines the functions which `header` declares.
+    pub fn source(&self, header: &str) -> String {
+        let mut source = format!("{header}{}", include_str!("support/entry.h"));
+        for function in &self.functions {
+            let declaration = function.declaration();
+            source += &format!("__attribute__((visibility(\"default\"))) {declaration} {{ {} }}\n", function.body);
+        }
+        source
+    }
+}
+
+/// The tensors of one role, such as the inputs, as parameters of a function.
+#[derive(Clone)]
 struct Tensors {
     declarations: Vec<String>,
-    /// An array of them.
+    /// An expression for an array of the tensors.
     array: String,
-    /// A line of comment for each.
+    /// A line of comment for each tensor, which gives its type.
     types: String,
 }
 
 impl Tensors {
     fn new(prefix: &str, qualifier: &str, ports: &[Port]) -> Self {
-        let (mut taken, mut names, mut types) = (HashSet::new(), Vec::new(), String::new());
-        for port in ports {
-            let spelled = port.name.chars().map(|it| if it.is_ascii_alphanumeric() { it } else { '_' });
-            let mut name = format!("{prefix}_{}", spelled.collect::<String>());
-            while !taken.insert(name.clone()) {
-                name += &format!("_{}", names.len());
-            }
+        let names = parameter_names(prefix, ports);
+        let mut types = String::new();
+        for (name, port) in names.iter().zip(ports) {
             // A size's name is the user's, and must not end the comment.
             let declaration = literal(&port.declaration).replace("*/", "* /").replace("/*", "/ *");
             types += &format!("\n *   {name}: {}", declaration.trim_matches('"'));
-            names.push(name);
         }
-        let array = format!("(const DLTensor *[]){{{}}}", list(names.iter().map(String::as_str).chain(["0"])));
-        Self { declarations: names.iter().map(|name| format!("{qualifier}DLTensor *{name}")).collect(), array, types }
-    }
-}
-
-pub(super) struct Interface<'a> {
-    name: &'a str,
-    target: &'a Target,
-    has_params: bool,
-    /// The version that compiled a GPU's kernels.
-    nvrtc: Option<CudaVersion>,
-    /// That of its symbols. It changes with their parameters, so the loader refuses a program that expects others.
-    pub version: String,
-    functions: Vec<Function>,
-}
-
-impl<'a> Interface<'a> {
-    pub fn new(name: &'a str, package: &Package<'_>, target: &'a Target) -> Self {
-        let manifest = &package.manifest;
-        let signature = &manifest.plan.signature;
-        let inputs = Tensors::new("in", "const ", &signature.inputs);
-        let params = Tensors::new("param", "const ", &signature.params);
-        let outputs = Tensors::new("out", "", &signature.outputs);
-        let (has_params, mut functions) = (!signature.params.is_empty(), Vec::new());
-        let mut add = |comment: &str, result, suffix, parameters: &[&[String]], body: &str| {
-            functions.push(Function {
-                comment: comment.into(),
-                result,
-                suffix,
-                parameters: parameters.concat(),
-                body: body.into(),
-            });
-        };
-        let takes_params = has_params && manifest.bound.is_none();
-        let none = Tensors { declarations: Vec::new(), array: "0".to_owned(), types: String::new() };
-        let weights = if takes_params { &params } else { &none };
-        let all = [&inputs.declarations[..], &weights.declarations, &outputs.declarations];
-        let arrays = list([&weights.array, &inputs.array, &outputs.array]);
-        let advice = if takes_params {
-            format!(" It packs the params each time, which `{name}_bind` does once.")
-        } else {
-            String::new()
-        };
-        let comment = format!("Computes the outputs.{advice}{}{}{}", inputs.types, weights.types, outputs.types);
-        add(&comment, "int ", "", &all, &format!("return tenweft_call(0, {arrays});"));
-        let comment =
-            "Fills in the outputs' ndim, shape, dtype and device. Each ndim must first give the room in its shape.";
-        add(comment, "int ", "_shapes", &all, &format!("return tenweft_shapes({arrays});"));
-        if has_params {
-            let comment = format!("Keeps its own copies of these params, packed where that helps.{}", params.types);
-            let body = format!("return tenweft_bind({}, (Bound **)bound);", params.array);
-            add(&comment, "int ", "_bind", &[&params.declarations, &[format!("{name}_bound **bound")]], &body);
-            let body = format!("return tenweft_run((const Bound *)bound, {}, {});", inputs.array, outputs.array);
-            let all = [&[format!("const {name}_bound *bound")][..], &inputs.declarations, &outputs.declarations];
-            add("Computes the outputs, with the params that were bound.", "int ", "_run", &all, &body);
-            let comment = "Frees what was bound, which no unfinished call may be using.";
-            add(comment, "void ", "_free", &[&[format!("{name}_bound *bound")]], "tenweft_free((Bound *)bound);");
-        }
-        add(
-            "Why this thread's last call that failed did so.",
-            "const char *",
-            "_error",
-            &[],
-            "return tenweft_error();",
-        );
-        if target.is_gpu() {
-            let comment =
-                "Sets the CUstream that this thread's calls are queued in. At first it is the default stream.";
-            add(comment, "void ", "_set_stream", &[&["void *cuda_stream".into()]], "tenweft_set_stream(cuda_stream);");
-        } else {
-            let comment = "Sets the number of threads, or with 0 one for each core. No call may be running.\n \
-                * If `parallel` is not NULL, the library starts none, and calls it in their place. It must call\n \
-                * `work(job, index)` for each index below its `count`, on any threads, and return when all have returned.";
-            let parallel = "void (*parallel)(void *context, int count, void (*work)(void *job, int index), void *job)";
-            let parameters = ["int count", parallel, "void *context"].map(String::from);
-            add(comment, "void ", "_set_threads", &[&parameters], "tenweft_set_threads(count, parallel, context);");
-        }
-        let roles = [&inputs, weights, &outputs, &params].map(|tensors| tensors.declarations.concat());
         Self {
-            name,
-            target,
-            has_params,
-            nvrtc: compiler_of(package),
-            version: format!("ARGUMENTS_{:016x}", fingerprint(&list(roles))),
-            functions,
+            declarations: names.iter().map(|name| format!("{qualifier}DLTensor *{name}")).collect(),
+            // The last element is not used. C has no empty arrays.
+            array: format!("(const DLTensor *[]){{{}}}", list(names.iter().map(String::as_str).chain(["0"]))),
+            types,
         }
     }
 
-    fn declaration(&self, function: &Function) -> String {
-        let parameters = if function.parameters.is_empty() { "void".to_owned() } else { list(&function.parameters) };
-        format!("{}{}{}({parameters})", function.result, self.name, function.suffix)
+    /// Stands for params that a function does not take. Its array is a null pointer.
+    fn none() -> Self {
+        Self { declarations: Vec::new(), array: "0".to_owned(), types: String::new() }
+    }
+}
+
+/// A distinct C name for each port: `in_x`, or `param_fc1_weight` for `fc1.weight`.
+fn parameter_names(prefix: &str, ports: &[Port]) -> Vec<String> {
+    let mut names = Vec::new();
+    let mut taken = HashSet::new();
+    for (position, port) in ports.iter().enumerate() {
+        let spelling = port.name.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
+        let mut name = format!("{prefix}_{spelling}");
+        while !taken.insert(name.clone()) {
+            name += &format!("_{position}");
+        }
+        names.push(name);
+    }
+    names
+}
+
+/// Makes each function of the interface.
+struct Builder<'a> {
+    name: &'a str,
+    inputs: Tensors,
+    params: Tensors,
+    /// The params that a plain call takes: all of them, unless they were bound before the export.
+    call_params: Tensors,
+    outputs: Tensors,
+}
+
+impl Builder<'_> {
+    /// Programs that were linked against an earlier export hold this text, so its formula must not change.
+    fn version(&self) -> String {
+        let roles = [&self.inputs, &self.call_params, &self.outputs, &self.params];
+        format!("ARGUMENTS_{:016x}", fingerprint(&list(roles.map(|tensors| tensors.declarations.concat()))))
     }
 
-    pub fn header(&self) -> String {
-        let (name, target, dlpack) = (self.name, self.target, include_str!("support/dlpack.h"));
-        let handle =
-            if self.has_params { format!("\ntypedef struct {name}_bound {name}_bound;\n") } else { String::new() };
-        let declare = |it: &Function| format!("\n/* {} */\n{};\n", it.comment, self.declaration(it));
-        let functions: String = self.functions.iter().map(declare).collect();
-        let needs = self.nvrtc.map_or_else(String::new, |nvrtc| {
-            let driver = nvrtc.needed_for(Image::Cubin).driver();
-            format!("\n * It needs {driver}. A GPU of a later generation needs one that supports CUDA {nvrtc}.")
-        });
-        format!(
-            "/* lib{name}.so, which tenweft exported for {target}. Any number of threads may call it at once.{needs}
- *
- * Tensors are contiguous and row-major, and on a GPU start on a multiple of {GPU_ARRAY_ALIGNMENT} bytes. The caller allocates the
- * outputs, which overlap no other argument. */
-#ifndef TENWEFT_LIBRARY_{name}
-#define TENWEFT_LIBRARY_{name}
-
-#include <stdint.h>
-
-{dlpack}
-#ifndef TENWEFT_OK
-#define TENWEFT_OK 0
-#define TENWEFT_INVALID 1     /* The arguments are wrong. */
-#define TENWEFT_UNAVAILABLE 2 /* The processor or its driver cannot run the library. */
-#define TENWEFT_SYSTEM 3      /* The system refused, as when memory runs out. */
-#endif
-
-#ifdef __cplusplus
-extern \"C\" {{
-#endif
-{handle}{functions}
-#ifdef __cplusplus
-}}
-#endif
-#endif
-"
-        )
+    fn call_parameters(&self) -> Vec<String> {
+        [&self.inputs.declarations[..], &self.call_params.declarations, &self.outputs.declarations].concat()
     }
 
-    /// The source that defines the functions.
-    pub fn source(&self) -> String {
-        let define = |it: &Function| {
-            format!("__attribute__((visibility(\"default\"))) {} {{ {} }}\n", self.declaration(it), it.body)
-        };
-        self.header() + include_str!("support/entry.h") + &self.functions.iter().map(define).collect::<String>()
+    fn call_arrays(&self) -> String {
+        list([&self.call_params.array, &self.inputs.array, &self.outputs.array])
+    }
+
+    fn call(&self) -> Function {
+        let mut comment = "Computes the outputs.".to_owned();
+        if !self.call_params.declarations.is_empty() {
+            comment += &format!(" It packs the params each time, which `{}_bind` does once.", self.name);
+        }
+        Function {
+            comment: comment + &self.inputs.types + &self.call_params.types + &self.outputs.types,
+            result: "int ",
+            name: self.name.to_owned(),
+            parameters: self.call_parameters(),
+            body: format!("return tenweft_call(0, {});", self.call_arrays()),
+        }
+    }
+
+    fn shapes(&self) -> Function {
+        Function {
+            comment:
+                "Fills in the outputs' ndim, shape, dtype and device. Each ndim must first give the room in its shape."
+                    .into(),
+            result: "int ",
+            name: format!("{}_shapes", self.name),
+            parameters: self.call_parameters(),
+            body: format!("return tenweft_shapes({});", self.call_arrays()),
+        }
+    }
+
+    fn bind(&self) -> Function {
+        let mut parameters = self.params.declarations.clone();
+        parameters.push(format!("{}_bound **bound", self.name));
+        Function {
+            comment: format!("Keeps its own copies of these params, packed where that helps.{}", self.params.types),
+            result: "int ",
+            name: format!("{}_bind", self.name),
+            parameters,
+            body: format!("return tenweft_bind({}, (Bound **)bound);", self.params.array),
+        }
+    }
+
+    fn run(&self) -> Function {
+        let mut parameters = vec![format!("const {}_bound *bound", self.name)];
+        parameters.extend_from_slice(&self.inputs.declarations);
+        parameters.extend_from_slice(&self.outputs.declarations);
+        Function {
+            comment: "Computes the outputs, with the params that were bound.".into(),
+            result: "int ",
+            name: format!("{}_run", self.name),
+            parameters,
+            body: format!("return tenweft_run((const Bound *)bound, {}, {});", self.inputs.array, self.outputs.array),
+        }
+    }
+
+    fn free(&self) -> Function {
+        Function {
+            comment: "Frees what was bound, which no unfinished call may be using.".into(),
+            result: "void ",
+            name: format!("{}_free", self.name),
+            parameters: vec![format!("{}_bound *bound", self.name)],
+            body: "tenweft_free((Bound *)bound);".into(),
+        }
+    }
+
+    fn error(&self) -> Function {
+        Function {
+            comment: "Why this thread's last call that failed did so.".into(),
+            result: "const char *",
+            name: format!("{}_error", self.name),
+            parameters: Vec::new(),
+            body: "return tenweft_error();".into(),
+        }
+    }
+
+    fn set_stream(&self) -> Function {
+        Function {
+            comment: "Sets the CUstream that this thread's calls are queued in. At first it is the default stream."
+                .into(),
+            result: "void ",
+            name: format!("{}_set_stream", self.name),
+            parameters: vec!["void *cuda_stream".into()],
+            body: "tenweft_set_stream(cuda_stream);".into(),
+        }
+    }
+
+    fn set_threads(&self) -> Function {
+        let comment = "Sets the number of threads, or with 0 one for each core. No call may be running.\n \
+            * If `parallel` is not NULL, the library starts none, and calls it in their place. It must call\n \
+            * `work(job, index)` for each index below its `count`, on any threads, and return when all have returned.";
+        let parallel = "void (*parallel)(void *context, int count, void (*work)(void *job, int index), void *job)";
+        Function {
+            comment: comment.into(),
+            result: "void ",
+            name: format!("{}_set_threads", self.name),
+            parameters: ["int count", parallel, "void *context"].map(String::from).into(),
+            body: "tenweft_set_threads(count, parallel, context);".into(),
+        }
     }
 }

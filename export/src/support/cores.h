@@ -1,11 +1,11 @@
 // The cores that the library's threads may use, and how many of them it has the time of.
 
-// OpenMP binds no thread unless one of these is set. Without them it is not asked, since asking may start it.
+// OpenMP binds no thread unless one of these is set. Without them OpenMP is not asked, since asking may start it.
 static bool may_openmp_bind(void) {
     return getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY") || getenv("KMP_AFFINITY");
 }
 
-// Adds all places of this OpenMP library to `cores`, if it is what has bound the calling thread to `bound`.
+// Adds all places of this OpenMP library to `cores`, if that library has bound the calling thread to `bound`.
 static void add_places(void *openmp, const cpu_set_t *bound, cpu_set_t *cores) {
     int (*count_places)(void) = dlsym(openmp, "omp_get_num_places");
     int (*count_cores)(int) = dlsym(openmp, "omp_get_place_num_procs");
@@ -25,7 +25,7 @@ static void add_places(void *openmp, const cpu_set_t *bound, cpu_set_t *cores) {
     }
 }
 
-// The calling thread's cores, as if OpenMP had not bound it. `runtime/src/cpu/cores.rs` says why, and does the same.
+// The calling thread's cores, as if OpenMP had not bound it. `runtime/src/threads/cores.rs` says why, and does the same.
 static bool find_cores(cpu_set_t *cores) {
     if (sched_getaffinity(0, sizeof *cores, cores) != 0) return false;
     FILE *mappings = may_openmp_bind() ? fopen("/proc/self/maps", "re") : NULL;
@@ -78,7 +78,9 @@ static int64_t quota_in_mount(const char *group, const char *root, const char *m
     char *folder;
     if (asprintf(&folder, "%s%s", mount_point, group + hidden) < 0) return NO_QUOTA;
     int64_t quota = quota_of_group(folder);
-    for (char *slash; (slash = strrchr(folder + strlen(mount_point), '/'));) {
+    while (true) {
+        char *slash = strrchr(folder + strlen(mount_point), '/');
+        if (!slash) break;
         *slash = 0;
         quota = least(quota, quota_of_group(folder));
     }
@@ -88,8 +90,8 @@ static int64_t quota_in_mount(const char *group, const char *root, const char *m
 
 // Whether a list such as `cpu,cpuacct` has the controller `cpu`. The list is overwritten.
 static bool lists_cpu(char *controllers) {
-    for (const char *name; (name = strsep(&controllers, ","));) {
-        if (strcmp(name, "cpu") == 0) return true;
+    while (controllers) {
+        if (strcmp(strsep(&controllers, ","), "cpu") == 0) return true;
     }
     return false;
 }
@@ -125,7 +127,7 @@ static int64_t quota_of_process(void) {
     int64_t quota = NO_QUOTA;
     char *line = NULL;
     size_t room = 0;
-    // A line is `ID:controllers:group`. That of version 2 lists no controllers.
+    // A line is `ID:controllers:group`. The line of version 2 lists no controllers.
     while (getline(&line, &room, groups) > 0) {
         line[strcspn(line, "\n")] = 0;
         char *group = line;

@@ -1,10 +1,12 @@
-// The CPU as a device. `cuda.h` defines the same names.
+// The CPU as a device. `cuda.h` defines the same names, which are all that the files after this one use of a device.
 
 #define DEVICE_TYPE kDLCPU
+// Tensors may also be in DLPack's `kDLCUDAHost`, which is the host's pinned memory.
+#define OTHER_DEVICE_TYPE 3
 #define DEVICES 1
 #define CAN_UNLOAD 1
 #define SLOT_ALIGNMENT 64
-// Threads' scratch areas are this far apart at least, so that none prefetches another's.
+// Threads' scratch areas are this far apart at least, so that no thread prefetches another's.
 #define PAGE 4096
 
 #if NEEDS_AVX2 && !defined(__x86_64__) || NEEDS_NEON && !defined(__aarch64__)
@@ -13,31 +15,35 @@
 #include <cpuid.h>
 #endif
 
+// What a device keeps from `enter` to `leave`.
 typedef struct { int device; } Call;
 
 static bool has_instructions(void) {
 #if NEEDS_AVX2
     const unsigned basic = bit_FMA | bit_OSXSAVE | bit_AVX | bit_F16C;
     const unsigned wide = bit_AVX2 | (NEEDS_AVX512 ? bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL : 0);
-    // The registers that the operating system must save.
+    // The bits of XCR0 for the registers that the operating system must save.
     const unsigned saved = NEEDS_AVX512 ? 0xe6 : 0x06;
-    unsigned a, b, c, d;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basic) != basic) return false;
-    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || (b & wide) != wide) return false;
-    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    return (a & saved) == saved;
+    unsigned eax, ebx, ecx, edx;
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || (ecx & basic) != basic) return false;
+    if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || (ebx & wide) != wide) return false;
+    __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
+    return (eax & saved) == saved;
 #else
     return true;
 #endif
 }
 
 // Stands before the memory that `allocate` gives.
-typedef struct Block { _Alignas(SLOT_ALIGNMENT) struct Block *next; size_t bytes; } Block;
+typedef struct Block {
+    _Alignas(SLOT_ALIGNMENT) struct Block *next;
+    size_t bytes;
+} Block;
 
-// What finished calls used, since fresh pages cost more than most kernels.
+// The blocks of finished calls are kept, since fresh pages cost more than most kernels. The team's lock guards the list.
 static Block *spare_blocks;
 static bool can_run;
-// Calls hold it for reading.
+// Calls hold this for reading, so that the library is not unloaded under them.
 static pthread_rwlock_t in_use = PTHREAD_RWLOCK_INITIALIZER;
 
 static void lock(void) { pthread_mutex_lock(&team.lock); }
@@ -50,53 +56,90 @@ __attribute__((constructor)) static void on_load(void) {
 
 static void release_all(void) {
     end_workers();
-    for (Block *block; (block = spare_blocks); free(block)) spare_blocks = block->next;
+    while (spare_blocks) {
+        Block *block = spare_blocks;
+        spare_blocks = block->next;
+        free(block);
+    }
 }
 
+// Comes before any other use of the device. If it succeeds, `leave` must follow.
 static int enter(Call *call) {
     count_threads_once();
-    if (can_run) return pthread_rwlock_rdlock(&in_use), OK;
-    return FAIL(UNAVAILABLE, "this CPU cannot run " TARGET "; export the library again with a lower `--cpu`");
+    if (!can_run) {
+        return fail(UNAVAILABLE, "this CPU cannot run " TARGET "; export the library again with a lower `--cpu`");
+    }
+    pthread_rwlock_rdlock(&in_use);
+    return OK;
 }
 
 static void leave(Call *call) { pthread_rwlock_unlock(&in_use); }
 
-static int allocate(Call *call, size_t bytes, bool is_temporary, char **memory) {
-    Block *block = NULL;
-    if (is_temporary) {
-        lock();
-        if ((block = spare_blocks)) spare_blocks = block->next;
-        unlock();
-    }
+static Block *take_spare_block(void) {
+    lock();
+    Block *block = spare_blocks;
+    if (block) spare_blocks = block->next;
+    unlock();
+    return block;
+}
+
+// Memory that `is_reused` comes from an earlier call if it can. `release` must be told the same of it.
+static int allocate(Call *call, size_t bytes, bool is_reused, char **memory) {
+    Block *block = is_reused ? take_spare_block() : NULL;
     if (!block || block->bytes < bytes) {
         free(block);
         if (posix_memalign((void **)&block, SLOT_ALIGNMENT, sizeof(Block) + bytes) != 0) {
-            return FAIL(SYSTEM, "there is not enough memory for %zu bytes of temporary arrays", bytes);
+            return fail(SYSTEM, "there is not enough memory for %zu bytes of temporary arrays", bytes);
         }
         block->bytes = bytes;
     }
-    return *memory = (char *)(block + 1), OK;
+    *memory = (char *)(block + 1);
+    return OK;
 }
 
-static void release(Call *call, char *memory, bool is_temporary) {
+static void release(Call *call, char *memory, bool is_reused) {
     Block *block = (Block *)memory - 1;
-    if (!is_temporary) return free(block);
+    if (!is_reused) {
+        free(block);
+        return;
+    }
     lock();
     block->next = spare_blocks;
     spare_blocks = block;
     unlock();
 }
 
-static int copy(Call *call, char *to, const char *from, size_t bytes) { return memcpy(to, from, bytes), OK; }
-static int read_bytes(Call *call, void *to, const char *from, size_t bytes) { return copy(call, to, from, bytes); }
-static int finish(Call *call) { return OK; }
-static int place_values(Call *call, char **values) { return *values = (char *)package + value_span.start, OK; }
+// Copies within the device.
+static int copy(Call *call, char *to, const char *from, size_t bytes) {
+    memcpy(to, from, bytes);
+    return OK;
+}
 
-// One thread's part of a phase's scratch is a whole number of pages.
-static int64_t scratch_stride(int64_t bytes) { return product(quotient(sum(bytes, PAGE - 1), PAGE), PAGE); }
+// Waits for all work so far, and copies to the host.
+static int read_bytes(Call *call, void *to, const char *from, size_t bytes) { return copy(call, to, from, bytes); }
+
+// Waits for all work so far.
+static int finish(Call *call) { return OK; }
+
+// Gives the address of the package's values on the device.
+static int place_values(Call *call, char **values) {
+    *values = (char *)package + value_span.start;
+    return OK;
+}
+
+// The distance between two threads' scratch areas, if a task uses `bytes`.
+static int64_t scratch_stride(int64_t bytes) { return round_up(bytes, PAGE); }
+// The scratch of all threads that take part in a launch.
 static int64_t scratch_total(int64_t stride, int64_t tasks) { return product(stride, least(tasks, team.count)); }
 
-static int launch(Call *call, const Launch *own, char **buffers, const int64_t *sizes, int64_t tasks, char *scratch, size_t stride) {
-    run_in_parallel((struct Work){functions[own->kernel], (void *const *)buffers, sizes, tasks, 1, scratch, stride});
+static int run_launch(Call *call, const SizedLaunch *launch) {
+    run_in_parallel((struct Work){
+        .function = functions[launch->kernel],
+        .buffers = (void *const *)launch->buffers,
+        .sizes = launch->sizes,
+        .tasks = launch->tasks,
+        .scratch = launch->scratch,
+        .scratch_bytes = launch->scratch_stride,
+    });
     return OK;
 }

@@ -1,8 +1,18 @@
-// Runs a launch's tasks on the caller and on other threads, as `runtime/src/cpu/team.rs` does. Each seat is dealt the
-// same share every time, and whoever is done takes from the others, so a thread that is late holds nobody up.
+// Runs a launch's tasks on the caller and on other threads, as `runtime/src/backends/cpu/team.rs` does.
+//
+// A seat is one thread's place in the team, and the caller has seat 0. Each seat is dealt the same share of the tasks
+// every time, and whoever is done takes from the others, so a thread that is late holds nobody up. A share counts units,
+// which are runs of tasks.
 
 #define MAX_THREADS 256
+// How long a worker waits for the next launch before it sleeps: several times what it costs to wake a worker.
 #define SPIN_NANOSECONDS 200000
+// How often an idle worker looks at its share between two readings of the clock.
+#define LOOKS_PER_READING 64
+// How often the caller looks for the end of a launch before it offers its core to other threads.
+#define LOOKS_PER_YIELD 4096
+// Keeps a value off its neighbours' cache lines, which are fetched in pairs.
+#define APART _Alignas(128)
 
 // A thread's floating-point mode: how it rounds, and whether it flushes subnormals to zero. Any thread may run any task,
 // so a result has the same bits on every call only if all use the caller's mode.
@@ -40,35 +50,49 @@ static Share unpack_share(uint64_t word) {
     return (Share){.first = word >> UNIT_BITS & MAX_UNITS, .end = word & MAX_UNITS, .seats = word >> 2 * UNIT_BITS};
 }
 
+// All tasks of one kernel.
+struct Work {
+    Function *function;
+    void *const *buffers;
+    const int64_t *sizes;
+    int64_t tasks;
+    // Each seat has `scratch_bytes` of the memory at `scratch`.
+    char *scratch;
+    size_t scratch_bytes;
+    // `deal` fills in these two. A unit has several tasks only if there are more tasks than a share can count.
+    int64_t tasks_per_unit;
+    uint64_t float_mode;
+};
+
+// Work that has been dealt out.
 typedef struct {
-    struct { _Alignas(128) _Atomic uint64_t word; } shares[MAX_THREADS];
-    _Alignas(128) _Atomic int64_t finished;
-    _Alignas(128) _Atomic int seats;
-    // Read only by holders of an unfinished unit.
-    struct Work {
-        Function *function;
-        void *const *buffers;
-        const int64_t *sizes;
-        int64_t tasks, per_unit;
-        char *scratch;
-        size_t scratch_bytes;
-        uint64_t float_mode;
-    } work;
+    struct { APART _Atomic uint64_t word; } shares[MAX_THREADS];
+    // The number of units that are done.
+    APART _Atomic int64_t finished;
+    APART _Atomic int seats;
+    // Only holders of an unfinished unit read this.
+    struct Work work;
 } Job;
 
 static struct {
     Job job;
-    _Alignas(128) atomic_bool is_taken;
+    // Whether a caller is using the team. Other callers then work alone.
+    APART atomic_bool is_taken;
+    // The number of workers that wait for `alarm`.
     atomic_int sleepers;
-    _Alignas(128) atomic_bool is_ending;
+    APART atomic_bool is_ending;
     pthread_mutex_t lock;
     pthread_cond_t alarm;
+    // Counts the alarms, so that a sleeper can tell one from a spurious wakeup.
     unsigned alarms;
+    // The first `started` of these are running, in the seats from 1 on.
     pthread_t workers[MAX_THREADS];
     int started;
     // The most threads that run a launch. It is 0 until the first call.
     _Atomic int count;
+    // Whether the system has refused a thread, after which no more are asked for.
     bool was_refused;
+    // The user's callback, which takes the workers' place if it is set, and its first argument.
     Parallel *parallel;
     void *context;
 } team = {.lock = PTHREAD_MUTEX_INITIALIZER, .alarm = PTHREAD_COND_INITIALIZER};
@@ -103,7 +127,8 @@ static void run_units(const struct Work *work, int64_t first, int64_t count, int
     const uint64_t before = read_float_state();
     const bool is_other_mode = (before & FLOAT_CONTROL_BITS) != work->float_mode;
     if (is_other_mode) write_float_state(work->float_mode);
-    run_tasks(work, first * work->per_unit, least((first + count) * work->per_unit, work->tasks), seat);
+    const int64_t end = least((first + count) * work->tasks_per_unit, work->tasks);
+    run_tasks(work, first * work->tasks_per_unit, end, seat);
     if (is_other_mode) write_float_state(before);
 }
 
@@ -132,8 +157,11 @@ static void work_on(void *opaque, int seat) {
     const int seats = atomic_load_explicit(&job->seats, memory_order_relaxed);
     for (int step = 0; step < seats; step++) {
         int64_t done = 0;
-        int64_t first, count;
-        while ((count = claim(job, (seat + step) % seats, seat, &first)) > 0) {
+        const int owner = (seat + step) % seats;
+        while (true) {
+            int64_t first;
+            const int64_t count = claim(job, owner, seat, &first);
+            if (count == 0) break;
             run_units(&job->work, first, count, seat);
             done += count;
         }
@@ -146,20 +174,35 @@ static bool has_share(int seat) {
     return share.first != share.end;
 }
 
+// Works in the seat until no launch has come for SPIN_NANOSECONDS.
+static void spin(int seat) {
+    int64_t idle_since = nanoseconds();
+    while (nanoseconds() - idle_since < SPIN_NANOSECONDS) {
+        for (int look = 0; look < LOOKS_PER_READING && !has_share(seat); look++) pause_briefly();
+        if (has_share(seat)) {
+            work_on(&team.job, seat);
+            idle_since = nanoseconds();
+        }
+    }
+}
+
+static void sleep_until_needed(int seat) {
+    pthread_mutex_lock(&team.lock);
+    team.sleepers++;
+    const unsigned alarms_before = team.alarms;
+    while (team.alarms == alarms_before && !team.is_ending && !has_share(seat)) {
+        pthread_cond_wait(&team.alarm, &team.lock);
+    }
+    team.sleepers--;
+    pthread_mutex_unlock(&team.lock);
+}
+
+// The life of a worker. Its argument is the number of its seat.
 static void *serve(void *opaque) {
     const int seat = (intptr_t)opaque;
     while (!team.is_ending) {
-        for (int64_t idle_since = nanoseconds(); nanoseconds() - idle_since < SPIN_NANOSECONDS;) {
-            for (int spin = 0; spin < 64 && !has_share(seat); spin++) pause_briefly();
-            if (has_share(seat)) work_on(&team.job, seat), idle_since = nanoseconds();
-        }
-        pthread_mutex_lock(&team.lock);
-        team.sleepers++;
-        for (const unsigned seen = team.alarms; team.alarms == seen && !team.is_ending && !has_share(seat);) {
-            pthread_cond_wait(&team.alarm, &team.lock);
-        }
-        team.sleepers--;
-        pthread_mutex_unlock(&team.lock);
+        spin(seat);
+        sleep_until_needed(seat);
     }
     return NULL;
 }
@@ -191,7 +234,10 @@ static void start_workers(int count) {
 static void end_workers(void) {
     team.is_ending = true;
     wake_workers();
-    while (team.started > 0) pthread_join(team.workers[--team.started], NULL);
+    while (team.started > 0) {
+        team.started--;
+        pthread_join(team.workers[team.started], NULL);
+    }
     team.is_ending = false;
     team.was_refused = false;
 }
@@ -199,7 +245,10 @@ static void end_workers(void) {
 // A forked child has none of its parent's other threads.
 static void forget_workers(void) {
     memset(&team.job, 0, sizeof team.job);
-    team.started = 0, team.sleepers = 0, team.is_taken = false, team.was_refused = false;
+    team.started = 0;
+    team.sleepers = 0;
+    team.is_taken = false;
+    team.was_refused = false;
     team.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     team.alarm = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 }
@@ -219,9 +268,9 @@ static void count_threads_once(void) {
 
 // Shares the tasks out among the first `seats` seats, and gives the number of units.
 static int64_t deal(Job *job, struct Work work, int seats) {
-    work.per_unit = (work.tasks - 1) / MAX_UNITS + 1;
+    work.tasks_per_unit = (work.tasks - 1) / MAX_UNITS + 1;
     work.float_mode = read_float_state() & FLOAT_CONTROL_BITS;
-    const int64_t units = (work.tasks - 1) / work.per_unit + 1;
+    const int64_t units = (work.tasks - 1) / work.tasks_per_unit + 1;
     job->work = work;
     job->finished = 0;
     job->seats = seats;
@@ -233,6 +282,7 @@ static int64_t deal(Job *job, struct Work work, int seats) {
     return units;
 }
 
+// A job is large, so this function is kept out of the stack frames of other launches.
 __attribute__((noinline)) static void run_in_callback(struct Work work, int seats) {
     Job job;
     deal(&job, work, seats);
@@ -241,16 +291,35 @@ __attribute__((noinline)) static void run_in_callback(struct Work work, int seat
     work_on(&job, 0);
 }
 
-// Uses only the seats, and so the scratch areas, below both `work.tasks` and `team.count`.
-static void run_in_parallel(struct Work work) {
-    const int seats = least(team.count, work.tasks);
-    if (seats > 1 && team.parallel) return run_in_callback(work, seats);
-    if (seats < 2 || atomic_exchange(&team.is_taken, true)) return run_tasks(&work, 0, work.tasks, 0);
+static void wait_for_units(int64_t units) {
+    for (unsigned look = 1; team.job.finished != units; look++) {
+        if (look % LOOKS_PER_YIELD == 0) {
+            // The thread that we wait for may need this core.
+            sched_yield();
+        } else {
+            pause_briefly();
+        }
+    }
+}
+
+// The caller must have taken the team.
+static void run_on_team(struct Work work, int seats) {
     if (team.started < team.count - 1 && !team.was_refused) start_workers(team.count - 1);
     const int64_t units = deal(&team.job, work, least(seats, team.started + 1));
     if (team.sleepers > 0) wake_workers();
     work_on(&team.job, 0);
-    // The thread that we wait for may need this core.
-    for (unsigned spin = 1; team.job.finished != units; spin++) spin % 4096 ? pause_briefly() : (void)sched_yield();
-    team.is_taken = false;
+    wait_for_units(units);
+}
+
+// Uses only the seats, and so the scratch areas, below both `work.tasks` and `team.count`.
+static void run_in_parallel(struct Work work) {
+    const int seats = least(team.count, work.tasks);
+    if (seats > 1 && team.parallel) {
+        run_in_callback(work, seats);
+    } else if (seats > 1 && !atomic_exchange(&team.is_taken, true)) {
+        run_on_team(work, seats);
+        team.is_taken = false;
+    } else {
+        run_tasks(&work, 0, work.tasks, 0);
+    }
 }

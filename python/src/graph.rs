@@ -9,8 +9,10 @@ use tenweft::prelude::*;
 use crate::detached_with_warnings;
 use crate::module::Module;
 
-/// An array's name, dtype and shape. The last two are left out if the program declares them.
-type Typed = (String, Option<(String, Vec<usize>)>);
+/// The name of an array's dtype, and its shape.
+type ArrayType = (String, Vec<usize>);
+/// An array's name and type. The type is left out if the program declares it.
+type NamedArray = (String, Option<ArrayType>);
 
 #[pyclass(frozen)]
 pub struct Program(tenweft::Program);
@@ -22,39 +24,30 @@ impl Program {
         detached_with_warnings(py, || tenweft::Program::parse(text).map(Self))
     }
 
+    // Each array that the program must be given: its name, whether it is a param, and any declared dtype.
     fn given(&self) -> Vec<(String, bool, Option<String>)> {
-        let short = |dtype: String| dtype.parse::<DType>().map_or(dtype, |own| own.to_string());
-        self.0.given().into_iter().map(|it| (it.name, it.is_param, it.dtype.map(short))).collect()
+        self.0.given().into_iter().map(|array| (array.name, array.is_param, array.dtype.map(short_name))).collect()
     }
 
     fn lists_outputs(&self) -> bool {
         self.0.lists_outputs()
     }
 
-    fn graph(&self, py: Python<'_>, inputs: Vec<Typed>, params: Vec<Typed>) -> PyResult<Graph> {
-        detached_with_warnings(py, || {
-            let mut supplied = Vec::new();
-            for (list, make) in [(&inputs, te::placeholder as fn(&str, _, _) -> _), (&params, te::param)] {
-                for (name, (dtype, shape)) in list.iter().filter_map(|(name, own)| Some((name, own.as_ref()?))) {
-                    let dtype = dtype.parse().map_err(|error: Error| error.context(format!("`{name}`")))?;
-                    supplied.push(make(name, shape, dtype)?);
-                }
-            }
-            let graph = self.0.graph_with(supplied.iter().map(|tensor| (tensor.name(), tensor)))?;
-            let find = |(name, _): &Typed| {
-                let found = graph.inputs().iter().chain(graph.params()).chain(&supplied).find(|it| it.name() == name);
-                found.cloned().ok_or_else(|| Error::invalid(format!("the program has no input `{name}`")))
-            };
-            let (outputs, names) = (graph.outputs().to_vec(), graph.output_names().to_vec());
-            Ok(Graph { inputs: inputs.iter().map(find).collect::<Result<_>>()?, outputs, names })
-        })
+    fn graph(&self, py: Python<'_>, inputs: Vec<NamedArray>, params: Vec<NamedArray>) -> PyResult<Graph> {
+        detached_with_warnings(py, || Graph::new(&self.0, &inputs, &params))
     }
+}
+
+/// `f32` for `float32`. A name that is no dtype's stays as it is.
+fn short_name(name: String) -> String {
+    name.parse::<DType>().map_or(name, |dtype| dtype.to_string())
 }
 
 #[pyclass(frozen)]
 pub struct Graph {
     inputs: Vec<Tensor>,
     outputs: Vec<Tensor>,
+
     #[pyo3(get)]
     names: Vec<String>,
 }
@@ -62,36 +55,17 @@ pub struct Graph {
 #[pymethods]
 impl Graph {
     fn gradient(&self, py: Python<'_>, wanted: Vec<usize>, seeded: Vec<usize>) -> PyResult<Self> {
-        let pick = |tensors: &[Tensor], positions: &[usize]| -> Result<Vec<Tensor>> {
-            let one = |&at: &usize| {
-                tensors.get(at).cloned().ok_or_else(|| Error::invalid(format!("there is no tensor {at}")))
-            };
-            positions.iter().map(one).collect()
-        };
-        detached_with_warnings(py, || {
-            let (wanted, mut inputs, mut total) = (pick(&self.inputs, &wanted)?, self.inputs.clone(), None);
-            for output in pick(&self.outputs, &seeded)? {
-                let seed = te::placeholder(&format!("grad_{}", output.name()), output.shape(), output.dtype())?;
-                let term = topi::multiply(&output, &seed)?;
-                let term = if seeded.len() > 1 { topi::sum(term, .., false)? } else { term };
-                total = Some(total.map_or(Ok(term.clone()), |total: Tensor| topi::add(total, &term))?);
-                inputs.push(seed);
-            }
-            let outputs = te::grad(total.ok_or_else(|| Error::invalid("no output has a gradient"))?, &wanted)?;
-            Ok(Self { inputs, outputs, names: wanted.iter().map(|input| format!("grad_{}", input.name())).collect() })
-        })
+        detached_with_warnings(py, || self.backward(&pick(&self.inputs, &wanted)?, &pick(&self.outputs, &seeded)?))
     }
 
-    fn output_types(
-        &self,
-        py: Python<'_>,
-        types: Vec<(String, Vec<usize>)>,
-    ) -> PyResult<Vec<(&'static str, Vec<usize>)>> {
+    fn output_types(&self, py: Python<'_>, types: Vec<ArrayType>) -> PyResult<Vec<(&'static str, Vec<usize>)>> {
         detached_with_warnings(py, || {
-            let types =
-                types.into_iter().map(|(dtype, shape)| Ok((dtype.parse()?, shape))).collect::<Result<Vec<_>>>()?;
-            let found = tenweft::output_types(&self.inputs, &self.outputs, &types)?;
-            Ok(found.into_iter().map(|(dtype, shape)| (dtype.name(), shape)).collect())
+            let mut input_types = Vec::new();
+            for (dtype, shape) in types {
+                input_types.push((dtype.parse()?, shape));
+            }
+            let output_types = tenweft::output_types(&self.inputs, &self.outputs, &input_types)?;
+            Ok(output_types.into_iter().map(|(dtype, shape)| (dtype.name(), shape)).collect())
         })
     }
 
@@ -114,24 +88,110 @@ impl Graph {
         report: Py<PyAny>,
     ) -> PyResult<Module> {
         let time = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX);
-        let sizes = self.inputs.iter().zip(&shapes).flat_map(|(input, shape)| input.shape().iter().zip(shape));
-        let named = sizes.filter_map(|(size, &value)| Some((size.name()?, value)));
-        let tuning = named.fold(Tuning::new(), |tuning, (name, value)| tuning.size(name, value));
-        // Python's handlers of signals run inside these calls, and raise there.
+        let tuning = self.tuning_for(&shapes).trials(trials).reuse(reuse).time(time);
         let raised = Arc::new(OnceLock::new());
-        let (by_report, by_signal) = (raised.clone(), raised.clone());
-        let tuning = tuning.trials(trials).reuse(reuse).time(time).on_trial(move |progress| {
-            _ = Python::attach(|py| report.call1(py, (progress.to_string(),)).map(drop))
-                .map_err(|error| by_report.set(error));
-        });
-        let tuning = tuning.stop_when(move || {
-            _ = Python::attach(|py| py.check_signals()).map_err(|error| by_signal.set(error));
-            by_signal.get().is_some()
-        });
+        let tuning = with_callbacks(tuning, report, &raised);
         let module = detached_with_warnings(py, || {
             let device = Device::open(device)?;
             Module::new(&tune(&self.inputs, &self.outputs, &device, &tuning)?, &device)
         });
-        raised.get().map_or(module, |error| Err(error.clone_ref(py)))
+        match raised.get() {
+            Some(error) => Err(error.clone_ref(py)),
+            None => module,
+        }
     }
+}
+
+impl Graph {
+    /// The program's graph for these arrays. Its inputs are in the order of `inputs`.
+    fn new(program: &tenweft::Program, inputs: &[NamedArray], params: &[NamedArray]) -> Result<Self> {
+        let mut supplied = Vec::new();
+        for (name, array_type) in inputs {
+            if let Some((dtype, shape)) = array_type {
+                supplied.push(te::placeholder(name, shape, parse_dtype(name, dtype)?)?);
+            }
+        }
+        for (name, array_type) in params {
+            if let Some((dtype, shape)) = array_type {
+                supplied.push(te::param(name, shape, parse_dtype(name, dtype)?)?);
+            }
+        }
+        let graph = program.graph_with(supplied.iter().map(|tensor| (tensor.name(), tensor)))?;
+        let mut ordered_inputs = Vec::new();
+        for (name, _) in inputs {
+            let mut candidates = graph.inputs().iter().chain(graph.params()).chain(&supplied);
+            let Some(input) = candidates.find(|tensor| tensor.name() == name) else {
+                return Err(Error::invalid(format!("the program has no input `{name}`")));
+            };
+            ordered_inputs.push(input.clone());
+        }
+        Ok(Self { inputs: ordered_inputs, outputs: graph.outputs().to_vec(), names: graph.output_names().to_vec() })
+    }
+
+    /// The graph that takes the inputs and then a gradient for each `seeded` output, and gives the gradients of `wanted`.
+    fn backward(&self, wanted: &[Tensor], seeded: &[Tensor]) -> Result<Self> {
+        let mut inputs = self.inputs.clone();
+        let mut total: Option<Tensor> = None;
+        for output in seeded {
+            let seed = te::placeholder(&format!("grad_{}", output.name()), output.shape(), output.dtype())?;
+            let mut term = topi::multiply(output, &seed)?;
+            // Terms of different shapes can be added only as scalars.
+            if seeded.len() > 1 {
+                term = topi::sum(term, .., false)?;
+            }
+            total = Some(match total {
+                Some(total) => topi::add(total, &term)?,
+                None => term,
+            });
+            inputs.push(seed);
+        }
+        let total = total.ok_or_else(|| Error::invalid("no output has a gradient"))?;
+        let names = wanted.iter().map(|input| format!("grad_{}", input.name())).collect();
+        Ok(Self { inputs, outputs: te::grad(total, wanted)?, names })
+    }
+
+    /// A tuning whose run-time sizes are those of inputs with these shapes.
+    fn tuning_for(&self, shapes: &[Vec<usize>]) -> Tuning {
+        let mut tuning = Tuning::new();
+        for (input, shape) in self.inputs.iter().zip(shapes) {
+            for (size, &value) in input.shape().iter().zip(shape) {
+                if let Some(name) = size.name() {
+                    tuning = tuning.size(name, value);
+                }
+            }
+        }
+        tuning
+    }
+}
+
+fn parse_dtype(array_name: &str, dtype: &str) -> Result<DType> {
+    dtype.parse().map_err(|error: Error| error.context(format!("`{array_name}`")))
+}
+
+fn pick(tensors: &[Tensor], positions: &[usize]) -> Result<Vec<Tensor>> {
+    let mut picked = Vec::new();
+    for &position in positions {
+        let tensor = tensors.get(position).ok_or_else(|| Error::invalid(format!("there is no tensor {position}")))?;
+        picked.push(tensor.clone());
+    }
+    Ok(picked)
+}
+
+/// Has the tuner call `report` after each trial, and stop at Python's first exception, which is left in `raised`.
+///
+/// Python's handlers of signals run inside both callbacks, and so may raise in either.
+fn with_callbacks(tuning: Tuning, report: Py<PyAny>, raised: &Arc<OnceLock<PyErr>>) -> Tuning {
+    let raised_in_report = raised.clone();
+    let tuning = tuning.on_trial(move |progress| {
+        if let Err(error) = Python::attach(|py| report.call1(py, (progress.to_string(),)).map(drop)) {
+            let _ = raised_in_report.set(error);
+        }
+    });
+    let raised = raised.clone();
+    tuning.stop_when(move || {
+        if let Err(error) = Python::attach(|py| py.check_signals()) {
+            let _ = raised.set(error);
+        }
+        raised.get().is_some()
+    })
 }

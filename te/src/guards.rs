@@ -14,7 +14,7 @@ use crate::op::Op;
 use crate::stage::{Body, Form, Stage};
 
 impl<R: Clone + Eq + std::hash::Hash> Code<R> {
-    /// The guards of the only result, each of which must be at least 0, and the code of what they guard.
+    /// The guards around the code's only result, each of which must be at least 0, and the code of the value inside.
     pub fn split_guards(&self) -> (Vec<Index>, Self) {
         let mut guards = Vec::new();
         let [mut value] = self.results[..] else { return (guards, self.clone()) };
@@ -48,7 +48,7 @@ impl<R: Clone + Eq + std::hash::Hash> Code<R> {
     /// The same code, with `guards` around its only result.
     pub fn guarded(&self, guards: &[Index]) -> Self {
         let mut builder = Builder::default();
-        let mut value = builder.splice(self, |builder, node| builder.push(node.dtype, node.kind.clone()))[0];
+        let mut value = builder.splice(self, |builder, leaf| builder.push(leaf.dtype, leaf.kind.clone()))[0];
         let dtype = builder.node(value).dtype;
         for guard in guards {
             let holds = builder.push(DType::Bool, Kind::Holds(guard.clone()));
@@ -71,23 +71,33 @@ impl Body {
 }
 
 impl Stage {
-    /// If it sums products and has padding guards, `body` without them. `body` is its own, perhaps with stages inlined.
+    /// `body` without its padding guards, or `None` unless the stage sums products and `body` has such guards.
+    ///
+    /// `body` is the stage's own body, perhaps with other stages inlined into it.
     pub fn without_padding_guards(&self, body: &Body) -> Option<Body> {
         let Form::Reduce { body: term, combiner, .. } = &self.form else { return None };
-        let (own_guards, product) = term.split_guards();
-        if own_guards.is_empty() || !combiner.is_sum() || !product.multiplies_two_elements() {
+        let (term_guards, product) = term.split_guards();
+        if term_guards.is_empty() || !combiner.is_sum() || !product.multiplies_two_elements() {
             return None;
         }
-        // Where one of these fails, a factor is 0.
-        let mut padding = Vec::new();
-        for read in product.reads() {
-            if let Form::Map(factor) = &read.tensor.stage().form {
-                padding.extend(factor.without_casts().split_guards().0.iter().map(|guard| guard.at(&read.indices)));
-            }
+        let padding_guards = guards_of_factors(&product);
+        let (mut guards, unguarded) = body.split_guards();
+        if !guards.iter().any(|guard| padding_guards.contains(guard)) {
+            return None;
         }
-        let (mut guards, guarded) = body.split_guards();
-        let count = guards.len();
-        guards.retain(|guard| !padding.contains(guard));
-        (guards.len() < count).then(|| guarded.guarded(&guards))
+        guards.retain(|guard| !padding_guards.contains(guard));
+        Some(unguarded.guarded(&guards))
     }
+}
+
+/// The guards in the definitions of the tensors that `product` reads. Where one of them fails, a factor is 0.
+fn guards_of_factors(product: &Body) -> Vec<Index> {
+    let mut guards = Vec::new();
+    for read in product.reads() {
+        if let Form::Map(factor) = &read.tensor.stage().form {
+            let (factor_guards, _) = factor.without_casts().split_guards();
+            guards.extend(factor_guards.iter().map(|guard| guard.at(&read.indices)));
+        }
+    }
+    guards
 }

@@ -88,7 +88,7 @@ impl Formula {
         let result_nodes = result_nodes(body);
         let mut values = Vec::new();
         for (position, node) in body.nodes.iter().enumerate() {
-            let copy = self.0.copy_unchanged(node, &values);
+            let copy = self.builder.copy_unchanged(node, &values);
             values.push(match stored {
                 Some(stored) if result_nodes.contains(&Value(position)) && !node.operands().is_empty() => stored,
                 _ => copy,

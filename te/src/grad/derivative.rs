@@ -59,7 +59,7 @@ impl Formula {
         let x = operands[position];
         let y = operation.result;
         Some(match (operation.op, position) {
-            (Cast, _) => self.0.cast(g, self.dtype(x).arithmetic()),
+            (Cast, _) => self.builder.cast(g, self.dtype(x).arithmetic()),
             (Add, _) | (Sub | FloorMod, 0) | (Fma, 2) => g,
             (Neg | Sub, _) => self.apply(Neg, [g]),
             (Mul | Fma, _) => self.apply(Mul, [g, operands[1 - position]]),

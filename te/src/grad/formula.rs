@@ -14,23 +14,25 @@ use crate::stage::{Body, Read};
 
 /// Code that is being written. The bodies of several stages can be taken from one formula.
 #[derive(Default)]
-pub(super) struct Formula(pub Builder<Read>);
+pub(super) struct Formula {
+    pub builder: Builder<Read>,
+}
 
 impl Formula {
     pub fn dtype(&self, value: Value) -> DType {
-        self.0.node(value).dtype
+        self.builder.node(value).dtype
     }
 
     /// Adds an operation in the dtype of its operands.
     pub fn apply<const N: usize>(&mut self, op: Op, operands: [Value; N]) -> Value {
         // The last operand is never the condition of a select.
         let dtype = if op.is_comparison() { DType::Bool } else { self.dtype(operands[N - 1]) };
-        self.0.apply(op, dtype, &operands)
+        self.builder.apply(op, dtype, &operands)
     }
 
     /// Adds a number in the dtype of the value `like`.
     pub fn number(&mut self, like: Value, number: f64) -> Value {
-        self.0.push(self.dtype(like), Kind::Constant(Scalar::Float(number)))
+        self.builder.push(self.dtype(like), Kind::Constant(Scalar::Float(number)))
     }
 
     /// Adds `value op number`.
@@ -41,7 +43,7 @@ impl Formula {
 
     /// Adds whether `condition` is at least 0.
     pub fn holds(&mut self, condition: &Index) -> Value {
-        self.0.push(DType::Bool, Kind::Holds(condition.clone()))
+        self.builder.push(DType::Bool, Kind::Holds(condition.clone()))
     }
 
     /// Adds a value that is `value` where `condition` holds, and `number` elsewhere.
@@ -61,8 +63,8 @@ impl Formula {
 
     /// Adds an element of `tensor`, in its arithmetic dtype. The element is read only where `checks` hold.
     pub fn read(&mut self, tensor: &Tensor, indices: Vec<Index>, checks: &[Index]) -> Value {
-        let value = self.0.push_read(Read { tensor: tensor.clone(), indices, checks: checks.to_vec() });
-        self.0.cast(value, tensor.dtype().arithmetic())
+        let value = self.builder.push_read(Read { tensor: tensor.clone(), indices, checks: checks.to_vec() });
+        self.builder.cast(value, tensor.dtype().arithmetic())
     }
 
     /// Adds the element of `tensor` whose indices are the stage's first axes.
@@ -72,11 +74,11 @@ impl Formula {
 
     /// Adds `body` with each index put through `place`, and with `checks` added to each read. Gives its results.
     pub fn splice(&mut self, body: &Body, place: impl Fn(&Index) -> Index, checks: &[Index]) -> Vec<Value> {
-        self.0.splice_placed(body, &place, checks)
+        self.builder.splice_placed(body, &place, checks)
     }
 
     /// The code that computes `result`.
     pub fn body(&self, result: Value) -> Body {
-        self.0.part(result)
+        self.builder.part(result)
     }
 }

@@ -89,7 +89,7 @@ fn padded(site: &Site, read: &Read, checks: &mut Vec<Index>, facts: &Facts) -> R
     let mut formula = Formula::default();
     let value = formula.read(&read.tensor, source_indices, &in_source);
     let value = formula.or_zero(&in_source, value);
-    let value = formula.0.cast(value, read.tensor.dtype());
+    let value = formula.builder.cast(value, read.tensor.dtype());
     Read::unchecked(site.map(&padded_shape, &formula.body(value)), padded_indices)
 }
 

@@ -254,3 +254,57 @@ fn is_top_digit(term: &LinearTerm, terms: &[LinearTerm], facts: &Facts) -> bool 
     }
     facts.proves(&slack)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every point of a box with these extents.
+    fn points(extents: &[Index]) -> Vec<Vec<Int>> {
+        let count: Int = extents.iter().map(Index::constant).product();
+        (0..count).map(|number| Index::unravel(&number.into(), extents).iter().map(Index::constant).collect()).collect()
+    }
+
+    fn values(indices: &[Index], point: &[Int]) -> Vec<Int> {
+        indices.iter().map(|index| index.evaluate(point)).collect()
+    }
+
+    /// Checks that the preimage of each element has exactly the points that read the element, once each.
+    fn check(domain: &[Int], indices: &[Index], shape: &[Int]) {
+        let domain: Vec<Index> = domain.iter().copied().map(Index::from).collect();
+        let shape: Vec<Index> = shape.iter().copied().map(Index::from).collect();
+        let preimage = preimage(&domain, indices, &shape).unwrap();
+        for element in points(&shape) {
+            let mut readers = points(&domain);
+            readers.retain(|point| values(indices, point) == element);
+            let mut found = Vec::new();
+            for unknowns in points(&preimage.extents) {
+                let variables = [element.clone(), unknowns].concat();
+                if values(&preimage.conditions, &variables).iter().all(|&slack| slack >= 0) {
+                    found.push(values(&preimage.point, &variables));
+                }
+            }
+            found.sort();
+            assert_eq!(found, readers, "element {element:?} of a read at {indices:?}");
+        }
+    }
+
+    #[test]
+    fn a_preimage_has_the_points_that_read_its_element() {
+        let i = Index::axis(0);
+        let k = Index::axis(1);
+        // A window, a strided window, and a dilated window that runs backwards.
+        check(&[6, 3], &[&i + &k], &[8]);
+        check(&[4, 3], &[&i * 2 + &k], &[10]);
+        check(&[5, 3], &[&i - &k * 2 + 4], &[9]);
+        // A repeat, a reshape, and a diagonal.
+        check(&[7], &[i.floor_div(3)], &[3]);
+        check(&[12], &[i.floor_div(4), i.floor_mod(4)], &[3, 4]);
+        check(&[3, 2], &[i.clone(), i.clone()], &[3, 3]);
+    }
+
+    #[test]
+    fn a_product_of_axes_is_not_inverted() {
+        assert!(preimage(&[3.into(), 3.into()], &[Index::axis(0) * Index::axis(1)], &[5.into()]).is_none());
+    }
+}

@@ -25,9 +25,11 @@ use crate::stage::{Body, Form, Read};
 /// With fewer terms, copying the operands costs more than the separate results do.
 const MIN_TERMS: usize = 8;
 
-/// The stacks that have been made, by their layers. The gradients of a weight and of its bias need the same stack.
+/// The stacks that have been made. The gradients of a weight and of its bias need the same stack.
 #[derive(Default)]
-pub(super) struct Stacks(FxHashMap<Vec<AliasKey>, Tensor>);
+pub(super) struct Stacks {
+    by_layers: FxHashMap<Vec<AliasKey>, Tensor>,
+}
 
 /// All that there is to a sum, apart from which tensors it reads. Sums with equal outlines can be merged.
 #[derive(PartialEq, Eq, Hash)]
@@ -133,12 +135,12 @@ impl Stacks {
     /// The layers, joined along a new first axis.
     fn stack(&mut self, layers: &[&Tensor]) -> Result<Tensor> {
         let key: Vec<AliasKey> = layers.iter().map(|layer| layer.alias_key()).collect();
-        if let Some(stack) = self.0.get(&key) {
+        if let Some(stack) = self.by_layers.get(&key) {
             return Ok(stack.clone());
         }
         let parts: Vec<Tensor> = layers.iter().map(|layer| with_first_axis(layer)).collect();
         let stack = pieces("steps", &parts, 0)?;
-        self.0.insert(key, stack.clone());
+        self.by_layers.insert(key, stack.clone());
         Ok(stack)
     }
 }
@@ -147,7 +149,7 @@ impl Stacks {
 fn with_first_axis(layer: &Tensor) -> Tensor {
     let mut formula = Formula::default();
     let value = formula.read(layer, Index::axes(layer.rank() + 1).split_off(1), &[]);
-    let value = formula.0.cast(value, layer.dtype());
+    let value = formula.builder.cast(value, layer.dtype());
     let shape = [vec![1.into()], layer.extents()].concat();
     Site::of(layer).map(&shape, &formula.body(value))
 }

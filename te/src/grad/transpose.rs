@@ -106,7 +106,7 @@ fn scatter(transposition: &Transposition<'_>, offset: Option<Body>) -> Tensor {
     let mut old = formula.read(&base, target.clone(), &[]);
     if let Some(offset) = &offset {
         let offset = formula.splice(offset, Index::clone, &[])[0];
-        old = formula.0.lookup(old, offset);
+        old = formula.builder.lookup(old, offset);
     }
     let addend = formula.splice(value, Index::clone, &[])[0];
     let sum = formula.apply(Op::Add, [old, addend]);

@@ -73,7 +73,7 @@ impl Tree {
         let mut formula = Formula::default();
         let first = self.read(&mut formula, below, &first_position, &[]);
         let second = self.read(&mut formula, below, &(&first_position + 1), slice::from_ref(&has_second));
-        let combined = formula.0.call(&combiner.code, &[&first[..], &second].concat());
+        let combined = formula.builder.call(&combiner.code, &[&first[..], &second].concat());
         let has_second = formula.holds(&has_second);
         let mut tuple = Vec::new();
         for (of_both, of_first) in combined.into_iter().zip(first) {

@@ -43,7 +43,7 @@ fn outside_padding(tensor: &Tensor, formula: &mut Formula, mut term: Value) -> V
     let Form::Reduce { combiner, .. } = &tensor.stage().form else { return Vec::new() };
     let identity = formula.number(term, combiner.identity[0].to_f64());
     let mut conditions = Vec::new();
-    while let Kind::Apply(Op::Select, operands) = &formula.0.node(term).kind
+    while let Kind::Apply(Op::Select, operands) = &formula.builder.node(term).kind
         && let [condition, if_true, if_false] = operands[..]
         && formula.body(condition).reads().next().is_none()
     {

@@ -85,7 +85,7 @@ impl Sweep {
 fn read_at_target(formula: &mut Formula, source: &Tensor, target: &[Index], offset: Option<Value>) -> Value {
     let start = formula.read(source, target.to_vec(), &[]);
     match offset {
-        Some(offset) => formula.0.lookup(start, offset),
+        Some(offset) => formula.builder.lookup(start, offset),
         None => start,
     }
 }

@@ -8,5 +8,5 @@ mod rules;
 mod schedule;
 
 pub use lower::{Program, ir, lower, pass_names, print_after};
-pub use rules::{Choices, Decision, Decisions, Parameter, auto, auto_with, gemm, injective, reduce};
-pub use schedule::{Binding, Loop, Schedule, Scope, Trace};
+pub use rules::{Choices, Decision, Decisions, Parameter, auto, auto_from, auto_with, gemm, injective, reduce};
+pub use schedule::{Binding, Loop, RewrittenGraph, Schedule, Scope, Trace};

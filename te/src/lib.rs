@@ -10,8 +10,8 @@
 //! 3. A [`Graph`](ir::Graph) lists the stages that some outputs need. The rest of the compiler sees only graphs,
 //!    through [`ir`].
 //!
-//! [`grad()`], [`Sharding`] and the [`collective`]s make new stages from old stages. [`evaluate()`] says what a graph
-//! means.
+//! [`grad()`], [`Sharding`] and the [`collective`]s make new stages from old stages, and a [`rewrite`] makes a cheaper
+//! graph. [`evaluate()`] says what a graph means.
 
 mod alias;
 mod arguments;
@@ -30,6 +30,7 @@ mod lift;
 mod op;
 mod product;
 mod reduction;
+pub mod rewrite;
 mod shard;
 mod size;
 mod stage;
@@ -57,6 +58,6 @@ pub mod ir {
     pub use crate::index::{Atom, Facts, Index, Int, Term, Var};
     pub use crate::op::Op;
     pub use crate::product::{Factor, Product, ProductAxes, Reuse};
-    pub use crate::stage::{Body, Combiner, Dependence, Form, Piece, Read, Stage, factor_reduction};
+    pub use crate::stage::{Body, Combiner, Dependence, Description, Form, Piece, Read, Stage, factor_reduction};
     pub use crate::update::define_scatter;
 }

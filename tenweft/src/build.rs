@@ -7,7 +7,7 @@ use tenweft_abi::plan::{ArrayType, Unit};
 use tenweft_abi::{Backend, DType, Result, Target};
 use tenweft_codegen_c::Dialect;
 use tenweft_runtime::{Image, Nvrtc, thread_count};
-use tenweft_schedule::Schedule;
+use tenweft_schedule::{RewrittenGraph, Schedule, auto, auto_from};
 use tenweft_te::Tensor;
 use tenweft_te::ir::Graph;
 
@@ -93,6 +93,9 @@ pub(crate) fn owned(tensors: impl IntoIterator<Item: AsRef<Tensor>>) -> Vec<Tens
 
 /// Makes the loops that `schedule` describes. `inputs` are in the order that calls give them in.
 pub fn lower(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target) -> Result<Lowered> {
+    if schedule.awaits_rules() {
+        return lower(&auto(schedule.outputs(), target)?, owned(inputs), target);
+    }
     Ok(Lowered { program: tenweft_schedule::lower(schedule, &owned(inputs), target)?, target: target.clone() })
 }
 
@@ -106,10 +109,7 @@ pub fn build(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>
 
 /// [`auto`](crate::schedule::auto), with what [`tune`](crate::tune) has recorded for this device. [`compile`] uses it.
 pub fn tuned(outputs: impl IntoIterator<Item: AsRef<Tensor>>, device: &Device) -> Result<Schedule> {
-    match Records::found(device) {
-        choices if choices.is_empty() => tenweft_schedule::auto(outputs, device.target()),
-        choices => Ok(tenweft_schedule::auto_with(&owned(outputs), device.target(), &choices)?.0),
-    }
+    auto_from(&RewrittenGraph::new(&owned(outputs))?, device.target(), &Records::found(device))
 }
 
 /// [`build`] with the schedule that [`schedule::auto`](crate::schedule::auto) chooses, and any [tuning](crate::tune) records.

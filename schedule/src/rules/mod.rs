@@ -1,6 +1,6 @@
 //! The default schedules. They look only at a graph's structure, and use only the public primitives.
 //!
-//! Three steps: [`inline`] chooses what is stored, [`cluster`] which stored stages share a kernel,
+//! They start from the [rewritten](tenweft_te::rewrite) graph, and take three steps: [`inline`] chooses what is stored, [`cluster`] which stored stages share a kernel,
 //! and [`cpu`] or [`gpu`] each kernel's loops.
 
 mod choices;
@@ -20,8 +20,8 @@ use rustc_hash::FxHashSet;
 use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
 
-use crate::Schedule;
 use crate::schedule::StageId;
+use crate::{RewrittenGraph, Schedule};
 use choices::Picker;
 pub use choices::{Choices, Decision, Decisions, Parameter};
 use expansions::Expansions;
@@ -36,16 +36,18 @@ enum Level {
 }
 
 fn apply(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target, level: Level) -> Result<Schedule> {
-    apply_with(outputs, target, level, None).map(|(schedule, _)| schedule)
+    let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
+    let (schedule, _) = apply_with(&RewrittenGraph::new(&outputs)?, target, level, None)?;
+    Ok(schedule)
 }
 
 fn apply_with(
-    outputs: impl IntoIterator<Item: AsRef<Tensor>>,
+    graph: &RewrittenGraph,
     target: &Target,
     level: Level,
     choices: Option<&Choices>,
 ) -> Result<(Schedule, Decisions)> {
-    let mut start = Schedule::new(outputs)?;
+    let mut start = graph.plain_schedule()?;
     if target.is_gpu() {
         gpu::split_long_reductions(&mut start, target, level)?;
     } else {
@@ -102,5 +104,13 @@ pub fn auto(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target) ->
 
 /// [`auto`] with some of its parameters set. Also gives those that it came to.
 pub fn auto_with(outputs: &[Tensor], target: &Target, choices: &Choices) -> Result<(Schedule, Decisions)> {
-    apply_with(outputs, target, Level::Auto, Some(choices))
+    apply_with(&RewrittenGraph::new(outputs)?, target, Level::Auto, Some(choices))
+}
+
+/// [`auto`] with some of its parameters set, for a graph that is rewritten already.
+pub fn auto_from(graph: &RewrittenGraph, target: &Target, choices: &Choices) -> Result<Schedule> {
+    // Noting the decisions takes time, and is needed only to look choices up.
+    let choices = if choices.is_empty() { None } else { Some(choices) };
+    let (schedule, _) = apply_with(graph, target, Level::Auto, choices)?;
+    Ok(schedule)
 }

@@ -26,8 +26,8 @@ impl Schedule {
     ) -> Result<Tensor> {
         self.primitive("cache_read", |schedule| {
             let reader = schedule.with_loops(reader.as_ref())?;
-            let source = source.as_ref();
-            let producer = schedule.find(source)?;
+            let source = &schedule.current(source.as_ref())?;
+            let producer = schedule.id_of(source);
             schedule.locate(at)?;
             schedule.check_can_cache(reader, source)?;
 

@@ -53,6 +53,15 @@ impl Schedule {
         id.ok_or_else(|| Error::invalid(format!("{tensor} is not part of this schedule")))
     }
 
+    /// The tensor by which the schedule's stages know `tensor`. It is another one only if the graph was rewritten.
+    pub(super) fn current(&self, tensor: &Tensor) -> Result<Tensor> {
+        let stage = &self[self.find(tensor)?];
+        if stage.accumulator_of(tensor).is_some() {
+            return Ok(tensor.clone());
+        }
+        Ok(stage.tensor.siblings().swap_remove(tensor.output()))
+    }
+
     /// The stage of a tensor that a kernel computes, or of a handle that `cache_write` returned.
     pub(super) fn with_definition(&self, tensor: &Tensor) -> Result<StageId> {
         ensure!(!tensor.stage().is_given(), "{tensor} is an input, and is not computed");

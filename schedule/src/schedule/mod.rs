@@ -9,11 +9,13 @@ mod legality;
 mod loops;
 mod names;
 mod nest;
+mod outdated;
 mod placement;
 mod position;
 mod print;
 mod replay;
 mod resolve;
+mod rewrites;
 mod rfactor;
 mod stage;
 mod storage;
@@ -32,6 +34,7 @@ use tenweft_te::ir::{Form, Graph};
 pub use handles::Loop;
 pub(crate) use nest::{LoopId, Mode, Nest};
 use position::Position;
+pub use rewrites::RewrittenGraph;
 pub(crate) use stage::{Accumulator, Placement, Scheduled, StageId};
 pub(crate) use storage::Alignment;
 pub(crate) use tensorize::suits_matrix_instruction;
@@ -47,13 +50,15 @@ pub struct Schedule {
     outputs: Vec<Tensor>,
     /// The graph's stages in order, and then the stages that primitives added.
     pub(crate) stages: Vec<Scheduled>,
-    /// Leads from the id of a tensor's `Stage` to its entry in `stages`.
+    /// Leads from the id of a tensor's `Stage` to its entry in `stages`. Stages from before a rewrite lead to their successors.
     by_stage: FxHashMap<u64, StageId>,
     /// Every stage by its unique name. The handles that `cache_write` returns are here too.
     names: IndexMap<String, Tensor>,
     /// The places of the collectives in the graph's order.
     exchanges: BTreeSet<usize>,
     trace: Trace,
+    /// Set by the replay of an outdated trace, until a primitive is applied.
+    awaits_rules: bool,
 }
 
 impl std::ops::Index<StageId> for Schedule {
@@ -68,7 +73,7 @@ impl Schedule {
     /// The plain schedule of `outputs` and all that they need.
     pub fn new(outputs: impl IntoIterator<Item: AsRef<Tensor>>) -> Result<Self> {
         let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
-        Self::plain(distinct_outputs(&outputs)?, Trace::empty()?)
+        Self::plain(distinct_outputs(&outputs)?, Trace::starting_with(&[])?)
     }
 
     fn plain(outputs: Vec<Tensor>, trace: Trace) -> Result<Self> {
@@ -80,6 +85,7 @@ impl Schedule {
             names: IndexMap::new(),
             exchanges: BTreeSet::new(),
             trace,
+            awaits_rules: false,
         };
         for (number, tensor) in Graph::stages_of(&outputs).into_iter().enumerate() {
             if tensor.stage().is_exchanged() {
@@ -103,6 +109,12 @@ impl Schedule {
     #[doc(hidden)]
     pub fn outputs(&self) -> &[Tensor] {
         &self.outputs
+    }
+
+    /// Whether the default rules should take this schedule's place, once the target is known. See [`Self::replay`].
+    #[doc(hidden)]
+    pub fn awaits_rules(&self) -> bool {
+        self.awaits_rules
     }
 
     /// Adds a stage with plain loops, as a consumer of the stages that it reads.
@@ -165,6 +177,7 @@ impl Schedule {
     fn primitive<T>(&mut self, name: &'static str, apply: impl FnOnce(&mut Self) -> Result<(T, String)>) -> Result<T> {
         let (result, arguments) = apply(self).map_err(|error| error.context(name))?;
         self.trace.push(&format!("{name} {arguments}"));
+        self.awaits_rules = false;
         Ok(result)
     }
 }

@@ -1,19 +1,53 @@
 //! Makes a schedule from a trace, by calling the primitive that each line names.
 
 use rustc_hash::FxHashMap;
-use tenweft_abi::{Error, Result, bail, list};
+use tenweft_abi::{Error, Result, bail, ensure, list, warn};
 use tenweft_te::Tensor;
+use tenweft_te::rewrite::{PASSES, Pass};
 
 use super::trace::Step;
-use super::{Loop, Schedule, Trace};
+use super::{Loop, RewrittenGraph, Schedule, Trace};
 
 impl Schedule {
     /// The schedule that applying `trace` to [`Schedule::new`] gives. Each step is checked like any other.
+    ///
+    /// A trace that an earlier release printed may name a stage that an operator no longer has. Then this warns, and
+    /// gives a schedule that is built with the default rules.
     pub fn replay(outputs: impl IntoIterator<Item: AsRef<Tensor>>, trace: &Trace) -> Result<Self> {
-        let mut replay = Replay::new(Self::new(outputs)?);
-        trace.visit_steps(|step| replay.apply(&step))?;
-        Ok(replay.schedule)
+        let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
+        let graph = RewrittenGraph::after(&outputs, listed_passes(trace)?)?;
+        let mut replay = Replay::new(graph.plain_schedule()?);
+        match trace.visit_steps(|step| replay.apply(&step)) {
+            Ok(()) => Ok(replay.schedule),
+            Err(error) if trace.is_outdated(&graph.plain_schedule()?) => {
+                warn(&format!("the trace names stages that the program lacks, so the default rules are used: {error}"));
+                Ok(Self { awaits_rules: true, ..Self::new(outputs)? })
+            }
+            Err(error) => Err(error),
+        }
     }
+}
+
+/// The passes that the trace's `rewrite` lines name.
+fn listed_passes(trace: &Trace) -> Result<Vec<&'static Pass>> {
+    let mut passes = Vec::new();
+    let mut has_primitives = false;
+    trace.visit_steps(|step| {
+        if step.primitive != "rewrite" {
+            has_primitives = true;
+            return Ok(());
+        }
+        ensure!(!has_primitives, "`rewrite` must come before every other step");
+        let name = step.arguments[0];
+        let Some(pass) = PASSES.iter().find(|pass| pass.name == name) else {
+            let names = || PASSES.iter().map(|pass| pass.name);
+            let error = Error::invalid(format!("`{name}` is not a rewrite")).help(format!("use {}", list(names())));
+            return Err(error.suggest(name, names()));
+        };
+        passes.push(pass);
+        Ok(())
+    })?;
+    Ok(passes)
 }
 
 /// A schedule, with the names that a trace has given to results after `->`.
@@ -35,6 +69,8 @@ impl<'a> Replay<'a> {
         let mut new_loops = Vec::new();
         let mut new_stage = None;
         match (step.primitive, &step.arguments[..]) {
+            // The schedule has started from the rewritten graph.
+            ("rewrite", _) => {}
             ("split", [parent, factor]) => {
                 let (outer, inner) = self.schedule.split(self.find_loop(parent)?, parse_factor(factor)?)?;
                 new_loops = vec![outer, inner];

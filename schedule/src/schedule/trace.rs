@@ -1,7 +1,8 @@
 //! Traces: the primitives that made a schedule, as text that can be edited and replayed.
 //!
 //! ```text
-//! tenweft-trace 1
+//! tenweft-trace 2
+//! rewrite merge_equal_stages
 //! split c.i 4 -> c.io c.ii    # a comment
 //! parallel c.io
 //! ```
@@ -12,11 +13,14 @@ use std::str::FromStr;
 
 use tenweft_abi::{Error, Result, Source, count, ensure, list};
 
-/// The first line of a printed trace. A change to the format gets a new number.
-const HEADING: &str = "tenweft-trace 1";
+/// The first word of a printed trace. The version of the format follows it.
+const MARK: &str = "tenweft-trace";
+/// Version 2 added the step `rewrite`. A trace without that step is printed as version 1, which every release reads.
+const VERSIONS: [&str; 2] = ["1", "2"];
 
 /// Each primitive with what it takes and gives. `...` stands for one or more.
-const USAGES: [&str; 19] = [
+const USAGES: [&str; 20] = [
+    "rewrite PASS",
     "split LOOP FACTOR -> OUTER INNER",
     "tile LOOP LOOP FACTOR FACTOR -> OUTER OUTER INNER INNER",
     "fuse OUTER INNER -> LOOP",
@@ -56,8 +60,18 @@ impl Trace {
         Self::parse(Source::read(path.as_ref())?)
     }
 
-    pub(super) fn empty() -> Result<Self> {
-        Source::new("trace", &format!("{HEADING}\n")).map(Self)
+    /// The trace of a plain schedule, of a graph that these passes have rewritten.
+    pub(super) fn starting_with(passes: &[&str]) -> Result<Self> {
+        let version = if passes.is_empty() { VERSIONS[0] } else { VERSIONS[1] };
+        let mut trace = Self(Source::new("trace", &format!("{MARK} {version}\n"))?);
+        for pass in passes {
+            trace.push(&format!("rewrite {pass}"));
+        }
+        Ok(trace)
+    }
+
+    pub(super) fn has_heading(&self) -> bool {
+        self.0.text().lines().any(|line| line.trim_start().starts_with(MARK))
     }
 
     pub(super) fn push(&mut self, line: &str) {
@@ -90,8 +104,9 @@ impl<'a> Step<'a> {
     /// `None` for a blank line, and for the heading.
     fn parse(line: &'a str) -> Result<Option<Self>> {
         let Some(step) = Self::split(line) else { return Ok(None) };
-        if step.primitive == "tenweft-trace" {
-            ensure!(step.arguments == ["1"], "this version of tenweft reads only traces that start with `{HEADING}`");
+        if step.primitive == MARK {
+            let is_known = matches!(step.arguments[..], [version] if VERSIONS.contains(&version));
+            ensure!(is_known, "this version of tenweft reads only traces of the versions {}", list(VERSIONS));
             return Ok(None);
         }
         step.check_against_usage()?;
@@ -118,17 +133,34 @@ impl<'a> Step<'a> {
         Some(Self { primitive, arguments, results })
     }
 
+    fn usage_text(&self) -> Option<&'static str> {
+        USAGES.into_iter().find(|usage| primitive_in(usage) == self.primitive)
+    }
+
+    /// The usage of a parsed step's primitive, as a step whose words are `LOOP`, `STAGE` and so on.
+    pub fn usage(&self) -> Step<'static> {
+        self.usage_text().and_then(Step::split).expect("parsing has found the primitive")
+    }
+
+    /// The arguments that name a stage or a loop.
+    pub fn stages_and_loops(&self) -> impl Iterator<Item = &'a str> {
+        let roles = self.usage().arguments;
+        let is_name = move |position: usize| {
+            let role = roles[position.min(roles.len() - 1)];
+            !matches!(role, "PASS" | "FACTOR" | "BINDING" | "SCOPE" | "OFFSET" | "SLOTS")
+        };
+        self.arguments.iter().enumerate().filter(move |&(position, _)| is_name(position)).map(|(_, word)| *word)
+    }
+
     /// A line may leave out the names of its results, but not just some of them.
     fn check_against_usage(&self) -> Result<()> {
         let primitive = self.primitive;
-        let name_in = |usage: &'static str| usage.split(' ').next().unwrap_or(usage);
-        let usage = USAGES.into_iter().find(|usage| name_in(usage) == primitive);
-        let Some((usage, expected)) = usage.zip(usage.and_then(Step::split)) else {
-            let names = USAGES.map(name_in);
+        let Some(usage) = self.usage_text() else {
+            let names = USAGES.map(primitive_in);
             let error = Error::invalid(format!("`{primitive}` is not a primitive"));
             return Err(error.help(format!("use {}", list(names))).suggest(primitive, names));
         };
-
+        let expected = self.usage();
         let has_arguments = if usage.ends_with("...") {
             !self.arguments.is_empty()
         } else {
@@ -141,6 +173,10 @@ impl<'a> Step<'a> {
         let given = format!("{} and {}", count(self.arguments.len(), "argument"), count(self.results.len(), "result"));
         Err(Error::invalid(format!("`{primitive}` cannot have {given}")).help(format!("write `{usage}`")))
     }
+}
+
+fn primitive_in(usage: &str) -> &str {
+    usage.split(' ').next().unwrap_or(usage)
 }
 
 impl FromStr for Trace {

@@ -108,7 +108,7 @@ impl Combiner {
 }
 
 /// How the iterations of an update along one axis affect each other. Each variant is stricter than the one before.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Dependence {
     /// The iterations write different elements.
     None,

@@ -11,9 +11,11 @@
 //! where `Var(n)`, printed `vn`, is the stage's `n`th axis. A stage never changes once a tensor shares it, and its
 //! reads are already proven in bounds.
 
+mod description;
 mod factor;
 mod form;
 mod read;
+mod remake;
 mod written_out;
 
 use std::sync::Arc;
@@ -24,6 +26,7 @@ use rustc_hash::FxBuildHasher;
 use tenweft_abi::plan::Failures;
 use tenweft_abi::{DType, HostArray};
 
+pub use description::Description;
 pub use factor::factor_reduction;
 pub use form::{Combiner, Dependence, Form, Piece};
 pub use read::{Body, Read};

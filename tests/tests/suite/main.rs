@@ -33,6 +33,7 @@ mod plans;
 mod random_graphs;
 mod random_schedules;
 mod ranks;
+mod rewrites;
 mod rules;
 mod scale;
 mod schedules;

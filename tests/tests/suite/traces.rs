@@ -85,7 +85,8 @@ fn a_bad_line_is_pointed_at() {
         "parallel c.k",
         "bind c.j x",
         "-> y",
-        "tenweft-trace 2",
+        "tenweft-trace 3",
+        "rewrite fold_constants",
     ];
     insta::assert_snapshot!(lines.map(message).join("\n\n"));
 }

@@ -40,8 +40,11 @@ impl Job {
         })
     }
 
+    /// The schedule of the job's trace. `None` if it has none, or one that is outdated.
     fn replayed(&self, graph: &Graph) -> Result<Option<Schedule>> {
-        self.schedule.as_ref().map(|path| Schedule::replay(graph.outputs(), &Trace::load(path)?)).transpose()
+        let Some(path) = &self.schedule else { return Ok(None) };
+        let schedule = Schedule::replay(graph.outputs(), &Trace::load(path)?)?;
+        Ok(if schedule.awaits_rules() { None } else { Some(schedule) })
     }
 
     /// The trace's, or else what `compile` would choose. It needs no device.

@@ -1,0 +1,256 @@
+//! Keeps a narrow array narrow, by decoding its elements where they are read.
+//!
+//! A *decoded* tensor is a cheap element-wise formula that widens a large given array, as `w = cast(q, f32) * scale` does.
+//! The rules decode it a panel at a time inside its one reader. In two cases they would have to store all of it, which
+//! this pass avoids:
+//!
+//! - **Data indexes it.** The lookup moves to the arrays below: `w[i[n], k]` becomes `cast(q[i[n], k], f32) * scale[i[n]]`.
+//! - **Several stages read it**, and it is made from params. Each reader gets a copy of the formula.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenweft_abi::{DType, Result};
+
+use super::rebuild::reading;
+use super::{Dataflow, Replacements, replace_stage};
+use crate::Tensor;
+use crate::code::{Builder, Kind, Node, Value};
+use crate::index::{Facts, Index, Var};
+use crate::op::Op;
+use crate::stage::{Body, Form, Read, Stage};
+
+/// A smaller array costs little to store in any dtype.
+const MIN_SOURCE_BYTES: usize = 64 << 10;
+/// A smaller decoded tensor stays in a cache, where reading it again is faster than decoding it again.
+const MIN_REPEATED_BYTES: usize = 16 << 20;
+/// The most nodes of a formula. Unpacking nibbles with a scale and a minimum for each block takes about half as many.
+const MAX_NODES: usize = 64;
+/// The most stages in a row that a formula is made of.
+const MAX_DEPTH: usize = 16;
+
+/// What a tensor that is given, or a cheap formula, is made from.
+#[derive(Clone, Copy)]
+struct Origin {
+    /// The fewest bytes that an element of a large given array below the tensor has.
+    narrowest: Option<usize>,
+    has_only_params: bool,
+}
+
+pub(super) fn find_replacements(graph: &Dataflow) -> Result<Replacements> {
+    let origins = find_origins(graph);
+    let is_decoded = |tensor: &Tensor| {
+        let narrowest = origins.get(tensor).and_then(|origin| origin.narrowest);
+        narrowest.is_some_and(|bytes| bytes < tensor.dtype().bytes())
+    };
+    let is_repeatable = |tensor: &Tensor| {
+        is_decoded(tensor) && origins[tensor].has_only_params && has_bytes(tensor, MIN_REPEATED_BYTES)
+    };
+    let shared = with_several_readers(graph, is_repeatable);
+
+    let mut replacements = Replacements::default();
+    for reader in &graph.stages {
+        let stage = reader.stage();
+        if !stage.has_loops() || is_decoded(reader) || !stage.inputs.iter().any(is_decoded) {
+            continue;
+        }
+        let without_lookups = stage.remade(|body| with_lookups_moved(body, is_decoded), Tensor::clone);
+        let mut copies = Replacements::default();
+        for input in &without_lookups.inputs {
+            if shared.contains(input) && !without_lookups.stored_inputs.contains(input) {
+                copies.extend(copy_of(input).map(|copy| (input.clone(), copy)));
+            }
+        }
+        if without_lookups.stored_inputs != stage.stored_inputs || !copies.is_empty() {
+            let copy_or_same = |input: &Tensor| copies.get(input).unwrap_or(input).clone();
+            let new_reader = without_lookups.remade(|body| reading(body, copy_or_same), Tensor::clone);
+            replace_stage(&mut replacements, reader, &new_reader.into());
+        }
+    }
+    Ok(replacements)
+}
+
+/// The origin of each given tensor, and of each tensor that is a cheap formula of such tensors.
+fn find_origins(graph: &Dataflow) -> FxHashMap<Tensor, Origin> {
+    let updated = graph.updated_tensors();
+    let mut origins: FxHashMap<Tensor, Origin> = FxHashMap::default();
+    for tensor in &graph.stages {
+        let stage = tensor.stage();
+        if stage.is_given() {
+            let narrowest = has_bytes(tensor, MIN_SOURCE_BYTES).then(|| tensor.dtype().bytes());
+            origins.insert(tensor.clone(), Origin { narrowest, has_only_params: !matches!(stage.form, Form::Input) });
+        } else if cheap_body(stage).is_some()
+            && !updated.contains(tensor)
+            && let Some(sources) = stage.inputs.iter().map(|input| origins.get(input)).collect::<Option<Vec<_>>>()
+        {
+            let narrowest = sources.iter().filter_map(|source| source.narrowest).min();
+            let has_only_params = sources.iter().all(|source| source.has_only_params);
+            origins.insert(tensor.clone(), Origin { narrowest, has_only_params });
+        }
+    }
+    origins
+}
+
+/// The body of an element-wise stage that reads no padding, looks nothing up, and calls no costly function.
+fn cheap_body(stage: &Stage) -> Option<&Body> {
+    let Form::Map(body) = &stage.form else { return None };
+    let is_plain = stage.stored_inputs.is_empty() && stage.failure.is_none();
+    let has_padding = body.reads().any(|read| !read.checks.is_empty());
+    (is_plain && !has_padding && body.cost() < Op::Exp.cost()).then_some(body)
+}
+
+/// Whether a tensor has at least so many bytes, or a run-time size may make it so.
+fn has_bytes(tensor: &Tensor, least: usize) -> bool {
+    let bytes = tensor.extents().iter().fold(Index::from(tensor.dtype().bytes()), |bytes, extent| bytes * extent);
+    bytes.as_constant().is_none_or(|bytes| bytes >= least as i128)
+}
+
+/// The chosen tensors that more than one stage reads, directly or through other chosen tensors, and those made from them.
+fn with_several_readers(graph: &Dataflow, is_chosen: impl Fn(&Tensor) -> bool) -> FxHashSet<Tensor> {
+    let mut reader_counts: FxHashMap<&Tensor, usize> = FxHashMap::default();
+    for tensor in graph.stages.iter().rev() {
+        let readers = if is_chosen(tensor) { reader_counts.get(tensor).copied().unwrap_or(1) } else { 1 };
+        for input in tensor.stage().inputs.iter().filter(|input| is_chosen(input)) {
+            let count = reader_counts.entry(input).or_default();
+            *count = count.saturating_add(readers);
+        }
+    }
+    let mut shared = FxHashSet::default();
+    for tensor in graph.stages.iter().filter(|tensor| is_chosen(tensor)) {
+        let has_shared_input = tensor.stage().inputs.iter().any(|input| shared.contains(input));
+        if has_shared_input || reader_counts.get(tensor).is_some_and(|&count| count > 1) {
+            shared.insert(tensor.clone());
+        }
+    }
+    shared
+}
+
+/// A new stage with a decoded tensor's values, which reads only given arrays.
+fn copy_of(decoded: &Tensor) -> Option<Tensor> {
+    Some(Stage::new(decoded.name(), decoded.shape(), vec![decoded.dtype()], Form::Map(formula_of(decoded)?)).into())
+}
+
+/// A decoded tensor's element in terms of given arrays, or `None` if that formula is long.
+fn formula_of(decoded: &Tensor) -> Option<Body> {
+    let mut formula = cheap_body(decoded.stage())?.clone();
+    for _ in 0..MAX_DEPTH {
+        if formula.nodes.len() > MAX_NODES {
+            return None;
+        }
+        if formula.reads().all(|read| read.tensor.stage().is_given()) {
+            return Some(formula);
+        }
+        formula = with_reads_expanded(&formula);
+    }
+    None
+}
+
+/// The body with each read of a cheap stage replaced by that stage's body.
+fn with_reads_expanded(body: &Body) -> Body {
+    let mut builder = Builder::default();
+    let results = builder.splice(body, |builder, leaf| match &leaf.kind {
+        Kind::Read(read) => match cheap_body(read.tensor.stage()) {
+            Some(inner) => builder.splice(inner, |builder, leaf| builder.push(leaf.dtype, placed(leaf, read)))[0],
+            None => builder.push(leaf.dtype, leaf.kind.clone()),
+        },
+        other => builder.push(leaf.dtype, other.clone()),
+    });
+    builder.finish(results)
+}
+
+/// A leaf of a formula that has no checks, when the formula computes the element that `element` reads.
+fn placed(leaf: &Node<Read>, element: &Read) -> Kind<Read> {
+    let place = |index: &Index| index.at(&element.indices);
+    leaf.kind.map_leaf(place, |read| {
+        let indices = read.indices.iter().map(place).collect();
+        Kind::Read(Read { tensor: read.tensor.clone(), indices, checks: element.checks.clone() })
+    })
+}
+
+/// The body with each lookup in a decoded tensor replaced by that tensor's formula, where that can be done.
+fn with_lookups_moved(body: &Body, is_decoded: impl Fn(&Tensor) -> bool) -> Body {
+    let mut builder = Builder::default();
+    let mut values: Vec<Value> = Vec::new();
+    for node in &body.nodes {
+        let moved = match &node.kind {
+            Kind::Lookup(start, offset) if is_decoded(&start.tensor) => {
+                move_lookup(&mut builder, start, values[offset.0])
+            }
+            _ => None,
+        };
+        values.push(match moved {
+            Some(value) => value,
+            None => builder.copy(node, &values, |builder, leaf| builder.push(leaf.dtype, leaf.kind.clone())),
+        });
+    }
+    builder.finish(body.results.iter().map(|result| values[result.0]).collect())
+}
+
+/// An axis of a table along which data may give the position. A lookup starts at 0 along each such axis.
+struct DataAxis {
+    var: Var,
+    extent: Index,
+    /// The elements of the table between two positions.
+    stride: Index,
+}
+
+/// Adds the element of a decoded table that lies `offset` past `start`. `None` unless the formula uses each axis from data
+/// only to step evenly through its arrays.
+fn move_lookup(builder: &mut Builder<Read>, start: &Read, offset: Value) -> Option<Value> {
+    let formula = formula_of(&start.tensor)?;
+    let axes = data_axes(start);
+    if formula.index_values().any(|index| axes.iter().any(|axis| index.uses(axis.var))) {
+        return None;
+    }
+    let mut strides_of_reads: FxHashMap<&Read, Vec<Index>> = FxHashMap::default();
+    for read in formula.reads() {
+        strides_of_reads.insert(read, axes.iter().map(|axis| even_stride(read, axis.var)).collect::<Option<_>>()?);
+    }
+    let results = builder.splice(&formula, |builder, leaf| {
+        let value = builder.push(leaf.dtype, placed(leaf, start));
+        let Kind::Read(read) = &leaf.kind else { return value };
+        match offset_in_source(builder, offset, &axes, &strides_of_reads[read]) {
+            Some(offset) => builder.lookup(value, offset),
+            None => value,
+        }
+    });
+    Some(results[0])
+}
+
+fn data_axes(start: &Read) -> Vec<DataAxis> {
+    let mut axes = Vec::new();
+    let mut stride = Index::from(1);
+    for (axis, extent) in start.tensor.extents().into_iter().enumerate().rev() {
+        let next_stride = &stride * &extent;
+        if start.indices[axis].is(0) && !extent.is(1) {
+            axes.push(DataAxis { var: Var(axis as u64), extent, stride });
+        }
+        stride = next_stride;
+    }
+    axes
+}
+
+/// By how many elements a read moves forward when `var` grows by 1, if that is the same everywhere.
+fn even_stride(read: &Read, var: Var) -> Option<Index> {
+    let stride = Index::offset(&read.indices, &read.tensor.extents()).stride(var)?;
+    (stride.vars().is_empty() && Facts::default().proves(&stride)).then_some(stride)
+}
+
+/// Turns an offset in a table into the offset in an array that has these `strides` along the same axes. `None` stands for 0.
+fn offset_in_source(builder: &mut Builder<Read>, offset: Value, axes: &[DataAxis], strides: &[Index]) -> Option<Value> {
+    if axes.iter().map(|axis| &axis.stride).eq(strides) {
+        return Some(offset);
+    }
+    let apply = |builder: &mut Builder<Read>, op: Op, value: Value, size: &Index| {
+        let size = builder.push(DType::I64, Kind::Index(size.clone()));
+        builder.apply(op, DType::I64, &[value, size])
+    };
+    let mut total = None;
+    for (axis, stride) in axes.iter().zip(strides).filter(|(_, stride)| !stride.is(0)) {
+        let mut position = apply(builder, Op::FloorDiv, offset, &axis.stride);
+        if axes.len() > 1 {
+            position = apply(builder, Op::FloorMod, position, &axis.extent);
+        }
+        let step = apply(builder, Op::Mul, position, stride);
+        total = Some(total.map_or(step, |total| builder.apply(Op::Add, DType::I64, &[total, step])));
+    }
+    total
+}

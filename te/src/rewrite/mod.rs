@@ -1,0 +1,94 @@
+//! Graph rewrites: passes from a graph to an equal graph that is cheaper to compute.
+//!
+//! The default rules run all of [`PASSES`], in order, before they schedule anything. A schedule that a user writes gets
+//! none of them, and a trace lists the passes that changed its graph.
+//!
+//! A pass only says which tensors to replace, and by what. [`Pass::run`] then rebuilds the graph around the replacements.
+//! A replacement has the shape and dtype of the tensor that it replaces, and is one of these:
+//!
+//! - a tensor that comes earlier in the graph;
+//! - a new tensor, made with [`compute`](crate::compute()) or the like, which reads earlier tensors and other new ones.
+//!
+//! A pass must give the same bits as the graph as written, apart from the order of float sums. It need not care for the
+//! checks that a call makes: checks on run-time sizes are carried over, and a pass that would lose a collective or a check
+//! of indices is left out.
+
+mod decode;
+mod fold;
+mod merge;
+mod rebuild;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tenweft_abi::Result;
+
+use crate::Tensor;
+use crate::graph::Graph;
+use crate::stage::Form;
+
+/// Every pass, in the order in which the default rules run them.
+///
+/// Stored traces name a pass, and the stages that it leaves. So once a pass is released, a change to what it does needs a
+/// new name.
+pub const PASSES: &[Pass] = &[
+    Pass { name: "merge_equal_stages", find_replacements: merge::find_replacements },
+    Pass { name: "fold_constants", find_replacements: fold::find_replacements },
+    Pass { name: "decode_where_read", find_replacements: decode::find_replacements },
+];
+
+/// One rewrite.
+pub struct Pass {
+    /// The name in traces.
+    pub name: &'static str,
+    find_replacements: fn(&Dataflow) -> Result<Replacements>,
+}
+
+/// For some tensors of a graph, the tensor to compute instead.
+pub type Replacements = FxHashMap<Tensor, Tensor>;
+
+/// A graph as a pass sees it: a [`Graph`] without the order of its inputs, which no pass can change.
+pub struct Dataflow {
+    /// The first tensor of each stage, after the stages that it reads.
+    pub stages: Vec<Tensor>,
+    /// The results. Each is a computed tensor, and none is listed twice.
+    pub outputs: Vec<Tensor>,
+}
+
+/// What a pass has made of a graph.
+pub struct Rewritten {
+    /// The new graph. Its outputs have the names of the old outputs.
+    pub graph: Dataflow,
+    /// For each tensor of the old graph that is still computed, the tensor of the new graph that has its values.
+    pub successors: Replacements,
+}
+
+impl Dataflow {
+    /// The graph that computes `outputs`.
+    pub fn new(outputs: Vec<Tensor>) -> Self {
+        Self { stages: Graph::stages_of(&outputs), outputs }
+    }
+
+    /// The tensors that updates change in place. Each belongs to its one update, so no pass may replace it by another.
+    fn updated_tensors(&self) -> FxHashSet<&Tensor> {
+        let bases = self.stages.iter().filter_map(|tensor| match &tensor.stage().form {
+            Form::Update { base, .. } => Some(base),
+            _ => None,
+        });
+        bases.collect()
+    }
+}
+
+impl Pass {
+    /// The rewritten graph, or `None` if the pass finds nothing to do.
+    pub fn run(&self, graph: &Dataflow) -> Result<Option<Rewritten>> {
+        let replacements = (self.find_replacements)(graph).map_err(|error| error.context(self.name))?;
+        if replacements.is_empty() {
+            return Ok(None);
+        }
+        rebuild::rebuild(graph, &replacements)
+    }
+}
+
+/// Notes that each tensor of one stage is replaced by the same tensor of another stage.
+fn replace_stage(replacements: &mut Replacements, old: &Tensor, new: &Tensor) {
+    replacements.extend(old.siblings().into_iter().zip(new.siblings()));
+}

@@ -1,0 +1,96 @@
+//! Makes the graph in which some tensors are replaced.
+//!
+//! A stage cannot be changed, so every computed stage is made again, to read the *successors* of the tensors that it read.
+//! The stages are made in their old order, which is also the order in which ranks run their collectives.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+use tenweft_abi::{Result, ensure};
+
+use super::{Dataflow, Replacements, Rewritten, replace_stage};
+use crate::Tensor;
+use crate::code::Kind;
+use crate::index::Index;
+use crate::size::Requirement;
+use crate::stage::{Body, Read};
+
+/// `None` if the new graph would lack a collective or an assertion of the old graph.
+pub(super) fn rebuild(old: &Dataflow, replacements: &Replacements) -> Result<Option<Rewritten>> {
+    let mut successors = Replacements::default();
+    for first in &old.stages {
+        for tensor in first.siblings() {
+            let replacement = replacements.get(&tensor).unwrap_or(&tensor);
+            let has_same_type = replacement.dtype() == tensor.dtype() && replacement.shape() == tensor.shape();
+            ensure!(has_same_type, "{tensor} cannot be replaced by {replacement}");
+            let successor = successor_of(replacement, &mut successors);
+            successors.insert(tensor, successor);
+        }
+    }
+    let mut outputs = named_outputs(&old.outputs, &successors)?;
+    let mut graph = Dataflow::new(outputs.clone());
+
+    let lost = lost_requirements(old, &graph);
+    if !lost.is_empty() {
+        outputs[0] = outputs[0].copy(outputs[0].name())?;
+        Arc::get_mut(&mut outputs[0].stage).expect("the copy is new").requirements.extend(lost);
+        graph = Dataflow::new(outputs.clone());
+    }
+    successors.extend(old.outputs.iter().cloned().zip(outputs));
+
+    let kept: FxHashSet<u64> = graph.stages.iter().map(|tensor| tensor.stage().id).collect();
+    successors.retain(|_, successor| kept.contains(&successor.stage().id));
+    let has_effect = |tensor: &&Tensor| tensor.stage().failure.is_some() || tensor.stage().is_exchanged();
+    if !old.stages.iter().filter(has_effect).all(|tensor| successors.contains_key(tensor)) {
+        return Ok(None);
+    }
+    Ok(Some(Rewritten { graph, successors }))
+}
+
+/// Finds or makes the successor of a tensor. The stages that a pass has made below the tensor get theirs on the way.
+fn successor_of(tensor: &Tensor, successors: &mut Replacements) -> Tensor {
+    let mut pending = vec![tensor];
+    while let Some(&next) = pending.last() {
+        let stage = next.stage();
+        if successors.contains_key(next) {
+            pending.pop();
+        } else if stage.is_given() {
+            successors.insert(next.clone(), next.clone());
+        } else if stage.inputs.iter().all(|input| successors.contains_key(input)) {
+            let successor = |input: &Tensor| successors[input].clone();
+            let copy = stage.remade(|body| reading(body, successor), successor);
+            replace_stage(successors, next, &copy.into());
+        } else {
+            pending.extend(&stage.inputs);
+        }
+    }
+    successors[tensor].clone()
+}
+
+/// The same code, with each tensor that it reads mapped.
+pub(super) fn reading(body: &Body, new_tensor: impl Fn(&Tensor) -> Tensor) -> Body {
+    let new_read = |read: &Read| Kind::Read(Read { tensor: new_tensor(&read.tensor), ..read.clone() });
+    body.map(|leaf| leaf.map_leaf(Index::clone, new_read))
+}
+
+/// The successors of the outputs. A successor that is given, repeated or named otherwise is copied under the output's name.
+fn named_outputs(old_outputs: &[Tensor], successors: &Replacements) -> Result<Vec<Tensor>> {
+    let mut seen = FxHashSet::default();
+    let mut outputs = Vec::new();
+    for old in old_outputs {
+        let successor = &successors[old];
+        let needs_copy = successor.stage().is_given() || successor.name() != old.name() || !seen.insert(successor);
+        outputs.push(if needs_copy { successor.copy(old.name())? } else { successor.clone() });
+    }
+    Ok(outputs)
+}
+
+/// The conditions on run-time sizes that the old graph checks, and the new graph does not.
+fn lost_requirements(old: &Dataflow, new: &Dataflow) -> Vec<Requirement> {
+    let mut checked: FxHashSet<&Index> = requirements(new).map(|requirement| &requirement.slack).collect();
+    requirements(old).filter(|requirement| checked.insert(&requirement.slack)).cloned().collect()
+}
+
+fn requirements(graph: &Dataflow) -> impl Iterator<Item = &Requirement> {
+    graph.stages.iter().flat_map(|tensor| &tensor.stage().requirements)
+}

@@ -1,4 +1,4 @@
-//! The cases in `checks/cases`, whose format `checks/check.py` describes.
+//! The cases in `checks/conformance/cases`, whose format `checks/conformance/check.py` describes.
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -1,4 +1,4 @@
-//! The three models. `tests/checks/race_training.py` has the same ones in PyTorch.
+//! The three models. `tests/checks/speed/race_training.py` has the same ones in PyTorch.
 
 use tenweft::nn::{Adam, Conv2d, Conv2dOptions, Dense, LstmCell, Optimizer, Params, Sgd};
 use tenweft::prelude::*;

@@ -1,6 +1,6 @@
 //! Writes the source that tenweft generates for many programs into a folder, so that two commits can be compared.
 //!
-//! `tests/checks/sources` runs it.
+//! `tests/checks/speed/sources` runs it.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -45,7 +45,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut arguments = env::args_os().skip(1).map(PathBuf::from);
     let folder = arguments.next().ok_or("usage: sources FOLDER [PROGRAM.te ...]")?;
 
-    let cases = conformance::graphs(&Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/cases"))?;
+    let cases = conformance::graphs(&Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/conformance/cases"))?;
     let mut large = Vec::new();
     for (name, text) in further_programs() {
         large.push((name.to_owned(), Program::parse(&text)?.graph()?));

@@ -1,11 +1,11 @@
-//! The cases in `checks/cases`, on each kind of device.
+//! The cases in `checks/conformance/cases`, on each kind of device.
 
 use std::path::{Path, PathBuf};
 
 use tenweft_tests::{conformance, gpus, in_own_process, is_required, present, report};
 
 pub fn folder() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/cases")
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/conformance/cases")
 }
 
 fn check(name: &str, is_chosen: fn(&str) -> bool) {

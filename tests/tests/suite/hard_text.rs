@@ -1,4 +1,4 @@
-//! Programs and traces that were damaged at random. `tests/checks/fuzz` searches longer, guided by coverage.
+//! Programs and traces that were damaged at random. `tests/checks/stress/fuzz` searches longer, guided by coverage.
 
 use std::{fs, panic};
 
@@ -54,7 +54,7 @@ fn damaged_traces_are_compiled_or_refused() {
 }
 
 #[test]
-#[ignore = "tests/checks/fuzz calls it"]
+#[ignore = "tests/checks/stress/fuzz calls it"]
 fn write_corpus() {
     for (kind, texts) in [("program", programs()), ("trace", fuzz::traces().unwrap())] {
         let folder = format!("{}/{kind}", std::env::var("CORPUS").unwrap());

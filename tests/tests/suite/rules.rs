@@ -147,7 +147,7 @@ fn lesser_rules(outputs: &[Tensor], target: &Target) -> [Result<Schedule>; 3] {
 
 #[test]
 fn every_rule_accepts_every_graph() {
-    let graphs = conformance::graphs(&Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/cases")).unwrap();
+    let graphs = conformance::graphs(&Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/conformance/cases")).unwrap();
     assert!(graphs.len() > 300);
     graphs.par_iter().for_each(|(name, graph)| {
         for target in ["cpu:avx2", "cuda:sm_80"].map(|target| target.parse::<Target>().unwrap()) {

@@ -1,4 +1,4 @@
-//! Programs and arrays as large as the language allows. `tests/checks/scale` times the long ones at two lengths.
+//! Programs and arrays as large as the language allows. `tests/checks/speed/scale` times the long ones at two lengths.
 
 use tenweft::prelude::*;
 use tenweft_abi::{HostArray, Scalar};

@@ -16,7 +16,7 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/suite/fixtures/{name}.safetensors"))
 }
 
-/// Those of `tests/checks/training_fixture.py`.
+/// Those of `tests/checks/fixtures/training_fixture.py`.
 fn optimizer(name: &str) -> Optimizer {
     match name {
         "sgd" => Sgd::new(0.1).into(),

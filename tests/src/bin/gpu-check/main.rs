@@ -128,7 +128,7 @@ fn check(is_chosen: impl Fn(&str) -> bool) -> Result<bool> {
     let (device, mut is_right) = (Device::open("cuda")?, true);
     println!("{device:?}");
     if is_chosen("conformance") {
-        let outcome = conformance::check(Path::new("tests/checks/cases"), &device, |_| true);
+        let outcome = conformance::check(Path::new("tests/checks/conformance/cases"), &device, |_| true);
         is_right &= outcome.is_ok();
         println!("{}", outcome.unwrap_or_else(|faults| faults));
     }

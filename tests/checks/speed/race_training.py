@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn, optim
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 BATCH, CHECKED_STEPS, ROUND_SECONDS = 64, 3, 1.0
 
 # The first losses, and the median time of a step in microseconds.

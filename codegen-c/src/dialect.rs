@@ -1,6 +1,7 @@
 //! What differs between members of the C family, and the source and the plan that any of them makes of a program.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use tenweft_abi::plan::{self, Formula, Unit};
 use tenweft_abi::{Plan, Target};
@@ -87,29 +88,28 @@ impl Dialect {
         Support { dialect: self, target }.prepend(&self.functions(program, target).concat())
     }
 
-    /// The plan that runs `program`. Its source is cut into units for up to so many `compilers` at once, or else into a unit
-    /// for each kernel.
-    pub fn plan(&self, program: &Program, target: &Target, compilers: Option<usize>) -> Plan {
+    /// The plan that runs `program`. Its source is cut into units for up to so many `compilers` at once.
+    pub fn plan(&self, program: &Program, target: &Target, compilers: usize) -> Plan {
         let graph = &program.graph;
         let functions = self.functions(program, target);
-        let mut unit_count = functions.len();
-        if let Some(compilers) = compilers {
-            let worthwhile = functions.iter().map(String::len).sum::<usize>().div_ceil(MIN_UNIT_BYTES);
-            unit_count = unit_count.min(compilers).min(worthwhile);
-        }
-        let Units { sources, unit_of_kernel } = Units::balanced(&functions, unit_count);
+        let worthwhile = functions.iter().map(String::len).sum::<usize>().div_ceil(MIN_UNIT_BYTES);
+        let Units { sources, places } = Units::balanced(&functions, functions.len().min(compilers).min(worthwhile));
 
         let support = Support { dialect: self, target };
-        let units = sources.iter().map(|source| Unit { source: support.prepend(source), flags: (self.flags)(target) });
+        let flags = (self.flags)(target);
+        let units: Vec<Unit> =
+            sources.iter().map(|source| Unit { source: support.prepend(source), flags: flags.clone() }).collect();
         let mut kernels = Vec::new();
-        for (number, kernel) in program.kernels.iter().enumerate() {
-            kernels.push(describe(kernel, number, unit_of_kernel[number], graph, target));
+        for (number, (kernel, place)) in program.kernels.iter().zip(places).enumerate() {
+            let start = units[place.unit].source.len() - sources[place.unit].len() + place.start;
+            let span = start..start + functions[number].len();
+            kernels.push(describe(kernel, number, place.unit, span, graph, target));
         }
         Plan {
             target: target.to_string(),
             constants: graph.constant_values().cloned().collect(),
             signature: graph.signature(),
-            units: units.collect(),
+            units,
             kernels,
             bind: program.bind.clone(),
             preparations: program.preparations.clone(),
@@ -126,11 +126,20 @@ impl Dialect {
 }
 
 /// What the runtime needs to know to launch a kernel.
-fn describe(kernel: &Kernel, number: usize, unit: usize, graph: &Graph, target: &Target) -> plan::Kernel {
+fn describe(
+    kernel: &Kernel,
+    number: usize,
+    unit: usize,
+    span: Range<usize>,
+    graph: &Graph,
+    target: &Target,
+) -> plan::Kernel {
     plan::Kernel {
         name: kernel.name.0.clone(),
         symbol: kernel::symbol(kernel, number),
         unit,
+        span,
+        key: None,
         tasks: Formula::Product(kernel.grid.iter().map(|axis| graph.formula(&axis.extent)).collect()),
         scratch: graph.formula(&kernel.scratch),
         threads: kernel.block_shape(),
@@ -142,19 +151,27 @@ fn describe(kernel: &Kernel, number: usize, unit: usize, graph: &Graph, target: 
 /// Kernels' functions, shared out among runs of the compiler.
 struct Units {
     sources: Vec<String>,
-    unit_of_kernel: Vec<usize>,
+    /// Where each function went.
+    places: Vec<Place>,
+}
+
+#[derive(Clone, Default)]
+struct Place {
+    unit: usize,
+    /// The function's first byte in the unit's source.
+    start: usize,
 }
 
 impl Units {
     /// Makes `count` units of about equal length: each function, longest first, goes to the unit that is shortest so far.
     fn balanced(functions: &[String], count: usize) -> Self {
-        let mut units = Self { sources: vec![String::new(); count], unit_of_kernel: vec![0; functions.len()] };
+        let mut units = Self { sources: vec![String::new(); count], places: vec![Place::default(); functions.len()] };
         let mut longest_first: Vec<usize> = (0..functions.len()).collect();
         longest_first.sort_by_key(|&number| Reverse(functions[number].len()));
         for number in longest_first {
             let shortest = (0..count).min_by_key(|&unit| units.sources[unit].len()).unwrap_or(0);
+            units.places[number] = Place { unit: shortest, start: units.sources[shortest].len() };
             units.sources[shortest] += &functions[number];
-            units.unit_of_kernel[number] = shortest;
         }
         units
     }

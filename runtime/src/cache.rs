@@ -1,7 +1,8 @@
-//! The cache's folders and files. `compile.rs` decides what is stored here, and the tuner keeps its records here too.
+//! The cache's folders and files. `compile.rs` stores binaries here, `link.rs` where each kernel is, and `plans.rs` whole
+//! plans. The tuner keeps its records here too.
 //!
-//! The kernel cache is disposable: whatever is wrong with an entry, its source is compiled again. An entry is a
-//! compiler's output followed by a *seal*, which is a hash of its key and its bytes. A library's loader ignores the
+//! All but those records are disposable: whatever is wrong with an entry, it is made again. An entry is its
+//! bytes followed by a *seal*, which is a hash of its key and its bytes. A library's loader ignores the
 //! seal. Past a bound on their size, the entries that were used longest ago are removed.
 
 use std::fs::{self, DirBuilder, File};
@@ -18,6 +19,8 @@ use crate::system::variable;
 
 /// The folder of compiled kernels.
 pub const KERNELS: &str = "kernels";
+/// The folder of plans, and of the entries that say which binary has a kernel.
+pub const INDEX: &str = "index";
 /// The folder of the tuner's records, which the bound leaves alone.
 pub const TUNING: &str = "tuning";
 /// What a file of records starts with, before its version.
@@ -37,9 +40,9 @@ const AGE_STEP: Duration = Duration::from_secs(3600);
 /// The permission bits that let the group or others write.
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 
-/// The place of one file in the kernel cache.
+/// The place of one disposable file.
 pub(crate) struct Entry {
-    key: blake3::Hash,
+    pub key: blake3::Hash,
     /// The file's name, which no other key gives.
     pub name: String,
     /// `None` if the cache cannot be used.
@@ -48,10 +51,14 @@ pub(crate) struct Entry {
 
 impl Entry {
     /// `key` must hold everything that decides the entry's bytes.
-    pub fn new(key: &str, extension: &str) -> Self {
-        let key = blake3::hash(key.as_bytes());
+    pub fn new(folder_name: &str, key: &[u8], extension: &str) -> Self {
+        Self::by_hash(folder_name, blake3::hash(key), extension)
+    }
+
+    /// The entry whose key has this hash.
+    pub fn by_hash(folder_name: &str, key: blake3::Hash, extension: &str) -> Self {
         let name = format!("{}.{extension}", &key.to_hex()[..NAME_DIGITS]);
-        let path = folder(KERNELS).map(|folder| folder.join(&name));
+        let path = folder(folder_name).map(|folder| folder.join(&name));
         Self { key, name, path }
     }
 
@@ -91,7 +98,7 @@ fn note_use(file: &File) {
     }
 }
 
-/// The most bytes of kernels: `TENWEFT_CACHE_MIB` mebibytes.
+/// The most bytes of disposable entries: `TENWEFT_CACHE_MIB` mebibytes.
 pub fn bound() -> u64 {
     chosen_mebibytes().unwrap_or(DEFAULT_MEBIBYTES).saturating_mul(1 << 20)
 }
@@ -105,7 +112,7 @@ fn chosen_mebibytes() -> Option<u64> {
     mebibytes
 }
 
-/// Removes old kernels, but not the `new` entry. A process does that at its first entry, and then each time that it has
+/// Removes old entries, but not the `new` entry. A process does that at its first entry, and then each time that it has
 /// added one step of the bound. So one step is left free.
 fn keep_bound(new: &Path, new_bytes: u64) {
     static WRITTEN: AtomicU64 = AtomicU64::new(0);
@@ -115,9 +122,10 @@ fn keep_bound(new: &Path, new_bytes: u64) {
     if written_before > 0 && written_before / step == (written_before + new_bytes) / step {
         return;
     }
-    let files = files(KERNELS);
-    let mut total: u64 = files.iter().map(|(_, bytes)| bytes).sum();
-    for (path, bytes) in files {
+    let mut files = [files(KERNELS), files(INDEX)].concat();
+    files.sort_unstable_by_key(|file| file.last_use);
+    let mut total: u64 = files.iter().map(|file| file.bytes).sum();
+    for CachedFile { path, bytes, .. } in files {
         if total <= bound - bound / COUNTS_PER_BOUND {
             break;
         }
@@ -129,8 +137,18 @@ fn keep_bound(new: &Path, new_bytes: u64) {
     }
 }
 
-/// Each of tenweft's files in the cache's folder `name`, with its size. The longest unused comes first.
-pub fn files(name: &str) -> Vec<(PathBuf, u64)> {
+/// A file that tenweft has written in the cache.
+#[derive(Clone)]
+pub struct CachedFile {
+    /// Where the file is.
+    pub path: PathBuf,
+    /// The file's size.
+    pub bytes: u64,
+    last_use: SystemTime,
+}
+
+/// Each of tenweft's files in the cache's folder `name`.
+pub fn files(name: &str) -> Vec<CachedFile> {
     let Some(Ok(listing)) = place(name).map(fs::read_dir) else { return Vec::new() };
     let mut files = Vec::new();
     for file in listing.flatten() {
@@ -139,11 +157,10 @@ pub fn files(name: &str) -> Vec<(PathBuf, u64)> {
             && is_tenwefts(name, &file.path())
             && let Ok(last_use) = status.modified()
         {
-            files.push((last_use, file.path(), status.len()));
+            files.push(CachedFile { path: file.path(), bytes: status.len(), last_use });
         }
     }
-    files.sort_unstable();
-    files.into_iter().map(|(_, path, bytes)| (path, bytes)).collect()
+    files
 }
 
 /// Whether tenweft wrote a file of the folder `name`. The folder may be a user's, with other files in it.

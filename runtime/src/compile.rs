@@ -14,7 +14,7 @@ use tenweft_abi::plan::Unit;
 use tenweft_abi::{Error, Result};
 use tracing::dispatcher::{self, Dispatch};
 
-use crate::cache::Entry;
+use crate::cache::{Entry, KERNELS};
 use crate::threads::{on_all_cores, thread_count};
 
 /// The most characters of a compiler's messages that an error repeats.
@@ -34,6 +34,8 @@ pub trait Compiler: Sync {
 pub struct Binary {
     /// The output.
     pub bytes: Vec<u8>,
+    /// The hash of the unit and the compiler, by which the cache finds the output.
+    pub key: String,
     /// A name for a file of the output, which no other unit or compiler gives.
     pub name: String,
     /// The file in the cache, if the output is stored there.
@@ -42,24 +44,48 @@ pub struct Binary {
     pub was_cached: bool,
 }
 
+impl Binary {
+    /// The binary with this [key](Self::key), if the cache has it intact.
+    pub(crate) fn cached(key: &str, extension: &str) -> Option<Self> {
+        Self::read(&Entry::by_hash(KERNELS, key.parse().ok()?, extension))
+    }
+
+    fn read(entry: &Entry) -> Option<Self> {
+        let bytes = entry.read()?;
+        tracing::debug!(name = entry.name, "found in the cache");
+        Some(Self {
+            bytes,
+            key: entry.key.to_string(),
+            name: entry.name.clone(),
+            path: entry.path.clone(),
+            was_cached: true,
+        })
+    }
+}
+
 /// The binary of each unit, from the cache if it is there.
 pub fn compile_all(compiler: &dyn Compiler, units: &[Unit]) -> Result<Vec<Binary>> {
     let identity = compiler.identity();
     side_by_side(units.len(), &|position| {
         let entry = entry_of(&identity, compiler.extension(), &units[position]);
-        let Some(bytes) = entry.read() else { return compile_into(entry, compiler, &units[position]) };
-        tracing::debug!(name = entry.name, "found in the cache");
-        Ok(Binary { bytes, name: entry.name, path: entry.path, was_cached: true })
+        match Binary::read(&entry) {
+            Some(binary) => Ok(binary),
+            None => compile_into(entry, compiler, &units[position]),
+        }
     })
 }
 
-/// Compiles a unit whose cached binary has turned out to be useless, and replaces that binary.
-pub(crate) fn compile_again(compiler: &dyn Compiler, unit: &Unit) -> Result<Binary> {
-    compile_into(entry_of(&compiler.identity(), compiler.extension(), unit), compiler, unit)
+/// Compiles units whose cached binaries have turned out to be useless, and replaces those binaries.
+pub(crate) fn compile_afresh(compiler: &dyn Compiler, units: &[Unit]) -> Result<Vec<Binary>> {
+    let identity = compiler.identity();
+    side_by_side(units.len(), &|position| {
+        compile_into(entry_of(&identity, compiler.extension(), &units[position]), compiler, &units[position])
+    })
 }
 
 fn entry_of(identity: &str, extension: &str, unit: &Unit) -> Entry {
-    Entry::new(&format!("{} {identity} {:?}\n{}", env::consts::ARCH, unit.flags, unit.source), extension)
+    let key = format!("{} {identity} {:?}\n{}", env::consts::ARCH, unit.flags, unit.source);
+    Entry::new(KERNELS, key.as_bytes(), extension)
 }
 
 fn compile_into(entry: Entry, compiler: &dyn Compiler, unit: &Unit) -> Result<Binary> {
@@ -72,7 +98,7 @@ fn compile_into(entry: Entry, compiler: &dyn Compiler, unit: &Unit) -> Result<Bi
         tracing::warn!("the kernel cache cannot be used: its folder must have room, and be writable by you alone");
         None
     };
-    Ok(Binary { bytes, name: entry.name, path, was_cached: false })
+    Ok(Binary { bytes, key: entry.key.to_string(), name: entry.name, path, was_cached: false })
 }
 
 /// The result of `job` for each number below `count`, computed on several threads.

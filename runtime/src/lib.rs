@@ -28,8 +28,10 @@ mod threads;
 #[doc(hidden)]
 pub mod cache;
 mod compile;
+mod link;
 #[doc(hidden)]
 pub mod package;
+mod plans;
 #[allow(unsafe_code)]
 mod ranks;
 
@@ -72,6 +74,7 @@ pub use {
     compile::{Binary, Compiler, compile_all},
     device::{DlpackDevice, Gpu},
     module::with_references,
+    plans::CachedPlan,
     threads::thread_count,
     toolchain::Toolchain,
 };

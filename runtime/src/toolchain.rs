@@ -6,8 +6,8 @@ use std::sync::Arc;
 use tenweft_abi::{Backend, Error, Plan, Result, Target};
 
 use crate::backends::{self, cpu};
-use crate::compile::compile_all;
-use crate::device::{Kernels, Loader, Location};
+use crate::device::{Code, Kernels, Loader, Location};
+use crate::link::Linked;
 use crate::threads::thread_count;
 
 /// A device with its compiler. It prints as the hardware and the compiler.
@@ -54,13 +54,23 @@ impl Toolchain {
         self.location
     }
 
-    /// Compiles the plan's source, or finds its binaries in the cache, and loads the kernels.
+    /// Finds each of the plan's kernels in the cache or compiles it, and loads them all.
     pub(crate) fn load(&self, plan: &Plan) -> Result<Arc<dyn Kernels>> {
-        let binaries = match self.loader.compiler() {
-            Some(compiler) => compile_all(compiler, &plan.units)?,
-            None => Vec::new(),
+        let Some(compiler) = self.loader.compiler() else {
+            return self.loader.load(&plan.kernels, &plan.units.iter().map(Code::Source).collect::<Vec<_>>());
         };
-        self.loader.load(plan, binaries)
+        let linked = Linked::new(compiler, plan)?;
+        match self.load_binaries(&linked) {
+            // An entry may be intact and yet not load, and the cache is disposable.
+            Err(_) if linked.binaries.iter().any(|binary| binary.was_cached) => {
+                self.load_binaries(&Linked::afresh(compiler, plan)?)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn load_binaries(&self, linked: &Linked) -> Result<Arc<dyn Kernels>> {
+        self.loader.load(&linked.kernels, &linked.binaries.iter().map(Code::Binary).collect::<Vec<_>>())
     }
 }
 

@@ -276,6 +276,8 @@ mod tests {
             scratch: Formula::Constant(10),
             threads: [1; 3],
             sizes: Vec::new(),
+            span: 0..0,
+            key: None,
             bindings: Vec::new(),
         }
     }

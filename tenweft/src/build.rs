@@ -1,16 +1,17 @@
-//! The pipeline: schedule, loops, source, module.
+//! The pipeline from a graph to a module: rewrites, a schedule, loops, a plan with source, and loaded kernels.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use tenweft_abi::plan::{ArrayType, Unit};
-use tenweft_abi::{Backend, DType, Result, Target};
+use tenweft_abi::{Backend, DType, Plan, Result, Target};
 use tenweft_codegen_c::Dialect;
-use tenweft_runtime::{Image, Nvrtc, thread_count};
+use tenweft_runtime::{CachedPlan, Image, Nvrtc, thread_count};
 use tenweft_schedule::{RewrittenGraph, Schedule, auto, auto_from};
 use tenweft_te::Tensor;
 use tenweft_te::ir::Graph;
 
+use crate::keys::{self, Scheduling};
 use crate::tune::Records;
 use crate::{Device, Module};
 
@@ -34,11 +35,7 @@ impl Lowered {
 
     /// As [`Module::export`], for a target that this machine need not have. A CUDA target needs NVRTC, but no GPU.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
-        tenweft_export::write(
-            path.as_ref(),
-            &self.dialect().plan(&self.program, &self.target, Some(thread_count())),
-            None,
-        )
+        tenweft_export::write(path.as_ref(), &self.plan(), None)
     }
 
     /// All kernels as one run of the compiler.
@@ -47,11 +44,13 @@ impl Lowered {
         Unit { source: self.source(), flags: (self.dialect().flags)(&self.target) }
     }
 
-    /// Compiles it for a device with a toolchain, in up to so many `units`, or else in one for each kernel.
-    pub(crate) fn load(&self, device: &Device, units: Option<usize>) -> Result<Module> {
-        let toolchain = device.toolchain().expect("the evaluator runs no source");
-        let plan = self.dialect().plan(&self.program, &self.target, units);
-        Ok(Module::compiled(tenweft_runtime::Module::new(plan, toolchain)?))
+    /// The kernels' source, with the launches and memory that run them.
+    pub(crate) fn plan(&self) -> Plan {
+        let mut plan = self.dialect().plan(&self.program, &self.target, thread_count());
+        for (planned, kernel) in plan.kernels.iter_mut().zip(&self.program.kernels) {
+            planned.key = Some(keys::of_kernel(kernel, &planned.sizes, &self.target));
+        }
+        plan
     }
 
     fn dialect(&self) -> &'static Dialect {
@@ -101,10 +100,32 @@ pub fn lower(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>
 
 /// Compiles a schedule for a device, or finds it in the cache. `inputs` are in the order that calls give them in.
 pub fn build(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>, device: &Device) -> Result<Module> {
-    match device.toolchain() {
-        Some(_) => lower(schedule, inputs, device.target())?.load(device, Some(thread_count())),
-        None => Module::evaluated(Graph::new(&owned(inputs), schedule.outputs())?),
+    let graph = Graph::new(&owned(inputs), schedule.outputs())?;
+    let Some(toolchain) = device.toolchain() else { return Module::evaluated(graph) };
+    if schedule.awaits_rules() {
+        return compile_slices(&graph.inputs, &graph.outputs, device);
     }
+    let target = device.target();
+    let plan = find_or_make_plan(&graph, Scheduling::Primitives(schedule.trace()), target, || {
+        lower(schedule, &graph.inputs, target)
+    })?;
+    Module::compiled(plan, toolchain)
+}
+
+/// The graph's plan from the cache, or else the plan of what `lower` gives, which is then stored there.
+fn find_or_make_plan(
+    graph: &Graph,
+    scheduling: Scheduling<'_>,
+    target: &Target,
+    lower: impl FnOnce() -> Result<Lowered>,
+) -> Result<Plan> {
+    let cached = CachedPlan::new(keys::of_plan(graph, scheduling, target).bytes());
+    if let Some(plan) = cached.read() {
+        return Ok(Plan { constants: graph.constant_values().cloned().collect(), ..plan });
+    }
+    let plan = lower()?.plan();
+    cached.store(&plan);
+    Ok(plan)
 }
 
 /// [`auto`](crate::schedule::auto), with what [`tune`](crate::tune) has recorded for this device. [`compile`] uses it.
@@ -118,9 +139,20 @@ pub fn compile(
     outputs: impl IntoIterator<Item: AsRef<Tensor>>,
     device: &Device,
 ) -> Result<Module> {
-    // The evaluator is the oracle for the rules, so it does not go through them.
-    let schedule = if device.toolchain().is_some() { tuned(outputs, device) } else { Schedule::new(outputs) };
-    build(&schedule?, inputs, device)
+    compile_slices(&owned(inputs), &owned(outputs), device)
+}
+
+fn compile_slices(inputs: &[Tensor], outputs: &[Tensor], device: &Device) -> Result<Module> {
+    // The evaluator is the oracle for the rewrites and the rules, so it goes through neither.
+    let Some(toolchain) = device.toolchain() else { return build(&Schedule::new(outputs)?, inputs, device) };
+    let target = device.target();
+    let rewritten = RewrittenGraph::new(outputs)?;
+    let graph = Graph::new(inputs, rewritten.outputs())?;
+    let choices = Records::found(device);
+    let plan = find_or_make_plan(&graph, Scheduling::Rules(&choices), target, || {
+        lower(&auto_from(&rewritten, target, &choices)?, inputs, target)
+    })?;
+    Module::compiled(plan, toolchain)
 }
 
 /// The dtypes and shapes of the `outputs` of a call whose `inputs` have these `types`. Nothing is compiled.

@@ -21,6 +21,7 @@ mod device;
 pub mod dist;
 mod evaluator;
 mod gradient_check;
+mod keys;
 mod module;
 pub mod nn;
 mod program;

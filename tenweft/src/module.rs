@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tenweft_abi::plan::Signature;
-use tenweft_abi::{Error, Result, ensure};
-use tenweft_runtime::{NdArray, Port, Profile, with_references};
+use tenweft_abi::{Error, Plan, Result, ensure};
+use tenweft_runtime::{NdArray, Port, Profile, Toolchain, with_references};
 use tenweft_te::ir::Graph;
 
 use crate::Device;
@@ -23,8 +23,8 @@ enum Engine {
 }
 
 impl Module {
-    pub(crate) fn compiled(module: tenweft_runtime::Module) -> Self {
-        Self(Engine::Compiled(module))
+    pub(crate) fn compiled(plan: Plan, toolchain: &Toolchain) -> Result<Self> {
+        Ok(Self(Engine::Compiled(tenweft_runtime::Module::new(plan, toolchain)?)))
     }
 
     pub(crate) fn evaluated(graph: Graph) -> Result<Self> {
@@ -42,7 +42,7 @@ impl Module {
     /// compiler; the crate `tenweft-runtime` loads modules without one.
     pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Module> {
         ensure!(device.toolchain().is_some(), "the evaluator cannot run an exported module");
-        tenweft_runtime::Module::load(path, device).map(Self::compiled)
+        Ok(Self(Engine::Compiled(tenweft_runtime::Module::load(path, device)?)))
     }
 
     /// Given `DIR/NAME`, writes the C library `DIR/libNAME.so` and its header `DIR/NAME.h`, and gives the library's path.

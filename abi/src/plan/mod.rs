@@ -13,6 +13,7 @@ mod formula;
 mod param_names;
 mod signature;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -78,6 +79,10 @@ pub struct Kernel {
     pub symbol: String,
     /// The position of the unit that defines the function.
     pub unit: usize,
+    /// Where the function is in its unit's source. It is empty in a module that was loaded from an exported library.
+    pub span: Range<usize>,
+    /// A hash of what the kernel computes, under which the cache keeps it. Without one it is not looked for.
+    pub key: Option<String>,
     /// How many tasks make a launch. They may run in any order, at once.
     pub tasks: Formula,
     /// The bytes of scratch that a task uses. On a GPU that is shared memory.

@@ -7,8 +7,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tenweft_abi::plan::Kernel;
-use tenweft_abi::{Plan, Result};
+use tenweft_abi::Result;
+use tenweft_abi::plan::{Kernel, Unit};
 
 use crate::compile::{Binary, Compiler};
 
@@ -17,8 +17,27 @@ pub trait Loader: fmt::Display + Send + Sync {
     /// `None` if the driver takes source, and caches what it makes of that by itself.
     fn compiler(&self) -> Option<&dyn Compiler>;
 
-    /// Loads the plan's kernels. `binaries` has the compiler's output for each unit, or is empty if there is no compiler.
-    fn load(&self, plan: &Plan, binaries: Vec<Binary>) -> Result<Arc<dyn Kernels>>;
+    /// Loads a plan's kernels. Each kernel's `unit` is a position in `units`.
+    fn load(&self, kernels: &[Kernel], units: &[Code<'_>]) -> Result<Arc<dyn Kernels>>;
+}
+
+/// The code of some kernels. A [`Loader`] is given binaries if it has a compiler, and source if it has none.
+#[derive(Clone, Copy)]
+pub enum Code<'a> {
+    Source(&'a Unit),
+    Binary(&'a Binary),
+}
+
+impl<'a> Code<'a> {
+    pub fn source(self) -> &'a Unit {
+        let Self::Source(unit) = self else { unreachable!("a loader with a compiler asked for source") };
+        unit
+    }
+
+    pub fn binary(self) -> &'a Binary {
+        let Self::Binary(binary) = self else { unreachable!("a loader without a compiler asked for a binary") };
+        binary
+    }
 }
 
 /// A plan's kernels, loaded on a device.

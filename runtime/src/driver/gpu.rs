@@ -3,13 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tenweft_abi::{Plan, Result, Target};
+use tenweft_abi::plan::Kernel;
+use tenweft_abi::{Result, Target};
 
 use super::interface::Driver;
 use super::launcher::DriverKernels;
 use super::memory::{Allocation, Pool};
-use crate::compile::{Binary, Compiler};
-use crate::device::{Gpu, Kernels, Loader, Memory};
+use crate::compile::Compiler;
+use crate::device::{Code, Gpu, Kernels, Loader, Memory};
 
 /// What opening a device finds out.
 pub(crate) struct Description {
@@ -77,8 +78,8 @@ impl<D: Driver> Loader for DriverLoader<D> {
         self.gpu.pool.driver.compiler()
     }
 
-    fn load(&self, plan: &Plan, binaries: Vec<Binary>) -> Result<Arc<dyn Kernels>> {
-        Ok(Arc::new(DriverKernels::load(&self.gpu.pool, plan, &binaries)?))
+    fn load(&self, kernels: &[Kernel], units: &[Code<'_>]) -> Result<Arc<dyn Kernels>> {
+        Ok(Arc::new(DriverKernels::load(&self.gpu.pool, kernels, units)?))
     }
 }
 

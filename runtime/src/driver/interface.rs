@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use tenweft_abi::Result;
-use tenweft_abi::plan::{Kernel, Unit};
+use tenweft_abi::plan::Kernel;
 
 use crate::compile::Compiler;
+use crate::device::Code;
 
 /// The size of every buffer is a multiple of this many bytes.
 pub(crate) const BUFFER_GRANULE: usize = 16;
@@ -40,13 +41,6 @@ pub(crate) trait Driver: Sized + Send + Sync + 'static {
 
     /// Waits for all work so far.
     fn wait(&self) -> Result<()>;
-}
-
-/// One unit of a plan.
-pub(crate) struct Code<'a> {
-    pub unit: &'a Unit,
-    /// What [`Driver::compiler`] made of the unit. It is empty if there is no such compiler.
-    pub binary: &'a [u8],
 }
 
 /// Sizes and offsets are multiples of [`BUFFER_GRANULE`].

@@ -13,13 +13,13 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use tenweft_abi::Result;
 use tenweft_abi::plan::Kernel;
-use tenweft_abi::{Plan, Result};
 
-use super::interface::{Code, Command, Dispatch, Driver};
+use super::interface::{Command, Dispatch, Driver};
 use super::memory::{Allocation, Pool};
-use crate::compile::{Binary, side_by_side};
-use crate::device::{Batch, Kernels, Launcher, SizedLaunch};
+use crate::compile::side_by_side;
+use crate::device::{Batch, Code, Kernels, Launcher, SizedLaunch};
 
 /// A row starts on a multiple of this many words, since wgpu binds a buffer from a multiple of 256 bytes on.
 const ROW_ALIGNMENT: usize = 256 / size_of::<i64>();
@@ -32,16 +32,14 @@ pub(super) struct DriverKernels<D: Driver> {
 
 impl<D: Driver> DriverKernels<D> {
     /// Loads the units side by side, since a driver may compile as it loads.
-    pub fn load(pool: &'static Pool<D>, plan: &Plan, binaries: &[Binary]) -> Result<Self> {
-        let mut kernels_by_unit: Vec<Vec<&Kernel>> = vec![Vec::new(); plan.units.len()];
-        for kernel in &plan.kernels {
+    pub fn load(pool: &'static Pool<D>, kernels: &[Kernel], units: &[Code<'_>]) -> Result<Self> {
+        let mut kernels_by_unit: Vec<Vec<&Kernel>> = vec![Vec::new(); units.len()];
+        for kernel in kernels {
             kernels_by_unit[kernel.unit].push(kernel);
         }
-        let mut loaded_by_unit = side_by_side(plan.units.len(), &|unit| {
-            let binary = binaries.get(unit).map_or(&[][..], |binary| &binary.bytes);
-            Ok(pool.driver.load(Code { unit: &plan.units[unit], binary }, &kernels_by_unit[unit])?.into_iter())
-        })?;
-        let kernels = plan.kernels.iter().filter_map(|kernel| loaded_by_unit[kernel.unit].next()).collect();
+        let mut loaded_by_unit =
+            side_by_side(units.len(), &|unit| Ok(pool.driver.load(units[unit], &kernels_by_unit[unit])?.into_iter()))?;
+        let kernels = kernels.iter().filter_map(|kernel| loaded_by_unit[kernel.unit].next()).collect();
         Ok(Self { pool, kernels })
     }
 }

@@ -11,4 +11,4 @@ mod memory;
 pub(crate) use gpu::{Description, DriverGpu};
 #[cfg(feature = "wgpu")]
 pub(crate) use interface::BUFFER_GRANULE;
-pub(crate) use interface::{Code, Command, Dispatch, Driver};
+pub(crate) use interface::{Command, Dispatch, Driver};

@@ -87,6 +87,8 @@ fn kernel(stored: format::Kernel) -> Kernel {
         scratch: formula(stored.scratch),
         threads: stored.threads,
         sizes: stored.sizes,
+        span: 0..0,
+        key: None,
         bindings: Vec::new(),
     }
 }

@@ -91,7 +91,7 @@ fn unit(unit: &Unit) -> format::Unit {
 
 fn kernel(kernel: &Kernel) -> format::Kernel {
     // Only targets that cannot be exported use bindings.
-    let Kernel { name, symbol, unit, tasks, scratch, threads, sizes, bindings: _ } = kernel;
+    let Kernel { name, symbol, unit, tasks, scratch, threads, sizes, span: _, key: _, bindings: _ } = kernel;
     format::Kernel {
         name: name.clone(),
         symbol: symbol.clone(),

@@ -129,8 +129,8 @@ impl Search<'_> {
         if !self.seen.insert(FxBuildHasher.hash_one(lowered.to_string())) {
             return Ok(None);
         }
-        // With a unit for each kernel, the cache has all that did not change.
-        Ok(Some(Candidate { choices, decisions, unbound: lowered.load(self.device, None)? }))
+        let toolchain = self.device.toolchain().expect("`tune` has refused the evaluator");
+        Ok(Some(Candidate { choices, decisions, unbound: Module::compiled(lowered.plan(), toolchain)? }))
     }
 
     fn attempt(&mut self, bench: &mut Bench<'_>, leader: &Module, choices: Choices) -> Result<Trial> {

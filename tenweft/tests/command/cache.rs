@@ -1,6 +1,7 @@
 //! The kernel cache, when things go wrong.
 
 use std::fs;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use crate::sandbox::{Sandbox, assert_fails, can_run, printed};
@@ -133,4 +134,66 @@ fn records_are_counted_and_cleared_however_an_editor_saved_them() {
     assert!(printed(&mut sandbox.command("cache")).contains("tuning   5 files"));
     printed(&mut sandbox.command("cache --clear-tuning"));
     assert_eq!(fs::read_dir(sandbox.path("cache/tuning")).unwrap().count(), 1);
+}
+
+/// A network of 20 layers of different widths. The layer `odd_one` has another activation.
+fn network(odd_one: usize) -> String {
+    let mut text = "h0 = x\n".to_owned();
+    for layer in 0..20 {
+        let activation = if layer == odd_one { "tanh" } else { "relu" };
+        let weights = format!("full([{}, {}], 0.25) * sum(x)", 3 + layer, 4 + layer);
+        text += &format!("h{} = {activation}(h{layer} @ ({weights})) / 100\n", layer + 1);
+    }
+    text
+}
+
+/// Runs the program with a compiler that notes its source. Gives the kernels that were compiled, the result and the log.
+fn run_and_count(sandbox: &Sandbox, compiler: &Path) -> (usize, String, String) {
+    fs::write(sandbox.path("compiled"), "").unwrap();
+    let output = sandbox.command("run p.te -i x.npy -v").env("CC", compiler).assert().success().get_output().clone();
+    let source = fs::read_to_string(sandbox.path("compiled")).unwrap();
+    let [result, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    (source.matches("int64_t task, char").count(), result, log)
+}
+
+const NOTING_COMPILER: &str = r#"for word; do case $word in *.c) cat "$word" >> compiled;; esac; done; exec cc "$@""#;
+
+#[test]
+fn a_changed_layer_compiles_only_its_own_kernels() {
+    let sandbox = Sandbox::new(&network(usize::MAX));
+    let compiler = sandbox.script("noting-cc", NOTING_COMPILER);
+    assert!(run_and_count(&sandbox, &compiler).0 >= 20);
+
+    fs::write(sandbox.path("p.te"), network(7)).unwrap();
+    let (kernels, result, _) = run_and_count(&sandbox, &compiler);
+    assert!((1..=3).contains(&kernels), "{kernels}");
+    assert_eq!(result, printed(sandbox.command(RUN).env("TENWEFT_CACHE_DIR", sandbox.path("other"))));
+
+    // A program with other names and fewer layers finds all its kernels.
+    let shorter: Vec<_> =
+        network(7).lines().take(12).map(|line| line.replace('h', "g").replace("tang", "tanh")).collect();
+    fs::write(sandbox.path("p.te"), shorter.join("\n")).unwrap();
+    assert_eq!(run_and_count(&sandbox, &compiler).0, 0);
+}
+
+#[test]
+fn a_warm_start_does_not_lower_unless_the_program_or_its_schedule_differs() {
+    let sandbox = Sandbox::new("y = sum(x * 2)");
+    let compiler = sandbox.script("noting-cc", NOTING_COMPILER);
+    let lowers = || run_and_count(&sandbox, &compiler).2.contains("lowered");
+    assert_eq!([lowers(), lowers()], [true, false]);
+
+    fs::write(sandbox.path("p.te"), "y = sum(x * 4)").unwrap();
+    assert!(lowers() && printed(&mut sandbox.command(RUN)).contains("161"));
+    for entry in fs::read_dir(sandbox.path("cache/index")).unwrap() {
+        fs::write(entry.unwrap().path(), "damaged").unwrap();
+    }
+    assert_eq!([lowers(), lowers()], [true, false]);
+
+    let lowers_with = |trace: &str| {
+        fs::write(sandbox.path("p.trace"), trace).unwrap();
+        let output = sandbox.command("run p.te -i x.npy -v --schedule p.trace").output().unwrap();
+        String::from_utf8(output.stderr).unwrap().contains("lowered")
+    };
+    assert_eq!(["", "", "unroll y.l"].map(lowers_with), [true, false, true]);
 }

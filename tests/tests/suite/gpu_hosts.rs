@@ -37,7 +37,7 @@ fn default_kernels_fit_every_gpu_that_runs_their_instructions() -> Result<()> {
         for target in ["cuda:sm_80", "cuda:sm_100"] {
             let target: Target = target.parse()?;
             let program = tenweft_schedule::lower(&schedule::auto(graph.outputs(), &target)?, graph.inputs(), &target)?;
-            for kernel in tenweft_codegen_cuda::CUDA.plan(&program, &target, Some(1)).kernels {
+            for kernel in tenweft_codegen_cuda::CUDA.plan(&program, &target, 1).kernels {
                 let bytes = kernel.scratch.evaluate(&[]).unwrap();
                 assert!(bytes <= LEAST_SHARED_BYTES, "{bytes} bytes on {target}: {text}");
             }

@@ -115,7 +115,7 @@ fn a_repeated_call_is_one_graph_and_waits_for_nothing() -> Result<()> {
 fn complaint(text: &str, target: &str, edit: impl Fn(&str) -> String) -> Result<String> {
     let (problem, device) = (Problem::new(text, &[]), Device::open(target)?);
     let program = tenweft_schedule::lower(&problem.auto(&device), problem.graph.inputs(), device.target())?;
-    let mut plan: Plan = tenweft_codegen_cuda::CUDA.plan(&program, device.target(), Some(1));
+    let mut plan: Plan = tenweft_codegen_cuda::CUDA.plan(&program, device.target(), 1);
     let edited = edit(&plan.units[0].source);
     assert_ne!(edited, plan.units[0].source);
     plan.units[0].source = edited;

@@ -102,3 +102,16 @@ fn a_program_takes_tensors_for_its_inputs() -> Result<()> {
     assert_eq!(got[0].to_ndarray::<i64>()?, array![4, 6].into_dyn());
     Ok(())
 }
+
+#[test]
+fn a_cached_plan_gets_the_new_graphs_constants_and_names() -> Result<()> {
+    for (name, factor) in [("first", 2.0), ("first", 3.0), ("second", 3.0)] {
+        let x = te::placeholder(name, 3, DType::F32)?;
+        let y = &x * te::constant(&tenweft_tests::floats(&[3], &[factor]))?;
+        let module = compile([&x], [&y], &cpu())?;
+        assert_eq!(module.inputs()[0].name(), name);
+        let got = module.run([tenweft_tests::floats(&[3], &[1.0])])?.remove(0).to_ndarray::<f32>()?;
+        assert!(got.iter().all(|&value| f64::from(value) == factor));
+    }
+    Ok(())
+}

@@ -37,7 +37,7 @@ fn long_attention_stores_no_score_matrix() {
         let target = name.parse::<Target>().unwrap().with_threads(2);
         let schedule = schedule::auto(graph.outputs(), &target).unwrap();
         let program = tenweft_schedule::lower(&schedule, graph.inputs(), &target).unwrap();
-        let plan = tenweft_codegen_c::CPU.plan(&program, &target, None);
+        let plan = tenweft_codegen_c::CPU.plan(&program, &target, 1);
         let held = plan.call.slots.iter().chain(plan.kernels.iter().map(|kernel| &kernel.scratch));
         let bytes: i64 = held.map(|it| it.evaluate(&[]).unwrap()).sum();
         assert!(bytes < 8192 * 8192 * 4 / 32, "{name}: {bytes}");

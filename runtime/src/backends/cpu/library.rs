@@ -4,11 +4,10 @@ use std::fs;
 use std::path::Path;
 use std::sync::Once;
 
-use tenweft_abi::plan::Unit;
 use tenweft_abi::{Error, Result};
 
-use super::compiler::{CCompiler, workshop};
-use crate::compile::{Binary, compile_again};
+use super::compiler::workshop;
+use crate::compile::Binary;
 use crate::system::dynamic;
 
 /// See [`tenweft_abi::plan::Kernel`].
@@ -18,18 +17,15 @@ pub(super) type Function =
 pub(super) struct Library(libloading::Library);
 
 impl Library {
-    /// Loads what `compiler` made of `unit`: from its file in the cache if that works, and else from a copy.
-    pub fn of_unit(binary: &Binary, unit: &Unit, compiler: &CCompiler) -> Result<Self> {
+    /// Loads a binary: from its file in the cache if that works, and else from a copy.
+    pub fn of_binary(binary: &Binary) -> Result<Self> {
         if let Some(path) = &binary.path
             && let Ok(library) = Self::open(path)
         {
             return Ok(library);
         }
         let noexec_cache = binary.path.as_deref().and_then(Path::parent).filter(|folder| is_noexec(folder));
-        if binary.was_cached && noexec_cache.is_none() {
-            // The entry is intact and yet does not load, and the cache is disposable.
-            return Self::of_unit(&compile_again(compiler, unit)?, unit, compiler);
-        }
+
         let workshop = workshop()?;
         if let Some(cache) = noexec_cache {
             report_noexec_cache(cache, workshop.path())?;

@@ -16,10 +16,11 @@ pub use compiler::CCompiler;
 use launcher::CpuKernels;
 use library::Library;
 pub use library::is_in_c_library;
-use tenweft_abi::{Error, Plan, Result, Target, count};
+use tenweft_abi::plan::Kernel;
+use tenweft_abi::{Error, Result, Target, count};
 
-use crate::compile::{Binary, Compiler};
-use crate::device::{Kernels, Loader};
+use crate::compile::Compiler;
+use crate::device::{Code, Kernels, Loader};
 use crate::package::Package;
 use crate::threads::thread_count;
 
@@ -37,13 +38,10 @@ impl Loader for CpuLoader {
         Some(&self.compiler)
     }
 
-    fn load(&self, plan: &Plan, binaries: Vec<Binary>) -> Result<Arc<dyn Kernels>> {
-        let mut libraries = Vec::new();
-        for (binary, unit) in binaries.iter().zip(&plan.units) {
-            libraries.push(Library::of_unit(binary, unit, &self.compiler)?);
-        }
+    fn load(&self, kernels: &[Kernel], units: &[Code<'_>]) -> Result<Arc<dyn Kernels>> {
+        let libraries = units.iter().map(|code| Library::of_binary(code.binary())).collect::<Result<Vec<_>>>()?;
         let mut functions = Vec::new();
-        for kernel in &plan.kernels {
+        for kernel in kernels {
             functions.push(libraries[kernel.unit].function(&kernel.symbol)?);
         }
         Ok(Arc::new(CpuKernels::new(functions, libraries)))

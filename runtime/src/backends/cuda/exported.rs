@@ -29,7 +29,7 @@ pub(super) fn load(context: &'static Context, package: &Package<'_>, target: &Ta
         // The driver needs an image aligned, as a fresh allocation is.
         images.push(spans.iter().map(|span| Ok(package.span(span)?.to_vec())).collect::<Result<_>>()?);
     }
-    CudaKernels::load(context, &package.manifest.plan, &images)
+    CudaKernels::load(context, &package.manifest.plan.kernels, &images)
 }
 
 fn check_shared_memory(gpu: &Target, plan: &Plan) -> Result<()> {

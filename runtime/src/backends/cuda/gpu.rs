@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tenweft_abi::{Plan, Result, Target, count};
+use tenweft_abi::plan::Kernel;
+use tenweft_abi::{Result, Target, count};
 
 use super::context::Context;
 use super::exported;
@@ -12,8 +13,8 @@ use super::kernels::CudaKernels;
 use super::memory::Allocation;
 use super::nvrtc::Nvrtc;
 use super::version::Image;
-use crate::compile::{Binary, Compiler};
-use crate::device::{DlpackDevice, Gpu, Kernels, Loader, Memory, Opened};
+use crate::compile::Compiler;
+use crate::device::{Code, DlpackDevice, Gpu, Kernels, Loader, Memory, Opened};
 use crate::package::Package;
 
 /// DLPack's `kDLCUDA`.
@@ -103,9 +104,9 @@ impl Loader for CudaLoader {
         Some(&self.nvrtc)
     }
 
-    fn load(&self, plan: &Plan, binaries: Vec<Binary>) -> Result<Arc<dyn Kernels>> {
-        let images: Vec<Vec<Vec<u8>>> = binaries.into_iter().map(|binary| vec![binary.bytes]).collect();
-        Ok(Arc::new(CudaKernels::load(self.context, plan, &images)?))
+    fn load(&self, kernels: &[Kernel], units: &[Code<'_>]) -> Result<Arc<dyn Kernels>> {
+        let images: Vec<Vec<Vec<u8>>> = units.iter().map(|code| vec![code.binary().bytes.clone()]).collect();
+        Ok(Arc::new(CudaKernels::load(self.context, kernels, &images)?))
     }
 }
 

@@ -3,7 +3,7 @@
 use cudarc::driver::result;
 use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
 use tenweft_abi::plan::Kernel;
-use tenweft_abi::{Error, Plan, Result};
+use tenweft_abi::{Error, Result};
 
 use super::context::{Context, failure};
 use crate::compile::c_symbol;
@@ -29,14 +29,14 @@ unsafe impl Sync for CudaKernels {}
 
 impl CudaKernels {
     /// `images` has one or more images for each unit, of which the first that the driver takes is used.
-    pub fn load(context: &'static Context, plan: &Plan, images: &[Vec<Vec<u8>>]) -> Result<Self> {
+    pub fn load(context: &'static Context, kernels: &[Kernel], images: &[Vec<Vec<u8>>]) -> Result<Self> {
         // The struct exists from the start, so that a failure unloads the modules so far.
         let mut loaded = Self { context, modules: Vec::new(), functions: Vec::new() };
         context.enter().map_err(failure(LOADING))?;
         for choices in images {
             loaded.modules.push(load_first(choices)?);
         }
-        for kernel in &plan.kernels {
+        for kernel in kernels {
             loaded.functions.push(loaded.find_function(kernel)?);
         }
         Ok(loaded)

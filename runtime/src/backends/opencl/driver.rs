@@ -17,7 +17,8 @@ use opencl3::types::{CL_BLOCKING, cl_event};
 use tenweft_abi::{Error, Result, plan};
 
 use crate::compile::refused;
-use crate::driver::{Code, Command, Dispatch, Driver};
+use crate::device::Code;
+use crate::driver::{Command, Dispatch, Driver};
 use crate::system::lock;
 
 /// The empty list of events that a call is to wait for.
@@ -125,8 +126,8 @@ impl Driver for OpenCl {
     }
 
     fn load(&self, code: Code<'_>, kernels: &[&plan::Kernel]) -> Result<Vec<Self::Kernel>> {
-        let flags = format!("{} {}", code.unit.flags.join(" "), self.rounding_flag);
-        let program = Program::create_and_build_from_source(&self.context, &code.unit.source, &flags)
+        let flags = format!("{} {}", code.source().flags.join(" "), self.rounding_flag);
+        let program = Program::create_and_build_from_source(&self.context, &code.source().source, &flags)
             .map_err(|log| refused("the OpenCL driver", &log))?;
         let mut loaded = Vec::new();
         for kernel in kernels {

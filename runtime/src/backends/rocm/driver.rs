@@ -10,7 +10,8 @@ use tenweft_abi::{Error, Result};
 use super::hip::{DEFAULT_STREAM, Handle, Hip};
 use super::hiprtc::Hiprtc;
 use crate::compile::{Compiler, c_symbol};
-use crate::driver::{Code, Command, Dispatch, Driver};
+use crate::device::Code;
+use crate::driver::{Command, Dispatch, Driver};
 
 const LOADING: &str = "load the kernels";
 
@@ -90,7 +91,7 @@ impl Driver for Rocm {
     }
 
     fn load(&self, code: Code<'_>, kernels: &[&Kernel]) -> Result<Vec<Function>> {
-        let module = self.load_module(code.binary.to_vec())?;
+        let module = self.load_module(code.binary().bytes.clone())?;
         kernels.iter().map(|kernel| self.find_function(&module, kernel)).collect()
     }
 

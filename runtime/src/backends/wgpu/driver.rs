@@ -10,7 +10,8 @@ use wgpu::Buffer;
 use super::connection::{Connection, failure};
 use super::loop_alarm::LoopAlarm;
 use crate::compile::refused;
-use crate::driver::{Code, Command, Dispatch, Driver};
+use crate::device::Code;
+use crate::driver::{Command, Dispatch, Driver};
 
 /// The size of a word of the table.
 const TABLE_WORD_BYTES: u64 = 8;
@@ -45,7 +46,7 @@ impl Driver for Wgpu {
     }
 
     fn load(&self, code: Code<'_>, kernels: &[&Kernel]) -> Result<Vec<Pipeline>> {
-        let module = self.translate(&code.unit.source)?;
+        let module = self.translate(&code.source().source)?;
         let pipelines = self.connection.catch(|| kernels.iter().map(|kernel| self.pipeline(&module, kernel)).collect());
         pipelines.map_err(|error| refused("the GPU's driver", &error.to_string()))
     }

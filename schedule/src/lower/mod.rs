@@ -4,13 +4,14 @@
 //! |---|---|
 //! | [`ir`] | the loop IR, its text, and its verifier |
 //! | [`draft`] | builds the loop nests of one root, with its producers inside them |
-//! | [`collect`] | drafts all roots, flattens their nests into kernels, and keeps one of each distinct kernel |
+//! | [`collect`] | drafts each distinct root, flattens its nests into kernels, and keeps one of each distinct kernel |
 //! | [`passes`] | rewrites each distinct kernel, as [`KERNEL_PASSES`] lists |
 //! | [`plan`] | sorts launches into `bind` and the call, and gives temporary arrays their memory |
 //!
 //! `tenweft show --emit ir --after PASS` prints the kernels after any pass. Builds with debug assertions verify them there.
 
 mod collect;
+mod digest;
 mod draft;
 pub mod ir;
 mod passes;

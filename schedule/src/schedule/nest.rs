@@ -4,6 +4,8 @@
 //! out of the order of *live* loops. Following the relations forwards gives every loop's extent from the axes' extents,
 //! and following them backwards gives the axes' values from the live loops' values.
 
+use std::hash::{Hash, Hasher};
+use std::mem::discriminant;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tenweft_te::ir::{Dependence, Index, Stage};
@@ -15,7 +17,7 @@ use super::Binding;
 const MAX_TILE: usize = 4096;
 
 /// A loop of one nest. The first ids are those of the stage's axes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct LoopId(pub usize);
 
 /// How a loop's iterations run.
@@ -42,7 +44,7 @@ pub(crate) struct LoopInfo {
 }
 
 /// How later loops were made from earlier ones.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 enum Relation {
     Split {
         parent: LoopId,
@@ -152,6 +154,17 @@ impl Nest {
             Relation::Same { .. } => false,
         });
         self.relations.push(Relation::Same { axis: LoopId(rank), kept });
+    }
+
+    /// Hashes all that the loops of a kernel depend on.
+    pub fn hash_without_names(&self, state: &mut impl Hasher) {
+        (&self.relations, &self.order, self.loops.len()).hash(state);
+        for LoopInfo { serial: _, name: _, step, reduces, dependence, mode } in &self.loops {
+            (step, reduces, discriminant(dependence), discriminant(mode)).hash(state);
+            if let Mode::Bound(binding) = mode {
+                discriminant(binding).hash(state);
+            }
+        }
     }
 
     pub fn innermost(&self) -> LoopId {

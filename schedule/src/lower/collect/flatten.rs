@@ -9,15 +9,13 @@
 //!   h.2[i.7] = tanh(x.5[3, i.7])             h.1[i.0] = tanh(x.0[i.0])        launched with x + 3 * 64 * 4 bytes
 //! ```
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-
 use indexmap::{IndexMap, IndexSet};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
+use tenweft_abi::{DType, Target};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Facts, Index, Int, Term, Var};
 
-use super::launch::{Array, Operand, aligned_bytes};
+use super::launch::aligned_bytes;
 use crate::lower::draft::{Draft, DraftKernel};
 use crate::lower::ir::{
     Access, Allocate, Axis, Block, Buffer, BufferId, For, GridAxis, If, Kernel, Place, Stmt, Teamwork,
@@ -56,29 +54,6 @@ pub(super) enum Source {
         id: BufferId,
         bytes: Index,
     },
-}
-
-impl FlatKernel {
-    /// The run-time sizes that the kernel or its launch uses.
-    pub fn sizes(&self) -> BTreeSet<Arc<str>> {
-        let mut sizes = self.kernel.sizes();
-        sizes.extend(self.parameters.iter().flat_map(|parameter| parameter.byte_offset.sizes()));
-        sizes
-    }
-}
-
-impl Parameter {
-    /// A global cache that is not among the `caches` is taken to be filled by the launch with the position `launch`.
-    pub fn operand(&self, caches: &FxHashMap<BufferId, Array>, launch: usize) -> Operand {
-        let array = match &self.source {
-            Source::Tensor(tensor) => Array::Tensor(tensor.clone()),
-            Source::Cache { id, bytes } => match caches.get(id) {
-                Some(array) => array.clone(),
-                None => Array::Cache { filled_by: launch, bytes: bytes.clone() },
-            },
-        };
-        Operand { array, byte_offset: self.byte_offset.clone(), written: self.written }
-    }
 }
 
 pub(super) fn run(draft: &Draft<'_>, nest: &DraftKernel) -> FlatKernel {
@@ -228,8 +203,7 @@ impl Flatten<'_> {
         let id = first_access.buffer;
         let buffer = &self.draft.buffers[id];
         let element_bytes = buffer.dtype.bytes();
-        let alignment = if self.draft.target.is_gpu() { GPU_WIDEST_ACCESS_BYTES / element_bytes } else { 1 };
-        let base = invariant_part(&self.offset(first_access), alignment as Int);
+        let base = movable_part(&self.offset(first_access), buffer.dtype, self.draft.target);
 
         let written = self.written.contains(&id);
         let source = match &buffer.tensor {
@@ -263,8 +237,10 @@ impl Flatten<'_> {
     }
 }
 
-/// As much of the terms of `offset` that have no variables as is certain to be a multiple of `alignment`.
-fn invariant_part(offset: &Index, alignment: Int) -> Index {
+/// The part of an argument's `offset` that can move into the launch: its terms without variables, as far as they are certain
+/// to keep the argument aligned.
+pub(super) fn movable_part(offset: &Index, dtype: DType, target: &Target) -> Index {
+    let alignment = if target.is_gpu() { (GPU_WIDEST_ACCESS_BYTES / dtype.bytes()) as Int } else { 1 };
     let rounded = |number: Int| number.div_euclid(alignment) * alignment;
     let mut part = Index::from(rounded(offset.constant()));
     for term in offset.terms() {

@@ -1,28 +1,34 @@
-//! Drafts and flattens every root, and keeps one of each distinct kernel.
+//! Turns every root into launches, and keeps one of each distinct kernel.
 //!
-//! A flat kernel has no names and no base offsets, so kernels that differ only in their arrays are equal. All steps of an
-//! unrolled LSTM thus become launches of the same few kernels, and the later passes run once for each of those.
+//! Repeats are found twice. Of the roots with the same [`outline`], only the first is drafted and flattened. And a flat kernel has
+//! no names and no base offsets, so kernels that differ only in their arrays are equal, even if their roots were not. All steps
+//! of an unrolled LSTM thus become launches of the same few kernels, and the later passes run once for each of those.
 
 mod flatten;
 mod launch;
 mod operations;
 mod order;
+mod outline;
 
-use flatten::{FlatKernel, Source};
+use flatten::FlatKernel;
 use indexmap::IndexSet;
-pub(super) use launch::{Array, Launch, Operand, Work};
+pub(super) use launch::{Array, Launch, Work};
+use launch::{Launches, Run};
+use outline::Outline;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::{Form, Graph, Index};
+use tenweft_te::ir::Graph;
 
-use super::ir::{BufferId, Kernel, Maturity, assert_valid};
+use super::ir::{Kernel, Maturity, assert_valid};
 use super::{DRAFT, FLATTEN, draft};
-use crate::hoisting::Hoisting;
 use crate::schedule::StageId;
 use crate::{Schedule, parallel};
 
 /// This many roots are drafted at once. Their kernels all take memory until the repeats among them are dropped.
 const BATCH: usize = 256;
+
+/// With debug assertions, this many repeats of each outline are drafted anyway, to check that they give the original's kernels.
+const CHECKED_REPEATS: usize = if cfg!(debug_assertions) { 4 } else { 0 };
 
 /// The distinct kernels, and all launches in an order that respects their dependencies.
 pub(super) fn kernels_and_launches(
@@ -32,21 +38,19 @@ pub(super) fn kernels_and_launches(
 ) -> Result<(Vec<Kernel>, Vec<Launch>)> {
     let mut collector = Collector {
         schedule,
-        graph,
-        hoisting: Hoisting::of(schedule, graph),
+        target,
         kernels: IndexSet::default(),
-        launches: Vec::new(),
-        filled: FxHashMap::default(),
+        counts: FxHashMap::default(),
+        originals: FxHashMap::default(),
+        launches: Launches::new(schedule, graph),
     };
     for roots in order::roots(schedule).chunks(BATCH) {
-        for lowered in parallel::map(roots.len(), target, &|number| lower_root(schedule, roots[number], target)) {
-            collector.add_root(lowered?);
-        }
+        collector.add_roots(roots)?;
     }
-    Ok((collector.kernels.into_iter().collect(), collector.launches))
+    Ok((collector.kernels.into_iter().collect(), collector.launches.finish()))
 }
 
-/// Every nest as it is drafted, for printing.
+/// Every root's nests as they are drafted, for printing.
 pub(super) fn previews(schedule: &Schedule, target: &Target) -> Result<Vec<Kernel>> {
     let mut previews = Vec::new();
     for root in order::roots(schedule) {
@@ -58,25 +62,11 @@ pub(super) fn previews(schedule: &Schedule, target: &Target) -> Result<Vec<Kerne
     Ok(previews)
 }
 
-enum LoweredRoot {
-    Exchange(Launch),
-    Kernels {
-        root: StageId,
-        /// In the order in which they run.
-        kernels: Vec<FlatKernel>,
-        /// The arithmetic of all of them, as a profile counts it.
-        operations: Index,
-    },
-}
-
-/// All the work for one root that needs no other root.
-fn lower_root(schedule: &Schedule, root: StageId, target: &Target) -> Result<LoweredRoot> {
-    if let Form::Exchange { sources, .. } = &schedule[root].stage().form {
-        return Ok(LoweredRoot::Exchange(Launch::of_exchange(&schedule[root].tensor, sources)));
-    }
-    let (draft, drafted) = draft::draft_root(schedule, root, target)?;
+/// The kernels of one root, in the order in which they run.
+fn draft_and_flatten(schedule: &Schedule, root: StageId, target: &Target) -> Result<Vec<FlatKernel>> {
+    let (draft, nests) = draft::draft_root(schedule, root, target)?;
     let mut kernels = Vec::new();
-    for nest in &drafted {
+    for nest in &nests {
         if cfg!(debug_assertions) {
             assert_valid(&nest.preview(&draft), Maturity::Drafted, DRAFT);
         }
@@ -84,81 +74,94 @@ fn lower_root(schedule: &Schedule, root: StageId, target: &Target) -> Result<Low
         assert_valid(&flat.kernel, Maturity::Flat, FLATTEN);
         kernels.push(flat);
     }
-    Ok(LoweredRoot::Kernels { root, kernels, operations: operations::of_root(schedule, root) })
+    Ok(kernels)
 }
 
 struct Collector<'a> {
     schedule: &'a Schedule,
-    graph: &'a Graph,
-    hoisting: Hoisting,
+    target: &'a Target,
     kernels: IndexSet<Kernel, FxBuildHasher>,
-    launches: Vec<Launch>,
-    /// The global caches so far, so that the steps of a recurrence share their packed weights.
-    filled: FxHashMap<Fill, Array>,
+    /// How many roots have had each outline.
+    counts: FxHashMap<blake3::Hash, usize>,
+    originals: FxHashMap<blake3::Hash, Original>,
+    launches: Launches<'a>,
 }
 
-/// What a global cache holds: the result of a kernel on these operands. The cache itself is among them, with the number 0.
-#[derive(PartialEq, Eq, Hash)]
-struct Fill {
-    kernel: usize,
-    operands: Vec<Operand>,
+/// The first root with some outline.
+struct Original {
+    outline: Outline,
+    runs: Vec<Run>,
 }
 
 impl Collector<'_> {
-    fn add_root(&mut self, lowered: LoweredRoot) {
-        match lowered {
-            LoweredRoot::Exchange(launch) => self.launches.push(launch),
-            LoweredRoot::Kernels { root, kernels, operations } => {
-                // A root with no elements has no kernel.
-                let has_kernel = kernels.last().is_some_and(|flat| flat.stage == root);
-                let mut caches = FxHashMap::default();
-                for flat in kernels {
-                    self.add_kernel(flat, &mut caches);
-                }
-                if has_kernel && let Some(last) = self.launches.last_mut() {
-                    last.operations = operations;
-                }
+    fn add_roots(&mut self, roots: &[StageId]) -> Result<()> {
+        let Self { schedule, target, .. } = *self;
+        let outlines = parallel::map(roots.len(), target, &|number| Outline::of(schedule, roots[number], target));
+
+        let mut to_draft = Vec::new();
+        for (&root, outline) in roots.iter().zip(&outlines) {
+            if schedule[root].stage().has_loops() && self.count(outline) <= 1 + CHECKED_REPEATS {
+                to_draft.push(root);
             }
+        }
+        let drafted =
+            parallel::map(to_draft.len(), target, &|number| draft_and_flatten(schedule, to_draft[number], target));
+        let mut drafted: FxHashMap<StageId, _> = to_draft.into_iter().zip(drafted).collect();
+
+        for (&root, outline) in roots.iter().zip(outlines) {
+            if schedule[root].stage().has_loops() {
+                self.add_root(outline, drafted.remove(&root).transpose()?);
+            } else {
+                self.launches.add_exchange(root);
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts a root, and returns how many roots have had its outline, itself included.
+    fn count(&mut self, outline: &Outline) -> usize {
+        let Some(digest) = outline.digest else { return 1 };
+        let count = self.counts.entry(digest).or_default();
+        *count += 1;
+        *count
+    }
+
+    /// `drafted` has the root's kernels, unless the root is a repeat that is not checked.
+    fn add_root(&mut self, outline: Outline, drafted: Option<Vec<FlatKernel>>) {
+        let drafted = drafted.map(|kernels| kernels.into_iter().map(|flat| self.keep_kernel(flat)).collect::<Vec<_>>());
+        if let Some(original) = outline.digest.and_then(|digest| self.originals.get(&digest)) {
+            let runs = original.runs_for(&outline);
+            assert!(drafted.is_none_or(|drafted| drafted == runs), "roots with equal outlines gave different kernels");
+            self.launches.add_root(&runs, &outline);
+            return;
+        }
+        let runs = drafted.expect("the first root with each outline is drafted");
+        self.launches.add_root(&runs, &outline);
+        if let Some(digest) = outline.digest {
+            self.originals.insert(digest, Original { outline, runs });
         }
     }
 
-    /// Adds a launch, unless it would fill a global cache with what an earlier cache holds.
-    ///
-    /// `caches` has the array of each global cache that the same root has filled so far.
-    fn add_kernel(&mut self, flat: FlatKernel, caches: &mut FxHashMap<BufferId, Array>) {
-        let can_run_at_bind = self.can_run_at_bind(&flat);
-        let FlatKernel { kernel, parameters, stage, .. } = flat;
-        let (kernel, _) = self.kernels.insert_full(kernel);
-        let operands_with = |new_cache: usize| -> Vec<Operand> {
-            parameters.iter().map(|parameter| parameter.operand(caches, new_cache)).collect()
+    /// Adds a kernel unless an equal kernel is there.
+    fn keep_kernel(&mut self, flat: FlatKernel) -> Run {
+        let FlatKernel { kernel, parameters, stage } = flat;
+        let kernel_sizes = kernel.sizes();
+        Run { kernel: self.kernels.insert_full(kernel).0, kernel_sizes, parameters, stage }
+    }
+}
+
+impl Original {
+    /// The same kernels, on the arrays of a `repeat` of this root.
+    fn runs_for(&self, repeat: &Outline) -> Vec<Run> {
+        let translate = |run: &Run| {
+            let position = self.outline.stages.iter().position(|&stage| stage == run.stage);
+            Run {
+                kernel: run.kernel,
+                kernel_sizes: run.kernel_sizes.clone(),
+                parameters: run.parameters.iter().map(|parameter| repeat.translate(parameter, &self.outline)).collect(),
+                stage: repeat.stages[position.expect("a root's kernels compute its own stages")],
+            }
         };
-        let operands = operands_with(self.launches.len());
-
-        for (parameter, operand) in parameters.iter().zip(&operands) {
-            if let Source::Cache { id, .. } = parameter.source
-                && parameter.written
-            {
-                let fill = Fill { kernel, operands: operands_with(0) };
-                let first = self.filled.entry(fill).or_insert_with(|| operand.array.clone());
-                caches.insert(id, first.clone());
-                if *first != operand.array {
-                    return;
-                }
-                break;
-            }
-        }
-        self.launches.push(Launch {
-            work: Work::Kernel(kernel),
-            operands,
-            can_run_at_bind,
-            failure: self.schedule[stage].tensor.stage().failure.clone(),
-            operations: Index::default(),
-        });
-    }
-
-    fn can_run_at_bind(&self, flat: &FlatKernel) -> bool {
-        // A reader's loops say how its cache is cut up, and their sizes may come from an input.
-        self.schedule.members(flat.stage).all(|member| self.hoisting.can_run_at_bind(member))
-            && flat.sizes().iter().all(|size| self.graph.sizes_of_params.contains(size))
+        self.runs.iter().map(translate).collect()
     }
 }

@@ -1,22 +1,14 @@
-//! Counts a root's arithmetic, for profiles. A function such as `exp` is one operation, and recomputation is not counted.
+//! Counts a stage's arithmetic, for profiles. A function such as `exp` is one operation, and recomputation is not counted.
 
-use tenweft_te::ir::{Code, Form, Index, Kind, Op};
+use tenweft_te::ir::{Body, Code, Form, Index, Kind, Op, Stage};
 
-use crate::Schedule;
-use crate::schedule::StageId;
-
-/// The operations of all stages in the kernel of `root`.
-pub(super) fn of_root(schedule: &Schedule, root: StageId) -> Index {
-    let mut total = Index::default();
-    for id in schedule.nested_in(root) {
-        let stage = schedule[id].stage();
-        let mut per_point = schedule.resolved(id).first().map_or(0, of_code);
-        if let Form::Reduce { combiner, .. } = &stage.form {
-            per_point += of_code(&combiner.code);
-        }
-        total = total + stage.extents().iter().fold(Index::from(per_point), |product, extent| product * extent);
+/// `bodies` is the stage's code, with the stages that it inlines.
+pub(super) fn of_stage(stage: &Stage, bodies: &[Body]) -> Index {
+    let mut per_point = bodies.first().map_or(0, of_code);
+    if let Form::Reduce { combiner, .. } = &stage.form {
+        per_point += of_code(&combiner.code);
     }
-    total
+    stage.extents().iter().fold(Index::from(per_point), |product, extent| product * extent)
 }
 
 fn of_code<R>(code: &Code<R>) -> usize {

@@ -233,6 +233,6 @@ fn place(draft: &mut Draft<'_>, body: &Body, axes: &[Index]) -> Code<Access> {
 }
 
 /// Whether each term of the stage's own definition ends in a float multiplication, which is fused into the sum.
-fn sums_products(stage: &Stage) -> bool {
+pub(crate) fn sums_products(stage: &Stage) -> bool {
     stage.dtypes[0].is_float() && Product::of(stage).is_some_and(|product| product.sums_products())
 }

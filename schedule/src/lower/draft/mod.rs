@@ -18,6 +18,8 @@
 //!    ([`layout`]), and goes back to step 1 for the producer.
 //!
 //! [`gpu`] has what threads do together. In a draft, buffers have dimensions, and loops are not yet unrolled or vectorized.
+//!
+//! Roots that are alike are drafted once, so all that this folder reads of a stage must be in `collect/outline.rs` too.
 
 mod accumulate;
 mod attach;
@@ -34,6 +36,7 @@ mod symbols;
 
 use gpu::Threads;
 pub(super) use gpu::check_bindings;
+pub(super) use instance::sums_products;
 pub(crate) use levels::lane_count;
 use region::{Span, Tail};
 use rustc_hash::FxHashSet;

@@ -3,7 +3,7 @@
 //! Packing two weights is two parts. The runtime frees a part's temporary arrays before it starts the next part, and shares a
 //! part's results between modules.
 
-use std::hash::{Hash, Hasher};
+use std::hash::Hash;
 
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -11,6 +11,7 @@ use tenweft_abi::Target;
 use tenweft_abi::plan::Preparation;
 
 use crate::lower::collect::{Array, Launch, Work};
+use crate::lower::digest::Digest;
 use crate::lower::ir::Kernel;
 
 /// The launches in groups, such that no group uses an array that another writes. Each group keeps the given order.
@@ -63,7 +64,7 @@ pub(super) fn describe(
     used_by_calls: &FxHashSet<&Array>,
     target: &Target,
 ) -> Preparation {
-    let mut recipe = Recipe(blake3::Hasher::new());
+    let mut recipe = Digest::default();
     target.to_string().hash(&mut recipe);
     let mut arrays = IndexSet::new();
     for launch in group {
@@ -76,18 +77,5 @@ pub(super) fn describe(
             (number, &operand.byte_offset, operand.array.bytes(), is_result).hash(&mut recipe);
         }
     }
-    Preparation { launches: group.len(), recipe: recipe.0.finalize().to_string() }
-}
-
-/// A hash that is long enough for equal hashes to be trusted.
-struct Recipe(blake3::Hasher);
-
-impl Hasher for Recipe {
-    fn write(&mut self, bytes: &[u8]) {
-        self.0.update(bytes);
-    }
-
-    fn finish(&self) -> u64 {
-        unreachable!("all 256 bits are taken from the inner hasher")
-    }
+    Preparation { launches: group.len(), recipe: recipe.finalize().to_string() }
 }

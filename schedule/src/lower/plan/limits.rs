@@ -23,7 +23,7 @@ pub(crate) fn check_limits(program: &Program, target: &Target) -> Result<()> {
         }
     }
 
-    // Slots that depend on run-time sizes are checked at each call.
+    // Only slots of constant size can be checked here. The runtime checks the others when it allocates them.
     let unknown_sizes = vec![-1; graph.sizes.len()];
     let slots = program.bind.slots.iter().chain(&program.call.slots);
     if let Some(largest) = slots.filter_map(|bytes| bytes.evaluate(&unknown_sizes)).max() {

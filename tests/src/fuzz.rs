@@ -1,4 +1,4 @@
-//! What the fuzzers call. Any text may be refused, and none may panic or hang.
+//! The functions that the fuzzers call. They may refuse any text, but must never panic or hang.
 
 use tenweft::prelude::*;
 use tenweft::schedule::Trace;
@@ -9,23 +9,27 @@ pub const TRACED: &str = "input a: f16[N, 48], b: f16[48, 40]
 
 const TARGETS: [&str; 3] = ["cpu:avx2", "cuda:sm_90", "vulkan"];
 
-/// Takes a program as far as the source for one of the targets.
+/// Takes a program as far as its source. The text's length picks the target, so that a fuzzer reaches every target.
 pub fn program(text: &str) -> Result<String> {
-    let (graph, target) = (Program::parse(text)?.graph()?, TARGETS[text.len() % TARGETS.len()].parse()?);
-    Ok(lower(&schedule::auto(graph.outputs(), &target)?, graph.inputs(), &target)?.source())
+    let graph = Program::parse(text)?.graph()?;
+    let target = TARGETS[text.len() % TARGETS.len()].parse()?;
+    let schedule = schedule::auto(graph.outputs(), &target)?;
+    Ok(lower(&schedule, graph.inputs(), &target)?.source())
 }
 
-/// Takes a trace as far as the source for the first target that accepts it.
+/// Takes a trace as far as its source for the CPU, or for CUDA if the CPU refuses the trace.
 pub fn trace(text: &str) -> Result<String> {
-    let (trace, graph) = (text.parse::<Trace>()?, Program::parse(TRACED)?.graph()?);
+    let trace: Trace = text.parse()?;
+    let graph = Program::parse(TRACED)?.graph()?;
     let schedule = Schedule::replay(graph.outputs(), &trace)?;
-    let source = |target: &str| Ok(lower(&schedule, graph.inputs(), &target.parse()?)?.source());
-    source(TARGETS[0]).or_else(|_: Error| source(TARGETS[1]))
+    let source_for = |target: &str| Ok(lower(&schedule, graph.inputs(), &target.parse()?)?.source());
+    source_for(TARGETS[0]).or_else(|_: Error| source_for(TARGETS[1]))
 }
 
-/// Valid traces to start from.
+/// Valid traces for a fuzzer to start from: what each default rule does for the CPU and for CUDA.
 pub fn traces() -> Result<Vec<String>> {
-    let (graph, mut traces) = (Program::parse(TRACED)?.graph()?, Vec::new());
+    let graph = Program::parse(TRACED)?.graph()?;
+    let mut traces = Vec::new();
     for target in &TARGETS[..2] {
         for rule in [schedule::injective, schedule::reduce, schedule::gemm, schedule::auto] {
             let schedule: Schedule = rule(graph.outputs(), &target.parse()?)?;

@@ -19,11 +19,10 @@ pub fn lstm(batch: usize, steps: usize, features: usize, hidden: usize) -> Strin
     for gate in "gjfo".chars() {
         text += &format!("param w{gate}: f32[{features} + {hidden}, {hidden}], b{gate}: f32[{hidden}]\n");
     }
-    text += &format!(
-        "{} = split(x, {steps}, axis=1)\n",
-        (0..steps).map(|t| format!("x{t}")).collect::<Vec<_>>().join(", ")
-    );
-    for (t, next) in (0..steps).zip(1..) {
+    let step_inputs: Vec<String> = (0..steps).map(|t| format!("x{t}")).collect();
+    text += &format!("{} = split(x, {steps}, axis=1)\n", step_inputs.join(", "));
+    for t in 0..steps {
+        let next = t + 1;
         text += &format!(
             "in{t} = concatenate([flatten(x{t}), h{t}], axis=1)
             s{next} = s{t} * sigmoid(in{t} @ wf + bf) + tanh(in{t} @ wg + bg) * sigmoid(in{t} @ wj + bj)
@@ -44,13 +43,12 @@ pub fn attention(heads: usize, length: usize, width: usize) -> String {
 /// A network of dense layers with ReLUs between them.
 pub fn mlp(batch: usize, sizes: &[usize]) -> String {
     let mut text = format!("input x0: f32[{batch}, {}]\n", sizes[0]);
-    for (layer, pair) in sizes.windows(2).enumerate() {
-        let activation = if layer + 2 < sizes.len() { "relu" } else { "" };
-        text += &format!(
-            "param w{layer}: f32{pair:?}, b{layer}: f32[{}]\nx{} = {activation}(x{layer} @ w{layer} + b{layer})\n",
-            pair[1],
-            layer + 1
-        );
+    for (layer, weight_shape) in sizes.windows(2).enumerate() {
+        let next = layer + 1;
+        let is_last = next == sizes.len() - 1;
+        let activation = if is_last { "" } else { "relu" };
+        text += &format!("param w{layer}: f32{weight_shape:?}, b{layer}: f32[{}]\n", sizes[next]);
+        text += &format!("x{next} = {activation}(x{layer} @ w{layer} + b{layer})\n");
     }
     text
 }

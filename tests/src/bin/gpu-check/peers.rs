@@ -1,6 +1,8 @@
 //! What tenweft is timed beside: cuBLAS, and the driver's copy.
 
+use std::ffi::c_void;
 use std::fmt::Debug;
+use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,8 +15,10 @@ use tenweft_abi::HostArray;
 
 use crate::Timer;
 
+/// The stream that the peers run on.
 pub struct Peers {
     stream: Arc<CudaStream>,
+    /// This is `None` on a machine without cuBLAS.
     blas: Option<CudaBlas>,
 }
 
@@ -29,73 +33,104 @@ impl Peers {
         unsafe { context.disable_event_tracking() };
         let stream = context.new_stream().map_err(failure)?;
         // SAFETY: this only tries to load NVIDIA's library.
-        let blas = unsafe { cublas::sys::is_culib_present() }.then(|| CudaBlas::new(stream.clone()));
-        Ok(Self { blas: blas.transpose().map_err(failure)?, stream })
+        let has_cublas = unsafe { cublas::sys::is_culib_present() };
+        let blas = if has_cublas { Some(CudaBlas::new(stream.clone()).map_err(failure)?) } else { None };
+        Ok(Self { stream, blas })
     }
 
-    fn timer<'a>(&'a self, mut call: impl FnMut() -> Result<()> + 'a) -> Timer<'a> {
-        let record = || self.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).map_err(failure);
-        Box::new(move |calls| {
-            let start = record()?;
-            (0..calls).try_for_each(|_| call())?;
-            Ok(Duration::from_secs_f32(start.elapsed_ms(&record()?).map_err(failure)? / 1e3))
-        })
-    }
-
+    /// Gives a timer for a device-to-device copy of this many bytes.
     pub fn copy(&self, bytes: usize) -> Result<Timer<'_>> {
         let noise: Vec<u8> =
             (0..bytes as u64).map(|position| (position.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8).collect();
-        let (from, mut to) =
-            (self.stream.clone_htod(&noise).map_err(failure)?, self.stream.alloc_zeros::<u8>(bytes).map_err(failure)?);
-        Ok(self.timer(move || self.stream.memcpy_dtod(&from, &mut to).map_err(failure)))
+        let source = self.upload(&noise)?;
+        let mut destination = self.stream.alloc_zeros::<u8>(bytes).map_err(failure)?;
+        Ok(self.timer(move || self.stream.memcpy_dtod(&source, &mut destination).map_err(failure)))
     }
 
-    /// `a @ b`, summed in `f32`, and not in TF32.
+    /// Gives cuBLAS's `a @ b`, summed in `f32` and not in TF32, and a timer for that product.
     pub fn product(&self, a: &NdArray, b: &NdArray) -> Result<(NdArray, Timer<'_>)> {
         let blas = self.blas.as_ref().ok_or_else(|| Error::unavailable("libcublas.so was not found"))?;
         let mut result = HostArray::zeros(&[a.shape()[0], b.shape()[1]], a.dtype())?;
-        let [m, k, n] = [a.shape()[0], a.shape()[1], b.shape()[1]].map(|size| size as i32);
-        let dtype = match a.dtype() {
-            DType::F16 => cudaDataType::CUDA_R_16F,
-            DType::BF16 => cudaDataType::CUDA_R_16BF,
-            _ => cudaDataType::CUDA_R_32F,
+        let product = Product {
+            a: self.upload(a.host()?.bytes())?,
+            b: self.upload(b.host()?.bytes())?,
+            c: self.upload(result.bytes())?,
+            m: a.shape()[0] as i32,
+            k: a.shape()[1] as i32,
+            n: b.shape()[1] as i32,
+            dtype: match a.dtype() {
+                DType::F16 => cudaDataType::CUDA_R_16F,
+                DType::BF16 => cudaDataType::CUDA_R_16BF,
+                _ => cudaDataType::CUDA_R_32F,
+            },
         };
-        let upload = |bytes: &[u8]| self.stream.clone_htod(bytes).map_err(failure);
-        let (a, b, c) = (upload(a.host()?.bytes())?, upload(b.host()?.bytes())?, Arc::new(upload(result.bytes())?));
-        let (written, plain, scales) = (c.clone(), cublasOperation_t::CUBLAS_OP_N, [1.0_f32, 0.0]);
-        let mut timer = self.timer(move || {
-            let [a, b, c] =
-                [&a, &b, &*written].map(|own: &CudaSlice<u8>| own.device_ptr(&self.stream).0 as *mut std::ffi::c_void);
-            let [one, zero] = scales.each_ref().map(|scale| std::ptr::from_ref(scale).cast());
-            let (sums, algorithm) = (cublasComputeType_t::CUBLAS_COMPUTE_32F, cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT);
-            // SAFETY: the buffers have these sizes. cuBLAS is column-major, so it is given the transposed product.
-            unsafe {
-                cublas::result::gemm_ex(
-                    *blas.handle(),
-                    plain,
-                    plain,
-                    n,
-                    m,
-                    k,
-                    one,
-                    b,
-                    dtype,
-                    n,
-                    a,
-                    dtype,
-                    k,
-                    zero,
-                    c,
-                    dtype,
-                    n,
-                    sums,
-                    algorithm,
-                )
-            }
-            .map_err(failure)
-        });
-        timer(1)?;
-        self.stream.memcpy_dtoh(&*c, result.bytes_mut()).and_then(|()| self.stream.synchronize()).map_err(failure)?;
+        product.launch(blas, &self.stream)?;
+        self.stream.memcpy_dtoh(&product.c, result.bytes_mut()).map_err(failure)?;
+        self.stream.synchronize().map_err(failure)?;
+        let timer = self.timer(move || product.launch(blas, &self.stream));
         Ok((NdArray::from_host(result), timer))
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<CudaSlice<u8>> {
+        self.stream.clone_htod(bytes).map_err(failure)
+    }
+
+    /// Makes a timer that measures `call` between two events on the stream.
+    fn timer<'a>(&'a self, mut call: impl FnMut() -> Result<()> + 'a) -> Timer<'a> {
+        let record_event = || self.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).map_err(failure);
+        Box::new(move |calls| {
+            let start = record_event()?;
+            for _ in 0..calls {
+                call()?;
+            }
+            let end = record_event()?;
+            let milliseconds = start.elapsed_ms(&end).map_err(failure)?;
+            Ok(Duration::from_secs_f32(milliseconds / 1e3))
+        })
+    }
+}
+
+/// The row-major buffers of `c[m, n] = a[m, k] @ b[k, n]` on the GPU.
+struct Product {
+    a: CudaSlice<u8>,
+    b: CudaSlice<u8>,
+    c: CudaSlice<u8>,
+    m: i32,
+    k: i32,
+    n: i32,
+    dtype: cudaDataType,
+}
+
+impl Product {
+    fn launch(&self, blas: &CudaBlas, stream: &CudaStream) -> Result<()> {
+        let address = |buffer: &CudaSlice<u8>| buffer.device_ptr(stream).0 as *mut c_void;
+        // cuBLAS computes `c = alpha * product + beta * c`.
+        let alpha = 1.0_f32;
+        let beta = 0.0_f32;
+        // SAFETY: the buffers have these sizes. cuBLAS is column-major, so it is given the transposed product.
+        let status = unsafe {
+            cublas::result::gemm_ex(
+                *blas.handle(),
+                cublasOperation_t::CUBLAS_OP_N,
+                cublasOperation_t::CUBLAS_OP_N,
+                self.n,
+                self.m,
+                self.k,
+                ptr::from_ref(&alpha).cast(),
+                address(&self.b),
+                self.dtype,
+                self.n,
+                address(&self.a),
+                self.dtype,
+                self.k,
+                ptr::from_ref(&beta).cast(),
+                address(&self.c),
+                self.dtype,
+                self.n,
+                cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        };
+        status.map_err(failure)
     }
 }

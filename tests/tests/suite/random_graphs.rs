@@ -1,4 +1,6 @@
-//! Random graphs of operators: the default schedule agrees with the evaluator.
+//! On random graphs of operators, the default schedule agrees with the evaluator.
+//!
+//! `GRAPHS` and `SEED` in the environment override the number of graphs and the seed.
 
 use std::cell::Cell;
 
@@ -9,7 +11,8 @@ use tenweft::prelude::*;
 use tenweft_abi::Scalar;
 use tenweft_tests::{BACKENDS, Problem, filled, present, random_array, report, setting};
 
-/// `$a` and `$b` are earlier tensors. A statement that does not suit them is left out.
+/// The expressions that a graph is made of. `$a` and `$b` are earlier tensors, and an expression that does not suit
+/// those tensors is left out.
 ///
 /// Rounding must not decide anything here, or the two sides could rightly differ. The inputs are small
 /// whole numbers, and whatever gives fractions is in [`LAST`].
@@ -49,6 +52,7 @@ const EXACT: [&str; 33] = [
     "one_hot($a, 3)",
 ];
 
+/// The expressions that a graph may end with.
 const LAST: [&str; 8] = [
     "$a",
     "$a",
@@ -60,8 +64,111 @@ const LAST: [&str; 8] = [
     "avg_pool2d($a, 2, 1, 1, count_include_pad=false)",
 ];
 
-/// Whole numbers from -4 to 4, and if `is_awkward` a few NaNs and infinities.
-fn values(like: &NdArray, seed: u64, is_awkward: bool) -> NdArray {
+/// An expression is left out unless its result has fewer elements than this.
+const ELEMENT_LIMIT: usize = 200_000;
+
+/// A run-time size never broadcasts, so a size is left open only if it is so large that it cannot shrink to 1.
+const SMALLEST_OPEN_SIZE: usize = 33;
+
+/// An expression, and the random numbers that pick its operands.
+#[derive(Clone, Debug)]
+struct Statement {
+    expression: &'static str,
+    a_choice: usize,
+    b_choice: usize,
+}
+
+impl Statement {
+    fn strategy(expressions: &[&'static str]) -> impl Strategy<Value = Self> + use<> {
+        (select(expressions.to_vec()), any::<[u8; 2]>()).prop_map(|(expression, [a_choice, b_choice])| Self {
+            expression,
+            a_choice: a_choice.into(),
+            b_choice: b_choice.into(),
+        })
+    }
+
+    /// The line that defines `t{number}`. `$a` is one of the two latest tensors, and `$b` is any earlier tensor.
+    fn line(&self, number: usize) -> String {
+        let a = format!("t{}", number - 1 - self.a_choice % 2);
+        let b = format!("t{}", self.b_choice % number);
+        format!("t{number} = {}\n", self.expression.replace("$a", &a).replace("$b", &b))
+    }
+}
+
+/// A random program over the inputs `t0` and `t1`, which both have the shape `[m, n]`.
+#[derive(Debug)]
+struct RandomGraph {
+    statements: Vec<Statement>,
+    m: usize,
+    n: usize,
+    dtypes: [DType; 2],
+    /// Whether the program declares the size as a run-time size.
+    is_m_open: bool,
+    is_n_open: bool,
+    /// Whether the inputs have a few NaNs and infinities.
+    is_awkward: bool,
+}
+
+impl RandomGraph {
+    fn strategy() -> impl Strategy<Value = Self> {
+        let exact = prop::collection::vec(Statement::strategy(&EXACT), 1..9);
+        let last = Statement::strategy(&LAST);
+        let size = select(vec![0, 1, 2, 7, 16, 33, 70, 150]);
+        let dtypes = [select(DType::ALL), select(DType::ALL)];
+        (exact, last, [size.clone(), size], dtypes, any::<[bool; 3]>()).prop_map(
+            |(mut statements, last, [m, n], dtypes, [is_m_fixed, is_n_fixed, is_awkward])| {
+                statements.push(last);
+                let is_m_open = !is_m_fixed && m >= SMALLEST_OPEN_SIZE;
+                let is_n_open = !is_n_fixed && n >= SMALLEST_OPEN_SIZE;
+                Self { statements, m, n, dtypes, is_m_open, is_n_open, is_awkward }
+            },
+        )
+    }
+
+    fn declaration(&self, rows: &str, columns: &str) -> String {
+        let [first, second] = self.dtypes;
+        format!("input t0: {first}[{rows}, {columns}], t1: {second}[{rows}, {columns}]\n")
+    }
+
+    /// The lines of the statements that suit their operands, and whose results are small enough.
+    fn lines(&self) -> Vec<String> {
+        let declaration = self.declaration(&self.m.to_string(), &self.n.to_string());
+        let mut lines = Vec::new();
+        for statement in &self.statements {
+            let line = statement.line(lines.len() + self.dtypes.len());
+            let program = Program::parse(&format!("{declaration}{}{line}", lines.concat())).unwrap();
+            if program.graph().is_ok_and(|graph| is_small(&graph.outputs()[0])) {
+                lines.push(line);
+            }
+        }
+        lines
+    }
+
+    /// The program made of `lines`. Its outputs are the last tensor, and a tensor from the middle.
+    fn text(&self, lines: &[String]) -> String {
+        let rows = if self.is_m_open { "M".to_owned() } else { self.m.to_string() };
+        let columns = if self.is_n_open { "N".to_owned() } else { self.n.to_string() };
+        let last = lines.len() + self.dtypes.len() - 1;
+        format!("{}{}output t{last}, t{}", self.declaration(&rows, &columns), lines.concat(), last / 2)
+    }
+
+    /// Says how the default schedule of `text` differs from the evaluator, if it does.
+    fn fault(&self, text: &str, device: &Device) -> Option<String> {
+        let mut problem = Problem::new(text, &[("M", self.m), ("N", self.n)]);
+        for (seed, (_, array)) in (0..).zip(&mut problem.arrays) {
+            *array = whole_numbers(array, seed, self.is_awkward);
+        }
+        let tolerance = if problem.graph.outputs()[0].dtype().bytes() == 2 { 1e-2 } else { 1e-5 };
+        problem.fault(&problem.auto(device), device, tolerance)
+    }
+}
+
+fn is_small(tensor: &Tensor) -> bool {
+    tensor.shape().iter().filter_map(Size::as_usize).product::<usize>() < ELEMENT_LIMIT
+}
+
+/// An array like `like` of whole numbers from -4 to 4, with a few NaNs and infinities if `is_awkward`.
+fn whole_numbers(like: &NdArray, seed: u64, is_awkward: bool) -> NdArray {
     let noise = random_array(like.shape(), DType::F64, seed);
     let noise = noise.host().unwrap();
     filled(like.shape(), like.dtype(), |position| match noise.get(position).to_f64() {
@@ -70,6 +177,11 @@ fn values(like: &NdArray, seed: u64, is_awkward: bool) -> NdArray {
         }
         value => Scalar::Int((value * 5.0) as i64),
     })
+}
+
+fn seeded_runner(cases: u32) -> TestRunner {
+    let rng_seed = RngSeed::Fixed(setting("SEED", 1));
+    TestRunner::new(Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 100, ..Config::default() })
 }
 
 #[test]
@@ -85,58 +197,25 @@ fn auto_matches_the_evaluator_on_a_gpu() {
     }
 }
 
-fn check_auto(cases: u32, devices: Vec<Device>) {
-    let (cases, rng_seed) = (setting("GRAPHS", cases), RngSeed::Fixed(setting("SEED", 1)));
-    let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 100, ..Config::default() };
-    let size = || select(vec![0, 1, 2, 7, 16, 33, 70, 150]);
-    let statement = |options: &[&'static str]| (select(options.to_vec()), any::<[u8; 2]>());
-    let statements = (prop::collection::vec(statement(&EXACT), 1..9), statement(&LAST));
-    let dtypes = [select(DType::ALL), select(DType::ALL)];
-    let strategy = (statements, [size(), size()], dtypes, any::<[bool; 3]>(), select(devices));
-    let applied = Cell::new(0);
-    let result = TestRunner::new(config).run(
-        &strategy,
-        |((exact, last), [m, n], [first, second], [fix_m, fix_n, is_awkward], device)| {
-            let declared = |rows: &str, columns: &str| {
-                format!("input t0: {first}[{rows}, {columns}], t1: {second}[{rows}, {columns}]\n")
-            };
-            let (mut body, mut count) = (String::new(), 2);
-            for (statement, [a, b]) in exact.into_iter().chain([last]) {
-                let [a, b] =
-                    [count - 1 - usize::from(a) % 2, usize::from(b) % count].map(|earlier| format!("t{earlier}"));
-                let longer = format!("{body}t{count} = {}\n", statement.replace("$a", &a).replace("$b", &b));
-                let graph = Program::parse(&(declared(&m.to_string(), &n.to_string()) + &longer)).unwrap().graph();
-                let is_small =
-                    |output: &Tensor| output.shape().iter().filter_map(Size::as_usize).product::<usize>() < 200_000;
-                if graph.is_ok_and(|graph| is_small(&graph.outputs()[0])) {
-                    (body, count) = (longer, count + 1);
-                }
-            }
-            applied.set(applied.get() + count - 2);
-            // A run-time size never broadcasts, so only one that cannot shrink to 1 is left open.
-            let size = |name: &str, size: usize, is_fixed| {
-                if is_fixed || size < 33 { size.to_string() } else { name.to_owned() }
-            };
-            let text = format!(
-                "{}{body}output t{}, t{}",
-                declared(&size("M", m, fix_m), &size("N", n, fix_n)),
-                count - 1,
-                (count - 1) / 2
-            );
-            let mut problem = Problem::new(&text, &[("M", m), ("N", n)]);
-            (0..).zip(&mut problem.arrays).for_each(|(seed, (_, array))| *array = values(array, seed, is_awkward));
-            let tolerance = if problem.graph.outputs()[0].dtype().bytes() == 2 { 1e-2 } else { 1e-5 };
-            let fault = problem.fault(&problem.auto(&device), &device, tolerance);
-            prop_assert!(fault.is_none(), "{} on {device} with M = {m}, N = {n}\n{text}", fault.unwrap());
-            Ok(())
-        },
-    );
+fn check_auto(usual_cases: u32, devices: Vec<Device>) {
+    let cases = setting("GRAPHS", usual_cases);
+    let operator_count = Cell::new(0);
+    let result = seeded_runner(cases).run(&(RandomGraph::strategy(), select(devices)), |(graph, device)| {
+        let lines = graph.lines();
+        operator_count.set(operator_count.get() + lines.len());
+        let text = graph.text(&lines);
+        let fault = graph.fault(&text, &device);
+        prop_assert!(fault.is_none(), "{} on {device} with M = {}, N = {}\n{text}", fault.unwrap(), graph.m, graph.n);
+        Ok(())
+    });
     result.unwrap_or_else(|failure| panic!("{failure}"));
-    report(&format!("{cases} random graphs: {} operators", applied.get()));
-    assert!(applied.get() >= 3 * cases as usize);
+    report(&format!("{cases} random graphs: {} operators", operator_count.get()));
+    // The test would prove little if most statements were left out.
+    assert!(operator_count.get() >= 3 * cases as usize);
 }
 
-/// Each keeps a matrix a matrix, and none broadcasts, which a run-time size does not do. `M` and `N` are the input's sizes.
+/// Each expression keeps a matrix a matrix, and none broadcasts, which a run-time size does not do. `M` and `N` are the
+/// input's sizes.
 const RESIZING: [&str; 18] = [
     "transpose($a)",
     "flip($a, 0)",
@@ -158,22 +237,32 @@ const RESIZING: [&str; 18] = [
     "sum(conv2d(expand_dims(expand_dims($a, 0), 0), full([2, 1, 2, 3], 1, i32)), [0, 1])",
 ];
 
+/// A program that applies each expression to the result of the expression before.
+fn chain(expressions: &[&str]) -> String {
+    let mut text = "input t0: i32[M, N]\n".to_owned();
+    for (number, expression) in expressions.iter().enumerate() {
+        text += &format!("t{} = {}\n", number + 1, expression.replace("$a", &format!("t{number}")));
+    }
+    text
+}
+
+/// Runs a program without a schedule, on a seeded `i32` input of this shape.
+fn run_unscheduled(text: &str, shape: &[usize], device: &Device) -> Result<NdArray> {
+    let graph = Program::parse(text)?.graph()?;
+    let module = build(&Schedule::new(graph.outputs())?, graph.inputs(), device)?;
+    Ok(module.run([random_array(shape, DType::I32, 0)])?.remove(0))
+}
+
 #[test]
 fn run_time_sizes_give_what_fixed_ones_do() {
-    let (cases, rng_seed) = (setting("GRAPHS", 200), RngSeed::Fixed(setting("SEED", 1)));
-    let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 100, ..Config::default() };
-    let device = Device::open("reference").unwrap();
+    let evaluator = Device::open("reference").unwrap();
     let strategy = (prop::collection::vec(select(RESIZING.to_vec()), 1..4), 0..7_usize, 0..7_usize);
-    let result = TestRunner::new(config).run(&strategy, |(statements, m, n)| {
-        let line =
-            |(at, statement): (usize, &&str)| format!("t{} = {}\n", at + 1, statement.replace("$a", &format!("t{at}")));
-        let text = format!("input t0: i32[M, N]\n{}", statements.iter().enumerate().map(line).collect::<String>());
-        let run = |text: &str| -> Result<NdArray> {
-            let graph = Program::parse(text)?.graph()?;
-            let module = build(&Schedule::new(graph.outputs())?, graph.inputs(), &device)?;
-            Ok(module.run([random_array(&[m, n], DType::I32, 0)])?.remove(0))
-        };
-        let fault = match (run(&text), run(&text.replace('M', &m.to_string()).replace('N', &n.to_string()))) {
+    let result = seeded_runner(setting("GRAPHS", 200)).run(&strategy, |(expressions, m, n)| {
+        let text = chain(&expressions);
+        let fixed_text = text.replace('M', &m.to_string()).replace('N', &n.to_string());
+        let open = run_unscheduled(&text, &[m, n], &evaluator);
+        let fixed = run_unscheduled(&fixed_text, &[m, n], &evaluator);
+        let fault = match (open, fixed) {
             (Ok(open), Ok(fixed)) => tenweft_tests::difference(&open, &fixed, 0.0, 0.0),
             (Err(_), Err(_)) => None,
             (open, fixed) => Some(format!("gives {open:?}, but with fixed sizes {fixed:?}")),

@@ -120,7 +120,7 @@ class Function:
         for name, value in values.items():
             if name not in arrays and isinstance(value, int | float):
                 declared = _DTYPES.get(self._declared.get(name, ""))
-                floats = [own.dtype for own in arrays.values() if own.dtype.kind == "f" and own.ndim]
+                floats = [array.dtype for array in arrays.values() if array.dtype.kind == "f" and array.ndim]
                 beside = [np.dtype(declared)] if declared else floats if isinstance(value, float) else []
                 arrays[name] = _prepared(name, np.asarray(value, np.result_type(*beside, value)))
         return [arrays[name] for name in values]

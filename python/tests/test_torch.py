@@ -37,9 +37,9 @@ def test_gradcheck_passes_to_the_second_order(device):
 def test_other_layouts_shapes_and_dtypes_work(device):
     op, x, w, b = layer(device=device)
     longer = torch.randn(11, 7, device=device)
-    for own in [x.t().contiguous().t(), x[:1].expand(5, 7), x._neg_view(), longer[1:6], longer[:0]]:
-        assert_close(op(own, w, b), torch.addmm(b, own, w).tanh())
-    half = [own.bfloat16() for own in (x, w, b)]
+    for view in [x.t().contiguous().t(), x[:1].expand(5, 7), x._neg_view(), longer[1:6], longer[:0]]:
+        assert_close(op(view, w, b), torch.addmm(b, view, w).tanh())
+    half = [tensor.bfloat16() for tensor in (x, w, b)]
     assert_close(op(*half), torch.addmm(b, x, w).tanh().bfloat16(), atol=0.05, rtol=0)
 
 
@@ -47,7 +47,7 @@ def test_inputs_follow_input_orders_and_an_unused_one_gets_zeros():
     a, b, c = (torch.full((2,), value, requires_grad=True) for value in (5.0, 3.0, 1.0))
     result = CustomOp(ir="y = a - b", input_orders={"c": c, "b": b, "a": a})(c, b, a)
     result.sum().backward()
-    assert [own.tolist() for own in (result, a.grad, b.grad, c.grad)] == [[2, 2], [1, 1], [-1, -1], [0, 0]]
+    assert [tensor.tolist() for tensor in (result, a.grad, b.grad, c.grad)] == [[2, 2], [1, 1], [-1, -1], [0, 0]]
 
 
 def test_extra_outputs_come_first_and_an_unused_one_passes_no_gradient():
@@ -88,7 +88,7 @@ def test_tracers_record_the_operator_and_its_gradient():
     ]:
         got = traced(other, w, b)
         assert_close((got, *torch.autograd.grad(got.sum(), other)), (want, slope))
-    assert op(*(own.to("meta") for own in (x, w, b))).shape == (5, 3)
+    assert op(*(tensor.to("meta") for tensor in (x, w, b))).shape == (5, 3)
 
 
 def test_faults_are_exceptions():

@@ -43,10 +43,10 @@ void wait(State state) {
 
 void fiber_main() {
     for (;;) {
-        unsigned long long own[4096 / 8];
-        std::copy_n(parameters, kernel->parameter_count, own);
+        unsigned long long arguments[4096 / 8];
+        std::copy_n(parameters, kernel->parameter_count, arguments);
         begin_thread();
-        kernel->call(own);
+        kernel->call(arguments);
         wait(State::Done);
     }
 }
@@ -69,7 +69,7 @@ void resume(unsigned number) {
 }
 
 bool agree(std::span<Fiber> threads) {
-    return std::ranges::all_of(threads, [&](Fiber &it) { return it.state == threads[0].state && it.detail == threads[0].detail; });
+    return std::ranges::all_of(threads, [&](Fiber &fiber) { return fiber.state == threads[0].state && fiber.detail == threads[0].detail; });
 }
 
 // Runs a warp through its shuffles, to a barrier or its end. Gives what is wrong, if anything.
@@ -79,7 +79,7 @@ const char *run_warp(unsigned first, unsigned count) {
             resume(first + lane);
             if (*complaint) return complaint;
         }
-        if (std::ranges::none_of(warp, [](Fiber &it) { return it.state == State::AtShuffle; })) return nullptr;
+        if (std::ranges::none_of(warp, [](Fiber &fiber) { return fiber.state == State::AtShuffle; })) return nullptr;
         if (!agree(warp)) return "only some threads of a warp reach a shuffle";
         for (unsigned lane = 0; lane < count; lane++) {
             if ((lane ^ warp[0].detail) >= count) return "a shuffle reads a thread that does not exist";
@@ -94,15 +94,15 @@ const char *run_block(unsigned threads) {
             if (const char *wrong = run_warp(first, std::min(kernel->warp, threads - first))) return wrong;
         }
         const std::span<Fiber> all(fibers, threads);
-        if (std::ranges::all_of(all, [](Fiber &it) { return it.state == State::Done; })) return nullptr;
+        if (std::ranges::all_of(all, [](Fiber &fiber) { return fiber.state == State::Done; })) return nullptr;
         if (!agree(all)) return "only some threads of a block reach a barrier";
     }
 }
 
 }  // namespace
 
-std::string run_grid(const Kernel &own, const unsigned long long *words, Dim grid, Dim block, size_t shared_bytes) {
-    kernel = &own, parameters = words, block_size = block, *complaint = 0;
+std::string run_grid(const Kernel &launched, const unsigned long long *words, Dim grid, Dim block, size_t shared_bytes) {
+    kernel = &launched, parameters = words, block_size = block, *complaint = 0;
     // Last first, so that nothing can come to rely on their order.
     for (uint64_t left = uint64_t{grid.x} * grid.y * grid.z; left-- > 0;) {
         block_position = {unsigned(left % grid.x), unsigned(left / grid.x % grid.y), unsigned(left / grid.x / grid.y)};

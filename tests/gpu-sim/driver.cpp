@@ -164,9 +164,9 @@ int cuDeviceGetAttribute(int *value, int attribute, int) {
     return values.contains(attribute) ? *value = values.at(attribute), SUCCESS : refuse(INVALID_VALUE, "the attribute is not simulated");
 }
 
-int cuDevicePrimaryCtxRetain(void **own, int) { INITIALIZED; return *own = &handle, SUCCESS; }
-int cuCtxGetCurrent(void **own) { INITIALIZED; return *own = context, SUCCESS; }
-int cuCtxSetCurrent(void *own) { INITIALIZED; return context = own, SUCCESS; }
+int cuDevicePrimaryCtxRetain(void **result, int) { INITIALIZED; return *result = &handle, SUCCESS; }
+int cuCtxGetCurrent(void **result) { INITIALIZED; return *result = context, SUCCESS; }
+int cuCtxSetCurrent(void *new_context) { INITIALIZED; return context = new_context, SUCCESS; }
 int cuStreamCreate(void **stream, unsigned) { IN_CONTEXT; return *stream = &handle, SUCCESS; }
 int cuStreamSynchronize(void *) { IN_CONTEXT; return std::exchange(has_fault, false) ? LAUNCH_FAILED : SUCCESS; }
 

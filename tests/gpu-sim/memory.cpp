@@ -91,14 +91,14 @@ void pass_barrier() { interval++; }
 char *touch_shared(size_t offset, size_t bytes, bool writes, unsigned thread) {
     if (offset + bytes > shared_size) fault("touches byte %zu of shared memory, which has %zu", offset + bytes - 1, shared_size);
     for (size_t at = offset; at < offset + bytes; at++) {
-        Shadow &own = shadows[at];
-        if (own.is_in_flight) fault("touches byte %zu of shared memory before the copy to it is waited for", at);
-        const bool has_other_reader = own.read_in == interval && own.reader != thread;
-        if ((own.written_in == interval && own.writer != thread) || (writes && has_other_reader)) {
+        Shadow &shadow = shadows[at];
+        if (shadow.is_in_flight) fault("touches byte %zu of shared memory before the copy to it is waited for", at);
+        const bool has_other_reader = shadow.read_in == interval && shadow.reader != thread;
+        if ((shadow.written_in == interval && shadow.writer != thread) || (writes && has_other_reader)) {
             fault("races for byte %zu of shared memory: a barrier is missing", at);
         }
-        if (writes) own.written_in = interval, own.writer = thread;
-        else own.read_in = interval, own.reader = has_other_reader ? TEAM : thread;
+        if (writes) shadow.written_in = interval, shadow.writer = thread;
+        else shadow.read_in = interval, shadow.reader = has_other_reader ? TEAM : thread;
     }
     return shared + offset;
 }

@@ -72,17 +72,17 @@ template <class T> void combine(std::string &total, const std::string &other, in
 }
 
 // Rank `peer` gets the combination of the `count` elements `peer * step` past `from`. With a root, only that one does.
-int reduce(const char *from, char *to, size_t count, size_t step, int type, int operation, int root, Communicator *own) {
+int reduce(const char *from, char *to, size_t count, size_t step, int type, int operation, int root, Communicator *comm) {
     constexpr void (*COMBINE[])(std::string &, const std::string &, int) = {
         nullptr, nullptr, combine<int32_t>, nullptr, combine<int64_t>, nullptr, nullptr, combine<float>, combine<double>};
     if (!COMBINE[type]) return INVALID_ARGUMENT;
     int status = SUCCESS;
-    for (int peer = 0; peer < own->size; peer++) {
-        if (root < 0 || peer == root) status |= own->send(from + peer * step * WIDTHS[type], count * WIDTHS[type], peer);
+    for (int peer = 0; peer < comm->size; peer++) {
+        if (root < 0 || peer == root) status |= comm->send(from + peer * step * WIDTHS[type], count * WIDTHS[type], peer);
     }
-    if (root >= 0 && root != own->rank) return status;
-    std::string total = own->receive(0);
-    for (int peer = 1; peer < own->size; peer++) COMBINE[type](total, own->receive(peer), operation);
+    if (root >= 0 && root != comm->rank) return status;
+    std::string total = comm->receive(0);
+    for (int peer = 1; peer < comm->size; peer++) COMBINE[type](total, comm->receive(peer), operation);
     return status | store(to, total, count * WIDTHS[type]);
 }
 
@@ -98,47 +98,47 @@ int ncclGetUniqueId(Id *id) {
     return std::snprintf(id->path, sizeof id->path, "%s", (std::filesystem::temp_directory_path() / name).c_str()), SUCCESS;
 }
 
-int ncclCommInitRank(Communicator **own, int size, Id id, int rank) {
+int ncclCommInitRank(Communicator **comm, int size, Id id, int rank) {
     // What NCCL says when two ranks share a GPU.
     if (std::getenv("GPU_SIM_NO_NCCL")) return INVALID_USAGE;
-    return *own = new Communicator{id.path, size, rank, std::vector<unsigned>(size), std::vector<unsigned>(size)}, SUCCESS;
+    return *comm = new Communicator{id.path, size, rank, std::vector<unsigned>(size), std::vector<unsigned>(size)}, SUCCESS;
 }
 
-int ncclAllReduce(const char *from, char *to, size_t count, int type, int operation, Communicator *own, void *) {
-    return reduce(from, to, count, 0, type, operation, -1, own);
+int ncclAllReduce(const char *from, char *to, size_t count, int type, int operation, Communicator *comm, void *) {
+    return reduce(from, to, count, 0, type, operation, -1, comm);
 }
 
-int ncclReduceScatter(const char *from, char *to, size_t count, int type, int operation, Communicator *own, void *) {
-    return reduce(from, to, count, count, type, operation, -1, own);
+int ncclReduceScatter(const char *from, char *to, size_t count, int type, int operation, Communicator *comm, void *) {
+    return reduce(from, to, count, count, type, operation, -1, comm);
 }
 
-int ncclReduce(const char *from, char *to, size_t count, int type, int operation, int root, Communicator *own, void *) {
-    return reduce(from, to, count, 0, type, operation, root, own);
+int ncclReduce(const char *from, char *to, size_t count, int type, int operation, int root, Communicator *comm, void *) {
+    return reduce(from, to, count, 0, type, operation, root, comm);
 }
 
-int ncclAllGather(const char *from, char *to, size_t count, int type, Communicator *own, void *) {
+int ncclAllGather(const char *from, char *to, size_t count, int type, Communicator *comm, void *) {
     int status = SUCCESS;
     const size_t bytes = count * WIDTHS[type];
-    for (int peer = 0; peer < own->size; peer++) status |= own->send(from, bytes, peer);
-    for (int peer = 0; peer < own->size; peer++) status |= store(to + peer * bytes, own->receive(peer), bytes);
+    for (int peer = 0; peer < comm->size; peer++) status |= comm->send(from, bytes, peer);
+    for (int peer = 0; peer < comm->size; peer++) status |= store(to + peer * bytes, comm->receive(peer), bytes);
     return status;
 }
 
-int ncclBroadcast(const char *from, char *to, size_t count, int type, int root, Communicator *own, void *) {
+int ncclBroadcast(const char *from, char *to, size_t count, int type, int root, Communicator *comm, void *) {
     int status = SUCCESS;
-    for (int peer = 0; own->rank == root && peer < own->size; peer++) status |= own->send(from, count * WIDTHS[type], peer);
-    return status | store(to, own->receive(root), count * WIDTHS[type]);
+    for (int peer = 0; comm->rank == root && peer < comm->size; peer++) status |= comm->send(from, count * WIDTHS[type], peer);
+    return status | store(to, comm->receive(root), count * WIDTHS[type]);
 }
 
 int ncclGroupStart() { return is_grouped = true, SUCCESS; }
 
 // Outside a group, ranks that all send first would wait for each other for ever.
-int ncclSend(const char *from, size_t count, int type, int peer, Communicator *own, void *) {
-    return is_grouped ? own->send(from, count * WIDTHS[type], peer) : INVALID_USAGE;
+int ncclSend(const char *from, size_t count, int type, int peer, Communicator *comm, void *) {
+    return is_grouped ? comm->send(from, count * WIDTHS[type], peer) : INVALID_USAGE;
 }
 
-int ncclRecv(char *to, size_t count, int type, int peer, Communicator *own, void *) {
-    receives.push_back([=] { return store(to, own->receive(peer), count * WIDTHS[type]); });
+int ncclRecv(char *to, size_t count, int type, int peer, Communicator *comm, void *) {
+    receives.push_back([=] { return store(to, comm->receive(peer), count * WIDTHS[type]); });
     return is_grouped ? SUCCESS : INVALID_USAGE;
 }
 

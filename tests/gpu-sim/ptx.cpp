@@ -38,8 +38,8 @@ size_t Call::length(size_t position) const { return instruction.operands.at(posi
 bool Call::has(const char *modifier) const { return instruction.opcode.find(modifier) != std::string::npos; }
 
 uint64_t Call::bits(size_t position, size_t element) const {
-    const long own = instruction.operands.at(position).at(element);
-    return own < 0 ? -1 - own : operands[own].bits;
+    const long operand = instruction.operands.at(position).at(element);
+    return operand < 0 ? -1 - operand : operands[operand].bits;
 }
 
 // Work that was started, in the groups that commits make.
@@ -67,7 +67,7 @@ struct Thread {
 
 constexpr size_t REMEMBERED_FRAGMENTS = 256;
 
-Thread &own() { return threads[thread_number()]; }
+Thread &current_thread() { return threads[thread_number()]; }
 
 float widen(uint16_t bits, bool is_bf16) {
     return is_bf16 ? std::bit_cast<float>(uint32_t{bits} << 16) : float(std::bit_cast<_Float16>(bits));
@@ -99,7 +99,7 @@ void copy_ahead(const Call &call) {
     }
     touch_shared(to, bytes, true, thread_number());
     set_in_flight(to, bytes, true);
-    own().copies.start([=] {
+    current_thread().copies.start([=] {
         set_in_flight(to, bytes, false);
         std::memcpy(touch_shared(to, bytes, true, thread_number()), data.data(), bytes);
     });
@@ -123,16 +123,16 @@ void load_fragment(const Call &call) {
             (is_row_major ? matrix[major][minor] : matrix[minor][major]) = half_at((start + major * stride + 2 * minor) % MAX_SHARED_BYTES, is_bf16);
         }
     }
-    own().fragments.emplace_front(std::string(call.has("load.a") ? "a" : "b") + (is_row_major ? ".row" : ".col"), matrix);
-    if (own().fragments.size() > REMEMBERED_FRAGMENTS) own().fragments.pop_back();
-    call.result<uint32_t>(0) = ++own().loads;
+    current_thread().fragments.emplace_front(std::string(call.has("load.a") ? "a" : "b") + (is_row_major ? ".row" : ".col"), matrix);
+    if (current_thread().fragments.size() > REMEMBERED_FRAGMENTS) current_thread().fragments.pop_back();
+    call.result<uint32_t>(0) = ++current_thread().loads;
 }
 
 // Which element of a 16 x 16 accumulator a register holds. The manual does not say, so any mapping will do.
 std::pair<size_t, size_t> element_of(size_t number) { return {thread_number() % 16, number * 2 + thread_number() % WARP / 16}; }
 
 void multiply_fragments(const Call &call) {
-    const auto &a = own().fragments.at(own().loads - uint32_t(call.bits(1))), &b = own().fragments.at(own().loads - uint32_t(call.bits(2)));
+    const auto &a = current_thread().fragments.at(current_thread().loads - uint32_t(call.bits(1))), &b = current_thread().fragments.at(current_thread().loads - uint32_t(call.bits(2)));
     if (a.first[0] != 'a' || b.first[0] != 'b' || !call.has((a.first.substr(1) + b.first.substr(1)).c_str())) {
         fault("multiplies fragments that were loaded as %s and %s", a.first.c_str(), b.first.c_str());
     }
@@ -167,7 +167,7 @@ void multiply_in_warpgroup(const Call &call) {
     const uint64_t a = call.bits(1), b = call.bits(2);
     const bool is_bf16 = call.has(".bf16"), transposes_a = call.bits(6), transposes_b = call.bits(7);
     if (call.length(0) != columns / 2 || a >> 62 != 1 || b >> 62 != 1) fault("gives wgmma operands that are not simulated");
-    if (!own().is_fenced) fault("starts wgmma without wgmma.fence");
+    if (!current_thread().is_fenced) fault("starts wgmma without wgmma.fence");
     for (uint64_t descriptor : {a, b}) require_aligned((descriptor & 0x3fff) >> 3 << 7, 1024, "the first row of a swizzled tile");
     const auto touch = [=] {
         for (size_t outer = thread; outer < 64 + columns; outer += 128) {
@@ -179,7 +179,7 @@ void multiply_in_warpgroup(const Call &call) {
     touch();
     std::vector<float *> results;
     for (size_t number = 0; number < columns / 2; number++) results.push_back(&call.result<float>(0, number));
-    own().products.start([=] {
+    current_thread().products.start([=] {
         touch();
         for (size_t number = 0; number < results.size(); number++) {
             const size_t row = thread / 32 * 16 + thread % 32 / 4 + number / 2 % 2 * 8, column = number / 4 * 8 + thread % 4 * 2 + number % 2;
@@ -193,16 +193,16 @@ void multiply_in_warpgroup(const Call &call) {
 // By the start of the opcode.
 constexpr std::pair<const char *, void (*)(const Call &)> INSTRUCTIONS[] = {
     {"cvt.", convert},
-    {"cp.async.commit_group", [](const Call &) { own().copies.commit(); }},
-    {"cp.async.wait_group", [](const Call &call) { own().copies.wait(call.bits(0)); }},
+    {"cp.async.commit_group", [](const Call &) { current_thread().copies.commit(); }},
+    {"cp.async.wait_group", [](const Call &call) { current_thread().copies.wait(call.bits(0)); }},
     {"cp.async.c", copy_ahead},
     {"wmma.load.", load_fragment},
     {"wmma.mma.", multiply_fragments},
     {"wmma.store.", store_fragment},
     {"fence.proxy.async", [](const Call &) {}},
-    {"wgmma.fence", [](const Call &) { own().is_fenced = true; }},
-    {"wgmma.commit_group", [](const Call &) { own().products.commit(); }},
-    {"wgmma.wait_group", [](const Call &call) { own().products.wait(call.bits(0)); }},
+    {"wgmma.fence", [](const Call &) { current_thread().is_fenced = true; }},
+    {"wgmma.commit_group", [](const Call &) { current_thread().products.commit(); }},
+    {"wgmma.wait_group", [](const Call &call) { current_thread().products.wait(call.bits(0)); }},
     {"wgmma.mma_async", multiply_in_warpgroup},
 };
 
@@ -230,7 +230,7 @@ Instruction *parse(const char *text) {
 }  // namespace
 
 void begin_thread() {
-    Thread &thread = own();
+    Thread &thread = current_thread();
     for (Queue *queue : {&thread.copies, &thread.products}) queue->groups.resize(1), queue->groups[0].clear();
     thread.fragments.clear();
     thread.is_fenced = false;

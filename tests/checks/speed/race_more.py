@@ -40,7 +40,7 @@ def resnet18(batch):
 
 
 def bert(batch, length, layers=6, width=768, heads=12):
-    shapes, own, peers = {"x0": (batch, length, width)}, [], []
+    shapes, statements, peers = {"x0": (batch, length, width)}, [], []
 
     def dense(name, x, inputs, outputs):
         shapes.update({f"w{name}": (outputs, inputs), f"b{name}": (outputs,)})
@@ -59,10 +59,10 @@ def bert(batch, length, layers=6, width=768, heads=12):
                  f"h{i} = gelu({dense(f'h{i}', f'n{i}', width, 4 * width)})",
                  f"x{i + 1} = " + norm(f"x{i}", f"n{i} + {dense(f'f{i}', f'h{i}', 4 * width, width)}")]
         scores = f"matmul(q{i}, k{i}, transpose_b=true) * {(width // heads) ** -0.5}"
-        own += [*before, f"a{i} = matmul(softmax({scores}), v{i})", *after]
+        statements += [*before, f"a{i} = matmul(softmax({scores}), v{i})", *after]
         peers += [*before, f"a{i} = attention(q{i}, k{i}, v{i})", *after]
     params = ["param " + ", ".join(list(shapes)[1:])]
-    return Workload("network", "\n".join(params + own), shapes, "\n".join(params + peers))
+    return Workload("network", "\n".join(params + statements), shapes, "\n".join(params + peers))
 
 
 def single(program, **shapes):

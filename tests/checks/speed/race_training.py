@@ -105,10 +105,10 @@ def tenweft(program: Path, name: str) -> Measurement:
 
 def race(program: Path, name: str, rounds: int) -> None:
     peers = [name, "nn.LSTM"] if name == "lstm" else [name]
-    own, best = float("inf"), dict.fromkeys(peers, float("inf"))
+    tenweft_best, best = float("inf"), dict.fromkeys(peers, float("inf"))
     for _ in range(rounds):
         losses, microseconds = tenweft(program, name)
-        own = min(own, microseconds)
+        tenweft_best = min(tenweft_best, microseconds)
         for peer in peers:
             for fused in (False, True):
                 expected, microseconds = pytorch_alone(peer, fused)
@@ -116,7 +116,7 @@ def race(program: Path, name: str, rounds: int) -> None:
                 best[peer] = min(best[peer], microseconds)
     for peer, microseconds in best.items():
         label = name if peer == name else f"{name}, against `{peer}`"
-        print(f"| {label} | {microseconds:.0f} | {own:.0f} | {microseconds / own:.2f} |", flush=True)
+        print(f"| {label} | {microseconds:.0f} | {tenweft_best:.0f} | {microseconds / tenweft_best:.2f} |", flush=True)
 
 
 def main() -> None:

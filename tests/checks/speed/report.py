@@ -27,12 +27,12 @@ def chart(ratios):
     for tick in [0.5, 1, 2, 4, 8]:
         parts += [f'<path d="M{x(tick)} 26V{bottom}" stroke="{"#333" if tick == 1 else "#ddd"}"/>',
                   f'<text x="{x(tick)}" y="{bottom + 15}" text-anchor="middle">{tick}</text>']
-    for number, (name, own) in enumerate(ratios.items()):
-        y, middle = 30 + ROW * number, sorted(own)[len(own) // 2]
+    for number, (name, run_ratios) in enumerate(ratios.items()):
+        y, middle = 30 + ROW * number, sorted(run_ratios)[len(run_ratios) // 2]
         start, end = sorted([x(1), x(middle)])
         parts += [f'<text x="{LEFT - 8}" y="{y + 11}" text-anchor="end">{name}</text>',
                   f'<rect x="{start}" y="{y}" width="{end - start}" height="13" fill="{"#7fb2dd" if middle >= 1 else "#eda35c"}"/>']
-        parts += [f'<circle cx="{x(value)}" cy="{y + 6.5}" r="2"/>' for value in own]
+        parts += [f'<circle cx="{x(value)}" cy="{y + 6.5}" r="2"/>' for value in run_ratios]
     size = f'width="{x(8) + 20}" height="{bottom + 24}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
@@ -46,8 +46,8 @@ def main():
         rows = [run[name] for run in runs]
         row = sorted(rows, key=ratio)[len(rows) // 2]
         times = [f"{row[who]['us']:.{int(row[who]['us'] < 100)}f}" if who in row else "-" for who in [*PEERS, "tenweft"]]
-        cold = sorted(own["tenweft"]["first_call_ms"] for own in rows)[len(rows) // 2]
-        print(f"| {name} | {' | '.join(times)} | {', '.join(f'{ratio(own):.2f}' for own in rows)} | {cold:.0f} |")
+        cold = sorted(result["tenweft"]["first_call_ms"] for result in rows)[len(rows) // 2]
+        print(f"| {name} | {' | '.join(times)} | {', '.join(f'{ratio(result):.2f}' for result in rows)} | {cold:.0f} |")
 
 
 if __name__ == "__main__":

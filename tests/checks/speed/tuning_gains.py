@@ -35,5 +35,5 @@ def report(binary, workload, folder):
 
 if __name__ == "__main__":
     for name in sys.argv[2:] or WORKLOADS:
-        with tempfile.TemporaryDirectory() as own:
-            print(f"{name}: {report(sys.argv[1], WORKLOADS[name], pathlib.Path(own))}", flush=True)
+        with tempfile.TemporaryDirectory() as scratch_folder:
+            print(f"{name}: {report(sys.argv[1], WORKLOADS[name], pathlib.Path(scratch_folder))}", flush=True)

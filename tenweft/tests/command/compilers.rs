@@ -1,4 +1,4 @@
-//! C compilers that are old, or that stand behind a launcher.
+//! Tests the command with C compilers that are old, or that stand behind a launcher.
 
 use std::os::unix::fs::symlink;
 use std::{env, fs};
@@ -25,7 +25,7 @@ fn a_new_compiler_behind_ccache_compiles_again() {
     for folder in ["tools", "links", "real"] {
         fs::create_dir(sandbox.path(folder)).unwrap();
     }
-    // It stands for ccache, which finds `real/own-cc` in each case below.
+    // This script stands for ccache, which finds `real/own-cc` in each case below.
     let launcher = sandbox.script("tools/ccache", r#"case "$1" in *own-cc) shift;; esac; exec real/own-cc "$@""#);
     symlink(&launcher, sandbox.path("links/own-cc")).unwrap();
     let path_with = |folders: &[&str]| {

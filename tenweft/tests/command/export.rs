@@ -1,4 +1,4 @@
-//! `tenweft export`.
+//! Tests `tenweft export`.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Which copy of NVRTC or of ROCm is used, on a machine that has several.
+//! Tests which copy of NVRTC or of ROCm is used, on a machine that has several.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! The command on a host that refuses things: room for its output, threads, or running code from the cache.
+//! Tests the command on a host that refuses things: room for its output, threads, or running code from the cache.
 
 use std::fs::{self, File};
 use std::io;
@@ -7,7 +7,7 @@ use std::process::{Command, Output, Stdio};
 
 use crate::sandbox::{Sandbox, assert_fails, can_run};
 
-/// The command, after the shell has run `setup`. `prefix` is a program to run the shell with, if any.
+/// Makes a command that starts after the shell has run `setup`. `prefix` is a program to run the shell with, if any.
 fn after(sandbox: &Sandbox, prefix: &[&str], setup: &str, arguments: &str) -> Command {
     let mut command = Command::new("env");
     command.args(prefix).args(["sh", "-c", &format!(r#"{setup} && exec "$0" {arguments}"#)]);
@@ -65,7 +65,8 @@ fn a_full_stdout_is_an_error_and_a_reader_that_left_is_not() {
     }
 }
 
-/// A limit on processes does not hold for root. A thread is refused in the same way if there is no room for its stack.
+/// A limit on processes does not hold for root. A thread is refused in the same way if there is no room for the
+/// thread's stack.
 #[test]
 fn runs_on_the_threads_that_the_system_grants() {
     let sandbox = Sandbox::new("wide = broadcast_to(x, [100000, 2, 3]); y = sum(wide > 1)");

@@ -1,11 +1,11 @@
-//! Programs at and past the language's limits, and as editors save them.
+//! Tests programs at and past the language's limits, and as editors save them.
 
 use std::fs;
 use std::process::Command;
 
 use crate::sandbox::{Sandbox, assert_fails, printed};
 
-/// The command, with 2 GiB of memory and a stack of 2 MiB.
+/// Makes a command that runs with 2 GiB of memory and a stack of 2 MiB.
 fn capped(sandbox: &Sandbox) -> assert_cmd::Command {
     let mut command = Command::new("sh");
     command.args([
@@ -45,7 +45,8 @@ fn long_programs_and_long_expressions_work() {
 
 #[test]
 fn a_program_is_the_same_however_an_editor_saves_it() {
-    let (sandbox, plain) = (Sandbox::new(""), "# größe\ns[I] += x[I, J].cast(\"f32\")\ny = sum(s)\n");
+    let sandbox = Sandbox::new("");
+    let plain = "# größe\ns[I] += x[I, J].cast(\"f32\")\ny = sum(s)\n";
     let wide = |mark: &str, unit: fn(u16) -> [u8; 2]| format!("{mark}{plain}").encode_utf16().flat_map(unit).collect();
     let saved: [Vec<u8>; 7] = [
         format!("\u{feff}{plain}").into(),

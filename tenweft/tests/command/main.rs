@@ -1,4 +1,4 @@
-//! The `tenweft` command, as a user runs it.
+//! Tests the `tenweft` command as a user runs it.
 
 mod cache;
 mod compilers;
@@ -20,7 +20,8 @@ use sandbox::{Sandbox, assert_fails, cpu, printed};
 
 #[test]
 fn classifies_the_digits() {
-    let (sandbox, digits) = (Sandbox::new(""), Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/digits"));
+    let sandbox = Sandbox::new("");
+    let digits = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/digits");
     let inputs = ["weights.safetensors", "test.npz", "pytorch_logits.npy"].map(|name| digits.join(name));
     let screen = printed(sandbox.command("run").arg(digits.join("classify.te")).arg("-i").args(&inputs));
     let lines: Vec<&str> = screen.lines().collect();
@@ -115,7 +116,7 @@ fn on_a_simulated_gpu() {
 
     fs::copy(simulator.join("libcuda.so"), sandbox.path("libcuda.so")).unwrap();
     let alone = command("run").env("LD_LIBRARY_PATH", sandbox.path("")).output().unwrap();
-    // Unless the machine has NVRTC of its own, whose output the simulator refuses.
+    // The message says how to install NVRTC, unless the machine has a real NVRTC, whose output the simulator refuses.
     let message = String::from_utf8_lossy(&alone.stderr);
     assert!(message.contains("pip install nvidia-cuda-nvrtc") || message.contains("not the simulator's"), "{message}");
 }

@@ -27,7 +27,7 @@ fn a_signal_leaves_no_file_beside_the_output() {
         assert!(child.try_wait().unwrap().is_none(), "it ended before it was seen to write");
         std::thread::sleep(Duration::from_millis(1));
     }
-    // No handler can catch this signal, so it covers Ctrl-C too.
+    // No handler can catch this signal, so this test covers Ctrl-C too.
     child.kill().unwrap();
     child.wait().unwrap();
     assert_eq!(files_in(&sandbox, "out"), 0);
@@ -50,7 +50,7 @@ fn a_full_disk_gives_one_plain_line() {
     }
 }
 
-/// Only an array's checksum shows this damage, so any command that reports it has read the array.
+/// Only an array's checksum shows this damage, so any command that reports the damage has read the array.
 #[test]
 fn only_the_arrays_that_a_command_needs_are_read() {
     let sandbox = Sandbox::new("a = full([20000], 1, u8); b = full([20000], 2, u8); output a, b");

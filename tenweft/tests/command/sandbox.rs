@@ -1,4 +1,4 @@
-//! A place to run the command in.
+//! Gives each test a folder to run the command in.
 
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -53,11 +53,13 @@ pub fn assert_fails(command: &mut Command, status: i32, words: &[&str]) {
     assert!(words.iter().all(|word| message.contains(word)), "{message}");
 }
 
-/// Reports a program that does not run here, which CI does not allow if it requires that one.
+/// Reports a program that does not run here. The test fails if CI requires that program.
 pub fn can_run(program: &str, arguments: &[&str]) -> bool {
     let can_run = Command::new(program).args(arguments).ok().is_ok();
     if !can_run {
-        assert!(!env::var("TENWEFT_TEST_REQUIRE").is_ok_and(|required| required.split(',').any(|it| it == program)));
+        assert!(
+            !env::var("TENWEFT_TEST_REQUIRE").is_ok_and(|required| required.split(',').any(|name| name == program))
+        );
         io::stderr().write_all(format!("command: skipped what needs {program}\n").as_bytes()).unwrap();
     }
     can_run

@@ -1,4 +1,4 @@
-//! `tenweft tune`. A stand-in for the C compiler decides which candidates are slow, wrong or broken.
+//! Tests `tenweft tune`. A stand-in for the C compiler decides which candidates are slow, wrong or broken.
 
 use std::fs;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use assert_cmd::Command;
 
 use crate::sandbox::{Sandbox, assert_fails, printed};
 
-/// One kernel, which `records-v1.txt` cuts up.
+/// This program is one kernel, which `records-v1.txt` cuts up.
 const PROGRAM: &str = "a = reshape(sin(arange(1600) * mean(x)), [40, 40]); y = max(a, 1) + 1";
 
 /// A shell command that puts a C statement at the start of each kernel.
@@ -34,7 +34,7 @@ fn tune(sandbox: &Sandbox, flags: &str, default: &str, later: &str) -> Command {
 
 fn records(sandbox: &Sandbox) -> Option<PathBuf> {
     let files = fs::read_dir(sandbox.path("cache/tuning")).unwrap().map(|entry| entry.unwrap().path());
-    files.into_iter().find(|path| path.extension().is_some_and(|it| it == "txt"))
+    files.into_iter().find(|path| path.extension().is_some_and(|extension| extension == "txt"))
 }
 
 fn loops(sandbox: &Sandbox) -> String {
@@ -66,7 +66,8 @@ fn a_candidate_that_is_broken_wrong_or_slow_is_not_kept() {
 #[test]
 fn a_winner_outlives_an_interruption_and_later_builds_use_it() {
     let sandbox = Sandbox::new(PROGRAM);
-    let (before, result) = (loops(&sandbox), printed(&mut sandbox.command("run p.te -i x.npy")));
+    let before = loops(&sandbox);
+    let result = printed(&mut sandbox.command("run p.te -i x.npy"));
     tune(&sandbox, "--trials 9", &slowed(), "ls cache/tuning/*.txt && kill -9 $PPID").assert().interrupted();
     assert_ne!(loops(&sandbox), before);
     assert_eq!(printed(&mut sandbox.command("run p.te -i x.npy")), result);
@@ -89,7 +90,8 @@ fn records_of_each_version_are_read_and_those_of_a_later_one_are_left_alone() {
     let sandbox = Sandbox::new(PROGRAM);
     let before = loops(&sandbox);
     tune(&sandbox, "--trials 1", &slowed(), ":").assert().success();
-    let (path, first) = (records(&sandbox).unwrap(), include_str!("records-v1.txt"));
+    let path = records(&sandbox).unwrap();
+    let first = include_str!("records-v1.txt");
     for text in [first.to_owned(), format!("\u{feff}{}", first.replace('\n', " \r\n"))] {
         fs::write(&path, text).unwrap();
         assert!(loops(&sandbox).contains("kernel 1") && !before.contains("kernel 1"));

@@ -1,4 +1,4 @@
-//! Programs that follow the rules, and probably do not mean what they say.
+//! Tests the warnings for programs that follow the rules, and probably do not mean what they say.
 
 use std::process::Command;
 
@@ -42,14 +42,15 @@ fn a_floored_quotient_that_becomes_a_float_is_pointed_out() {
     }
 }
 
-/// It runs itself again, since a program with no subscriber gets its warnings on the real stderr.
+/// The test runs itself again, since a program with no subscriber gets its warnings on the real stderr.
 #[test]
 fn a_gradient_by_a_namesake_is_pointed_out() -> Result<()> {
     if std::env::var_os("IS_INSIDE").is_some() {
         // A subscriber that has come and gone must not silence later warnings.
         tracing::subscriber::with_default(tracing_subscriber::fmt().finish(), || {});
         let placeholder = |name| te::placeholder(name, 3, DType::F32);
-        let (weight, bias) = (placeholder("weight")?, placeholder("bias")?);
+        let weight = placeholder("weight")?;
+        let bias = placeholder("bias")?;
         let y = &weight * topi::greater(&bias, 0)?;
         return te::grad(y, [placeholder("weight")?, weight, bias, placeholder("unused")?]).map(drop);
     }

@@ -1,4 +1,4 @@
-//! The accuracy of vector functions, casts and long sums.
+//! Tests the accuracy of vector functions, casts and long sums.
 
 use ndarray::Array1;
 use tenweft::half::{bf16, f16};
@@ -10,7 +10,8 @@ fn apply(statement: &str, x: &NdArray, device: &Device) -> NdArray {
     compile(graph.inputs(), graph.outputs(), device).unwrap().run([x.to_device(device).unwrap()]).unwrap().remove(0)
 }
 
-/// Evenly spread bit patterns: every magnitude, both signs, and NaNs. `SWEEP` in the environment sets how many.
+/// Gives evenly spread bit patterns, which cover every magnitude, both signs, and NaNs. `SWEEP` in the environment
+/// sets how many there are.
 fn every_magnitude() -> Array1<f32> {
     let count: u32 = setting("SWEEP", 1_000_000);
     (0..u32::MAX)
@@ -40,14 +41,15 @@ fn vector_functions_are_within_4_ulp() {
                 .to_ndarray::<f32>()
                 .unwrap();
             let error = |(&x, &got): (&f32, &f32)| {
-                let (want, rounded) = (exact(x.into()), (exact(x.into()) as f32).abs());
+                let want = exact(x.into());
+                let rounded = (want as f32).abs();
                 let is_flushed = got == 0.0 && rounded < f32::MIN_POSITIVE;
                 if is_flushed || got == want as f32 && want.abs() > f32::MAX.into() || got.is_nan() && want.is_nan() {
                     return (0.0, x);
                 }
                 ((f64::from(got) - want).abs() / f64::from(rounded.next_up() - rounded), x)
             };
-            // NaN, a wrong infinity's error, sorts last.
+            // The error of a wrong infinity is NaN, which sorts last.
             let (worst, x) = inputs.iter().zip(&got).map(error).max_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).unwrap();
             println!("{name} on {device}: {worst:.2} ulp");
             assert!(worst <= 4.0, "{name}({x:e}) is off by {worst} ulp on {device}");

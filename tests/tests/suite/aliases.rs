@@ -51,7 +51,7 @@ fn a_scan_passes_its_gradient_through_an_alias() -> Result<()> {
     Ok(())
 }
 
-/// Stored traces name a graph's stages, so an alias must not add one.
+/// Stored traces name a graph's stages, so an alias must not add a stage.
 #[test]
 fn a_schedule_sees_no_new_stage() -> Result<()> {
     let graph = Program::parse("input a: f32[3]; b = cast(pad(exp(a), [0], [0]), f32); y = b + 1")?.graph()?;

@@ -1,4 +1,4 @@
-//! The programs that the API was designed by. They must keep compiling as they are.
+//! These are the programs that the API was designed by. They must keep compiling as they are.
 
 use ndarray::{ArrayD, Axis};
 use tenweft::prelude::*;
@@ -51,7 +51,8 @@ fn run_lltm(device: &Device, weights: [&NdArray; 2], batch: [&NdArray; 3]) -> Re
 }
 
 fn tiled_matmul(a: &Tensor, b: &Tensor, device: &Device) -> Result<Module> {
-    let ([m, depth], [_, n]) = (a.dims()?, b.dims()?);
+    let [m, depth] = a.dims()?;
+    let [_, n] = b.dims()?;
     let c = te::compute("C", (&m, &n), |[i, j]| te::sum(&depth, |[k]| a.at((i, k)) * b.at((k, j))))?;
 
     let mut s = Schedule::new([&c])?;
@@ -133,8 +134,11 @@ fn across_ranks(x: &Tensor, w: &Tensor, device: &Device) -> Result<Module> {
 fn they_run() -> Result<()> {
     tenweft_tests::in_own_process("api::they_run", &[], || {
         let cpu = Device::open("cpu")?;
-        let (zeros, matrix) = (|shape: &[usize]| cpu.zeros(shape, DType::F32), |name| te::placeholder(name, (6, 6), DType::F32));
-        let (a, b, ones) = (matrix("a")?, matrix("b")?, cpu.upload(&ndarray::Array2::<f32>::ones((6, 6)))?);
+        let zeros = |shape: &[usize]| cpu.zeros(shape, DType::F32);
+        let matrix = |name| te::placeholder(name, (6, 6), DType::F32);
+        let a = matrix("a")?;
+        let b = matrix("b")?;
+        let ones = cpu.upload(&ndarray::Array2::<f32>::ones((6, 6)))?;
         let corner = |module: Module, inputs: &[&NdArray]| Ok::<_, Error>(module.run(inputs)?[0].to_ndarray::<f32>()?[[0, 0]]);
 
         verify_split(&tenweft_tests::random(vec![2, 12, 3], 0, 1.0), 3, 1)?;

@@ -1,4 +1,4 @@
-//! Single operators on every backend, against `ndarray`.
+//! Tests single operators on every backend, against `ndarray`.
 
 use approx::assert_abs_diff_eq;
 use ndarray::{Axis, Slice};
@@ -35,7 +35,8 @@ fn verify_matmul() -> Result<()> {
     for device in present("verify_matmul", &BACKENDS) {
         for (m, k, n) in [(1, 1, 1), (3, 7, 35), (67, 130, 81)] {
             for (transpose_a, transpose_b) in [(false, false), (false, true), (true, false), (true, true)] {
-                let (left, right) = (random((m, k), 1, 1.0), random((k, n), 2, 1.0));
+                let left = random((m, k), 1, 1.0);
+                let right = random((k, n), 2, 1.0);
                 let stored = [
                     if transpose_a { left.t() } else { left.view() },
                     if transpose_b { right.t() } else { right.view() },

@@ -1,4 +1,5 @@
-//! Programs whose code or temporary arrays must stay in proportion to them. Sizes are counted, and nothing is timed.
+//! A program's code and temporary arrays must stay in proportion to the program.
+//! Sizes are counted, and nothing is timed.
 
 use tenweft::prelude::*;
 use tenweft::{Graph, Lowered};
@@ -54,7 +55,7 @@ fn on_cpus_and_gpus_offsets_follow_the_batch_size() {
     }
 }
 
-/// Each takes a part of `P`, whose length is a run-time size. `S` is `strided_slice`.
+/// Each expression takes a part of `P`, whose length is a run-time size. `S` is `strided_slice`.
 const SLICINGS: [&str; 6] = [
     "S(P, [1], [N]) - S(P, [0], [-1])",
     "S(P, [2], [N]) - 2 * S(P, [1], [-1]) + S(P, [0], [-2])",
@@ -135,7 +136,7 @@ fn a_blocks_buffer_is_no_longer_than_a_run_time_axis() -> Result<()> {
     Ok(())
 }
 
-/// The C compiler took 16 s over 300 kB of this, and takes under 1 s over 60 kB.
+/// The C compiler takes 16 s over 300 kB of such code, and under 1 s over 60 kB.
 #[test]
 fn a_pools_gradient_is_little_code() {
     for options in ["3, 2, 1", "3, 2", "4, 3, 1, true"] {

@@ -1,4 +1,4 @@
-//! Recurrent cells on every backend, against `ndarray`.
+//! Tests recurrent cells on every backend, against `ndarray`.
 
 use approx::assert_abs_diff_eq;
 use ndarray::{Array2, Axis, concatenate, s};
@@ -16,14 +16,17 @@ fn module(text: &str, device: &Device) -> Result<Module> {
 
 #[test]
 fn lltm() -> Result<()> {
-    let (features, state) = (50, 70);
-    let (w, b) = (random((3 * state, state + features), 0, 0.3), random(3 * state, 1, 1.0));
+    let features = 50;
+    let state = 70;
+    let w = random((3 * state, state + features), 0, 0.3);
+    let b = random(3 * state, 1, 1.0);
     for device in present("lltm", &BACKENDS) {
         let cell = module(&models::lltm("B", features, state), &device)?
             .bind([("w", device.upload(&w)?), ("b", device.upload(&b)?)])?;
         for batch in [0, 1, 13, 300] {
-            let (x, h, c) =
-                (random((batch, features), 2, 1.0), random((batch, state), 3, 1.0), random((batch, state), 4, 1.0));
+            let x = random((batch, features), 2, 1.0);
+            let h = random((batch, state), 3, 1.0);
+            let c = random((batch, state), 4, 1.0);
             let gates = concatenate![Axis(1), h, x].dot(&w.t()) + &b;
             let gate = |number: usize| gates.slice(s![.., number * state..(number + 1) * state]).to_owned();
             let new_c = &c + gate(2).mapv(|x| if x > 0.0 { x } else { x.exp_m1() }) * sigmoid(gate(0));
@@ -38,12 +41,17 @@ fn lltm() -> Result<()> {
 
 #[test]
 fn unrolled_lstm() -> Result<()> {
-    let (batch, steps, features, hidden) = (21, 6, 28, 80);
+    let batch = 21;
+    let steps = 6;
+    let features = 28;
+    let hidden = 80;
     let weights =
         [0, 1, 2, 3].map(|gate| (random((features + hidden, hidden), gate, 0.2), random(hidden, 4 + gate, 1.0)));
-    let (x, s0, h0) =
-        (random((batch, steps, features), 8, 1.0), random((batch, hidden), 9, 1.0), random((batch, hidden), 10, 1.0));
-    let (mut state, mut h) = (s0.clone(), h0.clone());
+    let x = random((batch, steps, features), 8, 1.0);
+    let s0 = random((batch, hidden), 9, 1.0);
+    let h0 = random((batch, hidden), 10, 1.0);
+    let mut state = s0.clone();
+    let mut h = h0.clone();
     for x in x.axis_iter(Axis(1)) {
         let [g, j, f, o] = weights.each_ref().map(|(w, b)| concatenate![Axis(1), x, h].dot(w) + b);
         state = state * sigmoid(f) + g.mapv(f32::tanh) * sigmoid(j);

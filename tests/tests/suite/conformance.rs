@@ -1,4 +1,4 @@
-//! The cases in `checks/conformance/cases`, on each kind of device.
+//! Runs the cases in `checks/conformance/cases` on each kind of device.
 
 use std::path::{Path, PathBuf};
 
@@ -31,7 +31,7 @@ fn awkward_values_at_narrower_vector_widths() {
     }
 }
 
-/// `CC=clang cargo test` runs everything with it.
+/// `CC=clang cargo test` runs every test with clang.
 #[test]
 fn with_clang() -> tenweft::Result<()> {
     if std::process::Command::new("clang").arg("--version").output().is_err() {
@@ -64,7 +64,7 @@ fn on_vulkan() {
     check("vulkan", |name| !["sizes/", "grad/"].iter().any(|group| name.starts_with(group)));
 }
 
-/// The very source that Metal is given.
+/// This target gets the very source that Metal is given.
 #[test]
 fn within_the_limits_of_metal() {
     check("vulkan:portable", |name| ["core/", "network/", "reduce/"].iter().any(|group| name.starts_with(group)));

@@ -1,4 +1,4 @@
-//! Exported libraries, called from C and loaded again. `tenweft/tests/command/export.rs` tests the command.
+//! Tests exported libraries, called from C and loaded again. `tenweft/tests/command/export.rs` tests the command.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,8 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/suite").join(name)
 }
 
-/// `y = x · wᵀ + table[picks] + [0, 1, 2, ...]`: a run-time size, a packed param, a kept one, an index from data and a constant.
+/// `y = x · wᵀ + table[picks] + [0, 1, 2, ...]` has a run-time size, a packed param, a param that is kept as it is,
+/// an index from data and a constant.
 fn model() -> Result<tenweft::Graph> {
     let steps = te::constant(&Array::range(0.0_f32, 70.0, 1.0))?;
     let text = "input x: f32[B, 40], picks: i32[B]; param w: f32[70, 40], table: f32[70]
@@ -22,7 +23,8 @@ fn model() -> Result<tenweft::Graph> {
     Program::parse(text)?.graph_with([("steps", &steps)])
 }
 
-/// What version 2 of the format added: kernels whose offsets follow a size, and sizes that are derived from it.
+/// This model needs version 2 of the format: its kernels' offsets follow a size, and other sizes derive from
+/// that size.
 fn sized_model(device: &Device) -> Result<Module> {
     let mut text = "input x: f32[4, N]; h0[I] = x[0, I]\n".to_owned();
     for step in 1..4 {
@@ -34,7 +36,7 @@ fn sized_model(device: &Device) -> Result<Module> {
     compile(graph.inputs(), graph.outputs(), device)
 }
 
-/// As `value` in `calls.c`.
+/// Gives the same values as `value` in `calls.c`.
 fn values(shape: &[usize], seed: usize) -> NdArray {
     filled(shape, DType::F32, |at| Scalar::Int(((at * 7 + seed * 3 + at / 11) % 5) as i64 - 2))
 }
@@ -60,7 +62,8 @@ fn succeeds(command: &mut Command) {
 }
 
 pub fn assert_c_can_call(device: &Device) -> Result<()> {
-    let (folder, graph) = (tempfile::tempdir().unwrap(), model()?);
+    let folder = tempfile::tempdir().unwrap();
+    let graph = model()?;
     let folder = folder.path().join("a \"new\" földer");
     lower(&schedule::auto(graph.outputs(), device.target())?, graph.inputs(), device.target())?
         .export(folder.join("model"))?;
@@ -79,12 +82,16 @@ fn c_calls_a_library_on_the_cpu() -> Result<()> {
 
 #[test]
 fn c_calls_a_library_on_a_gpu() -> Result<()> {
-    present("export", &["cuda"]).iter().try_for_each(assert_c_can_call)
+    for device in present("export", &["cuda"]) {
+        assert_c_can_call(&device)?;
+    }
+    Ok(())
 }
 
 #[test]
 fn c_follows_derived_sizes_and_offsets() -> Result<()> {
-    let (module, folder) = (sized_model(&cpu())?, tempfile::tempdir().unwrap());
+    let module = sized_model(&cpu())?;
+    let folder = tempfile::tempdir().unwrap();
     let plan = module.runtime().unwrap().plan();
     assert!(!plan.signature.derived.is_empty());
     let mut arguments = plan.call.launches.iter().flat_map(|launch| &launch.arguments);
@@ -114,9 +121,10 @@ fn assert_is_the_model(loaded: tenweft_runtime::Module, location: Location) -> R
 
 fn assert_modules_load(device: &Device) -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
-    let (path, mut earlier) = (folder.path().join("same"), Vec::new());
+    let path = folder.path().join("same");
+    let mut earlier = Vec::new();
     assert_is_the_model(tenweft_runtime::Module::load(bound_model(device)?.export(&path)?, device)?, *device.as_ref())?;
-    // Each replaces the file, while those before stay loaded.
+    // Each export replaces the file, while the earlier modules stay loaded.
     for text in
         [&models::attention(2, 20, 8), "y = arange(5) * 2", "input x: f16[N, 3]; param w: f16[K]; y = x * sum(w)"]
     {
@@ -139,16 +147,20 @@ fn modules_load_on_the_cpu() -> Result<()> {
 
 #[test]
 fn modules_load_on_a_gpu() -> Result<()> {
-    present("load", &["cuda"]).iter().try_for_each(assert_modules_load)
+    for device in present("load", &["cuda"]) {
+        assert_modules_load(&device)?;
+    }
+    Ok(())
 }
 
-/// `cargo test write_fixtures -- --ignored`, for a new version of the format. It needs NVRTC.
+/// Run `cargo test write_fixtures -- --ignored` for a new version of the format. Writing the fixtures needs NVRTC.
 #[test]
 #[ignore = "it writes to the source tree"]
 fn write_fixtures() -> Result<()> {
     bound_model(&Device::open("cpu:portable")?)?.export(fixture("fixtures/new_x86_64"))?;
     sized_model(&Device::open("cpu:portable")?)?.export(fixture("fixtures/new_sized_x86_64"))?;
-    let (graph, target) = (model()?, "cuda:sm_80".parse()?);
+    let graph = model()?;
+    let target = "cuda:sm_80".parse()?;
     lower(&schedule::auto(graph.outputs(), &target)?, graph.inputs(), &target)?
         .export(fixture("fixtures/new_cuda"))
         .map(drop)
@@ -156,7 +168,8 @@ fn write_fixtures() -> Result<()> {
 
 #[test]
 fn each_version_of_the_format_loads() -> Result<()> {
-    [1, 2].into_iter().try_for_each(assert_version_loads)
+    assert_version_loads(1)?;
+    assert_version_loads(2)
 }
 
 fn assert_version_loads(version: usize) -> Result<()> {
@@ -175,7 +188,7 @@ fn assert_version_loads(version: usize) -> Result<()> {
     } else {
         report("the CPU's fixture: skipped, since it is for x86-64");
     }
-    // Its plan is read before the device is looked at.
+    // The fixture's plan is read before the device is looked at.
     let cuda = fixture(&format!("fixtures/module-v{version}-cuda.so"));
     assert!(
         Module::load(&cuda, &cpu())
@@ -195,7 +208,8 @@ fn assert_version_loads(version: usize) -> Result<()> {
 
 #[test]
 fn a_file_that_is_not_a_whole_module_is_refused() {
-    let (folder, whole) = (tempfile::tempdir().unwrap(), fs::read(fixture("fixtures/module-v1-x86-64.so")).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let whole = fs::read(fixture("fixtures/module-v1-x86-64.so")).unwrap();
     let start = whole.windows(14).position(|bytes| bytes == b"tenweft module").unwrap() - 1;
     let changed = |at: usize| [&whole[..at], &[whole[at] ^ 8], &whole[at + 1..]].concat();
     for (bytes, words) in [
@@ -218,7 +232,8 @@ fn a_file_that_is_not_a_whole_module_is_refused() {
 fn names_stay_text() -> Result<()> {
     let odd = "a */ \"b\"\n%s??/ é\\";
     let inputs = [te::placeholder(odd, te::var(odd), DType::F32)?, te::placeholder(odd, 1, DType::F32)?];
-    let (module, folder) = (compile(&inputs, [&inputs[0] + &inputs[1]], &cpu())?, tempfile::tempdir().unwrap());
+    let module = compile(&inputs, [&inputs[0] + &inputs[1]], &cpu())?;
+    let folder = tempfile::tempdir().unwrap();
     // The support code has a function of this name.
     module.export(folder.path().join("product"))?;
     succeeds(
@@ -240,7 +255,9 @@ fn a_constant_is_a_tensor_like_any_other() -> Result<()> {
     for device in [cpu(), Device::open("reference")?] {
         let got = compile([&x], &outputs, &device)?.run([device.upload(&array![[1.0_f32, -1.0]])?])?;
         let want = [array![[9.0, 19.0]], array![[1.0, 3.0], [2.0, 4.0]], array![[4.0, 6.0]]];
-        got.iter().zip(want).for_each(|(got, want)| assert_eq!(got.to_ndarray::<f32>().unwrap(), want.into_dyn()));
+        for (got, want) in got.iter().zip(want) {
+            assert_eq!(got.to_ndarray::<f32>().unwrap(), want.into_dyn());
+        }
     }
     assert!(compile([&x, &w], [&y], &cpu()).unwrap_err().to_string().contains("is a constant"));
     Ok(())

@@ -1,4 +1,4 @@
-//! Array files.
+//! Tests reading and writing array files.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -68,9 +68,10 @@ fn a_cut_misnamed_or_foreign_file_names_itself() {
     };
     for file in WRITTEN_BY_OTHERS {
         let bytes = fs::read(fixture(file)).unwrap();
-        (0..bytes.len())
-            .for_each(|length| assert_refused(file, &bytes[..length], &["not a whole", "truncated", "is empty"]));
-        for extension in ["npy", "npz", "safetensors"].into_iter().filter(|it| !file.ends_with(it)) {
+        for length in 0..bytes.len() {
+            assert_refused(file, &bytes[..length], &["not a whole", "truncated", "is empty"]);
+        }
+        for extension in ["npy", "npz", "safetensors"].into_iter().filter(|extension| !file.ends_with(extension)) {
             let cause = if file.ends_with("safetensors") { "not a whole" } else { "another extension" };
             assert_refused(&format!("misnamed.{extension}"), &bytes, &[cause]);
         }
@@ -83,7 +84,8 @@ fn a_cut_misnamed_or_foreign_file_names_itself() {
 
 #[test]
 fn names_that_would_not_load_are_not_saved() {
-    let (folder, x) = (tempfile::tempdir().unwrap(), random_array(&[2], DType::F32, 0));
+    let folder = tempfile::tempdir().unwrap();
+    let x = random_array(&[2], DType::F32, 0);
     for (file, second, cause) in [
         ("a.npz", "x", "two arrays"),
         ("a.safetensors", "x", "two arrays"),

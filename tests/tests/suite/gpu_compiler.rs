@@ -1,4 +1,4 @@
-//! What NVIDIA's own compiler makes of generated CUDA. It needs NVRTC and `nvdisasm`, and no GPU.
+//! Tests what NVIDIA's own compiler makes of generated CUDA. The tests need NVRTC and `nvdisasm`, and no GPU.
 
 use std::process::Command;
 
@@ -22,7 +22,7 @@ fn has_nvrtc() -> bool {
     is_present
 }
 
-/// The cubin, and the assembler's report.
+/// Gives the cubin and the assembler's report.
 fn assemble(schedule: &Schedule, inputs: &[Tensor], target: &Target) -> Result<(Vec<u8>, String)> {
     let mut unit = lower(schedule, inputs, target)?.unit();
     unit.flags.push("--ptxas-options=--verbose".to_owned());
@@ -38,7 +38,7 @@ fn assemble_auto(graph: &tenweft::Graph, target: &str) -> Result<(Vec<u8>, Strin
 fn it_compiles_every_conformance_case() {
     if has_nvrtc() {
         let graphs = conformance::graphs(&crate::conformance::folder()).unwrap();
-        // CI takes the targets in turns. `ALL_TARGETS` makes it take both for each.
+        // CI takes the targets in turns. `ALL_TARGETS` makes the test take both targets for each case.
         let is_due = |number: usize, turn: usize| number % 2 == turn || std::env::var_os("ALL_TARGETS").is_some();
         graphs.par_iter().enumerate().for_each(|(number, (name, graph))| {
             for (_, target) in TARGETS.into_iter().enumerate().filter(|(turn, _)| is_due(number, *turn)) {
@@ -76,14 +76,14 @@ fn disassemble(cubin: &[u8]) -> Option<String> {
     output
         .inspect_err(|_| report("disassembly: skipped, since nvdisasm is absent"))
         .ok()
-        .map(|it| String::from_utf8(it.stdout).unwrap())
+        .map(|output| String::from_utf8(output.stdout).unwrap())
 }
 
 #[test]
 fn kernels_spill_nothing_and_have_the_instructions_that_they_should() {
     let product =
         |dtype: &str, [m, k, n]: [&str; 3]| format!("input a: {dtype}[{m}, {k}], b: {dtype}[{k}, {n}]; y = a @ b");
-    // The instruction for each target.
+    // Beside each program is the instruction that its kernel must have on each target.
     let programs = [
         (product("f32", ["4096"; 3]), ["LDGSTS.E.BYPASS.128"; 2]),
         (product("f32", ["1024"; 3]), ["LDS.128"; 2]),
@@ -95,7 +95,10 @@ fn kernels_spill_nothing_and_have_the_instructions_that_they_should() {
         ("input x: f32[1024, 1024]; y = sigmoid(x)".to_owned(), ["STG.E.128"; 2]),
         ("input x: f32[1024, 1024]; y = softmax(x)".to_owned(), ["SHFL.BFLY"; 2]),
     ];
-    programs[..if has_nvrtc() { programs.len() } else { 0 }].par_iter().for_each(|(text, instructions)| {
+    if !has_nvrtc() {
+        return;
+    }
+    programs.par_iter().for_each(|(text, instructions)| {
         for (target, instruction) in TARGETS.into_iter().zip(instructions) {
             let (cubin, log) = assemble_auto(&Program::parse(text).unwrap().graph().unwrap(), target).unwrap();
             let frames: Vec<&str> = log.lines().filter(|line| line.contains("spill")).collect();

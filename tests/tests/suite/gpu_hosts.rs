@@ -1,4 +1,4 @@
-//! CUDA on other GPUs and drivers than the usual ones, which the simulator stands in for.
+//! Tests CUDA on other GPUs and drivers than the usual ones, which the simulator stands in for.
 #![allow(unsafe_code)]
 
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use tenweft::prelude::*;
 use tenweft_runtime::{Cuda, Gpu, Location};
 use tenweft_tests::{Problem, difference, in_own_process, models, report};
 
-/// What sm_86, sm_89 and sm_120 give a block.
+/// The sm_86, sm_89 and sm_120 give a block this much shared memory.
 const LEAST_SHARED_BYTES: i64 = 99 << 10;
 
 /// Runs the test `name` in a process whose simulator has these `settings`.
@@ -138,8 +138,10 @@ fn a_graph_is_not_reused_when_its_last_table_of_parameters_has_moved() -> Result
         // This schedule has a kernel for each stage, and only the last has too many parameters to pass.
         let module = build(&Schedule::new([&first, &last])?, &inputs, &device)?;
         let ones = |length: usize| device.upload(&ndarray::Array1::<i32>::ones(length));
-        let (short, long) = (ones(3)?, ones(4)?);
-        // These are as large as the table. Once they are dropped, the allocator puts the next table where they were.
+        let short = ones(3)?;
+        let long = ones(4)?;
+        // These arrays are as large as the table. Once they are dropped, the allocator puts the next table
+        // where they were.
         let spacers = (0..8).map(|_| device.zeros(INPUTS, DType::I64)).collect::<Result<Vec<_>>>()?;
         let mut other_outputs = [ones(4)?, ones(4)?];
         let mut outputs = module.run([&short; INPUTS])?;

@@ -1,4 +1,4 @@
-//! Programs at and past what a GPU allows.
+//! Tests programs at and past what a GPU allows.
 
 use tenweft::prelude::*;
 use tenweft_tests::{Problem, gpus, present, random};
@@ -12,7 +12,8 @@ fn assert_right(text: &str, sizes: &[(&str, usize)], device: &Device) {
 }
 
 fn refusal(text: &str, target: &str) -> Error {
-    let (graph, target) = (Program::parse(text).unwrap().graph().unwrap(), target.parse().unwrap());
+    let graph = Program::parse(text).unwrap().graph().unwrap();
+    let target = target.parse().unwrap();
     lower(&schedule::auto(graph.outputs(), &target).unwrap(), graph.inputs(), &target).unwrap_err()
 }
 
@@ -55,7 +56,9 @@ fn narrow_and_wide_elements_beside_each_other() {
         "input x: f32[3, 5000]; y = argmax(x, 1); z = sum(x); output y, z",
     ];
     for device in gpus("packing", &OTHERS) {
-        programs.iter().for_each(|text| assert_right(text, &[], &device));
+        for text in &programs {
+            assert_right(text, &[], &device);
+        }
     }
 }
 
@@ -99,7 +102,8 @@ fn a_long_loop_is_right_or_fails() {
 
 #[test]
 fn arrays_move_between_backends_and_a_module_takes_only_its_own() -> Result<()> {
-    let (devices, data) = (present("copies", &OTHERS), ndarray::arr1(&[1_u8, 2, 3, 4, 5]).into_dyn());
+    let devices = present("copies", &OTHERS);
+    let data = ndarray::arr1(&[1_u8, 2, 3, 4, 5]).into_dyn();
     let problem = Problem::new("input x: u8[5]; y = x + 1", &[]);
     let mut array = tenweft_tests::cpu().upload(&data)?;
     for device in &devices {
@@ -123,7 +127,8 @@ fn one_module_serves_many_threads_and_sizes() {
         let module = first.module(&first.auto(&device), &device);
         std::thread::scope(|scope| {
             for thread in 0..4 {
-                let (module, device) = (&module, &device);
+                let module = &module;
+                let device = &device;
                 scope.spawn(move || {
                     for rows in [5, 0, 70 + thread, 5] {
                         let problem = Problem::new(text, &[("M", rows)]);

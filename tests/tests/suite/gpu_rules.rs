@@ -1,4 +1,4 @@
-//! The default schedules for GPUs.
+//! Tests the default schedules for GPUs.
 
 use rayon::prelude::*;
 use tenweft::prelude::*;
@@ -9,7 +9,7 @@ fn problem(text: &str) -> Problem {
     Problem::new(text, &[("M", 70), ("K", 75), ("N", 140)])
 }
 
-/// `auto` for a GPU so small that it takes large tiles, and then for the target itself if that differs.
+/// Gives `auto` for a GPU so small that the rules take large tiles, and then for the target itself if that differs.
 fn schedules(problem: &Problem, target: &Target) -> Vec<Schedule> {
     let targets = [target.clone().with_threads(1), target.clone()];
     let mut schedules = Vec::from(targets.map(|target| schedule::auto(problem.graph.outputs(), &target).unwrap()));
@@ -124,7 +124,8 @@ fn launches() -> Result<()> {
     ];
     for (text, count) in expected {
         for target in ["cuda:sm_75", "cuda:sm_80", "cuda:sm_90"] {
-            let (graph, target) = (Program::parse(&text)?.graph()?, target.parse()?);
+            let graph = Program::parse(&text)?.graph()?;
+            let target = target.parse()?;
             let lowered = lower(&schedule::auto(graph.outputs(), &target)?, graph.inputs(), &target)?;
             assert_eq!(lowered.launch_count(), count, "{target}: {text}");
         }
@@ -132,7 +133,7 @@ fn launches() -> Result<()> {
     Ok(())
 }
 
-/// Only lowered, so the shapes can be large.
+/// The programs are only lowered, so the shapes can be large.
 #[test]
 fn every_architecture_accepts_awkward_products() {
     let programs = [
@@ -150,7 +151,7 @@ fn every_architecture_accepts_awkward_products() {
     ];
     let named = ["cuda:sm_75", "cuda:sm_80", "cuda:sm_86", "cuda:sm_90", "rocm", "opencl", "metal"];
     let mut targets = Vec::from(named.map(|name| name.parse::<Target>().unwrap()));
-    // The least that Vulkan promises.
+    // These limits are the least that Vulkan promises.
     let least = Limits {
         block_threads: 128,
         block_shape: [128, 128, 64],

@@ -1,4 +1,4 @@
-//! The CUDA runtime, and the simulator's own checks.
+//! Tests the CUDA runtime, and the simulator's own checks.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char};
@@ -14,8 +14,9 @@ fn simulator() -> Option<Device> {
     let is_simulated = Cuda::open(0).unwrap().name() == "simulator";
     if !is_simulated {
         report("the simulator's checks: skipped, since the GPU is real");
+        return None;
     }
-    is_simulated.then_some(device)
+    Some(device)
 }
 
 /// How often this thread has called a function of the simulated driver.
@@ -29,14 +30,15 @@ pub fn calls(name: &CStr) -> u32 {
 #[test]
 fn arrays_move_between_devices_only_when_they_are_copied() -> Result<()> {
     for gpu in present("arrays", &["cuda"]) {
-        let (values, problem) = (array![[1.0_f32, 2.0, 3.0]], Problem::new("input x: f32[1, 3]; y = x + 1", &[]));
+        let values = array![[1.0_f32, 2.0, 3.0]];
+        let problem = Problem::new("input x: f32[1, 3]; y = x + 1", &[]);
         let there = cpu().upload(&values)?.to_device(&gpu)?.to_device(&gpu)?;
         assert_eq!(there.to_device(cpu())?.to_ndarray::<f32>()?, values.clone().into_dyn());
         assert_eq!(gpu.zeros((), DType::I64)?.item::<i64>()?, 0);
         assert_eq!(gpu.zeros((0, 5), DType::U8)?.to_ndarray::<u8>()?.shape(), [0, 5]);
 
-        let [on_gpu, on_cpu, evaluated] =
-            [gpu.clone(), cpu(), Device::open("reference")?].map(|it| problem.module(&problem.auto(&it), &it));
+        let [on_gpu, on_cpu, evaluated] = [gpu.clone(), cpu(), Device::open("reference")?]
+            .map(|device| problem.module(&problem.auto(&device), &device));
         let message = |result: Result<Vec<NdArray>>| result.unwrap_err().to_string();
         assert!(message(on_gpu.run(problem.inputs())).contains("`x` is on the host, and the module runs on cuda:0"));
         assert!([on_cpu, evaluated].iter().all(|module| message(module.run([&there])).contains("`x` is on cuda:0")));
@@ -87,12 +89,20 @@ pub fn calls_that_repeat_or_run_at_once_give_the_same_results() {
             assert_eq!(problem.fault_in(&first, 1e-5), None);
             for _ in 0..3 {
                 let mut outputs = [gpu.zeros(first[0].shape(), DType::F32).unwrap()];
-                (0..3).for_each(|_| module.run_into(&inputs, &mut outputs).unwrap());
+                for _ in 0..3 {
+                    module.run_into(&inputs, &mut outputs).unwrap();
+                }
                 assert_eq!(difference(&outputs[0], &first[0], 0.0, 0.0), None);
             }
         };
-        problems.iter().for_each(call);
-        std::thread::scope(|scope| problems.iter().for_each(|problem| _ = scope.spawn(|| call(problem))));
+        for problem in &problems {
+            call(problem);
+        }
+        std::thread::scope(|scope| {
+            for problem in &problems {
+                scope.spawn(|| call(problem));
+            }
+        });
     }
 }
 
@@ -100,20 +110,24 @@ pub fn calls_that_repeat_or_run_at_once_give_the_same_results() {
 fn a_repeated_call_is_one_graph_and_waits_for_nothing() -> Result<()> {
     let Some(gpu) = simulator() else { return Ok(()) };
     let problem = Problem::new(&models::mlp(4, &[20, 30, 30, 10]), &[]);
-    let (module, inputs) = (problem.module(&problem.auto(&gpu), &gpu), problem.inputs_on(&gpu));
+    let module = problem.module(&problem.auto(&gpu), &gpu);
+    let inputs = problem.inputs_on(&gpu);
     let mut outputs = module.run(&inputs)?;
     let counts = || {
         [c"cuLaunchKernel", c"cuGraphCreate", c"cuGraphLaunch", c"cuStreamSynchronize", c"cuMemAllocAsync"].map(calls)
     };
     let before = counts();
-    (0..5).try_for_each(|_| module.run_into(&inputs, &mut outputs))?;
+    for _ in 0..5 {
+        module.run_into(&inputs, &mut outputs)?;
+    }
     assert_eq!(std::array::from_fn(|at| counts()[at] - before[at]), [0, 1, 5, 0, 0]);
     Ok(())
 }
 
 /// What the simulator says of the default schedule of `text`, after `edit` has changed its source.
 fn complaint(text: &str, target: &str, edit: impl Fn(&str) -> String) -> Result<String> {
-    let (problem, device) = (Problem::new(text, &[]), Device::open(target)?);
+    let problem = Problem::new(text, &[]);
+    let device = Device::open(target)?;
     let program = tenweft_schedule::lower(&problem.auto(&device), problem.graph.inputs(), device.target())?;
     let mut plan: Plan = tenweft_codegen_cuda::CUDA.plan(&program, device.target(), 1);
     let edited = edit(&plan.units[0].source);
@@ -130,8 +144,10 @@ fn the_simulator_catches_what_a_gpu_might_get_away_with() -> Result<()> {
     if simulator().is_none_or(|device| !device.target().has_matrix_instructions()) {
         return Ok(());
     }
-    let (product, half) = ("input a: f32[16, 300], b: f32[300, 16]; y = a @ b", "input a: f16[16, 16]; y = a @ a");
-    let (scale, total) = ("input x: f32[2048]; y = x * 2", "input x: f32[1000]; y = sum(x)");
+    let product = "input a: f32[16, 300], b: f32[300, 16]; y = a @ b";
+    let half = "input a: f16[16, 16]; y = a @ a";
+    let scale = "input x: f32[2048]; y = x * 2";
+    let total = "input x: f32[1000]; y = sum(x)";
     let faults = [
         (product, "__syncthreads();", "", "a barrier is missing"),
         (product, "await_copies<1>();", "", "before the copy to it is waited for"),

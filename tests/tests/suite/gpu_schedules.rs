@@ -1,4 +1,4 @@
-//! Schedules for GPUs that users write.
+//! Tests schedules that users write for GPUs.
 
 use std::cell::Cell;
 
@@ -21,7 +21,7 @@ pub fn matmul(dtype: &str, [m, k, n]: [usize; 3]) -> (Problem, Schedule) {
     (problem, schedule)
 }
 
-/// 64 x 64 tiles for blocks of 16 x 16 threads, through shared tiles of both operands.
+/// Schedules a product in 64 x 64 tiles for blocks of 16 x 16 threads, through shared tiles of both operands.
 fn tiled(c: &Tensor) -> Result<Schedule> {
     let mut s = Schedule::new([c])?;
     let [i, j, k] = s.loops(c)?;
@@ -29,13 +29,13 @@ fn tiled(c: &Tensor) -> Result<Schedule> {
     let (row, column, thread_y, thread_x) = s.tile(i, j, 16, 16)?;
     let (ko, ki) = s.split(k, 16)?;
     s.reorder([block_y, block_x, thread_y, thread_x, ko, ki, row, column])?;
-    for (own, binding) in [
+    for (bound_loop, binding) in [
         (block_y, Binding::BlockY),
         (block_x, Binding::BlockX),
         (thread_y, Binding::ThreadY),
         (thread_x, Binding::ThreadX),
     ] {
-        s.bind(own, binding)?;
+        s.bind(bound_loop, binding)?;
     }
     s.cache_write(c, Scope::Local, thread_x)?;
     s.unroll(row)?;
@@ -57,7 +57,8 @@ fn lower_places_two_barriers_around_both_shared_tiles() -> Result<()> {
     let (problem, s) = matmul("f32", [1, 1, 1]);
     let source = lower(&s, problem.graph.inputs(), &target())?.source();
     assert_eq!([source.matches("(shared + ").count(), source.matches("__syncthreads()").count()], [2, 2]);
-    // Every thread reaches them: nothing around them tests `iii` or `jii`, the loops that are bound to threads.
+    // Every thread reaches the barriers: nothing around a barrier tests `iii` or `jii`, the loops
+    // that are bound to threads.
     let mut around = Vec::new();
     for line in source[source.find("extern").unwrap()..].lines() {
         around.truncate((line.len() - line.trim_start().len()) / 4);
@@ -86,7 +87,7 @@ fn a_target_refuses_what_it_lacks() -> Result<()> {
     Ok(())
 }
 
-/// A warp for each 16 x 32 of a block's 32 x 32.
+/// This trace gives a warp to each 16 x 32 part of a block's 32 x 32 tile.
 const WMMA: &str = "tile c.i c.j 32 32 -> by bx i j
     tile i j 16 16 -> warp column rows columns
     split c.k 16 -> ko depth
@@ -194,12 +195,17 @@ fn one_stages_idle_threads_do_not_narrow_what_another_reads() -> Result<()> {
 #[test]
 fn random_ones_are_right() {
     for device in tenweft_tests::gpus("random GPU schedules", &["cuda"]) {
+        // Each feature counts the sources that contain one of its marks. Every source contains the empty mark.
         let features = ["", "barrier|syncthreads", "shuffle", "await_copies", "mma"].map(|mark| (mark, Cell::new(0)));
         check_random_schedules(60, &[device.target().clone()], |problem, s, target| {
-            // A block's limits may refuse it.
+            // A block's limits may refuse the schedule.
             let source = lower(s, problem.graph.inputs(), target).ok()?.source();
             let has = |marks: &str| marks.split('|').any(|mark| source.to_lowercase().contains(mark));
-            features.iter().for_each(|(marks, count)| count.set(count.get() + usize::from(has(marks))));
+            for (marks, count) in &features {
+                if has(marks) {
+                    count.set(count.get() + 1);
+                }
+            }
             problem.fault(s, &device, 1e-4)
         });
         let [ran, barriers, shuffles, prefetches, matrices] = features.map(|(_, count)| count.get());
@@ -259,10 +265,11 @@ fn random_wmma_trace() -> impl Strategy<Value = String> {
     })
 }
 
-/// Random steps almost never add up to what `tensorize` needs, so these start from a schedule that has it.
+/// Random steps almost never add up to what `tensorize` needs, so these start from a tensorized schedule.
 #[test]
 fn random_ones_on_tensor_cores_are_right() {
-    let (cases, rng_seed) = (setting("SCHEDULES", 16), RngSeed::Fixed(setting("SEED", 1)));
+    let cases = setting("SCHEDULES", 16);
+    let rng_seed = RngSeed::Fixed(setting("SEED", 1));
     let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 50, ..Config::default() };
     let devices = present("random schedules on tensor cores", &["cuda"]);
     let primitives = select(vec!["split", "unroll", "reorder", "vectorize", "bind threads"]);
@@ -275,7 +282,7 @@ fn random_ones_on_tensor_cores_are_right() {
         for (primitive, picks) in steps {
             apply(&mut s, primitive, picks.map(usize::from));
         }
-        // A later step may have made it something that tensor cores cannot do.
+        // A later step may have turned the product into something that tensor cores cannot do.
         let Ok(program) = lower(&s, problem.graph.inputs(), &target()) else { return Ok(()) };
         prop_assert!(program.source().contains(" wmma_"));
         lowered.set(lowered.get() + 1);

@@ -1,4 +1,4 @@
-//! Gradients, against finite differences in `f64`.
+//! Tests gradients against finite differences in `f64`.
 
 use std::cell::Cell;
 
@@ -16,19 +16,21 @@ fn reference() -> Device {
 
 /// Checks the gradient of the first output by the evaluator, and then the CPU's against the evaluator's.
 fn check(problem: &Problem, on_cpu: bool) -> Result<()> {
-    let (y, inputs) = (&problem.graph.outputs()[0], problem.graph.inputs());
+    let y = &problem.graph.outputs()[0];
+    let inputs = problem.graph.inputs();
     check_gradients(y, inputs.iter().zip(problem.inputs()), &reference())?.require(1e-6)?;
     let gradients = te::grad(y, inputs.iter().filter(|input| input.dtype().is_float()))?;
     let run = |device: &Device| compile(inputs, &gradients, device)?.run(problem.inputs());
     if on_cpu {
-        let (got, want) = (run(&cpu())?, run(&reference())?);
+        let got = run(&cpu())?;
+        let want = run(&reference())?;
         let fault = got.iter().zip(&want).find_map(|(got, want)| tenweft_tests::scaled_difference(got, want, 1e-9));
         return fault.map_or(Ok(()), |fault| Err(Error::invalid(fault)));
     }
     Ok(())
 }
 
-/// Over the axes `I` and `K`, of 5 and 3.
+/// These indices range over the axes `I` and `K`, whose extents are 5 and 3.
 const INDICES: [&str; 22] = [
     "I",
     "K",
@@ -54,6 +56,7 @@ const INDICES: [&str; 22] = [
     "n[K] % 4 + I",
 ];
 
+/// These are functions of two reads, `$a` and `$b`.
 const FUNCTIONS: [&str; 20] = [
     "$a * $b",
     "$a - $b",
@@ -77,36 +80,99 @@ const FUNCTIONS: [&str; 20] = [
     "clip($a, $b - 0.001, 0.5)",
 ];
 
-#[test]
-fn random_index_expressions() {
-    let (cases, rng_seed) = (setting("GRAPHS", 80), RngSeed::Fixed(setting("SEED", 1)));
-    let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 200, ..Config::default() };
-    let read = || (select(vec!["x", "z"]), [select(INDICES.to_vec()), select(INDICES.to_vec())]);
-    let size = || select(vec![1, 5, 8, 15]);
-    let reducers = select(vec!["+=", "+=", ">=", "*="]);
-    let strategy = ([read(), read()], select(FUNCTIONS.to_vec()), reducers, [size(), size()], any::<[bool; 2]>());
-    let number = Cell::new(0);
-    let result =
-        TestRunner::new(config).run(&strategy, |([a, b], function, reducer, [m, n], [is_fixed, is_second])| {
-            let [rows, columns] =
-                if is_fixed { [m.to_string(), n.to_string()] } else { ["M".to_owned(), "N".to_owned()] };
-            let [a, b] = [a, b].map(|(name, [i, j])| {
-                format!("{name}[{i}, {j}].when([{i} >= 0, {i} < {rows}, {j} >= 0, {j} < {columns}], 0.3)")
-            });
-            let value = function.replace("$a", &a).replace("$b", &b);
-            let mut text = format!(
-                "input x: f64[{rows}, {columns}], z: f64[{rows}, {columns}], n: i32[5]
+/// A read of a matrix at two of the [`INDICES`].
+#[derive(Debug)]
+struct RandomRead {
+    matrix: &'static str,
+    row: &'static str,
+    column: &'static str,
+}
+
+impl RandomRead {
+    fn strategy() -> impl Strategy<Value = Self> {
+        let index = select(INDICES.to_vec());
+        (select(vec!["x", "z"]), [index.clone(), index]).prop_map(|(matrix, [row, column])| Self {
+            matrix,
+            row,
+            column,
+        })
+    }
+
+    /// The read, under a guard that keeps it inside a matrix of this shape.
+    fn text(&self, rows: &str, columns: &str) -> String {
+        let Self { matrix, row, column } = self;
+        format!(
+            "{matrix}[{row}, {column}].when([{row} >= 0, {row} < {rows}, {column} >= 0, {column} < {columns}], 0.3)"
+        )
+    }
+}
+
+/// A reduction over a function of two reads from `[m, n]` matrices.
+#[derive(Debug)]
+struct RandomReduction {
+    a: RandomRead,
+    b: RandomRead,
+    function: &'static str,
+    reducer: &'static str,
+    m: usize,
+    n: usize,
+    has_fixed_sizes: bool,
+    /// Whether the program holds a gradient, so that the check covers a second derivative.
+    is_second_order: bool,
+}
+
+impl RandomReduction {
+    fn strategy() -> impl Strategy<Value = Self> {
+        let reads = [RandomRead::strategy(), RandomRead::strategy()];
+        let reducer = select(vec!["+=", "+=", ">=", "*="]);
+        let size = select(vec![1, 5, 8, 15]);
+        (reads, select(FUNCTIONS.to_vec()), reducer, [size.clone(), size], any::<[bool; 2]>()).prop_map(
+            |([a, b], function, reducer, [m, n], [has_fixed_sizes, is_second_order])| Self {
+                a,
+                b,
+                function,
+                reducer,
+                m,
+                n,
+                has_fixed_sizes,
+                is_second_order,
+            },
+        )
+    }
+
+    fn text(&self) -> String {
+        let rows = if self.has_fixed_sizes { self.m.to_string() } else { "M".to_owned() };
+        let columns = if self.has_fixed_sizes { self.n.to_string() } else { "N".to_owned() };
+        let a = self.a.text(&rows, &columns);
+        let b = self.b.text(&rows, &columns);
+        let value = self.function.replace("$a", &a).replace("$b", &b);
+        let reducer = self.reducer;
+        let mut text = format!(
+            "input x: f64[{rows}, {columns}], z: f64[{rows}, {columns}], n: i32[5]
             s[I] {reducer} {value} + K * 0.01 where I in 5, K in 3
             y = sin(s + arange(5))"
-            );
-            if is_second {
-                text += "\nd = grad(y, [x]); e = sin(d)";
-            }
-            number.set(number.get() + 1);
-            let outcome = check(&Problem::new(&text, &[("M", m), ("N", n)]), number.get() % 10 == 0);
-            prop_assert!(outcome.is_ok(), "{}\nM = {m}, N = {n}\n{text}", outcome.unwrap_err());
-            Ok(())
-        });
+        );
+        if self.is_second_order {
+            text += "\nd = grad(y, [x]); e = sin(d)";
+        }
+        text
+    }
+}
+
+#[test]
+fn random_index_expressions() {
+    let cases = setting("GRAPHS", 80);
+    let rng_seed = RngSeed::Fixed(setting("SEED", 1));
+    let config = Config { cases, rng_seed, failure_persistence: None, max_shrink_iters: 200, ..Config::default() };
+    let number = Cell::new(0);
+    let result = TestRunner::new(config).run(&RandomReduction::strategy(), |reduction| {
+        let RandomReduction { m, n, .. } = reduction;
+        let text = reduction.text();
+        number.set(number.get() + 1);
+        let outcome = check(&Problem::new(&text, &[("M", m), ("N", n)]), number.get() % 10 == 0);
+        prop_assert!(outcome.is_ok(), "{}\nM = {m}, N = {n}\n{text}", outcome.unwrap_err());
+        Ok(())
+    });
     result.unwrap_or_else(|failure| panic!("{failure}"));
     report(&format!("{cases} random gradients"));
 }
@@ -147,10 +213,7 @@ fn a_weight_that_every_step_uses_gets_one_product() -> Result<()> {
     let text = format!("input h0: f64[B, 3], w: f64[3, 3], b: f64[3]\n{steps}");
     let problem = Problem::new(&text, &[("B", 2)]);
     let stages = Schedule::new(te::grad(&problem.graph.outputs()[0], problem.graph.inputs())?)?.stages();
-    assert_eq!(
-        stages.iter().filter(|stage| stage.name() == "d_w").filter(|it| it.stage().extents().len() == 4).count(),
-        1
-    );
+    assert_eq!(stages.iter().filter(|stage| stage.name() == "d_w" && stage.stage().extents().len() == 4).count(), 1);
     check(&problem, true)?;
     check(&Problem::new(&(text + "d = grad(h9, [w]); e = d * d"), &[("B", 2)]), false)
 }
@@ -184,7 +247,7 @@ fn combiners_of_ones_own() -> Result<()> {
             );
             peak + total.log()
         })?;
-        let running = te::scan("running", &x, 1, |before, own| (before * 0.5 + own).tanh())?;
+        let running = te::scan("running", &x, 1, |before, element| (before * 0.5 + element).tanh())?;
         let twice = topi::sin(te::grad(topi::sin(&running)?, [&x])?.remove(0))?;
         for y in [y, running, twice] {
             check_gradients(y, [(&x, random_array(&[2, length], DType::F64, 1))], &reference())?.require(1e-6)?;
@@ -246,7 +309,8 @@ fn a_gradient_has_about_the_work_of_its_forward_pass() -> Result<()> {
     ];
     for text in programs {
         let graph = Program::parse(&format!("input x: f32[2, 16, 64, 64], w: f32[8, 16, 3, 3]; {text}"))?.graph()?;
-        let (forward, backward) = (work(graph.outputs()), work(&te::grad(&graph.outputs()[0], &graph.inputs()[..1])?));
+        let forward = work(graph.outputs());
+        let backward = work(&te::grad(&graph.outputs()[0], &graph.inputs()[..1])?);
         assert!(backward <= 4 * forward, "{backward} against {forward}: {text}");
     }
     Ok(())
@@ -256,8 +320,9 @@ fn a_gradient_has_about_the_work_of_its_forward_pass() -> Result<()> {
 fn a_window_of_a_run_time_size_is_summed_over_its_taps() -> Result<()> {
     let text = "input x: f64[N], w: f64[K]; y[I] += x[I + J] * w[J] where I in N - K + 1";
     let problem = Problem::new(text, &[("N", 9), ("K", 3)]);
-    let (x, w) = (&problem.graph.inputs()[0], &problem.graph.inputs()[1]);
+    let x = &problem.graph.inputs()[0];
+    let w = &problem.graph.inputs()[1];
     let stages = Schedule::new(te::grad(&problem.graph.outputs()[0], [x])?)?.stages();
-    assert!(stages.iter().any(|it| it.stage().extents() == [x.extents(), w.extents()].concat()));
+    assert!(stages.iter().any(|stage| stage.stage().extents() == [x.extents(), w.extents()].concat()));
     check(&problem, true)
 }

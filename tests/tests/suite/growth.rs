@@ -5,27 +5,33 @@ use std::fs;
 use tenweft::prelude::*;
 use tenweft_tests::{Problem, cpu, in_own_process, setting, status_bytes};
 
-/// KiB of resident data, mappings, open files and threads.
+/// Gives the KiB of resident data, and the numbers of mappings, open files and threads.
 fn holdings() -> [usize; 4] {
     let [files, threads] = ["fd", "task"].map(|name| fs::read_dir(format!("/proc/self/{name}")).unwrap().count());
     [status_bytes("RssAnon") >> 10, fs::read_to_string("/proc/self/maps").unwrap().lines().count(), files, threads]
 }
 
-/// The first tenth may fill the allocator's pools. After that, 16 bytes for each of 10,000 rounds would show.
+/// The first tenth of the rounds may fill the allocator's pools. After that, a leak of 16 bytes in
+/// each of 10,000 rounds would show.
 fn assert_keeps_its_size(rounds: usize, mut round: impl FnMut(usize) -> Result<()>) -> Result<()> {
-    (0..rounds / 10).try_for_each(&mut round)?;
+    for number in 0..rounds / 10 {
+        round(number)?;
+    }
     let before = holdings();
-    (rounds / 10..rounds).try_for_each(&mut round)?;
+    for number in rounds / 10..rounds {
+        round(number)?;
+    }
     let after = holdings();
     assert!((0..4).all(|at| after[at] <= before[at] + [128, 0, 0, 0][at]), "from {before:?} to {after:?}");
     Ok(())
 }
 
-/// Each is loaded and dropped. `DISTINCT=10000` has each compiled too.
+/// Each module is loaded and dropped. With `DISTINCT=10000`, each module is compiled too.
 #[test]
 fn ten_thousand_builds() -> Result<()> {
     in_own_process("growth::ten_thousand_builds", &[], || {
-        let (distinct, cpu) = (setting("DISTINCT", 5), cpu());
+        let distinct = setting("DISTINCT", 5);
+        let cpu = cpu();
         let two = cpu.upload(&ndarray::arr1(&[2_i64]))?;
         assert_keeps_its_size(10_000, |round| {
             let number = (round % distinct) as i64;
@@ -38,13 +44,15 @@ fn ten_thousand_builds() -> Result<()> {
     })
 }
 
-/// With sizes that change, temporary arrays, tasks for several threads, and calls that fail.
+/// The calls have sizes that change, temporary arrays, and tasks for several threads. Some of the calls fail.
 #[test]
 fn a_million_calls() -> Result<()> {
     in_own_process("growth::a_million_calls", &[], || {
         let text = "input x: f32[N, 8], picks: i32[1]; y = sum(take(cumsum(x, 1), picks, 0)) + sum(exp(x))";
-        let (problem, cpu) = (Problem::new(text, &[("N", 1)]), cpu());
-        let (module, picks) = (problem.module(&problem.auto(&cpu), &cpu), cpu.zeros(1, DType::I32)?);
+        let problem = Problem::new(text, &[("N", 1)]);
+        let cpu = cpu();
+        let module = problem.module(&problem.auto(&cpu), &cpu);
+        let picks = cpu.zeros(1, DType::I32)?;
         let [empty, short, long] = [0, 2, 20_000].map(|rows| cpu.zeros((rows, 8), DType::F32).unwrap());
         let mut outputs = module.run([&short, &picks])?;
         assert_keeps_its_size(1_000_000, |round| {

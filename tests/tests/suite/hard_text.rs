@@ -1,4 +1,5 @@
-//! Programs and traces that were damaged at random. `tests/checks/stress/fuzz` searches longer, guided by coverage.
+//! Tests programs and traces that were damaged at random.
+//! `tests/checks/stress/fuzz` searches longer, guided by coverage.
 
 use std::{fs, panic};
 
@@ -13,31 +14,35 @@ fn programs() -> Vec<String> {
     conformance::programs(&crate::conformance::folder()).unwrap()
 }
 
-/// Runs of letters and digits, and each other character.
+/// Splits a text into runs of letters and digits, and single other characters.
 fn words(text: &str) -> Vec<&str> {
-    let pieces = text.split_inclusive(|it: char| !it.is_alphanumeric() && it != '_');
+    let pieces = text.split_inclusive(|character: char| !character.is_alphanumeric() && character != '_');
     pieces
         .flat_map(|piece| {
-            <[_; 2]>::from(piece.split_at(piece.trim_end_matches(|it: char| !it.is_alphanumeric()).len()))
+            <[_; 2]>::from(piece.split_at(piece.trim_end_matches(|character: char| !character.is_alphanumeric()).len()))
         })
         .filter(|word| !word.is_empty())
         .collect()
 }
 
+/// Picks two texts, and damages the first: it changes a number, inserts words of the second, or replaces a word.
 fn damage(texts: &[String], random: &mut impl Rng) -> String {
-    let [mut own, other] = [(); 2].map(|()| words(&texts[random.random_range(..texts.len())]));
-    let (at, from) = (random.random_range(..own.len().max(1)), random.random_range(..other.len().max(1)));
-    let number = own.iter().skip(at).position(|word| word.parse::<u64>().is_ok());
-    match (random.random_range(0..4), number) {
-        (0 | 1, Some(ahead)) => own[at + ahead] = EDGES[random.random_range(..EDGES.len())],
-        (2, _) => drop(own.splice(at..at, other.into_iter().skip(from).take(3))),
-        _ => drop(own.splice(at..own.len().min(at + 1), other.get(from).copied())),
+    let mut damaged = words(&texts[random.random_range(..texts.len())]);
+    let donor = words(&texts[random.random_range(..texts.len())]);
+    let at = random.random_range(..damaged.len().max(1));
+    let from = random.random_range(..donor.len().max(1));
+    let words_to_next_number = damaged.iter().skip(at).position(|word| word.parse::<u64>().is_ok());
+    match (random.random_range(0..4), words_to_next_number) {
+        (0 | 1, Some(ahead)) => damaged[at + ahead] = EDGES[random.random_range(..EDGES.len())],
+        (2, _) => drop(damaged.splice(at..at, donor.into_iter().skip(from).take(3))),
+        _ => drop(damaged.splice(at..damaged.len().min(at + 1), donor.get(from).copied())),
     }
-    own.concat()
+    damaged.concat()
 }
 
 fn assert_survives_damage(texts: &[String], take: fn(&str) -> Result<String>) {
-    let (mut random, count) = (TestRng::deterministic_rng(RngAlgorithm::ChaCha), setting("TEXTS", 1000));
+    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    let count = setting("TEXTS", 1000);
     let is_taken = |text: &String| panic::catch_unwind(|| take(text).is_ok()).unwrap_or_else(|_| panic!("on:\n{text}"));
     let taken = (0..count).map(|_| damage(texts, &mut random)).filter(is_taken).count();
     assert!(taken > count / 20 && taken < count, "{taken} of {count} were taken");
@@ -59,6 +64,8 @@ fn write_corpus() {
     for (kind, texts) in [("program", programs()), ("trace", fuzz::traces().unwrap())] {
         let folder = format!("{}/{kind}", std::env::var("CORPUS").unwrap());
         fs::create_dir_all(&folder).unwrap();
-        texts.iter().enumerate().for_each(|(number, text)| fs::write(format!("{folder}/{number}"), text).unwrap());
+        for (number, text) in texts.iter().enumerate() {
+            fs::write(format!("{folder}/{number}"), text).unwrap();
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Array files that are mapped, sharded, or too large to copy without need.
+//! Tests array files that are mapped, sharded, or too large to copy without need.
 
 use std::fs;
 use std::path::Path;
@@ -7,7 +7,7 @@ use ndarray::Array1;
 use tenweft::prelude::*;
 use tenweft_tests::{cpu, difference, floats, in_own_process, status_bytes};
 
-/// Enough `f32` for a file to be mapped.
+/// A file with this many `f32` is large enough to be mapped.
 const LARGE: usize = 4 << 20;
 
 fn large(value: f32) -> Result<NdArray> {
@@ -50,7 +50,7 @@ fn arrays_keep_their_values_whatever_happens_to_their_file() -> Result<()> {
         let bound = module.bind([("x", &x)])?;
         change(&path);
         assert_eq!(bound.run([cpu().zeros(1, DType::I64)?])?[0].item::<f32>()?, 1.0);
-        // Each copy gives the pages back, which must not lose them.
+        // Each copy gives the pages back, which must not lose their contents.
         for _ in 0..2 {
             assert!(x.to_ndarray::<f32>()?.iter().all(|&value| value == 1.0));
         }

@@ -26,5 +26,8 @@ fn on_the_cpu() -> Result<()> {
 /// The simulator is too slow for more, and this depth already fills the lower two levels of the tree.
 #[test]
 fn on_a_gpu() -> Result<()> {
-    gpus("long sums", &["cuda"]).iter().try_for_each(|device| assert_is_accurate(70_000, RUN_TIME, device))
+    for device in gpus("long sums", &["cuda"]) {
+        assert_is_accurate(70_000, RUN_TIME, &device)?;
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Lowering's passes, as `tenweft show --emit ir --after PASS` prints them.
+//! Tests lowering's passes, as `tenweft show --emit ir --after PASS` prints them.
 
 use tenweft::prelude::*;
 use tenweft_schedule::{pass_names, print_after};

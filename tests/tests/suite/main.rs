@@ -1,4 +1,4 @@
-//! The suites that cross crates and backends, as one binary so that they link once.
+//! The suites that cross crates and backends are one binary so that they link once.
 
 mod accuracy;
 #[rustfmt::skip]

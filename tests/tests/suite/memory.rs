@@ -1,4 +1,4 @@
-//! What modules hold. A test that reads the process's memory runs in a process of its own.
+//! Tests what modules hold. A test that reads the process's memory runs in a process of its own.
 
 use ndarray::Array2;
 use tenweft::prelude::*;
@@ -6,7 +6,7 @@ use tenweft_tests::{Problem, cpu, difference, floats, in_own_process, status_byt
 
 const MIB: usize = 1 << 20;
 
-/// The C library then gives freed arrays straight back to the system.
+/// With this setting, the C library gives freed arrays straight back to the system.
 const PLAIN_MALLOC: [(&str, &str); 1] = [("MALLOC_MMAP_THRESHOLD_", "65536")];
 
 fn compiled(text: &str, device: &Device) -> Result<Module> {
@@ -14,7 +14,7 @@ fn compiled(text: &str, device: &Device) -> Result<Module> {
     compile(graph.inputs(), graph.outputs(), device)
 }
 
-/// What `work` gives, and how many more mebibytes the process holds afterwards.
+/// Gives the result of `work`, and how many more mebibytes the process holds afterwards.
 fn growth<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, usize)> {
     let before = status_bytes("RssAnon");
     let result = work()?;
@@ -29,7 +29,7 @@ fn bind_makes_no_param_larger_and_keeps_only_what_calls_read() -> Result<()> {
             ("w", cpu().upload(&Array2::<f32>::ones((1024, 2048)))?),
             ("s", floats(&[1], &[0.5])),
         ];
-        // A narrow weight is shared as it is, and a scaled one is kept only in its packed form.
+        // A narrow weight is shared as it is, and a scaled weight is kept only in its packed form.
         for (weight, most_mebibytes) in [("cast(q, f32) * s", 0), ("concatenate([q, q, q], 0) * s", 0), ("w * s", 8)] {
             let declarations = "input x: f32[B, 2048]; param q: i8[4096, 2048], w: f32[1024, 2048], s: f32[1]";
             let module = compiled(&format!("{declarations}; y = dense(x, {weight})"), &cpu())?;

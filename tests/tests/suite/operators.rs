@@ -1,4 +1,4 @@
-//! The Rust side of the operators, and the forms that they are built on.
+//! Tests the Rust side of the operators, and the forms that they are built on.
 
 use ndarray::array;
 use tenweft::prelude::*;
@@ -57,17 +57,18 @@ fn call_takes_attributes_as_text() -> Result<()> {
 
 #[test]
 fn scatter_and_scan_from_rust() -> Result<()> {
-    let (bins, at) = (te::placeholder("bins", 3, DType::I32)?, te::placeholder("at", te::var("n"), DType::I8)?);
+    let bins = te::placeholder("bins", 3, DType::I32)?;
+    let at = te::placeholder("at", te::var("n"), DType::I8)?;
     let counts = te::scatter_add("counts", &bins, at.shape(), |[n]| (at.at(n), 1))?;
-    let running = te::scan("running", &counts, 0, |before, own| before.max(own))?;
+    let running = te::scan("running", &counts, 0, |before, count| before.max(count))?;
     for device in both_devices() {
         let module = compile([&bins, &at], [&counts, &running, &bins], &device)?;
         let run = |at: &[i8]| module.run([device.upload(&array![0, 10, 0])?, device.upload(&ndarray::aview1(at))?]);
         let got: Vec<_> = run(&[0, -1, 0, 2, 2])?
             .iter()
-            .map(|it| it.to_device(cpu()).unwrap().to_ndarray::<i32>().unwrap())
+            .map(|output| output.to_device(cpu()).unwrap().to_ndarray::<i32>().unwrap())
             .collect();
-        assert_eq!(got, [array![2, 10, 3], array![2, 10, 10], array![0, 10, 0]].map(|it| it.into_dyn()));
+        assert_eq!(got, [array![2, 10, 3], array![2, 10, 10], array![0, 10, 0]].map(|want| want.into_dyn()));
         for bad in [3, -4] {
             let message = run(&[0, bad]).unwrap_err().to_string();
             assert_eq!(message, format!("an index of `bins` (i32[3]) is out of range: `at` holds {bad}"));
@@ -117,8 +118,11 @@ fn run_time_sizes_work_in_every_kind_of_operator() {
 
 #[test]
 fn norms_do_not_overflow() -> Result<()> {
-    let (l2, rms, layer) = ("l2_normalize(x, epsilon=E)", "rms_norm(x, g, E)", "layer_norm(x, g, g - 1, E)");
-    let (root, third) = (2_f64.sqrt(), 3_f64.sqrt() / 5.0);
+    let l2 = "l2_normalize(x, epsilon=E)";
+    let rms = "rms_norm(x, g, E)";
+    let layer = "layer_norm(x, g, g - 1, E)";
+    let root = 2_f64.sqrt();
+    let third = 3_f64.sqrt() / 5.0;
     let cases = [
         (l2, [3.0, -4.0, 0.0], [0.6, -0.8, 0.0]),
         (rms, [3.0, -4.0, 0.0], [3.0 * third, -4.0 * third, 0.0]),
@@ -144,8 +148,9 @@ fn norms_do_not_overflow() -> Result<()> {
             assert_eq!(difference(&got, &want, tolerance, 0.0), None, "{norm} with {epsilon}");
         }
     }
-    let first =
-        |norm, epsilon, line| run(norm, DType::F64, epsilon, &[line]).map(|it| it.host().unwrap().get(0).to_f64());
+    let first = |norm, epsilon, line| {
+        run(norm, DType::F64, epsilon, &[line]).map(|output| output.host().unwrap().get(0).to_f64())
+    };
     assert_eq!(first(layer, "1e-5", [2_f64.powi(700); 3])?, 0.0);
     assert_eq!(first(rms, "0.25", [1e-200; 3])?, 2e-200);
     Ok(())
@@ -203,7 +208,9 @@ fn squeeze_checks_a_named_run_time_size() {
     for operator in ["squeeze(x, 0)", "reshape(x, [])"] {
         let text = format!("input x: f32[B]; y = {operator}");
         assert_gives(&text, &[("B", 1)], &[], &[0]);
-        [0, 2].into_iter().for_each(|size| assert_call_fails(&text, &[("B", size)], &operator[..7]));
+        for size in [0, 2] {
+            assert_call_fails(&text, &[("B", size)], &operator[..7]);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What naga, hiprtc and Oclgrind make of generated source. None needs a GPU.
+//! Tests what naga, hiprtc and Oclgrind make of generated source. None of these tools needs a GPU.
 
 use std::process::Command;
 
@@ -9,7 +9,7 @@ use tenweft::prelude::*;
 use tenweft_runtime::Hiprtc;
 use tenweft_tests::{Problem, conformance, is_required, present, report};
 
-/// Those of `core/`, or with `ALL_TARGETS` in the environment all.
+/// Gives the conformance cases of `core/`, or all cases if the environment has `ALL_TARGETS`.
 fn cases() -> Vec<(String, tenweft::Graph)> {
     let mut graphs = conformance::graphs(&crate::conformance::folder()).unwrap();
     graphs.retain(|(name, _)| name.starts_with("core/") || std::env::var_os("ALL_TARGETS").is_some());
@@ -21,7 +21,7 @@ fn lowered(graph: &tenweft::Graph, target: &Target) -> Result<tenweft::Lowered> 
     lower(&schedule::auto(graph.outputs(), target)?, graph.inputs(), target)
 }
 
-/// One program for each dtype, with every operation on it.
+/// Gives a program that has every operation on this dtype.
 pub fn every_operation(dtype: DType) -> String {
     let functions =
         "exp expm1 log log1p sqrt tanh erf sin cos tan asin acos atan floor ceil round trunc abs sign isinf";
@@ -42,7 +42,8 @@ fn with_every_operation(mut graphs: Vec<(String, tenweft::Graph)>) -> Vec<(Strin
 
 #[test]
 fn naga_translates_to_metal_all_that_has_no_f64() {
-    let (metal, mut kernels) = ("metal".parse().unwrap(), 0);
+    let metal = "metal".parse().unwrap();
+    let mut kernels = 0;
     for (name, graph) in with_every_operation(cases()) {
         let has_f64 = graph.inputs().iter().chain(graph.outputs()).any(|tensor| tensor.dtype() == DType::F64);
         let lowered = match lowered(&graph, &metal) {
@@ -50,10 +51,10 @@ fn naga_translates_to_metal_all_that_has_no_f64() {
             other => other.unwrap(),
         };
         let source = lowered.source();
-        let module =
-            naga::front::wgsl::parse_str(&source).unwrap_or_else(|it| panic!("{name}: {}", it.emit_to_string(&source)));
+        let module = naga::front::wgsl::parse_str(&source)
+            .unwrap_or_else(|error| panic!("{name}: {}", error.emit_to_string(&source)));
         let validated = Validator::new(ValidationFlags::all(), Capabilities::SHADER_INT64).validate(&module);
-        let info = validated.unwrap_or_else(|it| panic!("{name}: {}", it.emit_to_string(&source)));
+        let info = validated.unwrap_or_else(|error| panic!("{name}: {}", error.emit_to_string(&source)));
         let options = msl::Options { lang_version: (2, 4), ..Default::default() };
         let (text, translated) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
         assert!(
@@ -70,7 +71,9 @@ fn naga_translates_to_metal_all_that_has_no_f64() {
 fn hiprtc_compiles_for_both_architectures() {
     for (number, target) in ["rocm:gfx90a", "rocm:gfx942"].map(|name| name.parse().unwrap()).iter().enumerate() {
         // The simulator's stand-in does not count.
-        let Some(hiprtc) = Hiprtc::find(target).ok().filter(|_| std::env::var_os("GPU_SIM_FOLDER").is_none()) else {
+        let is_simulated = std::env::var_os("GPU_SIM_FOLDER").is_some();
+        let found = if is_simulated { None } else { Hiprtc::find(target).ok() };
+        let Some(hiprtc) = found else {
             assert!(!is_required("hiprtc"), "hiprtc is required, and absent");
             return report("AMD's compiler: skipped, since hiprtc is absent");
         };
@@ -107,7 +110,7 @@ fn oclgrind_finds_no_race_or_overrun() {
     let mut command = Command::new("oclgrind");
     command.args(["--data-races", "--uniform-writes", "--check-api", "--log"]).arg(log.path());
     command.arg(std::env::current_exe().unwrap()).arg("oclgrind_finds").env("OPENCL_DYLIB_PATH", "liboclgrind-rt.so");
-    // It has crashed when it compiled in two threads at once.
+    // Oclgrind has crashed when it compiled in two threads at once.
     command.env("RAYON_NUM_THREADS", "1");
     let Ok(output) = command.output() else {
         assert!(!is_required("oclgrind"), "Oclgrind is required, and absent");
@@ -115,6 +118,6 @@ fn oclgrind_finds_no_race_or_overrun() {
     };
     let printed = String::from_utf8_lossy(&output.stdout);
     assert!(printed.contains("1 passed"), "{printed}{}", String::from_utf8_lossy(&output.stderr));
-    // Its exit status says nothing.
+    // Oclgrind's exit status says nothing, so its log is checked.
     assert_eq!(std::fs::read_to_string(log.path()).unwrap().chars().take(3000).collect::<String>(), "");
 }

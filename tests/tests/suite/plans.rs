@@ -1,4 +1,4 @@
-//! A plan's two stored forms: its own, which is whole and disposable, and the frozen one of exported modules.
+//! Tests a plan's two stored forms: its own, which is whole and disposable, and the frozen form of exported modules.
 
 use std::fs;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! The default rules: what they fuse, and that they are right at sizes that need tiles, tails and threads.
+//! Tests the default rules: what they fuse, and that they are right at sizes that need tiles, tails and threads.
 
 use std::path::Path;
 
@@ -6,9 +6,10 @@ use rayon::prelude::*;
 use tenweft::prelude::*;
 use tenweft_tests::{Problem, assert_matches_evaluator, conformance, cpu, models};
 
-/// The distinct kernels, and the launches in a call.
+/// Counts the distinct kernels, and the launches in a call.
 fn kernels_and_launches(text: &str) -> (usize, usize) {
-    let (graph, target) = (Program::parse(text).unwrap().graph().unwrap(), cpu().target().clone().with_threads(2));
+    let graph = Program::parse(text).unwrap().graph().unwrap();
+    let target = cpu().target().clone().with_threads(2);
     let lowered = lower(&schedule::auto(graph.outputs(), &target).unwrap(), graph.inputs(), &target).unwrap();
     (lowered.kernel_count(), lowered.launch_count())
 }
@@ -39,7 +40,7 @@ fn long_attention_stores_no_score_matrix() {
         let program = tenweft_schedule::lower(&schedule, graph.inputs(), &target).unwrap();
         let plan = tenweft_codegen_c::CPU.plan(&program, &target, 1);
         let held = plan.call.slots.iter().chain(plan.kernels.iter().map(|kernel| &kernel.scratch));
-        let bytes: i64 = held.map(|it| it.evaluate(&[]).unwrap()).sum();
+        let bytes: i64 = held.map(|slot_bytes| slot_bytes.evaluate(&[]).unwrap()).sum();
         assert!(bytes < 8192 * 8192 * 4 / 32, "{name}: {bytes}");
     }
 }
@@ -140,7 +141,7 @@ fn a_long_reduction_is_shared_out() {
     assert_matches_evaluator("input x: f32[9000, 37]; a = argmax(x, 0); b = mean(x, 0); output a, b", &[]);
 }
 
-/// `auto` runs every case in the conformance tests. These are the rules below it.
+/// `auto` runs every case in the conformance tests. This test runs the rules that `auto` is made of.
 fn lesser_rules(outputs: &[Tensor], target: &Target) -> [Result<Schedule>; 3] {
     [schedule::injective(outputs, target), schedule::reduce(outputs, target), schedule::gemm(outputs, target)]
 }
@@ -188,7 +189,8 @@ fn the_bits_do_not_depend_on_the_thread_count() {
     let text = "input x: f32[600, 300], w: f32[300, 70], f: f32[20, 6, 3, 3]
         a = softmax(x @ w); b = sum(x, 0); c = sum(x); d = conv2d(reshape(x, [1, 6, 200, 150]), f)
         e = sum(x - mean(x, 0, keepdims=true), 0); output a, b, c, d, e";
-    let (device, problem) = (cpu(), Problem::new(text, &[]));
+    let device = cpu();
+    let problem = Problem::new(text, &[]);
     let run = |threads| {
         let schedule = schedule::auto(problem.graph.outputs(), &device.target().clone().with_threads(threads)).unwrap();
         let results = problem.module(&schedule, &device).run(problem.inputs()).unwrap();

@@ -1,4 +1,5 @@
-//! Programs and arrays as large as the language allows. `tests/checks/speed/scale` times the long ones at two lengths.
+//! Tests programs and arrays as large as the language allows.
+//! `tests/checks/speed/scale` times the long programs at two lengths.
 
 use tenweft::prelude::*;
 use tenweft_abi::{HostArray, Scalar};
@@ -7,7 +8,8 @@ use tenweft_tests::{cpu, filled, present, setting};
 /// Builds, runs, prints and drops a program on a stack of 2 MiB. Each input is all ones, and the last output is `want`.
 fn assert_gives(text: String, want: f64) -> Result<()> {
     let work = move || {
-        let (program, cpu) = (Program::parse(&text)?, cpu());
+        let program = Program::parse(&text)?;
+        let cpu = cpu();
         let graph = program.graph()?;
         let ones = |input: &Tensor| filled(&[3], input.dtype(), |_| Scalar::Int(1));
         let inputs: Vec<NdArray> = graph.inputs().iter().map(ones).collect();
@@ -24,7 +26,8 @@ fn assert_gives(text: String, want: f64) -> Result<()> {
     std::thread::Builder::new().stack_size(2 << 20).spawn(work).unwrap().join().unwrap()
 }
 
-/// `t1` is `step` of `t0`, and so on, where `@` stands for the one before. Gives the text and the last one's number.
+/// `t1` is `step` of `t0`, and so on, where `@` stands for the tensor before.
+/// Gives the text and the last tensor's number.
 fn chain(dtype: &str, step: &str) -> (String, usize) {
     let length = setting("STATEMENTS", 2000);
     let line = |number: usize| format!("t{} = {}\n", number + 1, step.replace('@', &format!("t{number}")));
@@ -49,7 +52,7 @@ fn a_chain_of_reductions() -> Result<()> {
     assert_gives(text, 1.0 + length as f64)
 }
 
-/// Each one reads the one before under two guards.
+/// Each rotation reads the rotation before under two guards.
 #[test]
 fn a_chain_of_rotations() -> Result<()> {
     let (text, length) = chain("i32", "concatenate([strided_slice(@, [1], [3]), strided_slice(@, [0], [1])])");
@@ -83,7 +86,9 @@ fn more_than_two_to_the_31_elements() -> Result<()> {
     const COLUMNS: usize = (1 << 16) + 5;
     let last = ROWS * COLUMNS - 1;
     let mut marked = HostArray::zeros(&[ROWS, COLUMNS], DType::U8)?;
-    [(last, 9), (last - COLUMNS, 5), (7, 3)].into_iter().for_each(|(at, value)| marked.set(at, Scalar::Int(value)));
+    for (at, value) in [(last, 9), (last - COLUMNS, 5), (7, 3)] {
+        marked.set(at, Scalar::Int(value));
+    }
     let mut marked = NdArray::from_host(marked);
     // The simulator would take hours.
     let names = if std::env::var_os("GPU_SIM_FOLDER").is_some() { &["cpu"][..] } else { &["cpu", "cuda"] };
@@ -94,9 +99,11 @@ fn more_than_two_to_the_31_elements() -> Result<()> {
                 "input x: u8[{rows}, {COLUMNS}], at: i64[]; flat = reshape(x, [-1])
                 y = x + 1; top = max(x, 1); picked[] = flat[at[]]; output y, top, picked"
             );
-            let (graph, at) = (Program::parse(&text)?.graph()?, device.upload(&ndarray::arr0(last as i64))?);
+            let graph = Program::parse(&text)?.graph()?;
+            let at = device.upload(&ndarray::arr0(last as i64))?;
             let got = compile(graph.inputs(), graph.outputs(), &device)?.run([&marked, &at])?;
-            let (y, top) = (got[0].host()?, got[1].to_ndarray::<u8>()?);
+            let y = got[0].host()?;
+            let top = got[1].to_ndarray::<u8>()?;
             assert_eq!([7, 8, 1 << 31, last - COLUMNS, last].map(|at| y.get(at).to_i64()), [4, 1, 1, 6, 10]);
             assert_eq!([top[0], top[ROWS - 2], top[ROWS - 1], top.sum(), got[2].item()?], [3, 5, 9, 17, 9]);
         }

@@ -1,4 +1,4 @@
-//! Schedules written by hand.
+//! Tests schedules that are written primitive by primitive.
 
 use tenweft::prelude::*;
 use tenweft_tests::{Problem, cpu};
@@ -7,7 +7,8 @@ use tenweft_tests::{Problem, cpu};
 fn a_tiled_and_packed_matmul() -> Result<()> {
     for (m, k, n) in [(1, 1, 1), (37, 19, 150), (8, 0, 64)] {
         let problem = Problem::new("input a: f32[M, K], b: f32[K, N]; C = a @ b", &[("M", m), ("K", k), ("N", n)]);
-        let (b, c) = (&problem.graph.inputs()[1], &problem.graph.outputs()[0]);
+        let b = &problem.graph.inputs()[1];
+        let c = &problem.graph.outputs()[0];
         let mut s = Schedule::new([c])?;
         let [i, j, k] = s.loops(c)?;
         let (io, ii) = s.split(i, 4)?;
@@ -44,7 +45,8 @@ fn a_refusal_gives_its_reason_and_changes_nothing() -> Result<()> {
     let total = te::compute("total", 8, |[i]| te::sum(32, |[k]| e.at((i, k))))?;
     let y = te::compute("y", (8, 32), |[i, j]| e.at((i, j)) / total.at(i))?;
     let mut s = Schedule::new([&y])?;
-    let ([i, j], [row, k]) = (s.loops(&y)?, s.loops(&total)?);
+    let [i, j] = s.loops(&y)?;
+    let [row, k] = s.loops(&total)?;
     let (io, _) = s.split(i, 2)?;
     let before = format!("{s}{}", s.trace());
     let refusals = [
@@ -83,9 +85,10 @@ fn a_reduction_of_a_few_terms_can_be_inlined() -> Result<()> {
 #[test]
 fn rfactor_makes_a_tuple_reduction_parallel() -> Result<()> {
     let x = te::placeholder("x", te::var("n"), DType::F32)?;
-    // Welford's count, mean and sum of squared deviations.
+    // The reduction keeps Welford's count, mean and sum of squared deviations.
     let merge = |[n, mean, squares]: [Expr; 3], [m, other_mean, other_squares]: [Expr; 3]| {
-        let (total, step) = (&n + &m, other_mean - &mean);
+        let total = &n + &m;
+        let step = other_mean - &mean;
         let share = m / total.max(1.0);
         [total, mean + &step * &share, squares + other_squares + step.pow(2) * n * share]
     };
@@ -113,7 +116,8 @@ fn rfactor_makes_a_tuple_reduction_parallel() -> Result<()> {
 #[test]
 fn the_stages_that_caches_return_can_be_scheduled() -> Result<()> {
     let problem = Problem::new("input a: f32[37, 19], b: f32[150, 19]; c = dense(a, b)", &[]);
-    let (b, c) = (&problem.graph.inputs()[1], &problem.graph.outputs()[0]);
+    let b = &problem.graph.inputs()[1];
+    let c = &problem.graph.outputs()[0];
     let mut s = Schedule::new([c])?;
     let [i, j, _] = s.loops(c)?;
     let (io, jo, ..) = s.tile(i, j, 4, 32)?;
@@ -134,7 +138,8 @@ fn the_stages_that_caches_return_can_be_scheduled() -> Result<()> {
 fn a_clone_knows_only_its_own_loops() -> Result<()> {
     let y = topi::sum(te::placeholder("x", (8, 8), DType::F32)?, 1, false)?;
     let mut s = Schedule::new([&y])?;
-    let ([i, k], mut clone) = (s.loops(&y)?, s.clone());
+    let [i, k] = s.loops(&y)?;
+    let mut clone = s.clone();
     let (io, _) = s.split(i, 2)?;
     clone.split(k, 2)?;
     assert!(clone.unroll(io).unwrap_err().to_string().contains("another schedule"));

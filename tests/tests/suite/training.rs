@@ -1,4 +1,4 @@
-//! Layers, optimizers and checkpoints, against what PyTorch made of the same weights and batches.
+//! Tests layers, optimizers and checkpoints against what PyTorch made of the same weights and batches.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -16,14 +16,14 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/suite/fixtures/{name}.safetensors"))
 }
 
-/// Those of `tests/checks/fixtures/training_fixture.py`.
+/// Gives the optimizer of this name in `tests/checks/fixtures/training_fixture.py`.
 fn optimizer(name: &str) -> Optimizer {
     match name {
         "sgd" => Sgd::new(0.1).into(),
         "momentum" => Sgd::new(0.05).momentum(0.9).weight_decay(0.01).into(),
         "nesterov" => Sgd::new(0.05).momentum(0.9).nesterov(true).into(),
         "adam" => Adam::new(0.01).into(),
-        // The scale must cancel.
+        // The loss scale must cancel, and so change no result.
         "adam-decay" => Adam::new(0.01).betas(0.8, 0.99).epsilon(1e-4).weight_decay(0.1).loss_scale(100.0).into(),
         _ => Adam::new(0.01).weight_decay(0.1).decoupled_weight_decay(true).into(),
     }
@@ -38,7 +38,8 @@ fn network(model: &str, params: &mut Params) -> Result<[Tensor; 2]> {
         return Ok([x, nn::Dense::new(params, "fc2", 7, 3)?.forward(hidden)?]);
     }
     if model == "conv" {
-        let (x, options) = (te::placeholder("x", (6, 2, 5, 5), DType::F32)?, nn::Conv2dOptions::new);
+        let x = te::placeholder("x", (6, 2, 5, 5), DType::F32)?;
+        let options = nn::Conv2dOptions::new;
         let y = nn::Conv2d::new_with(params, "conv1", 2, 4, 3, options().padding(1).bias(false))?.forward(&x)?;
         let y = nn::BatchNorm2d::new(params, "norm", 4)?.forward(y)?;
         let y = nn::PRelu::new_with(params, "prelu", nn::PReluOptions::new().channels(4))?.forward(y)?;
@@ -46,8 +47,10 @@ fn network(model: &str, params: &mut Params) -> Result<[Tensor; 2]> {
         return Ok([x, nn::Dense::new(params, "fc", 8, 3)?.forward(topi::flatten(y)?)?]);
     }
     let x = te::placeholder("x", (&batch, 3, 4), DType::F32)?;
-    let (lstm, lltm) = (nn::LstmCell::new(params, "lstm", 4, 5)?, nn::LltmCell::new(params, "lltm", 5, 3)?);
-    let (mut lower, mut upper) = (lstm.zero_state(&batch)?, lltm.zero_state(&batch)?);
+    let lstm = nn::LstmCell::new(params, "lstm", 4, 5)?;
+    let lltm = nn::LltmCell::new(params, "lltm", 5, 3)?;
+    let mut lower = lstm.zero_state(&batch)?;
+    let mut upper = lltm.zero_state(&batch)?;
     for row in topi::split(&x, 3, 1)? {
         lower = lstm.forward(topi::flatten(row)?, &lower)?;
         upper = lltm.forward(&lower[0], &upper)?;
@@ -78,7 +81,8 @@ impl Run {
     }
 
     fn batch(&self, number: usize) -> Result<[NdArray; 2]> {
-        let (x, y) = (self.recorded["x"].to_ndarray::<f32>()?, self.recorded["y"].to_ndarray::<i64>()?);
+        let x = self.recorded["x"].to_ndarray::<f32>()?;
+        let y = self.recorded["y"].to_ndarray::<i64>()?;
         Ok([self.device.upload(&x.index_axis(Axis(0), number))?, self.device.upload(&y.index_axis(Axis(0), number))?])
     }
 
@@ -89,7 +93,8 @@ impl Run {
     /// Takes these steps, each of which must give PyTorch's loss.
     fn train(&mut self, steps: Range<usize>) -> Result<()> {
         for number in steps {
-            let (batch, want) = (self.batch(number)?, self.expected("losses")?[number]);
+            let batch = self.batch(number)?;
+            let want = self.expected("losses")?[number];
             let got = self.step.run(&mut self.params, batch)?[0].item::<f32>()?;
             assert!(
                 (got - want).abs() < 1e-4,
@@ -136,12 +141,18 @@ fn assert_fails<T>(result: Result<T>, cause: &str) {
 
 #[test]
 fn dense_layers_train_as_in_pytorch() -> Result<()> {
-    OPTIMIZERS.into_iter().try_for_each(|name| Run::new("dense", name, &cpu())?.finish())
+    for name in OPTIMIZERS {
+        Run::new("dense", name, &cpu())?.finish()?;
+    }
+    Ok(())
 }
 
 #[test]
 fn convolution_batch_norm_and_prelu_train_as_in_pytorch() -> Result<()> {
-    OPTIMIZERS.into_iter().try_for_each(|name| Run::new("conv", name, &cpu())?.finish())
+    for name in OPTIMIZERS {
+        Run::new("conv", name, &cpu())?.finish()?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -155,7 +166,8 @@ fn the_evaluator_trains_as_pytorch() -> Result<()> {
 }
 
 fn resumes_exactly(model: &str, name: &'static str, device: &Device) -> Result<()> {
-    let (mut whole, file) = (Run::new(model, name, device)?, scratch_file());
+    let mut whole = Run::new(model, name, device)?;
+    let file = scratch_file();
     whole.train(0..13)?;
     whole.step.save(&whole.params, &file)?;
     whole.finish()?;
@@ -175,9 +187,10 @@ fn resuming_gives_the_same_bits_as_going_on() -> Result<()> {
 
 #[test]
 fn a_gpu_trains_as_pytorch_and_resumes() -> Result<()> {
-    present("training", &["cuda", "vulkan:portable"])
-        .iter()
-        .try_for_each(|gpu| resumes_exactly("conv", "adam-decay", gpu))
+    for gpu in present("training", &["cuda", "vulkan:portable"]) {
+        resumes_exactly("conv", "adam-decay", &gpu)?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -193,7 +206,8 @@ fn a_checkpoint_of_version_1_resumes() -> Result<()> {
 
 #[test]
 fn state_dicts_are_pytorchs_and_restart_the_optimizer() -> Result<()> {
-    let (mut run, file) = (Run::new("conv", "adam", &cpu())?, scratch_file());
+    let mut run = Run::new("conv", "adam", &cpu())?;
+    let file = scratch_file();
     run.params.save(&file)?;
     assert!(std::fs::read(&file).unwrap() == std::fs::read(fixture("conv")).unwrap());
     run.train(0..3)?;
@@ -203,7 +217,8 @@ fn state_dicts_are_pytorchs_and_restart_the_optimizer() -> Result<()> {
 
 #[test]
 fn a_file_that_does_not_fit_changes_nothing() -> Result<()> {
-    let (mut run, file) = (Run::new("conv", "adam", &cpu())?, scratch_file());
+    let mut run = Run::new("conv", "adam", &cpu())?;
+    let file = scratch_file();
     let before = run.state()?;
     for (name, array, cause) in [
         ("format_version", Some(cpu().upload(&arr0(2_i64))?), "has format version 2"),
@@ -214,7 +229,7 @@ fn a_file_that_does_not_fit_changes_nothing() -> Result<()> {
         ("optimizer.fc.bias.momentum_buffer", Some(cpu().zeros(3, DType::F32)?), "same optimizer"),
         ("optimizer.learning_rate", Some(cpu().upload(&arr0(f64::NAN))?), "learning rate must be"),
     ] {
-        let others = cpu().load(fixture("checkpoint-v1"))?.into_iter().filter(|(own, _)| own != name);
+        let others = cpu().load(fixture("checkpoint-v1"))?.into_iter().filter(|(stored_name, _)| stored_name != name);
         cpu().save(&file, others.chain(array.map(|array| (name.to_owned(), array))))?;
         assert_fails(run.load(&file), cause);
     }
@@ -226,7 +241,8 @@ fn a_file_that_does_not_fit_changes_nothing() -> Result<()> {
 
 #[test]
 fn a_failed_step_changes_nothing_and_the_batch_may_change() -> Result<()> {
-    let (device, mut params) = (cpu(), Params::new(&cpu(), 0));
+    let device = cpu();
+    let mut params = Params::new(&cpu(), 0);
     let rows = te::placeholder("rows", te::var("batch"), DType::I64)?;
     let picked = topi::take(params.add("table", 3, Init::Constant(1.0))?, &rows, 0)?;
     let mut step = TrainStep::new(&mut params, [&rows], [topi::sum(&picked, .., false)?, picked], Sgd::new(0.25))?;
@@ -243,7 +259,8 @@ fn a_failed_step_changes_nothing_and_the_batch_may_change() -> Result<()> {
 #[test]
 fn a_scaled_step_that_overflows_is_skipped() -> Result<()> {
     let mut run = Run::new("conv", "adam-decay", &cpu())?;
-    let (before, [_, y]) = (run.state()?, run.batch(0)?);
+    let before = run.state()?;
+    let [_, y] = run.batch(0)?;
     run.step.run(&mut run.params, [cpu().upload(&Array::from_elem((6, 2, 5, 5), f32::INFINITY))?, y])?;
     assert!(run.state()? == before);
     Ok(())
@@ -297,7 +314,8 @@ fn initial_values_follow_the_seed_and_their_distributions() -> Result<()> {
 
 #[test]
 fn mistakes_are_named() -> Result<()> {
-    let (params, other) = (&mut Params::new(&cpu(), 0), &mut Params::new(&cpu(), 0));
+    let params = &mut Params::new(&cpu(), 0);
+    let other = &mut Params::new(&cpu(), 0);
     let [x, logits] = network("dense", params)?;
     network("dense", other)?;
     assert_fails(nn::Dense::new(params, "fc1", 1, 1), "named `fc1.weight` already");
@@ -329,8 +347,8 @@ fn mistakes_are_named() -> Result<()> {
 #[test]
 fn a_parameter_behind_stop_gradient_does_not_decay() -> Result<()> {
     let params = &mut Params::new(&cpu(), 0);
-    let (student, teacher) =
-        (params.add("student", (), Init::Constant(0.0))?, params.add("teacher", (), Init::Constant(2.0))?);
+    let student = params.add("student", (), Init::Constant(0.0))?;
+    let teacher = params.add("teacher", (), Init::Constant(2.0))?;
     let loss = topi::power(student - topi::stop_gradient(teacher)?, 2)?;
     TrainStep::new(params, [] as [Tensor; 0], [loss], Adam::new(0.1).weight_decay(1e-4))?
         .run(params, [] as [NdArray; 0])?;

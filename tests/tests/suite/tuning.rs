@@ -1,4 +1,4 @@
-//! The options that the rules offer to the tuner. `tenweft/tests/command/tune.rs` tests the search.
+//! Tests the options that the rules offer to the tuner. `tenweft/tests/command/tune.rs` tests the search.
 
 use tenweft::prelude::*;
 use tenweft_schedule::{Choices, auto_with};
@@ -20,7 +20,8 @@ fn assert_options_are_right(device: &Device) {
         for rank in 1..=ranks {
             // With nothing fused, most other parameters would go unused.
             let varied = decisions.iter().filter(|(parameter, _)| parameter.name != "fuse" || rank % 4 == 2);
-            let choices = varied.map(|(key, it)| (key.clone(), it.options[rank % it.options.len()].clone()));
+            let choices =
+                varied.map(|(key, parameter)| (key.clone(), parameter.options[rank % parameter.options.len()].clone()));
             let (other, _) = schedule(&choices.collect());
             assert_eq!(problem.fault(&other, device, 1e-4), None, "{text}\n{}", other.trace());
         }
@@ -34,7 +35,9 @@ fn options_are_right_on_the_cpu() {
 
 #[test]
 fn options_are_right_on_a_gpu() {
-    present("options", &["cuda"]).iter().for_each(assert_options_are_right);
+    for device in present("options", &["cuda"]) {
+        assert_options_are_right(&device);
+    }
 }
 
 #[test]

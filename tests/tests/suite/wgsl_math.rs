@@ -1,4 +1,4 @@
-//! The arithmetic and the functions that WGSL's dialect brings itself.
+//! Tests the arithmetic and the functions that WGSL's dialect brings itself.
 
 use ndarray::Array1;
 use tenweft::prelude::*;
@@ -8,19 +8,20 @@ use tenweft_tests::{difference, present};
 fn both(text: &str, arrays: &[(&str, NdArray)], device: &Device) -> Vec<(String, NdArray, NdArray)> {
     let graph = Program::parse(text).unwrap().graph_with(arrays.iter().map(|(name, array)| (name, array))).unwrap();
     let [got, want] = [device, &Device::open("reference").unwrap()].map(|device| {
-        let named =
-            |input: &Tensor| arrays.iter().find(|it| it.0 == input.name()).unwrap().1.to_device(device).unwrap();
+        let named = |input: &Tensor| {
+            arrays.iter().find(|(name, _)| *name == input.name()).unwrap().1.to_device(device).unwrap()
+        };
         compile(graph.inputs(), graph.outputs(), device).unwrap().run(graph.inputs().iter().map(named)).unwrap()
     });
     graph.output_names().iter().zip(got).zip(want).map(|((name, got), want)| (name.clone(), got, want)).collect()
 }
 
-/// All pairs of some edges, and seeded values of every magnitude and of few.
+/// Gives all pairs of some edge values, and seeded values from a wide and from a narrow range of magnitudes.
 fn operands() -> [Array1<f32>; 2] {
     let edges =
         [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -3.0, 0.1, 1e-37, f32::MAX, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
     let noise = |seed| tenweft_tests::random(4000, seed, 1.0);
-    let spread = |seed| noise(seed) * noise(seed + 1).mapv(|it| (it * 80.0).exp());
+    let spread = |seed| noise(seed) * noise(seed + 1).mapv(|exponent| (exponent * 80.0).exp());
     let pairs = edges.iter().flat_map(|&a| edges.map(|b| [a, b]));
     [0, 1].map(|side| {
         let seed = 10 * side as u64;

@@ -1,4 +1,4 @@
-//! Ranks that disagree, fail, leave or are killed.
+//! Tests ranks that disagree, fail, leave or are killed.
 
 use ndarray::{Array1, arr1};
 use tenweft::dist::{self, Reduce};
@@ -17,7 +17,8 @@ fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, words: &[&str]) {
 #[test]
 fn a_fault_on_one_rank_is_an_error_on_all_and_the_job_goes_on() {
     on_ranks("failures::a_fault_on_one_rank_is_an_error_on_all_and_the_job_goes_on", |world| {
-        let (x, i) = (te::placeholder("x", te::var("n"), DType::F32)?, te::placeholder("i", (), DType::I64)?);
+        let x = te::placeholder("x", te::var("n"), DType::F32)?;
+        let i = te::placeholder("i", (), DType::I64)?;
         assert_fails(dist::broadcast(&x, world.size(), world), &["no rank"]);
         assert_fails(dist::all_gather(&x, 1, world), &["no axis 1"]);
         assert_fails(world.subgroup([0, world.rank() * 9]), &["subgroup"]);
@@ -31,7 +32,7 @@ fn a_fault_on_one_rank_is_an_error_on_all_and_the_job_goes_on() {
             &["does not divide"],
         );
 
-        // The fault is in one pair, and reaches the other through the world.
+        // The fault is in one pair, and reaches the other pair through the world.
         let pair = world.subgroup([world.rank() & !1, world.rank() | 1])?.unwrap();
         let picked = te::compute("picked", x.shape(), |[k]| x.at(k) + x.at(i.at(())))?;
         let y = dist::all_reduce(dist::all_reduce(picked, Reduce::Sum, &pair)?, Reduce::Sum, world)?;
@@ -62,23 +63,25 @@ fn a_fault_on_one_rank_is_an_error_on_all_and_the_job_goes_on() {
     });
 }
 
-/// In each of these the bytes that would be sent are alike.
+/// In each of these cases the bytes that would be sent are alike.
 #[test]
 fn ranks_that_mean_different_things_disagree() {
     on_ranks("failures::ranks_that_mean_different_things_disagree", |world| {
-        let (own, cpu) = (usize::from(world.rank() == 1), cpu());
+        // Rank 1 takes the second variant of each program, and the other ranks take the first.
+        let variant = if world.rank() == 1 { 1 } else { 0 };
+        let cpu = cpu();
         if world.size() == 1 {
             return Ok(());
         }
         let run = |x: &Tensor, y: Tensor, shape: &[usize]| compile([x], [y], &cpu)?.run([cpu.zeros(shape, x.dtype())?]);
         let x = te::placeholder("x", (4, 4), DType::F32)?;
-        assert_fails(run(&x, dist::reduce_scatter(&x, Reduce::Sum, own, world)?, &[4, 4]), &["axis 0", "axis 1"]);
-        let narrow = te::placeholder("x", 2, [DType::U8, DType::I32][own])?;
+        assert_fails(run(&x, dist::reduce_scatter(&x, Reduce::Sum, variant, world)?, &[4, 4]), &["axis 0", "axis 1"]);
+        let narrow = te::placeholder("x", 2, [DType::U8, DType::I32][variant])?;
         assert_fails(run(&narrow, dist::all_reduce(&narrow, Reduce::Sum, world)?, &[2]), &["u8[2]", "i32[2]"]);
         let batch = te::placeholder("batch", te::var("n"), DType::F32)?;
         let sharded = dist::shard([topi::mean(&batch, .., false)?], [(&batch, 0)], world)?;
         assert_fails(
-            run(&sharded.local(&batch)?, sharded.outputs()[0].clone(), &[3 + own]),
+            run(&sharded.local(&batch)?, sharded.outputs()[0].clone(), &[3 + variant]),
             &["parts [3]", "parts [4]"],
         );
 
@@ -87,10 +90,11 @@ fn ranks_that_mean_different_things_disagree() {
         let loss = |weight: &Tensor| topi::sum(weight * &x, .., false);
         let mut step =
             |weight, rate| TrainStep::data_parallel(&mut params, [&x], [loss(weight)?], Sgd::new(rate), world);
-        assert_fails(step(&weights[own], 1.0), &["changes `a`", "keeps `a`"]);
-        assert_fails(step(&weights[0], 1.0 + own as f64), &["disagree"]);
-        let (mut step, zeros) = (step(&weights[0], 1.0)?, cpu.zeros((4, 4), DType::F32)?);
-        assert_fails(step.run(&mut params, vec![&zeros; 1 + own]), &["expected 1 input"]);
+        assert_fails(step(&weights[variant], 1.0), &["changes `a`", "keeps `a`"]);
+        assert_fails(step(&weights[0], 1.0 + variant as f64), &["disagree"]);
+        let mut step = step(&weights[0], 1.0)?;
+        let zeros = cpu.zeros((4, 4), DType::F32)?;
+        assert_fails(step.run(&mut params, vec![&zeros; 1 + variant]), &["expected 1 input"]);
         let total = dist::all_reduce(loss(&weights[0])?, Reduce::Sum, world)?;
         assert_fails(TrainStep::new(&mut params, [&x], [total], Sgd::new(1.0)), &["its own way"]);
         Ok(())
@@ -100,12 +104,16 @@ fn ranks_that_mean_different_things_disagree() {
 #[test]
 fn a_rank_that_is_lost_ends_the_job_and_the_checkpoint_loads() -> Result<()> {
     let name = "failures::a_rank_that_is_lost_ends_the_job_and_the_checkpoint_loads";
-    let (mut params, x) = (Params::new(&cpu(), 0), te::placeholder("x", 2, DType::F32)?);
+    let mut params = Params::new(&cpu(), 0);
+    let x = te::placeholder("x", 2, DType::F32)?;
     let loss = topi::sum(params.add("w", 2, Init::Constant(0.0))? * &x, .., false)?;
     let Some(world) = as_rank() else {
+        if !has_mpi(name) {
+            return Ok(());
+        }
         let folder = tempfile::tempdir().unwrap();
-        let fates = ["returns", "fails", "panics", "is killed"].into_iter().filter(|_| has_mpi(name));
-        for (fate, ranks) in fates.flat_map(|fate| [(fate, 2), (fate, 4)]) {
+        let fates = ["returns", "fails", "panics", "is killed"];
+        for (fate, ranks) in fates.into_iter().flat_map(|fate| [(fate, 2), (fate, 4)]) {
             let path = folder.path().join(format!("{fate} {ranks}.safetensors"));
             let output = launch(name, ranks, &[("FATE", fate), ("CHECKPOINT", path.to_str().unwrap())]);
             assert!(!output.status.success(), "{}", printed(&output));

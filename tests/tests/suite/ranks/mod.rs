@@ -1,4 +1,5 @@
-//! Programs on several ranks. Each test runs itself again under `mpiexec`; without the feature `mpi` it runs as one rank.
+//! Tests programs on several ranks. Each test runs itself again under `mpiexec`.
+//! Without the feature `mpi`, a test runs as one rank.
 
 mod collectives;
 mod failures;
@@ -13,7 +14,7 @@ use tenweft_tests::{is_required, report, scaled_difference};
 
 const IS_RANK: &str = "TENWEFT_TEST_IS_RANK";
 
-/// The test `ranks::{name}` on so many ranks. It fails if they hang.
+/// Runs the test `ranks::{name}` on so many ranks. The run fails if the ranks hang.
 fn launch(name: &str, ranks: usize, variables: &[(&str, &str)]) -> Output {
     let mut command = Command::new("timeout");
     command.args(["600", "mpiexec", "-n", &ranks.to_string()]).arg(std::env::current_exe().unwrap());
@@ -50,7 +51,11 @@ fn assert_passes(name: &str, ranks: usize, variables: &[(&str, &str)]) {
 fn on_ranks(name: &str, body: impl FnOnce(&Group) -> Result<()>) {
     match as_rank() {
         Some(world) => body(&world).unwrap(),
-        None if has_mpi(name) => [2, 4].into_iter().for_each(|ranks| assert_passes(name, ranks, &[])),
+        None if has_mpi(name) => {
+            for ranks in [2, 4] {
+                assert_passes(name, ranks, &[]);
+            }
+        }
         None => body(&Group::world().unwrap()).unwrap(),
     }
 }
@@ -59,7 +64,7 @@ fn reference() -> Device {
     Device::open("reference").unwrap()
 }
 
-/// The `outputs` on a device, given an array on any for each input.
+/// Computes the `outputs` on a device. Each input's array may be on any device.
 fn run(inputs: &[(Tensor, NdArray)], outputs: &[Tensor], device: &Device) -> Result<Vec<NdArray>> {
     let arrays = inputs.iter().map(|(_, array)| array.to_device(device)).collect::<Result<Vec<_>>>()?;
     compile(inputs.iter().map(|(tensor, _)| tensor), outputs, device)?.run(arrays)

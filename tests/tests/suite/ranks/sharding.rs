@@ -1,4 +1,4 @@
-//! Sharded graphs beside the whole ones.
+//! Compares sharded graphs with the whole graphs.
 
 use tenweft::dist::{self, Group};
 use tenweft::prelude::*;
@@ -12,13 +12,15 @@ const MLP: &str = "input x: f32[B, 20]; param w1: f32[20, 32], b1: f32[32], w2: 
 /// Checks the outputs with these inputs split, and gives the collectives.
 fn check(problem: &Problem, splits: &[(&str, usize)], world: &Group, device: &Device) -> Result<Vec<String>> {
     let given: Vec<&Tensor> = problem.graph.inputs().iter().chain(problem.graph.params()).collect();
-    let named = |&(name, axis): &(&str, usize)| (*given.iter().find(|it| it.name() == name).unwrap(), axis);
+    let named = |&(name, axis): &(&str, usize)| (*given.iter().find(|tensor| tensor.name() == name).unwrap(), axis);
     let sharded = dist::shard(problem.graph.outputs(), splits.iter().map(named), world)?;
     let part =
         |(tensor, (name, array)): (&&Tensor, &(String, NdArray))| Ok((name.clone(), sharded.part(tensor, array)?));
     let parts = given.iter().zip(&problem.arrays).map(part).collect::<Result<Vec<_>>>()?;
     for (name, axis) in splits {
-        let size = |arrays: &[(String, NdArray)]| arrays.iter().find(|it| it.0 == *name).unwrap().1.shape()[*axis];
+        let size = |arrays: &[(String, NdArray)]| {
+            arrays.iter().find(|(array_name, _)| array_name == name).unwrap().1.shape()[*axis]
+        };
         assert_eq!(size(&parts) * world.size(), size(&problem.arrays));
     }
     let inputs = problem.graph.inputs().iter().map(|input| sharded.local(input)).collect::<Result<Vec<_>>>()?;
@@ -72,21 +74,25 @@ fn any_axes_of_any_graph() {
         "y[I, J] = a[I - 1, J].when(I > 0, 0.0) * b[I, J] + I",
         "y, z = grad(log_softmax(relu(a) @ b) * max(a, 0) + cumsum(b, 0), [a, b])",
     ];
-    let axes = || [None, Some(0), Some(1)];
+    let axes = [None, Some(0), Some(1)];
     on_ranks("sharding::any_axes_of_any_graph", |world| {
-        for (statement, [left, right]) in
-            statements.iter().flat_map(|it| axes().into_iter().flat_map(move |a| axes().map(|b| (it, [a, b]))))
-        {
-            let problem = Problem::new(&format!("input a: f32[8, 8], b: f32[8, 8]; {statement}"), &[]);
-            let splits: Vec<_> =
-                [("a", left), ("b", right)].into_iter().filter_map(|(name, axis)| Some((name, axis?))).collect();
-            check(&problem, &splits, world, &reference()).map_err(|error| error.context(statement))?;
+        for statement in &statements {
+            for left in axes {
+                for right in axes {
+                    let problem = Problem::new(&format!("input a: f32[8, 8], b: f32[8, 8]; {statement}"), &[]);
+                    let splits: Vec<_> = [("a", left), ("b", right)]
+                        .into_iter()
+                        .filter_map(|(name, axis)| Some((name, axis?)))
+                        .collect();
+                    check(&problem, &splits, world, &reference()).map_err(|error| error.context(statement))?;
+                }
+            }
         }
         Ok(())
     });
 }
 
-/// Every rank has the whole output, so the sum of their results counts it once for each.
+/// Every rank has the whole output, so the sum of their results counts the output once for each rank.
 #[test]
 fn a_sharded_graph_can_be_differentiated() {
     on_ranks("sharding::a_sharded_graph_can_be_differentiated", |world| {
@@ -94,10 +100,12 @@ fn a_sharded_graph_can_be_differentiated() {
             "input a: f32[8, 8], b: f32[8, 8]; y = concatenate([softmax(cumsum(a, 1)), relu(b)], 1) * 2; output y",
             &[],
         );
-        let ([a, b], y) = (problem.graph.inputs(), &problem.graph.outputs()[0]) else { unreachable!() };
+        let [a, b] = problem.graph.inputs() else { unreachable!() };
+        let y = &problem.graph.outputs()[0];
         let sharded = dist::shard([y], [(a, 0)], world)?;
-        let (own, whole) = (sharded.local(a)?, &sharded.outputs()[0]);
-        let got = compile([&own, b], te::grad(whole * whole / world.size() as f64, [&own])?, &cpu())?;
+        let local_a = sharded.local(a)?;
+        let whole = &sharded.outputs()[0];
+        let got = compile([&local_a, b], te::grad(whole * whole / world.size() as f64, [&local_a])?, &cpu())?;
         let got = got.run([&sharded.part(a, &problem.arrays[0].1)?, &problem.arrays[1].1])?;
         let want = compile([a, b], te::grad(y * y, [a])?, &reference())?.run(problem.inputs())?;
         assert_all_close(&got, &[sharded.part(a, &want[0])?], "the gradient");

@@ -1,4 +1,4 @@
-//! Data-parallel training beside one process.
+//! Compares data-parallel training with training in one process.
 
 use std::path::{Path, PathBuf};
 
@@ -24,13 +24,15 @@ fn shared_path(name: &str) -> PathBuf {
 fn mnist_matches_one_process_with_the_whole_batch() {
     on_ranks("training::mnist_matches_one_process_with_the_whole_batch", |world| {
         let digits = cpu().load(Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/mnist/mnist_5k.npz"))?;
-        let [images, labels] = ["images", "labels"]
-            .map(|name| digits.iter().find(|it| it.0 == name).unwrap().1.to_ndarray::<u8>().unwrap());
+        let [images, labels] = ["images", "labels"].map(|name| {
+            digits.iter().find(|(array_name, _)| array_name == name).unwrap().1.to_ndarray::<u8>().unwrap()
+        });
         let train = |group: Option<&Group>| {
             let (rank, batch) = group.map_or((0, 64), |group| (group.rank(), 64 / group.size()));
             // Only the first rank's seed counts.
             let mut params = Params::new(&cpu(), rank as u64);
-            let (x, t) = (te::placeholder("x", (batch, 28, 28), DType::U8)?, te::placeholder("t", batch, DType::U8)?);
+            let x = te::placeholder("x", (batch, 28, 28), DType::U8)?;
+            let t = te::placeholder("t", batch, DType::U8)?;
             let hidden = topi::relu(Dense::new(&mut params, "fc1", 784, 128)?.forward(topi::flatten(&x)? / 255.0)?)?;
             let logits = Dense::new(&mut params, "fc2", 128, 10)?.forward(hidden)?;
             let loss = topi::mean(topi::softmax_cross_entropy(logits, topi::one_hot(&t, 10)?)?, .., false)?;
@@ -56,10 +58,12 @@ fn mnist_matches_one_process_with_the_whole_batch() {
 #[test]
 fn a_checkpoint_holds_each_ranks_local_parameters() {
     on_ranks("training::a_checkpoint_holds_each_ranks_local_parameters", |world| {
-        let (rank, path) = (world.rank(), shared_path("local"));
+        let rank = world.rank();
+        let path = shared_path("local");
         let model = |seed: u64| {
-            let (mut params, x) = (Params::new(&cpu(), seed), te::placeholder("x", (4, 2, 3, 3), DType::F32)?);
-            // Too large to share a bucket.
+            let mut params = Params::new(&cpu(), seed);
+            let x = te::placeholder("x", (4, 2, 3, 3), DType::F32)?;
+            // This param is too large to share a bucket.
             let large = params.add("large", 1 << 20, Init::Constant(1.0))?;
             let normal = topi::flatten(BatchNorm2d::new(&mut params, "norm", 2)?.forward(&x)?)?;
             let y = Dense::new(&mut params, "expert", 18, 2 + rank)?.forward(normal)?;
@@ -74,18 +78,25 @@ fn a_checkpoint_holds_each_ranks_local_parameters() {
         step.run(&mut params, batch(0))?;
         step.save(&params, &path)?;
 
-        // What the first rank wrote is what each has.
+        // What the first rank wrote is what each rank has.
         let stored = cpu().load(&path)?;
-        let own = |name: &str| if name.starts_with("expert") { format!("rank{rank}/{name}") } else { name.to_owned() };
-        let found = names.map(|name| stored.iter().find(|it| it.0 == own(name)).unwrap().1.to_device(cpu()).unwrap());
+        let stored_name =
+            |name: &str| if name.starts_with("expert") { format!("rank{rank}/{name}") } else { name.to_owned() };
+        let found = names
+            .map(|name| stored.iter().find(|(key, _)| *key == stored_name(name)).unwrap().1.to_device(cpu()).unwrap());
         assert_all_close(&found, &values(&params, &names), "the checkpoint");
-        assert_eq!(stored.iter().filter(|it| it.0.ends_with("/optimizer.expert.bias.exp_avg")).count(), world.size());
+        assert_eq!(
+            stored.iter().filter(|(key, _)| key.ends_with("/optimizer.expert.bias.exp_avg")).count(),
+            world.size()
+        );
 
         let (mut resumed, mut other) = model(99)?;
         other.load(&mut resumed, &path)?;
         step.run(&mut params, batch(1))?;
         other.run(&mut resumed, batch(1))?;
-        names.iter().for_each(|name| assert_eq!(params.get(name).unwrap(), resumed.get(name).unwrap()));
+        for name in &names {
+            assert_eq!(params.get(name).unwrap(), resumed.get(name).unwrap());
+        }
 
         params.save(shared_path("weights"))?;
         let mut fresh = model(7)?.0;

@@ -1,4 +1,4 @@
-//! The threads of exported libraries.
+//! Tests the threads of exported libraries.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ fn printed(command: &mut Command) -> String {
     printed
 }
 
-/// Compiles a program of this folder in `folder`. It may include the support code of exported libraries.
+/// Compiles a program of this folder in `folder`. The program may include the support code of exported libraries.
 fn compile_c(compiler: &str, file: &str, folder: &Path, flags: &[&str]) -> PathBuf {
     let tests = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut command = Command::new(compiler);
@@ -32,7 +32,8 @@ fn the_team_keeps_to_the_callers_float_mode_and_to_the_launchs_seats() {
     let folder = tempfile::tempdir().unwrap();
     printed(&mut Command::new(compile_c("cc", "team.c", folder.path(), &[])));
 
-    let (compiler, emulator) = ("aarch64-linux-gnu-gcc", "qemu-aarch64");
+    let compiler = "aarch64-linux-gnu-gcc";
+    let emulator = "qemu-aarch64";
     if [compiler, emulator].iter().any(|tool| Command::new(tool).arg("--version").output().is_err()) {
         return report(&format!("the team on AArch64: skipped without {compiler} and {emulator}"));
     }
@@ -50,7 +51,8 @@ fn the_quota_is_the_least_of_the_cgroups_that_hold_the_process() {
             .to_vec()
     };
     let service = "0::/work.slice/app.service\n";
-    let (of_slice, of_service) = ("sys/fs/cgroup/work.slice/cpu.max", "sys/fs/cgroup/work.slice/app.service/cpu.max");
+    let of_slice = "sys/fs/cgroup/work.slice/cpu.max";
+    let of_service = "sys/fs/cgroup/work.slice/app.service/cpu.max";
     let container = "5:cpuset:/docker/a\n4:cpu,cpuacct:/docker/a\n0::/\n";
     let cases = [
         (in_version_2("0::/\n"), vec![("sys/fs/cgroup/cpu.max", "250000 100000\n")], "2"),

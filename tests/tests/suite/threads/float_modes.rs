@@ -1,4 +1,4 @@
-//! Results under x86-64's other floating-point modes.
+//! Tests results under x86-64's other floating-point modes.
 
 use std::arch::asm;
 
@@ -7,7 +7,7 @@ use tenweft::half::f16;
 use tenweft::prelude::*;
 use tenweft_tests::{BACKENDS, cpu, difference, present};
 
-/// Values of the register MXCSR.
+/// These are values of the register MXCSR.
 const USUAL: u32 = 0x1f80;
 const FLUSHING: u32 = USUAL | 0x8040;
 const ROUNDING_DOWN: u32 = USUAL | 0x2000;
@@ -42,7 +42,7 @@ fn every_thread_of_a_call_flushes_if_the_caller_does() -> Result<()> {
 #[test]
 fn f16_casts_are_the_same_in_every_mode() -> Result<()> {
     let halves: Array1<f16> = (0..=u16::MAX).map(f16::from_bits).collect();
-    // Each value, and the points a quarter, a half and three quarters of a subnormal's step beyond it.
+    // The inputs are each value, and the points a quarter, a half and three quarters of a subnormal's step beyond it.
     let near = |half: &f16| [0.0, 0.25, 0.5, 0.75].map(|part| half.to_f32() + part / (1 << 24) as f32);
     let singles: Array1<f32> = halves.iter().flat_map(near).collect();
     let casts = [("y = cast(x, f32)", cpu().upload(&halves)?), ("y = cast(x, f16)", cpu().upload(&singles)?)];

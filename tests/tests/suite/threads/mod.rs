@@ -1,4 +1,4 @@
-//! How many threads run kernels, on which cores, and in which floating-point mode.
+//! Tests how many threads run kernels, on which cores, and in which floating-point mode.
 #![allow(unsafe_code)]
 
 mod exported;

@@ -1,4 +1,4 @@
-//! What decides the threads of modules that run in this process.
+//! Tests what decides the threads of modules that run in this process.
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 use tenweft::prelude::*;
@@ -10,7 +10,7 @@ use super::{allowed_cores, several_threads};
 /// An empty RAYON_NUM_THREADS counts as none.
 const BOUND_BY_OPENMP: [(&str, &str); 2] = [("OMP_PROC_BIND", "close"), ("RAYON_NUM_THREADS", "")];
 
-/// As Python would, privately. It binds the calling thread to one core.
+/// Loads libgomp privately, as Python would. The library binds the calling thread to one core.
 fn load_libgomp() {
     // SAFETY: the name ends in a 0, and the library is gcc's.
     assert!(!unsafe { libc::dlopen(c"libgomp.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) }.is_null());

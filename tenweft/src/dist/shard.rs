@@ -1,4 +1,4 @@
-//! From a graph for one process to each rank's part of it.
+//! Turns a graph for one process into each rank's part of that graph. `tenweft_te::Sharding` does the work.
 
 use std::fmt;
 
@@ -11,60 +11,72 @@ use crate::build::owned;
 use crate::topi::IntoAxis;
 use crate::{NdArray, Result, Tensor};
 
-/// This rank's graph. Its methods take tensors of the graph that was sharded.
+/// This rank's part of a graph. The methods take tensors of the original graph, which was given to [`shard`].
 #[derive(Clone)]
 pub struct Sharded {
     sharding: Sharding,
     outputs: Vec<Tensor>,
 }
 
-/// This rank's graph for `outputs`, if each tensor in `splits` is split evenly over the group along its axis.
+/// Makes this rank's graph for `outputs`, with each tensor in `splits` split evenly over the group along its axis.
 ///
-/// Those are mostly inputs and params, of which a rank then holds only its part. Every other input is whole on all ranks.
-/// Stages that are split alike need no communication. An all-reduce is added where a split axis is reduced, and a gather
-/// where a stage needs all of a tensor. To get the gradients that one process would, call [`grad`](crate::te::grad) first.
+/// The split tensors are mostly inputs and params, of which a rank then holds only its part. Every other input is whole
+/// on all ranks. Stages that are split alike need no communication. An all-reduce is added where a split axis is
+/// reduced, and a gather where a stage needs all of a tensor.
+///
+/// To get the gradients that one process would compute, call [`grad`](crate::te::grad) before `shard`.
 pub fn shard(
     outputs: impl IntoIterator<Item: AsRef<Tensor>>,
     splits: impl IntoIterator<Item = (impl AsRef<Tensor>, impl IntoAxis)>,
     group: &Group,
 ) -> Result<Sharded> {
-    let split = |(tensor, axis): (_, _)| {
-        let tensor: &Tensor = AsRef::as_ref(&tensor);
-        Ok((tensor.clone(), position("shard", tensor, axis)?))
-    };
-    let (outputs, splits) = (owned(outputs), splits.into_iter().map(split).collect::<Result<Vec<_>>>()?);
-    let sharding = Sharding::new(&outputs, &splits, &group.0).map_err(|error| error.context("shard"))?;
+    let outputs = owned(outputs);
+    let mut split_axes = Vec::new();
+    for (tensor, axis) in splits {
+        let tensor = tensor.as_ref();
+        split_axes.push((tensor.clone(), position("shard", tensor, axis)?));
+    }
+    let sharding = Sharding::new(&outputs, &split_axes, &group.0).map_err(|error| error.context("shard"))?;
     let outputs = outputs.iter().map(|output| sharding.whole(output)).collect::<Result<_>>()?;
     Ok(Sharded { sharding, outputs })
 }
 
 impl Sharded {
-    /// The outputs, whole on every rank. One that is split is gathered; [`Self::local`] gives its part instead.
+    /// The outputs, whole on every rank. An output that is split is gathered. [`Self::local`] gives this rank's part
+    /// instead.
     pub fn outputs(&self) -> &[Tensor] {
         &self.outputs
     }
 
-    /// What this rank has of a tensor: its part, or all of it. Give these to `compile` for all inputs, split or not.
+    /// What this rank has of a tensor: its part if the tensor is split, and otherwise the whole tensor.
+    ///
+    /// Give `compile` the local tensor of every input, whether the input is split or not.
     pub fn local(&self, tensor: impl AsRef<Tensor>) -> Result<Tensor> {
-        Ok(self.sharding.local(tensor.as_ref())?.0)
+        let (local, _) = self.sharding.local(tensor.as_ref())?;
+        Ok(local)
     }
 
-    /// The axis along which a tensor is split. `None` if it is whole.
+    /// The axis along which a tensor is split, or `None` if the tensor is whole.
     pub fn axis(&self, tensor: impl AsRef<Tensor>) -> Result<Option<usize>> {
-        Ok(self.sharding.local(tensor.as_ref())?.1)
+        let (_, axis) = self.sharding.local(tensor.as_ref())?;
+        Ok(axis)
     }
 
-    /// A copy of what this rank needs of `array`, which holds all of `tensor`, on the same device.
+    /// Copies what this rank needs of `array`, which holds all of `tensor`. The copy is on the same device as `array`.
     pub fn part(&self, tensor: impl AsRef<Tensor>, array: &NdArray) -> Result<NdArray> {
         let tensor = tensor.as_ref();
-        let agrees = |(size, &own): (&crate::Size, _)| size.as_usize().is_none_or(|size| size == own);
-        let fits = array.shape().len() == tensor.rank() && tensor.shape().iter().zip(array.shape()).all(agrees);
-        ensure!(fits, "the array is {array:?}, and so is not all of {tensor}");
-        match self.axis(tensor)? {
-            Some(axis) => NdArray::from_host(self.sharding.cut(&*array.host()?, axis)?).moved_to(array.location()),
-            None => array.to_device(array.location()),
-        }
+        ensure!(has_shape_of(array, tensor), "the array is {array:?}, and so is not all of {tensor}");
+        let Some(axis) = self.axis(tensor)? else { return array.to_device(array.location()) };
+        let part = self.sharding.cut(&*array.host()?, axis)?;
+        NdArray::from_host(part).moved_to(array.location())
     }
+}
+
+/// Whether the array has the tensor's shape. A run-time size matches any size.
+fn has_shape_of(array: &NdArray, tensor: &Tensor) -> bool {
+    let mut sizes = tensor.shape().iter().zip(array.shape());
+    array.shape().len() == tensor.rank()
+        && sizes.all(|(declared, &actual)| declared.as_usize().is_none_or(|number| number == actual))
 }
 
 impl fmt::Debug for Sharded {

@@ -1,6 +1,7 @@
 //! Training: parameters, layers, optimizers, and a step that compiles them into one module.
 //!
-//! A layer only names its parameters and calls [`topi`](crate::topi). It has no backward pass of its own.
+//! A layer only names its parameters and calls [`topi`](crate::topi). Gradients come from
+//! [`grad`](crate::te::grad), so a layer has no backward pass.
 
 mod checkpoint;
 mod init;

@@ -1,4 +1,4 @@
-//! The rules that turn a gradient into a parameter's next value. Each follows PyTorch's.
+//! The rules that turn a gradient into a parameter's next value. Each rule follows PyTorch's optimizer of that name.
 
 use tenweft_abi::ensure;
 
@@ -15,32 +15,35 @@ pub struct Sgd {
 }
 
 impl Sgd {
-    /// No momentum and no weight decay.
+    /// Makes an optimizer with no momentum and no weight decay.
     pub fn new(learning_rate: f64) -> Self {
         Self { learning_rate, momentum: 0.0, nesterov: false, weight_decay: 0.0 }
     }
 
-    /// The part of the last step's direction that is kept.
+    /// Sets the fraction of the last step's direction that each step keeps.
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
     }
 
-    /// Looks ahead along the momentum, which must be above 0.
+    /// Sets whether a step looks ahead along the momentum. The momentum must then be above 0.
     pub fn nesterov(self, nesterov: bool) -> Self {
         Self { nesterov, ..self }
     }
 
-    /// Adds this much of each parameter to its gradient.
+    /// Adds this multiple of each parameter to the parameter's gradient.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
 
-    fn next(&self, rate: &Tensor, weight: &Tensor, gradient: Tensor, state: &[Tensor]) -> Vec<Tensor> {
-        let gradient = decayed(gradient, weight, self.weight_decay);
-        let [velocity] = state else { return vec![weight - gradient * rate] };
+    fn next(&self, rate: &Tensor, weight: &Tensor, gradient: Tensor, state: &[Tensor]) -> NextValues {
+        let gradient = with_weight_decay(gradient, weight, self.weight_decay);
+        let [velocity] = state else {
+            // Without momentum there is no state.
+            return NextValues { weight: weight - gradient * rate, state: Vec::new() };
+        };
         let velocity = velocity * self.momentum + &gradient;
         let direction = if self.nesterov { gradient + &velocity * self.momentum } else { velocity.clone() };
-        vec![weight - direction * rate, velocity]
+        NextValues { weight: weight - direction * rate, state: vec![velocity] }
     }
 }
 
@@ -57,54 +60,59 @@ pub struct Adam {
 }
 
 impl Adam {
-    /// Betas of 0.9 and 0.999, an epsilon of 1e-8, no weight decay and no loss scaling.
+    /// Makes an optimizer with betas of 0.9 and 0.999, an epsilon of 1e-8, no weight decay and no loss scaling.
     pub fn new(learning_rate: f64) -> Self {
         let betas = [0.9, 0.999];
         Self { learning_rate, betas, epsilon: 1e-8, weight_decay: 0.0, is_decoupled: false, loss_scale: None }
     }
 
-    /// How slowly the averages of the gradient and of its square forget.
+    /// Sets the decay rates of the moving averages: `first` for the gradient, and `second` for its square.
     pub fn betas(self, first: f64, second: f64) -> Self {
         Self { betas: [first, second], ..self }
     }
 
-    /// What is added to the divisor.
+    /// Sets the number that is added to the divisor, which is the root of the average squared gradient.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
 
-    /// Adds this much of each parameter to its gradient.
+    /// Adds this multiple of each parameter to the parameter's gradient.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
 
-    /// Applies the weight decay to the parameter itself, as AdamW does.
+    /// Sets whether the weight decay applies to the parameter itself, as in AdamW, and not to the gradient.
     pub fn decoupled_weight_decay(self, is_decoupled: bool) -> Self {
         Self { is_decoupled, ..self }
     }
 
-    /// Multiplies the loss by this and divides the gradients by it, so that very small ones do not round to 0 on the way.
+    /// Multiplies the loss by `loss_scale` and divides the gradients by `loss_scale`, so that very small gradients do
+    /// not round to 0 in the backward pass.
     ///
-    /// A step with a gradient that is not finite then changes nothing, and is not counted.
+    /// With a loss scale, a step whose gradients are not all finite changes nothing, and is not counted.
     pub fn loss_scale(self, loss_scale: f64) -> Self {
         Self { loss_scale: Some(loss_scale), ..self }
     }
 
-    fn next(&self, factors: &Factors, weight: &Tensor, gradient: Tensor, state: &[Tensor]) -> Result<Vec<Tensor>> {
-        let (weight, gradient) = if self.is_decoupled {
-            (weight * (1.0 - &factors.rate * self.weight_decay), gradient)
+    fn next(&self, factors: &Factors, weight: &Tensor, mut gradient: Tensor, state: &[Tensor]) -> Result<NextValues> {
+        let mut weight = weight.clone();
+        if self.is_decoupled {
+            weight = &weight * (1.0 - &factors.rate * self.weight_decay);
         } else {
-            (weight.clone(), decayed(gradient, weight, self.weight_decay))
-        };
-        let [first, second] = self.betas;
-        let mean = &state[0] * first + &gradient * (1.0 - first);
-        let square = &state[1] * second + &gradient * (1.0 - second) * &gradient;
-        let divisor = topi::sqrt(&square)? * &factors.root_correction + self.epsilon;
-        Ok(vec![weight - &mean / divisor * &factors.step_size, mean, square])
+            gradient = with_weight_decay(gradient, &weight, self.weight_decay);
+        }
+        let [beta1, beta2] = self.betas;
+        let old_mean = &state[0];
+        let old_mean_square = &state[1];
+        let mean = old_mean * beta1 + &gradient * (1.0 - beta1);
+        let mean_square = old_mean_square * beta2 + &gradient * (1.0 - beta2) * &gradient;
+        let divisor = topi::sqrt(&mean_square)? * &factors.root_correction + self.epsilon;
+        let weight = weight - &mean / divisor * &factors.step_size;
+        Ok(NextValues { weight, state: vec![mean, mean_square] })
     }
 }
 
-/// An [`Sgd`] or an [`Adam`]; each converts to this.
+/// An [`Sgd`] or an [`Adam`]. Both convert into an `Optimizer`.
 #[derive(Clone, Copy, Debug)]
 pub struct Optimizer(Rule);
 
@@ -128,14 +136,23 @@ impl From<Adam> for Optimizer {
 
 /// The `f32` numbers that all parameters share in one step.
 pub(super) struct Factors {
+    /// The learning rate.
     rate: Tensor,
-    /// The rate, corrected for an average of the gradient that started at 0.
+    /// The learning rate, corrected for the bias of an average gradient that started at 0.
     step_size: Tensor,
-    /// That correction for the root of the average square.
+    /// The factor that corrects the same bias in the root of the average squared gradient.
     root_correction: Tensor,
 }
 
+/// The values that one parameter and its state have after a step.
+pub(super) struct NextValues {
+    pub weight: Tensor,
+    /// The arrays are in the order of [`Optimizer::state_names`].
+    pub state: Vec<Tensor>,
+}
+
 impl Optimizer {
+    /// Checks the hyperparameters, except for the learning rate.
     pub(super) fn check(&self) -> Result<()> {
         match self.0 {
             Rule::Sgd(Sgd { momentum, nesterov, weight_decay, .. }) => {
@@ -154,15 +171,20 @@ impl Optimizer {
     }
 
     pub(super) fn learning_rate(&self) -> f64 {
-        let (Rule::Sgd(Sgd { learning_rate, .. }) | Rule::Adam(Adam { learning_rate, .. })) = self.0;
-        learning_rate
+        match self.0 {
+            Rule::Sgd(sgd) => sgd.learning_rate,
+            Rule::Adam(adam) => adam.learning_rate,
+        }
     }
 
     pub(super) fn loss_scale(&self) -> Option<f64> {
-        if let Rule::Adam(adam) = self.0 { adam.loss_scale } else { None }
+        match self.0 {
+            Rule::Sgd(_) => None,
+            Rule::Adam(adam) => adam.loss_scale,
+        }
     }
 
-    /// PyTorch's names for the arrays that it keeps for each parameter. They start at 0.
+    /// PyTorch's names for the arrays that the optimizer keeps for each parameter. The arrays start at 0.
     pub(super) fn state_names(&self) -> &'static [&'static str] {
         match self.0 {
             Rule::Sgd(sgd) if sgd.momentum == 0.0 => &[],
@@ -171,26 +193,29 @@ impl Optimizer {
         }
     }
 
-    /// `step` counts from 1. The corrections go through `expm1`, since `1 - 0.999` has four digits left in `f32`.
+    /// The factors for the step whose number is `step`. The first step has the number 1.
     pub(super) fn factors(&self, rate: &Tensor, step: &Tensor) -> Result<Factors> {
-        let betas = if let Rule::Adam(adam) = self.0 { adam.betas } else { [0.0; 2] };
-        let [first, second] = betas.map(|beta| -(step.at(()).cast(DType::F32) * beta.ln()).expm1());
-        let factor = |name, value: Expr| te::compute(name, (), |[]| value);
+        let [beta1, beta2] = match self.0 {
+            Rule::Sgd(_) => [0.0, 0.0],
+            Rule::Adam(adam) => adam.betas,
+        };
+        let mean_bias = average_bias(beta1, step);
+        let mean_square_bias = average_bias(beta2, step);
         Ok(Factors {
-            rate: factor("rate", rate.at(()))?,
-            step_size: factor("step_size", rate.at(()) / first)?,
-            root_correction: factor("root_correction", 1.0 / second.sqrt())?,
+            rate: te::compute("rate", (), |[]| rate.at(()))?,
+            step_size: te::compute("step_size", (), |[]| rate.at(()) / mean_bias)?,
+            root_correction: te::compute("root_correction", (), |[]| 1.0 / mean_square_bias.sqrt())?,
         })
     }
 
-    /// The parameter's next value, then that of each array of its state.
+    /// Defines the next values of a parameter and of its `state`, which is in the order of [`Self::state_names`].
     pub(super) fn next(
         &self,
         factors: &Factors,
         weight: &Tensor,
         gradient: Tensor,
         state: &[Tensor],
-    ) -> Result<Vec<Tensor>> {
+    ) -> Result<NextValues> {
         match &self.0 {
             Rule::Sgd(sgd) => Ok(sgd.next(&factors.rate, weight, gradient, state)),
             Rule::Adam(adam) => adam.next(factors, weight, gradient, state),
@@ -198,10 +223,16 @@ impl Optimizer {
     }
 }
 
-fn decayed(gradient: Tensor, weight: &Tensor, decay: f64) -> Tensor {
+/// Computes `1 - beta^step`. The formula goes through `expm1`, since `1 - 0.999` has only four digits left in `f32`.
+fn average_bias(beta: f64, step: &Tensor) -> Expr {
+    -(step.at(()).cast(DType::F32) * beta.ln()).expm1()
+}
+
+fn with_weight_decay(gradient: Tensor, weight: &Tensor, decay: f64) -> Tensor {
     if decay == 0.0 { gradient } else { gradient + weight * decay }
 }
 
+/// Checks that a hyperparameter is finite and not negative. The error calls the hyperparameter `what`.
 pub(super) fn check_amount(what: &str, value: f64) -> Result<()> {
     ensure!(value.is_finite() && value >= 0.0, "the {what} must be a finite number from 0 up, not {value}");
     Ok(())

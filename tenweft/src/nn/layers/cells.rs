@@ -1,4 +1,5 @@
-//! Recurrent cells. A state is `[h, c]`, each `[batch, hidden]`; a sequence is a loop over `forward`.
+//! Recurrent cells. A cell's state is `[h, c]`: the hidden state and the cell state, each of the shape
+//! `[batch, hidden]`. To process a sequence, call `forward` in a loop.
 
 use tenweft_abi::ensure;
 use tenweft_te::same_size;
@@ -7,39 +8,50 @@ use super::member;
 use crate::nn::{Init, Params};
 use crate::prelude::*;
 
-/// A long short-term memory cell, as PyTorch's `LSTMCell`.
+/// A long short-term memory cell, like PyTorch's `LSTMCell`.
 #[derive(Clone, Debug)]
 pub struct LstmCell {
     weight_ih: Tensor,
     weight_hh: Tensor,
-    /// PyTorch's two, added once for all steps.
+    /// The sum of PyTorch's two biases, which is computed once for all steps.
     bias: Tensor,
     hidden: usize,
 }
 
 impl LstmCell {
-    /// Adds `name.weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`. Their rows are the input, forget, cell and output gates.
+    /// Adds the parameters `name.weight_ih`, `name.weight_hh`, `name.bias_ih` and `name.bias_hh`.
+    ///
+    /// The rows of each parameter are those of the input, forget, cell and output gates, in that order.
     pub fn new(params: &mut Params, name: &str, inputs: usize, hidden: usize) -> Result<Self> {
-        let (rows, init) = (hidden.saturating_mul(4), Init::for_fan_in(hidden as f64));
-        let mut add = |own, shape: &[usize]| params.add(&member(name, own), shape, init);
-        let (weight_ih, weight_hh) = (add("weight_ih", &[rows, inputs])?, add("weight_hh", &[rows, hidden])?);
-        Ok(Self { weight_ih, weight_hh, bias: add("bias_ih", &[rows])? + add("bias_hh", &[rows])?, hidden })
+        let rows = hidden.saturating_mul(4);
+        let init = Init::for_fan_in(hidden as f64);
+        let weight_ih = params.add(&member(name, "weight_ih"), (rows, inputs), init)?;
+        let weight_hh = params.add(&member(name, "weight_hh"), (rows, hidden), init)?;
+        let bias_ih = params.add(&member(name, "bias_ih"), rows, init)?;
+        let bias_hh = params.add(&member(name, "bias_hh"), rows, init)?;
+        Ok(Self { weight_ih, weight_hh, bias: bias_ih + bias_hh, hidden })
     }
 
-    /// The state before the first step.
+    /// The state before the first step, which is all zeros.
     pub fn zero_state(&self, batch: impl Into<Size>) -> Result<[Tensor; 2]> {
         zero_state(batch.into(), self.hidden)
     }
 
-    /// The state after `x: [batch, inputs]`.
+    /// Takes one step: gives the state that follows `state` after the input `x: [batch, inputs]`.
     pub fn forward(&self, x: impl AsRef<Tensor>, state: &[Tensor; 2]) -> Result<[Tensor; 2]> {
         check_state(x.as_ref(), state, self.hidden)?;
         let [h, c] = state;
-        let sums =
-            topi::add(topi::dense(x, &self.weight_ih, Some(&self.bias))?, topi::dense(h, &self.weight_hh, None)?)?;
-        let gates = topi::split(sums, 4, 1)?;
-        let c = topi::sigmoid(&gates[1])? * c + topi::sigmoid(&gates[0])? * topi::tanh(&gates[2])?;
-        Ok([topi::sigmoid(&gates[3])? * topi::tanh(&c)?, c])
+        let from_input = topi::dense(x, &self.weight_ih, Some(&self.bias))?;
+        let from_state = topi::dense(h, &self.weight_hh, None)?;
+        let gates = topi::split(topi::add(from_input, from_state)?, 4, 1)?;
+        let forget_gate = topi::sigmoid(&gates[1])?;
+        let remembered = forget_gate * c;
+        let input_gate = topi::sigmoid(&gates[0])?;
+        let candidate = topi::tanh(&gates[2])?;
+        let next_c = remembered + input_gate * candidate;
+        let output_gate = topi::sigmoid(&gates[3])?;
+        let next_h = output_gate * topi::tanh(&next_c)?;
+        Ok([next_h, next_c])
     }
 }
 
@@ -52,26 +64,34 @@ pub struct LltmCell {
 }
 
 impl LltmCell {
-    /// Adds `name.weights: [3 * hidden, hidden + inputs]` and `name.bias`. Their rows are the input gate, output gate and candidate.
+    /// Adds the parameters `name.weights: [3 * hidden, hidden + inputs]` and `name.bias`.
+    ///
+    /// The rows of each parameter are those of the input gate, the output gate and the candidate, in that order.
     pub fn new(params: &mut Params, name: &str, inputs: usize, hidden: usize) -> Result<Self> {
-        let (rows, init) = (hidden.saturating_mul(3), Init::for_fan_in(hidden as f64));
+        let rows = hidden.saturating_mul(3);
+        let init = Init::for_fan_in(hidden as f64);
         let weights = params.add(&member(name, "weights"), (rows, hidden.saturating_add(inputs)), init)?;
-        Ok(Self { weights, bias: params.add(&member(name, "bias"), rows, init)?, hidden })
+        let bias = params.add(&member(name, "bias"), rows, init)?;
+        Ok(Self { weights, bias, hidden })
     }
 
-    /// The state before the first step.
+    /// The state before the first step, which is all zeros.
     pub fn zero_state(&self, batch: impl Into<Size>) -> Result<[Tensor; 2]> {
         zero_state(batch.into(), self.hidden)
     }
 
-    /// The state after `x: [batch, inputs]`.
+    /// Takes one step: gives the state that follows `state` after the input `x: [batch, inputs]`.
     pub fn forward(&self, x: impl AsRef<Tensor>, state: &[Tensor; 2]) -> Result<[Tensor; 2]> {
         check_state(x.as_ref(), state, self.hidden)?;
         let [h, c] = state;
         let joined = topi::concatenate([h, x.as_ref()], 1)?;
         let gates = topi::split(topi::dense(joined, &self.weights, Some(&self.bias))?, 3, 1)?;
-        let c = c + topi::elu(&gates[2], 1.0)? * topi::sigmoid(&gates[0])?;
-        Ok([topi::tanh(&c)? * topi::sigmoid(&gates[1])?, c])
+        let candidate = topi::elu(&gates[2], 1.0)?;
+        let input_gate = topi::sigmoid(&gates[0])?;
+        let next_c = c + candidate * input_gate;
+        let activation = topi::tanh(&next_c)?;
+        let output_gate = topi::sigmoid(&gates[1])?;
+        Ok([activation * output_gate, next_c])
     }
 }
 

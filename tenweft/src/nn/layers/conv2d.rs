@@ -25,27 +25,27 @@ impl Default for Conv2dOptions {
 }
 
 impl Conv2dOptions {
-    /// A bias, no padding, one group, steps of 1, and PyTorch's initial values.
+    /// The default options: a bias, no padding, one group, a stride and a dilation of 1, and PyTorch's initial values.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Whether there is a bias.
+    /// Sets whether the layer has a bias.
     pub fn bias(self, bias: bool) -> Self {
         Self { bias, ..self }
     }
 
-    /// The step between windows.
+    /// Sets the step between windows.
     pub fn stride(self, stride: impl Into<Pair>) -> Self {
         Self { window: self.window.stride(stride), ..self }
     }
 
-    /// The zeros around the image.
+    /// Sets how many zeros surround the image.
     pub fn padding(self, padding: impl Into<Padding>) -> Self {
         Self { window: self.window.padding(padding), ..self }
     }
 
-    /// The step between a window's elements.
+    /// Sets the step between a window's elements.
     pub fn dilation(self, dilation: impl Into<Pair>) -> Self {
         Self { window: self.window.dilation(dilation), ..self }
     }
@@ -55,13 +55,13 @@ impl Conv2dOptions {
         Self { groups, ..self }
     }
 
-    /// The initial values of the weight.
+    /// Sets the initial values of the weight.
     pub fn init(self, init: Init) -> Self {
         Self { init: Some(init), ..self }
     }
 }
 
-/// A convolution of `[batch, channels, height, width]`, as PyTorch's `Conv2d`.
+/// A layer that convolves images of the shape `[batch, channels, height, width]`, as PyTorch's `Conv2d` does.
 #[derive(Clone, Debug)]
 pub struct Conv2d {
     weight: Tensor,
@@ -70,12 +70,12 @@ pub struct Conv2d {
 }
 
 impl Conv2d {
-    /// Adds `name.weight` and `name.bias`. `kernel` is one size, or a height and a width.
+    /// Adds the parameters `name.weight` and `name.bias`. `kernel` is the side of a square, or a height and a width.
     pub fn new(params: &mut Params, name: &str, inputs: usize, outputs: usize, kernel: impl IntoShape) -> Result<Self> {
         Self::new_with(params, name, inputs, outputs, kernel, Conv2dOptions::new())
     }
 
-    /// [`Self::new`] with a stride, padding, dilation, groups, no bias, or other initial values.
+    /// Like [`Self::new`], with options for the stride, padding, dilation, groups, bias and initial values.
     pub fn new_with(
         params: &mut Params,
         name: &str,
@@ -84,8 +84,10 @@ impl Conv2d {
         kernel: impl IntoShape,
         options: Conv2dOptions,
     ) -> Result<Self> {
-        let (Conv2dOptions { window, groups, bias, init }, kernel) = (options, kernel.into_shape());
-        let (height, width) = match kernel.iter().map(Size::as_usize).collect::<Vec<_>>()[..] {
+        let Conv2dOptions { window, groups, bias: has_bias, init } = options;
+        let kernel = kernel.into_shape();
+        let kernel_sizes: Vec<Option<usize>> = kernel.iter().map(Size::as_usize).collect();
+        let (height, width) = match kernel_sizes[..] {
             [Some(side @ 1..)] => (side, side),
             [Some(height @ 1..), Some(width @ 1..)] => (height, width),
             _ => bail!("`{name}`: the kernel must be one or two numbers from 1 up, not {kernel:?}"),
@@ -94,10 +96,11 @@ impl Conv2d {
             groups > 0 && inputs.is_multiple_of(groups) && outputs.is_multiple_of(groups),
             "`{name}`: {inputs} input and {outputs} output channels do not divide into {groups} groups"
         );
-        let shape = [outputs, inputs / groups, height, width];
-        let default = Init::for_fan_in(shape[1..].iter().map(|&size| size as f64).product());
-        let weight = params.add(&member(name, "weight"), shape, init.unwrap_or(default))?;
-        let bias = bias.then(|| params.add(&member(name, "bias"), outputs, default)).transpose()?;
+        let group_inputs = inputs / groups;
+        let shape = [outputs, group_inputs, height, width];
+        let default_init = Init::for_fan_in(group_inputs as f64 * height as f64 * width as f64);
+        let weight = params.add(&member(name, "weight"), shape, init.unwrap_or(default_init))?;
+        let bias = if has_bias { Some(params.add(&member(name, "bias"), outputs, default_init)?) } else { None };
         Ok(Self { window: window.groups(groups), weight, bias })
     }
 
@@ -106,12 +109,12 @@ impl Conv2d {
         topi::conv2d_with(x, &self.weight, self.window.clone().bias(self.bias()))
     }
 
-    /// `[outputs, inputs / groups, height, width]`.
+    /// The weight, whose shape is `[outputs, inputs / groups, height, width]`.
     pub fn weight(&self) -> &Tensor {
         &self.weight
     }
 
-    /// `[outputs]`, if there is one.
+    /// The bias, whose shape is `[outputs]`, if the layer has a bias.
     pub fn bias(&self) -> Option<&Tensor> {
         self.bias.as_ref()
     }

@@ -13,23 +13,23 @@ pub struct DenseOptions {
 }
 
 impl DenseOptions {
-    /// A bias, and PyTorch's initial values.
+    /// The default options: the layer has a bias, and PyTorch's initial values.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Whether there is a bias.
+    /// Sets whether the layer has a bias.
     pub fn bias(self, bias: bool) -> Self {
         Self { omits_bias: !bias, ..self }
     }
 
-    /// The initial values of the weight.
+    /// Sets the initial values of the weight.
     pub fn init(self, init: Init) -> Self {
         Self { init: Some(init), ..self }
     }
 }
 
-/// `x · weightᵀ + bias`, as PyTorch's `Linear`.
+/// A layer that computes `x · weightᵀ + bias`, as PyTorch's `Linear` does.
 #[derive(Clone, Debug)]
 pub struct Dense {
     weight: Tensor,
@@ -37,12 +37,12 @@ pub struct Dense {
 }
 
 impl Dense {
-    /// Adds `name.weight: [outputs, inputs]` and `name.bias: [outputs]`.
+    /// Adds the parameters `name.weight: [outputs, inputs]` and `name.bias: [outputs]`.
     pub fn new(params: &mut Params, name: &str, inputs: usize, outputs: usize) -> Result<Self> {
         Self::new_with(params, name, inputs, outputs, DenseOptions::new())
     }
 
-    /// [`Self::new`] without a bias, or with other initial values.
+    /// Like [`Self::new`], with options that omit the bias or choose other initial values.
     pub fn new_with(
         params: &mut Params,
         name: &str,
@@ -50,9 +50,10 @@ impl Dense {
         outputs: usize,
         options: DenseOptions,
     ) -> Result<Self> {
-        let default = Init::for_fan_in(inputs as f64);
-        let weight = params.add(&member(name, "weight"), (outputs, inputs), options.init.unwrap_or(default))?;
-        let bias = (!options.omits_bias).then(|| params.add(&member(name, "bias"), outputs, default)).transpose()?;
+        let default_init = Init::for_fan_in(inputs as f64);
+        let weight = params.add(&member(name, "weight"), (outputs, inputs), options.init.unwrap_or(default_init))?;
+        let bias =
+            if options.omits_bias { None } else { Some(params.add(&member(name, "bias"), outputs, default_init)?) };
         Ok(Self { weight, bias })
     }
 
@@ -61,12 +62,12 @@ impl Dense {
         topi::dense(x, &self.weight, self.bias())
     }
 
-    /// `[outputs, inputs]`.
+    /// The weight, whose shape is `[outputs, inputs]`.
     pub fn weight(&self) -> &Tensor {
         &self.weight
     }
 
-    /// `[outputs]`, if there is one.
+    /// The bias, whose shape is `[outputs]`, if the layer has a bias.
     pub fn bias(&self) -> Option<&Tensor> {
         self.bias.as_ref()
     }

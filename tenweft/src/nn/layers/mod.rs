@@ -1,4 +1,4 @@
-//! Layers, with PyTorch's parameter names, layouts and initial values. A layer is one file.
+//! Layers, with PyTorch's parameter names, layouts and initial values. Each kind of layer has a file.
 
 mod batch_norm;
 mod cells;

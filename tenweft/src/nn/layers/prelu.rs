@@ -19,42 +19,43 @@ impl Default for PReluOptions {
 }
 
 impl PReluOptions {
-    /// One slope, which starts at 0.25.
+    /// The default options: the layer has one slope, which starts at 0.25.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// A slope for each of this many indices along axis 1.
+    /// Gives each channel a separate slope. The channels are the indices along axis 1 of the input.
     pub fn channels(self, channels: usize) -> Self {
         Self { channels, ..self }
     }
 
-    /// The initial slopes.
+    /// Sets the initial slopes.
     pub fn init(self, init: Init) -> Self {
         Self { init, ..self }
     }
 }
 
-/// `x` where it is positive, and else `x` times a learned slope, as PyTorch's `PReLU`.
+/// A layer that gives `x` where `x` is positive, and `x` times a learned slope elsewhere, as PyTorch's `PReLU` does.
 #[derive(Clone, Debug)]
 pub struct PRelu {
     weight: Tensor,
 }
 
 impl PRelu {
-    /// Adds `name.weight: [1]`.
+    /// Adds the parameter `name.weight: [1]`.
     pub fn new(params: &mut Params, name: &str) -> Result<Self> {
         Self::new_with(params, name, PReluOptions::new())
     }
 
-    /// [`Self::new`] with a slope for each channel, or other initial values.
+    /// Like [`Self::new`], with options that give each channel a slope or choose other initial values.
     pub fn new_with(params: &mut Params, name: &str, options: PReluOptions) -> Result<Self> {
         Ok(Self { weight: params.add(&member(name, "weight"), options.channels, options.init)? })
     }
 
-    /// Keeps the shape.
+    /// Applies the layer. The result has the shape of `x`.
     pub fn forward(&self, x: impl AsRef<Tensor>) -> Result<Tensor> {
-        topi::prelu(&x, &self.weight, usize::from(x.as_ref().rank() > 1))
+        let channel_axis: usize = if x.as_ref().rank() > 1 { 1 } else { 0 };
+        topi::prelu(&x, &self.weight, channel_axis)
     }
 
     /// The slopes.

@@ -1,6 +1,14 @@
-//! What the tuner found: one text file for each kind of hardware, with a line for each parameter of a kernel.
+//! Stores what the tuner found, in one text file for each kind of hardware.
+//!
+//! ```text
+//! tenweft-tuning 1
+//! # DEVICE, MODEL
+//! STAGE PARAMETER OPTION
+//! program:HASH trials COUNT
+//! ```
+//!
+//! Each line after the heading is a record of three words. A `#` starts a comment.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use tenweft_abi::plan::identifier;
@@ -10,7 +18,8 @@ use tenweft_schedule::{Choices, Decisions, Parameter};
 
 use crate::Device;
 
-/// The words of a file's first line. A change to the format gets a new number, and every earlier one must still be read.
+/// The words of a file's first line. A change to the format gets a new version number, and every earlier version must
+/// still be read.
 const HEADING: [&str; 2] = [cache::RECORDS_MARK, "1"];
 
 /// The records for one device.
@@ -20,7 +29,7 @@ pub(crate) struct Records {
 }
 
 impl Records {
-    /// An error if none could be written.
+    /// Finds the file for a device. It is an error if the cache has no folder that the file could be written to.
     pub fn open(device: &Device) -> Result<Self> {
         let folder = cache::folder(cache::TUNING).ok_or_else(|| {
             Error::system("the tuner cannot keep its records, since the cache's folder cannot be used")
@@ -28,29 +37,34 @@ impl Records {
         })?;
         let model = match device.as_ref() {
             Location::Gpu(gpu) => gpu.name().to_owned(),
-            // Not the thread count, which must not change a result's bits.
-            _ => processor(),
+            // The thread count is left out, since it must not change a result's bits.
+            _ => processor_model(),
         };
         let hardware = format!("{device}, {model}");
         Ok(Self { path: folder.join(identifier(&hardware) + ".txt"), hardware })
     }
 
-    /// What was found for this device. A build never fails for its records.
+    /// The choices that were recorded for a device. Records that cannot be read give a warning, and never fail a build.
     pub fn found(device: &Device) -> Choices {
-        let read = || Self::open(device)?.read();
         if !cache::has_folder(cache::TUNING) {
             return Choices::new();
         }
-        read().inspect_err(|error| tracing::warn!(%error, "the tuning records are not used")).unwrap_or_default()
+        match Self::open(device).and_then(|records| records.read()) {
+            Ok(choices) => choices,
+            Err(error) => {
+                tracing::warn!(%error, "the tuning records are not used");
+                Choices::new()
+            }
+        }
     }
 
-    /// The record that says how many trials a program with these parameters has had.
-    pub fn mark(decisions: &Decisions) -> Parameter {
+    /// The key of the record that says how many trials a program has had. The default `decisions` identify the program.
+    pub fn trial_count_key(decisions: &Decisions) -> Parameter {
         let stages: String = decisions.keys().map(|parameter| &*parameter.stage).collect();
         Parameter { stage: format!("program:{:016x}", fingerprint(&stages)), name: "trials".into() }
     }
 
-    /// A line that is not three words is skipped.
+    /// Reads all records. A file that does not exist has none.
     pub fn read(&self) -> Result<Choices> {
         if !self.path.exists() {
             return Ok(Choices::new());
@@ -58,40 +72,54 @@ impl Records {
         let source = Source::read(&self.path)?;
         let mut lines = source.text().lines().filter(|line| !line.trim().is_empty());
         if lines.next().is_some_and(|heading| !heading.split_whitespace().eq(HEADING)) {
-            let (path, heading) = (self.path.display(), HEADING.join(" "));
+            let path = self.path.display();
+            let heading = HEADING.join(" ");
             let message = format!("{path} does not start with `{heading}`: it is damaged, or from a later release");
             return Err(Error::invalid(message).help("delete it, or set TENWEFT_CACHE_DIR to another folder"));
         }
-        let record = |line: &str| match line.split('#').next()?.split_whitespace().collect::<Vec<_>>()[..] {
-            [stage, name, option] => Some((Parameter { stage: stage.into(), name: name.into() }, option.to_owned())),
-            _ => None,
-        };
-        Ok(lines.filter_map(record).collect())
+        let mut choices = Choices::new();
+        for line in lines {
+            let without_comment = line.split('#').next().unwrap_or_default();
+            let words: Vec<&str> = without_comment.split_whitespace().collect();
+            // A line that is not three words is skipped.
+            if let [stage, name, option] = words[..] {
+                choices.insert(Parameter { stage: stage.into(), name: name.into() }, option.to_owned());
+            }
+        }
+        Ok(choices)
     }
 
-    /// The file is replaced by rename, under a lock that keeps other tuners' records.
+    /// Reads the records, applies `change`, and replaces the file by a rename. A lock keeps the records of tuners that
+    /// run at the same time from being lost.
     pub fn edit(&self, change: impl FnOnce(&mut Choices)) -> Result<()> {
-        let failed = |error: std::io::Error| Error::system(format!("cannot write {}: {error}", self.path.display()));
-        let _lock = cache::lock(self.path.parent().unwrap_or(&self.path)).map_err(failed)?;
-        let (mut choices, mut text) = (self.read()?, Vec::new());
+        let cannot_write =
+            |error: std::io::Error| Error::system(format!("cannot write {}: {error}", self.path.display()));
+        let _lock = cache::lock(self.path.parent().unwrap_or(&self.path)).map_err(cannot_write)?;
+        let mut choices = self.read()?;
         change(&mut choices);
         tracing::info!(path = %self.path.display(), "recording");
-        writeln!(text, "{}\n# {}", HEADING.join(" "), self.hardware).map_err(failed)?;
+        let mut text = format!("{}\n# {}\n", HEADING.join(" "), self.hardware);
         for (Parameter { stage, name }, option) in choices {
-            writeln!(text, "{stage} {name} {option}").map_err(failed)?;
+            text += &format!("{stage} {name} {option}\n");
         }
-        cache::write(&self.path, &text).map_err(failed)
+        cache::write(&self.path, text.as_bytes()).map_err(cannot_write)
     }
 }
 
-/// The processor's name and model numbers, which a virtual machine's name leaves out.
-fn processor() -> String {
+/// The processor's name and model numbers. The numbers are needed because a virtual machine's processor name omits
+/// them.
+fn processor_model() -> String {
     let report = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let first = report.lines().take_while(|line| !line.is_empty()).filter_map(|line| line.split_once(':'));
-    let telling = first.filter_map(|(key, value)| match key.trim() {
-        "model name" => Some(value.trim().to_owned()),
-        key @ ("cpu family" | "model" | "CPU part") => Some(format!("{key} {}", value.trim())),
-        _ => None,
-    });
-    list(telling)
+    let mut details = Vec::new();
+    // The first paragraph describes the first core.
+    for line in report.lines().take_while(|line| !line.is_empty()) {
+        let Some((key, value)) = line.split_once(':') else { continue };
+        let key = key.trim();
+        match key {
+            "model name" => details.push(value.trim().to_owned()),
+            "cpu family" | "model" | "CPU part" => details.push(format!("{key} {}", value.trim())),
+            _ => {}
+        }
+    }
+    list(details)
 }

@@ -1,13 +1,12 @@
-//! What the command line may say.
+//! The subcommands and their flags. The doc comments on the fields and variants are the text of `--help`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use tenweft::{Result, Target};
-
-use crate::bench;
 
 /// Compiles tensor programs into fused native kernels, and runs them.
 #[derive(Parser)]
@@ -21,14 +20,15 @@ pub struct Cli {
 }
 
 impl Cli {
-    /// The command line. The error is wrong usage, or the text that `--help` or `--version` asks for.
+    /// Parses the command line, and refuses flags that conflict. The error is either wrong usage, or the text that
+    /// `--help` or `--version` asks for.
     pub fn checked() -> Result<Self, clap::Error> {
         let cli = Self::try_parse()?;
         let conflict = match &cli.command {
             Command::Tune { job, .. } if job.schedule.is_some() => {
                 "the tuner starts from the default schedule, and takes no other".to_owned()
             }
-            Command::Export { job, cpu: Some(_), .. } if !["cpu", "llvm"].contains(&&*job.target) => {
+            Command::Export { job, cpu: Some(_), .. } if !["cpu", "llvm"].contains(&job.target.as_str()) => {
                 format!("`--cpu` cannot go with `--target {}`", job.target)
             }
             _ => return Ok(cli),
@@ -57,8 +57,8 @@ pub enum Command {
         #[command(flatten)]
         job: Job,
         /// How long to measure
-        #[arg(long, default_value = "1", value_parser = bench::parse_seconds)]
-        seconds: std::time::Duration,
+        #[arg(long, default_value = "1", value_parser = parse_seconds)]
+        seconds: Duration,
         /// Print the times as JSON
         #[arg(long)]
         json: bool,
@@ -67,7 +67,7 @@ pub enum Command {
         profile: bool,
     },
     /// Search for a faster schedule on the device, which later runs then use
-    #[command(override_usage = "tenweft tune <PROGRAM> [OPTIONS]", mut_arg("schedule", |it| it.hide(true)))]
+    #[command(override_usage = "tenweft tune <PROGRAM> [OPTIONS]", mut_arg("schedule", |flag| flag.hide(true)))]
     Tune {
         #[command(flatten)]
         job: Job,
@@ -75,8 +75,8 @@ pub enum Command {
         #[arg(long, default_value = "100")]
         trials: usize,
         /// The longest to search
-        #[arg(long, value_parser = bench::parse_seconds)]
-        seconds: Option<std::time::Duration>,
+        #[arg(long, value_parser = parse_seconds)]
+        seconds: Option<Duration>,
     },
     /// Print what a program compiles to; needs no device
     #[command(override_usage = "tenweft show <PROGRAM> [OPTIONS]")]
@@ -149,10 +149,22 @@ pub enum Emit {
 
 /// An unknown name is wrong usage. An absent device is reported later, with its own status.
 fn known_target(name: &str) -> Result<String> {
-    name.parse::<Target>().map(drop).or_else(|error| if error.is_unavailable() { Ok(()) } else { Err(error) })?;
-    Ok(name.to_owned())
+    match name.parse::<Target>() {
+        Err(error) if !error.is_unavailable() => Err(error),
+        _ => Ok(name.to_owned()),
+    }
 }
 
+/// Gives the name of the target that has this instruction set.
 fn known_level(level: &str) -> Result<String> {
     known_target(&format!("cpu:{level}"))
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, String> {
+    if let Ok(seconds) = text.parse()
+        && let Ok(duration) = Duration::try_from_secs_f64(seconds)
+    {
+        return Ok(duration);
+    }
+    Err("expected a number of seconds".to_owned())
 }

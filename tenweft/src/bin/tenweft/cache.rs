@@ -1,4 +1,4 @@
-//! `tenweft cache`.
+//! `tenweft cache`, which shows or clears what the cache holds.
 
 use std::{fs, io};
 
@@ -8,7 +8,7 @@ use tenweft_runtime::cache::{self, INDEX, KERNELS, TUNING};
 
 use crate::streams;
 
-/// Empties the folders that are named, and says what is left.
+/// Empties the folders that the flags name, and reports what is left.
 pub fn run(clears_kernels: bool, clears_tuning: bool) -> Result<String> {
     let Some(root) = cache::place("") else {
         return Err(Error::system("there is no cache folder").help("set TENWEFT_CACHE_DIR"));

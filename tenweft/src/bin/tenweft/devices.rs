@@ -1,18 +1,33 @@
-//! `tenweft devices`.
+//! `tenweft devices`, which lists what this machine can run on.
 
 use tenweft::{Device, Target};
 
-/// A line for each device that is here, and for each backend that has none.
+/// Gives a line for each device that is here, and for each backend that has no device.
 pub fn list() -> String {
-    let line = |name: &str| match Device::open(name) {
+    let mut text = describe("cpu") + &describe("reference");
+    for backend in Target::GPU_NAMES {
+        text += &describe(backend);
+        // `nvptx` reaches the same GPUs as `cuda`, so its further GPUs are not listed again.
+        if backend == "nvptx" {
+            continue;
+        }
+        for number in 1_usize.. {
+            let name = format!("{backend}:{number}");
+            if Device::open(&name).is_err() {
+                break;
+            }
+            text += &describe(&name);
+        }
+    }
+    text
+}
+
+fn describe(name: &str) -> String {
+    match Device::open(name) {
         Ok(device) => format!("{name:10} {device:?}\n"),
-        Err(error) => format!("{name:10} unavailable: {}\n", error.to_string().replace("\n  = help:", ";")),
-    };
-    let further = |backend: &'static str| {
-        let names = (1..).map(move |number: usize| format!("{backend}:{number}"));
-        names.take_while(move |name| backend != "nvptx" && Device::open(name).is_ok())
-    };
-    let gpus = Target::GPU_NAMES.into_iter().flat_map(|name| [name.to_owned()].into_iter().chain(further(name)));
-    let names = ["cpu", "reference"].into_iter().map(String::from).chain(gpus);
-    names.map(|name| line(&name)).collect()
+        Err(error) => {
+            let reason = error.to_string().replace("\n  = help:", ";");
+            format!("{name:10} unavailable: {reason}\n")
+        }
+    }
 }

@@ -11,47 +11,51 @@ use tenweft_abi::plan::identifier;
 use tenweft_abi::{count, ensure};
 use tenweft_runtime::files::{self, Stored};
 
-/// By the name that the program would use. An array's elements are read only when it is taken.
+/// The arrays, by the names that the program would use. An array's elements are read only when the array is taken.
 pub struct Inputs(BTreeMap<String, Stored>);
 
 /// An array that one of the arguments offers for a name.
 struct Offer {
-    /// It was given as `NAME=file`.
+    /// Whether the argument had the form `NAME=file`.
     is_explicit: bool,
+    /// Where the array comes from, for error messages.
     origin: String,
     stored: Result<Stored>,
 }
 
 impl Inputs {
-    /// A fault in an array matters only if the program mentions it. `NAME=file` overrides what other files hold.
+    /// Opens the files. `NAME=file` overrides an array of that name in another file. A fault in an array matters only
+    /// if the program mentions the array.
     pub fn open(arguments: &[OsString], program: &Program) -> Result<Self> {
-        let mut offers: BTreeMap<String, Offer> = BTreeMap::new();
+        let mut offers = BTreeMap::new();
         for argument in arguments {
-            let (given_name, path) = split(argument);
-            let entries = files::open(path)?;
+            let (given_name, path) = split_name(argument);
+            let file_arrays = files::open(path)?;
             if let Some(name) = given_name {
-                let held = count(entries.len(), "array");
-                ensure!(entries.len() == 1, "`{name}=` needs a file with one array, and {} has {held}", path.display());
+                let held = count(file_arrays.len(), "array");
+                ensure!(
+                    file_arrays.len() == 1,
+                    "`{name}=` needs a file with one array, and {} has {held}",
+                    path.display()
+                );
                 if !program.mentions(&identifier(name)) {
                     crate::streams::warn(format!("the program does not use `{name}`"));
                 }
             }
-            for (stored_name, stored) in entries {
+            for (stored_name, stored) in file_arrays {
                 let name = identifier(given_name.unwrap_or(&stored_name));
                 let origin = format!("`{stored_name}` in {}", path.display());
-                let is_explicit = given_name.is_some();
-                let stored = match offers.get(&name) {
-                    Some(other) if other.is_explicit && !is_explicit => continue,
-                    Some(other) if other.is_explicit == is_explicit => {
-                        Err(Error::invalid(format!("`{name}` is supplied twice: by {}, and by {origin}", other.origin)))
-                    }
-                    _ => stored,
-                };
-                offers.insert(name, Offer { is_explicit, origin, stored });
+                add_offer(&mut offers, name, Offer { is_explicit: given_name.is_some(), origin, stored });
             }
         }
-        offers.retain(|name, offer| offer.stored.is_ok() || program.mentions(name));
-        offers.into_iter().map(|(name, offer)| Ok((name, offer.stored?))).collect::<Result<_>>().map(Self)
+
+        let mut arrays = BTreeMap::new();
+        for (name, offer) in offers {
+            if offer.stored.is_ok() || program.mentions(&name) {
+                arrays.insert(name, offer.stored?);
+            }
+        }
+        Ok(Self(arrays))
     }
 
     /// The type of each array, for a program's graph.
@@ -75,12 +79,30 @@ impl Inputs {
     }
 }
 
-/// `NAME=path`, unless the whole argument is the path of a file.
-fn split(argument: &OsStr) -> (Option<&str>, &Path) {
-    let (bytes, whole) = (argument.as_bytes(), Path::new(argument));
-    let named = bytes.iter().position(|&byte| byte == b'=').filter(|_| !whole.exists()).and_then(|at| {
-        let name = str::from_utf8(&bytes[..at]).ok().filter(|name| !name.contains('/'))?;
-        Some((Some(name), Path::new(OsStr::from_bytes(&bytes[at + 1..]))))
-    });
-    named.unwrap_or((None, whole))
+/// Adds an offer, unless an explicit offer overrides it. Two offers of the same kind for one name are a fault.
+fn add_offer(offers: &mut BTreeMap<String, Offer>, name: String, mut offer: Offer) {
+    if let Some(earlier) = offers.get(&name) {
+        if earlier.is_explicit && !offer.is_explicit {
+            return;
+        }
+        if earlier.is_explicit == offer.is_explicit {
+            let message = format!("`{name}` is supplied twice: by {}, and by {}", earlier.origin, offer.origin);
+            offer.stored = Err(Error::invalid(message));
+        }
+    }
+    offers.insert(name, offer);
+}
+
+/// Splits `NAME=path` into the name and the path, unless the whole argument is the path of a file.
+fn split_name(argument: &OsStr) -> (Option<&str>, &Path) {
+    let bytes = argument.as_bytes();
+    let whole = Path::new(argument);
+    if let Some(equals_sign) = bytes.iter().position(|&byte| byte == b'=')
+        && !whole.exists()
+        && let Ok(name) = str::from_utf8(&bytes[..equals_sign])
+        && !name.contains('/')
+    {
+        return (Some(name), Path::new(OsStr::from_bytes(&bytes[equals_sign + 1..])));
+    }
+    (None, whole)
 }

@@ -1,4 +1,4 @@
-//! From a job's files to its graph, schedule and module.
+//! A job is a program with its input files, target and trace. This file makes a job's graph, schedule and module.
 
 use tenweft::Graph;
 use tenweft::prelude::*;
@@ -7,6 +7,15 @@ use tenweft::schedule::Trace;
 use crate::arguments::Job;
 use crate::inputs::Inputs;
 
+/// Everything that a call needs.
+pub struct Call {
+    /// The module, with its params bound.
+    pub module: Module,
+    pub device: Device,
+    /// The inputs, in order and on the device.
+    pub inputs: Vec<NdArray>,
+}
+
 impl Job {
     fn load(&self) -> Result<(Program, Inputs)> {
         let program = Program::load(&self.program)?;
@@ -14,6 +23,7 @@ impl Job {
         Ok((program, inputs))
     }
 
+    /// Reads the program, and makes its graph for the types of the supplied arrays.
     pub fn read(&self) -> Result<(Graph, Inputs)> {
         let (program, inputs) = self.load()?;
         Ok((program.graph_with(inputs.types())?, inputs))
@@ -27,10 +37,11 @@ impl Job {
         for (name, array) in inputs.take(graph.params())? {
             constants.push((name, te::constant(&array)?));
         }
-        program.graph_with(inputs.types().chain(constants.iter().map(|(name, constant)| (*name, constant.into()))))
+        let supplied_constants = constants.iter().map(|(name, constant)| (*name, constant.into()));
+        program.graph_with(inputs.types().chain(supplied_constants))
     }
 
-    /// That of the device if it is here, so that `show` prints what `run` runs.
+    /// The job's target. If the device is here, this is the device's target, so that `show` prints what `run` runs.
     pub fn target(&self) -> Result<Target> {
         let named: Target = self.target.parse()?;
         Ok(match Device::open(&self.target) {
@@ -40,14 +51,14 @@ impl Job {
         })
     }
 
-    /// The schedule of the job's trace. `None` if it has none, or one that is outdated.
+    /// The schedule of the job's trace. Gives `None` if the job has no trace, or if the trace is outdated.
     fn replayed(&self, graph: &Graph) -> Result<Option<Schedule>> {
         let Some(path) = &self.schedule else { return Ok(None) };
         let schedule = Schedule::replay(graph.outputs(), &Trace::load(path)?)?;
         Ok(if schedule.awaits_rules() { None } else { Some(schedule) })
     }
 
-    /// The trace's, or else what `compile` would choose. It needs no device.
+    /// The schedule of the job's trace, or else the schedule that `compile` would choose. The device need not be here.
     pub fn schedule(&self, graph: &Graph) -> Result<Schedule> {
         match (self.replayed(graph)?, Device::open(&self.target)) {
             (Some(schedule), _) => Ok(schedule),
@@ -56,17 +67,17 @@ impl Job {
         }
     }
 
-    /// The module, bound, with its device and the inputs of a call.
-    pub fn module(&self, graph: &Graph, mut inputs: Inputs) -> Result<(Module, Device, Vec<NdArray>)> {
-        let arguments = inputs.take(graph.inputs())?;
-        let params = inputs.take(graph.params())?;
+    /// Compiles the graph, binds its params, and moves its inputs to the device.
+    pub fn prepare_call(&self, graph: &Graph, mut supplied: Inputs) -> Result<Call> {
+        let inputs = supplied.take(graph.inputs())?;
+        let params = supplied.take(graph.params())?;
         let device = Device::open(&self.target)?;
         let module = match self.replayed(graph)? {
             Some(schedule) => build(&schedule, graph.inputs(), &device)?,
             None => compile(graph.inputs(), graph.outputs(), &device)?,
         };
         let module = module.bind(params).map_err(|error| error.context(self.program.display()))?;
-        let arguments = arguments.into_iter().map(|(_, array)| array.moved_to(&device)).collect::<Result<_>>()?;
-        Ok((module, device, arguments))
+        let inputs = inputs.into_iter().map(|(_, array)| array.moved_to(&device)).collect::<Result<_>>()?;
+        Ok(Call { module, device, inputs })
     }
 }

@@ -1,6 +1,6 @@
-//! The `tenweft` command.
+//! The `tenweft` command. Each subcommand is a function that gives the text to print.
 
-// These panic if a stream is full or closed. `streams` does not.
+// The printing macros panic if a stream is full or closed. The functions in `streams` do not.
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod arguments;
@@ -14,73 +14,87 @@ mod streams;
 mod tune;
 
 use std::io;
+use std::path::Path;
 use std::process::ExitCode;
 
 use tenweft::prelude::*;
 use tenweft_runtime::files::Format;
 use tracing_subscriber::filter::LevelFilter;
 
-use arguments::{Cli, Command, Emit};
+use arguments::{Cli, Command, Emit, Job};
+use job::Call;
 
-/// What to print.
+/// The exit status for a fault in the program or its inputs. For wrong usage, `clap` exits with 2.
+const STATUS_FAULT: u8 = 1;
+/// The exit status when the device or its compiler is absent.
+const STATUS_UNAVAILABLE: u8 = 3;
+
+/// Runs a subcommand, and gives the text to print.
 fn execute(command: Command) -> Result<String> {
     match command {
-        Command::Run { job, output } => {
-            let (graph, inputs) = job.read()?;
-            if let Some(path) = &output {
-                let dtypes: Vec<DType> = graph.outputs().iter().map(Tensor::dtype).collect();
-                Format::of(path)?.check(&dtypes).map_err(|error| error.context(path.display()))?;
-            }
-            let (module, device, inputs) = job.module(&graph, inputs)?;
-            let results = module.run(inputs).map_err(|error| error.context(job.program.display()))?;
-            let named = graph.output_names().iter().zip(&results);
-            match output {
-                Some(path) => device.save(path, named).map(|()| String::new()),
-                None => named
-                    .map(|(name, array)| Ok(format!("{name}: {array:?}\n{}\n", print::array(&*array.host()?))))
-                    .collect(),
-            }
-        }
-        Command::Bench { job, seconds, json, profile } => {
-            let (graph, inputs) = job.read()?;
-            let (module, device, inputs) = job.module(&graph, inputs)?;
-            // A file aligns its arrays less well than memory does, which would show in the times.
-            let inputs = inputs.into_iter().map(|array| array.held_on(&device)).collect::<Result<Vec<_>>>()?;
-            let timing = bench::measure(&module, &device, &inputs, seconds)?;
-            let kernels = if profile { module.profile(&inputs, seconds)?.to_string() } else { String::new() };
-            Ok(if json { timing.json() } else { timing.to_string() } + "\n" + &kernels)
-        }
-        Command::Tune { job, trials, seconds } => {
-            let (graph, inputs) = job.read()?;
-            tune::run(&graph, inputs, &Device::open(&job.target)?, trials, seconds)
-        }
-        Command::Show { job, emit, after } => {
-            if after.is_some() && !matches!(emit, Emit::Ir) {
-                return Err(tenweft::Error::invalid("--after needs --emit ir"));
-            }
-            let (graph, _) = job.read()?;
-            let (target, schedule) = (job.target()?, job.schedule(&graph)?);
-            let lowered = || lower(&schedule, graph.inputs(), &target);
-            match emit {
-                Emit::Schedule => Ok(schedule.trace().to_string()),
-                Emit::Ir => match after {
-                    Some(pass) => tenweft::print_after(&pass, &schedule, graph.inputs(), &target),
-                    None => Ok(lowered()?.to_string()),
-                },
-                Emit::Source => Ok(lowered()?.source()),
-                Emit::Ptx => lowered()?.ptx(),
-                Emit::Dot => Ok(schedule.dot()),
-            }
-        }
+        Command::Run { job, output } => run(&job, output.as_deref()),
+        Command::Bench { job, seconds, json, profile } => bench::run(&job, seconds, json, profile),
+        Command::Tune { job, trials, seconds } => tune::run(&job, trials, seconds),
+        Command::Show { job, emit, after } => show(&job, emit, after.as_deref()),
         Command::Export { mut job, output, cpu, with_params } => {
-            job.target = cpu.unwrap_or(job.target);
-            let graph = if with_params { job.with_constant_params()? } else { job.read()?.0 };
-            let library = lower(&job.schedule(&graph)?, graph.inputs(), &job.target()?)?.export(output)?;
-            Ok(format!("{}\n", library.display()))
+            if let Some(cpu_target) = cpu {
+                job.target = cpu_target;
+            }
+            export(&job, &output, with_params)
         }
         Command::Cache { clear, clear_tuning } => cache::run(clear, clear_tuning),
         Command::Devices => Ok(devices::list()),
     }
+}
+
+/// Runs the program once. The outputs are saved if there is an `output_path`, and are printed otherwise.
+fn run(job: &Job, output_path: Option<&Path>) -> Result<String> {
+    let (graph, inputs) = job.read()?;
+    // A file format that cannot hold the outputs is refused before anything is compiled.
+    if let Some(path) = output_path {
+        let dtypes: Vec<DType> = graph.outputs().iter().map(Tensor::dtype).collect();
+        Format::of(path)?.check(&dtypes).map_err(|error| error.context(path.display()))?;
+    }
+    let Call { module, device, inputs } = job.prepare_call(&graph, inputs)?;
+    let results = module.run(inputs).map_err(|error| error.context(job.program.display()))?;
+    let named_results = graph.output_names().iter().zip(&results);
+    if let Some(path) = output_path {
+        device.save(path, named_results)?;
+        return Ok(String::new());
+    }
+    let mut text = String::new();
+    for (name, array) in named_results {
+        text += &format!("{name}: {array:?}\n{}\n", print::array(&*array.host()?));
+    }
+    Ok(text)
+}
+
+fn show(job: &Job, emit: Emit, after_pass: Option<&str>) -> Result<String> {
+    if after_pass.is_some() && !matches!(emit, Emit::Ir) {
+        return Err(Error::invalid("--after needs --emit ir"));
+    }
+    let (graph, _) = job.read()?;
+    let target = job.target()?;
+    let schedule = job.schedule(&graph)?;
+    if let Some(pass) = after_pass {
+        return tenweft::print_after(pass, &schedule, graph.inputs(), &target);
+    }
+    let lowered = || lower(&schedule, graph.inputs(), &target);
+    match emit {
+        Emit::Schedule => Ok(schedule.trace().to_string()),
+        Emit::Ir => Ok(lowered()?.to_string()),
+        Emit::Source => Ok(lowered()?.source()),
+        Emit::Ptx => lowered()?.ptx(),
+        Emit::Dot => Ok(schedule.dot()),
+    }
+}
+
+/// Writes the library and its header, and gives a line with the library's path.
+fn export(job: &Job, output_path: &Path, with_params: bool) -> Result<String> {
+    let graph = if with_params { job.with_constant_params()? } else { job.read()?.0 };
+    let schedule = job.schedule(&graph)?;
+    let library = lower(&schedule, graph.inputs(), &job.target()?)?.export(output_path)?;
+    Ok(format!("{}\n", library.display()))
 }
 
 fn log_to_stderr(is_verbose: bool) {
@@ -103,7 +117,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             streams::report("error", &error);
-            ExitCode::from(if error.is_unavailable() { 3 } else { 1 })
+            ExitCode::from(if error.is_unavailable() { STATUS_UNAVAILABLE } else { STATUS_FAULT })
         }
     }
 }

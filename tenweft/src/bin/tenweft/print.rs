@@ -1,87 +1,181 @@
-//! Prints arrays as NumPy's `print` does with its default options.
+//! Prints arrays as NumPy's `print` does with its default options, from which the constants here are taken.
+//!
+//! Each element that is shown becomes a word. The words are padded to one width, and then laid out in brackets.
 
 use tenweft_abi::{DType, HostArray, Scalar};
 
-/// An array with more elements shows only the edges of each axis.
+/// An array with more elements than this shows only the edges of each axis.
 const THRESHOLD: usize = 1000;
+/// The number of indices at each edge.
 const EDGE_ITEMS: usize = 3;
 const LINE_WIDTH: usize = 75;
+/// The most digits after the point.
 const PRECISION: usize = 8;
 
+/// What is printed at one place along an axis.
+#[derive(Clone, Copy)]
+enum Slot {
+    Index(usize),
+    /// The `...` that stands for the middle of a long axis.
+    Ellipsis,
+}
+
 pub fn array(array: &HostArray) -> String {
-    let (shape, dtype) = (array.shape(), array.dtype());
+    let shape = array.shape();
     if shape.contains(&0) {
         return "[]".to_owned();
     }
     let is_summarized = shape.iter().product::<usize>() > THRESHOLD;
-    let shown = |&size: &usize| -> Vec<Option<usize>> {
-        if is_summarized && size > 2 * EDGE_ITEMS {
-            (0..EDGE_ITEMS).map(Some).chain([None]).chain((size - EDGE_ITEMS..size).map(Some)).collect()
-        } else {
-            (0..size).map(Some).collect()
-        }
-    };
-    let axes: Vec<Vec<Option<usize>>> = shape.iter().map(shown).collect();
-    let positions = axes.iter().zip(shape).fold(vec![0], |outer, (axis, size)| {
-        outer.iter().flat_map(|position| axis.iter().flatten().map(move |index| position * size + index)).collect()
-    });
-    let values: Vec<Scalar> = positions.into_iter().map(|position| array.get(position)).collect();
-    let words: Vec<String> = match dtype {
-        DType::Bool => values.iter().map(|value| if value.is_true() { " True" } else { "False" }.to_owned()).collect(),
-        _ if dtype.is_float() => floats(&values.iter().map(|value| value.to_f64()).collect::<Vec<_>>(), dtype),
-        _ => values.iter().map(Scalar::to_string).collect(),
-    };
+    let axes: Vec<Vec<Slot>> = shape.iter().map(|&size| slots(size, is_summarized)).collect();
+    let values: Vec<Scalar> = shown_positions(&axes, shape).into_iter().map(|position| array.get(position)).collect();
+    let words = words(&values, array.dtype());
     if shape.is_empty() {
-        return words[0].trim().to_owned() + if words[0].ends_with('.') { "0" } else { "" };
+        // A scalar is printed as `1.0`, where an element of an array is printed as `1.`.
+        let word = &words[0];
+        let ending = if word.ends_with('.') { "0" } else { "" };
+        return format!("{}{ending}", word.trim());
     }
     let width = words.iter().map(String::len).max().unwrap_or(0);
-    nested(&axes, 1, &mut words.iter().map(|word| format!("{word:>width$}")))
+    bracketed(&axes, 1, &mut words.iter().map(|word| format!("{word:>width$}")))
 }
 
-/// `None` stands for the part of an axis that is left out.
-fn nested(axes: &[Vec<Option<usize>>], depth: usize, words: &mut impl Iterator<Item = String>) -> String {
-    let (mut text, mut column) = (String::from("["), depth);
-    for (position, index) in axes[0].iter().enumerate() {
-        let item = match index {
-            None => "...".to_owned(),
-            Some(_) if axes.len() > 1 => nested(&axes[1..], depth + 1, words),
-            Some(_) => words.next().unwrap_or_default(),
-        };
-        if position > 0 && (axes.len() > 1 || column + 1 + item.len() > LINE_WIDTH - depth) {
-            text = format!("{}{}{:depth$}", text.trim_end_matches(' '), "\n".repeat(axes.len().max(2) - 1), "");
-            column = depth;
-        } else if position > 0 {
-            text.push(' ');
-            column += 1;
+fn slots(size: usize, is_summarized: bool) -> Vec<Slot> {
+    if !is_summarized || size <= 2 * EDGE_ITEMS {
+        return (0..size).map(Slot::Index).collect();
+    }
+    let mut slots: Vec<Slot> = (0..EDGE_ITEMS).map(Slot::Index).collect();
+    slots.push(Slot::Ellipsis);
+    slots.extend((size - EDGE_ITEMS..size).map(Slot::Index));
+    slots
+}
+
+/// The row-major position of each element that is shown, in the order of printing.
+fn shown_positions(axes: &[Vec<Slot>], shape: &[usize]) -> Vec<usize> {
+    let mut positions = vec![0];
+    for (axis, size) in axes.iter().zip(shape) {
+        let outer_positions = std::mem::take(&mut positions);
+        for outer in outer_positions {
+            for slot in axis {
+                if let Slot::Index(index) = slot {
+                    positions.push(outer * size + index);
+                }
+            }
         }
-        column += item.len();
-        text += &item;
+    }
+    positions
+}
+
+/// Lays out the next `words` along `axes`. `depth` is the number of open brackets, including the bracket opened here.
+fn bracketed(axes: &[Vec<Slot>], depth: usize, words: &mut impl Iterator<Item = String>) -> String {
+    let inner_axes = &axes[1..];
+    let is_row = inner_axes.is_empty();
+    let mut text = String::from("[");
+    let mut column = depth;
+    for (position, slot) in axes[0].iter().enumerate() {
+        let piece = match slot {
+            Slot::Ellipsis => "...".to_owned(),
+            Slot::Index(_) if is_row => words.next().unwrap_or_default(),
+            Slot::Index(_) => bracketed(inner_axes, depth + 1, words),
+        };
+        if position > 0 {
+            // A line keeps room for the closing brackets.
+            let fits_in_line = column + 1 + piece.len() <= LINE_WIDTH - depth;
+            if is_row && fits_in_line {
+                text.push(' ');
+                column += 1;
+            } else {
+                // Rows are one line break apart, matrices two, and so on.
+                text.truncate(text.trim_end_matches(' ').len());
+                text += &"\n".repeat(inner_axes.len().max(1));
+                text += &" ".repeat(depth);
+                column = depth;
+            }
+        }
+        column += piece.len();
+        text += &piece;
     }
     text + "]"
 }
 
-/// The fewest digits that tell each value apart in its dtype, up to the precision, with the points aligned.
-fn floats(values: &[f64], dtype: DType) -> Vec<String> {
-    let sizes = || values.iter().map(|value| value.abs()).filter(|size| size.is_finite() && *size > 0.0);
-    let (least, greatest) = (sizes().fold(f64::INFINITY, f64::min), sizes().fold(0.0, f64::max));
-    let is_scientific = greatest >= 1e8 || least < 1e-4 || greatest / least > 1e3;
-    let write = |value: f64, digits: usize| {
-        if is_scientific { format!("{value:.digits$e}") } else { format!("{value:.digits$}") }
-    };
-    let digits = |value: f64| {
-        let rounded = write(value, PRECISION).parse::<f64>();
-        let is_enough = |text: f64| Ok(text) == rounded || Scalar::Float(text).cast(dtype).to_f64() == value;
-        (0..PRECISION).find(|&digits| write(value, digits).parse().is_ok_and(is_enough)).unwrap_or(PRECISION)
-    };
-    let most = values.iter().filter(|value| value.is_finite()).map(|&value| digits(value)).max().unwrap_or(0);
-    let word = |&value: &f64| {
-        let own = if is_scientific { most } else { digits(value) };
-        let (text, point) = (write(value, own), if own == 0 { "." } else { "" });
-        match text.split_once('e').map(|(mantissa, exponent)| (mantissa, exponent.parse::<i32>())) {
-            _ if !value.is_finite() => text.to_lowercase(),
-            Some((mantissa, Ok(exponent))) => format!("{mantissa}{point}e{exponent:+03}"),
-            _ => format!("{text}{point}{:1$}", "", most - own),
+fn words(values: &[Scalar], dtype: DType) -> Vec<String> {
+    if dtype == DType::Bool {
+        values.iter().map(|value| if value.is_true() { " True" } else { "False" }.to_owned()).collect()
+    } else if dtype.is_float() {
+        let floats: Vec<f64> = values.iter().map(|value| value.to_f64()).collect();
+        float_words(&floats, dtype)
+    } else {
+        values.iter().map(Scalar::to_string).collect()
+    }
+}
+
+/// Writes floats with the fewest digits that identify each value in its dtype, and with the points aligned.
+fn float_words(values: &[f64], dtype: DType) -> Vec<String> {
+    let notation = Notation::suited_to(values);
+    let finite_values = values.iter().filter(|value| value.is_finite());
+    let most_digits = finite_values.map(|&value| notation.digits_needed(value, dtype)).max().unwrap_or(0);
+    let mut words = Vec::new();
+    for &value in values {
+        if !value.is_finite() {
+            words.push(value.to_string().to_lowercase());
+            continue;
         }
-    };
-    values.iter().map(word).collect()
+        // Scientific notation pads the digits with zeros, and positional notation pads them with spaces.
+        let digits = match notation {
+            Notation::Scientific => most_digits,
+            Notation::Positional => notation.digits_needed(value, dtype),
+        };
+        let text = notation.write(value, digits);
+        let point = if digits == 0 { "." } else { "" };
+        if let Some((mantissa, exponent)) = text.split_once('e')
+            && let Ok(exponent) = exponent.parse::<i32>()
+        {
+            words.push(format!("{mantissa}{point}e{exponent:+03}"));
+        } else {
+            words.push(format!("{text}{point}{}", " ".repeat(most_digits - digits)));
+        }
+    }
+    words
+}
+
+#[derive(Clone, Copy)]
+enum Notation {
+    Positional,
+    Scientific,
+}
+
+impl Notation {
+    /// NumPy chooses scientific notation if the magnitudes are very large, very small, or far apart.
+    fn suited_to(values: &[f64]) -> Self {
+        let mut least = f64::INFINITY;
+        let mut greatest = 0.0_f64;
+        for value in values {
+            if value.is_finite() && *value != 0.0 {
+                least = least.min(value.abs());
+                greatest = greatest.max(value.abs());
+            }
+        }
+        if greatest >= 1e8 || least < 1e-4 || greatest / least > 1e3 { Self::Scientific } else { Self::Positional }
+    }
+
+    /// Writes a value with this many `digits` after the point.
+    fn write(self, value: f64, digits: usize) -> String {
+        match self {
+            Self::Positional => format!("{value:.digits$}"),
+            Self::Scientific => format!("{value:.digits$e}"),
+        }
+    }
+
+    /// The fewest digits after the point that read back as `value` in its dtype, or that say as much as [`PRECISION`]
+    /// digits do.
+    fn digits_needed(self, value: f64, dtype: DType) -> usize {
+        let at_full_precision = self.write(value, PRECISION).parse::<f64>();
+        for digits in 0..PRECISION {
+            if let Ok(read_back) = self.write(value, digits).parse::<f64>()
+                && (Ok(read_back) == at_full_precision || Scalar::Float(read_back).cast(dtype).to_f64() == value)
+            {
+                return digits;
+            }
+        }
+        PRECISION
+    }
 }

@@ -10,7 +10,8 @@ pub fn print(text: &str) -> Result<()> {
     finish_printing(io::stdout().write_all(text.as_bytes()))
 }
 
-/// Flushes stdout after something was `written` to it. A reader that has left is no fault: `head` has seen enough.
+/// Flushes stdout after something was `written` there. A closed pipe is no fault: a reader such as `head` has seen
+/// enough.
 pub fn finish_printing(written: io::Result<()>) -> Result<()> {
     match written.and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Error::system(format!("cannot print: {error}"))),
@@ -22,7 +23,7 @@ pub fn warn(message: impl Display) {
     report("warning", message);
 }
 
-/// If stderr takes nothing, there is nowhere left to say so.
+/// Writes a line to stderr. A failure is ignored, since there is nowhere left to report it.
 pub fn report(label: &str, message: impl Display) {
     let _ = writeln!(io::stderr(), "{label}: {message}");
 }

@@ -1,4 +1,4 @@
-//! Values in a graph.
+//! Constant tensors, whose values are part of the graph.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use tenweft_abi::{Element, HostArray, Result};
 use tenweft_runtime::NdArray;
 use tenweft_te::Tensor;
 
-/// What [`constant`] takes: an [`NdArray`], or an array of `ndarray`.
+/// The arrays that [`constant`] takes: an [`NdArray`], or an array of the crate `ndarray`.
 pub trait Values: sealed::Copied {}
 
 mod sealed {
@@ -30,7 +30,8 @@ impl<S: Data<Elem: Element>, D: Dimension> sealed::Copied for ArrayBase<S, D> {
     }
 }
 
-/// A tensor with a copy of these values. It is packed as a param is, and goes with its module when that is exported.
+/// Makes a tensor that holds a copy of these values. A constant is packed in the same way as a param, and is included
+/// when its module is exported.
 pub fn constant(values: &impl Values) -> Result<Tensor> {
     tenweft_te::constant(values.copied()?)
 }

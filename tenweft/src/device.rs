@@ -15,15 +15,17 @@ use tenweft_te::{IntoShape, Size};
 pub struct Device {
     target: Target,
     location: Location,
-    /// `None` for the evaluator.
+    /// The evaluator has no toolchain.
     toolchain: Option<Arc<Toolchain>>,
 }
 
 impl Device {
     /// Opens a device by the name of its [`Target`].
     ///
-    /// `cuda:1` is the second GPU, and `nvptx` is `cuda` through PTX. `cuda:sm_80` is the first GPU, with only the
-    /// instructions of that architecture, and `vulkan:portable` the first with only what nearly all have.
+    /// `cuda:1` is the second GPU, and `nvptx` is `cuda` through PTX. `cuda:sm_80` is the first GPU, limited to the
+    /// instructions of that architecture. `vulkan:portable` is the first GPU, limited to the features that nearly all
+    /// GPUs have.
+    ///
     /// If the device or its compiler is absent, the error [`is_unavailable`](Error::is_unavailable).
     pub fn open(name: &str) -> Result<Self> {
         let (target, toolchain) = Toolchain::open(name)?;
@@ -33,24 +35,38 @@ impl Device {
 
     /// The devices that are present and run generated code. The evaluator is not among them.
     ///
-    /// A GPU that several backends reach is there once for each.
+    /// A GPU that several backends reach is listed once for each backend.
     pub fn all() -> Vec<Self> {
-        let of = |backend| (0..).map_while(move |number: usize| Self::open(&format!("{backend}:{number}")).ok());
-        let gpus = Target::GPU_NAMES.into_iter().filter(|&backend| backend != "nvptx").flat_map(of);
-        Self::open("cpu").into_iter().chain(gpus).collect()
+        let mut devices = Vec::new();
+        if let Ok(cpu) = Self::open("cpu") {
+            devices.push(cpu);
+        }
+        for backend in Target::GPU_NAMES {
+            // `nvptx` is another way to compile for the GPUs of `cuda`.
+            if backend == "nvptx" {
+                continue;
+            }
+            let mut number = 0;
+            while let Ok(gpu) = Self::open(&format!("{backend}:{number}")) {
+                devices.push(gpu);
+                number += 1;
+            }
+        }
+        devices
     }
 
-    /// What to schedule for.
+    /// The target to schedule for.
     pub fn target(&self) -> &Target {
         &self.target
     }
 
-    /// A copy of an array of any layout.
+    /// Copies an array of any layout to this device.
     pub fn upload<S: Data<Elem: Element>, D: Dimension>(&self, array: &ArrayBase<S, D>) -> Result<NdArray> {
         self.location.upload(array)
     }
 
-    /// An array of zeros, such as [`Module::run_into`](crate::Module::run_into) fills.
+    /// Makes an array of zeros on this device, for example as an output for
+    /// [`Module::run_into`](crate::Module::run_into).
     pub fn zeros(&self, shape: impl IntoShape, dtype: DType) -> Result<NdArray> {
         let shape = shape.into_shape();
         let sizes: Option<Vec<usize>> = shape.iter().map(Size::as_usize).collect();
@@ -59,16 +75,17 @@ impl Device {
         NdArray::zeros(&sizes, dtype, self.location)
     }
 
-    /// The named arrays of a `.npz` or `.safetensors` file, or of the shards that a `.safetensors.index.json` lists. That
-    /// of a `.npy` file is named after the file.
+    /// Loads the named arrays of a `.npz` or `.safetensors` file, or of the shards that a `.safetensors.index.json`
+    /// lists. The one array of a `.npy` file is named after the file.
     ///
     /// On the host, the arrays of a `.npy` or `.safetensors` file of 16 MiB or more are mapped, and take memory only as
-    /// they are read. They keep their values if the file is then changed or deleted.
+    /// they are read. The arrays keep their values if the file is then changed or deleted.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Vec<(String, NdArray)>> {
         self.location.load(path)
     }
 
-    /// Writes named arrays to a `.npz` or `.safetensors` file, or one to a `.npy` file. A failure leaves the file as it was.
+    /// Writes named arrays to a `.npz` or `.safetensors` file, or one array to a `.npy` file. A failure leaves the file
+    /// as it was.
     pub fn save(
         &self,
         path: impl AsRef<Path>,
@@ -79,15 +96,22 @@ impl Device {
         files::save(path.as_ref(), &named)
     }
 
-    /// Waits for the calls so far. On a GPU a call returns once its kernels are queued; reading an array waits by itself.
+    /// Waits until all calls so far have finished.
+    ///
+    /// On a GPU a call returns once its kernels are queued. Reading an array needs no `synchronize`, since the read
+    /// waits by itself.
     pub fn synchronize(&self) -> Result<()> {
         if let Location::Gpu(gpu) = self.location { gpu.synchronize() } else { Ok(()) }
     }
 
-    /// How long the device takes over the calls that `work` makes. A CUDA GPU is timed by events in its stream.
+    /// Measures how long the device takes for the calls that `work` makes. A CUDA GPU is timed by events in its stream.
     pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        if let Location::Gpu(gpu) = self.location {
+            return gpu.time(Box::new(work));
+        }
         let start = Instant::now();
-        if let Location::Gpu(gpu) = self.location { gpu.time(Box::new(work)) } else { work().map(|()| start.elapsed()) }
+        work()?;
+        Ok(start.elapsed())
     }
 
     pub(crate) fn toolchain(&self) -> Option<&Toolchain> {
@@ -101,14 +125,14 @@ impl AsRef<Location> for Device {
     }
 }
 
-/// The target's name.
+/// Prints the target's name.
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.target.fmt(f)
     }
 }
 
-/// The target, and what runs it.
+/// Prints the target's name, and the toolchain that compiles for the target.
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.toolchain() {

@@ -1,4 +1,4 @@
-//! A module on the `reference` device.
+//! A module on the `reference` device. It checks calls as a compiled module does, and then evaluates the graph directly.
 
 use std::sync::Arc;
 
@@ -12,22 +12,32 @@ use tenweft_te::ir::{Form, Graph};
 pub(crate) struct Evaluator {
     graph: Arc<Graph>,
     pub signature: Arc<Signature>,
-    /// The sizes that the params give, and the params.
-    bound: Option<Arc<(Sizes, Vec<NdArray>)>>,
+    /// This is `None` until the params are bound.
+    bound: Option<Arc<BoundParams>>,
+}
+
+struct BoundParams {
+    /// The run-time sizes that the params' shapes decide.
+    sizes: Sizes,
+    /// A copy of each param, on the host.
+    arrays: Vec<NdArray>,
 }
 
 impl Evaluator {
-    pub fn new(graph: Graph) -> Self {
-        Self { signature: graph.signature().into(), graph: graph.into(), bound: None }
+    /// A graph without params is ready to run. Any other graph must be bound first.
+    pub fn new(graph: Graph) -> Result<Self> {
+        let evaluator = Self { signature: graph.signature().into(), graph: graph.into(), bound: None };
+        if evaluator.signature.params.is_empty() { evaluator.bind(&[]) } else { Ok(evaluator) }
     }
 
+    /// `params` are in the order of the signature.
     pub fn bind(&self, params: &[&NdArray]) -> Result<Self> {
         let sizes = self.signature.solve_params(params)?;
-        let copies = params.iter().map(|array| array.to_device(Location::Host)).collect::<Result<_>>()?;
-        Ok(Self { bound: Some(Arc::new((sizes, copies))), ..self.clone() })
+        let arrays = params.iter().map(|array| array.to_device(Location::Host)).collect::<Result<_>>()?;
+        Ok(Self { bound: Some(Arc::new(BoundParams { sizes, arrays })), ..self.clone() })
     }
 
-    /// `outputs` are only checked.
+    /// Computes the outputs into new arrays. If the caller has `outputs` to replace, they are checked but not written.
     pub fn run(&self, inputs: &[&NdArray], outputs: Option<&[NdArray]>) -> Result<Vec<NdArray>> {
         let groups = self.graph.stages.iter().filter_map(|tensor| match &tensor.stage().form {
             Form::Exchange { party, .. } => Some(&party.members),
@@ -37,8 +47,8 @@ impl Evaluator {
     }
 
     fn call(&self, inputs: &[&NdArray], outputs: Option<&[NdArray]>, agenda: &mut Agenda<'_>) -> Result<Vec<NdArray>> {
-        let (sizes, params) = &**self.bound.as_ref().ok_or_else(|| self.signature.unbound())?;
-        let sizes = self.signature.solve_call(sizes, inputs)?;
+        let bound = self.bound.as_ref().ok_or_else(|| self.signature.unbound())?;
+        let sizes = self.signature.solve_call(&bound.sizes, inputs)?;
         Location::Host.check("input", &self.signature.inputs, inputs.iter().copied())?;
         if let Some(outputs) = outputs {
             self.signature.check_outputs(&sizes, outputs.iter())?;
@@ -47,9 +57,9 @@ impl Evaluator {
             // An output that no memory holds is refused at once, as on other devices.
             self.signature.allocate_outputs(&sizes, HostArray::zeros)?;
         }
-        let arrays = inputs.iter().copied().chain(params).map(NdArray::host).collect::<Result<Vec<_>>>()?;
-        let arrays: Vec<&HostArray> = arrays.iter().map(|array| &**array).collect();
-        let (inputs, params) = arrays.split_at(inputs.len());
+        let on_host = inputs.iter().copied().chain(&bound.arrays).map(NdArray::host).collect::<Result<Vec<_>>>()?;
+        let arguments: Vec<&HostArray> = on_host.iter().map(Arc::as_ref).collect();
+        let (inputs, params) = arguments.split_at(inputs.len());
         let results =
             tenweft_te::evaluate(&self.graph, inputs, params, &sizes, &mut |collective, members, sources, result| {
                 agenda.run_on_host(collective, members, sources, result)

@@ -1,13 +1,14 @@
 //! Compares [`te::grad`](crate::te::grad) with finite differences.
 
-use ndarray::ArrayD;
-use tenweft_abi::{DType, Error, HostArray, Result, Scalar};
+use ndarray::{ArrayD, Dimension};
+use tenweft_abi::{DType, HostArray, Result, Scalar, ensure};
 use tenweft_runtime::NdArray;
+use tenweft_te::ir::Graph;
 use tenweft_te::{Tensor, grad};
 
-use crate::{Device, compile};
+use crate::{Device, Module, compile};
 
-/// The gradients of one tensor, both ways. [`check_gradients`] makes it.
+/// The gradients of one tensor, computed both by `te::grad` and by finite differences. [`check_gradients`] makes them.
 #[derive(Clone, Debug)]
 pub struct GradientCheck {
     names: Vec<String>,
@@ -15,16 +16,19 @@ pub struct GradientCheck {
     numerical: Vec<ArrayD<f64>>,
 }
 
-/// Computes the gradient of the sum of `y` with respect to each of the `inputs` that holds floats: by `te::grad`, and by central differences.
+/// Computes the gradient of the sum of `y` with respect to each of the `inputs` that holds floats, both by `te::grad`
+/// and by central differences.
 ///
-/// `inputs` must have every placeholder and param that `y` needs, with its value. It takes two calls for each element. In
-/// `f64` the differences are good to about 1e-9, and in `f32` to 1e-3, unless an element is near a kink.
+/// `inputs` must have every placeholder and param that `y` needs, with its value. The check computes `y` twice for each
+/// element of the inputs. The differences are good to about 1e-9 in `f64` and to 1e-3 in `f32`, unless an element is
+/// near a kink.
 ///
 /// ```
 /// use tenweft::ndarray::array;
 /// use tenweft::prelude::*;
 ///
-/// let (cpu, x) = (Device::open("cpu")?, te::placeholder("x", 3, DType::F64)?);
+/// let cpu = Device::open("cpu")?;
+/// let x = te::placeholder("x", 3, DType::F64)?;
 /// let y = te::compute("y", 2, |[i]| x.at(i) * x.at(i + 1).sin())?;
 /// let check = tenweft::check_gradients(&y, [(&x, cpu.upload(&array![0.5, 1.0, 2.0])?)], &cpu)?;
 /// check.require(1e-7)?;
@@ -36,75 +40,124 @@ pub fn check_gradients(
     inputs: impl IntoIterator<Item = (impl AsRef<Tensor>, impl AsRef<NdArray>)>,
     device: &Device,
 ) -> Result<GradientCheck> {
-    let own = |(tensor, array): (_, _)| {
-        Ok((Tensor::clone(AsRef::as_ref(&tensor)), NdArray::to_device(AsRef::as_ref(&array), device)?))
-    };
-    let (tensors, mut arrays): (Vec<Tensor>, Vec<NdArray>) = inputs.into_iter().map(own).collect::<Result<_>>()?;
-    tenweft_te::ir::Graph::check_is_local(std::slice::from_ref(y.as_ref()), "a gradient check")?;
-    let floats: Vec<usize> = (0..tensors.len()).filter(|&position| tensors[position].dtype().is_float()).collect();
-    let gradients = grad(&y, floats.iter().map(|&position| &tensors[position]))?;
-    let analytic = compile(&tensors, gradients, device)?.run(&arrays)?.iter().map(widened).collect::<Result<_>>()?;
-
-    let (forward, mut numerical) = (compile(&tensors, [y], device)?, Vec::new());
-    for &position in &floats {
-        let (mut values, mut slopes) = (arrays[position].host()?.try_clone()?, widened(&arrays[position])?);
-        // About the cube root of the precision, which balances the errors of rounding and of curvature.
-        let step = match values.dtype() {
-            DType::F64 => 1e-5,
-            DType::F32 => 5e-3,
-            _ => 0.1,
-        };
-        for (element, slope) in slopes.iter_mut().enumerate() {
-            let middle = values.get(element).to_f64();
-            let mut sample = |values: &mut HostArray, sign: f64| -> Result<(f64, ArrayD<f64>)> {
-                values.set(element, Scalar::Float(middle + sign * step * middle.abs().max(1.0)));
-                arrays[position] = NdArray::from_host(values.try_clone()?).moved_to(device)?;
-                Ok((values.get(element).to_f64(), widened(&forward.run(&arrays)?[0])?))
-            };
-            let ((above, high), (below, low)) = (sample(&mut values, 1.0)?, sample(&mut values, -1.0)?);
-            // Element by element, so that a large or infinite one that does not change swallows nothing.
-            let rise: f64 = high.iter().zip(&low).filter(|(high, low)| high != low).map(|(high, low)| high - low).sum();
-            *slope = rise / (above - below);
-            values.set(element, Scalar::Float(middle));
-        }
-        arrays[position] = NdArray::from_host(values).moved_to(device)?;
-        numerical.push(slopes);
+    let mut tensors = Vec::new();
+    let mut arrays = Vec::new();
+    for (tensor, array) in inputs {
+        tensors.push(tensor.as_ref().clone());
+        arrays.push(array.as_ref().to_device(device)?);
     }
-    Ok(GradientCheck {
-        names: floats.iter().map(|&position| tensors[position].name().to_owned()).collect(),
-        analytic,
-        numerical,
-    })
+    compute_both_ways(y.as_ref(), &tensors, arrays, device)
 }
 
+/// `arrays` holds the value of each of the `tensors`, on the device.
+fn compute_both_ways(y: &Tensor, tensors: &[Tensor], arrays: Vec<NdArray>, device: &Device) -> Result<GradientCheck> {
+    Graph::check_is_local(std::slice::from_ref(y), "a gradient check")?;
+    let float_inputs: Vec<usize> = (0..tensors.len()).filter(|&input| tensors[input].dtype().is_float()).collect();
+
+    let gradients = grad(y, float_inputs.iter().map(|&input| &tensors[input]))?;
+    let gradient_arrays = compile(tensors, gradients, device)?.run(&arrays)?;
+    let analytic = gradient_arrays.iter().map(widened).collect::<Result<_>>()?;
+
+    let mut differences = Differences { forward: compile(tensors, [y], device)?, arrays, device };
+    let mut names = Vec::new();
+    let mut numerical = Vec::new();
+    for input in float_inputs {
+        names.push(tensors[input].name().to_owned());
+        numerical.push(differences.gradient(input)?);
+    }
+    Ok(GradientCheck { names, analytic, numerical })
+}
+
+/// Estimates gradients by moving one element of one input at a time.
+struct Differences<'a> {
+    /// The module that computes `y`.
+    forward: Module,
+    /// The inputs of `forward`.
+    arrays: Vec<NdArray>,
+    device: &'a Device,
+}
+
+/// The value of `y` for one value of the element that is moved.
+struct Sample {
+    /// The element's value, after rounding to its dtype.
+    x: f64,
+    y: ArrayD<f64>,
+}
+
+impl Differences<'_> {
+    /// The gradient for the input at this position. The input has its old values again afterwards.
+    fn gradient(&mut self, input: usize) -> Result<ArrayD<f64>> {
+        let mut values = self.arrays[input].host()?.try_clone()?;
+        let mut slopes = ArrayD::zeros(values.shape());
+        for (element, slope) in slopes.iter_mut().enumerate() {
+            let middle = values.get(element).to_f64();
+            let step = relative_step(values.dtype()) * middle.abs().max(1.0);
+            let above = self.sample(input, &mut values, element, middle + step)?;
+            let below = self.sample(input, &mut values, element, middle - step)?;
+            *slope = total_change(&below.y, &above.y) / (above.x - below.x);
+            values.set(element, Scalar::Float(middle));
+        }
+        self.arrays[input] = NdArray::from_host(values).moved_to(self.device)?;
+        Ok(slopes)
+    }
+
+    /// Sets one element of `values` to `x`, and computes `y` with `values` as the input at this position.
+    fn sample(&mut self, input: usize, values: &mut HostArray, element: usize, x: f64) -> Result<Sample> {
+        values.set(element, Scalar::Float(x));
+        self.arrays[input] = NdArray::from_host(values.try_clone()?).moved_to(self.device)?;
+        let outputs = self.forward.run(&self.arrays)?;
+        Ok(Sample { x: values.get(element).to_f64(), y: widened(&outputs[0])? })
+    }
+}
+
+/// The step is about the cube root of the dtype's precision, which balances the errors of rounding and of curvature.
+fn relative_step(dtype: DType) -> f64 {
+    match dtype {
+        DType::F64 => 1e-5,
+        DType::F32 => 5e-3,
+        _ => 0.1,
+    }
+}
+
+/// The change in an array's sum. The change is taken element by element, so that a large or infinite element that
+/// stays the same does not swallow the changes of the other elements.
+fn total_change(from: &ArrayD<f64>, to: &ArrayD<f64>) -> f64 {
+    let changed = from.iter().zip(to).filter(|(old, new)| old != new);
+    changed.map(|(old, new)| new - old).sum()
+}
+
+/// Copies an array to the host, as `f64`.
 fn widened(array: &NdArray) -> Result<ArrayD<f64>> {
-    let (host, mut wide) = (array.host()?, ArrayD::zeros(array.shape()));
-    wide.iter_mut().enumerate().for_each(|(position, value)| *value = host.get(position).to_f64());
+    let host = array.host()?;
+    let mut wide = ArrayD::zeros(array.shape());
+    for (position, value) in wide.iter_mut().enumerate() {
+        *value = host.get(position).to_f64();
+    }
     Ok(wide)
 }
 
 impl GradientCheck {
-    /// What `te::grad` gives, for each input that holds floats.
+    /// The gradients that `te::grad` gives, one for each input that holds floats.
     pub fn analytic(&self) -> &[ArrayD<f64>] {
         &self.analytic
     }
 
-    /// What the differences give, for each input that holds floats.
+    /// The gradients that the differences give, one for each input that holds floats.
     pub fn numerical(&self) -> &[ArrayD<f64>] {
         &self.numerical
     }
 
-    /// An error that names the first element where the two differ by more than `tolerance * (1 + |numerical|)`, if there is one.
+    /// Checks that the analytic and the numerical gradients differ nowhere by more than `tolerance * (1 +
+    /// |numerical|)`. The error names the first element where they do.
     pub fn require(&self, tolerance: f64) -> Result<()> {
-        for ((name, analytic), numerical) in self.names.iter().zip(&self.analytic).zip(&self.numerical) {
-            let is_close = |own: f64, other: f64| (own - other).abs() <= tolerance * (1.0 + other.abs());
-            if let Some(((index, own), other)) =
-                analytic.indexed_iter().zip(numerical).find(|&((_, &own), &other)| !is_close(own, other))
-            {
-                let index = ndarray::Dimension::slice(&index).to_vec();
-                return Err(Error::invalid(format!(
-                    "the gradient of `{name}` at {index:?} is {own}, and differences give {other}"
-                )));
+        for (input, name) in self.names.iter().enumerate() {
+            for ((index, analytic), numerical) in self.analytic[input].indexed_iter().zip(&self.numerical[input]) {
+                let is_close = (analytic - numerical).abs() <= tolerance * (1.0 + numerical.abs());
+                let index = index.slice();
+                ensure!(
+                    is_close,
+                    "the gradient of `{name}` at {index:?} is {analytic}, and differences give {numerical}"
+                );
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! A program that is ready to run.
+//! A program that is ready to run: either compiled kernels in the runtime, or a graph in the evaluator.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use tenweft_te::ir::Graph;
 use crate::Device;
 use crate::evaluator::Evaluator;
 
-/// A program that is ready to run on one device. Clones are cheap, and any number of threads may call it at once.
+/// A program that is ready to run on one device. Clones are cheap, and any number of threads may call a module at once.
 #[derive(Clone)]
 pub struct Module(Engine);
 
@@ -28,18 +28,14 @@ impl Module {
     }
 
     pub(crate) fn evaluated(graph: Graph) -> Result<Self> {
-        let evaluator = Evaluator::new(graph);
-        Ok(Self(Engine::Evaluated(if evaluator.signature.params.is_empty() {
-            evaluator.bind(&[])?
-        } else {
-            evaluator
-        })))
+        Ok(Self(Engine::Evaluated(Evaluator::new(graph)?)))
     }
 
-    /// Loads a library that [`Self::export`] wrote. It has the params that it was exported with, if any.
+    /// Loads a library that [`Self::export`] wrote. If the library was exported with params, the module has those
+    /// params.
     ///
-    /// The library's code is run as any shared library's is, so load only files that you trust. A [`Device`] needs its
-    /// compiler; the crate `tenweft-runtime` loads modules without one.
+    /// The library's code runs with the rights of any shared library, so load only files that you trust. Opening a
+    /// [`Device`] needs the device's compiler. The crate `tenweft-runtime` loads modules without a compiler.
     pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Module> {
         ensure!(device.toolchain().is_some(), "the evaluator cannot run an exported module");
         Ok(Self(Engine::Compiled(tenweft_runtime::Module::load(path, device)?)))
@@ -47,54 +43,62 @@ impl Module {
 
     /// Given `DIR/NAME`, writes the C library `DIR/libNAME.so` and its header `DIR/NAME.h`, and gives the library's path.
     ///
-    /// If its params are bound, their values go into the library.
+    /// If the module's params are bound, their values go into the library.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
         let module = self.runtime().ok_or_else(|| Error::invalid("the evaluator has no kernels to export"))?;
         tenweft_export::write(path.as_ref(), module.plan(), Some(module))
     }
 
-    /// What a call takes, in order.
+    /// The inputs that a call takes, in order.
     pub fn inputs(&self) -> Vec<Port<'_>> {
         Port::all(&self.signature().inputs)
     }
 
-    /// What [`Self::bind`] takes.
+    /// The params that [`Self::bind`] takes.
     pub fn params(&self) -> Vec<Port<'_>> {
         Port::all(&self.signature().params)
     }
 
-    /// What a call gives, in order.
+    /// The outputs that a call gives, in order.
     pub fn outputs(&self) -> Vec<Port<'_>> {
         Port::all(&self.signature().outputs)
     }
 
-    /// `None` for the evaluator.
+    /// The runtime's module, or `None` for the evaluator.
     #[doc(hidden)]
     pub fn runtime(&self) -> Option<&tenweft_runtime::Module> {
-        if let Engine::Compiled(module) = &self.0 { Some(module) } else { None }
+        match &self.0 {
+            Engine::Compiled(module) => Some(module),
+            Engine::Evaluated(_) => None,
+        }
     }
 
-    /// The module with these values for its params. They may be on any device, and later changes to them do not reach it.
+    /// Gives a module that has these values for its params. The arrays may be on any device, and later changes to the
+    /// arrays do not reach the module.
     ///
-    /// It keeps only what its calls read, packed where that helps, and shares that with other modules that are bound
-    /// to the same arrays.
+    /// The module keeps only what its calls read, packed where that helps. Modules that are bound to the same arrays
+    /// share that memory.
     ///
-    /// Arrays that no param is named after are ignored. A param's `_` matches any other character than a
-    /// letter or digit, so `fc1_weight` finds `fc1.weight`. `_0_weight` finds `0.weight`.
+    /// An array whose name matches no param is ignored. A `_` in a param's name matches any character other than a
+    /// letter or a digit, so the param `fc1_weight` finds the array `fc1.weight`. The param `_0_weight` finds
+    /// `0.weight`.
     pub fn bind(&self, params: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<NdArray>)>) -> Result<Module> {
-        Ok(Self(match &self.0 {
+        let engine = match &self.0 {
             Engine::Compiled(module) => Engine::Compiled(module.bind(params)?),
             Engine::Evaluated(evaluator) => {
                 let params: Vec<_> = params.into_iter().collect();
                 let named: Vec<_> = params.iter().map(|(name, array)| (name.as_ref(), array.as_ref())).collect();
-                Engine::Evaluated(evaluator.bind(&evaluator.signature.pick_params(&named)?)?)
+                let in_order = evaluator.signature.pick_params(&named)?;
+                Engine::Evaluated(evaluator.bind(&in_order)?)
             }
-        }))
+        };
+        Ok(Self(engine))
     }
 
     /// Computes the outputs into new arrays. The inputs' number, dtypes, shapes and device are checked.
     ///
-    /// On a GPU it returns once the kernels are queued, unless it must learn whether an index from data was out of range.
+    /// On a GPU the call returns once the kernels are queued, unless the call must learn whether an index from data was
+    /// out of range.
     pub fn run(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>) -> Result<Vec<NdArray>> {
         match &self.0 {
             Engine::Compiled(module) => module.run(inputs),
@@ -102,15 +106,18 @@ impl Module {
         }
     }
 
-    /// Like [`Self::run`], into arrays of the right dtypes and shapes.
+    /// Like [`Self::run`], but writes into `outputs`, which must have the right dtypes and shapes.
     ///
-    /// After the first call with given sizes it allocates no memory, with up to 512 inputs, except to wake threads that went to sleep.
+    /// After the first call with given sizes, a call with up to 512 inputs allocates no memory, except to wake threads
+    /// that went to sleep.
     pub fn run_into(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, outputs: &mut [NdArray]) -> Result<()> {
         match &self.0 {
             Engine::Compiled(module) => module.run_into(inputs, outputs),
             Engine::Evaluated(evaluator) => {
                 let results = with_references(inputs, |inputs| evaluator.run(inputs, Some(outputs)))?;
-                outputs.iter_mut().zip(results).for_each(|(output, result)| *output = result);
+                for (output, result) in outputs.iter_mut().zip(results) {
+                    *output = result;
+                }
                 Ok(())
             }
         }

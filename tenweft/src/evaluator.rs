@@ -1,4 +1,4 @@
-//! A module on the `reference` device. It checks calls as a compiled module does, and then evaluates the graph directly.
+//! A module on the `reference` device. Calls are checked as for a compiled module, and the graph is evaluated directly.
 
 use std::sync::Arc;
 

@@ -41,7 +41,8 @@ impl Module {
         Ok(Self(Engine::Compiled(tenweft_runtime::Module::load(path, device)?)))
     }
 
-    /// Given `DIR/NAME`, writes the C library `DIR/libNAME.so` and its header `DIR/NAME.h`, and gives the library's path.
+    /// Given `DIR/NAME`, writes the C library `DIR/libNAME.so` and its header `DIR/NAME.h`, and gives the library's
+    /// path.
     ///
     /// If the module's params are bound, their values go into the library.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<PathBuf> {

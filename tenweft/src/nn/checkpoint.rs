@@ -158,8 +158,8 @@ impl TrainStep {
     /// Writes a checkpoint: the parameters, the optimizer's state and the learning rate. The file is replaced
     /// atomically.
     ///
-    /// If the step is data-parallel or has local parameters, all ranks must call `save`. The first rank writes the file,
-    /// and all ranks return once the file is written.
+    /// If the step is data-parallel or has local parameters, all ranks must call `save`. The first rank writes the
+    /// file, and all ranks return once the file is written.
     pub fn save(&self, params: &Params, path: impl AsRef<Path>) -> Result<()> {
         self.agree("a checkpoint", self.check_params(params))?;
         let version = NdArray::from_ndarray(&arr0(VERSION))?;

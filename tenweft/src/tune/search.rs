@@ -23,7 +23,8 @@ const MIN_GAIN: f64 = 1.02;
 const FIRST_ROUNDS: usize = 5;
 /// The rounds of the long race that confirms a gain.
 const FINAL_ROUNDS: usize = 21;
-/// The most rounds of the long race that a winner may lose. A module that is no faster loses so few once in 1,300 races.
+/// The most rounds of the long race that a winner may lose. A module that is no faster loses so few rounds once in
+/// 1,300 races.
 const MAX_LOSSES: usize = 3;
 
 /// Searches for faster choices, and records them.

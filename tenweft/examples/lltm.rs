@@ -3,6 +3,10 @@
 use ndarray::Array;
 use tenweft::prelude::*;
 
+const FEATURES: usize = 784;
+const HIDDEN: usize = 128;
+
+/// Gives the next `[h, c]` for the input `x`, the weights `w`, the bias `b`, and the state `h` and `c`.
 fn lltm(x: &Tensor, w: &Tensor, b: &Tensor, h: &Tensor, c: &Tensor) -> Result<[Tensor; 2]> {
     let joined = topi::concatenate([h, x], 1)?;
     let gates = topi::split(topi::dense(joined, w, Some(b))?, 3, 1)?;
@@ -11,28 +15,34 @@ fn lltm(x: &Tensor, w: &Tensor, b: &Tensor, h: &Tensor, c: &Tensor) -> Result<[T
     Ok([new_h, new_c])
 }
 
-fn run_lltm(device: &Device, weights: [&NdArray; 2], batch: [&NdArray; 3]) -> Result<()> {
-    let n = te::var("batch");
-    let x = te::placeholder("x", (&n, 784), DType::F32)?;
-    let h = te::placeholder("h", (&n, 128), DType::F32)?;
-    let c = te::placeholder("c", (&n, 128), DType::F32)?;
-    let w = te::param("w", [384, 912], DType::F32)?;
-    let b = te::param("b", [384], DType::F32)?;
+fn main() -> Result<()> {
+    // The batch size is a run-time size. Each call takes its value from the shapes of the inputs.
+    let batch = te::var("batch");
+    let x = te::placeholder("x", (&batch, FEATURES), DType::F32)?;
+    let h = te::placeholder("h", (&batch, HIDDEN), DType::F32)?;
+    let c = te::placeholder("c", (&batch, HIDDEN), DType::F32)?;
+    let w = te::param("w", [3 * HIDDEN, HIDDEN + FEATURES], DType::F32)?;
+    let b = te::param("b", [3 * HIDDEN], DType::F32)?;
 
-    // compile = schedule::auto + build. bind pre-packs the params once.
-    let cell =
-        compile([&x, &h, &c], lltm(&x, &w, &b, &h, &c)?, device)?.bind([("w", weights[0]), ("b", weights[1])])?;
-    let mut state = cell.run(batch)?;
-    cell.run_into(batch, &mut state)?; // allocates nothing
-    println!("new_h is {:?}, and starts with {}", state[0], state[0].to_ndarray::<f32>()?[[0, 0]]);
+    // `compile` chooses a schedule and builds it. `bind` packs the params once, for all calls.
+    let device = Device::open("cpu")?;
+    let unbound = compile([&x, &h, &c], lltm(&x, &w, &b, &h, &c)?, &device)?;
+    let weights = wave(3 * HIDDEN, HIDDEN + FEATURES, &device)?;
+    let bias = device.zeros(3 * HIDDEN, DType::F32)?;
+    let cell = unbound.bind([("w", &weights), ("b", &bias)])?;
+
+    let inputs = [wave(64, FEATURES, &device)?, wave(64, HIDDEN, &device)?, wave(64, HIDDEN, &device)?];
+    let mut state = cell.run(&inputs)?;
+    // `run_into` reuses the arrays of an earlier call, and allocates nothing.
+    cell.run_into(&inputs, &mut state)?;
+
+    let new_h = &state[0];
+    println!("new_h is {new_h:?}, and starts with {}", new_h.to_ndarray::<f32>()?[[0, 0]]);
     Ok(())
 }
 
-fn main() -> Result<()> {
-    let device = Device::open("cpu")?;
-    let wave = |rows, columns| {
-        device.upload(&Array::from_shape_fn((rows, columns), |(i, j)| ((i + 3 * j) as f32).sin() / 8.0))
-    };
-    let (w, b) = (wave(384, 912)?, device.zeros(384, DType::F32)?);
-    run_lltm(&device, [&w, &b], [&wave(64, 784)?, &wave(64, 128)?, &wave(64, 128)?])
+/// Makes a matrix of small values, which stands in for real data.
+fn wave(rows: usize, columns: usize, device: &Device) -> Result<NdArray> {
+    let values = Array::from_shape_fn((rows, columns), |(i, j)| ((i + 3 * j) as f32).sin() / 8.0);
+    device.upload(&values)
 }

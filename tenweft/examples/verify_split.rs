@@ -5,22 +5,24 @@ use tenweft::prelude::*;
 
 fn verify_split(data: &ArrayD<f32>, sections: usize, axis: usize) -> Result<()> {
     let a = te::placeholder("A", data.shape(), DType::F32)?;
-    let parts = topi::split(&a, sections, axis)?; // or indices: [2, 4]
+    // In place of a number of equal sections, `split` also takes the indices to cut at, such as `[2, 4]`.
+    let parts = topi::split(&a, sections, axis)?;
     for name in ["llvm", "nvptx", "cuda", "opencl", "metal", "vulkan", "rocm"] {
         let device = match Device::open(name) {
+            Ok(device) => device,
             Err(error) if error.is_unavailable() => {
                 println!("skip {name}: {error}");
                 continue;
             }
-            other => other?,
+            Err(error) => return Err(error),
         };
-        let s = schedule::injective(&parts, device.target())?;
-        let split = build(&s, [&a], &device)?;
+        let schedule = schedule::injective(&parts, device.target())?;
+        let split = build(&schedule, [&a], &device)?;
         let results = split.run([&device.upload(data)?])?;
-        let expected = data.axis_chunks_iter(Axis(axis), data.shape()[axis] / sections);
+        let expected_parts = data.axis_chunks_iter(Axis(axis), data.shape()[axis] / sections);
         assert_eq!(results.len(), sections);
-        for (got, want) in results.iter().zip(expected) {
-            assert_eq!(got.to_ndarray::<f32>()?, want);
+        for (result, expected) in results.iter().zip(expected_parts) {
+            assert_eq!(result.to_ndarray::<f32>()?, expected);
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The three models. `tests/checks/speed/race_training.py` has the same ones in PyTorch.
+//! The three models. `tests/checks/speed/race_training.py` has the same models in PyTorch.
 
 use tenweft::nn::{Adam, Conv2d, Conv2dOptions, Dense, LstmCell, Optimizer, Params, Sgd};
 use tenweft::prelude::*;
@@ -33,25 +33,39 @@ impl Model {
 }
 
 fn mlp(params: &mut Params, images: &Tensor) -> Result<Tensor> {
-    let x = topi::relu(Dense::new(params, "fc1", 784, 128)?.forward(topi::flatten(images)?)?)?;
-    Dense::new(params, "fc2", 128, 10)?.forward(x)
+    let fc1 = Dense::new(params, "fc1", 784, 128)?;
+    let fc2 = Dense::new(params, "fc2", 128, 10)?;
+
+    let x = topi::flatten(images)?;
+    let x = topi::relu(fc1.forward(x)?)?;
+    fc2.forward(x)
 }
 
 fn lenet(params: &mut Params, images: &Tensor) -> Result<Tensor> {
     let conv1 = Conv2d::new_with(params, "conv1", 1, 6, 5, Conv2dOptions::new().padding(2))?;
     let conv2 = Conv2d::new(params, "conv2", 6, 16, 5)?;
-    let x = topi::max_pool2d(topi::relu(conv1.forward(topi::expand_dims(images, 1)?)?)?, 2)?;
+    let fc1 = Dense::new(params, "fc1", 400, 120)?;
+    let fc2 = Dense::new(params, "fc2", 120, 84)?;
+    let fc3 = Dense::new(params, "fc3", 84, 10)?;
+
+    // A convolution needs an axis of channels.
+    let x = topi::expand_dims(images, 1)?;
+    let x = topi::max_pool2d(topi::relu(conv1.forward(x)?)?, 2)?;
     let x = topi::max_pool2d(topi::relu(conv2.forward(x)?)?, 2)?;
-    let x = topi::relu(Dense::new(params, "fc1", 400, 120)?.forward(topi::flatten(x)?)?)?;
-    let x = topi::relu(Dense::new(params, "fc2", 120, 84)?.forward(x)?)?;
-    Dense::new(params, "fc3", 84, 10)?.forward(x)
+    let x = topi::flatten(x)?;
+    let x = topi::relu(fc1.forward(x)?)?;
+    let x = topi::relu(fc2.forward(x)?)?;
+    fc3.forward(x)
 }
 
 fn lstm(params: &mut Params, images: &Tensor) -> Result<Tensor> {
     let cell = LstmCell::new(params, "cell", 28, 128)?;
+    let fc = Dense::new(params, "fc", 128, 10)?;
+
     let mut state = cell.zero_state(&images.shape()[0])?;
     for row in topi::split(images, 28, 1)? {
         state = cell.forward(topi::flatten(row)?, &state)?;
     }
-    Dense::new(params, "fc", 128, 10)?.forward(&state[0])
+    let [h, _] = state;
+    fc.forward(h)
 }

@@ -153,7 +153,7 @@ fn run_and_count(sandbox: &Sandbox, compiler: &Path) -> (usize, String, String) 
     let output = sandbox.command("run p.te -i x.npy -v").env("CC", compiler).assert().success().get_output().clone();
     let source = fs::read_to_string(sandbox.path("compiled")).unwrap();
     let [result, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    (source.matches("int64_t task, char").count(), result, log)
+    (source.matches("i64 task, char").count(), result, log)
 }
 
 const NOTING_COMPILER: &str = r#"for word; do case $word in *.c) cat "$word" >> compiled;; esac; done; exec cc "$@""#;

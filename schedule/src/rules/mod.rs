@@ -1,7 +1,10 @@
 //! The default schedules. They look only at a graph's structure, and use only the public primitives.
 //!
-//! They start from the [rewritten](tenweft_te::rewrite) graph, and take three steps: [`inline`] chooses what is stored, [`cluster`] which stored stages share a kernel,
-//! and [`cpu`] or [`gpu`] each kernel's loops.
+//! They start from the [rewritten](tenweft_te::rewrite) graph, and take three steps:
+//!
+//! 1. [`inline`] chooses which stages are stored.
+//! 2. [`cluster`] chooses which stored stages share a kernel.
+//! 3. [`cpu`] or [`gpu`] chooses each kernel's loops.
 
 mod choices;
 mod cluster;

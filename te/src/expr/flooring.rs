@@ -91,7 +91,7 @@ impl Expr {
             warn(&format!(
                 "`{name}` goes on as a float with the result of `/` on integers, which floors, or of `**` on integers, \
                  which has no fraction and wraps. For the exact value, make one side a float. \
-                 To floor without this warning, write `//` or `floor_div`"
+                 To floor a quotient without this warning, write `//`, or `floor_div` in Rust"
             ));
         }
     }

@@ -9,9 +9,34 @@
 //! - a tensor that comes earlier in the graph;
 //! - a new tensor, made with [`compute`](crate::compute()) or the like, which reads earlier tensors and other new ones.
 //!
+//! The base of an update is never replaced, whatever a pass says, since the update changes it in place.
+//!
 //! A pass must give the same bits as the graph as written, apart from the order of float sums. It need not care for the
 //! checks that a call makes: checks on run-time sizes are carried over, and a pass that would lose a collective or a check
 //! of indices is left out.
+//!
+//! A whole pass can be short. This one would drop each stage that only copies a tensor:
+//!
+//! ```
+//! use tenweft_te::ir::{Form, Index, Kind};
+//! use tenweft_te::rewrite::{Dataflow, Replacements};
+//!
+//! fn find_replacements(graph: &Dataflow) -> tenweft_abi::Result<Replacements> {
+//!     let mut replacements = Replacements::default();
+//!     for tensor in &graph.stages {
+//!         // A map's body is a list of nodes, over the axes of the map's shape.
+//!         if let Form::Map(body) = &tensor.stage().form
+//!             && let [node] = &body.nodes[..]
+//!             && let Kind::Read(read) = &node.kind
+//!             && read.indices == Index::axes(tensor.rank())
+//!             && read.tensor.shape() == tensor.shape()
+//!         {
+//!             replacements.insert(tensor.clone(), read.tensor.clone());
+//!         }
+//!     }
+//!     Ok(replacements)
+//! }
+//! ```
 
 mod decode;
 mod fold;
@@ -67,7 +92,7 @@ impl Dataflow {
         Self { stages: Graph::stages_of(&outputs), outputs }
     }
 
-    /// The tensors that updates change in place. Each belongs to its one update, so no pass may replace it by another.
+    /// The tensors that updates change in place. Each belongs to its one update, and no other stage reads it.
     fn updated_tensors(&self) -> FxHashSet<&Tensor> {
         let bases = self.stages.iter().filter_map(|tensor| match &tensor.stage().form {
             Form::Update { base, .. } => Some(base),
@@ -80,7 +105,10 @@ impl Dataflow {
 impl Pass {
     /// The rewritten graph, or `None` if the pass finds nothing to do.
     pub fn run(&self, graph: &Dataflow) -> Result<Option<Rewritten>> {
-        let replacements = (self.find_replacements)(graph).map_err(|error| error.context(self.name))?;
+        let mut replacements = (self.find_replacements)(graph).map_err(|error| error.context(self.name))?;
+        for base in graph.updated_tensors() {
+            replacements.remove(base);
+        }
         if replacements.is_empty() {
             return Ok(None);
         }

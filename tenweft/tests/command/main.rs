@@ -9,6 +9,7 @@ mod limits;
 mod outputs;
 mod sandbox;
 mod tune;
+mod walkthrough;
 mod warnings;
 
 use std::fs;

@@ -37,14 +37,22 @@ fn traces_of_each_version_replay() -> Result<()> {
         "input a: f32[9, 70], b: f32[70, 40]; s = a * 2; c = s @ b; d = c + 1; y = d * 2; z = d - 3; output y, z";
     let problem = Problem::new(text, &[]);
     let s = Schedule::replay(problem.graph.outputs(), &include_str!("fixtures/cpu-v1.trace").parse()?)?;
+    assert!(!s.awaits_rules());
     assert_eq!(problem.fault(&s, &cpu(), 1e-5), None);
 
     let problem = Problem::new(include_str!("fixtures/operators.te"), &[("B", 3)]);
     let s = Schedule::replay(problem.graph.outputs(), &include_str!("fixtures/operators-v1.trace").parse()?)?;
+    assert!(!s.awaits_rules());
     assert_eq!(problem.fault(&s, &cpu(), 1e-4), None);
 
     let problem = Problem::new(include_str!("fixtures/gradients.te"), &[]);
     let s = Schedule::replay(problem.graph.outputs(), &include_str!("fixtures/gradients-v1.trace").parse()?)?;
+    assert!(!s.awaits_rules());
+    assert_eq!(problem.fault(&s, &cpu(), 1e-4), None);
+
+    let problem = Problem::new(include_str!("fixtures/rewrites.te"), &[]);
+    let s = Schedule::replay(problem.graph.outputs(), &include_str!("fixtures/rewrites-v2.trace").parse()?)?;
+    assert!(!s.awaits_rules());
     assert_eq!(problem.fault(&s, &cpu(), 1e-4), None);
 
     let graph = Program::parse("input a: bf16[64, 64], b: bf16[64, 64]; c = a @ b")?.graph()?;

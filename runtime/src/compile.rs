@@ -3,16 +3,13 @@
 //! A backend supplies a [`Compiler`], which knows nothing of the cache or of threads. [`compile_all`] looks each unit up,
 //! and runs the compiler on those that are missing, side by side.
 
+use std::env;
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
-use std::{env, panic, thread};
 
 use tenweft_abi::plan::Unit;
-use tenweft_abi::{Error, Result};
-use tracing::dispatcher::{self, Dispatch};
+use tenweft_abi::{Error, Result, parallel_map};
 
 use crate::cache::{Entry, KERNELS};
 use crate::threads::{on_all_cores, thread_count};
@@ -107,42 +104,9 @@ pub(crate) fn side_by_side<T: Send>(count: usize, job: &(dyn Fn(usize) -> Result
     if threads < 2 {
         return (0..count).map(job).collect();
     }
-    let mut outcomes = on_all_cores(|| on_new_threads(threads, count, job));
-    outcomes.sort_by_key(|&(number, _)| number);
+    let outcomes = on_all_cores(|| parallel_map(threads, count, job));
     // A compiler that was refused a process or memory beside the others may succeed alone.
-    outcomes.into_iter().map(|(number, outcome)| outcome.or_else(|_| job(number))).collect()
-}
-
-/// Each result with its number. Rayon's pool is not used, since a forked process would wait for it in vain.
-fn on_new_threads<T: Send>(threads: usize, count: usize, job: &(dyn Fn(usize) -> T + Sync)) -> Vec<(usize, T)> {
-    let next = AtomicUsize::new(0);
-    let work = || {
-        let mut results = Vec::new();
-        loop {
-            let number = next.fetch_add(1, Relaxed);
-            if number >= count {
-                return results;
-            }
-            results.push((number, job(number)));
-        }
-    };
-    // The caller may be listening to the events of its thread alone.
-    let listener = dispatcher::get_default(Dispatch::clone);
-    thread::scope(|scope| {
-        let mut helpers = Vec::new();
-        for _ in 1..threads {
-            match thread::Builder::new().spawn_scoped(scope, || dispatcher::with_default(&listener, work)) {
-                Ok(helper) => helpers.push(helper),
-                // If the system refuses a thread, the others take its jobs.
-                Err(_) => break,
-            }
-        }
-        let mut results = work();
-        for helper in helpers {
-            results.extend(helper.join().unwrap_or_else(|panic| panic::resume_unwind(panic)));
-        }
-        results
-    })
+    outcomes.into_iter().enumerate().map(|(number, outcome)| outcome.or_else(|_| job(number))).collect()
 }
 
 /// A text for [`Compiler::identity`] that changes when a compiler's file is replaced or upgraded.

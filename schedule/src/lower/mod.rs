@@ -11,7 +11,7 @@
 //! `tenweft show --emit ir --after PASS` prints the kernels after any pass. Builds with debug assertions verify them there.
 
 mod collect;
-mod digest;
+
 mod draft;
 pub mod ir;
 mod passes;

@@ -50,7 +50,8 @@ fn runs_with_a_cache_that_is_full_or_read_only() {
         fs::read(sandbox.path("starts")).unwrap().len()
     };
     fs::create_dir(sandbox.path("cache")).unwrap();
-    let (full, read_only) = ("mount -t tmpfs -o size=4k none cache", "mount -o bind,ro cache cache");
+    let full = "mount -t tmpfs -o size=4k none cache";
+    let read_only = "mount -o bind,ro cache cache";
     assert_eq!([full, read_only, "true", read_only].map(starts_after), [1, 2, 3, 3]);
     assert_fails(run(full).env("TMPDIR", sandbox.path("cache")), 1, &["No space left"]);
     starts_after("true");
@@ -60,7 +61,9 @@ fn runs_with_a_cache_that_is_full_or_read_only() {
 fn sixteen_processes_share_an_empty_cache() {
     let sandbox = Sandbox::new("y = sum(x)");
     std::thread::scope(|scope| {
-        (0..16).for_each(|_| _ = scope.spawn(|| assert!(printed(&mut sandbox.command(RUN)).contains("40.25"))));
+        for _ in 0..16 {
+            scope.spawn(|| assert!(printed(&mut sandbox.command(RUN)).contains("40.25")));
+        }
     });
     assert_eq!(fs::read_dir(sandbox.path("cache/kernels")).unwrap().count(), 1);
 }

@@ -63,7 +63,9 @@ fn a_module_is_called_from_many_threads_and_from_inside_rayon() {
     let want = module.run(problem.inputs()).unwrap();
     let call = |_| assert_eq!(difference(&module.run(problem.inputs()).unwrap()[0], &want[0], 0.0, 0.0), None);
     std::thread::scope(|scope| {
-        (0..8).for_each(|_| _ = scope.spawn(|| (0..50).for_each(call)));
+        for _ in 0..8 {
+            scope.spawn(|| (0..50).for_each(call));
+        }
         (0..200).into_par_iter().for_each(call);
         let own_pool = rayon::ThreadPoolBuilder::new().num_threads(5).build().unwrap();
         own_pool.install(|| (0..200).into_par_iter().for_each(call));

@@ -20,12 +20,11 @@ use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 use tenweft_abi::Target;
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Body, Form, Index, Int, Kind, Read};
+use tenweft_te::ir::{Body, Description, Form, Index, Int, Kind, Read};
 
 use super::flatten::{Parameter, Source, movable_part};
 use super::operations;
 use crate::Schedule;
-use crate::lower::digest::Digest;
 use crate::lower::draft::sums_products;
 use crate::schedule::{Scheduled, StageId};
 
@@ -53,8 +52,13 @@ struct Shift {
 impl Outline {
     pub fn of(schedule: &Schedule, root: StageId, target: &Target) -> Self {
         let stages = schedule.nested_in(root);
-        let mut outliner =
-            Outliner { schedule, target, stages: &stages, tensors: IndexMap::default(), digest: Digest::default() };
+        let mut outliner = Outliner {
+            schedule,
+            target,
+            stages: &stages,
+            tensors: IndexMap::default(),
+            description: Description::default(),
+        };
         // These tensors are numbered first, so that no read shifts them.
         for &id in &stages {
             outliner.add_results(id);
@@ -72,8 +76,8 @@ impl Outline {
                 outliner.add_stage(id, &bodies);
             }
         }
-        let Outliner { tensors, digest, .. } = outliner;
-        Self { digest: is_complete.then(|| digest.finalize()), stages, operations, tensors }
+        let Outliner { tensors, description, .. } = outliner;
+        Self { digest: is_complete.then(|| blake3::hash(description.bytes())), stages, operations, tensors }
     }
 
     /// The parameter that this root has in place of a `parameter` of an `original` root with the same digest.
@@ -95,12 +99,12 @@ struct Outliner<'a> {
     target: &'a Target,
     stages: &'a [StageId],
     tensors: IndexMap<Tensor, Shift, FxBuildHasher>,
-    digest: Digest,
+    description: Description,
 }
 
 impl Outliner<'_> {
     fn add(&mut self, value: impl Hash) {
-        value.hash(&mut self.digest);
+        value.hash(&mut self.description);
     }
 
     /// Adds the tensors that a stage and its group compute.
@@ -137,7 +141,7 @@ impl Outliner<'_> {
 
     /// Adds what the schedule says of a stage.
     fn add_loops(&mut self, id: StageId, scheduled: &Scheduled) {
-        scheduled.nest.hash_without_names(&mut self.digest);
+        scheduled.nest.hash_without_names(&mut self.description);
         for &at in &scheduled.nest.order {
             let producers = self.schedule.attached_at(id, at);
             let positions: Vec<Option<usize>> =
@@ -146,7 +150,7 @@ impl Outliner<'_> {
         }
         self.add((scheduled.scope.as_ref().map(discriminant), scheduled.slots, scheduled.alignment.is_some()));
         if let Some(alignment) = &scheduled.alignment {
-            alignment.nest.hash_without_names(&mut self.digest);
+            alignment.nest.hash_without_names(&mut self.description);
             self.add((alignment.padded, alignment.factor, alignment.offset));
         }
     }
@@ -168,8 +172,8 @@ impl Outliner<'_> {
         let number = self.add_tensor(&read.tensor, &read.indices);
         let shift = &self.tensors[number].by_axis;
         for (axis, index) in read.indices.iter().enumerate() {
-            index.terms().hash(&mut self.digest);
-            self.digest.write_i128(index.constant() - shift.get(axis).unwrap_or(&0));
+            index.terms().hash(&mut self.description);
+            self.description.write_i128(index.constant() - shift.get(axis).unwrap_or(&0));
         }
         self.add(&read.checks);
     }

@@ -9,9 +9,9 @@ use indexmap::{IndexMap, IndexSet};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::Target;
 use tenweft_abi::plan::Preparation;
+use tenweft_te::ir::Description;
 
 use crate::lower::collect::{Array, Launch, Work};
-use crate::lower::digest::Digest;
 use crate::lower::ir::Kernel;
 
 /// The launches in groups, such that no group uses an array that another writes. Each group keeps the given order.
@@ -64,7 +64,7 @@ pub(super) fn describe(
     used_by_calls: &FxHashSet<&Array>,
     target: &Target,
 ) -> Preparation {
-    let mut recipe = Digest::default();
+    let mut recipe = Description::default();
     target.to_string().hash(&mut recipe);
     let mut arrays = IndexSet::new();
     for launch in group {
@@ -77,5 +77,5 @@ pub(super) fn describe(
             (number, &operand.byte_offset, operand.array.bytes(), is_result).hash(&mut recipe);
         }
     }
-    Preparation { launches: group.len(), recipe: recipe.finalize().to_string() }
+    Preparation { launches: group.len(), recipe: blake3::hash(recipe.bytes()).to_string() }
 }

@@ -1,7 +1,7 @@
 //! Makes a schedule from a trace, by calling the primitive that each line names.
 
 use rustc_hash::FxHashMap;
-use tenweft_abi::{Error, Result, bail, ensure, list, warn};
+use tenweft_abi::{Error, Result, bail, count, ensure, list, warn};
 use tenweft_te::Tensor;
 use tenweft_te::rewrite::{PASSES, Pass};
 
@@ -17,14 +17,17 @@ impl Schedule {
         let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
         let graph = RewrittenGraph::after(&outputs, listed_passes(trace)?)?;
         let mut replay = Replay::new(graph.plain_schedule()?);
-        match trace.visit_steps(|step| replay.apply(&step)) {
-            Ok(()) => Ok(replay.schedule),
-            Err(error) if trace.is_outdated(&graph.plain_schedule()?) => {
-                warn(&format!("the trace names stages that the program lacks, so the default rules are used: {error}"));
-                Ok(Self { awaits_rules: true, ..Self::new(outputs)? })
-            }
-            Err(error) => Err(error),
-        }
+        let Err(error) = trace.visit_steps(|step| replay.apply(&step)) else { return Ok(replay.schedule) };
+
+        // Namesakes of a removed stage get other numbers, so the first step to fail need not be one that names it.
+        let removed = trace.removed_stages(&graph.plain_schedule()?);
+        let Some(first) = removed.first() else { return Err(error) };
+        warn(&format!(
+            "the trace names {} that the program lacks, such as `{first}`, so the default rules are used. \
+             The first step to fail: {error}",
+            count(removed.len(), "stage")
+        ));
+        Ok(Self { awaits_rules: true, ..Self::new(outputs)? })
     }
 }
 

@@ -5,23 +5,26 @@
 //! this pass avoids:
 //!
 //! - **Data indexes it.** The lookup moves to the arrays below: `w[i[n], k]` becomes `cast(q[i[n], k], f32) * scale[i[n]]`.
-//! - **Several stages read it**, and it is made from params. Each reader gets a copy of the formula.
+//! - **A few stages read it**, and it is a large weight. Each reader gets a copy of the stages that decode it.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenweft_abi::{DType, Result};
+use tenweft_abi::{DType, Result, Scalar};
 
 use super::rebuild::reading;
 use super::{Dataflow, Replacements, replace_stage};
-use crate::Tensor;
 use crate::code::{Builder, Kind, Node, Value};
+use crate::graph::Graph;
 use crate::index::{Facts, Index, Var};
 use crate::op::Op;
 use crate::stage::{Body, Form, Read, Stage};
+use crate::{Size, Tensor};
 
 /// A smaller array costs little to store in any dtype.
 const MIN_SOURCE_BYTES: usize = 64 << 10;
 /// A smaller decoded tensor stays in a cache, where reading it again is faster than decoding it again.
 const MIN_REPEATED_BYTES: usize = 16 << 20;
+/// Tied weights have two readers, and three with a gradient. The steps of a recurrence do better to share one decoding.
+const MAX_READERS: usize = 3;
 /// The most nodes of a formula. Unpacking nibbles with a scale and a minimum for each block takes about half as many.
 const MAX_NODES: usize = 64;
 /// The most stages in a row that a formula is made of.
@@ -32,6 +35,7 @@ const MAX_DEPTH: usize = 16;
 struct Origin {
     /// The fewest bytes that an element of a large given array below the tensor has.
     narrowest: Option<usize>,
+    /// Whether no placeholder is below the tensor. This only picks out weights: what `bind` computes is decided later.
     has_only_params: bool,
 }
 
@@ -41,10 +45,11 @@ pub(super) fn find_replacements(graph: &Dataflow) -> Result<Replacements> {
         let narrowest = origins.get(tensor).and_then(|origin| origin.narrowest);
         narrowest.is_some_and(|bytes| bytes < tensor.dtype().bytes())
     };
-    let is_repeatable = |tensor: &Tensor| {
-        is_decoded(tensor) && origins[tensor].has_only_params && has_bytes(tensor, MIN_REPEATED_BYTES)
+    let is_large_weight = |tensor: &Tensor| {
+        let is_large = byte_count(tensor).is_some_and(|bytes| bytes >= MIN_REPEATED_BYTES);
+        is_large && is_decoded(tensor) && origins[tensor].has_only_params
     };
-    let shared = with_several_readers(graph, is_repeatable);
+    let shared = with_few_readers(graph, is_large_weight);
 
     let mut replacements = Replacements::default();
     for reader in &graph.stages {
@@ -52,11 +57,12 @@ pub(super) fn find_replacements(graph: &Dataflow) -> Result<Replacements> {
         if !stage.has_loops() || is_decoded(reader) || !stage.inputs.iter().any(is_decoded) {
             continue;
         }
-        let without_lookups = stage.remade(|body| with_lookups_moved(body, is_decoded), Tensor::clone);
+        let is_reduction = matches!(stage.form, Form::Reduce { .. });
+        let without_lookups = stage.remade(|body| with_lookups_moved(body, is_reduction, is_decoded), Tensor::clone);
         let mut copies = Replacements::default();
         for input in &without_lookups.inputs {
             if shared.contains(input) && !without_lookups.stored_inputs.contains(input) {
-                copies.extend(copy_of(input).map(|copy| (input.clone(), copy)));
+                copies.insert(input.clone(), private_copy(input, is_decoded));
             }
         }
         if without_lookups.stored_inputs != stage.stored_inputs || !copies.is_empty() {
@@ -75,7 +81,8 @@ fn find_origins(graph: &Dataflow) -> FxHashMap<Tensor, Origin> {
     for tensor in &graph.stages {
         let stage = tensor.stage();
         if stage.is_given() {
-            let narrowest = has_bytes(tensor, MIN_SOURCE_BYTES).then(|| tensor.dtype().bytes());
+            let may_be_large = byte_count(tensor).is_none_or(|bytes| bytes >= MIN_SOURCE_BYTES);
+            let narrowest = may_be_large.then(|| tensor.dtype().bytes());
             origins.insert(tensor.clone(), Origin { narrowest, has_only_params: !matches!(stage.form, Form::Input) });
         } else if cheap_body(stage).is_some()
             && !updated.contains(tensor)
@@ -97,35 +104,42 @@ fn cheap_body(stage: &Stage) -> Option<&Body> {
     (is_plain && !has_padding && body.cost() < Op::Exp.cost()).then_some(body)
 }
 
-/// Whether a tensor has at least so many bytes, or a run-time size may make it so.
-fn has_bytes(tensor: &Tensor, least: usize) -> bool {
-    let bytes = tensor.extents().iter().fold(Index::from(tensor.dtype().bytes()), |bytes, extent| bytes * extent);
-    bytes.as_constant().is_none_or(|bytes| bytes >= least as i128)
+/// `None` if the tensor has a run-time size.
+fn byte_count(tensor: &Tensor) -> Option<usize> {
+    let shape: Vec<usize> = tensor.shape().iter().map(Size::as_usize).collect::<Option<_>>()?;
+    tenweft_abi::byte_count(&shape, tensor.dtype())
 }
 
-/// The chosen tensors that more than one stage reads, directly or through other chosen tensors, and those made from them.
-fn with_several_readers(graph: &Dataflow, is_chosen: impl Fn(&Tensor) -> bool) -> FxHashSet<Tensor> {
-    let mut reader_counts: FxHashMap<&Tensor, usize> = FxHashMap::default();
+/// The chosen tensors that have from 2 to [`MAX_READERS`] readers. The tensors of one chain count their readers together.
+fn with_few_readers(graph: &Dataflow, is_chosen: impl Fn(&Tensor) -> bool) -> FxHashSet<Tensor> {
+    // Going backwards, each tensor counts the stages that read it, directly or through later chosen tensors.
+    let mut counts: FxHashMap<&Tensor, usize> = FxHashMap::default();
     for tensor in graph.stages.iter().rev() {
-        let readers = if is_chosen(tensor) { reader_counts.get(tensor).copied().unwrap_or(1) } else { 1 };
+        let readers = counts.get(tensor).copied().unwrap_or(1);
         for input in tensor.stage().inputs.iter().filter(|input| is_chosen(input)) {
-            let count = reader_counts.entry(input).or_default();
+            let count = counts.entry(input).or_default();
             *count = count.saturating_add(readers);
         }
     }
-    let mut shared = FxHashSet::default();
+    // Going forwards, each tensor takes the greatest count of those that it is made from.
     for tensor in graph.stages.iter().filter(|tensor| is_chosen(tensor)) {
-        let has_shared_input = tensor.stage().inputs.iter().any(|input| shared.contains(input));
-        if has_shared_input || reader_counts.get(tensor).is_some_and(|&count| count > 1) {
-            shared.insert(tensor.clone());
-        }
+        let sources = tensor.stage().inputs.iter().chain([tensor]);
+        let greatest = sources.filter_map(|source| counts.get(source).copied()).max();
+        counts.insert(tensor, greatest.unwrap_or(1));
     }
-    shared
+    counts.retain(|_, count| (2..=MAX_READERS).contains(count));
+    counts.into_keys().cloned().collect()
 }
 
-/// A new stage with a decoded tensor's values, which reads only given arrays.
-fn copy_of(decoded: &Tensor) -> Option<Tensor> {
-    Some(Stage::new(decoded.name(), decoded.shape(), vec![decoded.dtype()], Form::Map(formula_of(decoded)?)).into())
+/// The same values, from new copies of all decoded tensors at and below `tensor`.
+fn private_copy(tensor: &Tensor, is_decoded: impl Fn(&Tensor) -> bool) -> Tensor {
+    let mut copies = Replacements::default();
+    for original in Graph::stages_of(std::slice::from_ref(tensor)).into_iter().filter(|below| is_decoded(below)) {
+        let copy_or_same = |input: &Tensor| copies.get(input).unwrap_or(input).clone();
+        let copy = original.stage().remade(|body| reading(body, copy_or_same), Tensor::clone);
+        copies.insert(original, copy.into());
+    }
+    copies[tensor].clone()
 }
 
 /// A decoded tensor's element in terms of given arrays, or `None` if that formula is long.
@@ -166,10 +180,10 @@ fn placed(leaf: &Node<Read>, element: &Read) -> Kind<Read> {
 }
 
 /// The body with each lookup in a decoded tensor replaced by that tensor's formula, where that can be done.
-fn with_lookups_moved(body: &Body, is_decoded: impl Fn(&Tensor) -> bool) -> Body {
+fn with_lookups_moved(body: &Body, is_reduction: bool, is_decoded: impl Fn(&Tensor) -> bool) -> Body {
     let mut builder = Builder::default();
     let mut values: Vec<Value> = Vec::new();
-    for node in &body.nodes {
+    for (position, node) in body.nodes.iter().enumerate() {
         let moved = match &node.kind {
             Kind::Lookup(start, offset) if is_decoded(&start.tensor) => {
                 move_lookup(&mut builder, start, values[offset.0])
@@ -177,11 +191,23 @@ fn with_lookups_moved(body: &Body, is_decoded: impl Fn(&Tensor) -> bool) -> Body
             _ => None,
         };
         values.push(match moved {
+            Some(term) if is_reduction && body.results.contains(&Value(position)) => rounded(&mut builder, term),
             Some(value) => value,
             None => builder.copy(node, &values, |builder, leaf| builder.push(leaf.dtype, leaf.kind.clone())),
         });
     }
     builder.finish(body.results.iter().map(|result| values[result.0]).collect())
+}
+
+/// A sum does not round a term that is a product, but the table's element was rounded. Adding -0 rounds, and does no more.
+fn rounded(builder: &mut Builder<Read>, term: Value) -> Value {
+    match builder.node(term).clone() {
+        Node { dtype, kind: Kind::Apply(Op::Mul, factors) } if dtype.is_float() => {
+            let negative_zero = builder.push(dtype, Kind::Constant(Scalar::Float(-0.0)));
+            builder.apply(Op::Fma, dtype, &[factors[0], factors[1], negative_zero])
+        }
+        _ => term,
+    }
 }
 
 /// An axis of a table along which data may give the position. A lookup starts at 0 along each such axis.

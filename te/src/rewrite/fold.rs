@@ -74,9 +74,11 @@ fn foldable_stage(tensor: &Tensor, earlier: &FxHashMap<u64, Foldable>) -> Option
     if !(is_constant || is_exact) || !stage.sizes().is_empty() {
         return None;
     }
-    facts.points = facts.points.saturating_add(product(&stage.extents())?);
+    // An empty reduction has no points, and still fills its elements.
+    let elements = product(&tensor.extents())?;
+    facts.points = facts.points.saturating_add(product(&stage.extents())?.max(elements));
     if is_constant || matches!(stage.form, Form::Reduce { .. }) {
-        facts.stored_elements = facts.stored_elements.max(product(&tensor.extents())?);
+        facts.stored_elements = facts.stored_elements.max(elements);
     }
     (facts.points <= MAX_POINTS).then_some(facts)
 }

@@ -12,8 +12,8 @@
 //! The base of an update is never replaced, whatever a pass says, since the update changes it in place.
 //!
 //! A pass must give the same bits as the graph as written, apart from the order of float sums. It need not care for the
-//! checks that a call makes: checks on run-time sizes are carried over, and a pass that would lose a collective or a check
-//! of indices is left out.
+//! checks that a call makes: checks on run-time sizes are carried over, and a pass that would lose an input, a param, a
+//! collective or a check of indices is left out.
 //!
 //! A whole pass can be short. This one would drop each stage that only copies a tensor:
 //!

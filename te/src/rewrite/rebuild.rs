@@ -13,9 +13,9 @@ use crate::Tensor;
 use crate::code::Kind;
 use crate::index::Index;
 use crate::size::Requirement;
-use crate::stage::{Body, Read};
+use crate::stage::{Body, Form, Read, Stage};
 
-/// `None` if the new graph would lack a collective or an assertion of the old graph.
+/// `None` if the new graph would lack a stage that it [must keep](must_be_kept).
 pub(super) fn rebuild(old: &Dataflow, replacements: &Replacements) -> Result<Option<Rewritten>> {
     let mut successors = Replacements::default();
     for first in &old.stages {
@@ -40,11 +40,16 @@ pub(super) fn rebuild(old: &Dataflow, replacements: &Replacements) -> Result<Opt
 
     let kept: FxHashSet<u64> = graph.stages.iter().map(|tensor| tensor.stage().id).collect();
     successors.retain(|_, successor| kept.contains(&successor.stage().id));
-    let has_effect = |tensor: &&Tensor| tensor.stage().failure.is_some() || tensor.stage().is_exchanged();
-    if !old.stages.iter().filter(has_effect).all(|tensor| successors.contains_key(tensor)) {
+    if old.stages.iter().any(|tensor| must_be_kept(tensor.stage()) && !successors.contains_key(tensor)) {
         return Ok(None);
     }
     Ok(Some(Rewritten { graph, successors }))
+}
+
+/// Whether a stage matters even if no value depends on it. An assertion can fail the call, other ranks wait for a
+/// collective, and the inputs and params are the module's arguments.
+fn must_be_kept(stage: &Stage) -> bool {
+    stage.failure.is_some() || matches!(stage.form, Form::Exchange { .. } | Form::Input | Form::Param(None))
 }
 
 /// Finds or makes the successor of a tensor. The stages that a pass has made below the tensor get theirs on the way.

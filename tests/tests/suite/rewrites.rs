@@ -1,6 +1,6 @@
 //! Graph rewrites: what they save, what they must keep, and how schedules and traces live with them.
 
-use ndarray::array;
+use ndarray::{Array2, array};
 use tenweft::prelude::*;
 use tenweft_tests::{Problem, cpu, floats, run_program, usual_devices};
 
@@ -53,6 +53,20 @@ fn stages_that_differ_in_anything_stay_apart() {
 }
 
 #[test]
+fn all_pairs_are_not_merged_into_one_stored_array() -> Result<()> {
+    let is_merged = |text: &str| -> Result<bool> {
+        let graph = Program::parse(text)?.graph()?;
+        Ok(schedule::auto(graph.outputs(), cpu().target())?.trace().to_string().contains("merge_equal_stages"))
+    };
+    for points in ["14000", "N"] {
+        let first = format!("input k: f32[{points}, 32]; u = max(k @ transpose(k), 1)");
+        assert!(!is_merged(&format!("{first}; y = u - min(k @ transpose(k), 0)"))?);
+        assert!(is_merged(&format!("{first}; y = u - max(k @ transpose(k), 1)"))?);
+    }
+    Ok(())
+}
+
+#[test]
 fn two_updates_of_equal_arrays_keep_an_array_each() {
     let text = "input x: f32[6], u: f32[3], v: f32[3]
         a = exp(x); a[2 * I] +=. u[I]
@@ -102,7 +116,9 @@ fn on_cpus_and_gpus_small_constants_need_no_kernel() -> Result<()> {
 
 #[test]
 fn formulas_and_costly_or_inexact_constants_are_not_folded() {
-    for value in ["arange(4) * 2", "sum(arange(100000) % 3)", "max(exp(arange(4) * 0.1))"] {
+    for value in
+        ["arange(4) * 2", "sum(arange(100000) % 3)", "max(exp(arange(4) * 0.1))", "sum(full([99999, 1, 0], 1.0), 2)"]
+    {
         assert!(passes_of(&Problem::new(&format!("input x: f32[4]; y = x + {value}"), &[])).is_empty(), "{value}");
     }
 }
@@ -153,6 +169,35 @@ fn each_reader_of_a_narrow_weight_decodes_it() {
     }
 }
 
+#[test]
+fn the_steps_of_a_recurrence_share_one_decoding() {
+    let steps = "y = tanh(tanh(tanh(tanh(x @ w) @ w) @ w) @ w)";
+    for (size, steps) in [("2048", steps), ("N", "y = tanh(x @ w) @ w")] {
+        let text = format!("input x: f32[1, {size}]; param q: f16[{size}, {size}]; w = cast(q, f32) / 300; {steps}");
+        let graph = Program::parse(&text).unwrap().graph().unwrap();
+        let trace = schedule::auto(graph.outputs(), cpu().target()).unwrap().trace().to_string();
+        assert!(!trace.contains("rewrite"), "{text}");
+    }
+}
+
+#[test]
+fn a_decoded_element_is_rounded_before_it_is_summed() -> Result<()> {
+    let text = "w = cast(q, f32) * 0.1; y[K] += w[rows[R], K]";
+    let opposite_rows = Array2::from_shape_fn((2, 40_000), |(row, column)| (column % 100) as i8 * [1, -1][row]);
+    let arrays = [("q", cpu().upload(&opposite_rows)?), ("rows", cpu().upload(&array![0_i64, 1])?)];
+    assert!(run_program(text, &arrays, &cpu())?[0].to_ndarray::<f32>()?.iter().all(|&sum| sum == 0.0));
+    Ok(())
+}
+
+#[test]
+fn a_module_keeps_a_param_that_no_value_needs() -> Result<()> {
+    let text = "input i: i64[3]; param p: i8[65536, 2], q: i8[65536, 2]
+        w[I, K] = p[I, K].cast(f32).when(K == 0, q[I, K].cast(f32)); y[N] = w[i[N], 1]";
+    let graph = Program::parse(text)?.graph()?;
+    assert_eq!(compile(graph.inputs(), graph.outputs(), &cpu())?.params().len(), 2);
+    Ok(())
+}
+
 const TWO_SUMS: &str = "input x: f32[64, 64]; e = exp(x); a = sum(e, 1); b = sum(e, 1); y = a * b";
 
 #[test]
@@ -199,6 +244,7 @@ fn a_trace_that_names_a_stage_of_an_earlier_release_gives_way_to_the_rules() -> 
         let outdated = replay(&format!("tenweft-trace 1\nparallel total.i\ncompute_inline {removed}"))?;
         assert_eq!(source(&outdated), source(&problem.auto(&cpu())));
     }
+    assert!(replay("tenweft-trace 1\ncompute_inline total_shifted")?.awaits_rules());
     for mistake in [
         "tenweft-trace 1\nparallel total.i\nunroll totl.j",
         "tenweft-trace 1\nparallel total.q",

@@ -15,7 +15,7 @@
 //! The `tenweft` crate, which wraps this one, also has it compile and cache plans. Those items are hidden.
 
 // The modules are listed from the bottom up: each imports only from its group, and from the groups before
-// that. `layers.rs` tests that no imports form a circle. To follow a call, start at `module/mod.rs`, and then read
+// that. `import_tests.rs` tests that no imports form a circle. To follow a call, start at `module/mod.rs`, and then read
 // `walker.rs`. To add a backend, start at `backends/mod.rs`.
 
 // The operating system: libraries, mapped files and threads.
@@ -58,7 +58,7 @@ mod toolchain;
 mod walker;
 
 #[cfg(test)]
-mod layers;
+mod import_tests;
 
 pub use array::NdArray;
 pub use device::Location;

@@ -165,7 +165,7 @@ fn from_start(index: &Size, size: &Size) -> Size {
 fn needs_no_wrapping(index: &Size, size: &Size) -> bool {
     let facts = Facts::default();
     let wrapped = index.index() + size.index();
-    facts.proves(index.index()) || facts.given(&index.index().negated()).proves(&wrapped.negated())
+    facts.proves(index.index()) || facts.given(&index.index().complement()).proves(&wrapped.complement())
 }
 
 /// Adds `before[n]` and `after[n]` elements of `value` at the two ends of each axis `n` of `x`. A negative count crops.

@@ -6,6 +6,7 @@
 mod cache;
 mod handles;
 mod legality;
+mod listing;
 mod loops;
 mod names;
 mod nest;

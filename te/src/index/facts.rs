@@ -4,7 +4,7 @@
 //! let facts = Facts::default().within(i, n).within(j, 4);     // 0 <= i < n, and 0 <= j < 4
 //! facts.proves(4 * n - 1 - (4 * i + j))                       // true
 //! facts.upper_bound(4 * i + j)                                // 4 * n - 1
-//! facts.maximum(4 * i + j)                                    // None, since `n` has no limit
+//! facts.constant_upper_bound(4 * i + j)                       // None, since `n` has no limit
 //! ```
 //!
 //! A run-time size is assumed not to be negative. The answers come from [`search`], which is sound and incomplete:
@@ -80,7 +80,9 @@ impl Facts {
     pub fn assume(&mut self, condition: &Index) {
         for conjunct in condition.conjuncts() {
             // Over the integers, dividing out the coefficients tightens a condition: `2 * i >= 1` gives `i >= 1`.
+            // The greatest common divisor of 0 and the coefficients is that of the coefficients alone.
             let condition = conjunct.floor_div(conjunct.common_factor(0).max(1));
+            // A constant condition has no pivot, and says nothing about any variable.
             let Some(pivot) = self.pivot(&condition, Goal::Constant).cloned() else { continue };
             if let Some(undivided) = without_division(&condition) {
                 self.assume(&undivided);
@@ -101,7 +103,7 @@ impl Facts {
     pub fn decide(&self, condition: &Index) -> Option<bool> {
         if self.proves(condition) {
             Some(true)
-        } else if self.proves(&condition.negated()) {
+        } else if self.proves(&condition.complement()) {
             Some(false)
         } else {
             None
@@ -109,13 +111,13 @@ impl Facts {
     }
 
     /// A number that `index` is never below.
-    pub fn minimum(&self, index: &Index) -> Option<Int> {
+    pub fn constant_lower_bound(&self, index: &Index) -> Option<Int> {
         search::lower_bound(self, index, Goal::Constant)?.as_constant()
     }
 
     /// A number that `index` is never above.
-    pub fn maximum(&self, index: &Index) -> Option<Int> {
-        self.minimum(&-index).map(Int::saturating_neg)
+    pub fn constant_upper_bound(&self, index: &Index) -> Option<Int> {
+        self.constant_lower_bound(&-index).map(Int::saturating_neg)
     }
 
     /// A lower bound on `index` that uses none of the variables in scope.
@@ -131,6 +133,7 @@ impl Facts {
     /// The loop depth of the atom's innermost variable, from 1 for the outermost loop. It is 0 if none is in scope.
     pub(super) fn depth(&self, atom: &Atom) -> usize {
         let mut depth = 0;
+        // The test never succeeds, so every nested atom is visited.
         atom.any(&mut |nested| {
             if let Atom::Var(var) = nested
                 && let Some(position) = self.vars.iter().rposition(|declared| declared == var)
@@ -157,7 +160,8 @@ impl Facts {
     }
 }
 
-/// The same condition with a division by a number multiplied out: `x // 4 - i >= 0` gives `x - 4 * i >= 0`.
+/// The same condition with a division by a number multiplied out: `x // 4 - i >= 0` gives `x - 4 * i >= 0`, and
+/// `i - x // 4 >= 0` gives `4 * i + 3 - x >= 0`.
 fn without_division(condition: &Index) -> Option<Index> {
     for term in condition.terms() {
         if let [Atom::Div(dividend, divisor)] = &term.atoms[..]

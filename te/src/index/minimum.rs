@@ -14,6 +14,16 @@ pub(crate) struct Case {
 }
 
 impl Index {
+    /// The condition that both conditions hold. Both are at least 0 exactly where the smaller one is.
+    pub fn and(&self, other: impl Into<Index>) -> Index {
+        self.lesser(other)
+    }
+
+    /// The condition that at least one of two conditions holds.
+    pub fn or(&self, other: impl Into<Index>) -> Index {
+        self.greater(other)
+    }
+
     /// The smaller of the two indices.
     pub fn lesser(&self, other: impl Into<Index>) -> Index {
         Self::least_of([self.clone(), other.into()])

@@ -217,8 +217,8 @@ impl Index {
         self.stride(var).is_some_and(|stride| stride.terms.is_empty())
     }
 
-    /// The condition that holds exactly where this condition does not.
-    pub fn negated(&self) -> Index {
+    /// The condition that holds exactly where this condition does not. The complement of `x` is `-x - 1`.
+    pub fn complement(&self) -> Index {
         -self - 1
     }
 

@@ -33,7 +33,7 @@ impl Facts {
     /// Like [`Self::simplify`], but gives a constant if the index can have only one value.
     pub fn resolve(&self, index: &Index) -> Index {
         let index = self.simplify(index);
-        match self.minimum(&index) {
+        match self.constant_lower_bound(&index) {
             Some(least) if self.proves(&(-&index + least)) => least.into(),
             _ => index,
         }
@@ -74,7 +74,7 @@ impl Facts {
     fn divide_in_units(&self, dividend: &Index, divisor: &Index, unit: &Index) -> Option<Division> {
         let (mut high, mut low) = dividend.split_multiples(unit);
         if unit.as_constant().is_some()
-            && let Some(least) = self.minimum(&low)
+            && let Some(least) = self.constant_lower_bound(&low)
         {
             // The units that `low` always has belong to `high`.
             let carry = Index::from(least).floor_div(unit);

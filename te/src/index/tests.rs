@@ -98,7 +98,7 @@ proptest! {
         let index = written.index();
         let facts = Facts::of_axes(&[Index::size("n"), width.into()]).given(&guard.index());
         let resolved = facts.resolve(&index);
-        let least = facts.minimum(&index);
+        let least = facts.constant_lower_bound(&index);
         let most = facts.upper_bound(&index);
         let proven = facts.proves(&index);
         for size in 0..6 {
@@ -126,7 +126,7 @@ fn a_tail_has_a_constant_extent() {
     let facts = Facts::default().within(Var(0), &6.into()).within(Var(1), &rows.ceil_div(6));
     let full = (&extent - 6).conjuncts().into_iter().find(|condition| !facts.proves(condition)).unwrap();
     assert!(facts.given(&full).resolve(&extent).is(6));
-    assert!(facts.given(&full.negated()).resolve(&extent).is(1));
+    assert!(facts.given(&full.complement()).resolve(&extent).is(1));
 }
 
 #[test]

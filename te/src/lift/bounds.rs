@@ -10,6 +10,9 @@
 //! | it depends on run-time sizes | each call checks a [`Requirement`], here `n - 1 - m >= 0` or `m == 0` |
 //! | it fails, or has no bound | the definition is refused ([`out_of_bounds`](super::out_of_bounds)) |
 //!
+//! A guarded limit may need both a check and a requirement, if the guard bounds the index by another run-time size. An
+//! index from data has no limits to prove, and gets a check only if its dimension may be empty.
+//!
 //! A guarded read keeps its check since both sides of a select are evaluated. The proof shows that the 0 which the read
 //! gives where its check fails is never used.
 
@@ -24,8 +27,8 @@ use crate::compute::Axis;
 use crate::index::{Facts, Index};
 use crate::size::Requirement;
 
-/// The most cases that the proof of one limit may be split into, on the options of minima.
-const MAX_CASES: usize = 64;
+/// The most options of minima that the proof of one limit may try separately.
+const MAX_OPTIONS: usize = 64;
 
 /// The points at which one stage's body is evaluated.
 pub(super) struct Domain<'a> {
@@ -110,13 +113,13 @@ impl<'a> Domain<'a> {
         for divisor in &divisors {
             facts.assume(divisor);
         }
-        let mut cases_left = MAX_CASES;
-        let mut margin = match margin(&facts, &limit.slack, &mut cases_left) {
+        let mut options_left = MAX_OPTIONS;
+        let mut margin = match margin(&facts, &limit.slack, &mut options_left) {
             Some(margin) if !is_hopeless(&facts, &margin, case) => margin,
             _ => return Err(refusal(self.axes, limit, facts.lower_bound(&limit.slack), case)),
         };
         for divisor in &divisors {
-            margin = margin.lesser(divisor);
+            margin = margin.and(divisor);
         }
         if !Facts::default().proves(&margin) {
             let message = format!("{} is read out of bounds", limit.tensor);
@@ -164,51 +167,51 @@ fn facts_in_case(axes: &[Axis], tensor: &Tensor, case: &[Index]) -> Option<Facts
 /// A condition on run-time sizes that holds only if `slack` is at least 0 wherever the facts hold.
 ///
 /// A lower bound on the slack is such a condition. Trying each option of a minimum separately may give a weaker one.
-fn margin(facts: &Facts, slack: &Index, cases_left: &mut usize) -> Option<Index> {
+fn margin(facts: &Facts, slack: &Index, options_left: &mut usize) -> Option<Index> {
     if facts.proves(slack) {
         return Some(0.into());
     }
-    let without_cases = facts.lower_bound(slack);
-    let cases = slack.cases();
-    if cases.len() > *cases_left {
-        return without_cases;
+    let unsplit = facts.lower_bound(slack);
+    let options = slack.cases();
+    if options.len() > *options_left {
+        return unsplit;
     }
-    *cases_left -= cases.len();
-    let mut in_all_cases: Option<Index> = None;
-    for case in &cases {
-        let never_occurs = facts.lower_bound(&case.condition.negated());
-        let in_bounds = margin(&facts.given(&case.condition), &case.value, cases_left);
-        let Some(in_this_case) = either(in_bounds, never_occurs) else { return without_cases };
-        in_all_cases = Some(match in_all_cases {
-            Some(in_earlier_cases) => in_earlier_cases.lesser(in_this_case),
-            None => in_this_case,
+    *options_left -= options.len();
+    let mut for_all_options: Option<Index> = None;
+    for option in &options {
+        let never_occurs = facts.lower_bound(&option.condition.complement());
+        let in_bounds = margin(&facts.given(&option.condition), &option.value, options_left);
+        let Some(for_this_option) = either(in_bounds, never_occurs) else { return unsplit };
+        for_all_options = Some(match for_all_options {
+            Some(for_earlier_options) => for_earlier_options.and(for_this_option),
+            None => for_this_option,
         });
     }
-    either(without_cases, in_all_cases)
+    either(unsplit, for_all_options)
 }
 
 /// The condition that at least one of two conditions holds. `None` is a condition that never holds.
 fn either(a: Option<Index>, b: Option<Index>) -> Option<Index> {
     match (a, b) {
-        (Some(a), Some(b)) => Some(a.greater(b)),
+        (Some(a), Some(b)) => Some(a.or(b)),
         (a, b) => a.or(b),
     }
 }
 
 /// Whether `margin` is negative for all sizes, and no choice of sizes could keep `case` from occurring.
 fn is_hopeless(facts: &Facts, margin: &Index, case: &[Index]) -> bool {
-    facts.proves(&margin.negated()) && case.iter().all(|condition| condition.sizes().is_empty())
+    facts.proves(&margin.complement()) && case.iter().all(|condition| condition.sizes().is_empty())
 }
 
 /// The condition that `margin` holds, or that an axis is empty, or that a condition of `case` never holds.
 fn or_nothing_is_read(margin: Index, axes: &[Axis], case: &[Index]) -> Index {
     let mut slack = margin;
     for axis in axes {
-        slack = slack.greater(-axis.extent.index());
+        slack = slack.or(-axis.extent.index());
     }
     for condition in case {
-        if let Some(never_holds) = ranges(axes).lower_bound(&condition.negated()) {
-            slack = slack.greater(never_holds);
+        if let Some(never_holds) = ranges(axes).lower_bound(&condition.complement()) {
+            slack = slack.or(never_holds);
         }
     }
     slack

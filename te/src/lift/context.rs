@@ -1,6 +1,6 @@
 //! Finds what the selects around a value say about indices wherever that value is used.
 //!
-//! In `x[i - 1].when(i >= 1 & (j < 2 | j > 5), 0)`, the read is used only in one of two cases:
+//! In `x[i - 1].when((i >= 1) & ((j < 2) | (j > 5)), 0)`, the read is used only in one of two cases:
 //!
 //! ```text
 //! i - 1 >= 0 and 1 - j >= 0        or        i - 1 >= 0 and j - 6 >= 0
@@ -60,7 +60,7 @@ impl Context {
         match &condition.0.kind {
             ExprKind::Constant(value) if value.is_true() != truth => Self::nowhere(),
             ExprKind::Holds(index) => {
-                Self { cases: [vec![if truth { index.clone() } else { index.negated() }]].into() }
+                Self { cases: [vec![if truth { index.clone() } else { index.complement() }]].into() }
             }
             ExprKind::Apply(Op::Not) => Self::of_condition(&operands[0], !truth, visits_left),
             ExprKind::Apply(op @ (Op::And | Op::Or)) => {
@@ -94,7 +94,10 @@ impl Context {
         cases.sort();
         cases.dedup();
         // A case without conditions sorts first, and makes the other cases needless.
-        if cases.len() > MAX_CASES || cases.first().is_some_and(Vec::is_empty) {
+        if cases.first().is_some_and(Vec::is_empty) {
+            return Self::anywhere();
+        }
+        if cases.len() > MAX_CASES {
             let shared = cases[0].iter().filter(|condition| cases.iter().all(|case| case.contains(condition)));
             return Self { cases: [shared.cloned().collect()].into() };
         }
@@ -141,8 +144,9 @@ fn operand_context(node: &ExprNode, position: usize, context: &Context) -> Conte
     if !matches!(node.kind, ExprKind::Apply(Op::Select)) || position == 0 {
         return context.clone();
     }
+    let is_true_side = position == 1;
     let mut visits_left = MAX_VISITS;
-    context.and(&Context::of_condition(&node.operands[0], position == 1, &mut visits_left))
+    context.and(&Context::of_condition(&node.operands[0], is_true_side, &mut visits_left))
 }
 
 /// Records that the value `key` is used in `context`, as well as wherever it was used before.

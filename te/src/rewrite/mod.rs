@@ -7,7 +7,8 @@
 //! A replacement has the shape and dtype of the tensor that it replaces, and is one of these:
 //!
 //! - a tensor that comes earlier in the graph;
-//! - a new tensor, made with [`compute`](crate::compute()) or the like, which reads earlier tensors and other new ones.
+//! - a new tensor that reads earlier tensors and other new ones. [`compute_dyn`](crate::compute_dyn) makes one from a
+//!   formula. `Stage::remade` makes one that is like an old stage, with each body mapped, as by `rebuild::reading`.
 //!
 //! The base of an update is never replaced, whatever a pass says, since the update changes it in place.
 //!
@@ -15,27 +16,40 @@
 //! checks that a call makes: checks on run-time sizes are carried over, and a pass that would lose an input, a param, a
 //! collective or a check of indices is left out.
 //!
-//! A whole pass can be short. This one would drop each stage that only copies a tensor:
+//! `tenweft show --emit graph` prints the nodes that a pass will see. Arithmetic on `f16` and `bf16` is done in `f32`, so
+//! such a body has casts after its reads and before its result.
+//!
+//! A whole pass can be short. This one would turn `-(-x)` into a copy of `x`, for other dtypes than those two. Inside this
+//! crate the same names are imported through `crate::`.
 //!
 //! ```
-//! use tenweft_te::ir::{Form, Index, Kind};
+//! use tenweft_te::ir::{Form, Index, Kind, Op};
 //! use tenweft_te::rewrite::{Dataflow, Replacements};
+//! use tenweft_te::{Tensor, compute_dyn};
 //!
 //! fn find_replacements(graph: &Dataflow) -> tenweft_abi::Result<Replacements> {
 //!     let mut replacements = Replacements::default();
 //!     for tensor in &graph.stages {
-//!         // A map's body is a list of nodes, over the axes of the map's shape.
-//!         if let Form::Map(body) = &tensor.stage().form
-//!             && let [node] = &body.nodes[..]
-//!             && let Kind::Read(read) = &node.kind
-//!             && read.indices == Index::axes(tensor.rank())
-//!             && read.tensor.shape() == tensor.shape()
-//!         {
-//!             replacements.insert(tensor.clone(), read.tensor.clone());
+//!         if let Some(source) = negated_operand(tensor).and_then(negated_operand) {
+//!             let copy = compute_dyn(tensor.name(), tensor.shape(), |axes| source.at(axes))?;
+//!             replacements.insert(tensor.clone(), copy);
 //!         }
 //!     }
 //!     Ok(replacements)
 //! }
+//!
+//! /// The tensor that `tensor` negates element by element, if it does nothing else.
+//! fn negated_operand(tensor: &Tensor) -> Option<&Tensor> {
+//!     let Form::Map(body) = &tensor.stage().form else { return None };
+//!     let [first, second] = &body.nodes[..] else { return None };
+//!     let (Kind::Read(read), Kind::Apply(Op::Neg, _)) = (&first.kind, &second.kind) else { return None };
+//!     let is_elementwise = read.indices == Index::axes(tensor.rank()) && read.tensor.shape() == tensor.shape();
+//!     is_elementwise.then_some(&read.tensor)
+//! }
+//!
+//! let x = tenweft_te::placeholder("x", 3, tenweft_abi::DType::F32)?;
+//! assert_eq!(find_replacements(&Dataflow::new(vec![-&-&x]))?.len(), 1);
+//! # Ok::<(), tenweft_abi::Error>(())
 //! ```
 
 mod decode;

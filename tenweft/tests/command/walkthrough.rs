@@ -12,7 +12,7 @@ fn each_listing_is_an_excerpt_of_its_commands_output() {
     let sandbox = Sandbox::new("");
     fs::write(sandbox.path("layer.te"), blocks[0].1).unwrap();
 
-    assert_eq!(blocks.len(), 9);
+    assert_eq!(blocks.len(), 11);
     for pair in blocks[1..].chunks(2) {
         let [("sh", command), (_, listing)] = pair else { panic!("expected a command and its listing: {pair:?}") };
         let arguments = command.trim().strip_prefix("tenweft ").unwrap();

@@ -185,7 +185,7 @@ impl Footprint {
             let mut span = side.span(size, known, target);
             // A GPU's buffers need constant sizes.
             if target.is_gpu()
-                && let Some(most) = Facts::default().maximum(&span.limit)
+                && let Some(most) = Facts::default().constant_upper_bound(&span.limit)
             {
                 span.limit = most.max(0).into();
             }
@@ -228,7 +228,8 @@ impl Bounds {
     /// A limit on the number of indices within the bounds, which uses no variables.
     fn greatest_width(&self, known: &Facts) -> Option<Index> {
         let width = &self.last - &self.first + 1;
-        let limit = if width.vars().is_empty() { width.greater(0) } else { known.maximum(&width)?.max(0).into() };
+        let limit =
+            if width.vars().is_empty() { width.greater(0) } else { known.constant_upper_bound(&width)?.max(0).into() };
         Some(Facts::default().simplify(&limit))
     }
 }

@@ -1,4 +1,8 @@
-//! Chooses the tasks and blocks of a kernel that has a product: one panel wide, and as tall as keeps every thread busy.
+//! Chooses the tasks and blocks of a kernel that has a product.
+//!
+//! The kernel is a [`Cluster`]: a root, with *members* that are computed inside it. The root's *shared* axes are those along
+//! which every member can be cut too. A *task* is the part of those axes that one thread takes at a time. A *block* is a
+//! part of a task: the task runs its blocks one after another, and the members are computed once for each block.
 //!
 //! The kernel's largest product is the *main* one. It sorts the root's shared axes into rows, a column and batch axes. Batches
 //! and columns are cut first, since tasks along those share no panel. Rows are cut too if that gives too few tasks, or if the
@@ -17,6 +21,8 @@ const REPACKED_ROWS: usize = 32 * PACKING_ROWS;
 const PANEL_ROWS: usize = 6 * PACKING_ROWS;
 /// Rows are cut no finer than this for the sake of balance.
 const MIN_BALANCED_ROWS: usize = 2 * PACKING_ROWS;
+/// The work that a task of a product aims at. It is a tuning constant, twice that of other kernels.
+const PRODUCT_TASK_WORK: usize = 2 * TASK_WORK;
 /// The tasks for each thread that batches and columns should give.
 const TASKS_PER_THREAD: usize = 4;
 /// With this many tasks for each thread, an uneven last task does not matter.
@@ -41,9 +47,9 @@ pub(super) fn choose(cluster: &Cluster, context: &Context<'_>, extents: &[Index]
     let mut cuts = kernel.cut_into(&wide_axes, kernel.wanted_tasks());
 
     let finest_cuts = kernel.cut_into(&wide_axes, usize::MAX / 2);
-    let has_tasks_to_spare = kernel.task_count(&cuts) < kernel.task_count(&finest_cuts);
+    let can_cut_finer = kernel.task_count(&cuts) < kernel.task_count(&finest_cuts);
     let left_stays_in_cache = kernel.main.bytes(Side::Left) <= context.target.l2_bytes() / 2;
-    if kernel.rows.is_empty() || (has_tasks_to_spare && left_stays_in_cache) {
+    if kernel.rows.is_empty() || (can_cut_finer && left_stays_in_cache) {
         return Some(cuts);
     }
 
@@ -99,9 +105,14 @@ impl<'a> ProductKernel<'a> {
         for &axis in axes {
             let size = self.size(axis);
             let grain = self.grain(axis);
-            let task = size.div_ceil(parts).next_multiple_of(grain);
-            parts = if task > grain { 1 } else { parts.div_ceil(size.div_ceil(task)) };
-            cuts.push(Cut { axis, task, block: None });
+            let task_length = size.div_ceil(parts).next_multiple_of(grain);
+            cuts.push(Cut { axis, task: task_length, block: None });
+            if task_length > grain {
+                // This axis has given all the parts that were wanted.
+                parts = 1;
+            } else {
+                parts = parts.div_ceil(size.div_ceil(task_length));
+            }
         }
         cuts
     }
@@ -117,7 +128,7 @@ impl<'a> ProductKernel<'a> {
 
     /// Enough tasks that each is short, that every thread has several, and that the members of each stay in the cache.
     fn wanted_tasks(&self) -> usize {
-        let for_work = self.cluster.work / TASK_WORK / 2;
+        let for_work = self.cluster.work / PRODUCT_TASK_WORK;
         let for_threads = TASKS_PER_THREAD * self.context.target.threads();
         let for_cache = self.cluster.inner_bytes / self.member_room();
         for_work.max(for_threads).max(for_cache)

@@ -135,6 +135,8 @@ pub struct Job {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Emit {
+    /// The stages, after any rewrites
+    Graph,
     /// The primitives that the schedule applies
     Schedule,
     /// The loops

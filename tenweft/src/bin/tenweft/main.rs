@@ -81,6 +81,7 @@ fn show(job: &Job, emit: Emit, after_pass: Option<&str>) -> Result<String> {
     }
     let lowered = || lower(&schedule, graph.inputs(), &target);
     match emit {
+        Emit::Graph => Ok(schedule.graph_listing()),
         Emit::Schedule => Ok(schedule.trace().to_string()),
         Emit::Ir => Ok(lowered()?.to_string()),
         Emit::Source => Ok(lowered()?.source()),

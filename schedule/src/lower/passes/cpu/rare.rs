@@ -61,7 +61,7 @@ fn iterations(for_loop: &For) -> Option<Int> {
 /// Whether `condition` depends on one long loop, and holds in that loop's first iteration and in its last but one.
 fn seldom_fails(condition: &Index, facts: &Facts) -> bool {
     let [var] = condition.vars()[..] else { return false };
-    let Some(last) = facts.maximum(&var.into()) else { return false };
+    let Some(last) = facts.constant_upper_bound(&var.into()) else { return false };
     let holds_at = |value: Int| facts.proves(&condition.with(var, value));
     last >= ODDS - 1 && holds_at(0) && holds_at(last - 1)
 }

@@ -96,7 +96,7 @@ impl<'a> InnerLoop<'a> {
         let mut facts = self.kernel.facts();
         let mut counts = Vec::new();
         for for_loop in self.loops {
-            counts.push(facts.maximum(&for_loop.end).filter(|&count| count > 0));
+            counts.push(facts.constant_upper_bound(&for_loop.end).filter(|&count| count > 0));
             facts.declare(for_loop.var, &for_loop.start, &for_loop.end);
         }
         counts

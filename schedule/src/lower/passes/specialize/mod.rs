@@ -70,7 +70,7 @@ impl Context<'_> {
             context.versioned(stmt)
         };
         let then = version(&condition);
-        let otherwise = version(&condition.negated());
+        let otherwise = version(&condition.complement());
         branch(condition, then, otherwise)
     }
 

@@ -1,4 +1,7 @@
-//! Tests that the crate's files import each other without a circle, and that only `backends/` names CUDA's types.
+//! Tests that the crate's files import each other without a circle, and that shared code has no special case for CUDA.
+//!
+//! Outside `backends/`, no code may have the word "cuda" in it. Nor may it downcast, which is how a special case would get
+//! from a trait object back to one backend's type.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -19,7 +22,7 @@ fn read_modules(folder: &Path, parent: &[String], modules: &mut BTreeMap<ModuleP
         }
         if file.is_dir() {
             read_modules(&file, &module, modules);
-        } else if module != ["layers"] {
+        } else if module != ["import_tests"] {
             let text = fs::read_to_string(&file).unwrap();
             let lines = text.lines().take_while(|line| *line != "mod tests {");
             modules.insert(module, lines.filter(|line| !line.trim_start().starts_with("//")).collect());
@@ -60,6 +63,7 @@ fn imports(modules: &BTreeMap<ModulePath, String>) -> Imports {
                     _ => named.push(segment.to_owned()),
                 }
             }
+            // A path ends in the names of items, which are dropped until a module is left.
             while !modules.contains_key(&named) {
                 named.pop();
             }
@@ -93,6 +97,7 @@ fn no_imports_form_a_circle() {
 #[test]
 fn a_circle_is_found() {
     let mut modules = modules();
+    // `compile` imports `cache`, so this closes a circle.
     modules.get_mut(&["cache".to_owned()][..]).unwrap().push_str(" use crate::compile::{Binary, Compiler};");
     assert!(in_or_above_a_circle(imports(&modules)).contains_key(&["cache".to_owned()][..]));
 }

@@ -1,7 +1,7 @@
 //! The memory of calls' temporary arrays. All modules on a device share it, since only a running call needs any.
 //!
-//! The memory is kept between calls, because fresh pages cost more than most kernels. A block is freed with the module that
-//! made it as large as it is.
+//! The memory is kept between calls, because fresh pages cost more than most kernels. An allocation is freed with the
+//! module that last had to enlarge it.
 
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
@@ -12,7 +12,7 @@ use crate::array::NdArray;
 use crate::device::Location;
 use crate::system;
 
-/// The scratch that no call is using. The last was used last, so it is the likeliest to be in a cache.
+/// The scratch that no call is using. The most recently used comes last, since it is the likeliest to be in a cache.
 static IDLE: Mutex<Vec<Scratch>> = Mutex::new(Vec::new());
 
 fn idle() -> MutexGuard<'static, Vec<Scratch>> {
@@ -35,16 +35,18 @@ fn lock_across_forks() {
     });
 }
 
-/// A module's claim on the blocks that it had to allocate. The `Arc` is absent only while the claim is dropped.
+/// A module's claim on the allocations that it had to make.
+///
+/// `drop` releases the `Arc` first, so that its own sweep sees those allocations as unclaimed.
 pub(super) struct Claim(Option<Arc<()>>);
 
 /// The memory of one call.
 pub(super) struct Scratch {
     location: Location,
-    blocks: Vec<Option<Block>>,
+    allocations: Vec<Option<Allocation>>,
 }
 
-struct Block {
+struct Allocation {
     memory: NdArray,
     address: usize,
     claim: Weak<()>,
@@ -56,7 +58,7 @@ impl Scratch {
         let mut idle = idle();
         match idle.iter().rposition(|scratch| scratch.location == location) {
             Some(position) => idle.remove(position),
-            None => Self { location, blocks: Vec::new() },
+            None => Self { location, allocations: Vec::new() },
         }
     }
 
@@ -73,9 +75,9 @@ impl Scratch {
     pub fn place(&mut self, slots: &[usize], claim: &Claim, addresses: &mut Vec<usize>) -> Result<()> {
         addresses.clear();
         if self.location == Location::Host {
-            // On the host all slots share one block.
+            // On the host all slots share one allocation. Lowering has rounded each slot up, so all stay aligned.
             let total = slots.iter().copied().fold(0, usize::saturating_add);
-            let mut next = self.block(0, total, claim)?;
+            let mut next = self.allocation(0, total, claim)?;
             for bytes in slots {
                 addresses.push(next);
                 next += bytes;
@@ -83,38 +85,38 @@ impl Scratch {
         } else {
             // Most GPUs' drivers hand out whole buffers, and no addresses within them.
             for (number, &bytes) in slots.iter().enumerate() {
-                addresses.push(self.block(number, bytes, claim)?);
+                addresses.push(self.allocation(number, bytes, claim)?);
             }
         }
         Ok(())
     }
 
-    /// The address of a block, which is replaced if it has fewer than `bytes`.
-    fn block(&mut self, number: usize, bytes: usize, claim: &Claim) -> Result<usize> {
-        if self.blocks.len() <= number {
-            self.blocks.resize_with(number + 1, || None);
+    /// The address of an allocation, which is replaced if it has fewer than `bytes`.
+    fn allocation(&mut self, number: usize, bytes: usize, claim: &Claim) -> Result<usize> {
+        if self.allocations.len() <= number {
+            self.allocations.resize_with(number + 1, || None);
         }
-        if let Some(block) = &self.blocks[number]
-            && block.memory.shape()[0] >= bytes
+        if let Some(allocation) = &self.allocations[number]
+            && allocation.memory.shape()[0] >= bytes
         {
-            return Ok(block.address);
+            return Ok(allocation.address);
         }
-        // The old block is freed first, so that both never take memory at once.
-        self.blocks[number] = None;
+        // The old allocation is freed first, so that both never take memory at once.
+        self.allocations[number] = None;
         let mut memory = NdArray::for_output(&[bytes], DType::U8, self.location)
             .map_err(|error| error.context("temporary arrays"))?;
         let address = memory.address_to_fill()?;
         let claim = claim.0.as_ref().map_or_else(Weak::new, Arc::downgrade);
-        self.blocks[number] = Some(Block { memory, address, claim });
+        self.allocations[number] = Some(Allocation { memory, address, claim });
         Ok(address)
     }
 
-    /// Removes the blocks whose modules are gone.
-    fn take_unclaimed(&mut self) -> Vec<Block> {
+    /// Removes the allocations whose modules are gone.
+    fn take_unclaimed(&mut self) -> Vec<Allocation> {
         let mut unclaimed = Vec::new();
-        for place in &mut self.blocks {
-            if let Some(block) = place.take_if(|block| block.claim.strong_count() == 0) {
-                unclaimed.push(block);
+        for place in &mut self.allocations {
+            if let Some(allocation) = place.take_if(|allocation| allocation.claim.strong_count() == 0) {
+                unclaimed.push(allocation);
             }
         }
         unclaimed
@@ -132,8 +134,8 @@ impl Drop for Claim {
     fn drop(&mut self) {
         self.0 = None;
         let mut idle = idle();
-        let unclaimed: Vec<Block> = idle.iter_mut().flat_map(Scratch::take_unclaimed).collect();
-        idle.retain(|scratch| scratch.blocks.iter().any(Option::is_some));
+        let unclaimed: Vec<Allocation> = idle.iter_mut().flat_map(Scratch::take_unclaimed).collect();
+        idle.retain(|scratch| scratch.allocations.iter().any(Option::is_some));
         // Freeing can be slow, so calls do not wait for it.
         drop(idle);
         drop(unclaimed);

@@ -1,6 +1,6 @@
 //! The operators and methods of expressions and index variables.
 //!
-//! Each method only names an [`Op`]. [`typing`](super::typing) promotes the operands and makes the node.
+//! Most methods only name an [`Op`]. [`typing`](super::typing) promotes the operands and makes the node.
 
 use std::ops;
 
@@ -64,10 +64,11 @@ impl Expr {
     /// The same value, with a stated derivative. Each pair is an expression and the slope of this value along it.
     ///
     /// A stated derivative can be stabler or cheaper than the derivative that [`grad`](crate::grad()) would derive.
-    /// With no pairs, the value has no gradient. A `bool` slope passes the gradient on where the slope holds.
+    /// With no pairs, the value has no gradient. A `bool` slope is 1 where it is true, and elsewhere exactly 0.
     pub fn with_slopes<const N: usize>(&self, slopes: [(&Expr, Expr); N]) -> Expr {
         Expr::or_fault(|| {
             let dtype = self.dtype();
+            // Integers and literals have no gradient, and an expression that holds an error keeps it.
             if !dtype.is_float() || self.as_scalar().is_some() || self.check().is_err() {
                 return Ok(self.clone());
             }
@@ -146,6 +147,8 @@ shared_methods!(Expr, IndexVar);
 
 /// Implements Rust's operators for each type, with anything that converts to an expression on the right, or with a
 /// number on the left.
+///
+/// Each row is a trait of `std::ops`, its method, and the `Op` that it stands for. Unlike Rust's `%`, this `%` floors.
 macro_rules! operators {
     ($($type:ty),+) => {$(
         operators!(@for $type; Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem FloorMod,

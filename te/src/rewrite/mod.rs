@@ -8,7 +8,8 @@
 //!
 //! - a tensor that comes earlier in the graph;
 //! - a new tensor that reads earlier tensors and other new ones. [`compute_dyn`](crate::compute_dyn) makes one from a
-//!   formula. `Stage::remade` makes one that is like an old stage, with each body mapped, as by `rebuild::reading`.
+//!   formula, in which `Reducer::over_shape` writes a reduction of any rank. `Stage::remade` makes one that is like an
+//!   old stage, with each body mapped, as by `rebuild::reading`.
 //!
 //! The base of an update is never replaced, whatever a pass says, since the update changes it in place.
 //!
@@ -16,10 +17,11 @@
 //! checks that a call makes: checks on run-time sizes are carried over, and a pass that would lose an input, a param, a
 //! collective or a check of indices is left out.
 //!
-//! `tenweft show --emit graph` prints the nodes that a pass will see. Arithmetic on `f16` and `bf16` is done in `f32`, so
-//! such a body has casts after its reads and before its result.
+//! `cargo run -- show PROGRAM --emit graph` prints the nodes that a pass will see. Arithmetic on `f16` and `bf16` is done in
+//! `f32`, so such a body has casts after its reads and before its result. Before a pass matches a reduction, it must also
+//! look at the combiner, the control and the number of results. A read may have checks.
 //!
-//! A whole pass can be short. This one would turn `-(-x)` into a copy of `x`, for other dtypes than those two. Inside this
+//! A whole pass can be short. This one would turn `-(-x)` into a copy of `x`, except for `f16` and `bf16`. Inside this
 //! crate the same names are imported through `crate::`.
 //!
 //! ```

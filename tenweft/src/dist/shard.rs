@@ -19,10 +19,11 @@ pub struct Sharded {
 }
 
 /// Makes this rank's graph for `outputs`, with each tensor in `splits` split evenly over the group along its axis.
+/// An axis that the group does not divide evenly is an error.
 ///
-/// The split tensors are mostly inputs and params, of which a rank then holds only its part. Every other input is whole
+/// A rank holds only its part of a split input or param. A computed tensor may be listed too. Every other input is whole
 /// on all ranks. Stages that are split alike need no communication. An all-reduce is added where a split axis is
-/// reduced, and a gather where a stage needs all of a tensor.
+/// reduced, and an all-gather where a stage needs all of a tensor.
 ///
 /// To get the gradients that one process would compute, call [`grad`](crate::te::grad) before `shard`.
 pub fn shard(
@@ -34,7 +35,8 @@ pub fn shard(
     let mut split_axes = Vec::new();
     for (tensor, axis) in splits {
         let tensor = tensor.as_ref();
-        split_axes.push((tensor.clone(), position("shard", tensor, axis)?));
+        let axis_from_front = position("shard", tensor, axis)?;
+        split_axes.push((tensor.clone(), axis_from_front));
     }
     let sharding = Sharding::new(&outputs, &split_axes, &group.0).map_err(|error| error.context("shard"))?;
     let outputs = outputs.iter().map(|output| sharding.whole(output)).collect::<Result<_>>()?;

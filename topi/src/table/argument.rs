@@ -9,7 +9,7 @@ use tenweft_te::{Expr, Tensor};
 pub enum Argument {
     /// A tensor.
     Tensor(Tensor),
-    /// A number or a size. In an index statement, it may be any expression.
+    /// A number or a size. In an index statement such as `s[N] += x[N, K]`, it may be any expression.
     Scalar(Expr),
     /// A list, such as a shape or the parts of a concatenation.
     List(Vec<Argument>),
@@ -30,6 +30,7 @@ impl Argument {
     pub fn into_tensor(self) -> Result<Tensor> {
         match self {
             Self::Tensor(tensor) => Ok(tensor),
+            // Despite its name, which traces hold, this is a computed stage of rank 0.
             Self::Scalar(value) => define("constant", &[], &value),
             // `grad` gives a list even for one tensor.
             Self::List(mut elements) if matches!(elements[..], [Self::Tensor(_)]) => elements.remove(0).into_tensor(),
@@ -59,7 +60,7 @@ impl Argument {
     }
 
     /// Like [`Self::unexpected`], where `expected` is an integer.
-    pub(super) fn not_whole(&self, expected: &str) -> Error {
+    pub(super) fn not_an_integer(&self, expected: &str) -> Error {
         let error = self.unexpected(expected);
         let is_float = self.as_expr().is_some_and(|value| value.dtype().is_float());
         if is_float { error.help("`/` gives a float; `//` gives an integer") } else { error }

@@ -83,14 +83,14 @@ impl FromArgument for Expr {
 
 impl FromArgument for Size {
     fn from_argument(argument: Argument) -> Result<Self> {
-        argument.as_expr().and_then(Expr::as_size).ok_or_else(|| argument.not_whole("an integer or a size"))
+        argument.as_expr().and_then(Expr::as_size).ok_or_else(|| argument.not_an_integer("an integer or a size"))
     }
 }
 
 impl FromArgument for isize {
     fn from_argument(argument: Argument) -> Result<Self> {
         let number = argument.as_expr().and_then(|value| value.as_index()?.as_constant()?.try_into().ok());
-        number.ok_or_else(|| argument.not_whole("an integer"))
+        number.ok_or_else(|| argument.not_an_integer("an integer"))
     }
 }
 

@@ -27,7 +27,7 @@ pub struct Access {
     pub buffer: BufferId,
     /// In a draft, an index for each dimension. After the pass `flatten`, the offset alone.
     pub indices: Vec<Index>,
-    /// Unless all these conditions hold, memory is not touched, and a load gives 0.
+    /// Unless each of these is at least 0, memory is not touched, and a load gives 0.
     pub checks: Vec<Index>,
 }
 
@@ -36,11 +36,12 @@ pub struct Access {
 pub enum Teamwork {
     /// Each thread runs the block for itself.
     None,
-    /// Each thread stores the values of the thread whose number in the warp is its own xor this.
+    /// With this mask, thread `t` of a warp stores the values of thread `t ^ mask`.
     Shuffle(usize),
     /// Each thread adds its values to what is in memory, and no other thread comes between.
     Atomic,
-    /// The threads along x run the block for all iterations of three loops. See [`MatrixStep`](super::MatrixStep).
+    /// A team of threads runs the block's row, column and depth loops as one instruction.
+    /// See [`MatrixStep`](super::MatrixStep).
     Matrix(MatrixLoops),
 }
 
@@ -92,7 +93,7 @@ impl Access {
         Self { buffer, indices, checks: Vec::new() }
     }
 
-    /// The position in a flat buffer.
+    /// The position in a flat buffer. It has a meaning only after the pass `flatten`.
     pub fn offset(&self) -> &Index {
         &self.indices[0]
     }

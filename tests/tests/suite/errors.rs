@@ -47,8 +47,8 @@ fn in_programs() {
 #[test]
 fn a_bad_read_names_the_callers_line() {
     let x = te::placeholder("x", 4, DType::F32).unwrap();
+    let line = line!() + 1;
     let result = te::compute("y", 4, |[i]| x.at(i * 2));
-    let line = line!();
     let message = result.unwrap_err().to_string();
     assert!(message.contains("reaches 6") && message.contains(&format!("errors.rs:{line}:")), "{message}");
 }

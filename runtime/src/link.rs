@@ -82,24 +82,33 @@ impl Linked {
     fn move_to_new_units(&mut self, plan: &Plan, missing: &[usize]) -> Vec<Unit> {
         let mut units = Vec::new();
         for (position, unit) in plan.units.iter().enumerate() {
-            let in_unit = |kernel: &&Kernel| kernel.unit == position;
-            let mut wanted: Vec<usize> =
-                missing.iter().copied().filter(|&number| in_unit(&&plan.kernels[number])).collect();
-            if wanted.is_empty() {
-                continue;
-            }
-            wanted.sort_by_key(|&number| plan.kernels[number].span.start);
-            // The types and routines that kernels call come before the first kernel.
-            let support_end = plan.kernels.iter().filter(in_unit).map(|kernel| kernel.span.start).min().unwrap_or(0);
-            let mut source = unit.source[..support_end].to_owned();
-            for number in wanted {
-                source += &unit.source[plan.kernels[number].span.clone()];
+            let mut wanted = Vec::new();
+            for &number in missing.iter().filter(|&&number| plan.kernels[number].unit == position) {
                 self.kernels[number].unit = self.binaries.len() + units.len();
+                wanted.push(&plan.kernels[number]);
             }
-            units.push(Unit { source, flags: unit.flags.clone() });
+            if !wanted.is_empty() {
+                let all: Vec<&Kernel> = plan.kernels.iter().filter(|kernel| kernel.unit == position).collect();
+                units.push(part_of(unit, &all, wanted));
+            }
         }
         units
     }
+}
+
+/// A unit with only the `wanted` ones of `all` its kernels.
+fn part_of(unit: &Unit, all: &[&Kernel], mut wanted: Vec<&Kernel>) -> Unit {
+    if wanted.len() == all.len() {
+        return unit.clone();
+    }
+    // The types and routines that kernels call come before the first kernel.
+    let support_end = all.iter().map(|kernel| kernel.span.start).min().unwrap_or(0);
+    let mut source = unit.source[..support_end].to_owned();
+    wanted.sort_by_key(|kernel| kernel.span.start);
+    for kernel in wanted {
+        source += &unit.source[kernel.span.clone()];
+    }
+    Unit { source, flags: unit.flags.clone() }
 }
 
 /// The entries of the index that are for one compiler.

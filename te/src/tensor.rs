@@ -175,3 +175,8 @@ impl fmt::Debug for Tensor {
         write!(f, "{}: {}", self.name(), self.declaration())
     }
 }
+
+/// The tensors behind what a public function was given, which may be tensors or references to them.
+pub fn owned(tensors: impl IntoIterator<Item: AsRef<Tensor>>) -> Vec<Tensor> {
+    tensors.into_iter().map(|tensor| tensor.as_ref().clone()).collect()
+}

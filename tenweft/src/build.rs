@@ -9,7 +9,7 @@ use tenweft_codegen_c::Dialect;
 use tenweft_runtime::{CachedPlan, Image, Nvrtc, thread_count};
 use tenweft_schedule::{RewrittenGraph, Schedule, auto, auto_from};
 use tenweft_te::Tensor;
-use tenweft_te::ir::Graph;
+use tenweft_te::ir::{Graph, owned};
 
 use crate::keys::{self, Scheduling};
 use crate::tune::Records;
@@ -84,10 +84,6 @@ impl fmt::Debug for Lowered {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
-}
-
-pub(crate) fn owned(tensors: impl IntoIterator<Item: AsRef<Tensor>>) -> Vec<Tensor> {
-    tensors.into_iter().map(|tensor| tensor.as_ref().clone()).collect()
 }
 
 /// Makes the loops that `schedule` describes. `inputs` are in the order that calls give them in.

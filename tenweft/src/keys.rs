@@ -7,7 +7,7 @@ use tenweft_schedule::ir::Kernel;
 use tenweft_schedule::{Choices, Trace};
 use tenweft_te::ir::{Description, Graph};
 
-/// It changes with the compiler's source. `build.rs` sets it.
+/// The version and a hash of the compiler's source, which this crate's build script computes.
 const BUILD_ID: &str = env!("TENWEFT_BUILD_ID");
 
 /// How a graph gets its schedule.

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::slice;
 
 use tenweft_abi::{DType, Result, bail, count, ensure};
+use tenweft_te::ir::owned;
 use tenweft_te::{Expr, IndexVar, Reducer, Size, Tensor, broadcast_shapes, compute_dyn, same_size};
 
 use crate::shapes::is_one;
@@ -35,7 +36,7 @@ struct Factor {
 ///
 /// Operands are contracted two at a time, from the left.
 pub fn einsum(equation: &str, operands: impl IntoIterator<Item: AsRef<Tensor>>) -> Result<Tensor> {
-    let operands: Vec<Tensor> = operands.into_iter().map(|operand| operand.as_ref().clone()).collect();
+    let operands = owned(operands);
     contract_all(&equation.replace(char::is_whitespace, ""), operands)
         .map_err(|error| error.context(format!("einsum {equation:?}")))
 }

@@ -4,13 +4,14 @@
 
 use tenweft_abi::{DType, Result, bail, ensure};
 use tenweft_te::axes::{IntoAxis, position, position_among};
+use tenweft_te::ir::owned;
 use tenweft_te::{self as te, Tensor, same_size};
 
 use crate::layout::with_new_axis;
 
 /// Joins `parts` along an axis that they already have. Their other sizes must be equal, and their dtypes are promoted.
 pub fn concatenate(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl IntoAxis) -> Result<Tensor> {
-    let parts: Vec<Tensor> = parts.into_iter().map(|part| part.as_ref().clone()).collect();
+    let parts = owned(parts);
     let Some(first) = parts.first() else { bail!("concatenate needs at least one tensor") };
     let axis = position("concatenate", first, axis)?;
     let dtype = parts.iter().map(Tensor::dtype).fold(DType::Bool, DType::promote);
@@ -20,7 +21,7 @@ pub fn concatenate(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl Int
 
 /// Joins `parts`, which must have one shape, along a new axis. The new axis has the position `axis` in the result.
 pub fn stack(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl IntoAxis) -> Result<Tensor> {
-    let parts: Vec<Tensor> = parts.into_iter().map(|part| part.as_ref().clone()).collect();
+    let parts = owned(parts);
     let Some(first) = parts.first() else { bail!("stack needs at least one tensor") };
     let axis = position_among("stack", first, axis, first.rank() + 1)?;
     let mut shape = first.shape().to_vec();

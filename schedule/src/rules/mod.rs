@@ -22,6 +22,7 @@ mod twins;
 use rustc_hash::FxHashSet;
 use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
+use tenweft_te::ir::owned;
 
 use crate::schedule::StageId;
 use crate::{RewrittenGraph, Schedule};
@@ -39,7 +40,7 @@ enum Level {
 }
 
 fn apply(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target, level: Level) -> Result<Schedule> {
-    let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
+    let outputs = owned(outputs);
     let (schedule, _) = apply_with(&RewrittenGraph::new(&outputs)?, target, level, None)?;
     Ok(schedule)
 }

@@ -30,7 +30,7 @@ use indexmap::IndexMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::{Result, ensure};
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Form, Graph};
+use tenweft_te::ir::{Form, Graph, owned};
 
 pub use handles::Loop;
 pub(crate) use nest::{LoopId, Mode, Nest};
@@ -73,7 +73,7 @@ impl std::ops::Index<StageId> for Schedule {
 impl Schedule {
     /// The plain schedule of `outputs` and all that they need.
     pub fn new(outputs: impl IntoIterator<Item: AsRef<Tensor>>) -> Result<Self> {
-        let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
+        let outputs = owned(outputs);
         Self::plain(distinct_outputs(&outputs)?, Trace::starting_with(&[])?)
     }
 

@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 use tenweft_abi::{Error, Result, bail, count, ensure, list, warn};
 use tenweft_te::Tensor;
+use tenweft_te::ir::owned;
 use tenweft_te::rewrite::{PASSES, Pass};
 
 use super::trace::Step;
@@ -14,7 +15,7 @@ impl Schedule {
     /// A trace that an earlier release printed may name a stage that an operator no longer has. Then this warns, and
     /// gives a schedule that is built with the default rules.
     pub fn replay(outputs: impl IntoIterator<Item: AsRef<Tensor>>, trace: &Trace) -> Result<Self> {
-        let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.as_ref().clone()).collect();
+        let outputs = owned(outputs);
         let graph = RewrittenGraph::after(&outputs, listed_passes(trace)?)?;
         let mut replay = Replay::new(graph.plain_schedule()?);
         let Err(error) = trace.visit_steps(|step| replay.apply(&step)) else { return Ok(replay.schedule) };

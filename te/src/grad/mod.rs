@@ -31,6 +31,7 @@ use tenweft_abi::{Result, ensure, warn};
 
 use crate::Tensor;
 use crate::graph::Graph;
+use crate::tensor::owned;
 use site::Site;
 use stack::Stacks;
 use terms::Term;
@@ -41,7 +42,7 @@ use terms::Term;
 /// counts, and its gradient is zeros if `y` does not depend on it. The results are ordinary tensors, which can be
 /// scheduled, and differentiated again.
 pub fn grad(y: impl AsRef<Tensor>, xs: impl IntoIterator<Item: AsRef<Tensor>>) -> Result<Vec<Tensor>> {
-    let xs: Vec<Tensor> = xs.into_iter().map(|x| x.as_ref().clone()).collect();
+    let xs = owned(xs);
     let gradients = grad_if_any(y.as_ref(), &xs)?;
     let zeros = |x: &Tensor| Site::of(x).filled(&x.extents(), x.dtype(), 0.0);
     Ok(xs.iter().zip(gradients).map(|(x, gradient)| gradient.unwrap_or_else(|| zeros(x))).collect())

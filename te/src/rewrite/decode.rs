@@ -10,7 +10,6 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::{DType, Result, Scalar};
 
-use super::rebuild::reading;
 use super::{Dataflow, Replacements, replace_stage};
 use crate::code::{Builder, Kind, Node, Value};
 use crate::graph::Graph;
@@ -67,7 +66,7 @@ pub(super) fn find_replacements(graph: &Dataflow) -> Result<Replacements> {
         }
         if without_lookups.stored_inputs != stage.stored_inputs || !copies.is_empty() {
             let copy_or_same = |input: &Tensor| copies.get(input).unwrap_or(input).clone();
-            let new_reader = without_lookups.remade(|body| reading(body, copy_or_same), Tensor::clone);
+            let new_reader = without_lookups.with_inputs_mapped(copy_or_same);
             replace_stage(&mut replacements, reader, &new_reader.into());
         }
     }
@@ -136,7 +135,7 @@ fn private_copy(tensor: &Tensor, is_decoded: impl Fn(&Tensor) -> bool) -> Tensor
     let mut copies = Replacements::default();
     for original in Graph::stages_of(std::slice::from_ref(tensor)).into_iter().filter(|below| is_decoded(below)) {
         let copy_or_same = |input: &Tensor| copies.get(input).unwrap_or(input).clone();
-        let copy = original.stage().remade(|body| reading(body, copy_or_same), Tensor::clone);
+        let copy = original.stage().with_inputs_mapped(copy_or_same);
         copies.insert(original, copy.into());
     }
     copies[tensor].clone()

@@ -1,4 +1,4 @@
-//! Computes small stages that need no input or param while compiling, so that they need no kernel.
+//! Replaces small stages that need no input or param by constants. The evaluator computes them, so they need no kernel.
 //!
 //! ```text
 //! total = sum(arange(100))   →    total = a constant, 4950

@@ -9,7 +9,7 @@
 //! - a tensor that comes earlier in the graph;
 //! - a new tensor that reads earlier tensors and other new ones. [`compute_dyn`](crate::compute_dyn) makes one from a
 //!   formula, in which `Reducer::over_shape` writes a reduction of any rank. `Stage::remade` makes one that is like an
-//!   old stage, with each body mapped, as by `rebuild::reading`.
+//!   old stage, with each body mapped, and `Stage::with_inputs_mapped` makes one that reads other tensors.
 //!
 //! The base of an update is never replaced, whatever a pass says, since the update changes it in place.
 //!

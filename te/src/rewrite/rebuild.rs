@@ -10,10 +10,9 @@ use tenweft_abi::{Result, ensure};
 
 use super::{Dataflow, Replacements, Rewritten, replace_stage};
 use crate::Tensor;
-use crate::code::Kind;
 use crate::index::Index;
 use crate::size::Requirement;
-use crate::stage::{Body, Form, Read, Stage};
+use crate::stage::{Form, Stage};
 
 /// `None` if the new graph would lack a stage that it [must keep](must_be_kept).
 pub(super) fn rebuild(old: &Dataflow, replacements: &Replacements) -> Result<Option<Rewritten>> {
@@ -62,20 +61,13 @@ fn successor_of(tensor: &Tensor, successors: &mut Replacements) -> Tensor {
         } else if stage.is_given() {
             successors.insert(next.clone(), next.clone());
         } else if stage.inputs.iter().all(|input| successors.contains_key(input)) {
-            let successor = |input: &Tensor| successors[input].clone();
-            let copy = stage.remade(|body| reading(body, successor), successor);
+            let copy = stage.with_inputs_mapped(|input| successors[input].clone());
             replace_stage(successors, next, &copy.into());
         } else {
             pending.extend(&stage.inputs);
         }
     }
     successors[tensor].clone()
-}
-
-/// The same code, with each tensor that it reads mapped.
-pub(super) fn reading(body: &Body, new_tensor: impl Fn(&Tensor) -> Tensor) -> Body {
-    let new_read = |read: &Read| Kind::Read(Read { tensor: new_tensor(&read.tensor), ..read.clone() });
-    body.map(|leaf| leaf.map_leaf(Index::clone, new_read))
 }
 
 /// The successors of the outputs. A successor that is given, repeated or named otherwise is copied under the output's name.

@@ -1,9 +1,14 @@
 //! Makes a stage that is like another, but for its code and what it reads.
 
-use super::{Body, Form, Piece, Stage};
+use super::{Body, Form, Piece, Read, Stage};
 use crate::Tensor;
 
 impl Stage {
+    /// A new stage that computes the same from other tensors. `new_tensor` maps each input.
+    pub(crate) fn with_inputs_mapped(&self, new_tensor: impl Fn(&Tensor) -> Tensor) -> Stage {
+        let new_read = |read: &Read| Read { tensor: new_tensor(&read.tensor), ..read.clone() };
+        self.remade(|body| body.map_reads(&mut |read| new_read(read)), &new_tensor)
+    }
     /// A new stage with this stage's name, shape, form and checks.
     ///
     /// `new_body` maps each body. `new_tensor` maps the inputs that no body has to read: an update's base, a collective's

@@ -5,9 +5,9 @@ use std::fmt;
 use tenweft_abi::ensure;
 use tenweft_te::Sharding;
 use tenweft_te::axes::position;
+use tenweft_te::ir::owned;
 
 use super::Group;
-use crate::build::owned;
 use crate::topi::IntoAxis;
 use crate::{NdArray, Result, Tensor};
 

@@ -8,12 +8,12 @@ use rustc_hash::FxHashSet;
 use tenweft_abi::{HostArray, ensure};
 use tenweft_te::IntoShape;
 use tenweft_te::ir::Graph;
+use tenweft_te::ir::owned;
 
 use super::checkpoint;
 use super::init::{Generator, Init};
 use super::layers::Statistics;
 use crate::Element;
-use crate::build::owned;
 use crate::dist::Group;
 use crate::prelude::*;
 

@@ -12,12 +12,12 @@ use std::fmt;
 use ndarray::arr0;
 use smallvec::SmallVec;
 use tenweft_abi::{bail, count, ensure, list};
+use tenweft_te::ir::owned;
 
 use super::optimizer::check_amount;
 use super::params::Entry;
 use super::updates::{Updates, needed_for};
 use super::{Optimizer, Params, parallel};
-use crate::build::owned;
 use crate::dist::Group;
 use crate::prelude::*;
 

@@ -15,8 +15,8 @@ use std::time::Duration;
 
 use tenweft_abi::bail;
 use tenweft_te::ir::Graph;
+use tenweft_te::ir::owned;
 
-use crate::build::owned;
 use crate::prelude::*;
 pub(crate) use records::Records;
 

@@ -2,15 +2,29 @@
 
 use std::path::{Path, PathBuf};
 
+use tenweft::Device;
 use tenweft_tests::{conformance, gpus, in_own_process, is_required, present, report};
 
 pub fn folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/conformance/cases")
 }
 
+/// `CASES=grad/,core/` runs only the cases whose names start in one of those ways.
+fn is_wanted(case: &str) -> bool {
+    match std::env::var("CASES") {
+        Ok(prefixes) => prefixes.split(',').any(|prefix| case.starts_with(prefix)),
+        Err(_) => true,
+    }
+}
+
+fn check_on(device: &Device, is_chosen: fn(&str) -> bool) {
+    let outcome = conformance::check(&folder(), device, |case| is_chosen(case) && is_wanted(case));
+    report(&outcome.unwrap_or_else(|faults| panic!("{faults}")));
+}
+
 fn check(name: &str, is_chosen: fn(&str) -> bool) {
     for device in present("conformance", &[name]) {
-        report(&conformance::check(&folder(), &device, is_chosen).unwrap_or_else(|faults| panic!("{faults}")));
+        check_on(&device, is_chosen);
     }
 }
 
@@ -48,7 +62,7 @@ fn with_clang() -> tenweft::Result<()> {
 #[test]
 fn on_a_gpu() {
     for device in gpus("conformance", &["cuda"]) {
-        report(&conformance::check(&folder(), &device, |_| true).unwrap_or_else(|faults| panic!("{faults}")));
+        check_on(&device, |_| true);
     }
 }
 

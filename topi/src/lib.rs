@@ -7,6 +7,7 @@
 //! Users' traces name an operator's stages and their axes, so once an operator is released, those names and the order
 //! in which the stages are made must stay.
 
+mod attention;
 mod contraction;
 mod convolution;
 mod creation;
@@ -16,6 +17,7 @@ mod indexing;
 mod joining;
 mod layout;
 mod lines;
+mod loss;
 mod network;
 mod normalization;
 mod pooling;
@@ -29,6 +31,7 @@ mod window;
 pub mod operators {
     pub use tenweft_te::axes::{IntoAxes, IntoAxis};
 
+    pub use crate::attention::*;
     pub use crate::contraction::*;
     pub use crate::convolution::*;
     pub use crate::creation::*;
@@ -37,6 +40,7 @@ pub mod operators {
     pub use crate::indexing::*;
     pub use crate::joining::*;
     pub use crate::layout::*;
+    pub use crate::loss::*;
     pub use crate::network::*;
     pub use crate::normalization::*;
     pub use crate::pooling::*;

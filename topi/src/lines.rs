@@ -27,7 +27,12 @@ impl Line<'_> {
 
 impl Lines {
     pub fn new(operator: &str, x: &Tensor, axis: impl IntoAxis) -> Result<Self> {
-        Ok(Self { shape: x.shape().to_vec(), axis: position(operator, x, axis)? })
+        Ok(Self::over(x.shape().to_vec(), position(operator, x, axis)?))
+    }
+
+    /// The lines of a tensor of `shape`, whose sizes may carry the operator's checks.
+    pub fn over(shape: Vec<Size>, axis: usize) -> Self {
+        Self { shape, axis }
     }
 
     /// The number of elements in each line.

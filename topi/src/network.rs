@@ -19,7 +19,7 @@ use crate::reduction::sum;
 use crate::shapes::{is_one, shape_with_channels};
 
 /// A tensor in which each line is shifted so that its greatest element is 0, and `exp` cannot overflow.
-struct Shifted<'a> {
+pub(crate) struct Shifted<'a> {
     lines: &'a Lines,
     /// The tensor before the shift, as `f32` or wider.
     wide: Tensor,
@@ -28,15 +28,20 @@ struct Shifted<'a> {
 }
 
 impl<'a> Shifted<'a> {
-    fn new(x: &Tensor, lines: &'a Lines) -> Result<Self> {
+    pub fn new(x: &Tensor, lines: &'a Lines) -> Result<Self> {
         let wide = x.cast(x.dtype().floating().arithmetic())?;
         let peak = lines.compute("peak", |line| te::max(lines.length(), |[k]| wide.at(line.index(k))))?;
         Ok(Self { lines, wide, peak })
     }
 
-    fn at(&self, index: &[IndexVar]) -> Expr {
+    pub fn at(&self, index: &[IndexVar]) -> Expr {
         // The shift cancels in every result, so its gradient would cancel too.
         self.wide.at(index) - self.lines.read(&self.peak, index).with_slopes([])
+    }
+
+    /// The logarithm of the sum of `exp` of each shifted line.
+    pub fn log_total(&self) -> Result<Tensor> {
+        self.lines.compute("log_total", |line| te::sum(self.lines.length(), |[k]| self.at(&line.index(k)).exp()).log())
     }
 }
 
@@ -55,8 +60,7 @@ pub fn log_softmax(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor>
     let x = x.as_ref();
     let lines = Lines::new("log_softmax", x, axis)?;
     let shifted = Shifted::new(x, &lines)?;
-    let log_total =
-        lines.compute("log_total", |line| te::sum(lines.length(), |[k]| shifted.at(&line.index(k)).exp()).log())?;
+    let log_total = shifted.log_total()?;
     compute_dyn("log_softmax", x.shape(), |index| {
         (shifted.at(index) - lines.read(&log_total, index)).cast(x.dtype().floating())
     })
@@ -98,7 +102,7 @@ pub fn softmax_cross_entropy(logits: impl AsRef<Tensor>, targets: impl AsRef<Ten
 }
 
 /// `target * log_probability`, which is 0 for a target of 0 even if the logarithm is infinite.
-fn cross_entropy_term(target: &Expr, log_probability: &Expr) -> Expr {
+pub(crate) fn cross_entropy_term(target: &Expr, log_probability: &Expr) -> Expr {
     let counted = log_probability.when(target.not_equal(0), 0);
     // A target of 0 still has a gradient.
     (target * &counted).with_slopes([(target, log_probability.clone()), (&counted, target.clone())])

@@ -96,6 +96,19 @@ impl Expr {
         Self::from(0).when(&is_bad, position).failing_if(is_bad, message, written)
     }
 
+    /// This integer as an `i64` in `0..size`. Any other value gives 0, and fails the call with an error about
+    /// `subject`.
+    #[doc(hidden)]
+    pub fn checked_below(&self, size: &Size, subject: &str) -> Expr {
+        Self::or_fault(|| {
+            self.check()?;
+            let written = self.cast(DType::I64);
+            let is_bad = written.less(0) | written.greater_equal(size);
+            let message = out_of_range(subject, slice::from_ref(self));
+            Ok(Self::from(0).when(&is_bad, &written).failing_if(is_bad, message, written))
+        })
+    }
+
     /// The same value, in a call that fails wherever the value is used and `is_bad` holds.
     ///
     /// The error is `message`, followed by the value of the `i64` `culprit`.

@@ -9,6 +9,7 @@ use tenweft_te::{Expr, Operand, Size, Tensor};
 use super::parameter::{FromArgument, Parameter, Variadic};
 use super::{Argument, Definition, apply_formula};
 use crate::elementwise::{at_least, at_most, clipped};
+use crate::loss::DEFAULT_IGNORE_INDEX;
 use crate::operators::*;
 
 /// Some axes, or `None` for all.
@@ -112,7 +113,18 @@ definitions! {
     prelu(x: Tensor, slope: Tensor, axis: isize = 1);
     softmax(x: Tensor, axis: isize = -1);
     log_softmax(x: Tensor, axis: isize = -1);
+    attention(
+        q: Tensor, k: Tensor, v: Tensor, mask: Option<Tensor> = None, causal: bool = false, scale: Option<f64> = None
+    ) => attention_with(q, k, v, AttentionOptions::new().mask(mask.as_ref()).causal(causal).scale(scale));
     softmax_cross_entropy(logits: Tensor, targets: Tensor);
+    cross_entropy(
+        logits: Tensor, targets: Tensor, weight: Option<Tensor> = None,
+        ignore_index: isize = DEFAULT_IGNORE_INDEX as isize, reduction: LossReduction = LossReduction::Mean,
+        label_smoothing: f64 = 0.0
+    ) => {
+        let options = CrossEntropyOptions::new().weight(weight.as_ref()).ignore_index(ignore_index as i64);
+        cross_entropy_with(logits, targets, options.reduction(reduction).label_smoothing(label_smoothing))
+    };
 
     grad(y: Tensor, inputs: Vec<Tensor>) => tenweft_te::grad(y, inputs);
 }

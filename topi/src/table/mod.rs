@@ -71,7 +71,8 @@ impl BoundArguments {
     /// Converts the next argument, which is that of `parameter`.
     fn next<T: FromArgument>(&mut self, parameter: &str, default: Option<T>) -> Result<T> {
         match (self.values.next().flatten(), default) {
-            (None | Some(Argument::None), Some(default)) => Ok(default),
+            (None, Some(default)) => Ok(default),
+            (Some(Argument::None), Some(default)) if !T::HAS_NONE => Ok(default),
             (Some(value), _) => {
                 T::from_argument(value).map_err(|error| error.context(format!("`{parameter}` of {}", self.operator)))
             }

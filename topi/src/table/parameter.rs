@@ -6,6 +6,7 @@ use tenweft_abi::{DType, Result, Scalar};
 use tenweft_te::{Expr, Operand, Size, Tensor};
 
 use super::Argument;
+use crate::loss::LossReduction;
 use crate::slicing::{Cuts, CutsKind};
 use crate::window::{Padding, Pair};
 
@@ -32,6 +33,8 @@ pub(super) enum Kind {
 /// A type that a parameter can have.
 pub(super) trait FromArgument: Sized {
     const KIND: Kind = Kind::Attribute;
+    /// Whether `none` is one of the type's values, and so does not stand for the parameter's default.
+    const HAS_NONE: bool = false;
 
     fn from_argument(argument: Argument) -> Result<Self>;
 }
@@ -158,6 +161,20 @@ impl FromArgument for Padding {
                 [top, left, bottom, right] => Ok([top, left, bottom, right].into()),
                 _ => Pair::from_argument(argument).map(Padding::Even),
             },
+        }
+    }
+}
+
+impl FromArgument for LossReduction {
+    const HAS_NONE: bool = true;
+
+    fn from_argument(argument: Argument) -> Result<Self> {
+        match &argument {
+            Argument::Text(word) if word == "mean" => Ok(Self::Mean),
+            Argument::Text(word) if word == "sum" => Ok(Self::Sum),
+            Argument::Text(word) if word == "none" => Ok(Self::None),
+            Argument::None => Ok(Self::None),
+            _ => Err(argument.unexpected("\"mean\", \"sum\" or \"none\"")),
         }
     }
 }

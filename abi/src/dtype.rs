@@ -31,6 +31,13 @@ pub enum DType {
     F32,
     /// An IEEE double-precision float.
     F64,
+    // Later dtypes come last, since the keys of tuning records hash a variant's position.
+    /// An unsigned 16-bit integer.
+    U16,
+    /// An unsigned 32-bit integer.
+    U32,
+    /// An unsigned 64-bit integer.
+    U64,
 }
 
 use DType::*;
@@ -45,12 +52,15 @@ struct Row {
 
 impl DType {
     /// Every dtype.
-    pub const ALL: &[DType] = &[Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64];
+    pub const ALL: &[DType] = &[Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64];
 
     fn row(self) -> Row {
         match self {
             Bool => Row { name: "bool", long_name: "bool", bytes: 1 },
             U8 => Row { name: "u8", long_name: "uint8", bytes: 1 },
+            U16 => Row { name: "u16", long_name: "uint16", bytes: 2 },
+            U32 => Row { name: "u32", long_name: "uint32", bytes: 4 },
+            U64 => Row { name: "u64", long_name: "uint64", bytes: 8 },
             I8 => Row { name: "i8", long_name: "int8", bytes: 1 },
             I16 => Row { name: "i16", long_name: "int16", bytes: 2 },
             I32 => Row { name: "i32", long_name: "int32", bytes: 4 },
@@ -78,15 +88,56 @@ impl DType {
     }
 
     /// The dtype of an operation on values of this dtype and of `other`, by PyTorch's table.
+    ///
+    /// PyTorch has no entry for `u16`, `u32` or `u64` with another integer, so those entries are NumPy's. NumPy gives
+    /// `f64` for `u64` with a signed integer. Operators refuse that pair, since `f64` would round both values.
     pub fn promote(self, other: DType) -> DType {
         // A float outranks any integer, and an integer outranks `bool`. Within a kind, the wider dtype wins.
         let rank = |dtype: DType| (dtype.is_float(), dtype != Bool, dtype.bytes());
         match (self, other) {
             (U8, I8) | (I8, U8) => I16,
+            (U16, I8 | I16) | (I8 | I16, U16) => I32,
+            (U32, I8 | I16 | I32) | (I8 | I16 | I32, U32) => I64,
+            (U64, I8 | I16 | I32 | I64) | (I8 | I16 | I32 | I64, U64) => F64,
             (F16, BF16) | (BF16, F16) => F32,
             _ if rank(self) >= rank(other) => self,
             _ => other,
         }
+    }
+
+    /// [`Self::promote`], or an error for two integer dtypes whose values no integer dtype holds.
+    #[doc(hidden)]
+    pub fn try_promote(self, other: DType) -> Result<DType, Error> {
+        let promoted = self.promote(other);
+        if promoted.is_float() && !self.is_float() && !other.is_float() {
+            let error = Error::invalid(format!("no integer dtype holds both {self} and {other}"));
+            return Err(error.help("cast one of the operands"));
+        }
+        Ok(promoted)
+    }
+
+    /// Whether the dtype is `u8`, `u16`, `u32` or `u64`.
+    #[doc(hidden)]
+    pub fn is_unsigned(self) -> bool {
+        matches!(self, U8 | U16 | U32 | U64)
+    }
+
+    /// The unsigned integer that is as wide as this dtype.
+    #[doc(hidden)]
+    pub fn unsigned(self) -> DType {
+        [U8, U16, U32, U64][self.bytes().ilog2() as usize]
+    }
+
+    /// The signed integer that is as wide as this dtype.
+    #[doc(hidden)]
+    pub fn signed(self) -> DType {
+        [I8, I16, I32, I64][self.bytes().ilog2() as usize]
+    }
+
+    /// The dtype in which `sum`, `prod` and `cumsum` combine integers of this dtype.
+    #[doc(hidden)]
+    pub fn widest_integer(self) -> DType {
+        if self == U64 { U64 } else { I64 }
     }
 
     /// The dtype that arithmetic on this dtype is done in. `f16` and `bf16` only store values, and compute in `f32`.
@@ -106,7 +157,7 @@ impl DType {
     pub fn dlpack(self) -> (u8, u8) {
         let code = match self {
             I8 | I16 | I32 | I64 => 0,
-            U8 => 1,
+            U8 | U16 | U32 | U64 => 1,
             F16 | F32 | F64 => 2,
             BF16 => 4,
             Bool => 6,
@@ -116,12 +167,12 @@ impl DType {
 
     /// The least and greatest value of an integer or `bool` dtype.
     #[doc(hidden)]
-    pub fn integer_range(self) -> (i64, i64) {
+    pub fn integer_range(self) -> (i64, u64) {
         let unused_bits = 64 - 8 * self.bytes();
         match self {
             Bool => (0, 1),
-            U8 => (0, 255),
-            _ => (i64::MIN >> unused_bits, i64::MAX >> unused_bits),
+            U8 | U16 | U32 | U64 => (0, u64::MAX >> unused_bits),
+            _ => (i64::MIN >> unused_bits, u64::MAX >> (unused_bits + 1)),
         }
     }
 }

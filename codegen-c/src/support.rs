@@ -161,6 +161,7 @@ impl Support<'_> {
             "x16" => ty.lanes == Some(16),
             "float" => matches!(ty.dtype, DType::F32 | DType::F64),
             "integer" => !ty.dtype.is_float(),
+            "unsigned" => ty.dtype.is_unsigned(),
             "x86" => self.target.instructions().has(CpuFeature::Avx2),
             "register" => fits_register(ty),
             "f32-register" => fits_register(ty.with_dtype(DType::F32)),
@@ -172,7 +173,7 @@ impl Support<'_> {
         let Some(ty) = wanted.suffix else { return template.to_owned() };
         let lanes = ty.lanes.unwrap_or(1);
         let lane_bytes = ty.dtype.bytes();
-        let integer = [DType::I8, DType::I16, DType::I32, DType::I64][lane_bytes.ilog2() as usize];
+
         let math_names = self.dialect.math_names;
         let placeholders = [
             ("$NAME", wanted.name.to_owned()),
@@ -185,8 +186,9 @@ impl Support<'_> {
             ("$V", ty.to_string()),
             // This is the type of one element, as the language calls it.
             ("$T", self.dialect.syntax.type_name(ty.element())),
-            // These have as many lanes: signed integers of the same width, masks, and `f32`.
-            ("$I", ty.with_dtype(integer).to_string()),
+            // These have as many lanes: signed and unsigned integers of the same width, masks, and `f32`.
+            ("$I", ty.with_dtype(ty.dtype.signed()).to_string()),
+            ("$U", ty.with_dtype(ty.dtype.unsigned()).to_string()),
             ("$M", ty.with_dtype(DType::I32).to_string()),
             ("$F", ty.with_dtype(DType::F32).to_string()),
             // These are the suffixes of x86 instructions and of C's math functions.

@@ -85,8 +85,10 @@ pub fn constant(value: Scalar, dtype: DType) -> String {
         (Scalar::Int(truth), DType::Bool) => (-truth).to_string(),
         // C reads a minus sign as an operator, and the number after this one would not fit.
         (Scalar::Int(i64::MIN), _) => format!("{} - 1", i64::MIN + 1),
-        (Scalar::Int(value), _) => value.to_string(),
-        (_, DType::F16 | DType::BF16) => format!("{:#x}", value.half_bits(dtype)),
+        // The suffix keeps C from widening a `u32` beside its constant, and from reading a `u64` as signed.
+        (_, DType::U32 | DType::U64) => format!("{value}{}", if dtype == DType::U32 { "u" } else { "lu" }),
+        (Scalar::Int(_) | Scalar::Large(_), _) => value.to_string(),
+        (_, DType::F16 | DType::BF16) => format!("{:#x}", value.to_bits(dtype)),
         (Scalar::Float(value), _) if value.is_nan() => format!("NAN_{dtype}"),
         (Scalar::Float(value), _) if value.is_infinite() => {
             format!("{}INFINITY_{dtype}", if value < 0.0 { "-" } else { "" })

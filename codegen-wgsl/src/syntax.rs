@@ -54,7 +54,7 @@ impl Syntax for Wgsl {
 
     fn convert(&self, ty: Type, value: &str) -> String {
         match ty.dtype {
-            DType::I64 => format!("exact_i64(i64({value}))"),
+            DType::I64 | DType::U64 => format!("exact_{ty}({ty}({value}))"),
             dtype if dtype.bytes() < 4 => format!("wrap_{ty}(i32({value}))"),
             _ => format!("{ty}({value})"),
         }

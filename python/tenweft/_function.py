@@ -17,7 +17,20 @@ Type = tuple[str, tuple[int, ...]]
 
 # The latest builds stay loaded: fewer if there are params, which builds may pack in different ways.
 _BUILDS, _BOUND_BUILDS = 256, 8
-_DTYPES = {"bool": "?", "u8": "u1", "i8": "i1", "i16": "i2", "i32": "i4", "i64": "i8", "f16": "f2", "f32": "f4", "f64": "f8"}
+_DTYPES = {
+    "bool": "?",
+    "u8": "u1",
+    "u16": "u2",
+    "u32": "u4",
+    "u64": "u8",
+    "i8": "i1",
+    "i16": "i2",
+    "i32": "i4",
+    "i64": "i8",
+    "f16": "f2",
+    "f32": "f4",
+    "f64": "f8",
+}
 _NAMES = {np.dtype(code): name for name, code in _DTYPES.items()}
 
 

@@ -167,12 +167,13 @@ struct Combination<'a> {
 impl Combination<'_> {
     fn of(&self, x: &Tensor) -> Result<Tensor> {
         let is_extremum = matches!(self.reduce, Reduce::Max | Reduce::Min);
-        // MPI has no halves, NCCL has no `i16`, and MPICH 4.0 compares `u8` as signed.
+        // MPI has no halves, NCCL has no `i16`, and MPICH 4.0 compares unsigned integers as signed.
         let wide_dtype = match x.dtype() {
             DType::Bool if !is_extremum => {
                 bail!("{}: {x} holds bools, which have only a maximum and a minimum", self.name)
             }
-            DType::Bool | DType::U8 | DType::I8 | DType::I16 => DType::I32,
+            DType::Bool | DType::U8 | DType::U16 | DType::I8 | DType::I16 => DType::I32,
+            dtype @ (DType::U32 | DType::U64) => dtype.signed(),
             dtype => dtype.arithmetic(),
         };
         if self.party.count() == 1 {
@@ -181,6 +182,8 @@ impl Combination<'_> {
         let wide = x.cast(wide_dtype)?;
         let mut result = if is_extremum && wide_dtype.is_float() {
             self.extremum_of_floats(&wide)?
+        } else if is_extremum && matches!(x.dtype(), DType::U32 | DType::U64) {
+            self.extremum_of_unsigned(&wide)?
         } else {
             exchange(self.name, self.collective, self.party, &[&wide], self.shape)
         };
@@ -188,6 +191,13 @@ impl Combination<'_> {
             result = result.differentiated_as(self.surrogate(&wide)?)?;
         }
         result.cast(x.dtype())
+    }
+
+    /// `x` holds the bits of unsigned integers in a signed dtype. With their top bits flipped, they keep their order.
+    fn extremum_of_unsigned(&self, x: &Tensor) -> Result<Tensor> {
+        let (top_bit, _) = x.dtype().integer_range();
+        let flipped = |x: &Tensor| compute_dyn(self.name, x.shape(), |index| x.at(index) ^ top_bit);
+        flipped(&exchange(self.name, self.collective, self.party, &[&flipped(x)?], self.shape))
     }
 
     /// Neither MPI nor NCCL says what becomes of a NaN, so each element travels as a pair of a number and a mark.

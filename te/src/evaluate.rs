@@ -16,6 +16,7 @@ use crate::code::{Code, Kind};
 use crate::collective::Party;
 use crate::graph::Graph;
 use crate::index::{Index, Int};
+use crate::op::Op;
 use crate::stage::{Body, Combiner, Form, Stage};
 
 /// The elements of a tensor. Only an update borrows them mutably.
@@ -278,6 +279,7 @@ fn run<'a>(
             Kind::Holds(condition) => (condition.evaluate(point) >= 0).into(),
             Kind::Read(source) => read(*source, 0),
             Kind::Lookup(source, offset) => read(*source, values[offset.0].to_i64() as usize),
+            Kind::Apply(Op::Bitcast, source) => values[source[0].0].bitcast(code.nodes[source[0].0].dtype, node.dtype),
             Kind::Apply(op, operands) => {
                 // No operation in a stage's form has more than three operands.
                 let mut scalars = [Scalar::Int(0); 3];

@@ -58,9 +58,14 @@ pub enum Op {
     /// value. A `bool` slope is 1 or exactly 0. Only [`grad`](crate::grad()) sees this operation, since a stage's form
     /// has it taken out.
     Sloped,
+    // Later operations come last, since the keys of tuning records hash a variant's position.
+    /// From a float to the unsigned integer with the same bits, or back. Its meaning is [`Scalar::bitcast`], since
+    /// [`Op::apply`] does not know the operand's dtype.
+    Bitcast,
 }
 
 use Op::*;
+use Scalar::{Int, Large};
 
 impl Op {
     /// The name of the operation, in lower case.
@@ -100,11 +105,13 @@ impl Op {
             }
             (Fma, &[a, b, c]) => Scalar::Float(a.to_f64().mul_add(b.to_f64(), c.to_f64())),
             (Not, &[a]) if dtype == DType::Bool => (!a.is_true()).into(),
-            (_, &[Scalar::Int(a), Scalar::Int(b)]) if self.is_comparison() => self.compare(a, b).into(),
+            (_, &[a @ (Int(_) | Large(_)), b @ (Int(_) | Large(_))]) if self.is_comparison() => {
+                self.compare(a.to_i128(), b.to_i128()).into()
+            }
             (_, &[a, b]) if self.is_comparison() => self.compare(a.to_f64(), b.to_f64()).into(),
-            (_, &[Scalar::Int(a)]) => Scalar::Int(self.on_integers(a, 0)),
-            (_, &[Scalar::Int(a), b]) => Scalar::Int(self.on_integers(a, b.to_i64())),
             (_, &[Scalar::Float(a)]) => Scalar::Float(self.on_floats(a, 0.0)),
+            (_, &[a]) => Int(self.on_integers(a.to_i128(), 0) as i64),
+            (_, &[a @ (Int(_) | Large(_)), b]) => Int(self.on_integers(a.to_i128(), b.to_i128()) as i64),
             (FloorDiv, &[a, b]) if dtype == DType::F32 => {
                 Scalar::Float(float_floor_div(a.to_f64() as f32, b.to_f64() as f32).into())
             }
@@ -123,8 +130,8 @@ impl Op {
         }
     }
 
-    /// An operation with one operand ignores `b`.
-    fn on_integers(self, a: i64, b: i64) -> i64 {
+    /// An operation with one operand ignores `b`. Only the low 64 bits of the result count.
+    fn on_integers(self, a: i128, b: i128) -> i128 {
         let shift = u32::try_from(b).unwrap_or(u32::MAX);
         match self {
             Neg => a.wrapping_neg(),
@@ -185,11 +192,11 @@ impl Op {
 }
 
 /// `base` to the power `exponent`, wrapped. A negative exponent gives 0, unless the base is 1 or -1.
-fn integer_power(base: i64, exponent: i64) -> i64 {
+fn integer_power(base: i128, exponent: i128) -> i128 {
     if exponent < 0 && base.unsigned_abs() != 1 {
         return 0;
     }
-    let mut power: i64 = 1;
+    let mut power: i128 = 1;
     for bit in (0..i64::BITS).rev() {
         power = power.wrapping_mul(power);
         if exponent >> bit & 1 == 1 {

@@ -63,9 +63,10 @@ fn to_scalar(value: &Value) -> Scalar {
         Value::Bool(truth) => (*truth).into(),
         // JSON has no NaN or infinity, so a case spells those as strings.
         Value::String(name) => Scalar::Float(name.parse().unwrap()),
-        number => match number.as_i64() {
-            Some(integer) => Scalar::Int(integer),
-            None => Scalar::Float(number.as_f64().unwrap()),
+        number => match (number.as_i64(), number.as_u64()) {
+            (Some(integer), _) => Scalar::Int(integer),
+            (_, Some(large)) => large.into(),
+            _ => Scalar::Float(number.as_f64().unwrap()),
         },
     }
 }

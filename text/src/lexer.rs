@@ -87,15 +87,15 @@ fn number(rest: &str) -> Result<(Token<'_>, usize)> {
     let written = &rest[..number_length(rest, radix)];
     let digits = written.replace('_', "");
     let value = if radix != 10 {
-        i64::from_str_radix(&digits[2..], radix).ok().map(Scalar::Int)
+        u64::from_str_radix(&digits[2..], radix).ok().map(Scalar::from)
     } else if digits.contains(['.', 'e', 'E']) {
         digits.parse().ok().map(Scalar::Float)
     } else {
-        digits.parse().ok().map(Scalar::Int)
+        digits.parse::<u64>().ok().map(Scalar::from)
     };
     match value {
         Some(value) => Ok((Token::Number(value), written.len())),
-        None if digits.bytes().all(|byte| byte.is_ascii_digit()) => bail!("`{written}` does not fit in i64"),
+        None if digits.bytes().all(|byte| byte.is_ascii_digit()) => bail!("`{written}` does not fit in i64 or u64"),
         None => bail!("`{written}` is not a number"),
     }
 }

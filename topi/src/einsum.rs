@@ -48,7 +48,7 @@ fn contract_all(equation: &str, operands: Vec<Tensor>) -> Result<Tensor> {
     };
     let mut factors = parse_factors(left_side, operands)?;
     let output = parse_output(right_side, &factors)?;
-    let dtype = result_dtype(&factors, &output);
+    let dtype = result_dtype(&factors, &output)?;
     while factors.len() > 2 {
         let pair: Vec<Factor> = factors.drain(..2).collect();
         let is_needed_later = |label: &Label| output.contains(label) || count_with_label(&factors, label) > 0;
@@ -124,11 +124,12 @@ fn count_with_label(factors: &[Factor], label: &Label) -> usize {
     factors.iter().filter(|factor| factor.labels.contains(label)).count()
 }
 
-fn result_dtype(factors: &[Factor], output: &[Label]) -> DType {
-    let promoted = factors.iter().map(|factor| factor.tensor.dtype()).fold(DType::Bool, DType::promote);
+fn result_dtype(factors: &[Factor], output: &[Label]) -> Result<DType> {
+    let promoted = factors.iter().map(|factor| factor.tensor.dtype()).try_fold(DType::Bool, DType::try_promote)?;
     // As in PyTorch, an axis that only one operand has is summed as by `sum`, which widens integers.
     let is_summed_alone = |label: &Label| !output.contains(label) && count_with_label(factors, label) == 1;
-    if !promoted.is_float() && label_counts(factors).keys().any(is_summed_alone) { DType::I64 } else { promoted }
+    let is_widened = !promoted.is_float() && label_counts(factors).keys().any(is_summed_alone);
+    Ok(if is_widened { promoted.widest_integer() } else { promoted })
 }
 
 /// Multiplies the factors as `dtype`, and sums over every label that is not in `kept`.

@@ -61,7 +61,11 @@ pub fn one_hot(indices: impl AsRef<Tensor>, depth: impl Into<Size>) -> Result<Te
     let indices = indices.as_ref();
     let rank = indices.rank();
     let shape = [indices.shape(), &[depth.into()]].concat();
-    compute_dyn("one_hot", shape, |index| indices.at(&index[..rank]).equal(index[rank]).cast(DType::F32))
+    compute_dyn("one_hot", shape, |index| {
+        let class = indices.at(&index[..rank]);
+        let class = if class.dtype() == DType::U64 { class.saturated_to_i64() } else { class };
+        class.equal(index[rank]).cast(DType::F32)
+    })
 }
 
 /// The product of a sparse matrix in CSR form and the matrix `dense`.

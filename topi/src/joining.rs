@@ -14,7 +14,8 @@ pub fn concatenate(parts: impl IntoIterator<Item: AsRef<Tensor>>, axis: impl Int
     let parts = owned(parts);
     let Some(first) = parts.first() else { bail!("concatenate needs at least one tensor") };
     let axis = position("concatenate", first, axis)?;
-    let dtype = parts.iter().map(Tensor::dtype).fold(DType::Bool, DType::promote);
+    let dtype = parts.iter().map(Tensor::dtype).try_fold(DType::Bool, DType::try_promote);
+    let dtype = dtype.map_err(|error| error.context("concatenate"))?;
     let promoted: Vec<Tensor> = parts.iter().map(|part| part.cast(dtype)).collect::<Result<_>>()?;
     te::pieces("concatenate", &promoted, axis)
 }

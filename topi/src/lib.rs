@@ -8,6 +8,7 @@
 //! in which the stages are made must stay.
 
 mod attention;
+mod bitcast;
 mod contraction;
 mod convolution;
 mod creation;
@@ -32,6 +33,7 @@ pub mod operators {
     pub use tenweft_te::axes::{IntoAxes, IntoAxis};
 
     pub use crate::attention::*;
+    pub use crate::bitcast::*;
     pub use crate::contraction::*;
     pub use crate::convolution::*;
     pub use crate::creation::*;

@@ -9,12 +9,14 @@ use tenweft_te::{self as te, Expr, IndexVar, Reducer, Size, Tensor, compute_dyn}
 use crate::layout::reshape;
 use crate::shapes::element_count;
 
-/// The sum of `x` along `axis`. Integers and `bool` give `i64`. With `keepdims`, each reduced axis stays, with size 1.
+/// The sum of `x` along `axis`. Integers and `bool` give `i64`, but `u64` stays.
+///
+/// With `keepdims`, each reduced axis stays, with size 1.
 pub fn sum(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
     Reduction::new("sum", x.as_ref(), axis, keepdims)?.compute(Reducer::Sum, widened)
 }
 
-/// The product of `x` along `axis`. Integers and `bool` give `i64`. `keepdims` is as for [`sum`].
+/// The product of `x` along `axis`. The result's dtype and `keepdims` are as for [`sum`].
 pub fn prod(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
     Reduction::new("prod", x.as_ref(), axis, keepdims)?.compute(Reducer::Prod, widened)
 }
@@ -65,18 +67,18 @@ pub fn argmin(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Res
     position_of(Reducer::Min, &Reduction::new("argmin", x.as_ref(), axis, keepdims)?.not_empty()?)
 }
 
-/// The running sum of `x` along `axis`. The sum is kept in 64 bits, and integers and `bool` give `i64`.
+/// The running sum of `x` along `axis`. The sum is kept in 64 bits, and the result's dtype is as for [`sum`].
 pub fn cumsum(x: impl AsRef<Tensor>, axis: impl IntoAxis) -> Result<Tensor> {
     let x = x.as_ref();
     let is_float = x.dtype().is_float();
-    let wide = x.cast(if is_float { DType::F64 } else { DType::I64 })?;
+    let wide = x.cast(if is_float { DType::F64 } else { x.dtype().widest_integer() })?;
     let sums = te::scan("cumsum", wide, position("cumsum", x, axis)?, |total, element| total + element)?;
-    sums.cast(if is_float { x.dtype() } else { DType::I64 })
+    sums.cast(if is_float { x.dtype() } else { sums.dtype() })
 }
 
-/// An element as a term of a sum or a product, in which integers are `i64`.
+/// An element as a term of a sum or a product, in which integers have 64 bits.
 fn widened(x: Expr) -> Expr {
-    if x.dtype().is_float() { x } else { x.cast(DType::I64) }
+    if x.dtype().is_float() { x } else { x.cast(x.dtype().widest_integer()) }
 }
 
 /// The position of the `extreme` element, which is `Max` or `Min`, by a reduction of pairs of an element and its

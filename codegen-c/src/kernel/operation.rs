@@ -39,6 +39,9 @@ pub(super) fn spell(support: Support<'_>, op: Op, result: Type, operands: &[Expr
     if op == Op::Cast {
         return cast(support, &operands[0], result);
     }
+    if op == Op::Bitcast {
+        return bitcast(support, source, result, &texts[0]);
+    }
     let symbol = operator(op)?;
     let text = match &texts[..] {
         [a, b] if op.is_comparison() => return Some(compare(syntax, symbol, source, a, b)),
@@ -74,10 +77,11 @@ fn cast(support: Support<'_>, operand: &Expression, result: Type) -> Option<Stri
             call(support, "narrow", result, &Expression { text, ty: DType::F32.into() }.spread(result.lanes))
         }
         (_, DType::F16 | DType::BF16) => call(support, "narrow", result, &value),
+        (DType::F32 | DType::F64, DType::U64) => call(support, "saturate_unsigned", source, &value),
         (from, to) if from.is_float() && !to.is_float() => {
             let (least, greatest) = to.integer_range();
             let least = constant(Scalar::Int(least), DType::I64);
-            let greatest = constant(Scalar::Int(greatest), DType::I64);
+            let greatest = constant(greatest.into(), DType::I64);
             let saturated = call(support, "saturate", source, &format!("{value}, {least}, {greatest}"))?;
             Some(syntax.convert(result, &saturated))
         }
@@ -89,6 +93,15 @@ fn cast(support: Support<'_>, operand: &Expression, result: Type) -> Option<Stri
         (from, _) => {
             call(support, &format!("from_{from}"), result, &value).or_else(|| Some(syntax.convert(result, &value)))
         }
+    }
+}
+
+fn bitcast(support: Support<'_>, source: Type, result: Type, value: &str) -> Option<String> {
+    match (source.dtype, result.dtype) {
+        (DType::F32 | DType::F64, _) => call(support, "bits", source, value),
+        (_, DType::F32 | DType::F64) => call(support, "of_bits", result, value),
+        // An `f16` or a `bf16` is held as its bits already.
+        _ => Some(value.to_owned()),
     }
 }
 

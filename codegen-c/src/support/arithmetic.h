@@ -99,6 +99,12 @@ INLINE $V abs_$V($V x) { return select_$V(__builtin_convertvector(x < 0, $M), -x
 //> abs: integer scalar
 INLINE $V abs_$V($V x) { return x < 0 ? -(u64)x : x; }
 
+//> floormod: unsigned scalar
+INLINE $V floormod_$V($V a, $V b) { return b == 0 ? 0 : a % b; }
+
+//> floordiv: unsigned scalar
+INLINE $V floordiv_$V($V a, $V b) { return b == 0 ? 0 : a / b; }
+
 //> floormod: integer scalar
 INLINE $V floormod_$V($V a, $V b) {
     if (b == 0 || b == -1) return 0;
@@ -135,11 +141,14 @@ INLINE $V pow_$V($V base, $V exponent) {
 
 //> shl: integer vector
 INLINE $V shl_$V($V a, $V count) {
-    return ($V)((unsigned_$V)a << (unsigned_$V)(count & ($BITS - 1))) & ($V)((unsigned_$V)count < $BITS);
+    return ($V)(($U)a << ($U)(count & ($BITS - 1))) & ($V)(($U)count < $BITS);
 }
 
-//> shr: i8|i16|i32|i64 vector
-INLINE $V shr_$V($V a, $V count) { return a >> ((count | ($V)((unsigned_$V)count >= $BITS)) & ($BITS - 1)); }
+//> shr: unsigned vector
+INLINE $V shr_$V($V a, $V count) { return a >> (count & ($BITS - 1)) & ($V)(count < $BITS); }
+
+//> shr: integer vector
+INLINE $V shr_$V($V a, $V count) { return a >> ((count | ($V)(($U)count >= $BITS)) & ($BITS - 1)); }
 
 //> shl: integer scalar
 INLINE $V shl_$V($V a, $V count) { return count < 0 || count >= $BITS ? 0 : (u64)a << count; }

@@ -5,6 +5,27 @@ INLINE i64 saturate_$V($V x, i64 least, i64 greatest) {
     return x != x ? 0 : x <= least ? least : x >= greatest ? greatest : (i64)x;
 }
 
+//> saturate_unsigned: float scalar
+INLINE u64 saturate_unsigned_$V($V x) { return x >= 18446744073709551616.0f ? ~(u64)0 : x > 0 ? (u64)x : 0; }
+
+//> bits: float vector
+#define bits_$V(x) (($U)(x))
+
+//> of_bits: float vector
+#define of_bits_$V(bits) (($V)(bits))
+
+//> bits: float scalar
+INLINE $U bits_$V($V x) {
+    union { $V value; $U bits; } both = {x};
+    return both.bits;
+}
+
+//> of_bits: float scalar
+INLINE $V of_bits_$V($U bits) {
+    union { $U bits; $V value; } both = {bits};
+    return both.value;
+}
+
 //> round_to_odd: f64 scalar
 // An inexact value gets an odd last bit, so that a second, narrower rounding cannot mistake it for a tie.
 INLINE f32 round_to_odd_$V($V x) {
@@ -37,11 +58,11 @@ INLINE f32 widen_$V($V x) {
 }
 
 //> widen: bf16 vector
-INLINE $F widen_$V($V x) { return ($F)(__builtin_convertvector(x, unsigned_$M) << 16); }
+INLINE $F widen_$V($V x) { return ($F)(__builtin_convertvector(x, u32x$LANES) << 16); }
 
 //> narrow: bf16 vector
 INLINE $V narrow_$V($F x) {
-    unsigned_$M bits = (unsigned_$M)x;
+    u32x$LANES bits = (u32x$LANES)x;
     $M rounded = ($M)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
     return __builtin_convertvector(select_$M(x != x, splat_$M(0x7fc0), rounded), $V);
 }

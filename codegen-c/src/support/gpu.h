@@ -12,11 +12,14 @@ typedef signed char i8;
 //> type: i16
 typedef short i16;
 
-//> type: f16|bf16
+//> type: u16|f16|bf16
 typedef unsigned short $V;
 
 //> type: i32
 typedef int i32;
+
+//> type: u32
+typedef unsigned u32;
 
 //> INFINITY: float
 #define INFINITY_$V (($V)float_of_bits(0x7f800000))
@@ -46,7 +49,7 @@ INLINE bf16 round_to_bfloat(f32 x) {
 //> sub: i32|i64
 #define sub_$V(a, b) (($V)((u64)(a) - (b)))
 
-//> mul: i32|i64
+//> mul: u16|i32|i64
 #define mul_$V(a, b) (($V)((u64)(a) * (b)))
 
 //> neg: i32|i64

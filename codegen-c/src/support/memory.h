@@ -48,7 +48,7 @@ INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) 
             : "+m"(ALL_OF(buffer)) : "r"(buffer), "r"(offset), "v"(value), "Yk"(lanes));
 }
 
-//> load_part: vector avx2 register float|i32|i64
+//> load_part: vector avx2 register float|i32|i64|u32|u64
 INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     $V value;
     $I lanes = __builtin_convertvector(between_$M(first, end), $I);
@@ -57,7 +57,7 @@ INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     return value;
 }
 
-//> store_part: vector avx2 register float|i32|i64
+//> store_part: vector avx2 register float|i32|i64|u32|u64
 INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) {
     // On AMD's processors a masked store takes as long as twenty plain ones.
     if (__builtin_constant_p(first) && __builtin_constant_p(end)) {

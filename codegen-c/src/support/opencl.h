@@ -6,7 +6,7 @@
 //> type: i64 scalar
 typedef long i64;
 
-//> u64
+//> type: u64 scalar
 typedef ulong u64;
 
 //> type: f64 scalar
@@ -52,10 +52,10 @@ INLINE $V narrow_$V(f32 x) {
 #pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
 #define swap_if_$V atom_cmpxchg
 
-//> add_atomically: i32
+//> add_atomically: i32|u32
 #define add_atomically_$V atomic_add
 
-//> add_atomically: float|i64
+//> add_atomically: float|i64|u64
 INLINE void add_atomically_$V(__global $V *to, $V x) {
     // The first guess is 0, since a plain read would race.
     union { $V value; $I bits; } seen = {0}, sum;

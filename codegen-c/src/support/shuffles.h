@@ -7,14 +7,14 @@
 #define permute_$V(a, b, ...) __builtin_shuffle(a, b, ($I){__VA_ARGS__})
 #endif
 
-//> load_reversed: float|i32|i64 vector register
+//> load_reversed: float|i32|i64|u32|u64 vector register
 INLINE $V load_reversed_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     $V forward = first <= 0 && end >= $LANES ? load_$V(buffer, offset + 1 - $LANES)
                                             : load_part_$V(buffer, offset + 1 - $LANES, $LANES - end, $LANES - first);
     return permute_$V(forward, forward, $EACH<$LANES - 1 - #>);
 }
 
-//> load_alternate: float|i32|i64 vector x86 register
+//> load_alternate: float|i32|i64|u32|u64 vector x86 register
 INLINE $V load_alternate_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     $V low = first <= 0 && 2 * end > $LANES ? load_$V(buffer, offset) : load_part_$V(buffer, offset, 2 * first, 2 * end - 1);
     $V high = load_part_$V(buffer, offset + $LANES, 2 * first - $LANES, 2 * end - 1 - $LANES);

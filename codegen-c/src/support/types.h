@@ -9,17 +9,11 @@ typedef float f32;
 //> type: f64
 typedef double f64;
 
-//> type: u8|f16|bf16
+//> type: unsigned|f16|bf16
 typedef __UINT$BITS_TYPE__ $V;
 
 //> type: integer
 typedef __INT$BITS_TYPE__ $V;
-
-//> u64
-typedef unsigned long long u64;
-
-//> unsigned: integer vector
-typedef __UINT$BITS_TYPE__ unsigned_$V __attribute__((vector_size($LANES * $BITS / 8)));
 
 //> unaligned: vector
 typedef $V unaligned_$V __attribute__((aligned(1), may_alias));

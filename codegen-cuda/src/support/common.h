@@ -6,6 +6,9 @@ struct __align__($ALIGNMENT) $V { $T lanes[$LANES]; };
 //> type: i64
 typedef long long i64;
 
+//> type: u64
+typedef unsigned long long u64;
+
 //> INLINE
 #define INLINE static __device__ __forceinline__
 
@@ -28,8 +31,8 @@ template <class A, class B> INLINE auto greatest(A a, B b) { return a > b ? a + 
 //> bits_of_float
 #define bits_of_float __float_as_uint
 
-//> add_atomically: f32|f64|i32
+//> add_atomically: f32|f64|i32|u32
 #define add_atomically_$V atomicAdd
 
-//> add_atomically: i64
+//> add_atomically: i64|u64
 #define add_atomically_$V(to, x) atomicAdd((u64 *)(to), (u64)(x))

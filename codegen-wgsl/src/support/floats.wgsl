@@ -191,6 +191,14 @@ fn saturate_$V(x: $T, least: i64, greatest: i64) -> i64 {
     return clamp(select(size, -size, is_negative), least, greatest);
 }
 
+//> saturate_unsigned: float
+fn saturate_unsigned_$V(x: $T) -> u64 {
+    let power = i32(magnitude_$V(x) >> FRACTION_$V) - BIAS_$V;
+    if (is_nan_$V(x) || power < 0 || bits_$V(x) >= SIGN_$V) { return 0; }
+    if (power >= 64) { return 0xfffffffffffffffflu; }
+    return ((u64(bits_$V(x)) << (63 - FRACTION_$V)) | SIGN_f64) >> u32(63 - power);
+}
+
 //> round_to_odd: f64
 // An inexact value gets an odd last bit, so that a second, narrower rounding cannot mistake it for a tie.
 fn round_to_odd_$V(x: $T) -> f32 {

@@ -10,12 +10,19 @@ var<private> unknown_zero: u32;
 //> hidden: f32
 fn hidden_$V(bits: u32) -> u32 { return bits ^ unknown_zero; }
 
-//> hidden: f64|i64
+//> hidden: f64|i64|u64
 // Mesa 22 wrongly compares a constant with what it sees was widened from 32 bits.
 fn hidden_$V(bits: u64) -> u64 { return bits ^ joined(vec2(unknown_zero)); }
 
-//> exact: i64
-fn exact_$V(x: i64) -> i64 { return bitcast<i64>(hidden_$V(bitcast<u64>(x))); }
+//> exact: i64|u64
+fn exact_$V(x: $T) -> $T { return bitcast<$T>(hidden_$V(bitcast<u64>(x))); }
+
+//> from_u32: i64
+// naga extends an integer by the signedness of the result, so the width and the signedness change in two steps.
+fn from_u32_$V(x: u32) -> i64 { return exact_$V(bitcast<i64>(u64(x))); }
+
+//> from_i8 from_i16 from_i32: u64
+fn $NAME_$V(x: i32) -> u64 { return exact_$V(bitcast<u64>(i64(x))); }
 
 //> check_loops
 // A driver that has begun to cut this thread's loops short cuts this one too.
@@ -38,13 +45,13 @@ fn joined(words: vec2u) -> u64 { return u64(words.x) | (u64(words.y) << 32u); }
 //> parted
 fn parted(x: u64) -> vec2u { return vec2(u32(x), u32(x >> 32u)); }
 
-//> unpack: i64
+//> unpack: i64|u64
 fn unpack_$V(words: vec2u) -> $T { return bitcast<$T>(joined(words)); }
 
-//> pack: i64
+//> pack: i64|u64
 fn pack_$V(x: $T) -> vec2u { return parted(bitcast<u64>(x)); }
 
-//> wrap: u8|f16|bf16
+//> wrap: u8|u16|f16|bf16
 fn wrap_$V(x: i32) -> i32 { return x & ((1 << $BITS) - 1); }
 
 //> wrap: i8|i16
@@ -59,6 +66,12 @@ fn select_$V(mask: i32, a: $T, b: $T) -> $T { return select(b, a, mask != 0); }
 //> max min: integer
 fn $NAME_$V(a: $T, b: $T) -> $T { return $NAME(a, b); }
 
+//> neg: u32|u64
+fn neg_$V(x: $T) -> $T { return ~x + 1; }
+
+//> abs: unsigned
+fn abs_$V(x: $T) -> $T { return x; }
+
 //> abs: integer
 fn abs_$V(x: $T) -> $T { return wrap_$V(select(x, -x, x < 0)); }
 
@@ -67,6 +80,12 @@ fn floormod_$V(a: $T, b: $T) -> $T {
     if (b == 0) { return 0; }
     // Vulkan leaves `%` of a negative number undefined.
     return wrap_$V(a - floordiv_$V(a, b) * b);
+}
+
+//> floordiv: unsigned
+fn floordiv_$V(a: $T, b: $T) -> $T {
+    if (b == 0) { return 0; }
+    return a / b;
 }
 
 //> floordiv: integer
@@ -78,7 +97,7 @@ fn floordiv_$V(a: $T, b: $T) -> $T {
 
 //> pow: integer
 fn pow_$V(base: $T, exponent: $T) -> $T {
-    if (exponent < 0) { return select($T(0), select($T(1), base, (exponent & 1) != 0), base == 1 || base == -1); }
+    if (exponent < 0) { return select($T(0), select($T(1), base, (exponent & 1) != 0), abs(base) == 1); }
     var power: $T = 1;
     var square = base;
     for (var rest = exponent; rest != 0; rest >>= 1u) {
@@ -93,6 +112,9 @@ fn shl_$V(a: $T, count: $T) -> $T {
     if (count < 0 || count >= $BITS) { return 0; }
     return wrap_$V(a << u32(count));
 }
+
+//> shr: unsigned
+fn shr_$V(a: $T, count: $T) -> $T { return select($T(0), a >> u32(count), count < $BITS); }
 
 //> shr: integer
 fn shr_$V(a: $T, count: $T) -> $T {

@@ -129,3 +129,9 @@ fn from_i64_$V(x: i64) -> u64 { return rounded_$V(x < 0, bitcast<u64>(select(x, 
 
 //> from_i32: f64
 fn from_i32_$V(x: i32) -> u64 { return from_i64_$V(exact_i64(i64(x))); }
+
+//> from_u64: f64
+fn from_u64_$V(x: u64) -> u64 { return rounded_$V(false, x, 0); }
+
+//> from_u32: f64
+fn from_u32_$V(x: u32) -> u64 { return from_u64_$V(exact_u64(u64(x))); }

@@ -25,7 +25,7 @@ fn code(dtype: DType) -> Option<String> {
     let kind = match dtype {
         DType::BF16 => return None,
         DType::Bool => 'b',
-        DType::U8 => 'u',
+        _ if dtype.is_unsigned() => 'u',
         _ if dtype.is_float() => 'f',
         _ => 'i',
     };

@@ -17,9 +17,12 @@ use crate::array::NdArray;
 /// The header's length comes first, as a `u64`. A header is padded to a multiple of this too, which aligns every dtype.
 const LENGTH_BYTES: usize = 8;
 
-const DTYPES: [(DType, Dtype); 10] = [
+const DTYPES: [(DType, Dtype); 13] = [
     (DType::Bool, Dtype::BOOL),
     (DType::U8, Dtype::U8),
+    (DType::U16, Dtype::U16),
+    (DType::U32, Dtype::U32),
+    (DType::U64, Dtype::U64),
     (DType::I8, Dtype::I8),
     (DType::I16, Dtype::I16),
     (DType::I32, Dtype::I32),

@@ -153,6 +153,9 @@ fn dtype(stored: format::DType) -> DType {
     match stored {
         format::DType::Bool => DType::Bool,
         format::DType::U8 => DType::U8,
+        format::DType::U16 => DType::U16,
+        format::DType::U32 => DType::U32,
+        format::DType::U64 => DType::U64,
         format::DType::I8 => DType::I8,
         format::DType::I16 => DType::I16,
         format::DType::I32 => DType::I32,

@@ -164,6 +164,9 @@ fn dtype(dtype: DType) -> Result<format::DType> {
     Ok(match dtype {
         DType::Bool => format::DType::Bool,
         DType::U8 => format::DType::U8,
+        DType::U16 => format::DType::U16,
+        DType::U32 => format::DType::U32,
+        DType::U64 => format::DType::U64,
         DType::I8 => format::DType::I8,
         DType::I16 => format::DType::I16,
         DType::I32 => format::DType::I32,

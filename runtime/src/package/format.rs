@@ -1,15 +1,15 @@
-//! The manifest as versions 1 and 2 store it, in JSON. **These types are frozen**: their names and fields are the format.
+//! The manifest as versions 1 to 3 store it, in JSON. **These types are frozen**: their names and fields are the format.
 //!
 //! Each type mirrors the one of the same name in `tenweft_abi::plan`, which says what the fields mean. Those types may
 //! change freely, as long as `decode.rs` can still make a plan of these.
 //!
 //! To store something new, raise [`VERSION`], and add a variant or a field with `#[serde(default)]`. Never rename or
-//! remove one, since every earlier version must still load. Version 2 added what is marked so below.
+//! remove one, since every earlier version must still load. Versions 2 and 3 added what is marked below.
 
 use serde::{Deserialize, Serialize};
 
 /// The version that is written, and the latest that is read.
-pub(super) const VERSION: u64 = 2;
+pub(super) const VERSION: u64 = 3;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Manifest {
@@ -167,4 +167,10 @@ pub(super) enum DType {
     BF16,
     F32,
     F64,
+    /// Version 3.
+    U16,
+    /// Version 3.
+    U32,
+    /// Version 3.
+    U64,
 }

@@ -1,6 +1,5 @@
 //! What a schedule records of one stage.
 
-use tenweft_abi::DType;
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Form, Stage};
 
@@ -149,7 +148,7 @@ impl Scheduled {
 
     /// Whether a GPU's threads may write one element of a scatter at once. Either any one of them wins, or they add atomically.
     pub fn tolerates_collisions(&self) -> bool {
-        self.read_base().is_none_or(|base| matches!(base.dtype(), DType::F32 | DType::F64 | DType::I32 | DType::I64))
+        self.read_base().is_none_or(|base| base.dtype().bytes() >= 4)
     }
 
     /// Whether all threads of a GPU block run the stage's loops.

@@ -48,6 +48,9 @@ impl<R: Clone + Eq + Hash> Builder<R> {
         if op == Op::Cast {
             return self.cast(operands[0], dtype);
         }
+        if op == Op::Bitcast {
+            return self.bitcast(operands[0], dtype);
+        }
         if let Some(operand) = self.decided_operand(op, dtype, operands) {
             return operand;
         }
@@ -115,6 +118,19 @@ impl<R: Clone + Eq + Hash> Builder<R> {
             self.apply(Op::Select, to, &[value, if_true, if_false])
         } else {
             self.push(to, Kind::Apply(Op::Cast, vec![value]))
+        }
+    }
+
+    /// Adds the value of the dtype `to` that has the bits of `value`. One of the two is a float, and the other unsigned.
+    fn bitcast(&mut self, value: Value, to: DType) -> Value {
+        let Node { dtype: from, kind } = self.node(value);
+        match kind {
+            Kind::Apply(Op::Bitcast, source) if self.node(source[0]).dtype == to => source[0],
+            // A constant NaN would be printed without its payload.
+            Kind::Constant(constant) if !constant.bitcast(*from, to).to_f64().is_nan() => {
+                self.push(to, Kind::Constant(constant.bitcast(*from, to)))
+            }
+            _ => self.push(to, Kind::Apply(Op::Bitcast, vec![value])),
         }
     }
 

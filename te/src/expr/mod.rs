@@ -140,7 +140,7 @@ impl Expr {
         self.0.free.contains(&var.0)
     }
 
-    /// The dtype of the value. A number on its own is an `i64` or an `f32`.
+    /// The dtype of the value. A number on its own is an `f32`, an `i64`, or a `u64` if only that holds it.
     pub fn dtype(&self) -> DType {
         self.0.dtype
     }
@@ -149,6 +149,16 @@ impl Expr {
 // For tenweft's own crates.
 #[doc(hidden)]
 impl Expr {
+    /// A number that takes the dtype of the other operand.
+    pub fn literal(value: Scalar) -> Self {
+        let dtype_alone = match value {
+            Scalar::Int(_) => DType::I64,
+            Scalar::Large(_) => DType::U64,
+            Scalar::Float(_) => DType::F32,
+        };
+        Self::leaf(dtype_alone, ExprKind::Literal(value))
+    }
+
     /// The error that the expression carries, if it is a fault.
     pub fn check(&self) -> Result<()> {
         if let ExprKind::Fault(error) = &self.0.kind { Err(error.clone()) } else { Ok(()) }
@@ -229,11 +239,12 @@ macro_rules! conversions {
 }
 
 conversions! {
-    f64 => |value| Self::leaf(DType::F32, ExprKind::Literal(Scalar::Float(value)));
-    i64 => |value| Self::leaf(DType::I64, ExprKind::Literal(Scalar::Int(value)));
+    f64 => |value| Self::literal(Scalar::Float(value));
+    i64 => |value| Self::literal(Scalar::Int(value));
+    u64 => |value| Self::literal(value.into());
     f32 => |value| f64::from(value).into();
     i8, i16, i32, u8, u16, u32 => |value| i64::from(value).into();
-    usize, isize, u64 => |value| Self::or_fault(|| {
+    usize, isize => |value| Self::or_fault(|| {
         i64::try_from(value).map(Self::from).map_err(|_| Error::invalid(format!("{value} does not fit in i64")))
     });
     bool => |value| Self::leaf(DType::Bool, ExprKind::Constant(value.into()));

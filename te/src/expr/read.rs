@@ -85,7 +85,7 @@ impl Expr {
     /// A negative index counts from the end if it depends on data. If it is made of axes alone, it is a mistake.
     pub(crate) fn as_position(&self, tensor: &Tensor, size: &Size) -> Expr {
         let is_data = |node: &ExprNode| matches!(node.kind, ExprKind::Read { .. } | ExprKind::Reduce(..));
-        let written = self.cast(DType::I64);
+        let written = self.saturated_to_i64();
         let position = if in_order(slice::from_ref(self)).into_iter().any(is_data) {
             (&written + size).when(written.less(0), &written)
         } else {
@@ -102,11 +102,17 @@ impl Expr {
     pub fn checked_below(&self, size: &Size, subject: &str) -> Expr {
         Self::or_fault(|| {
             self.check()?;
-            let written = self.cast(DType::I64);
+            let written = self.saturated_to_i64();
             let is_bad = written.less(0) | written.greater_equal(size);
             let message = out_of_range(subject, slice::from_ref(self));
             Ok(Self::from(0).when(&is_bad, &written).failing_if(is_bad, message, written))
         })
+    }
+
+    /// This integer as an `i64`. A `u64` that is too large stays out of every range, and does not turn negative.
+    #[doc(hidden)]
+    pub fn saturated_to_i64(&self) -> Expr {
+        if self.dtype() == DType::U64 { self.min(i64::MAX).cast(DType::I64) } else { self.cast(DType::I64) }
     }
 
     /// The same value, in a call that fails wherever the value is used and `is_bad` holds.

@@ -41,11 +41,11 @@ impl Expr {
         for operand in operands {
             operand.check()?;
         }
-        let (op, dtype) = specialize(op, common_dtype(operands))?;
+        let (op, dtype) = specialize(op, common_dtype(operands)?)?;
         if matches!(op, Op::Floor | Op::Ceil | Op::Round | Op::Trunc) && !dtype.is_float() {
             return Ok(operands[0].clone());
         }
-        if let Some(result) = fold_literals(op, dtype, operands).or_else(|| fold_indices(op, operands)) {
+        if let Some(result) = fold_literals(op, dtype, operands)?.or_else(|| fold_indices(op, operands)) {
             return Ok(result.folded_from(operands));
         }
         let operands = operands.iter().map(|operand| operand.promoted(dtype)).collect::<Result<Vec<_>>>()?;
@@ -74,7 +74,7 @@ impl Expr {
             for operand in [taken, other, condition] {
                 operand.check()?;
             }
-            let dtype = common_dtype(&sides);
+            let dtype = common_dtype(&sides)?;
             let operands = vec![condition.cast(DType::Bool), taken.promoted(dtype)?, other.promoted(dtype)?];
             Ok(Self::new(dtype, ExprKind::Apply(Op::Select), operands))
         })
@@ -93,6 +93,21 @@ impl Expr {
             _ if dtype == self.dtype() && dtype == dtype.arithmetic() => self.clone(),
             _ => Self::new(dtype, ExprKind::Apply(Op::Cast), vec![self.clone()]),
         }
+    }
+
+    /// The value of `dtype` that has the same bits as this value. The two dtypes must be equally wide.
+    ///
+    /// The result has no gradient. Any bits but 0 give the `bool` `true`.
+    pub fn bitcast(&self, dtype: DType) -> Expr {
+        Self::or_fault(|| {
+            self.check()?;
+            let from = self.dtype();
+            ensure!(from.bytes() == dtype.bytes(), "cannot bitcast an element of {from} to {dtype}: the widths differ");
+            let reinterpreted = |value: &Expr, to| Self::new(to, ExprKind::Apply(Op::Bitcast), vec![value.clone()]);
+            // Between integers of one width, a cast keeps the bits.
+            let bits = if from.is_float() { reinterpreted(self, from.unsigned()) } else { self.cast(from.unsigned()) };
+            Ok(if dtype.is_float() { reinterpreted(&bits, dtype) } else { bits.cast(dtype) })
+        })
     }
 
     /// The value as an operand of an operation on `dtype`. A literal keeps all the precision that the arithmetic has.
@@ -143,16 +158,17 @@ impl DTypeKind {
 }
 
 /// The dtype that the operands promote to. Literals count only if they are of a higher kind than every other operand.
-fn common_dtype(operands: &[Expr]) -> DType {
+fn common_dtype(operands: &[Expr]) -> Result<DType> {
     let mut of_literals = DType::Bool;
     let mut of_others = DType::Bool;
     for operand in operands {
         match operand.0.kind {
-            ExprKind::Literal(_) => of_literals = of_literals.promote(operand.dtype()),
-            _ => of_others = of_others.promote(operand.dtype()),
+            // A literal that is too large for `i64` is a `u64`, and the other integer literals must then fit that.
+            ExprKind::Literal(_) => of_literals = of_literals.try_promote(operand.dtype()).unwrap_or(DType::U64),
+            _ => of_others = of_others.try_promote(operand.dtype())?,
         }
     }
-    if DTypeKind::of(of_literals) > DTypeKind::of(of_others) { of_literals } else { of_others }
+    Ok(if DTypeKind::of(of_literals) > DTypeKind::of(of_others) { of_literals } else { of_others })
 }
 
 /// The operation that `op` stands for on operands of `dtype`, and the dtype that it is done in.
@@ -178,15 +194,24 @@ fn specialize(op: Op, dtype: DType) -> Result<(Op, DType)> {
 }
 
 /// The result of `op`, computed in 64 bits, if all operands are literals.
-fn fold_literals(op: Op, dtype: DType, operands: &[Expr]) -> Option<Expr> {
-    let widest = if dtype.is_float() { DType::F64 } else { DType::I64 };
-    let mut values = Vec::new();
+fn fold_literals(op: Op, dtype: DType, operands: &[Expr]) -> Result<Option<Expr>> {
+    let mut literals = Vec::new();
     for operand in operands {
-        let ExprKind::Literal(value) = operand.0.kind else { return None };
+        let ExprKind::Literal(value) = operand.0.kind else { return Ok(None) };
+        literals.push(value);
+    }
+    if let (Op::Neg, [Scalar::Large(magnitude)]) = (op, &literals[..]) {
+        ensure!(*magnitude == i64::MIN.unsigned_abs(), "-{magnitude} does not fit in i64");
+        return Ok(Some(i64::MIN.into()));
+    }
+    let widest = if dtype.is_float() { DType::F64 } else { dtype.widest_integer() };
+    let mut values = Vec::new();
+    for value in literals {
+        ensure!(widest.is_float() || value.cast(widest) == value, "{value} does not fit in {widest}");
         values.push(value.cast(widest));
     }
     let result = op.apply(widest, &values);
-    Some(if op.is_comparison() { result.is_true().into() } else { Expr::leaf(dtype, ExprKind::Literal(result)) })
+    Ok(Some(if op.is_comparison() { result.is_true().into() } else { Expr::literal(result) }))
 }
 
 /// The result of `op` as an index or a condition, if its operands are indices and integers, with at least one index.

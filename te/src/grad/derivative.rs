@@ -119,7 +119,7 @@ impl Formula {
                 let bell = self.apply(Exp, [exponent]);
                 self.with(Mul, bell, FRAC_2_SQRT_PI)
             }
-            // The roundings are flat, and the other operations give no floats.
+            // The roundings are flat, a bitcast has no gradient, and the other operations give no floats.
             _ => return None,
         })
     }

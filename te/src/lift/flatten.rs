@@ -30,6 +30,10 @@ pub(super) fn flatten<R: Clone + Eq + Hash>(
         let value = match &node.kind {
             ExprKind::Literal(value) | ExprKind::Constant(value) => builder.push(arithmetic, Kind::Constant(*value)),
             ExprKind::Apply(Op::Cast) => builder.cast(operands[0], node.dtype),
+            ExprKind::Apply(Op::Bitcast) => {
+                let rounded = builder.cast(operands[0], node.operands[0].dtype());
+                builder.apply(Op::Bitcast, node.dtype, &[rounded])
+            }
             ExprKind::Apply(op) => builder.apply(*op, arithmetic, &operands),
             ExprKind::Promote | ExprKind::Checked(_) => operands[0],
             ExprKind::Read { .. } => {

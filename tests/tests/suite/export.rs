@@ -36,6 +36,12 @@ fn sized_model(device: &Device) -> Result<Module> {
     compile(graph.inputs(), graph.outputs(), device)
 }
 
+/// This model needs version 3 of the format, for its dtypes.
+fn unsigned_model(device: &Device) -> Result<Module> {
+    let graph = Program::parse("input a: u16[5], b: u32[5]; y = ~cast(a, u64) - b")?.graph()?;
+    compile(graph.inputs(), graph.outputs(), device)
+}
+
 /// Gives the same values as `value` in `calls.c`.
 fn values(shape: &[usize], seed: usize) -> NdArray {
     filled(shape, DType::F32, |at| Scalar::Int(((at * 7 + seed * 3 + at / 11) % 5) as i64 - 2))
@@ -159,6 +165,7 @@ fn modules_load_on_a_gpu() -> Result<()> {
 fn write_fixtures() -> Result<()> {
     bound_model(&Device::open("cpu:portable")?)?.export(fixture("fixtures/new_x86_64"))?;
     sized_model(&Device::open("cpu:portable")?)?.export(fixture("fixtures/new_sized_x86_64"))?;
+    unsigned_model(&Device::open("cpu:portable")?)?.export(fixture("fixtures/new_unsigned_x86_64"))?;
     let graph = model()?;
     let target = "cuda:sm_80".parse()?;
     lower(&schedule::auto(graph.outputs(), &target)?, graph.inputs(), &target)?
@@ -170,6 +177,15 @@ fn write_fixtures() -> Result<()> {
 fn each_version_of_the_format_loads() -> Result<()> {
     assert_version_loads(1)?;
     assert_version_loads(2)
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn version_3_of_the_format_loads() -> Result<()> {
+    let loaded = Module::load(fixture("fixtures/module-v3-unsigned-x86-64.so"), &cpu())?;
+    let inputs = [DType::U16, DType::U32].map(|dtype| filled(&[5], dtype, |_| Scalar::Int(-1)));
+    assert_eq!(loaded.run(&inputs)?[0].to_ndarray::<u64>()?[4], u64::MAX - 0xffff - 0xffff_ffff);
+    Ok(())
 }
 
 fn assert_version_loads(version: usize) -> Result<()> {

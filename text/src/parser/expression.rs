@@ -1,6 +1,7 @@
 //! The grammar of expressions, by precedence climbing. The symbols bind as Python's do.
 
-use tenweft_abi::{Error, Result, Scalar};
+use tenweft_abi::{Error, Result};
+use tenweft_te::Expr;
 
 use super::{Parser, named_constant};
 use crate::lexer::Token;
@@ -182,8 +183,7 @@ impl Parser<'_> {
 
 fn literal(token: Token<'_>) -> Option<NodeKind> {
     match token {
-        Token::Number(Scalar::Int(value)) => Some(NodeKind::Literal(value.into())),
-        Token::Number(Scalar::Float(value)) => Some(NodeKind::Literal(value.into())),
+        Token::Number(value) => Some(NodeKind::Literal(Expr::literal(value))),
         Token::Text(text) => Some(NodeKind::Text(text.to_owned())),
         Token::Name(name) => named_constant(name),
         _ => None,

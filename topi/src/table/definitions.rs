@@ -40,6 +40,10 @@ definitions! {
         Argument::Scalar(scalar) => Ok(Argument::Scalar(scalar.cast(dtype))),
         other => cast(Tensor::from_argument(other)?, dtype).map(Argument::from),
     };
+    bitcast(x: Argument, dtype: DType) => match x {
+        Argument::Scalar(scalar) => Argument::scalar(scalar.bitcast(dtype)),
+        other => bitcast(Tensor::from_argument(other)?, dtype).map(Argument::from),
+    };
     clip(x: Operand, min: Option<Operand> = None, max: Option<Operand> = None) => match (min, max) {
         (Some(min), Some(max)) => apply_formula("clip", &[x, min, max], clipped),
         (Some(min), None) => apply_formula("clip", &[x, min], |operands| at_least(&operands[0], &operands[1])),

@@ -208,6 +208,8 @@ fn element_type(dtype: DType) -> Type {
     match dtype {
         DType::I32 => Type::ncclInt32,
         DType::I64 => Type::ncclInt64,
+        DType::U32 => Type::ncclUint32,
+        DType::U64 => Type::ncclUint64,
         DType::F32 => Type::ncclFloat32,
         DType::F64 => Type::ncclFloat64,
         // Elements of under 4 bytes are only moved, and never combined.

@@ -23,10 +23,10 @@ pub(crate) fn move_bytes(transfer: &Transfer<'_>, source: &[u8], result: &mut [u
         return;
     }
     let run = match transfer.dtype {
-        // Elements of under 4 bytes are only moved, and never combined.
+        // Unsigned integers, and elements of under 4 bytes, are only moved, and never combined.
         DType::Bool | DType::U8 | DType::I8 => move_elements::<u8>,
-        DType::I16 | DType::F16 | DType::BF16 => move_elements::<i16>,
-        DType::I32 => move_elements::<i32>,
+        DType::U16 | DType::I16 | DType::F16 | DType::BF16 => move_elements::<i16>,
+        DType::U32 | DType::I32 => move_elements::<i32>,
         DType::F32 => move_elements::<f32>,
         DType::F64 => move_elements::<f64>,
         _ => move_elements::<i64>,

@@ -14,7 +14,7 @@ pub(super) fn of_stage(stage: &Stage, bodies: &[Body]) -> Index {
 fn of_code<R>(code: &Code<R>) -> usize {
     let weight = |kind: &Kind<R>| match kind {
         Kind::Apply(Op::Fma, _) => 2,
-        Kind::Apply(Op::Cast | Op::Select, _) => 0,
+        Kind::Apply(Op::Cast | Op::Bitcast | Op::Select, _) => 0,
         Kind::Apply(..) => 1,
         _ => 0,
     };

@@ -286,6 +286,7 @@ impl Verifier<'_> {
 fn is_well_typed(op: Op, operands: &[DType], result: DType) -> bool {
     match (op, operands) {
         (Op::Cast, _) => operands.len() == 1,
+        (Op::Bitcast, &[from]) => from.unsigned() == result || from == result.unsigned(),
         (Op::Select, _) => operands == [DType::Bool, result, result],
         (Op::Sloped, _) | (_, []) => false,
         (_, [a, b]) if op.is_comparison() => a == b && result == DType::Bool,

@@ -105,7 +105,7 @@ fn check_dtypes(block: &Block, name: &str, target: &Target) -> Result<()> {
 fn is_emulated_in_f64<R>(kind: &Kind<R>, target: &Target) -> bool {
     use Op::*;
     let is_basic = match kind {
-        Kind::Apply(Cast | Neg | Abs | Add | Sub | Mul | Div | Sqrt | Fma | Max | Min | Select, _) => true,
+        Kind::Apply(Cast | Bitcast | Neg | Abs | Add | Sub | Mul | Div | Sqrt | Fma | Max | Min | Select, _) => true,
         Kind::Apply(op, _) => op.is_comparison(),
         _ => true,
     };
@@ -126,7 +126,7 @@ fn require_dtype(dtype: DType, user: &str, target: &Target) -> Result<()> {
     let is_present = match dtype {
         // WGSL moves an `f64` as a `u64`.
         DType::F64 => limits.has_f64 && limits.has_i64,
-        DType::I64 => limits.has_i64,
+        DType::I64 | DType::U64 => limits.has_i64,
         _ => true,
     };
     if is_present {

@@ -275,7 +275,7 @@ fn run<'a>(
     for node in &code.nodes {
         values.push(match &node.kind {
             Kind::Constant(value) => *value,
-            Kind::Index(index) => Scalar::Int(index.evaluate(point) as i64),
+            Kind::Index(index) => Scalar::Int(index.evaluate(point) as i64).cast(node.dtype),
             Kind::Holds(condition) => (condition.evaluate(point) >= 0).into(),
             Kind::Read(source) => read(*source, 0),
             Kind::Lookup(source, offset) => read(*source, values[offset.0].to_i64() as usize),

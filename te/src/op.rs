@@ -62,6 +62,8 @@ pub enum Op {
     /// From a float to the unsigned integer with the same bits, or back. Its meaning is [`Scalar::bitcast`], since
     /// [`Op::apply`] does not know the operand's dtype.
     Bitcast,
+    /// The upper half of the 64-bit product of two `u32` values.
+    MulHigh,
 }
 
 use Op::*;
@@ -86,7 +88,7 @@ impl Op {
     /// Roughly the number of vector instructions that the operation takes.
     pub fn cost(self) -> usize {
         match self {
-            Div | Sqrt => 4,
+            Div | Sqrt | MulHigh => 4,
             FloorDiv | FloorMod | Pow => 16,
             _ if self.is_real_function() => 16,
             _ => 1,
@@ -140,6 +142,7 @@ impl Op {
             Add => a.wrapping_add(b),
             Sub => a.wrapping_sub(b),
             Mul => a.wrapping_mul(b),
+            MulHigh => (a * b) >> 32,
             FloorDiv => floor_div(a, b),
             FloorMod => floor_mod(a, b),
             Pow => integer_power(a, b),

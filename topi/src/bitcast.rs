@@ -32,8 +32,7 @@ pub fn bitcast(x: impl AsRef<Tensor>, dtype: DType) -> Result<Tensor> {
         });
     }
     let part_count = new_bytes / old_bytes;
-    let new_length = length / part_count;
-    let new_length = new_length.requiring(&(&new_length * part_count - length), || {
+    let new_length = length.divided_evenly(&part_count.into(), || {
         format!("bitcast: the last axis of {x} must be a multiple of {part_count} to make elements of {dtype}")
     })?;
     compute_dyn("bitcast", shape_with(new_length), |index| {

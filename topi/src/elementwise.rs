@@ -3,12 +3,17 @@
 //! Each row of `formulas!` is one operator, such as `rsqrt(x) = 1.0 / x.sqrt();`. A `.te` program applies the same
 //! formula to tensors, as in `y = rsqrt(x)`, and to single elements, as in `y[i] = rsqrt(x[i])`.
 
-use std::f64::consts::FRAC_1_SQRT_2;
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use tenweft_abi::{DType, Result};
 use tenweft_te::{Expr, Operand, Tensor, elementwise};
 
+use crate::real_functions as real;
 use crate::table::{Formula, FormulaParameter};
+
+/// The constants of `selu`, with which a normal input gives an output of mean 0 and variance 1.
+const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
+const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
 
 /// For each row `name(operand, operand = default) as "name in programs" = formula;`, this defines the public function
 /// `name` on tensors, the function `scalar::name` on elements, and the operator's row in [`FORMULAS`].
@@ -52,7 +57,7 @@ fn truth(x: &Expr) -> Expr {
     x.cast(DType::Bool)
 }
 
-fn logistic(x: &Expr) -> Expr {
+pub(crate) fn logistic(x: &Expr) -> Expr {
     let value = 1.0 / (1.0 + (-x.floating()).exp());
     // The slope is `y * (1 - y)`. The `y` in that slope has its own slope stated too, so that the second derivative
     // does not go through an `exp` that overflows either.
@@ -76,6 +81,38 @@ pub(crate) fn at_most(x: &Expr, max: &Expr) -> Expr {
     x.min(max).with_slopes([(x, !x.greater(max)), (max, x.greater(max))])
 }
 
+/// `x`, limited to a range. Unlike `clip`, this gives `x` none of the gradient at a tie.
+fn saturated(x: &Expr, min: &Expr, max: &Expr) -> Expr {
+    let is_inside = x.greater(min) & x.less(max);
+    x.max(min).min(max).with_slopes([(x, is_inside), (min, x.less_equal(min)), (max, x.greater_equal(max))])
+}
+
+fn hard_logistic(x: &Expr) -> Expr {
+    (saturated(x, &(-3.0).into(), &3.0.into()) + 3.0) / 6.0
+}
+
+fn soft_positive_part(x: &Expr) -> Expr {
+    (x.max(0.0) + (-x.floating().abs()).exp().log1p()).with_slopes([(x, logistic(x))])
+}
+
+fn soft_sign(x: &Expr) -> Expr {
+    let divisor = 1.0 + x.abs();
+    (x / &divisor).with_slopes([(x, 1.0 / (&divisor * &divisor))])
+}
+
+/// The formula of [`gelu`], whose one operand is `x`.
+pub(crate) fn exact_gelu(operands: &[Expr]) -> Expr {
+    let x = &operands[0];
+    x * 0.5 * (1.0 + (x * FRAC_1_SQRT_2).erf())
+}
+
+/// The formula of [`gelu_tanh`]. `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`, which does not cancel for a negative `u`.
+pub(crate) fn approximate_gelu(operands: &[Expr]) -> Expr {
+    let x = &operands[0].floating();
+    let twice_scale = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+    x * logistic(&(x * (twice_scale + twice_scale * 0.044715 * x * x)))
+}
+
 formulas! {
     /// `e` to the power of each element of `x`.
     exp(x) = x.exp();
@@ -85,6 +122,16 @@ formulas! {
     log1p(x) = x.log1p();
     /// `exp(x) - 1` for each element, computed so that it is accurate near 0.
     expm1(x) = x.expm1();
+    /// 2 to the power of each element of `x`. A whole number gives an exact result.
+    exp2(x) = real::apply(x, real::exp2, f64::exp2);
+    /// The logarithm to base 2 of each element of `x`. A power of two gives an exact result.
+    log2(x) = real::apply(x, real::log2, f64::log2);
+    /// The logarithm to base 10 of each element of `x`.
+    log10(x) = real::apply(x, real::log10, f64::log10);
+    /// `x * x` for each element.
+    square(x) = x.pow(2);
+    /// `1 / x` for each element. Integers give an `f32`.
+    reciprocal(x) = 1.0 / x;
     /// The square root of each element of `x`.
     sqrt(x) = x.sqrt();
     /// `1 / sqrt(x)` for each element.
@@ -117,12 +164,26 @@ formulas! {
     acos(x) = x.acos();
     /// The arctangent of each element of `x`, in radians.
     atan(x) = x.atan();
+    /// The angle of each point `(x, y)`, in radians from -π to π. The gradient at the origin is 0.
+    atan2(y, x) = real::atan2(y, x);
+    /// The hyperbolic sine of each element of `x`.
+    sinh(x) = real::apply(x, real::sinh, f64::sinh);
+    /// The hyperbolic cosine of each element of `x`.
+    cosh(x) = real::apply(x, real::cosh, f64::cosh);
+    /// The inverse hyperbolic sine of each element of `x`.
+    asinh(x) = real::apply(x, real::asinh, f64::asinh);
+    /// The inverse hyperbolic cosine of each element of `x`.
+    acosh(x) = real::apply(x, real::acosh, f64::acosh);
+    /// The inverse hyperbolic tangent of each element of `x`.
+    atanh(x) = real::apply(x, real::atanh, f64::atanh);
     /// The error function of each element of `x`.
     erf(x) = x.erf();
     /// Whether each element of `x` is NaN.
     isnan(x) = x.not_equal(x);
     /// Whether each element of `x` is infinite.
     isinf(x) = x.abs().equal(f64::INFINITY);
+    /// Whether each element of `x` is neither infinite nor NaN.
+    isfinite(x) = x.abs().less(f64::INFINITY);
     /// Chooses `a` where `condition` is not 0, and `b` elsewhere. A `.te` program calls this operator `where`.
     select(condition, a, b) as "where" = a.when(condition, b);
 
@@ -138,6 +199,8 @@ formulas! {
     floor_divide(a, b) = a.floor_div(b);
     /// Python's `a % b` for each pair of elements. For integers, a divisor of 0 gives 0.
     floor_mod(a, b) = a % b;
+    /// C's remainder, which has the sign of `a`, for each pair of elements. For integers, a divisor of 0 gives 0.
+    fmod(a, b) = real::fmod(a, b);
     /// `a` to the power `b`, for each pair of elements.
     power(a, b) = a.pow(b);
     /// The larger of each pair of elements, or NaN if either element is NaN.
@@ -190,12 +253,46 @@ formulas! {
     leaky_relu(x, alpha = 0.01) = x.when(x.greater(0), x * alpha);
     /// `x` where `x` is positive, and `alpha * expm1(x)` elsewhere.
     elu(x, alpha = 1.0) = x.when(x.greater(0), x.expm1() * alpha);
-    /// Each element of `x` times the standard normal distribution's cumulative probability at that element.
-    gelu(x) = x * 0.5 * (1.0 + (x * FRAC_1_SQRT_2).erf());
     /// `x * sigmoid(x)` for each element.
     silu(x) = x * logistic(x);
     /// `log(1 + exp(x))` for each element, computed without overflow.
-    softplus(x) = (x.max(0.0) + (-x.floating().abs()).exp().log1p()).with_slopes([(x, logistic(x))]);
+    softplus(x) = soft_positive_part(x);
+    /// `log(sigmoid(x))` for each element, computed without overflow.
+    logsigmoid(x) = -soft_positive_part(&-x.floating());
+    /// `x * tanh(softplus(x))` for each element.
+    mish(x) = x * soft_positive_part(x).tanh();
+    /// `1.0507 * elu(x, 1.6733)` for each element.
+    selu(x) = (x * SELU_SCALE).when(x.greater(0), x.expm1() * (SELU_SCALE * SELU_ALPHA));
+    /// `x` where `x` is positive, and `alpha * expm1(x / alpha)` elsewhere.
+    celu(x, alpha = 1.0) = x.when(x.greater(0), x.true_divide(alpha).expm1() * alpha);
+    /// `x / (1 + abs(x))` for each element.
+    softsign(x) = soft_sign(&x.floating());
+    /// Limits each element of `x` to the range from `min_val` to `max_val`. The gradient at either end is 0.
+    hardtanh(x, min_val = -1.0, max_val = 1.0) = saturated(x, min_val, max_val);
+    /// Limits each element of `x` to the range from 0 to 6. The gradient at either end is 0.
+    relu6(x) = saturated(x, &0.into(), &6.into());
+    /// `relu6(x + 3) / 6` for each element.
+    hardsigmoid(x) = hard_logistic(x);
+    /// `x * hardsigmoid(x)` for each element.
+    hardswish(x) = x * hard_logistic(x);
+    /// 0 where `abs(x)` is at most `lambd`, and `x` elsewhere.
+    hardshrink(x, lambd = 0.5) = Expr::from(0).when(x.abs().less_equal(lambd), x);
+    /// Moves each element of `x` toward 0 by `lambd`, and no further than 0.
+    softshrink(x, lambd = 0.5) = Expr::from(0).when(x.abs().less_equal(lambd), (x - lambd).when(x.greater(0), x + lambd));
+    /// `x - tanh(x)` for each element, computed so that it is accurate near 0.
+    tanhshrink(x) = real::apply(x, real::tanhshrink, |x| x - x.tanh());
+    /// `value` where `x` is at most `threshold`, and `x` elsewhere.
+    threshold(x, threshold, value) = value.when(x.less_equal(threshold), x);
+}
+
+/// Each element of `x` times the standard normal distribution's cumulative probability at that element.
+pub fn gelu(x: impl Into<Operand>) -> Result<Tensor> {
+    elementwise("gelu", &[x.into()], exact_gelu)
+}
+
+/// The approximation of [`gelu`] by `tanh`. A `.te` program writes it as `gelu(x, approximate="tanh")`.
+pub fn gelu_tanh(x: impl Into<Operand>) -> Result<Tensor> {
+    elementwise("gelu", &[x.into()], approximate_gelu)
 }
 
 /// Limits each element of `x` to a range: the element is raised to `min`, and then lowered to `max`.

@@ -81,10 +81,7 @@ impl BlockPrinter<'_, '_> {
             Kind::Constant(value) => {
                 Expression { text: self.out.syntax.number(*value, node.dtype), ty: node.dtype.into() }
             }
-            Kind::Index(index) => {
-                let element = self.out.syntax.convert(DType::I64.into(), &self.out.indices.print(index));
-                self.by_lane(Type::value(node.dtype, self.lanes_of([index])), element)
-            }
+            Kind::Index(index) => self.index(index, node.dtype),
             Kind::Holds(condition) => self.holds(condition),
             Kind::Read(load) => self.load_value(load, node.dtype, None),
             Kind::Lookup(load, offset) => self.load_value(load, node.dtype, Some(&earlier[offset.0])),
@@ -93,6 +90,18 @@ impl BlockPrinter<'_, '_> {
                 self.apply(*op, node.dtype, &operands)
             }
         }
+    }
+
+    fn index(&mut self, index: &Index, dtype: DType) -> Expression {
+        let ty = Type::value(dtype, self.lanes_of([index]));
+        if let Some(lanes) = self.lanes
+            && self.out.support.has("steps", ty)
+            && let Some(stride) = index.stride(lanes.var)
+        {
+            let first = self.out.indices.print(&index.with(lanes.var, 0));
+            return Expression { text: format!("steps_{ty}({first}, {})", self.out.indices.print(&stride)), ty };
+        }
+        self.by_lane(ty, self.out.syntax.convert(dtype.into(), &self.out.indices.print(index)))
     }
 
     fn holds(&mut self, condition: &Index) -> Expression {

@@ -99,6 +99,27 @@ INLINE $V abs_$V($V x) { return select_$V(__builtin_convertvector(x < 0, $M), -x
 //> abs: integer scalar
 INLINE $V abs_$V($V x) { return x < 0 ? -(u64)x : x; }
 
+//> mulhigh: u32 vector x86 register
+// The instruction multiplies the even lanes into 64 bits each.
+INLINE $V mulhigh_$V($V a, $V b) {
+    typedef u64 pairs __attribute__((vector_size(sizeof a)));
+    pairs even, odd;
+    __asm__("vpmuludq %2, %1, %0" : "=v"(even) : "v"(a), "v"(b));
+    __asm__("vpmuludq %2, %1, %0" : "=v"(odd) : "v"((pairs)a >> 32), "v"((pairs)b >> 32));
+    return permute_$V(($V)(even >> 32), ($V)odd, $EACH<# + # % 2 * $LANES>);
+}
+
+//> mulhigh: u32 vector neon register
+INLINE $V mulhigh_$V($V a, $V b) {
+    $V low, high;
+    __asm__("umull %0.2d, %1.2s, %2.2s" : "=w"(low) : "w"(a), "w"(b));
+    __asm__("umull2 %0.2d, %1.4s, %2.4s" : "=w"(high) : "w"(a), "w"(b));
+    return permute_$V(low, high, $EACH<2 * # + 1>);
+}
+
+//> mulhigh: u32 scalar
+INLINE $V mulhigh_$V($V a, $V b) { return (u64)a * b >> 32; }
+
 //> floormod: unsigned scalar
 INLINE $V floormod_$V($V a, $V b) { return b == 0 ? 0 : a % b; }
 

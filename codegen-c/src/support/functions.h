@@ -105,6 +105,23 @@ INLINE $V sine_$V($V x, i32 quarters) {
 //> cos: f32 vector
 #define cos_$V(x) sine_$V(x, 1)
 
+//> atan: f32 vector
+// Beyond 1, `atan(x)` is `pi / 2 - atan(1 / x)`. The polynomial is a minimax fit up to 1, with an error of 0.35 ulp.
+INLINE $V atan_$V($V x) {
+    $V size = abs_$V(x);
+    $M is_steep = size > 1.0f;
+    $V t = select_$V(is_steep, 1.0f / size, size), z = t * t;
+    $V p = fma_$V(z, splat_$V(2.9206877e-3f), splat_$V(-1.636791e-2f));
+    p = fma_$V(p, z, splat_$V(4.3211833e-2f));
+    p = fma_$V(p, z, splat_$V(-7.5522125e-2f));
+    p = fma_$V(p, z, splat_$V(1.0666004e-1f));
+    p = fma_$V(p, z, splat_$V(-1.4211056e-1f));
+    p = fma_$V(p, z, splat_$V(1.9993773e-1f));
+    p = fma_$V(p, z, splat_$V(-3.3333153e-1f));
+    $V angle = fma_$V(p * z, t, t);
+    return ($V)(($I)select_$V(is_steep, 1.5707964f - angle, angle) | (($I)x ^ ($I)size));
+}
+
 //> round_by: float vector avx512 register
 #define round_by_$V(x, mode) ({ $V whole; __asm__("vrndscale$p $" #mode ", %1, %0" : "=v"(whole) : "v"(x)); whole; })
 
@@ -129,10 +146,10 @@ INLINE $V sqrt_$V($V x) {
     return x;
 }
 
-//> exp expm1 tanh log log1p erf sin cos: f64 scalar
+//> exp expm1 tanh log log1p erf sin cos atan: f64 scalar
 #define $NAME_$V $MATH_$NAME
 
-//> sqrt tan asin acos atan floor ceil trunc pow: float scalar
+//> sqrt tan asin acos floor ceil trunc pow: float scalar
 #define $NAME_$V $MATH_$NAME$f
 
 //> round: float scalar

@@ -27,7 +27,7 @@ typedef unsigned u32;
 //> NAN: float
 #define NAN_$V (($V)float_of_bits(0x7fc00000))
 
-//> exp expm1 tanh log log1p erf sin cos: f32
+//> exp expm1 tanh log log1p erf sin cos atan: f32
 #define $NAME_$V $NAME$f
 
 //> widen: bf16

@@ -36,6 +36,9 @@ INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
 //> splat: vector
 INLINE $V splat_$V($T x) { return ($V){$EACH<x>}; }
 
+//> steps: u32 vector
+INLINE $V steps_$V(u32 first, u32 stride) { return first + ($V){$EACH<#>} * stride; }
+
 //> between: i32 vector
 // The mask of the lanes from `first` up to `end`.
 INLINE $V between_$V(i64 first, i64 end) {

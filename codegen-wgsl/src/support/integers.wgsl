@@ -75,6 +75,14 @@ fn abs_$V(x: $T) -> $T { return x; }
 //> abs: integer
 fn abs_$V(x: $T) -> $T { return wrap_$V(select(x, -x, x < 0)); }
 
+//> mulhigh: u32
+// From 16-bit halves, since a device may lack 64-bit integers.
+fn mulhigh_$V(a: u32, b: u32) -> u32 {
+    let lower = (a >> 16u) * (b & 0xffff) + (((a & 0xffff) * (b & 0xffff)) >> 16u);
+    let upper = (a & 0xffff) * (b >> 16u) + (lower & 0xffff);
+    return (a >> 16u) * (b >> 16u) + (lower >> 16u) + (upper >> 16u);
+}
+
 //> floormod: integer
 fn floormod_$V(a: $T, b: $T) -> $T {
     if (b == 0) { return 0; }

@@ -35,7 +35,9 @@ impl<R: Clone + Eq + Hash> Builder<R> {
     pub fn push(&mut self, dtype: DType, kind: Kind<R>) -> Value {
         let kind = match kind {
             Kind::Constant(value) => Kind::Constant(value.cast(dtype)),
-            Kind::Index(index) if index.terms().is_empty() => Kind::Constant(Scalar::Int(index.constant() as i64)),
+            Kind::Index(index) if index.terms().is_empty() => {
+                Kind::Constant(Scalar::Int(index.constant() as i64).cast(dtype))
+            }
             Kind::Holds(index) if index.terms().is_empty() => Kind::Constant((index.constant() >= 0).into()),
             kind => kind,
         };
@@ -94,6 +96,8 @@ impl<R: Clone + Eq + Hash> Builder<R> {
         }
         match &self.node(value).kind {
             &Kind::Constant(constant) => return self.push(to, Kind::Constant(constant)),
+            // A counter or a hash of positions then needs no `i64`, which halves a CPU's lanes, and which some GPUs lack.
+            Kind::Index(index) if to == DType::U32 => return self.push(to, Kind::Index(index.clone())),
             // Widening an `f16` or a `bf16` and narrowing it again changes nothing.
             Kind::Apply(Op::Cast, source) if to.arithmetic() == from && self.node(source[0]).dtype == to => {
                 return source[0];

@@ -61,6 +61,12 @@ impl Expr {
 }
 
 impl Expr {
+    /// The upper half of the 64-bit product of this value, as a `u32`, and `factor`.
+    #[doc(hidden)]
+    pub fn mul_high(&self, factor: u32) -> Expr {
+        Expr::apply(Op::MulHigh, &[self.cast(DType::U32), factor.into()])
+    }
+
     /// The same value, with a stated derivative. Each pair is an expression and the slope of this value along it.
     ///
     /// A stated derivative can be stabler or cheaper than the derivative that [`grad`](crate::grad()) would derive.

@@ -173,6 +173,11 @@ impl Expr {
         }
     }
 
+    /// Whether the expression is a number that takes the dtype of the other operand.
+    pub fn is_literal(&self) -> bool {
+        matches!(self.0.kind, ExprKind::Literal(_))
+    }
+
     /// The index, if the expression is made of axes, sizes and integers.
     pub fn as_index(&self) -> Option<Index> {
         match &self.0.kind {

@@ -32,14 +32,25 @@ fn vector_functions_are_within_4_ulp() {
         ("erf", libm::erf),
         ("sin", f64::sin),
         ("cos", f64::cos),
+        ("atan", f64::atan),
         ("sigmoid", |x| 1.0 / (1.0 + (-x).exp())),
+        ("exp2", f64::exp2),
+        ("log2", f64::log2),
+        ("log10", f64::log10),
+        ("sinh", f64::sinh),
+        ("cosh", f64::cosh),
+        ("asinh", libm::asinh),
+        ("acosh", |x| if x < 1.0 { f64::NAN } else { libm::acosh(x) }),
+        ("atanh", libm::atanh),
+        ("atan2(x, -3)", |x| x.atan2(-3.0)),
+        ("atan2(3, x)", |x| 3.0_f64.atan2(x)),
     ];
     let inputs = every_magnitude();
     for device in present("vector widths", &BACKENDS[..3]).into_iter().chain(gpus("accuracy", &["vulkan"])) {
         for (name, exact) in functions {
-            let got = apply(&format!("y = {name}(x)"), &device.upload(&inputs).unwrap(), &device)
-                .to_ndarray::<f32>()
-                .unwrap();
+            let call = if name.contains('(') { name.to_owned() } else { format!("{name}(x)") };
+            let got =
+                apply(&format!("y = {call}"), &device.upload(&inputs).unwrap(), &device).to_ndarray::<f32>().unwrap();
             let error = |(&x, &got): (&f32, &f32)| {
                 let want = exact(x.into());
                 let rounded = (want as f32).abs();
@@ -53,6 +64,20 @@ fn vector_functions_are_within_4_ulp() {
             let (worst, x) = inputs.iter().zip(&got).map(error).max_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).unwrap();
             println!("{name} on {device}: {worst:.2} ulp");
             assert!(worst <= 4.0, "{name}({x:e}) is off by {worst} ulp on {device}");
+        }
+    }
+}
+
+#[test]
+fn powers_of_two_are_exact() {
+    for device in present("vector widths", &BACKENDS[..3]).into_iter().chain(gpus("powers", &["vulkan"])) {
+        // A GPU may flush subnormals.
+        let least = if device.target().is_gpu() { -126 } else { -149 };
+        let exponents: Array1<f32> = (least..128_i16).map(f32::from).collect();
+        let powers = exponents.mapv(|exponent| f64::from(exponent).exp2() as f32);
+        for (function, x, want) in [("exp2", &exponents, &powers), ("log2", &powers, &exponents)] {
+            let got = apply(&format!("y = {function}(x)"), &device.upload(x).unwrap(), &device);
+            assert_eq!(difference(&got, &cpu().upload(want).unwrap(), 0.0, 0.0), None, "{function} on {device}");
         }
     }
 }

@@ -31,6 +31,7 @@ mod operators;
 mod other_compilers;
 mod plans;
 mod random_graphs;
+mod random_numbers;
 mod random_schedules;
 mod ranks;
 mod rewrites;

@@ -6,9 +6,9 @@
 use tenweft_abi::{DType, Error};
 use tenweft_te::{Expr, Operand, Size, Tensor};
 
-use super::parameter::{FromArgument, Parameter, Variadic};
+use super::parameter::{FromArgument, Parameter, Seed, Variadic};
 use super::{Argument, Definition, apply_formula};
-use crate::elementwise::{at_least, at_most, clipped};
+use crate::elementwise::{approximate_gelu, at_least, at_most, clipped, exact_gelu};
 use crate::loss::DEFAULT_IGNORE_INDEX;
 use crate::operators::*;
 
@@ -87,6 +87,12 @@ definitions! {
     };
     one_hot(indices: Tensor, depth: Size);
 
+    derive_seed(seed: Seed, stream: Seed) => derive_seed(seed.0, stream.0);
+    random_bits(shape: Vec<Size>, seed: Operand);
+    uniform(shape: Vec<Size>, seed: Operand, dtype: DType = DType::F32);
+    normal(shape: Vec<Size>, seed: Operand, dtype: DType = DType::F32);
+    dropout(x: Tensor, p: f64, seed: Operand);
+
     matmul(a: Tensor, b: Tensor, transpose_a: bool = false, transpose_b: bool = false) =>
         matmul_with(a, b, MatmulOptions::new().transpose_a(transpose_a).transpose_b(transpose_b));
     dense(x: Tensor, weight: Tensor, bias: Option<Tensor> = None) => dense(x, weight, bias.as_ref());
@@ -114,6 +120,12 @@ definitions! {
     layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: f64 = 1e-5);
     rms_norm(x: Tensor, gamma: Tensor, epsilon: f64 = 1e-5);
     l2_normalize(x: Tensor, axis: isize = -1, epsilon: f64 = 1e-12);
+    gelu(x: Operand, approximate: String = "none".into()) => match approximate.as_str() {
+        "none" => apply_formula("gelu", &[x], exact_gelu),
+        "tanh" => apply_formula("gelu", &[x], approximate_gelu),
+        other => Err(Error::invalid(format!("`approximate` of gelu must be \"none\" or \"tanh\", not {other:?}"))),
+    };
+    glu(x: Tensor, axis: isize = -1);
     prelu(x: Tensor, slope: Tensor, axis: isize = 1);
     softmax(x: Tensor, axis: isize = -1);
     log_softmax(x: Tensor, axis: isize = -1);

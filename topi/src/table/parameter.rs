@@ -70,6 +70,15 @@ impl FromArgument for Operand {
     }
 }
 
+/// A number or a tensor. Unlike an [`Operand`] in first place, it does not make its operator element-wise.
+pub(super) struct Seed(pub Operand);
+
+impl FromArgument for Seed {
+    fn from_argument(argument: Argument) -> Result<Self> {
+        Operand::from_argument(argument).map(Self)
+    }
+}
+
 impl FromArgument for Tensor {
     const KIND: Kind = Kind::Tensor;
 

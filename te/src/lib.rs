@@ -60,5 +60,5 @@ pub mod ir {
     pub use crate::product::{Factor, Product, ProductAxes, Reuse};
     pub use crate::stage::{Body, Combiner, Dependence, Description, Form, Piece, Read, Stage, factor_reduction};
     pub use crate::tensor::owned;
-    pub use crate::update::define_scatter;
+    pub use crate::update::{define_scatter, update};
 }

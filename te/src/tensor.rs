@@ -82,6 +82,12 @@ impl Tensor {
         Expr::read(self, indices, Origin::Text(span))
     }
 
+    /// Like [`Self::at`], for indices from data that an operator knows to be in range. They are clamped, not checked.
+    #[track_caller]
+    pub fn at_clamped(&self, indices: impl IntoIndices) -> Expr {
+        Expr::read_clamped(self, &indices.into_indices(), Origin::Caller(Location::caller()))
+    }
+
     /// The tensor under a new name, if nothing else holds it yet.
     pub fn named(mut self, name: &str) -> Tensor {
         if let Some(stage) = Arc::get_mut(&mut self.stage) {

@@ -108,3 +108,18 @@ pub fn scan(
     dependences[axis] = Dependence::Carried;
     lift::update(name, &axes, &element, &value, dependences)
 }
+
+/// Changes a tensor of integers in place. At each point of `domain`, in order, `change` gives a read of that tensor, which
+/// names the element to write, and the element's new value. No other stage may read the tensor.
+///
+/// The caller vouches for the `dependences`.
+pub fn update<const N: usize>(
+    name: &str,
+    domain: impl IntoShape,
+    dependences: [Dependence; N],
+    change: impl FnOnce([IndexVar; N]) -> (Expr, Expr),
+) -> Result<Tensor> {
+    let (axes, vars) = Axis::unnamed(domain);
+    let (element, value) = change(with_rank(&vars)?);
+    lift::update(name, &axes, &element, &value, dependences.to_vec())
+}

@@ -29,6 +29,7 @@ mod real_functions;
 mod reduction;
 mod shapes;
 mod slicing;
+mod sorting;
 pub mod table;
 mod window;
 
@@ -54,5 +55,6 @@ pub mod operators {
     pub use crate::random::*;
     pub use crate::reduction::*;
     pub use crate::slicing::*;
+    pub use crate::sorting::*;
     pub use crate::window::{Padding, Pair};
 }

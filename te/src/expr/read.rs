@@ -41,13 +41,22 @@ impl Origin {
     }
 }
 
+/// Turns an index from data into a position along a dimension of a tensor, which has the given size.
+type MakeSafe = fn(&Expr, &Tensor, &Size) -> Expr;
+
 impl Expr {
     /// The element of `tensor` at `indices`.
     pub(crate) fn read(tensor: &Tensor, indices: &[Expr], origin: Origin) -> Self {
-        Self::or_fault(|| Self::try_read(tensor, indices, origin))
+        Self::or_fault(|| Self::try_read(tensor, indices, origin, Self::as_position))
     }
 
-    fn try_read(tensor: &Tensor, indices: &[Expr], origin: Origin) -> Result<Self> {
+    /// Like [`Self::read`], but an index from data is moved to the nearest end of its dimension, and never fails.
+    pub(crate) fn read_clamped(tensor: &Tensor, indices: &[Expr], origin: Origin) -> Self {
+        let clamp: MakeSafe = |index, _, size| index.cast(DType::I64).min(size - 1).max(0);
+        Self::or_fault(|| Self::try_read(tensor, indices, origin, clamp))
+    }
+
+    fn try_read(tensor: &Tensor, indices: &[Expr], origin: Origin, make_safe: MakeSafe) -> Result<Self> {
         let rank = tensor.rank();
         if indices.len() != rank {
             let message = format!("{tensor} has rank {rank}, but the number of indices is {}", indices.len());
@@ -67,7 +76,7 @@ impl Expr {
                 start[dimension] = index;
             } else {
                 is_from_data[dimension] = true;
-                let step = index.as_position(tensor, size) * &stride;
+                let step = make_safe(index, tensor, size) * &stride;
                 offset = Some(match offset {
                     Some(offset) => offset + step,
                     None => step,

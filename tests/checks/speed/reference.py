@@ -140,6 +140,7 @@ greater_equal where clip reshape broadcast_to tile einsum arange""".split()
 OPERATORS = {name: getattr(torch, name) for name in SAME_NAME} | DTYPES | {
     "true": True, "false": False, "none": None, "inf": float("inf"), "nan": float("nan"),
     "cast": lambda x, dtype: x.to(dtype),
+    "sort": torch.sort, "topk": torch.topk,
     "equal": torch.eq, "power": torch.pow, "divide": torch.div,
     "floor_divide": torch.floor_divide, "floor_mod": torch.remainder,
     "left_shift": torch.bitwise_left_shift, "right_shift": torch.bitwise_right_shift,

@@ -38,6 +38,7 @@ mod rewrites;
 mod rules;
 mod scale;
 mod schedules;
+mod sorting;
 mod threads;
 mod traces;
 mod training;

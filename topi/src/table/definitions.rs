@@ -79,6 +79,12 @@ definitions! {
     take(x: Tensor, indices: Tensor, axis: Axes = None);
     gather(x: Tensor, axis: isize, indices: Tensor);
 
+    sort(x: Tensor, axis: isize = -1, descending: bool = false) =>
+        sort(x, axis, descending).map(|(values, positions)| vec![values, positions]);
+    argsort(x: Tensor, axis: isize = -1, descending: bool = false);
+    topk(x: Tensor, k: Size, axis: isize = -1, largest: bool = true) =>
+        topk(x, k, axis, largest).map(|(values, positions)| vec![values, positions]);
+
     full(shape: Vec<Size>, value: Expr, dtype: DType = DType::F32);
     arange(start: Option<Expr> = None, end: Option<Expr> = None, step: Expr = 1.into()) => match (start, end) {
         (Some(start), Some(end)) => arange(start, end, step),

@@ -1,0 +1,22 @@
+#!/usr/bin/env python3
+"""`race.py` on sorting and selection, beside PyTorch. It takes the same arguments; give it `--peers torch`."""
+
+import race
+from workloads import Workload
+
+
+def selection(call: str, *shape: int) -> Workload:
+    return Workload("sorting", f"y, at = {call}", {"x": shape})
+
+
+WORKLOADS = {
+    "top-8-of-64": selection("topk(x, 8)", 4096, 64),
+    "top-50-of-50000": selection("topk(x, 50)", 1, 50_000),
+    "top-50-batch": selection("topk(x, 50)", 32, 50_000),
+    "sort-million": selection("sort(x)", 1_000_000),
+    "sort-rows": selection("sort(x)", 1024, 1000),
+    "sort-short-rows": selection("sort(x)", 8192, 100),
+}
+
+if __name__ == "__main__":
+    race.main(WORKLOADS)

@@ -32,6 +32,15 @@ fn attention_lltm_and_softmax_are_one_launch() {
 }
 
 #[test]
+fn attention_with_masks_and_grouped_heads_is_one_launch() {
+    let inputs = "input q: f32[2, 8, 512, 64], k: f32[2, 2, 512, 64], sees: bool[512, 512], bias: f32[2, 1, 1, 512]";
+    for options in ["causal=true", "sees", "bias"] {
+        let text = format!("{inputs}; y = attention(q, k, k, {options})");
+        assert_eq!(kernels_and_launches(&text).1, 1, "{text}");
+    }
+}
+
+#[test]
 fn long_attention_stores_no_score_matrix() {
     let graph = Program::parse(&models::attention(1, 8192, 64)).unwrap().graph().unwrap();
     for name in ["cpu:avx512", "cpu:avx2", "cpu:neon"] {

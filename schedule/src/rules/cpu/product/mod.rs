@@ -59,6 +59,13 @@ impl TiledProduct {
             return None;
         }
 
+        // The maximum of masked scores reuses its mask, but reads each score once. Its rows are fused like any others.
+        let is_streamed =
+            |operand: &&Read| product.result_axes().iter().all(|&axis| operand.reuse_along(axis) == Reuse::None);
+        if !product.combiner().is_sum() && product.operands().iter().any(is_streamed) {
+            return None;
+        }
+
         let term = product.term();
         let demand = Demand::of(schedule, context, stage, &product, &term);
         let tiles = context.rankings.best_tiles(&demand);

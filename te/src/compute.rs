@@ -14,7 +14,7 @@ use crate::index::{Index, Var};
 use crate::stage::{Form, Piece, Read, Stage};
 use crate::{Expr, IndexVar, IntoShape, Size, Tensor, lift, same_size};
 
-const MAX_RANK: usize = 16;
+pub(crate) const MAX_RANK: usize = 16;
 /// Once a concatenation's length is a sum of more run-time sizes than this, each further start is a derived size.
 const MAX_LENGTH_TERMS: usize = 16;
 

@@ -19,6 +19,7 @@ pub mod axes;
 mod code;
 pub mod collective;
 mod compute;
+pub mod contraction_order;
 mod elementwise;
 mod evaluate;
 mod expr;

@@ -96,6 +96,14 @@ impl Tensor {
         self
     }
 
+    /// The tensor as a step inside a product of many factors, if nothing else holds it yet. Users must never see it.
+    pub fn into_partial_product(mut self) -> Tensor {
+        if let Some(stage) = Arc::get_mut(&mut self.stage) {
+            stage.is_partial_product = true;
+        }
+        self
+    }
+
     /// The same values, which [`grad`](crate::grad()) differentiates as it would `surrogate`.
     ///
     /// The surrogate must have the same values as this tensor.

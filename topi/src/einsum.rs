@@ -7,12 +7,16 @@
 //! "ij,jk,kl->il"        t[i, k] = sum over j of a[i, j] * b[j, k]
 //!                       y[i, l] = sum over k of t[i, k] * c[k, l]
 //! ```
+//!
+//! Stored traces name those stages, so the order stays. But `t` is marked as a partial product, which lets the rewrite
+//! `reorder_products` choose a cheaper order.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::slice;
 
 use tenweft_abi::{DType, Result, bail, count, ensure};
+use tenweft_te::contraction_order::{Network, Node};
 use tenweft_te::ir::owned;
 use tenweft_te::{Expr, IndexVar, Reducer, Size, Tensor, broadcast_shapes, compute_dyn, same_size};
 
@@ -27,6 +31,7 @@ enum Label {
 }
 
 /// An operand, and the label of each of its axes.
+#[derive(Clone)]
 struct Factor {
     tensor: Tensor,
     labels: Vec<Label>,
@@ -34,7 +39,7 @@ struct Factor {
 
 /// The sum of products of `operands` that an equation such as `"bik,bjk->bij"` describes, as NumPy's `einsum`.
 ///
-/// Operands are contracted two at a time, from the left.
+/// Operands are contracted two at a time. The default rules choose the order by its cost.
 pub fn einsum(equation: &str, operands: impl IntoIterator<Item: AsRef<Tensor>>) -> Result<Tensor> {
     let operands = owned(operands);
     contract_all(&equation.replace(char::is_whitespace, ""), operands)
@@ -46,17 +51,48 @@ fn contract_all(equation: &str, operands: Vec<Tensor>) -> Result<Tensor> {
         Some((left_side, right_side)) => (left_side, Some(right_side)),
         None => (equation, None),
     };
-    let mut factors = parse_factors(left_side, operands)?;
+    let factors = parse_factors(left_side, operands)?;
     let output = parse_output(right_side, &factors)?;
     let dtype = result_dtype(&factors, &output)?;
+    let product = match contract_from_the_left(factors.clone(), &output, dtype.arithmetic()) {
+        Ok(product) => product,
+        // A partial product may have had more axes, or more elements, than any tensor can have.
+        Err(_) if factors.len() > 2 => contract_by_cost(factors, &output, dtype.arithmetic())?,
+        Err(error) => return Err(error),
+    };
+    product.cast(dtype)
+}
+
+fn contract_from_the_left(mut factors: Vec<Factor>, output: &[Label], dtype: DType) -> Result<Tensor> {
     while factors.len() > 2 {
         let pair: Vec<Factor> = factors.drain(..2).collect();
         let is_needed_later = |label: &Label| output.contains(label) || count_with_label(&factors, label) > 0;
         let labels: Vec<Label> = label_counts(&pair).into_keys().filter(is_needed_later).collect();
-        let tensor = contract(&pair, &labels, dtype.arithmetic())?;
+        let tensor = contract(&pair, &labels, dtype)?.into_partial_product();
         factors.insert(0, Factor { tensor, labels });
     }
-    contract(&factors, &output, dtype.arithmetic())?.cast(dtype)
+    contract(&factors, output, dtype)
+}
+
+fn contract_by_cost(mut factors: Vec<Factor>, output: &[Label], dtype: DType) -> Result<Tensor> {
+    let (all_labels, sizes): (Vec<Label>, Vec<Size>) = label_sizes(&factors)?.into_iter().unzip();
+    let numbered = |labels: &[Label]| labels.iter().filter_map(|label| all_labels.binary_search(label).ok()).collect();
+    let network = Network {
+        extents: sizes.iter().map(|size| size.index().clone()).collect(),
+        factors: factors.iter().map(|factor| Node { labels: numbered(&factor.labels), is_fixed: false }).collect(),
+        output: numbered(output),
+    };
+    let steps = network.order();
+    for (position, step) in steps.iter().enumerate() {
+        let operands: Vec<Factor> = step.operands.iter().map(|&operand| factors[operand].clone()).collect();
+        let labels = if position + 1 == steps.len() {
+            output.to_vec()
+        } else {
+            step.result.labels.iter().map(|&number| all_labels[number]).collect()
+        };
+        factors.push(Factor { tensor: contract(&operands, &labels, dtype)?, labels });
+    }
+    Ok(factors.swap_remove(factors.len() - 1).tensor)
 }
 
 /// Pairs each operand with its term of the equation's left side.

@@ -20,6 +20,8 @@ pub(super) struct Site {
     name: String,
     requirements: Vec<Requirement>,
     assertion: Option<Tensor>,
+    /// The adjoint of a partial product is one too, since no user can name it.
+    is_partial_product: bool,
 }
 
 impl Site {
@@ -31,7 +33,12 @@ impl Site {
     /// The site of what the adjoint of `tensor` gets from `reader`, for stages that rely on the reader's proofs.
     pub fn within(tensor: &Tensor, reader: &Stage) -> Self {
         let assertion = reader.assertion().cloned();
-        Self { name: format!("d_{}", tensor.name()), requirements: reader.requirements.clone(), assertion }
+        Self {
+            name: format!("d_{}", tensor.name()),
+            requirements: reader.requirements.clone(),
+            assertion,
+            is_partial_product: tensor.stage().is_partial_product,
+        }
     }
 
     /// The site of a stage that replaces `terms` of the adjoint of `tensor`. No term may have an assertion.
@@ -56,6 +63,7 @@ impl Site {
         let shape: Vec<Size> = shape.iter().map(Size::from).collect();
         let mut stage = Stage::with_control(&self.name, &shape, vec![dtype], form, control, self.assertion.as_ref());
         stage.requirements.extend_from_slice(&self.requirements);
+        stage.is_partial_product = self.is_partial_product;
         stage.into()
     }
 
@@ -70,7 +78,7 @@ impl Site {
         if extents.is_empty() {
             return self.map(shape, body);
         }
-        let combiner = combiner_of(op, body.dtype());
+        let combiner = Combiner::of(op, body.dtype());
         let form = Form::Reduce { extents: extents.to_vec(), body: body.with_fused_products(), combiner };
         self.stage(shape, body.dtype(), form, None)
     }
@@ -88,13 +96,4 @@ impl Site {
         let value = formula.element(tensor);
         self.map(&tensor.extents(), &formula.body(value))
     }
-}
-
-/// The combiner of a sum or a product.
-fn combiner_of(op: Op, dtype: DType) -> Combiner {
-    let mut builder = Builder::default();
-    let arguments = [0, 1].map(|position| builder.push(dtype, Kind::Read(position)));
-    let result = builder.apply(op, dtype, &arguments);
-    let identity = Scalar::Int(if op == Op::Mul { 1 } else { 0 }).cast(dtype);
-    Combiner { code: builder.finish(vec![result]), identity: vec![identity] }
 }

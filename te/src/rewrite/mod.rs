@@ -13,9 +13,9 @@
 //!
 //! The base of an update is never replaced, whatever a pass says, since the update changes it in place.
 //!
-//! A pass must give the same bits as the graph as written, apart from the order of float sums. It need not care for the
-//! checks that a call makes: checks on run-time sizes are carried over, and a pass that would lose an input, a param, a
-//! collective or a check of indices is left out.
+//! A pass must give the same bits as the graph as written, apart from the order of float sums and the order in which
+//! an `einsum` takes its operands. It need not care for the checks that a call makes: checks on run-time sizes are carried
+//! over, and a pass that would lose an input, a param, a collective or a check of indices is left out.
 //!
 //! `cargo run -- show PROGRAM --emit graph` prints the nodes that a pass will see. Arithmetic on `f16` and `bf16` is done in
 //! `f32`, so such a body has casts after its reads and before its result. Before a pass matches a reduction, it must also
@@ -58,6 +58,7 @@ mod decode;
 mod fold;
 mod merge;
 mod rebuild;
+mod reorder;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::Result;
@@ -71,6 +72,8 @@ use crate::stage::Form;
 /// Stored traces name a pass, and the stages that it leaves. So once a pass is released, a change to what it does needs a
 /// new name.
 pub const PASSES: &[Pass] = &[
+    // This pass comes first, since a rebuilt graph no longer says which stages are partial products.
+    Pass { name: "reorder_products", find_replacements: reorder::find_replacements },
     Pass { name: "merge_equal_stages", find_replacements: merge::find_replacements },
     Pass { name: "fold_constants", find_replacements: fold::find_replacements },
     Pass { name: "decode_where_read", find_replacements: decode::find_replacements },

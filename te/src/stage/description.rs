@@ -39,6 +39,7 @@ impl Description {
             description.add_definition(stage, |input| positions[&input.stage().id]);
             let first_position = *positions.entry(stage.id).or_insert(position);
             (first_position, &stage.name, &stage.axis_names, &stage.requirements).hash(&mut description);
+            stage.is_partial_product.hash(&mut description);
         }
         graph.outputs.len().hash(&mut description);
         for output in &graph.outputs {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use tenweft_abi::plan::Collective;
-use tenweft_abi::{HostArray, Scalar};
+use tenweft_abi::{DType, HostArray, Scalar};
 
 use super::Body;
-use crate::Tensor;
-use crate::code::{Code, Kind};
+use crate::code::{Builder, Code, Kind};
 use crate::collective::Party;
 use crate::index::{Index, Var};
 use crate::op::Op;
+use crate::{Reducer, Tensor};
 
 /// How a stage's elements are defined.
 pub enum Form {
@@ -70,6 +70,20 @@ impl Form {
             Self::Pieces { pieces, .. } => pieces.iter().map(|piece| &piece.body).collect(),
         }
     }
+
+    /// How a scatter combines each value with its element. It is `None` for a scatter that overwrites.
+    pub fn scatter_reducer(&self) -> Option<Reducer> {
+        let Self::Update { base, body, .. } = self else { return None };
+        if !body.reads().any(|read| read.tensor == *base) {
+            return None;
+        }
+        Some(match body.nodes[body.results[0].0].kind {
+            Kind::Apply(Op::Mul | Op::And, _) => Reducer::Prod,
+            Kind::Apply(Op::Max, _) => Reducer::Max,
+            Kind::Apply(Op::Min, _) => Reducer::Min,
+            _ => Reducer::Sum,
+        })
+    }
 }
 
 /// The part `start..end` of an axis, and the value of its elements.
@@ -92,6 +106,14 @@ pub struct Combiner {
 }
 
 impl Combiner {
+    /// The combiner of a sum or a product, for which `op` is `Add` or `Mul`.
+    pub(crate) fn of(op: Op, dtype: DType) -> Self {
+        let mut builder = Builder::default();
+        let arguments = [0, 1].map(|position| builder.push(dtype, Kind::Read(position)));
+        let result = builder.apply(op, dtype, &arguments);
+        let identity = Scalar::Int(if op == Op::Mul { 1 } else { 0 }).cast(dtype);
+        Self { code: builder.finish(vec![result]), identity: vec![identity] }
+    }
     /// Whether the combiner adds two values and does nothing else.
     pub fn is_sum(&self) -> bool {
         self.op() == Some(Op::Add)

@@ -69,6 +69,9 @@ pub struct Stage {
     pub(crate) written: Option<Body>,
     /// Whether the stage's integers are, or are made from, quotients that `/` floored.
     pub(crate) is_floored: bool,
+    /// Whether the stage is a step inside a product of many factors. No user can name its values, so a rewrite may
+    /// multiply the factors in another order.
+    pub(crate) is_partial_product: bool,
     /// The same values, defined in a way that is better to differentiate.
     pub(crate) surrogate: Option<Tensor>,
 }
@@ -115,6 +118,7 @@ impl Stage {
             name: name.to_owned(),
             written,
             is_floored: false,
+            is_partial_product: false,
             surrogate: None,
         }
     }

@@ -34,6 +34,62 @@ fn on_cpus_and_gpus_a_sum_that_is_written_twice_runs_once() {
     }
 }
 
+/// The most points that any stage has after the rewrites, where each run-time size is 20.
+fn most_points(problem: &Problem) -> i128 {
+    let rewritten = tenweft_schedule::RewrittenGraph::new(problem.graph.outputs()).unwrap();
+    let mut pending = rewritten.outputs().to_vec();
+    let mut most = 0;
+    while let Some(tensor) = pending.pop() {
+        let extents = tensor.stage().extents();
+        most = most.max(extents.iter().map(|extent| extent.with_sizes(|_| 20).constant()).product());
+        pending.extend_from_slice(&tensor.stage().inputs);
+    }
+    most
+}
+
+#[test]
+fn einsum_and_its_gradients_take_a_cheap_order() {
+    let inputs = "input a: f64[20, 20], b: f64[N, N], h: bf16[20, 20], i: i8[20, 20], v: f64[20], u: f32[20]";
+    for statements in [
+        "y = einsum('ij,jk,k->i', a, b, v)",
+        "y = einsum('i,j,k,ij,jk->', v, v, v, a, b)",
+        "y = einsum('ij,kl,l->', h, h, u)",
+        "y = einsum('ij,jk,kk->', i, i, i)",
+        "y = grad(sum(grad(einsum('ij,jk,k->i', a, b, v) ** 2, [v]) ** 2), [a])",
+    ] {
+        let problem = Problem::new(&format!("{inputs}; {statements}"), &[("N", 20)]);
+        assert_eq!(passes_of(&problem)[0], "reorder_products", "{statements}");
+        assert_eq!(most_points(&problem), 20 * 20, "{statements}");
+    }
+}
+
+/// Trying every order of these operands would never end.
+#[test]
+fn an_einsum_of_many_operands_is_reordered() {
+    let letters: Vec<char> = ('a'..='z').chain('A'..='Z').collect();
+    let matrices: String = letters.windows(2).map(|pair| format!("{}{},", pair[0], pair[1])).collect();
+    let text = format!("input m: i32[20, 20], v: i32[20]; y = einsum('{matrices}Z->a', {}v)", "m, ".repeat(51));
+    let problem = Problem::new(&text, &[]);
+    assert_eq!(passes_of(&problem), ["reorder_products"]);
+    assert_eq!(most_points(&problem), 20 * 20);
+}
+
+#[test]
+fn a_product_keeps_an_order_that_is_written_out_or_cheap() {
+    let inputs = "input a: f32[40, 40], v: f32[40], x: f32[N, 40]; param p: f32[40, 40], q: f32[40, 40]";
+    for statements in [
+        "y = (a @ p) @ v",
+        "y = einsum('ik,k->i', einsum('ij,jk->ik', a, p), v)",
+        "y = einsum('i,ij,jk->k', v, a, p)",
+        // `bind` computes the product of the params.
+        "y = einsum('ij,jk,k->i', p, q, v)",
+        // The other order is cheaper only if there are many rows.
+        "y = einsum('ni,ij,jk->nk', x, a, p)",
+    ] {
+        assert!(passes_of(&Problem::new(&format!("{inputs}; {statements}"), &[("N", 3)])).is_empty(), "{statements}");
+    }
+}
+
 #[test]
 fn stages_that_differ_in_anything_stay_apart() {
     for pair in [

@@ -11,6 +11,7 @@ fn replaying_each_rules_trace_gives_the_same_source() -> Result<()> {
         models::lstm(64, 3, 28, 128),
         models::attention(8, 512, 64),
         models::convolution("bf16", 2, 32, 20),
+        include_str!("fixtures/einsum.te").to_owned(),
         "input größe: f16[9, 70000]; a = argmax(größe, 1); b = softmax(größe, 0); output a, b, größe".to_owned(),
     ];
     let targets = [cpu().target().clone(), "cuda:sm_90".parse()?];
@@ -47,6 +48,11 @@ fn traces_of_each_version_replay() -> Result<()> {
 
     let problem = Problem::new(include_str!("fixtures/gradients.te"), &[]);
     let s = Schedule::replay(problem.graph.outputs(), &include_str!("fixtures/gradients-v1.trace").parse()?)?;
+    assert!(!s.awaits_rules());
+    assert_eq!(problem.fault(&s, &cpu(), 1e-4), None);
+
+    let problem = Problem::new(include_str!("fixtures/einsum.te"), &[]);
+    let s = Schedule::replay(problem.graph.outputs(), &include_str!("fixtures/einsum-v1.trace").parse()?)?;
     assert!(!s.awaits_rules());
     assert_eq!(problem.fault(&s, &cpu(), 1e-4), None);
 

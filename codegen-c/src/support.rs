@@ -177,6 +177,8 @@ impl Support<'_> {
         let math_names = self.dialect.math_names;
         let placeholders = [
             ("$NAME", wanted.name.to_owned()),
+            // This is the first word of the name, such as the `max` of `max_atomically`.
+            ("$VERB", wanted.name.split('_').next().unwrap_or_default().to_owned()),
             ("$MATH_", math_names.prefix.to_owned()),
             ("$BITS", (8 * lane_bytes).to_string()),
             ("$BYTES", lane_bytes.to_string()),

@@ -1,7 +1,7 @@
 //! How a language spells declarations, conversions and accesses to memory. The printer decides everything else.
 
 use tenweft_abi::{DType, Scalar};
-use tenweft_schedule::ir::{Buffer, Place};
+use tenweft_schedule::ir::{Buffer, Place, Reducer};
 
 use crate::interface::Interface;
 use crate::types::{Type, constant};
@@ -45,8 +45,8 @@ pub trait Syntax: Sync {
     fn load(&self, element: &Element<'_>) -> String;
     /// Writes the element.
     fn store(&self, element: &Element<'_>, value: &str) -> String;
-    /// Adds to the element atomically.
-    fn add(&self, element: &Element<'_>, value: &str) -> String;
+    /// Combines the element with `value`, atomically.
+    fn combine(&self, reducer: Reducer, element: &Element<'_>, value: &str) -> String;
     /// What must come before a kernel whose `text` is this.
     fn declarations(&self, interface: &Interface<'_>, text: &str) -> String;
 }
@@ -123,8 +123,8 @@ impl Syntax for C {
         format!("{} = {value};", self.lvalue(element, ""))
     }
 
-    fn add(&self, element: &Element<'_>, value: &str) -> String {
-        format!("add_atomically_{}(&{}, {value});", element.ty, self.lvalue(element, ""))
+    fn combine(&self, reducer: Reducer, element: &Element<'_>, value: &str) -> String {
+        format!("{}_atomically_{}(&{}, {value});", reducer.verb(), element.ty, self.lvalue(element, ""))
     }
 
     fn declarations(&self, _: &Interface<'_>, _: &str) -> String {

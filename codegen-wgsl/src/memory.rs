@@ -116,10 +116,11 @@ impl<'a> Declarations<'a> {
         }
     }
 
-    /// Threads that share a word, or add to the same element, must write atomically.
+    /// Threads that share a word, or combine values into the same element, must write atomically.
     fn needs_atomics(&self, named: NamedBuffer<'_>) -> bool {
-        let add = Action::Add.routine(None, named.name, self.interface.number);
-        named.buffer.dtype.bytes() < WORD_BYTES || self.mentioned.contains(&*add)
+        let is_called =
+            |action: Action| self.mentioned.contains(&*action.routine(None, named.name, self.interface.number));
+        named.buffer.dtype.bytes() < WORD_BYTES || Action::ATOMIC.into_iter().any(is_called)
     }
 
     /// `start` is the buffer's position in the `words`, counted in its own elements.

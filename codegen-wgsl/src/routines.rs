@@ -1,4 +1,4 @@
-//! Prints the routines that load, store and add to the elements of a buffer which lies in an array of 32-bit words.
+//! Prints the routines that load, store and update the elements of a buffer which lies in an array of 32-bit words.
 //!
 //! An element of 8 bytes is two words. A narrow element is a field of a word, which other threads may write at the same time.
 
@@ -6,6 +6,7 @@ use std::collections::HashSet;
 
 use tenweft_abi::list;
 use tenweft_codegen_c::Type;
+use tenweft_schedule::ir::Reducer;
 
 pub(crate) const WORD_BYTES: usize = 4;
 
@@ -16,17 +17,23 @@ const LANES: [Option<usize>; 5] = [None, Some(2), Some(4), Some(8), Some(16)];
 pub(crate) enum Action {
     Load,
     Store,
-    /// Adds atomically.
-    Add,
+    /// Combines the element with a value, atomically.
+    Combine(Reducer),
 }
 
 impl Action {
+    pub const ATOMIC: [Self; 4] = [
+        Self::Combine(Reducer::Sum),
+        Self::Combine(Reducer::Prod),
+        Self::Combine(Reducer::Max),
+        Self::Combine(Reducer::Min),
+    ];
     /// The name of the routine that does this to a buffer. It has the kernel's number, since all kernels of a file share one scope.
     pub fn routine(self, lanes: Option<usize>, buffer: &str, kernel: usize) -> String {
         let verb = match self {
             Self::Load => "load",
             Self::Store => "store",
-            Self::Add => "add",
+            Self::Combine(reducer) => reducer.verb(),
         };
         format!("{verb}{}_{buffer}k{kernel}", lanes.map(|count| count.to_string()).unwrap_or_default())
     }
@@ -82,7 +89,7 @@ impl BufferView<'_> {
     pub fn routines(&self, mentioned: &HashSet<&str>) -> String {
         let mut text = String::new();
         for lanes in LANES {
-            for action in [Action::Load, Action::Store, Action::Add] {
+            for action in [Action::Load, Action::Store].into_iter().chain(Action::ATOMIC) {
                 let name = action.routine(lanes, self.name, self.kernel);
                 if mentioned.contains(&*name) {
                     text += &self.routine(&name, action, lanes);
@@ -96,7 +103,7 @@ impl BufferView<'_> {
         let value_type = if lanes.is_some() { Type { lanes, ..self.ty }.to_string() } else { self.held_in.clone() };
         let signature = match action {
             Action::Load => format!("fn {name}(offset: i32) -> {value_type}"),
-            Action::Store | Action::Add => format!("fn {name}(offset: i32, value: {value_type})"),
+            Action::Store | Action::Combine(_) => format!("fn {name}(offset: i32, value: {value_type})"),
         };
         let body = match (action, lanes) {
             (Action::Load, None) => vec![format!("return {};", self.load("at"))],
@@ -106,7 +113,7 @@ impl BufferView<'_> {
             }
             (Action::Store, None) => self.store("at", "value"),
             (Action::Store, Some(count)) => self.store_lanes(count),
-            (Action::Add, _) => self.add(),
+            (Action::Combine(reducer), _) => self.combine(reducer),
         };
         format!("\n{signature} {{\n    let at = u32({} + offset);\n    {}\n}}\n", self.start, body.join("\n    "))
     }
@@ -187,17 +194,25 @@ impl BufferView<'_> {
         lines
     }
 
-    /// Lowering lets threads add only to elements of 4 bytes. WGSL has no atomic floats, so those compare and exchange.
-    fn add(&self) -> Vec<String> {
+    /// Lowering lets threads combine only elements of 4 bytes. All but a sum of integers compare and exchange, since the
+    /// words are unsigned integers.
+    fn combine(&self, reducer: Reducer) -> Vec<String> {
         let ty = self.ty;
         let word = format!("&{}[at]", self.words.name);
-        if !ty.dtype.is_float() {
+        if reducer == Reducer::Sum && !ty.dtype.is_float() {
             return vec![format!("atomicAdd({word}, bitcast<u32>(value));")];
         }
+        let combined = match reducer {
+            Reducer::Sum => format!("bitcast<{ty}>(old) + value"),
+            Reducer::Prod => format!("bitcast<{ty}>(old) * value"),
+            Reducer::Max | Reducer::Min => format!("{}_{ty}(bitcast<{ty}>(old), value)", reducer.verb()),
+        };
         vec![
             format!("var old = atomicLoad({word});"),
             "loop {".to_owned(),
-            format!("    let swap = atomicCompareExchangeWeak({word}, old, bitcast<u32>(bitcast<{ty}>(old) + value));"),
+            format!("    let combined = bitcast<u32>({combined});"),
+            "    if (combined == old) { break; }".to_owned(),
+            format!("    let swap = atomicCompareExchangeWeak({word}, old, combined);"),
             "    if (swap.exchanged) { break; }".to_owned(),
             "    old = swap.old_value;".to_owned(),
             "}".to_owned(),

@@ -2,7 +2,7 @@
 
 use tenweft_abi::{DType, Scalar};
 use tenweft_codegen_c::{Element, Interface, Syntax, Type, constant};
-use tenweft_schedule::ir::{Buffer, Place};
+use tenweft_schedule::ir::{Buffer, Place, Reducer};
 
 use crate::memory;
 use crate::routines::Action;
@@ -98,8 +98,8 @@ impl Syntax for Wgsl {
         }
     }
 
-    fn add(&self, element: &Element<'_>, value: &str) -> String {
-        Self::call(Action::Add, element, &format!(", {value}")) + ";"
+    fn combine(&self, reducer: Reducer, element: &Element<'_>, value: &str) -> String {
+        Self::call(Action::Combine(reducer), element, &format!(", {value}")) + ";"
     }
 
     fn declarations(&self, interface: &Interface<'_>, text: &str) -> String {

@@ -36,6 +36,7 @@ impl Operand {
         if let OperandKind::Scalar(scalar) = &self.0 { Some(scalar.clone()) } else { None }
     }
 
+    /// The tensor, if the operand is one.
     pub fn as_tensor(&self) -> Option<&Tensor> {
         if let OperandKind::Tensor(tensor) = &self.0 { Some(tensor) } else { None }
     }

@@ -48,7 +48,7 @@ pub use reduction::{Reducer, max, min, prod, reduce, sum, sum_between};
 pub use shard::Sharding;
 pub use size::{Size, same_size, var};
 pub use tensor::Tensor;
-pub use update::{scan, scatter, scatter_add};
+pub use update::{scan, scatter, scatter_add, scatter_max, scatter_min, scatter_prod};
 
 /// The compiler's view of a graph.
 pub mod ir {

@@ -42,7 +42,7 @@ impl Reduction {
 }
 
 /// The built-in ways to reduce single values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reducer {
     /// Adds the values.
     Sum,
@@ -77,7 +77,17 @@ impl Reducer {
         }
     }
 
-    fn combine(self, a: Expr, b: Expr) -> Expr {
+    /// What combining a value is called in generated source.
+    pub fn verb(self) -> &'static str {
+        match self {
+            Self::Sum => "add",
+            Self::Prod => "multiply",
+            Self::Max => "max",
+            Self::Min => "min",
+        }
+    }
+
+    pub(crate) fn combine(self, a: Expr, b: Expr) -> Expr {
         match self {
             Self::Sum => a + b,
             Self::Prod => a * b,

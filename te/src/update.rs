@@ -16,7 +16,7 @@ use crate::axes::{IntoAxis, position};
 use crate::compute::{Axis, with_rank};
 use crate::expr::{ExprKind, Origin};
 use crate::stage::Dependence;
-use crate::{Expr, IndexVar, IntoIndices, IntoShape, Tensor, lift};
+use crate::{Expr, IndexVar, IntoIndices, IntoShape, Reducer, Tensor, lift};
 
 /// A copy of `base` in which some elements are replaced.
 ///
@@ -29,19 +29,35 @@ pub fn scatter<const N: usize, I: IntoIndices, E: Into<Expr>>(
     domain: impl IntoShape,
     change: impl FnOnce([IndexVar; N]) -> (I, E),
 ) -> Result<Tensor> {
-    scatter_from_closure(name, base.as_ref(), domain, change, false)
+    scatter_from_closure(name, base.as_ref(), domain, change, None)
 }
 
-/// Like [`scatter`], but each value is added to its element. Where several points name the same element, all values
-/// count.
-#[track_caller]
-pub fn scatter_add<const N: usize, I: IntoIndices, E: Into<Expr>>(
-    name: &str,
-    base: impl AsRef<Tensor>,
-    domain: impl IntoShape,
-    change: impl FnOnce([IndexVar; N]) -> (I, E),
-) -> Result<Tensor> {
-    scatter_from_closure(name, base.as_ref(), domain, change, true)
+/// Each row `name => Variant` defines the public function that scatters with that [`Reducer`].
+macro_rules! reducing_scatters {
+    ($($(#[$doc:meta])* $name:ident => $reducer:ident,)+) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name<const N: usize, I: IntoIndices, E: Into<Expr>>(
+            name: &str,
+            base: impl AsRef<Tensor>,
+            domain: impl IntoShape,
+            change: impl FnOnce([IndexVar; N]) -> (I, E),
+        ) -> Result<Tensor> {
+            scatter_from_closure(name, base.as_ref(), domain, change, Some(Reducer::$reducer))
+        }
+    )+};
+}
+
+reducing_scatters! {
+    /// Like [`scatter`], but each value is added to its element. Where several points name the same element, all values
+    /// count.
+    scatter_add => Sum,
+    /// Like [`scatter_add`], but each element is multiplied by its values.
+    scatter_prod => Prod,
+    /// Like [`scatter_add`], but each element becomes the greatest of itself and its values, or NaN if any is NaN.
+    scatter_max => Max,
+    /// Like [`scatter_add`], but each element becomes the least of itself and its values, or NaN if any is NaN.
+    scatter_min => Min,
 }
 
 #[track_caller]
@@ -50,26 +66,26 @@ fn scatter_from_closure<const N: usize, I: IntoIndices, E: Into<Expr>>(
     base: &Tensor,
     domain: impl IntoShape,
     change: impl FnOnce([IndexVar; N]) -> (I, E),
-    adds: bool,
+    reducer: Option<Reducer>,
 ) -> Result<Tensor> {
     let caller = Location::caller();
     let (axes, vars) = Axis::unnamed(domain);
     let (indices, value) = change(with_rank(&vars).map_err(|error| error.or_place(caller))?);
-    define_scatter(name, base, &axes, &indices.into_indices(), &value.into(), adds)
+    define_scatter(name, base, &axes, &indices.into_indices(), &value.into(), reducer)
         .map_err(|error| error.or_place(caller))
 }
 
-/// Defines a [`scatter`] over `axes`, or a [`scatter_add`] if it `adds`.
+/// Defines a [`scatter`] over `axes`, which combines each value with its element if it has a `reducer`.
 pub fn define_scatter(
     name: &str,
     base: &Tensor,
     axes: &[Axis],
     indices: &[Expr],
     value: &Expr,
-    adds: bool,
+    reducer: Option<Reducer>,
 ) -> Result<Tensor> {
-    // Sums are kept in the arithmetic dtype, so that an `f16` or a `bf16` is rounded once, at the end.
-    let dtype = if adds { base.dtype().arithmetic() } else { base.dtype() };
+    // Values are combined in the arithmetic dtype, so that an `f16` or a `bf16` is rounded once, at the end.
+    let dtype = if reducer.is_some() { base.dtype().arithmetic() } else { base.dtype() };
     let copy = if dtype == base.dtype() { base.copy(base.name())? } else { base.cast(dtype)?.named(base.name()) };
     let target = Expr::read(&copy, indices, Origin::Whole);
     target.check()?;
@@ -80,7 +96,10 @@ pub fn define_scatter(
         dependences.push(Dependence::of_scatter(start, axis.var.0, offset_uses_axis));
     }
     let value = value.cast(base.dtype());
-    let new_value = if adds { &target + value } else { value };
+    let new_value = match reducer {
+        Some(reducer) => reducer.combine(target.clone(), value),
+        None => value,
+    };
     lift::update(name, axes, &target, &new_value, dependences)?.cast(base.dtype())
 }
 

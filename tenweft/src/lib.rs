@@ -47,7 +47,8 @@ pub use {half, ndarray};
 pub mod te {
     pub use tenweft_te::{
         Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, compute_tuple, grad, max,
-        min, param, placeholder, prod, reduce, same_size, scan, scatter, scatter_add, sum, sum_between, var,
+        min, param, placeholder, prod, reduce, same_size, scan, scatter, scatter_add, scatter_max, scatter_min,
+        scatter_prod, sum, sum_between, var,
     };
 
     pub use crate::constant::{Values, constant};

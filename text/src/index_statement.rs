@@ -52,8 +52,8 @@ impl<'a> Scope<'a> {
         if let Some(target) = &statement.scatter_target {
             let base = self.tensor(name)?;
             let indices = self.target_indices(target, &axes.by_name)?;
-            let adds = statement.symbol == "+=";
-            return define_scatter(&name.text, &base, &axes.in_order, &indices, &value, adds)
+
+            return define_scatter(&name.text, &base, &axes.in_order, &indices, &value, reducer_of(statement.symbol))
                 .map_err(|error| error.with_span(syntax.span(target)));
         }
         let (spatial, reduced) = axes.in_order.split_at(statement.axes.len());
@@ -161,12 +161,22 @@ fn reduce(symbol: &str, axes: &[Axis], value: Expr) -> Expr {
     let over_axes =
         |reducer: Reducer, terms: Expr| if axes.is_empty() { terms } else { reducer.over(axes.to_vec(), terms) };
     match symbol {
-        "+=" => over_axes(Reducer::Sum, value),
-        "*=" => over_axes(Reducer::Prod, value),
-        ">=" => over_axes(Reducer::Max, value),
-        "<=" => over_axes(Reducer::Min, value),
         "&=" => over_axes(Reducer::Min, value.cast(DType::Bool)).cast(value.dtype()),
         "|=" => over_axes(Reducer::Max, value.cast(DType::Bool)).cast(value.dtype()),
-        _ => value,
+        _ => match reducer_of(symbol) {
+            Some(reducer) => over_axes(reducer, value),
+            None => value,
+        },
+    }
+}
+
+/// The reducer of a symbol that combines values as they are, in a reduction or in a scatter.
+fn reducer_of(symbol: &str) -> Option<Reducer> {
+    match symbol {
+        "+=" => Some(Reducer::Sum),
+        "*=" => Some(Reducer::Prod),
+        ">=" => Some(Reducer::Max),
+        "<=" => Some(Reducer::Min),
+        _ => None,
     }
 }

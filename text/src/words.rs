@@ -6,13 +6,16 @@ use tenweft_topi::table::Operator;
 
 use crate::syntax::{Argument, NodeId, NodeKind, Syntax};
 
+/// The names of the parameters that take a dtype.
+const DTYPE_PARAMETERS: [&str; 2] = ["dtype", "out_dtype"];
+
 /// The children of a node that are words.
 pub(crate) fn words_of(syntax: &Syntax, kind: &NodeKind) -> Vec<NodeId> {
     let mut children = match kind {
         NodeKind::Call(name, arguments) if name.text == "const" => dtype_arguments(arguments, Some(1)),
         NodeKind::Call(name, arguments) => {
-            let position = Operator::find(&name.text).and_then(|operator| operator.position("dtype"));
-            dtype_arguments(arguments, position.ok())
+            let parameters = Operator::find(&name.text).map(Operator::parameters).unwrap_or_default();
+            dtype_arguments(arguments, parameters.iter().position(|parameter| DTYPE_PARAMETERS.contains(parameter)))
         }
         NodeKind::Method(receiver, name, arguments) => match name.text.as_str() {
             "cast" => dtype_arguments(arguments, Some(0)),
@@ -31,7 +34,7 @@ fn dtype_arguments(arguments: &[Argument], dtype_position: Option<usize>) -> Vec
     let mut found = Vec::new();
     for (position, argument) in arguments.iter().enumerate() {
         let is_dtype = match &argument.keyword {
-            Some(keyword) => keyword.text == "dtype",
+            Some(keyword) => DTYPE_PARAMETERS.contains(&keyword.text.as_str()),
             None => Some(position) == dtype_position,
         };
         if is_dtype {

@@ -2,9 +2,10 @@
 //!
 //! The summed axis `k` is called the *depth*.
 
-use tenweft_abi::{Result, bail};
+use tenweft_abi::{DType, Result, bail};
 use tenweft_te::{self as te, Expr, IndexVar, Size, Tensor, broadcast_index, broadcast_shapes, compute_dyn, same_size};
 
+use crate::product_dtype::ProductDtype;
 use crate::shapes::checked_length;
 
 /// The options of [`matmul_with`].
@@ -13,6 +14,7 @@ use crate::shapes::checked_length;
 pub struct MatmulOptions {
     transpose_a: bool,
     transpose_b: bool,
+    out_dtype: Option<DType>,
 }
 
 impl MatmulOptions {
@@ -29,6 +31,38 @@ impl MatmulOptions {
     /// Sets whether the last two axes of `b` are swapped before the product.
     pub fn transpose_b(self, transpose_b: bool) -> Self {
         Self { transpose_b, ..self }
+    }
+
+    /// Sets the dtype of the result, in which the products are also summed. So 8-bit operands can sum in `i32`.
+    ///
+    /// Floats are summed in `f32` or wider, and are not narrowed before they are multiplied.
+    pub fn out_dtype(self, out_dtype: impl Into<Option<DType>>) -> Self {
+        Self { out_dtype: out_dtype.into(), ..self }
+    }
+}
+
+/// The options of [`dense_with`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct DenseOptions {
+    bias: Option<Tensor>,
+    out_dtype: Option<DType>,
+}
+
+impl DenseOptions {
+    /// The default options: no bias, and the dtype that the operands promote to.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets a vector with one element for each row of the weight, which is added to the result.
+    pub fn bias<'a>(self, bias: impl Into<Option<&'a Tensor>>) -> Self {
+        Self { bias: bias.into().cloned(), ..self }
+    }
+
+    /// Sets the dtype of the result, as [`MatmulOptions::out_dtype`] does.
+    pub fn out_dtype(self, out_dtype: impl Into<Option<DType>>) -> Self {
+        Self { out_dtype: out_dtype.into(), ..self }
     }
 }
 
@@ -70,7 +104,7 @@ pub fn matmul(a: impl AsRef<Tensor>, b: impl AsRef<Tensor>) -> Result<Tensor> {
     matmul_with(a, b, MatmulOptions::new())
 }
 
-/// Like [`matmul`], with options that transpose either operand.
+/// Like [`matmul`], with options that transpose either operand, and that choose the result's dtype.
 pub fn matmul_with(a: impl AsRef<Tensor>, b: impl AsRef<Tensor>, options: MatmulOptions) -> Result<Tensor> {
     let a = Factor::new(a.as_ref(), !options.transpose_a)?;
     let b = Factor::new(b.as_ref(), options.transpose_b)?;
@@ -78,17 +112,26 @@ pub fn matmul_with(a: impl AsRef<Tensor>, b: impl AsRef<Tensor>, options: Matmul
     let depth = same_size(a.depth, b.depth, || mismatch(&format!("have depths {} and {}", a.depth, b.depth)))?;
     let batch_shape = broadcast_shapes(&[a.batch, b.batch], || mismatch("have leading axes that do not broadcast"))?;
     let shape: Vec<&Size> = batch_shape.iter().chain(a.kept).chain(b.kept).collect();
+    let dtype = ProductDtype::new("matmul", &[a.tensor, b.tensor], options.out_dtype)?;
     compute_dyn("matmul", shape, |index| {
         let (batch, in_matrix) = index.split_at(batch_shape.len());
         let (row, column) = in_matrix.split_at(if a.kept.is_some() { 1 } else { 0 });
-        te::sum(depth, |[k]| a.at(batch, row, k) * b.at(batch, column, k))
+        dtype.finish(te::sum(depth, |[k]| dtype.widen(a.at(batch, row, k)) * dtype.widen(b.at(batch, column, k))))
     })
 }
 
 /// A fully connected layer, `x · weightᵀ + bias`, for `x: [..., in]`, `weight: [out, in]` and `bias: [out]`.
 pub fn dense(x: impl AsRef<Tensor>, weight: impl AsRef<Tensor>, bias: Option<&Tensor>) -> Result<Tensor> {
+    dense_with(x, weight, DenseOptions::new().bias(bias))
+}
+
+/// Like [`dense`], with options for the bias and the result's dtype.
+pub fn dense_with(x: impl AsRef<Tensor>, weight: impl AsRef<Tensor>, options: DenseOptions) -> Result<Tensor> {
     let x = x.as_ref();
     let weight = weight.as_ref();
+    let bias = options.bias.as_ref();
+    let operands: Vec<&Tensor> = [x, weight].into_iter().chain(bias).collect();
+    let dtype = ProductDtype::new("dense", &operands, options.out_dtype)?;
     let [mut features, weight_depth] = weight.dims().map_err(|error| error.context("dense"))?;
     let Some((depth, batch_shape)) = x.shape().split_last() else { bail!("dense: {x} has rank 0") };
     let mismatch = || format!("dense: {x} and the weight {weight} must end in the same size");
@@ -100,10 +143,11 @@ pub fn dense(x: impl AsRef<Tensor>, weight: impl AsRef<Tensor>, bias: Option<&Te
     compute_dyn("dense", [batch_shape, &[features]].concat(), |index| {
         let batch = &index[..batch_shape.len()];
         let feature = index[batch_shape.len()];
-        let product = te::sum(depth, |[k]| x.at([batch, &[k]].concat()) * weight.at((feature, k)));
-        match bias {
-            Some(bias) => product + bias.at(feature),
+        let product =
+            te::sum(depth, |[k]| dtype.widen(x.at([batch, &[k]].concat())) * dtype.widen(weight.at((feature, k))));
+        dtype.finish(match bias {
+            Some(bias) => product + dtype.widen(bias.at(feature)),
             None => product,
-        }
+        })
     })
 }

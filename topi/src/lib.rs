@@ -24,12 +24,17 @@ mod network;
 mod normalization;
 mod philox;
 mod pooling;
+mod product_dtype;
 mod random;
 mod real_functions;
+mod rearranging;
 mod reduction;
+mod running;
+mod scattering;
 mod shapes;
 mod slicing;
 mod sorting;
+mod statistics;
 pub mod table;
 mod window;
 
@@ -53,8 +58,12 @@ pub mod operators {
     pub use crate::normalization::*;
     pub use crate::pooling::*;
     pub use crate::random::*;
+    pub use crate::rearranging::*;
     pub use crate::reduction::*;
+    pub use crate::running::*;
+    pub use crate::scattering::*;
     pub use crate::slicing::*;
     pub use crate::sorting::*;
+    pub use crate::statistics::*;
     pub use crate::window::{Padding, Pair};
 }

@@ -8,12 +8,13 @@
 //! Statistics are taken in `f64`, in which no sum of the squares of `f32` values overflows. `f64` has nothing wider, so
 //! a line of `f64` values that are very large or very small is first multiplied by a power of two, its *unit*.
 
-use tenweft_abi::{DType, Result};
+use tenweft_abi::{DType, Result, ensure};
 use tenweft_te::axes::{IntoAxis, position};
-use tenweft_te::{self as te, Expr, IndexVar, Tensor, compute_dyn};
+use tenweft_te::{self as te, Expr, IndexVar, Size, Tensor, compute_dyn};
 
+use crate::layout::reshape;
 use crate::lines::{Line, Lines};
-use crate::shapes::shape_with_channels;
+use crate::shapes::{as_exprs, element_count, shape_with_channels};
 
 /// With an `epsilon` below this, the factor that normalizes a line may overflow `f32`.
 const TINY_EPSILON: f64 = 1e-30;
@@ -62,26 +63,74 @@ pub fn layer_norm(
     let gamma = gamma.as_ref();
     let beta = beta.as_ref();
     let dtype = result_dtype(x, &[gamma, beta]);
-    let wide = working_dtype(dtype, epsilon);
     let lines = Lines::new("layer_norm", x, -1)?;
-    let rescaled = Rescaled::new(x, &lines, epsilon.sqrt())?;
     let shape = shape_with_channels("layer_norm", x, lines.axis, &[gamma, beta])?;
-
-    let element = |index: &[IndexVar]| rescaled.at(index).cast(DType::F64);
-    let mean = lines.compute("mean", |line| te::sum(lines.length(), |[k]| element(&line.index(k))) / lines.length())?;
-    // Halves are subtracted below, since the difference of two `f32` values may overflow. The 2 here makes up for that.
-    let scale = lines.compute("scale", |line| {
-        let total = sum_of_squares(&lines, line, |index| element(index) - lines.read(&mean, index));
-        (2.0 / rescaled.root_mean(line, total, epsilon)).cast(wide)
-    })?;
-    // The mean is kept in two parts, so that a large mean does not swallow the differences from it.
-    let high = compute_dyn("half_mean", mean.shape(), |index| (mean.at(index) * 0.5).cast(wide))?;
-    let low = compute_dyn("mean_rest", mean.shape(), |index| (mean.at(index) * 0.5 - high.at(index)).cast(wide))?;
+    let moments = Moments::new(x, &lines, dtype, epsilon)?;
     compute_dyn("layer_norm", shape, |index| {
         let k = index[lines.axis];
-        let half = rescaled.at(index).cast(wide) * 0.5;
-        let centered = half - lines.read(&high, index) - lines.read(&low, index);
-        (centered * lines.read(&scale, index) * gamma.at(k) + beta.at(k)).cast(dtype)
+        let normalized = moments.normalize(x.at(index), &as_exprs(&index[..lines.axis]));
+        (normalized * gamma.at(k) + beta.at(k)).cast(dtype)
+    })
+}
+
+/// Normalizes `x: [N, C, ...]` in `groups` groups of consecutive channels, as PyTorch's `group_norm`.
+///
+/// Each group of each sample has its own mean and variance. `gamma` and `beta` have one element for each channel.
+pub fn group_norm(
+    x: impl AsRef<Tensor>,
+    groups: impl Into<Size>,
+    gamma: Option<&Tensor>,
+    beta: Option<&Tensor>,
+    epsilon: f64,
+) -> Result<Tensor> {
+    let x = x.as_ref();
+    let groups: Size = groups.into();
+    ensure!(x.rank() >= 2, "group_norm: {x} must have an axis of samples and an axis of channels");
+    let groups =
+        groups.requiring(&(&groups - 1), || format!("group_norm: groups is {groups}, and must be 1 or more"))?;
+    let uneven = || format!("group_norm: the channels of {x} cannot be divided into {groups} groups");
+    let group_size = x.shape()[1].divided_evenly(&groups, uneven)?;
+    normalize_groups("group_norm", x, &groups, &group_size, [gamma, beta], epsilon)
+}
+
+/// Normalizes each channel of each sample of `x: [N, C, ...]` by its own mean and variance.
+///
+/// `gamma` and `beta` have one element for each channel.
+pub fn instance_norm(
+    x: impl AsRef<Tensor>,
+    gamma: Option<&Tensor>,
+    beta: Option<&Tensor>,
+    epsilon: f64,
+) -> Result<Tensor> {
+    let x = x.as_ref();
+    ensure!(x.rank() >= 3, "instance_norm: {x} must have axes of samples, of channels and of positions");
+    normalize_groups("instance_norm", x, &x.shape()[1], &1.into(), [gamma, beta], epsilon)
+}
+
+/// Normalizes `groups` runs of `group_size` channels in each sample of `x`.
+fn normalize_groups(
+    name: &str,
+    x: &Tensor,
+    groups: &Size,
+    group_size: &Size,
+    [gamma, beta]: [Option<&Tensor>; 2],
+    epsilon: f64,
+) -> Result<Tensor> {
+    let vectors: Vec<&Tensor> = gamma.into_iter().chain(beta).collect();
+    let dtype = result_dtype(x, &vectors);
+    let shape = shape_with_channels(name, x, 1, &vectors)?;
+    let grouped = reshape(x, (&shape[0], groups, group_size * element_count(&shape[2..])))?;
+    let moments = Moments::new(&grouped, &Lines::new(name, &grouped, -1)?, dtype, epsilon)?;
+    compute_dyn(name, shape, |index| {
+        let channel = index[1];
+        let mut value = moments.normalize(x.at(index), &[index[0].into(), channel / group_size]);
+        if let Some(gamma) = gamma {
+            value = value * gamma.at(channel);
+        }
+        if let Some(beta) = beta {
+            value = value + beta.at(channel);
+        }
+        value.cast(dtype)
     })
 }
 
@@ -127,6 +176,44 @@ fn working_dtype(dtype: DType, epsilon: f64) -> DType {
 /// The sum of the squares of `element` along `line`, in `f64`.
 fn sum_of_squares(lines: &Lines, line: &Line<'_>, element: impl FnOnce(&[IndexVar]) -> Expr) -> Expr {
     te::sum(lines.length(), |[k]| element(&line.index(k)).cast(DType::F64).pow(2))
+}
+
+/// The mean and the variance of each line, in the form in which they normalize its elements.
+struct Moments {
+    /// See [`Rescaled::units`].
+    units: Option<Tensor>,
+    /// Half of the mean is kept in two parts, so that a large mean does not swallow the differences from it.
+    high: Tensor,
+    low: Tensor,
+    /// The factor of half of an element's difference from the mean. The whole difference of two `f32` may overflow.
+    scale: Tensor,
+}
+
+impl Moments {
+    /// `dtype` is that of the normalized result.
+    fn new(x: &Tensor, lines: &Lines, dtype: DType, epsilon: f64) -> Result<Self> {
+        let wide = working_dtype(dtype, epsilon);
+        let rescaled = Rescaled::new(x, lines, epsilon.sqrt())?;
+        let element = |index: &[IndexVar]| rescaled.at(index).cast(DType::F64);
+        let mean =
+            lines.compute("mean", |line| te::sum(lines.length(), |[k]| element(&line.index(k))) / lines.length())?;
+        let scale = lines.compute("scale", |line| {
+            let total = sum_of_squares(lines, line, |index| element(index) - lines.read(&mean, index));
+            (2.0 / rescaled.root_mean(line, total, epsilon)).cast(wide)
+        })?;
+        let high = compute_dyn("half_mean", mean.shape(), |index| (mean.at(index) * 0.5).cast(wide))?;
+        let low = compute_dyn("mean_rest", mean.shape(), |index| (mean.at(index) * 0.5 - high.at(index)).cast(wide))?;
+        Ok(Self { units: rescaled.units, high, low, scale })
+    }
+
+    /// `(element - mean) / sqrt(variance + epsilon)`, for an element of the line at the index `outer`.
+    fn normalize(&self, mut element: Expr, outer: &[Expr]) -> Expr {
+        if let Some(units) = &self.units {
+            element = element * units.at(outer);
+        }
+        let half = element.cast(self.scale.dtype()) * 0.5;
+        (half - self.high.at(outer) - self.low.at(outer)) * self.scale.at(outer)
+    }
 }
 
 /// A tensor in which each line is multiplied by a unit that keeps the line's squares in range.

@@ -25,7 +25,7 @@ pub fn prod(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Resul
 /// [`sum`].
 pub fn mean(x: impl AsRef<Tensor>, axis: impl IntoAxes, keepdims: bool) -> Result<Tensor> {
     let reduction = Reduction::new("mean", x.as_ref(), axis, keepdims)?;
-    let count = element_count(&reduction.extents);
+    let count = reduction.count();
     compute_dyn("mean", reduction.shape(), |index| reduction.at(index, Reducer::Sum, |x| x.floating()) / count)
 }
 
@@ -87,7 +87,7 @@ fn position_of(extreme: Reducer, reduction: &Reduction<'_>) -> Result<Tensor> {
     let Reduction { name, x, .. } = *reduction;
     if reduction.axes.len() != 1 {
         ensure!(reduction.axes.len() == x.rank(), "{name} takes one axis, or all");
-        let flat = reshape(x, element_count(&reduction.extents))?;
+        let flat = reshape(x, reduction.count())?;
         let position = position_of(extreme, &Reduction::new(name, &flat, 0, false)?)?;
         return reshape(position, reduction.shape());
     }
@@ -112,9 +112,9 @@ fn beats(extreme: Reducer, a: &Expr, b: &Expr) -> Expr {
 }
 
 /// A tensor and the axes to reduce it along.
-struct Reduction<'a> {
-    name: &'a str,
-    x: &'a Tensor,
+pub(crate) struct Reduction<'a> {
+    pub name: &'a str,
+    pub x: &'a Tensor,
     /// The reduced axes, in increasing order.
     axes: Vec<usize>,
     /// The sizes of those axes.
@@ -123,7 +123,7 @@ struct Reduction<'a> {
 }
 
 impl<'a> Reduction<'a> {
-    fn new(name: &'a str, x: &'a Tensor, axes: impl IntoAxes, keepdims: bool) -> Result<Self> {
+    pub fn new(name: &'a str, x: &'a Tensor, axes: impl IntoAxes, keepdims: bool) -> Result<Self> {
         let mut axes = positions(name, x, axes)?;
         axes.sort_unstable();
         let extents = axes.iter().map(|&axis| x.shape()[axis].clone()).collect();
@@ -139,8 +139,13 @@ impl<'a> Reduction<'a> {
         Ok(self)
     }
 
+    /// How many elements are reduced to each result.
+    pub fn count(&self) -> Size {
+        element_count(&self.extents)
+    }
+
     /// The shape of the result.
-    fn shape(&self) -> Vec<Size> {
+    pub fn shape(&self) -> Vec<Size> {
         let mut shape = Vec::new();
         for (axis, size) in self.x.shape().iter().enumerate() {
             if !self.axes.contains(&axis) {
@@ -166,7 +171,7 @@ impl<'a> Reduction<'a> {
     }
 
     /// The result at `index`: the reduction of `term` of each element.
-    fn at(&self, index: &[IndexVar], reducer: Reducer, term: fn(Expr) -> Expr) -> Expr {
+    pub fn at(&self, index: &[IndexVar], reducer: Reducer, term: impl FnOnce(Expr) -> Expr) -> Expr {
         reducer.over_shape(&self.extents, |reduced_index| term(self.element(index, reduced_index)))
     }
 

@@ -207,7 +207,7 @@ impl BlockPrinter<'_, '_> {
             let element = self.element(store, "");
             let statement = match self.teamwork {
                 Teamwork::Shuffle(distance) => syntax.store(&element, &format!("shuffle({value}, {distance})")),
-                Teamwork::Atomic => syntax.add(&element, &value),
+                Teamwork::Atomic(reducer) => syntax.combine(reducer, &element, &value),
                 Teamwork::None | Teamwork::Matrix(_) => syntax.store(&element, &value),
             };
             self.for_each_lane(&self.out.indices.guarded(&store.checks, statement));

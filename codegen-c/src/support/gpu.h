@@ -52,5 +52,24 @@ INLINE bf16 round_to_bfloat(f32 x) {
 //> mul: u16|i32|i64
 #define mul_$V(a, b) (($V)((u64)(a) * (b)))
 
+//> multiply: float
+#define multiply_$V(a, b) ((a) * (b))
+
+//> multiply: integer
+#define multiply_$V(a, b) (($V)((u64)(a) * (b)))
+
+//> multiply_atomically max_atomically min_atomically: scalar
+INLINE void $NAME_$V(IN_DEVICE_MEMORY $V *to, $V x) {
+    // The first guess is 0, since a plain read would race. Bits are compared, since a NaN would never equal itself.
+    union { $V value; $I bits; } seen = {0}, combined;
+    combined.value = $VERB_$V(seen.value, x);
+    do {
+        const $I guess = seen.bits;
+        seen.bits = swap_if_$I((IN_DEVICE_MEMORY $I *)to, guess, combined.bits);
+        if (seen.bits == guess) return;
+        combined.value = $VERB_$V(seen.value, x);
+    } while (combined.bits != seen.bits);
+}
+
 //> neg: i32|i64
 #define neg_$V(a) sub_$V(0, a)

@@ -45,6 +45,9 @@ INLINE $V narrow_$V(f32 x) {
     return as_ushort(bytes);
 }
 
+//> IN_DEVICE_MEMORY
+#define IN_DEVICE_MEMORY __global
+
 //> swap_if: i32
 #define swap_if_$V atomic_cmpxchg
 

@@ -31,6 +31,15 @@ template <class A, class B> INLINE auto greatest(A a, B b) { return a > b ? a + 
 //> bits_of_float
 #define bits_of_float __float_as_uint
 
+//> IN_DEVICE_MEMORY
+#define IN_DEVICE_MEMORY
+
+//> swap_if: i32
+#define swap_if_$V atomicCAS
+
+//> swap_if: i64
+#define swap_if_$V(to, guess, x) (($V)atomicCAS((u64 *)(to), (u64)(guess), (u64)(x)))
+
 //> add_atomically: f32|f64|i32|u32
 #define add_atomically_$V atomicAdd
 

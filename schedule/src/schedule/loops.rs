@@ -168,7 +168,7 @@ impl Schedule {
     ///
     /// Threads that share a reduction's loop each keep a partial result. These are combined at the end, by warp
     /// shuffles if the binding is `ThreadX` and has a power of two of threads. A scatter's loops may be bound
-    /// too. A scatter that adds then does so atomically, which needs `f32`, `f64`, `i32` or `i64`.
+    /// too. A scatter that reduces then does so atomically, which needs `f32`, `f64`, `i32` or `i64`.
     pub fn bind(&mut self, handle: Loop, binding: Binding) -> Result<()> {
         self.annotate("bind", handle, Mode::Bound(binding))
     }

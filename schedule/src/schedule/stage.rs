@@ -146,7 +146,8 @@ impl Scheduled {
         body.reads().any(|read| read.tensor == *base).then_some(base)
     }
 
-    /// Whether a GPU's threads may write one element of a scatter at once. Either any one of them wins, or they add atomically.
+    /// Whether a GPU's threads may write one element of a scatter at once. Either any one of them wins, or they combine
+    /// their values atomically.
     pub fn tolerates_collisions(&self) -> bool {
         self.read_base().is_none_or(|base| base.dtype().bytes() >= 4)
     }

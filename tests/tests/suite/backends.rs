@@ -56,3 +56,31 @@ fn verify_matmul() -> Result<()> {
     }
     Ok(())
 }
+
+/// Hundreds of threads write each element at once.
+#[test]
+fn scatters_lose_no_value_that_collides() -> Result<()> {
+    let bin_count = 5;
+    let values = ndarray::Array1::from_shape_fn(3000, |n| (n as i32 * 7919) % 4001 - 2000);
+    let x = te::placeholder("x", values.shape(), DType::I32)?;
+    let ones = topi::full(bin_count, 1, DType::I32)?;
+    let float_ones = ones.cast(DType::F32)?;
+    let greatest = te::scatter_max("greatest", &ones, x.shape(), |[n]| (n % bin_count, x.at(n)))?;
+    let least = te::scatter_min("least", &float_ones, x.shape(), |[n]| (n % bin_count, x.at(n)))?;
+    // A product of odd numbers never wraps to 0, so it shows every factor.
+    let product = te::scatter_prod("product", &ones, x.shape(), |[n]| (n % bin_count, x.at(n) | 1))?;
+    let outputs = [greatest, least.cast(DType::I32)?, product];
+    let steps: [fn(i32, i32) -> i32; 3] = [i32::max, i32::min, |product, value| product.wrapping_mul(value | 1)];
+    for device in present("colliding scatters", &BACKENDS) {
+        let results = compile([&x], &outputs, &device)?.run([device.upload(&values)?])?;
+        for (got, step) in results.iter().zip(steps) {
+            let of_bin = |bin| values.iter().copied().skip(bin).step_by(bin_count).fold(1, step);
+            assert_eq!(
+                got.to_ndarray::<i32>()?,
+                ndarray::Array1::from_shape_fn(bin_count, of_bin).into_dyn(),
+                "{device}"
+            );
+        }
+    }
+    Ok(())
+}

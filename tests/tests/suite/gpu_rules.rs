@@ -55,6 +55,7 @@ fn element_wise_stages() {
         ("input x: f32[40, 50], z: f32[40, 3]; y = concatenate([x, z, x, x, z], 1)", "threadIdx"),
         ("input x: f32[M, N]; y = cumsum(x, 0) + cumsum(x, 1)", "threadIdx"),
         ("input x: f32[M, N], i: u8[M]; y = full([256, N], 1.0); y[i[I], J] +=. x[I, J] * 2", "add_atomically"),
+        ("input x: f32[M, N], i: u8[M]; y = full([256, N], 0.5); y[i[I], J] >=. x[I, J]", "max_atomically"),
         ("input x: i16[500], i: u8[500]; y = full([256], 1, i16); y[i[I]] +=. x[I]", "for ("),
     ]);
 }

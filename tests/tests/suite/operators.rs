@@ -50,6 +50,9 @@ fn call_takes_attributes_as_text() -> Result<()> {
     assert_eq!(shapes("concatenate", 3, &[("axis", "1")])?, "[f32[1, 3, 6, 5]]");
     assert_eq!(shapes("einsum", 2, &[("equation", "...ij,...kj->ik")])?, "[f32[6, 6]]");
     assert_eq!(shapes("cast", 1, &[("dtype", "int8")])?, "[i8[1, 1, 6, 5]]");
+    assert_eq!(shapes("cummax", 1, &[("axis", "2")])?, "[f32[1, 1, 6, 5], i64[1, 1, 6, 5]]");
+    assert_eq!(shapes("cross_entropy", 2, &[("reduction", "none")])?, "[f32[1, 6, 5]]");
+    assert_eq!(shapes("matmul", 2, &[("transpose_b", "true"), ("out_dtype", "f64")])?, "[f64[1, 1, 6, 6]]");
     assert!(shapes("sum", 1, &[("keepdim", "True")]).unwrap_err().to_string().contains("did you mean `keepdims`"));
     assert!(shapes("relu", 2, &[]).unwrap_err().to_string().contains("too many"));
     Ok(())

@@ -58,7 +58,7 @@ impl Parser<'_> {
         let read = self.push(NodeKind::Read(name.clone(), indices.clone()), name.span.start);
 
         let symbol = self.assignment_symbol()?;
-        let is_scatter = matches!(symbol, "=" | "+=") && self.eat(".");
+        let is_scatter = matches!(symbol, "=" | "+=" | "*=" | ">=" | "<=") && self.eat(".");
         if symbol != "=" {
             // Antares writes a reduction as `+=!`.
             self.eat("!");
@@ -85,7 +85,7 @@ impl Parser<'_> {
             Token::Symbol("-") => "to subtract, write `+= -(...)`",
             _ => "Antares's custom reducers are not supported; in Rust, `te::reduce` takes a combiner",
         };
-        Err(self.unexpected("one of `=` `+=` `*=` `>=` `<=` `&=` `|=` `=.` `+=.`").help(advice))
+        Err(self.unexpected("one of `=` `+=` `*=` `>=` `<=` `&=` `|=` `=.` `+=.` `*=.` `>=.` `<=.`").help(advice))
     }
 
     fn axis_names(&self, indices: &[NodeId]) -> Result<Vec<Name>> {

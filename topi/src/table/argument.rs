@@ -82,3 +82,9 @@ impl From<Vec<Tensor>> for Argument {
         Self::List(tensors.into_iter().map(Self::Tensor).collect())
     }
 }
+
+impl From<(Tensor, Tensor)> for Argument {
+    fn from((first, second): (Tensor, Tensor)) -> Self {
+        vec![first, second].into()
+    }
+}

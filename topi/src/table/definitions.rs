@@ -60,7 +60,14 @@ definitions! {
     any(x: Tensor, axis: Axes = None, keepdims: bool = false);
     argmax(x: Tensor, axis: Axes = None, keepdims: bool = false);
     argmin(x: Tensor, axis: Axes = None, keepdims: bool = false);
+    var(x: Tensor, axis: Axes = None, keepdims: bool = false, correction: f64 = 1.0);
+    std(x: Tensor, axis: Axes = None, keepdims: bool = false, correction: f64 = 1.0);
+    logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = false);
     cumsum(x: Tensor, axis: isize);
+    cumprod(x: Tensor, axis: isize);
+    cummax(x: Tensor, axis: isize);
+    cummin(x: Tensor, axis: isize);
+    logcumsumexp(x: Tensor, axis: isize);
 
     reshape(x: Tensor, shape: Vec<Size>);
     flatten(x: Tensor);
@@ -68,6 +75,9 @@ definitions! {
     expand_dims(x: Tensor, axis: isize);
     broadcast_to(x: Tensor, shape: Vec<Size>);
     flip(x: Tensor, axis: Axes = None);
+    roll(x: Tensor, shifts: Vec<Size>, axis: Axes = None);
+    tril(x: Tensor, diagonal: Size = 0.into());
+    triu(x: Tensor, diagonal: Size = 0.into());
     repeat(x: Tensor, repeats: Size, axis: isize);
     concatenate(parts: Vec<Tensor>, axis: isize = 0);
     split(x: Tensor, indices_or_sections: Cuts, axis: isize = 0);
@@ -78,12 +88,16 @@ definitions! {
     tile(x: Tensor, reps: Vec<Size>);
     take(x: Tensor, indices: Tensor, axis: Axes = None);
     gather(x: Tensor, axis: isize, indices: Tensor);
+    scatter(x: Tensor, axis: isize, indices: Tensor, src: Operand);
+    scatter_add(x: Tensor, axis: isize, indices: Tensor, src: Operand);
+    scatter_reduce(
+        x: Tensor, axis: isize, indices: Tensor, src: Operand, reduce: ScatterReduction, include_self: bool = true
+    );
+    index_add(x: Tensor, axis: isize, indices: Tensor, src: Tensor, alpha: Expr = 1.into());
 
-    sort(x: Tensor, axis: isize = -1, descending: bool = false) =>
-        sort(x, axis, descending).map(|(values, positions)| vec![values, positions]);
+    sort(x: Tensor, axis: isize = -1, descending: bool = false) ;
     argsort(x: Tensor, axis: isize = -1, descending: bool = false);
-    topk(x: Tensor, k: Size, axis: isize = -1, largest: bool = true) =>
-        topk(x, k, axis, largest).map(|(values, positions)| vec![values, positions]);
+    topk(x: Tensor, k: Size, axis: isize = -1, largest: bool = true) ;
 
     full(shape: Vec<Size>, value: Expr, dtype: DType = DType::F32);
     arange(start: Option<Expr> = None, end: Option<Expr> = None, step: Expr = 1.into()) => match (start, end) {
@@ -99,9 +113,11 @@ definitions! {
     normal(shape: Vec<Size>, seed: Operand, dtype: DType = DType::F32);
     dropout(x: Tensor, p: f64, seed: Operand);
 
-    matmul(a: Tensor, b: Tensor, transpose_a: bool = false, transpose_b: bool = false) =>
-        matmul_with(a, b, MatmulOptions::new().transpose_a(transpose_a).transpose_b(transpose_b));
-    dense(x: Tensor, weight: Tensor, bias: Option<Tensor> = None) => dense(x, weight, bias.as_ref());
+    matmul(
+        a: Tensor, b: Tensor, transpose_a: bool = false, transpose_b: bool = false, out_dtype: Option<DType> = None
+    ) => matmul_with(a, b, MatmulOptions::new().transpose_a(transpose_a).transpose_b(transpose_b).out_dtype(out_dtype));
+    dense(x: Tensor, weight: Tensor, bias: Option<Tensor> = None, out_dtype: Option<DType> = None) =>
+        dense_with(x, weight, DenseOptions::new().bias(bias.as_ref()).out_dtype(out_dtype));
     einsum(equation: String, operands: Variadic) => einsum(&equation, operands.0);
     sparse_matmul(values: Tensor, columns: Tensor, row_starts: Tensor, dense: Tensor);
     conv2d(
@@ -124,6 +140,11 @@ definitions! {
 
     batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor, epsilon: f64 = 1e-5);
     layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: f64 = 1e-5);
+    group_norm(
+        x: Tensor, groups: Size, gamma: Option<Tensor> = None, beta: Option<Tensor> = None, epsilon: f64 = 1e-5
+    ) => group_norm(x, groups, gamma.as_ref(), beta.as_ref(), epsilon);
+    instance_norm(x: Tensor, gamma: Option<Tensor> = None, beta: Option<Tensor> = None, epsilon: f64 = 1e-5) =>
+        instance_norm(x, gamma.as_ref(), beta.as_ref(), epsilon);
     rms_norm(x: Tensor, gamma: Tensor, epsilon: f64 = 1e-5);
     l2_normalize(x: Tensor, axis: isize = -1, epsilon: f64 = 1e-12);
     gelu(x: Operand, approximate: String = "none".into()) => match approximate.as_str() {

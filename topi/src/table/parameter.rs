@@ -7,6 +7,7 @@ use tenweft_te::{Expr, Operand, Size, Tensor};
 
 use super::Argument;
 use crate::loss::LossReduction;
+use crate::scattering::ScatterReduction;
 use crate::slicing::{Cuts, CutsKind};
 use crate::window::{Padding, Pair};
 
@@ -184,6 +185,19 @@ impl FromArgument for LossReduction {
             Argument::Text(word) if word == "none" => Ok(Self::None),
             Argument::None => Ok(Self::None),
             _ => Err(argument.unexpected("\"mean\", \"sum\" or \"none\"")),
+        }
+    }
+}
+
+impl FromArgument for ScatterReduction {
+    fn from_argument(argument: Argument) -> Result<Self> {
+        match String::from_argument(argument.clone())?.as_str() {
+            "sum" => Ok(Self::Sum),
+            "prod" => Ok(Self::Prod),
+            "mean" => Ok(Self::Mean),
+            "amax" | "max" => Ok(Self::Max),
+            "amin" | "min" => Ok(Self::Min),
+            _ => Err(argument.unexpected("\"sum\", \"prod\", \"mean\", \"amax\" or \"amin\"")),
         }
     }
 }

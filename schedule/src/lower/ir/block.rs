@@ -1,6 +1,7 @@
 //! Blocks: the straight-line code at the leaves of a kernel, and its accesses to memory.
 
 use tenweft_abi::MatrixInstruction;
+use tenweft_te::Reducer;
 use tenweft_te::ir::{Code, Index, Kind};
 
 use super::{Axis, BufferId};
@@ -38,8 +39,8 @@ pub enum Teamwork {
     None,
     /// With this mask, thread `t` of a warp stores the values of thread `t ^ mask`.
     Shuffle(usize),
-    /// Each thread adds its values to what is in memory, and no other thread comes between.
-    Atomic,
+    /// Each thread combines its values with what is in memory, and no other thread comes between.
+    Atomic(Reducer),
     /// A team of threads runs the block's row, column and depth loops as one instruction.
     /// See [`MatrixStep`](super::MatrixStep).
     Matrix(MatrixLoops),

@@ -31,6 +31,7 @@ pub(crate) use print::listing;
 pub use stmt::{Allocate, Fence, For, If, LoopKind, Stmt, Sync, Transpose, VectorArray};
 use tenweft_abi::DType;
 use tenweft_abi::plan::Binding;
+pub use tenweft_te::Reducer;
 use tenweft_te::ir::{Facts, Index, Var};
 pub(crate) use verify::{Maturity, assert_valid};
 

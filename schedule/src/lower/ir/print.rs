@@ -184,7 +184,7 @@ impl Printer<'_> {
             (Teamwork::None, None) => String::new(),
             (Teamwork::None, Some(lanes)) => format!("  for {} in {} lanes", self.var(lanes.var), lanes.count),
             (Teamwork::Shuffle(distance), _) => format!("  from thread ^ {distance}"),
-            (Teamwork::Atomic, _) => "  added atomically".to_owned(),
+            (Teamwork::Atomic(reducer), _) => format!("  {} atomically", reducer.verb()),
             (Teamwork::Matrix(matrix), _) => {
                 let axes = list(matrix.axes().map(|axis| format!("{} in {}", self.var(axis.var), axis.count)));
                 format!("  by {}, as a matrix of {axes}", matrix.instruction.name)

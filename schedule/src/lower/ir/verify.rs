@@ -171,7 +171,7 @@ impl Verifier<'_> {
                 }
             }
             Teamwork::Shuffle(_) => ensure!(!self.diverges, "only some threads may reach a shuffle"),
-            Teamwork::None | Teamwork::Atomic => {}
+            Teamwork::None | Teamwork::Atomic(_) => {}
         }
 
         let nodes = &block.code.nodes;

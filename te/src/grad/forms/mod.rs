@@ -9,10 +9,12 @@
 //! y[i] = max(k: f(x[i, k]))   the seed at i, k is a share of d_y[i] if that term is the maximum, and else 0
 //! ```
 //!
-//! [`reduction`] and [`update`] work out the harder seeds. [`Sweep::flow`] then carries a seed through the body to its reads.
+//! [`reduction`], [`update`] and [`reducing_scatter`] work out the harder seeds. [`Sweep::flow`] then carries a seed through the
+//! body to its reads.
 //!
 //! Nodes and stages appear in generated source in the order in which they are made here.
 
+mod reducing_scatter;
 mod reduction;
 mod update;
 
@@ -30,7 +32,7 @@ use crate::index::Index;
 use crate::op::Op;
 use crate::product::Product;
 use crate::stage::{Body, Dependence, Form, Piece};
-use crate::{Tensor, collective};
+use crate::{Reducer, Tensor, collective};
 
 /// A body, and the gradient with respect to its result at each point of a domain.
 struct Seeded<'a> {
@@ -91,7 +93,10 @@ impl Sweep {
                 let body = stage.written.as_ref().unwrap_or(plain);
                 match dependences.iter().position(|&dependence| dependence == Dependence::Carried) {
                     Some(axis) => self.scan(tensor, body, axis, adjoint),
-                    None => self.scatter(tensor, body, adjoint),
+                    None => match stage.form.scatter_reducer() {
+                        None | Some(Reducer::Sum) => self.scatter(tensor, body, adjoint),
+                        Some(_) => self.reducing_scatter(tensor, body, adjoint),
+                    },
                 }
             }
         }

@@ -82,7 +82,7 @@ impl Sweep {
 }
 
 /// Adds the element of `source` that a scatter's point writes: the one that lies `offset` past `target`.
-fn read_at_target(formula: &mut Formula, source: &Tensor, target: &[Index], offset: Option<Value>) -> Value {
+pub(super) fn read_at_target(formula: &mut Formula, source: &Tensor, target: &[Index], offset: Option<Value>) -> Value {
     let start = formula.read(source, target.to_vec(), &[]);
     match offset {
         Some(offset) => formula.builder.lookup(start, offset),

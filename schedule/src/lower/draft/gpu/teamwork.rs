@@ -1,7 +1,8 @@
 //! Works out how a GPU's threads run an instance together: which of them take part, how far in they must stay in step, and
-//! whether they add atomically or run a matrix instruction. It only fills in the [`Instance`], and builds no statements.
+//! whether they write atomically or run a matrix instruction. It only fills in the [`Instance`], and builds no statements.
 
 use tenweft_abi::{Result, Scalar};
+use tenweft_te::Reducer;
 use tenweft_te::ir::{Body, Builder, Code, Dependence, Index, Kind, Op};
 
 use super::{Threads, fragments};
@@ -42,9 +43,12 @@ pub(in crate::lower::draft) fn arrange(
 
     let collides =
         scheduled.nest.bindings().any(|(bound, _)| scheduled.nest[bound].dependence == Dependence::Collision);
-    if collides && let Some(base) = scheduled.read_base() {
-        instance.code = only_the_addend(&instance.code, draft.buffers.whole(schedule, base));
-        instance.teamwork = Teamwork::Atomic;
+    if collides
+        && let Some(base) = scheduled.read_base()
+        && let Some(reducer) = scheduled.stage().form.scatter_reducer()
+    {
+        instance.code = only_the_term(&instance.code, draft.buffers.whole(schedule, base), reducer);
+        instance.teamwork = Teamwork::Atomic(reducer);
     }
 
     if scheduled.nest.tensorized().is_some() {
@@ -103,15 +107,19 @@ fn add_accumulator_for_threads(instance: &mut Instance<'_>) {
     instance.nest.converged = instance.nest.converged.max(position + 1);
 }
 
-/// Rewrites the code of a scatter-add, `base[..] + value`, to compute only what is added.
-fn only_the_addend(code: &Code<Access>, base: BufferId) -> Code<Access> {
+/// Rewrites the code of a reducing scatter, such as `base[..] + term`, to compute only the term.
+fn only_the_term(code: &Code<Access>, base: BufferId, reducer: Reducer) -> Code<Access> {
+    let identity = match reducer.identity(code.nodes[code.results[0].0].dtype).as_scalar() {
+        Some(identity) if reducer != Reducer::Sum => identity,
+        // Adding -0 changes no value, and adding 0 would change -0.
+        _ => Scalar::Float(-0.0),
+    };
     let mut builder = Builder::default();
     let mut values = Vec::new();
     for node in &code.nodes {
         let value = match &node.kind {
-            // Adding -0 changes no value.
             Kind::Read(old) | Kind::Lookup(old, _) if old.buffer == base => {
-                builder.push(node.dtype, Kind::Constant(Scalar::Float(-0.0)))
+                builder.push(node.dtype, Kind::Constant(identity))
             }
             _ => builder.copy(node, &values, |builder, leaf| builder.push(leaf.dtype, leaf.kind.clone())),
         };

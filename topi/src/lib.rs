@@ -35,6 +35,7 @@ mod shapes;
 mod slicing;
 mod sorting;
 mod statistics;
+mod subscripts;
 pub mod table;
 mod window;
 
@@ -65,5 +66,6 @@ pub mod operators {
     pub use crate::slicing::*;
     pub use crate::sorting::*;
     pub use crate::statistics::*;
+    pub use crate::subscripts::*;
     pub use crate::window::{Padding, Pair};
 }

@@ -111,22 +111,28 @@ pub fn strided_slice(
 }
 
 /// The indices `first + i * step`, for `i` below `length`.
-struct Slice {
-    first: Size,
-    step: Size,
-    length: Size,
+pub(crate) struct Slice {
+    pub first: Size,
+    pub step: Size,
+    pub length: Size,
 }
 
 impl Slice {
     /// The slice `begin:end:stride` of an axis that has `size`.
     fn new(size: &Size, begin: &Size, end: &Size, stride: &Size) -> Result<Self> {
+        Self::with_open_ends(size, Some(begin), Some(end), stride).map_err(|error| error.context("strided_slice"))
+    }
+
+    /// Like [`Self::new`], where a bound that is `None` is left out, as in `::stride`.
+    pub fn with_open_ends(size: &Size, begin: Option<&Size>, end: Option<&Size>, stride: &Size) -> Result<Self> {
         let is_forward = match stride.index().as_constant() {
             Some(1..) => true,
             Some(..=-1) => false,
-            _ => bail!("strided_slice: a stride must be a number other than 0"),
+            _ => bail!("a stride must be a number other than 0, and is {stride}"),
         };
-        let begin = from_start(begin, size);
-        let end = from_start(end, size);
+        let (open_begin, open_end) = if is_forward { (0.into(), size.clone()) } else { (size - 1, (-1).into()) };
+        let begin = begin.map_or(open_begin, |begin| from_start(begin, size));
+        let end = end.map_or(open_end, |end| from_start(end, size));
         // Each end is clamped only on the side where the slice may still have elements. An index then has no minimum
         // that its proof must take apart, and a chain of slices reads equal elements at equal indices.
         if is_forward {
@@ -147,7 +153,7 @@ pub(crate) fn step_count(distance: Size, step: &Size) -> Size {
 }
 
 /// `index` as counted from the start of an axis that has `size`, where a negative index counts from the end.
-fn from_start(index: &Size, size: &Size) -> Size {
+pub(crate) fn from_start(index: &Size, size: &Size) -> Size {
     match index.index().as_constant() {
         Some(..0) => index.at_least(-FAR_AWAY) + size,
         Some(_) => index.at_most(FAR_AWAY),

@@ -9,6 +9,7 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::path::Path;
 
 use crate::{Error, Result, bail, ensure};
@@ -71,7 +72,13 @@ impl Source {
 
     /// The error, with its place in the text: the line that the error blames, and carets under the blamed part.
     pub fn locate(&self, error: Error) -> Error {
-        let Some(span) = error.span() else { return error.with_place(&self.name) };
+        let place = self.place(error.span());
+        error.with_place(place)
+    }
+
+    /// The position of `span` and an excerpt with carets, or without a span only the name of the text.
+    pub fn place(&self, span: Option<Range<usize>>) -> String {
+        let Some(span) = span else { return self.name.clone() };
         let (text_before, text_after) = self.text.split_at(span.start);
         let line_before = text_before.rsplit('\n').next().unwrap_or_default();
         let line_after = text_after.split('\n').next().unwrap_or_default();
@@ -85,7 +92,7 @@ impl Source {
         let carets = " ".repeat(lead.chars().count()) + &"^".repeat(blamed_chars);
         let gutter = " ".repeat(line_number.to_string().len());
         let position = format!("{}:{line_number}:{column}", self.name);
-        error.with_place(format!("{position}\n{gutter} |\n{line_number} | {excerpt}\n{gutter} | {carets}"))
+        format!("{position}\n{gutter} |\n{line_number} | {excerpt}\n{gutter} | {carets}")
     }
 }
 

@@ -4,14 +4,16 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use tenweft::Supplied;
 use tenweft::prelude::*;
+use tenweft_abi::plan;
 
 use crate::detached_with_warnings;
 use crate::module::Module;
 
 /// The name of an array's dtype, and its shape.
 type ArrayType = (String, Vec<usize>);
-/// An array's name and type. The type is left out if the program declares it.
+/// An array's name and type. The type is left out if the program declares all of it.
 type NamedArray = (String, Option<ArrayType>);
 
 #[pyclass(frozen)]
@@ -26,7 +28,16 @@ impl Program {
 
     // Each array that the program must be given: its name, whether it is a param, and any declared dtype.
     fn given(&self) -> Vec<(String, bool, Option<String>)> {
-        self.0.given().into_iter().map(|array| (array.name, array.is_param, array.dtype.map(short_name))).collect()
+        let arrays = self.0.given().into_iter().filter(|array| !array.is_group);
+        arrays.map(|array| (array.name, array.is_param, array.dtype.map(short_name))).collect()
+    }
+
+    fn groups(&self) -> Vec<String> {
+        self.0.given().into_iter().filter(|array| array.is_group).map(|group| group.name).collect()
+    }
+
+    fn declared_shapes(&self) -> Vec<String> {
+        declared_shapes(&self.0)
     }
 
     fn lists_outputs(&self) -> bool {
@@ -36,6 +47,11 @@ impl Program {
     fn graph(&self, py: Python<'_>, inputs: Vec<NamedArray>, params: Vec<NamedArray>) -> PyResult<Graph> {
         detached_with_warnings(py, || Graph::new(&self.0, &inputs, &params))
     }
+}
+
+/// The names of the arrays whose shapes the program declares.
+fn declared_shapes(program: &tenweft::Program) -> Vec<String> {
+    program.given().into_iter().filter(|array| array.has_shape).map(|array| array.name).collect()
 }
 
 /// `f32` for `float32`. A name that is no dtype's stays as it is.
@@ -105,18 +121,26 @@ impl Graph {
 impl Graph {
     /// The program's graph for these arrays. Its inputs are in the order of `inputs`.
     fn new(program: &tenweft::Program, inputs: &[NamedArray], params: &[NamedArray]) -> Result<Self> {
+        // A tensor in place of an array with a declared shape would fix the run-time sizes, so only its dtype is supplied.
+        let has_shape = declared_shapes(program);
         let mut supplied = Vec::new();
-        for (name, array_type) in inputs {
-            if let Some((dtype, shape)) = array_type {
-                supplied.push(te::placeholder(name, shape, parse_dtype(name, dtype)?)?);
+        let mut dtypes = Vec::new();
+        for (arrays, are_params) in [(inputs, false), (params, true)] {
+            for (name, array_type) in arrays {
+                let Some((dtype, shape)) = array_type else { continue };
+                let dtype = parse_dtype(name, dtype)?;
+                if has_shape.contains(name) {
+                    dtypes.push((name.as_str(), plan::ArrayType(dtype, Vec::new())));
+                } else if are_params {
+                    supplied.push(te::param(name, shape, dtype)?);
+                } else {
+                    supplied.push(te::placeholder(name, shape, dtype)?);
+                }
             }
         }
-        for (name, array_type) in params {
-            if let Some((dtype, shape)) = array_type {
-                supplied.push(te::param(name, shape, parse_dtype(name, dtype)?)?);
-            }
-        }
-        let graph = program.graph_with(supplied.iter().map(|tensor| (tensor.name(), tensor)))?;
+        let tensors = supplied.iter().map(|tensor| (tensor.name(), Supplied::from(tensor)));
+        let types = dtypes.iter().map(|(name, array_type)| (*name, Supplied::of_type(array_type)));
+        let graph = program.graph_with(tensors.chain(types))?;
         let mut ordered_inputs = Vec::new();
         for (name, _) in inputs {
             let mut candidates = graph.inputs().iter().chain(graph.params()).chain(&supplied);

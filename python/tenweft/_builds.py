@@ -15,7 +15,7 @@ import torch
 
 from tenweft import _native
 from tenweft._errors import InvalidError
-from tenweft._function import Type
+from tenweft._function import Declarations, Type
 from tenweft._kernels import Kernels, type_of
 from tenweft._recipes import Source, Step
 
@@ -44,8 +44,8 @@ class Builds:
     def __init__(self, source: Source) -> None:
         self._names = source.names
         self._program = _native.Program(source.text)
-        self._declared = {name for name, _, dtype in self._program.given() if dtype}
-        if missing := sorted(self._declared - set(self._names)):
+        self._declared = Declarations(self._program)
+        if missing := sorted(self._declared.has_shape - set(self._names)):
             raise InvalidError(f"the program declares `{missing[0]}`, which is not in input_orders")
         self._by_types: dict[Hashable, Kernels] = {}
         self._by_call: dict[Hashable, Kernels] = {}
@@ -62,7 +62,7 @@ class Builds:
         return types
 
     def for_types(self, steps: tuple[Step, ...], types: Sequence[Type], device: torch.device) -> Kernels:
-        inputs = tuple((name, None if name in self._declared else given) for name, given in zip(self._names, types))
+        inputs = tuple((name, self._declared.undeclared(name, *given)) for name, given in zip(self._names, types))
         key = (steps, inputs, device)
         if kernels := self._by_types.get(key):
             return kernels

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,20 @@ def _as_array(param: _native.Param) -> Array:
     return np.frombuffer(param.to_bytes(), _DTYPES[param.dtype]).reshape(param.shape)
 
 
+class Declarations:
+    """What a program says of the types of its arrays."""
+
+    def __init__(self, program: _native.Program) -> None:
+        self.dtypes = {name: dtype for name, _, dtype in program.given() if dtype}
+        self.has_shape = set(program.declared_shapes())
+
+    def undeclared(self, name: str, dtype: str, shape: Sequence[int]) -> Type | None:
+        """The part of an array's type that a build depends on. A declared shape is left empty."""
+        if name in self.dtypes:
+            return None
+        return dtype, () if name in self.has_shape else tuple(shape)
+
+
 def _allocate(dtype: str, shape: list[int]) -> tuple[Array, object]:
     if dtype not in _DTYPES:
         raise InvalidError(f"NumPy has no {dtype}; cast the output, or use tenweft.torch")
@@ -80,7 +94,8 @@ class Function:
         self._text, self._values, self._program = text, values, _native.Program(text)
         given = self._program.given()
         self._params = [name for name, is_param, _ in given if is_param]
-        self._declared = {name: dtype for name, _, dtype in given if dtype}
+        self._group_prefixes = tuple(f"{group}_" for group in self._program.groups())
+        self._declared = Declarations(self._program)
         self._inputs = tuple(name for name, _, _ in given if name not in values)
         self._builds: dict[tuple[Type | None, ...], _native.Module] = {}
         self._building = threading.Lock()
@@ -94,23 +109,27 @@ class Function:
         """The function with copies of these values for its params, whose packed forms its builds share.
 
         In `arrays`, `fc1.weight` finds the param `fc1_weight`, and `0.weight` finds `_0_weight`.
-        What no param is named after is ignored.
+        What no param is named after is ignored. The group `param h.*` takes every array whose name starts with `h.`.
         """
-        if unknown := [name for name in params if name not in self._params]:
+        if unknown := [name for name in params if not self._is_param(name)]:
             raise InvalidError(f"`{unknown[0]}` is not a param; declare it with `param {unknown[0]}`")
         stored, found = arrays or {}, dict(params)
         for key in stored:
             name = key if key in self._params else _native.identifier(key)
-            if name in self._params and name not in params and (name == key or name not in stored):
+            if self._is_param(name) and name not in params and (name == key or name not in stored):
                 if name in found:
                     raise InvalidError(f"param `{name}` could be `{key}` or another of the arrays")
                 found[name] = stored[key]
         if not found:
-            raise InvalidError(f"no array was given for any param ({', '.join(self._params)})")
+            wanted = [*self._params, *(f"{group}.*" for group in self._program.groups())]
+            raise InvalidError(f"no array was given for any param ({', '.join(wanted)})")
         copies = {name: _native.Param(_capsule(array)) for name, array in zip(found, self._arrays(found))}
         bound = object.__new__(Function)
         bound._prepare(self._text, self._values | copies)
         return bound
+
+    def _is_param(self, name: str) -> bool:
+        return name in self._params or (name.startswith(self._group_prefixes) and name not in self._inputs)
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         if named or len(arrays) != len(self._inputs):
@@ -132,19 +151,17 @@ class Function:
         arrays = {name: _prepared(name, value) for name, value in values.items() if type(value) not in (int, float)}
         for name, value in values.items():
             if name not in arrays and isinstance(value, int | float):
-                declared = _DTYPES.get(self._declared.get(name, ""))
+                declared = _DTYPES.get(self._declared.dtypes.get(name, ""))
                 floats = [array.dtype for array in arrays.values() if array.dtype.kind == "f" and array.ndim]
                 beside = [np.dtype(declared)] if declared else floats if isinstance(value, float) else []
                 arrays[name] = _prepared(name, np.asarray(value, np.result_type(*beside, value)))
         return [arrays[name] for name in values]
 
     def _type(self, name: str, array: Array) -> Type | None:
-        return None if name in self._declared else (_NAMES[array.dtype], array.shape)
+        return self._declared.undeclared(name, _NAMES[array.dtype], array.shape)
 
     def _build(self, types: tuple[Type | None, ...]) -> _native.Module:
-        params = [
-            (name, None if name in self._declared else (param.dtype, param.shape)) for name, param in self._values.items()
-        ]
+        params = [(name, self._declared.undeclared(name, param.dtype, param.shape)) for name, param in self._values.items()]
         module = self._program.graph(list(zip(self._inputs, types)), params).compile("cpu")
         module = module.bind(list(self._values.items()))
         with self._building:
@@ -167,6 +184,6 @@ class Function:
 def compile(text: str) -> Function:
     """A function of NumPy arrays that runs this program on the CPU.
 
-    Kernels are built at the first call, and again for each new dtype or shape of an input whose type is not declared.
+    Kernels are built at the first call, and again for each new dtype or shape that the program does not declare.
     """
     return Function(text)

@@ -148,3 +148,22 @@ def test_builds_for_other_batch_sizes_share_the_packed_params():
     for rows in (48, 72, 96):
         assert (layer(np.ones((rows, 4096), np.float32)) == 4096).all()
     assert resident_mebibytes() - before < 64
+
+
+def test_a_shape_without_a_dtype_has_one_build_for_each_dtype():
+    tail = tenweft.compile("input x: [B, 3]; y = x[1:, ::-1]")
+    for x in [floats(2, 3), floats(5, 3), floats(4, 3).astype(np.int16)]:
+        np.testing.assert_array_equal(tail(x), x[1:, ::-1], strict=True)
+    assert len(tail._builds) == 2
+    with pytest.raises(tenweft.InvalidError, match="`x`"):
+        tail(floats(2, 4))
+
+
+def test_a_group_of_params_is_bound_from_a_checkpoint():
+    text = "input x: [B, 3]; param h.*, scale: [N]; for i in range(2) { x = x @ h[i].weight * scale }"
+    stored = {"h.0.weight": floats(3, 3), "h.1.weight": floats(3, 3), "h.1.unused": floats(1), "scale": floats(3)}
+    layers = pickle.loads(pickle.dumps(tenweft.compile(text).bind(stored)))
+    assert layers.inputs == ("x",)
+    x = floats(2, 3)
+    want = (x @ stored["h.0.weight"] * stored["scale"]) @ stored["h.1.weight"] * stored["scale"]
+    np.testing.assert_allclose(layers(x), want, atol=1e-5)

@@ -152,3 +152,15 @@ def test_a_call_is_ordered_with_the_current_stream():
         with torch.cuda.stream(stream):
             torch.cuda._sleep(50_000_000)
             assert (op(x.fill_(value)) == 2048 * value**2).all()
+
+
+def test_a_shape_without_a_dtype_and_a_group_of_params():
+    text = "input x: [B, 3]; param fc.*; y = dense(x[1:], fc.weight)"
+    op = CustomOp(ir=text, input_orders={"x": torch.randn(2, 3), "fc.weight": torch.randn(4, 3)})
+    for rows, dtype in [(2, torch.float32), (5, torch.float32), (3, torch.float64)]:
+        x = torch.randn(rows, 3, dtype=dtype, requires_grad=True)
+        weight = torch.randn(4, 3, dtype=dtype)
+        got = op(x, weight)
+        want = x[1:] @ weight.T
+        assert_close(got, want)
+        assert_close(torch.autograd.grad(got.sum(), x), torch.autograd.grad(want.sum(), x))

@@ -1,4 +1,4 @@
-//! Calls of functions and methods. A function is a row of `topi`'s table; the methods are Antares's.
+//! Calls of operators and methods. An operator is a row of `topi`'s table; the methods are Antares's.
 
 use tenweft_abi::{DType, Error, Result, bail, list};
 use tenweft_te::Expr;
@@ -26,7 +26,8 @@ fn operator_on_elements(function: &str) -> &str {
 
 impl<'a> Evaluation<'a, '_> {
     pub fn find_operator(&self, name: &str) -> Result<Operator> {
-        let operator = Operator::find(name)?;
+        let functions = self.syntax.functions.keys().map(String::as_str);
+        let operator = Operator::find(name).map_err(|error| error.suggest(name, functions))?;
         if self.axes.is_some() && !operator.is_elementwise() {
             let message = format!("`{name}` works on whole tensors, so it cannot be in an index statement");
             let advice = "give it a statement of its own; to reduce, use `+=`, `*=`, `>=` or `<=`";
@@ -35,9 +36,13 @@ impl<'a> Evaluation<'a, '_> {
         Ok(operator)
     }
 
-    pub fn call(&self, function: &Name, mut arguments: Arguments<'_>) -> Result<Value> {
+    pub fn call(&mut self, function: &Name, mut arguments: Arguments<'_>) -> Result<Value> {
         let name = match (function.text.as_str(), &arguments[..]) {
             ("f_op", _) => return Err(unsupported(function).help("kernels hold no foreign code")),
+            ("range", _) if arguments.iter().all(|(keyword, _)| keyword.is_none()) => {
+                let bounds: Vec<Value> = arguments.into_iter().map(|(_, bound)| bound).collect();
+                return self.scope.expansion.range(&bounds);
+            }
             ("const", [(None, _)]) => return Ok(arguments.remove(0).1),
             ("const", _) => "cast",
             (name, _) if self.axes.is_none() => name,
@@ -87,11 +92,10 @@ impl<'a> Evaluation<'a, '_> {
     /// `axis.val()`. A named size gives itself.
     fn extent_of_axis(&self, receiver: NodeId, method: &Name) -> Result<Value> {
         let name = self.syntax.name(receiver).ok_or_else(|| misused(method))?.text.as_str();
-        let extent = match self.axes.and_then(|axes| axes.get(name)) {
-            Some(axis) => &axis.extent,
-            None => self.scope.sizes.get(name).ok_or_else(|| misused(method))?,
-        };
-        Ok(Value::Scalar(extent.into()))
+        match self.axes.and_then(|axes| axes.get(name)) {
+            Some(axis) => Ok(Value::Scalar((&axis.extent).into())),
+            None => Ok(Value::Scalar(self.scope.named_size(name).ok_or_else(|| misused(method))?.into())),
+        }
     }
 
     /// `tensor.val(dimension)`. A negative dimension counts from the end.
@@ -109,12 +113,8 @@ impl<'a> Evaluation<'a, '_> {
 
     /// `value.dtype()`. Here a tensor needs no indices, even in an index statement.
     fn dtype_of(&mut self, receiver: NodeId) -> Result<DType> {
-        if let Some(name) = self.syntax.name(receiver)
-            && !self.axes.is_some_and(|axes| axes.contains_key(name.text.as_str()))
-        {
-            return Ok(self.scope.tensor(name)?.dtype());
-        }
-        match self.take(receiver)? {
+        let meaning = self.take_whole(receiver)?;
+        match self.scope.value_of(meaning)? {
             Value::Tensor(tensor) => Ok(tensor.dtype()),
             other => Ok(into_element(other)?.dtype()),
         }

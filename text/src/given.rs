@@ -3,7 +3,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::DType;
 
-use crate::syntax::{Name, NodeId, NodeKind, Statement, Syntax};
+use crate::syntax::{Loop, Name, NodeId, NodeKind, Role, Statement, Syntax};
 use crate::words::words_of;
 
 /// An input or a param of a program.
@@ -12,7 +12,11 @@ pub struct Given {
     pub name: String,
     /// Whether a `param` statement declares it.
     pub is_param: bool,
-    /// The dtype as the program spells it, if the program states the type.
+    /// Whether it is a group, which stands for all params whose names start with this name and a `_`.
+    pub is_group: bool,
+    /// Whether the program states the shape.
+    pub has_shape: bool,
+    /// The dtype as the program spells it, if the program states it.
     pub dtype: Option<String>,
 }
 
@@ -24,6 +28,8 @@ pub(crate) fn find(syntax: &Syntax) -> Vec<Given> {
     mentions.sort_by_key(|name| name.span.start);
 
     let mut known = defined_names(syntax);
+    // A loop may give a declared input a new value.
+    known.retain(|name| !declarations.contains_key(name));
     let mut given = Vec::new();
     for name in mentions {
         if !known.insert(&name.text) {
@@ -33,8 +39,10 @@ pub(crate) fn find(syntax: &Syntax) -> Vec<Given> {
         let stated_type = declaration.and_then(|declaration| declaration.stated_type.as_ref());
         given.push(Given {
             name: name.text.clone(),
-            is_param: declaration.is_some_and(|declaration| declaration.is_param),
-            dtype: stated_type.map(|stated| stated.dtype.text.clone()),
+            is_param: declaration.is_some_and(|declaration| declaration.role != Role::Input),
+            is_group: declaration.is_some_and(|declaration| declaration.role == Role::Group),
+            has_shape: stated_type.is_some(),
+            dtype: stated_type.and_then(|stated| Some(stated.dtype.as_ref()?.text.clone())),
         });
     }
     given
@@ -49,11 +57,11 @@ fn defined_names(syntax: &Syntax) -> FxHashSet<&str> {
     names
 }
 
-/// Every name that may stand for a tensor, with repeats.
+/// Every name that may stand for a tensor, with repeats. A function reads only what the top level has mentioned.
 fn mentioned_tensors(syntax: &Syntax) -> Vec<&Name> {
     let mut names = Vec::new();
     let mut dtypes: FxHashSet<NodeId> = FxHashSet::default();
-    for node in &syntax.nodes {
+    for node in syntax.outer_nodes() {
         if let NodeKind::Read(name, _) = &node.kind {
             names.push(name);
         }
@@ -66,15 +74,17 @@ fn mentioned_tensors(syntax: &Syntax) -> Vec<&Name> {
             }
         }
     }
-    for statement in &syntax.statements {
+    for statement in syntax.outer_statements() {
         match statement {
             Statement::Declaration(declaration) => names.push(&declaration.name),
             Statement::Output(listed) => names.extend(listed),
-            Statement::Operator(_, value) => {
+            Statement::Operator(_, value)
+            | Statement::Constant(_, value)
+            | Statement::Loop(Loop { elements: value, .. }) => {
                 names.extend(value.clone().filter(|id| !dtypes.contains(id)).filter_map(|id| syntax.name(id)));
             }
-            // A name that stands alone in an index statement is an axis or a size.
-            Statement::Index(_) => {}
+            // A name that stands alone in an index statement or in a type is an axis or a size.
+            Statement::Index(_) | Statement::Member(..) => {}
         }
     }
     names

@@ -4,13 +4,15 @@
 //! right. An axis runs over the dimensions that it indexes alone, which must agree, unless `where` gives its extent.
 
 use rustc_hash::FxHashSet;
-use tenweft_abi::{DType, Result};
+use tenweft_abi::{DType, Error, Result};
 use tenweft_te::ir::{Axis, define, define_scatter};
 use tenweft_te::{Expr, Reducer, Size, Tensor, same_size};
 
+use tenweft_topi::table::Argument as Value;
+
 use crate::expression::{Axes, into_element};
-use crate::scope::Scope;
-use crate::syntax::{IndexStatement, Name, NodeId, NodeKind};
+use crate::scope::{Meaning, Scope};
+use crate::syntax::{Expression, IndexStatement, Name, NodeId, NodeKind};
 use crate::words::words_of;
 
 /// A dimension of a tensor whose index is nothing but a name.
@@ -64,7 +66,7 @@ impl<'a> Scope<'a> {
     fn find_axes(&mut self, statement: &'a IndexStatement) -> Result<StatementAxes<'a>> {
         let indexed = self.indexed_dimensions(statement)?;
         let mut axes = StatementAxes::default();
-        let names = statement.axes.iter().chain(self.axes_on_the_right(statement, &indexed));
+        let names = statement.axes.iter().chain(self.axes_on_the_right(statement, &indexed)?);
         for (position, name) in names.enumerate() {
             let is_on_left = position < statement.axes.len();
             if axes.by_name.contains_key(name.text.as_str()) {
@@ -87,8 +89,19 @@ impl<'a> Scope<'a> {
         let syntax = self.syntax;
         let mut indexed = Vec::new();
         for node in &syntax.nodes[statement.nodes()] {
-            let NodeKind::Read(name, indices) = &node.kind else { continue };
-            let tensor = self.tensor(name)?;
+            let (base, indices) = match &node.kind {
+                NodeKind::Read(name, indices) => (self.meaning(name)?, indices),
+                NodeKind::Subscript(base, indices) => (self.base_of_subscript(base)?, indices),
+                _ => continue,
+            };
+            let tensor = match self.resolved(base)? {
+                Meaning::Value(Value::Tensor(tensor)) => tensor,
+                // An axis cannot number the members of a group, so a tensor was meant.
+                Meaning::Group(name) if indices.iter().any(|&index| self.is_unknown_name(index)) => {
+                    return Err(self.missing_member(&name).with_span(node.span.clone()));
+                }
+                _ => continue,
+            };
             // A trial read reports a wrong number of indices, before any of them is matched with a dimension.
             tensor.at_span(&vec![0.into(); indices.len()], node.span.clone()).check()?;
             for (dimension, &index) in indices.iter().enumerate() {
@@ -100,23 +113,61 @@ impl<'a> Scope<'a> {
         Ok(indexed)
     }
 
+    /// What is indexed in `layer.weight[I, K]` or `parts[0][I]`. It is found before the axes, so it cannot use them.
+    fn base_of_subscript(&mut self, base: &Expression) -> Result<Meaning> {
+        for node in &self.syntax.nodes[base.clone()] {
+            if matches!(node.kind, NodeKind::Call(..) | NodeKind::Method(..)) {
+                let error = Error::invalid("the result of a call cannot be indexed in an index statement");
+                return Err(error.help("give the call a statement of its own").with_span(node.span.clone()));
+            }
+        }
+        self.meaning_of_expression(base, Some(&Axes::default()))
+    }
+
+    fn is_unknown_name(&self, id: NodeId) -> bool {
+        self.syntax.name(id).is_some_and(|name| !self.is_defined(&name.text))
+    }
+
     /// The names that are used as axes outside the left side's list, with repeats.
-    ///
-    /// A named size is an axis only if `where` names it, or if it stands alone as an index in a reduction or a scatter.
-    fn axes_on_the_right(&self, statement: &'a IndexStatement, indexed: &[IndexedDimension<'a>]) -> Vec<&'a Name> {
+    fn axes_on_the_right(
+        &self,
+        statement: &'a IndexStatement,
+        indexed: &[IndexedDimension<'a>],
+    ) -> Result<Vec<&'a Name>> {
         let syntax = self.syntax;
         let words: FxHashSet<NodeId> =
             syntax.nodes[statement.nodes()].iter().flat_map(|node| words_of(syntax, &node.kind)).collect();
         let mut names = Vec::new();
         for name in statement.nodes().filter(|id| !words.contains(id)).filter_map(|id| syntax.name(id)) {
-            let is_size = self.sizes.contains_key(name.text.as_str());
-            let stands_alone = || indexed.iter().any(|dimension| dimension.axis.text == name.text);
-            if !is_size || (!statement.is_map() && stands_alone()) {
+            if self.is_axis(name, statement, indexed)? {
                 names.push(name);
             }
         }
         names.extend(statement.extents.iter().map(|(name, _)| name));
-        names
+        Ok(names)
+    }
+
+    /// Whether a name on the right is an axis even if neither the left side nor `where` says so.
+    ///
+    /// A named size is an axis if it stands alone as an index in a reduction or a scatter. A plain number never is.
+    fn is_axis(&self, name: &Name, statement: &IndexStatement, indexed: &[IndexedDimension<'a>]) -> Result<bool> {
+        let text = name.text.as_str();
+        if !self.is_defined(text) || self.is_tensor(name) {
+            return Ok(true);
+        }
+        if statement.is_map() || !indexed.iter().any(|dimension| dimension.axis.text == text) {
+            return Ok(false);
+        }
+        if self.named_size(text).is_some() || self.scalar(text).is_none() {
+            return Ok(true);
+        }
+        // The variable of a caller's loop must not silently take the place of a function's axis.
+        let mut stated_axes = statement.axes.iter().chain(statement.extents.iter().map(|(axis, _)| axis));
+        if !self.is_local(text) && !stated_axes.any(|axis| axis.text == text) {
+            let error = name.fault("is a number outside the function, and could also be an axis here");
+            return Err(error.help("give the axis another name, or pass the number as an argument"));
+        }
+        Ok(false)
     }
 
     fn extent(&mut self, axis: &Name, statement: &IndexStatement, indexed: &[IndexedDimension<'_>]) -> Result<Size> {
@@ -128,8 +179,11 @@ impl<'a> Scope<'a> {
             return self.size(extent);
         }
 
-        let mut dimensions = indexed.iter().filter(|dimension| dimension.axis.text == axis.text);
-        if let Some(named_size) = self.sizes.get(axis.text.as_str()) {
+        let mut dimensions = indexed.iter().filter(|dimension| dimension.axis.text == axis.text).peekable();
+        // A function's axis owes nothing to a size of the top level that happens to have the same name.
+        if let Some(named_size) = &self.named_size(&axis.text)
+            && (self.is_local(&axis.text) || dimensions.peek().is_none())
+        {
             let mut extent = named_size.clone();
             for dimension in dimensions {
                 extent = extent.checked_with(&dimension.agree_with(named_size, "as a named size")?);

@@ -1,27 +1,36 @@
 //! The `.te` language: a front end that only parses, and calls `te` and `topi`. Users import the `tenweft` crate instead.
 //!
-//! Text goes through `lexer` and `parser` to a `syntax` tree. `scope` then runs the statements in order:
-//! `expression` evaluates each right side, and `index_statement` finds the axes of a statement such as `y[I] += x[I, K]`.
+//! Text goes through `lexer` and `parser` to a `syntax` tree. `statements` then runs the statements in order, while
+//! `scope` keeps what each name means: `expression` evaluates each right side, and `index_statement` finds the axes of a
+//! statement such as `y[I] += x[I, K]`. Calls of `functions` and loops are written out, within the limits of `expansion`.
 
 mod by_name;
 mod calls;
+mod expansion;
 mod expression;
+mod functions;
 mod given;
 mod index_statement;
+mod inputs;
 mod lexer;
 mod parser;
 mod scope;
+mod statements;
+mod subscripts;
 mod syntax;
 mod words;
 
 use std::path::Path;
 
-use tenweft_abi::{DType, Result, Source};
+use tenweft_abi::{DType, Error, Result, Source};
 use tenweft_te::Tensor;
 
 pub use by_name::call;
 pub use given::Given;
-use syntax::{Statement, Syntax};
+use syntax::{Span, Statement, Syntax};
+
+/// An error shows this many of the innermost calls and loops that led to it, and as many of the outermost.
+const SHOWN_CALLS: usize = 3;
 
 /// A parsed program.
 pub struct Program {
@@ -70,7 +79,22 @@ impl Program {
 
     /// Runs the statements, with inputs supplied by name.
     pub fn graph(&self, supplied: Vec<(String, Supply<'_>)>) -> Result<Graph> {
-        scope::Scope::new(&self.syntax, supplied).run().map_err(|error| self.source.locate(error))
+        let mut scope = scope::Scope::new(&self.syntax, supplied);
+        scope.run().map_err(|error| self.locate(error, &scope.expansion.trail))
+    }
+
+    /// The error with its place, followed by the places of the calls and loops that led there.
+    fn locate(&self, error: Error, trail: &[(String, Span)]) -> Error {
+        let mut place = self.source.place(error.span());
+        let left_out = SHOWN_CALLS..trail.len().saturating_sub(SHOWN_CALLS);
+        for (position, (note, span)) in trail.iter().enumerate() {
+            if !left_out.contains(&position) {
+                place += &format!("\n  = {note}\n --> {}", self.source.place(Some(span.clone())));
+            } else if position == left_out.start {
+                place += &format!("\n  = in {} more", left_out.len());
+            }
+        }
+        error.with_place(place)
     }
 
     /// The inputs and params, in the order of their first mention.

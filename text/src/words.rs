@@ -1,7 +1,8 @@
-//! Finds the names in an expression that are not values: `f32` in `cast(x, f32)`, and `x` in `x.dtype()`.
+//! Finds the names in an expression that are not values: `f32` in `cast(x, f32)`, and `x` in `x.dtype()` and `x.shape`.
 //!
 //! Such a *word* is neither an input nor an axis, and is passed to its operator as text.
 
+use tenweft_abi::DType;
 use tenweft_topi::table::Operator;
 
 use crate::syntax::{Argument, NodeId, NodeKind, Syntax};
@@ -12,6 +13,12 @@ const DTYPE_PARAMETERS: [&str; 2] = ["dtype", "out_dtype"];
 /// The children of a node that are words.
 pub(crate) fn words_of(syntax: &Syntax, kind: &NodeKind) -> Vec<NodeId> {
     let mut children = match kind {
+        // A function does not say which of its parameters are dtypes, so there the name of any dtype is a word.
+        NodeKind::Call(name, arguments) if syntax.functions.contains_key(&name.text) => {
+            let is_dtype = |id: &NodeId| syntax.name(*id).is_some_and(|word| word.text.parse::<DType>().is_ok());
+            arguments.iter().map(|argument| argument.value).filter(is_dtype).collect()
+        }
+        NodeKind::Attribute(receiver, _) => vec![*receiver],
         NodeKind::Call(name, arguments) if name.text == "const" => dtype_arguments(arguments, Some(1)),
         NodeKind::Call(name, arguments) => {
             let parameters = Operator::find(&name.text).map(Operator::parameters).unwrap_or_default();

@@ -37,7 +37,6 @@ fn in_programs() {
         "y = x if x > 0 else 0",
         "input n: f32[N]; y = reshape(n, [N / 2, 2])",
         "y = x; ouput y",
-        "y = m[:, 1]",
         "y = m.sum(1)",
         "y[N] -= m[N, K]",
     ];

@@ -53,6 +53,14 @@ fn damaged_programs_are_compiled_or_refused() {
     assert_survives_damage(&programs(), fuzz::program);
 }
 
+/// Few of the conformance cases have these, so they get a round of their own.
+#[test]
+fn damaged_slices_functions_and_loops_are_compiled_or_refused() {
+    let mut texts = programs();
+    texts.retain(|text| ["def ", "for ", "[:", "...", "None"].iter().any(|mark| text.contains(mark)));
+    assert_survives_damage(&texts, fuzz::program);
+}
+
 #[test]
 fn damaged_traces_are_compiled_or_refused() {
     assert_survives_damage(&fuzz::traces().unwrap(), fuzz::trace);

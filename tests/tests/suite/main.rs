@@ -22,6 +22,7 @@ mod gradients;
 mod growth;
 mod hard_text;
 mod infinities;
+mod language;
 mod large_files;
 mod long_sums;
 mod lowering;

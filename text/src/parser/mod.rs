@@ -1,24 +1,31 @@
 //! Parses tokens by recursive descent. Line ends mean nothing: a statement ends where its expression cannot go on.
 //!
-//! This file has the steps that all rules share. The grammar is in `statement` and `expression`.
+//! This file has the steps that all rules share. The grammar is in `statement`, `blocks` and `expression`.
+//!
+//! No word is reserved for a statement. `def`, `for` and `const` start one only before another name, where an ordinary
+//! name could not stand.
 
+mod blocks;
 mod expression;
 mod statement;
 
 use tenweft_abi::{Error, Result};
 
+pub(crate) use expression::MAX_DEPTH;
+
 use crate::lexer::{Token, tokens};
 use crate::syntax::{Name, Node, NodeId, NodeKind, Span, Syntax};
 
 pub(crate) fn parse(text: &str) -> Result<Syntax> {
-    let syntax = Syntax { nodes: Vec::new(), statements: Vec::new() };
-    let mut parser = Parser { text, tokens: tokens(text)?, next: 0, depth: 0, syntax };
+    let mut parser =
+        Parser { text, tokens: tokens(text)?, next: 0, depth: 0, open_braces: 0, syntax: Syntax::default() };
+    let mut statements = Vec::new();
     while parser.peek(0) != Token::End {
         if !parser.eat(";") {
-            parser.statement()?;
+            parser.statement(&mut statements)?;
         }
     }
-    Ok(parser.syntax)
+    Ok(Syntax { statements, ..parser.syntax })
 }
 
 struct Parser<'a> {
@@ -28,6 +35,8 @@ struct Parser<'a> {
     next: usize,
     /// How many expressions enclose the one that is being parsed.
     depth: usize,
+    /// How many functions and loops enclose the statement that is being parsed.
+    open_braces: usize,
     syntax: Syntax,
 }
 
@@ -107,11 +116,7 @@ impl<'a> Parser<'a> {
             Token::End => "the end of the program".to_owned(),
             _ => format!("`{}`", &self.text[self.span()]),
         };
-        let error = Error::invalid(format!("expected {expected}, but found {found}")).with_span(self.span());
-        match self.peek(0) {
-            Token::Symbol(":") => error.help("to slice, use `strided_slice` or an index statement"),
-            _ => error,
-        }
+        Error::invalid(format!("expected {expected}, but found {found}")).with_span(self.span())
     }
 }
 

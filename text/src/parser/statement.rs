@@ -1,9 +1,10 @@
 //! The grammar of statements.
 //!
 //! ```text
-//! ("input" | "param") NAME [":" DTYPE "[" sizes "]"], ...
+//! ("input" | "param") NAME [":" type], ...          where a type is [DTYPE] "[" sizes "]"
+//! "param" (NAME "." "*" | member ":" type), ...
 //! "output" NAME, ...
-//! NAME, ... "=" expression
+//! ["const"] NAME, ... "=" expression, ...
 //! NAME "[" indices "]" SYMBOL expression ["where" NAME "in" expression, ...]
 //! ```
 
@@ -11,50 +12,84 @@ use tenweft_abi::{Error, Result};
 
 use super::Parser;
 use crate::lexer::Token;
-use crate::syntax::{Declaration, Expression, IndexStatement, Name, NodeId, NodeKind, StatedType, Statement};
+use crate::syntax::{Declaration, Expression, IndexStatement, Name, NodeId, NodeKind, Role, StatedType, Statement};
 
 const KEYWORDS: [&str; 3] = ["input", "param", "output"];
 const ASSIGNMENT_SYMBOLS: [&str; 7] = ["=", "+=", "*=", ">=", "<=", "&=", "|="];
 
 impl Parser<'_> {
-    pub(super) fn statement(&mut self) -> Result<()> {
+    /// Parses one statement, and adds what it says to `statements`.
+    pub(super) fn statement(&mut self, statements: &mut Vec<Statement>) -> Result<()> {
         let Token::Name(first) = self.peek(0) else { return Err(self.unexpected("a statement")) };
         // A tensor may be called `input`, as in `input = relu(x)`.
-        let is_keyword = KEYWORDS.contains(&first) && !matches!(self.peek(1), Token::Symbol("=" | ","));
-
-        let statements = if self.peek(1) == Token::Symbol("[") {
-            vec![Statement::Index(self.index_statement()?)]
-        } else if is_keyword && first == "output" {
-            self.next += 1;
-            vec![Statement::Output(self.separated(Self::name)?)]
-        } else if is_keyword {
-            self.next += 1;
-            self.separated(|parser| parser.declaration(first == "param"))?
-        } else {
-            let names = self.separated(Self::name)?;
-            self.expect("=").map_err(|error| error.suggest(first, KEYWORDS))?;
-            vec![Statement::Operator(names, self.expression()?)]
-        };
-        self.syntax.statements.extend(statements);
+        let is_assigned = matches!(self.peek(1), Token::Symbol("=" | ","));
+        match (first, self.peek(1)) {
+            (_, Token::Symbol("[")) => statements.push(Statement::Index(self.index_statement()?)),
+            ("def", Token::Name(_)) => self.function()?,
+            ("for", Token::Name(_)) => statements.push(self.repeated()?),
+            ("const", Token::Name(_)) => statements.push(self.constant()?),
+            ("output", _) if !is_assigned => {
+                self.refuse_in_braces()?;
+                self.next += 1;
+                statements.push(Statement::Output(self.separated(Self::name)?));
+            }
+            ("input" | "param", _) if !is_assigned => {
+                let role = if first == "param" { Role::Param } else { Role::Input };
+                self.next += 1;
+                statements.extend(self.separated(|parser| parser.declaration(role))?);
+            }
+            _ => {
+                let names = self.separated(Self::name)?;
+                self.expect("=").map_err(|error| error.suggest(first, KEYWORDS))?;
+                statements.push(Statement::Operator(names, self.expressions()?));
+            }
+        }
         Ok(())
     }
 
-    fn declaration(&mut self, is_param: bool) -> Result<Statement> {
-        let name = self.name()?;
-        let mut stated_type = None;
-        if self.eat(":") {
-            let dtype = self.name()?;
-            self.expect("[")?;
-            stated_type = Some(StatedType { dtype, sizes: self.until("]", Self::expression)? });
+    fn constant(&mut self) -> Result<Statement> {
+        self.next += 1;
+        let names = self.separated(Self::name)?;
+        self.expect("=")?;
+        if self.open_braces == 0 {
+            self.syntax.constants.extend(names.iter().map(|name| name.text.clone()));
         }
-        Ok(Statement::Declaration(Declaration { name, is_param, stated_type }))
+        Ok(Statement::Constant(names, self.expressions()?))
+    }
+
+    fn declaration(&mut self, role: Role) -> Result<Statement> {
+        let is_group = self.peek(1) == Token::Symbol(".") && self.peek(2) == Token::Symbol("*");
+        let is_member = !is_group && matches!(self.peek(1), Token::Symbol("." | "[") | Token::Number(_));
+        if (is_group || is_member) && role == Role::Input {
+            let error = Error::invalid("only params come in groups").with_span(self.span());
+            return Err(error.help("write `param h.*`, or spell an input that is stored as `a.b` as `a_b`"));
+        }
+        if is_member {
+            let path = self.expression()?;
+            self.expect(":").map_err(|error| error.help("declare the whole group, as in `param h.*`"))?;
+            return Ok(Statement::Member(path, self.stated_type()?));
+        }
+        self.refuse_in_braces()?;
+        let name = self.name()?;
+        if is_group {
+            self.next += 2;
+            return Ok(Statement::Declaration(Declaration { name, role: Role::Group, stated_type: None }));
+        }
+        let stated_type = if self.eat(":") { Some(self.stated_type()?) } else { None };
+        Ok(Statement::Declaration(Declaration { name, role, stated_type }))
+    }
+
+    fn stated_type(&mut self) -> Result<StatedType> {
+        let dtype = if self.peek(0) == Token::Symbol("[") { None } else { Some(self.name()?) };
+        self.expect("[")?;
+        Ok(StatedType { dtype, sizes: self.until("]", Self::expression)? })
     }
 
     fn index_statement(&mut self) -> Result<IndexStatement> {
         let first_node = self.syntax.nodes.len();
         let name = self.name()?;
         self.expect("[")?;
-        let indices = self.until("]", Self::inner_expression)?;
+        let indices = self.until("]", Self::subscript)?;
         let read = self.push(NodeKind::Read(name.clone(), indices.clone()), name.span.start);
 
         let symbol = self.assignment_symbol()?;
@@ -70,7 +105,7 @@ impl Parser<'_> {
         let mut extents = Vec::new();
         if self.peek(0) == Token::Name("where") && matches!(self.peek(1), Token::Name(_)) {
             self.next += 1;
-            extents = self.separated(Self::extent)?;
+            extents = self.separated(Self::name_in_expression)?;
         }
         Ok(IndexStatement { name, axes, scatter_target, symbol, value, extents })
     }
@@ -100,13 +135,13 @@ impl Parser<'_> {
         Ok(names)
     }
 
-    /// `AXIS in extent`.
-    fn extent(&mut self) -> Result<(Name, Expression)> {
-        let axis = self.name()?;
+    /// `NAME in expression`: an axis with its extent, or the variable of a loop with its list.
+    pub(super) fn name_in_expression(&mut self) -> Result<(Name, Expression)> {
+        let name = self.name()?;
         if self.peek(0) != Token::Name("in") {
             return Err(self.unexpected("`in`"));
         }
         self.next += 1;
-        Ok((axis, self.expression()?))
+        Ok((name, self.expression()?))
     }
 }

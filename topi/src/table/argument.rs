@@ -56,11 +56,27 @@ impl Argument {
             Self::Text(text) => format!("the string {text:?}"),
             Self::None => "none".to_owned(),
         };
-        Error::invalid(format!("expected {expected}, but found {found}"))
+        let error = Error::invalid(format!("expected {expected}, but found {found}"));
+        match self {
+            Self::Tensor(tensor) if tensor.rank() == 0 && !tensor.stage().is_given() => {
+                error.help("in a program, `n = 4` makes a tensor, and `const n = 4` names the number")
+            }
+            _ => error,
+        }
+    }
+
+    /// The argument as an integer that no run-time size affects.
+    pub fn fixed_integer(&self) -> Result<i128> {
+        match self.as_expr().and_then(Expr::as_size) {
+            Some(size) => size.index().as_constant().ok_or_else(|| {
+                Error::invalid(format!("expected a fixed integer, but `{size}` is known only at run time"))
+            }),
+            None => Err(self.not_an_integer("a fixed integer")),
+        }
     }
 
     /// Like [`Self::unexpected`], where `expected` is an integer.
-    pub(super) fn not_an_integer(&self, expected: &str) -> Error {
+    pub fn not_an_integer(&self, expected: &str) -> Error {
         let error = self.unexpected(expected);
         let is_float = self.as_expr().is_some_and(|value| value.dtype().is_float());
         if is_float { error.help("`/` gives a float; `//` gives an integer") } else { error }

@@ -11,7 +11,7 @@ mod argument;
 mod definitions;
 mod parameter;
 
-use tenweft_abi::{Error, Result, bail, list};
+use tenweft_abi::{Error, Result, bail, ensure, list};
 use tenweft_te::{Expr, Operand, elementwise};
 
 pub use argument::Argument;
@@ -185,17 +185,14 @@ fn parameter_position(callee: &str, parameters: &[&str], keyword: &str) -> Resul
 }
 
 /// The argument, if any, for each of the `parameters` of `callee`. An argument without a keyword goes by its position.
-pub fn bind(
-    callee: &str,
-    parameters: &[&str],
-    arguments: Vec<(Option<&str>, Argument)>,
-) -> Result<Vec<Option<Argument>>> {
+pub fn bind<T: Clone>(callee: &str, parameters: &[&str], arguments: Vec<(Option<&str>, T)>) -> Result<Vec<Option<T>>> {
     let mut values = vec![None; parameters.len()];
     for (position_in_call, (keyword, value)) in arguments.into_iter().enumerate() {
         let position = match keyword {
             Some(keyword) => parameter_position(callee, parameters, keyword)?,
             None => position_in_call,
         };
+        ensure!(!parameters.is_empty(), "{callee} takes no arguments");
         let Some(slot) = values.get_mut(position) else { bail!("{callee} takes only {}", list(parameters)) };
         if slot.replace(value).is_some() {
             bail!("{callee} is given `{}` twice", parameters[position]);

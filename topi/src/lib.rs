@@ -7,6 +7,7 @@
 //! Users' traces name an operator's stages and their axes, so once an operator is released, those names and the order
 //! in which the stages are made must stay.
 
+mod adaptive_pooling;
 mod attention;
 mod bitcast;
 mod contraction;
@@ -15,13 +16,16 @@ mod creation;
 mod einsum;
 mod elementwise;
 mod gating;
+mod grid_sample;
 mod indexing;
+mod interpolation;
 mod joining;
 mod layout;
 mod lines;
 mod loss;
 mod network;
 mod normalization;
+mod padding;
 mod philox;
 mod pooling;
 mod product_dtype;
@@ -29,6 +33,7 @@ mod random;
 mod real_functions;
 mod rearranging;
 mod reduction;
+mod resize;
 mod running;
 mod scattering;
 mod shapes;
@@ -37,12 +42,14 @@ mod sorting;
 mod statistics;
 mod subscripts;
 pub mod table;
+mod transposed_convolution;
 mod window;
 
 /// Everything that `tenweft::topi` exports.
 pub mod operators {
     pub use tenweft_te::axes::{IntoAxes, IntoAxis};
 
+    pub use crate::adaptive_pooling::*;
     pub use crate::attention::*;
     pub use crate::bitcast::*;
     pub use crate::contraction::*;
@@ -51,21 +58,26 @@ pub mod operators {
     pub use crate::einsum::*;
     pub use crate::elementwise::*;
     pub use crate::gating::*;
+    pub use crate::grid_sample::*;
     pub use crate::indexing::*;
+    pub use crate::interpolation::Interpolation;
     pub use crate::joining::*;
     pub use crate::layout::*;
     pub use crate::loss::*;
     pub use crate::network::*;
     pub use crate::normalization::*;
+    pub use crate::padding::*;
     pub use crate::pooling::*;
     pub use crate::random::*;
     pub use crate::rearranging::*;
     pub use crate::reduction::*;
+    pub use crate::resize::*;
     pub use crate::running::*;
     pub use crate::scattering::*;
     pub use crate::slicing::*;
     pub use crate::sorting::*;
     pub use crate::statistics::*;
     pub use crate::subscripts::*;
-    pub use crate::window::{Padding, Pair};
+    pub use crate::transposed_convolution::*;
+    pub use crate::window::{Padding, Pair, PerAxis};
 }

@@ -181,10 +181,10 @@ pub fn pad(
     after: impl IntoShape,
     value: impl Into<Expr>,
 ) -> Result<Tensor> {
-    pad_with(x.as_ref(), &before.into_shape(), &after.into_shape(), value.into())
+    pad_with_value(x.as_ref(), &before.into_shape(), &after.into_shape(), value.into())
 }
 
-fn pad_with(x: &Tensor, before: &[Size], after: &[Size], value: Expr) -> Result<Tensor> {
+fn pad_with_value(x: &Tensor, before: &[Size], after: &[Size], value: Expr) -> Result<Tensor> {
     let rank = x.rank();
     ensure!(
         before.len() == rank && after.len() == rank,

@@ -1,4 +1,4 @@
-//! The geometry of a window that slides over the last two axes, and the options that describe it.
+//! The geometry of a window that slides over the last one to three axes, and the options that describe it.
 //!
 //! Along one axis, the window stops at a number of *places*, and its elements are called *taps*. For a size of 5, a
 //! kernel of 3, a stride of 2 and a padding of 1, there are three places:
@@ -10,8 +10,11 @@
 //! place 2                x x x
 //! ```
 
-use tenweft_abi::{Result, ensure};
+use tenweft_abi::{Result, bail, count, ensure};
 use tenweft_te::{Expr, IndexVar, Size, Tensor};
+
+/// The most axes that a window slides over.
+const MAX_RANK: usize = 3;
 
 /// A number for the height and a number for the width. It converts from `[h, w]`, from `(h, w)`, and from one number
 /// for both.
@@ -36,7 +39,77 @@ impl From<(usize, usize)> for Pair {
     }
 }
 
-/// The padding around an image. It converts from a number, from `[h, w]`, and from `[top, left, bottom, right]`.
+/// A number for each axis that a window slides over. It converts from an array, and from one number for all axes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PerAxis {
+    /// There is room for padding, which may have a number for each end of each axis.
+    numbers: [usize; 2 * MAX_RANK],
+    length: usize,
+}
+
+impl PerAxis {
+    /// The list of `numbers`, or an error if no window could need that many.
+    #[doc(hidden)]
+    pub fn new(numbers: &[usize]) -> Result<Self> {
+        let length = numbers.len();
+        ensure!((1..=2 * MAX_RANK).contains(&length), "expected a number for each axis, but found a list of {length}");
+        Ok(Self::of(numbers))
+    }
+
+    fn of(given: &[usize]) -> Self {
+        let mut numbers = [0; 2 * MAX_RANK];
+        numbers[..given.len()].copy_from_slice(given);
+        Self { numbers, length: given.len() }
+    }
+
+    fn numbers(&self) -> &[usize] {
+        &self.numbers[..self.length]
+    }
+
+    /// The number for each of `rank` axes. Errors name the `parameter` of the `operator`.
+    pub(crate) fn expanded(&self, rank: usize, operator: &str, parameter: &str) -> Result<Vec<usize>> {
+        for_each_axis(self.numbers(), rank, operator, parameter)
+    }
+}
+
+/// A value for each of `rank` axes, from a list that has either those values or one value for all axes.
+pub(crate) fn for_each_axis<T: Clone>(values: &[T], rank: usize, operator: &str, parameter: &str) -> Result<Vec<T>> {
+    match values {
+        [value] => Ok(vec![value.clone(); rank]),
+        _ if values.len() == rank => Ok(values.to_vec()),
+        _ => bail!("{operator}: `{parameter}` has {} for {rank}-dimensional data", count(values.len(), "number")),
+    }
+}
+
+impl<T: Into<Pair>> From<T> for PerAxis {
+    fn from(pair: T) -> Self {
+        // A single number arrives here as a pair of equal numbers.
+        match pair.into().0 {
+            [first, second] if first == second => Self::of(&[first]),
+            pair => Self::of(&pair),
+        }
+    }
+}
+
+/// Implements `From` for [`PerAxis`] and for [`Padding`], from arrays of each of these lengths.
+macro_rules! from_arrays {
+    ($($length:literal),+) => {$(
+        impl From<[usize; $length]> for PerAxis {
+            fn from(numbers: [usize; $length]) -> Self { Self::of(&numbers) }
+        }
+
+        impl From<[usize; $length]> for Padding {
+            fn from(numbers: [usize; $length]) -> Self { Self::Axes(numbers.into()) }
+        }
+    )+};
+}
+
+from_arrays!(1, 3, 6);
+
+/// The padding around an image.
+///
+/// It converts from a number, from an array with a number for each axis, and from an array with the start of each axis
+/// and then the end of each axis, such as `[top, left, bottom, right]`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Padding {
@@ -50,6 +123,8 @@ pub enum Padding {
     Even(Pair),
     /// The amounts of padding are given for the top, the left, the bottom and the right, in that order.
     Sides([usize; 4]),
+    /// For any number of axes: an amount for both ends of each axis, or for each axis's start and then each axis's end.
+    Axes(PerAxis),
 }
 
 impl<T: Into<Pair>> From<T> for Padding {
@@ -81,39 +156,63 @@ pub(crate) struct Slide {
 }
 
 pub(crate) struct Window {
-    /// The number of taps along the height and along the width.
-    pub kernel: [Size; 2],
-    pub stride: Pair,
-    pub dilation: Pair,
+    /// The number of taps along each axis.
+    pub kernel: Vec<Size>,
+    pub stride: PerAxis,
+    pub dilation: PerAxis,
     pub padding: Padding,
     /// Whether the last place may hang over the end of the padding.
     pub ceil_mode: bool,
 }
 
+/// What a [`Window`] says of one axis, whatever the size of that axis is.
+pub(crate) struct WindowAxis {
+    pub kernel: Size,
+    /// The distance that the window covers, from its first tap to its last.
+    pub span: Size,
+    pub stride: usize,
+    pub dilation: usize,
+    /// The padding before and after the axis, or `None` for [`Padding::Same`], which depends on the size.
+    pub padding: Option<(Size, Size)>,
+}
+
 impl Window {
-    /// The window's paths along the height and along the width of `x`.
-    pub fn over(&self, operator: &str, x: &Tensor) -> Result<[Slide; 2]> {
-        ensure!(x.rank() >= 2, "{operator}: {x} has no height and width");
-        let has_zero_step = self.stride.0.contains(&0) || self.dilation.0.contains(&0);
+    /// The window's checked numbers, axis by axis.
+    pub fn axes(&self, operator: &str) -> Result<Vec<WindowAxis>> {
+        let rank = self.kernel.len();
+        let strides = self.stride.expanded(rank, operator, "stride")?;
+        let dilations = self.dilation.expanded(rank, operator, "dilation")?;
+        let has_zero_step = strides.contains(&0) || dilations.contains(&0);
         ensure!(!has_zero_step, "{operator}: stride and dilation must be at least 1");
-        Ok([self.along(operator, x, 0)?, self.along(operator, x, 1)?])
+        let sides = self.padding.sides(rank, operator)?;
+
+        let mut axes = Vec::new();
+        for (axis, kernel) in self.kernel.iter().enumerate() {
+            let kernel =
+                kernel.requiring(&(kernel - 1), || format!("{operator}: the window {:?} is empty", self.kernel))?;
+            let span = (&kernel - 1) * dilations[axis] + 1;
+            let padding = sides.as_ref().map(|sides| (sides[axis].into(), sides[rank + axis].into()));
+            axes.push(WindowAxis { kernel, span, stride: strides[axis], dilation: dilations[axis], padding });
+        }
+        Ok(axes)
     }
 
-    /// `axis` is 0 for the height, and 1 for the width.
-    fn along(&self, operator: &str, x: &Tensor, axis: usize) -> Result<Slide> {
-        let size = x.shape()[x.rank() - 2 + axis].clone();
-        let stride = self.stride.0[axis];
-        let dilation = self.dilation.0[axis];
-        let kernel = &self.kernel[axis];
-        let kernel =
-            kernel.requiring(&(kernel - 1), || format!("{operator}: the window {:?} is empty", self.kernel))?;
-        // The span is the distance that the window covers, from its first tap to its last.
-        let span = (&kernel - 1) * dilation + 1;
-        let (before, after) = self.padding.along(axis, &size, &span, stride);
-        let padded_size = &size + &before + &after;
+    /// The window's path along each of the last axes of `x`.
+    pub fn over(&self, operator: &str, x: &Tensor) -> Result<Vec<Slide>> {
+        let sizes = spatial_shape(operator, x, self.kernel.len())?;
+        self.axes(operator)?.into_iter().zip(sizes).map(|(axis, size)| self.along(operator, x, axis, size)).collect()
+    }
+
+    fn along(&self, operator: &str, x: &Tensor, axis: WindowAxis, size: &Size) -> Result<Slide> {
+        let WindowAxis { kernel, span, stride, dilation, padding } = axis;
+        let (before, after) = match padding {
+            Some(padding) => padding,
+            None => halves(&((ceil_div(size, stride) - 1) * stride + &span - size).at_least(0)),
+        };
+        let padded_size = size + &before + &after;
 
         let count = if self.padding == Padding::Same {
-            ceil_div(&size, stride).checked_with(&kernel)
+            ceil_div(size, stride).checked_with(&kernel)
         } else {
             let overhang = if self.ceil_mode { stride - 1 } else { 0 };
             let room = &padded_size - span + overhang;
@@ -121,31 +220,50 @@ impl Window {
             let places = room.requiring(&room, too_large)? / stride + 1;
             match self.padding {
                 _ if !self.ceil_mode => places,
-                // As in PyTorch, no window starts in the even padding at the end.
-                Padding::Even(_) => places.at_most(ceil_div(&(&size + &before), stride)),
-                _ => places.at_most(ceil_div(&padded_size, stride)),
+                Padding::Sides(_) => places.at_most(ceil_div(&padded_size, stride)),
+                // As in PyTorch and ONNX, no window starts in the padding at the end.
+                _ => places.at_most(ceil_div(&(size + &before), stride)),
             }
         };
-        Ok(Slide { size, kernel, before, after, count, stride, dilation })
+        Ok(Slide { size: size.clone(), kernel, before, after, count, stride, dilation })
     }
 }
 
 impl Padding {
-    /// The padding before and after an `axis` that has `size`, for a window that covers `span`.
-    fn along(self, axis: usize, size: &Size, span: &Size, stride: usize) -> (Size, Size) {
-        match self {
-            Self::Valid => (0.into(), 0.into()),
-            Self::Even(pair) => (pair.0[axis].into(), pair.0[axis].into()),
-            Self::Sides(sides) => (sides[axis].into(), sides[axis + 2].into()),
-            Self::Same => {
-                let total = ((ceil_div(size, stride) - 1) * stride + span - size).at_least(0);
-                (&total / 2, &total - &total / 2)
-            }
+    /// The padding before each of `rank` axes and then after each of them, or `None` for [`Padding::Same`].
+    fn sides(self, rank: usize, operator: &str) -> Result<Option<Vec<usize>>> {
+        let amounts = match self {
+            Self::Same => return Ok(None),
+            Self::Valid => PerAxis::from(0),
+            Self::Even(pair) => pair.into(),
+            Self::Sides(sides) => PerAxis::of(&sides),
+            Self::Axes(amounts) => amounts,
+        };
+        if amounts.length == 2 * rank {
+            return Ok(Some(amounts.numbers().to_vec()));
         }
+        Ok(Some(amounts.expanded(rank, operator, "padding")?.repeat(2)))
     }
 }
 
-fn ceil_div(size: &Size, stride: usize) -> Size {
+/// The sizes of the last `rank` axes of `x`, which windows slide over.
+pub(crate) fn spatial_shape<'a>(operator: &str, x: &'a Tensor, rank: usize) -> Result<&'a [Size]> {
+    let axis_names = match rank {
+        1 => "length",
+        2 => "height and width",
+        MAX_RANK => "depth, height and width",
+        _ => bail!("{operator}: a window has 1 to {MAX_RANK} axes"),
+    };
+    ensure!(x.rank() >= rank, "{operator}: {x} has no {axis_names}");
+    Ok(&x.shape()[x.rank() - rank..])
+}
+
+/// The padding before and after an axis that makes up `total`. An odd element goes at the end.
+pub(crate) fn halves(total: &Size) -> (Size, Size) {
+    (total / 2, total - total / 2)
+}
+
+pub(crate) fn ceil_div(size: &Size, stride: usize) -> Size {
     (size + (stride - 1)) / stride
 }
 

@@ -67,7 +67,11 @@ impl Magnitudes<'_> {
             Atom::Size(_) | Atom::Derived(_) => atom.clone().into(),
             Atom::Div(dividend, divisor) => {
                 self.of_operand(divisor);
-                self.of_operand(dividend)
+                let magnitude = self.of_operand(dividend);
+                match divisor.as_constant() {
+                    Some(number @ 1..) => divided_by_terms(&magnitude, number),
+                    _ => magnitude,
+                }
             }
             Atom::Mod(dividend, divisor) => {
                 self.of_operand(dividend);
@@ -82,4 +86,16 @@ impl Magnitudes<'_> {
             }
         }
     }
+}
+
+/// A limit on `magnitude / divisor` that has no division, since each coefficient is divided and rounded up.
+fn divided_by_terms(magnitude: &Index, divisor: Int) -> Index {
+    let divided = |number: Int| number.saturating_add(divisor - 1) / divisor;
+    let mut sum = Index::from(divided(magnitude.constant()));
+    for term in magnitude.terms() {
+        let mut term = term.clone();
+        term.coefficient = divided(term.coefficient);
+        sum = sum + term;
+    }
+    sum
 }

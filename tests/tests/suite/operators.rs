@@ -268,3 +268,34 @@ fn a_failed_call_names_the_operator() {
         assert_call_fails(&format!("{inputs} {statement}"), &[("M", 2), ("N", 3)], words);
     }
 }
+
+#[test]
+fn windows_of_each_rank_take_their_options_from_rust() -> Result<()> {
+    use topi::{ConvOptions, Padding, Pair, PoolOptions};
+    let signal = te::placeholder("signal", (1, 1, 5), DType::I8)?;
+    let image = te::placeholder("image", (1, 1, 5, 6), DType::F32)?;
+    let volume = te::placeholder("volume", (1, 1, 4, 5, 6), DType::F32)?;
+    let widening = ConvOptions::new().padding([1, 2]).out_dtype(DType::I32);
+    let doubling = ConvOptions::new().stride(Pair::from(2)).padding(Padding::Same);
+    let uneven = PoolOptions::new().stride([1, 2, 3]).padding([1, 0, 0, 0, 1, 0]);
+    for (result, declaration) in [
+        (topi::conv1d_with(&signal, &signal, widening)?, "i32[1, 1, 4]"),
+        (topi::conv_transpose2d_with(&image, &image, doubling)?, "f32[1, 1, 10, 12]"),
+        (topi::avg_pool3d_with(&volume, 2, uneven)?, "f32[1, 1, 4, 3, 2]"),
+        (topi::max_pool2d_with_indices(&image, (2, 3), PoolOptions::new())?.1, "i64[1, 1, 2, 2]"),
+        (topi::adaptive_avg_pool3d(&volume, (te::var("n"), 2, 1))?, "f32[1, 1, n, 2, 1]"),
+        (topi::resize_by(&image, &[0.5, 1.5], topi::ResizeOptions::new())?, "f32[1, 1, 2, 9]"),
+    ] {
+        assert_eq!(result.declaration(), declaration);
+    }
+    let error = topi::conv1d_with(&signal, &signal, ConvOptions::new().output_padding(1)).unwrap_err();
+    assert!(error.to_string().contains("only a transposed convolution"), "{error}");
+    Ok(())
+}
+
+/// The axis is half as long as `N`, but its size is written with a large numerator and denominator.
+#[test]
+fn a_quotient_in_an_extent_is_not_taken_for_an_overflow() {
+    let text = "input x: f32[N]; y[I] = x[I * 2**36 // (2**36 + 1)] where I in N * 2**30 // (2**31 - 1)";
+    assert_gives(text, &[("N", 8)], &[4], &[0, 0, 1, 2]);
+}

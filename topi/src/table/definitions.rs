@@ -84,7 +84,12 @@ definitions! {
     squeeze(x: Tensor, axis: Axes = None);
     stack(parts: Vec<Tensor>, axis: isize = 0);
     strided_slice(x: Tensor, begin: Vec<Size>, end: Vec<Size>, strides: Vec<Size> = Vec::new(), axes: Axes = None);
-    pad(x: Tensor, before: Vec<Size>, after: Vec<Size>, value: Expr = 0.into());
+    pad(x: Tensor, before: Vec<Size>, after: Vec<Size>, value: Expr = 0.into(), mode: PadMode = PadMode::Zeros) =>
+        match mode {
+            PadMode::Zeros => pad(x, before, after, value),
+            _ if value.as_scalar().is_some_and(|number| !number.is_true()) => pad_with(x, before, after, mode),
+            _ => Err(Error::invalid("pad: only the mode \"constant\" takes a `value`")),
+        };
     tile(x: Tensor, reps: Vec<Size>);
     take(x: Tensor, indices: Tensor, axis: Axes = None);
     gather(x: Tensor, axis: isize, indices: Tensor);
@@ -120,22 +125,25 @@ definitions! {
         dense_with(x, weight, DenseOptions::new().bias(bias.as_ref()).out_dtype(out_dtype));
     einsum(equation: String, operands: Variadic) => einsum(&equation, operands.0);
     sparse_matmul(values: Tensor, columns: Tensor, row_starts: Tensor, dense: Tensor);
-    conv2d(
-        x: Tensor, weight: Tensor, bias: Option<Tensor> = None, stride: Pair = 1.into(),
-        padding: Padding = Padding::Valid, dilation: Pair = 1.into(), groups: usize = 1
+
+    resize(
+        x: Tensor, size: Option<Vec<Size>> = None, scale_factor: Option<Vec<f64>> = None,
+        mode: Interpolation = Interpolation::Nearest, align_corners: bool = false,
+        recompute_scale_factor: bool = false, antialias: bool = false
     ) => {
-        let options = Conv2dOptions::new().bias(bias.as_ref()).stride(stride).padding(padding);
-        conv2d_with(x, weight, options.dilation(dilation).groups(groups))
+        let options = ResizeOptions::new().mode(mode).align_corners(align_corners).antialias(antialias);
+        match (size, scale_factor) {
+            (Some(size), None) => resize(x, size, options),
+            (None, Some(factors)) => resize_by(x, &factors, options.recompute_scale_factor(recompute_scale_factor)),
+            _ => Err(Error::invalid("resize needs either `size` or `scale_factor`, and not both")),
+        }
     };
-    max_pool2d(
-        x: Tensor, kernel: Pair, stride: Pair = kernel, padding: Padding = Padding::Valid, ceil_mode: bool = false
-    ) => max_pool2d_with(x, kernel, PoolOptions::new().stride(stride).padding(padding).ceil_mode(ceil_mode));
-    avg_pool2d(
-        x: Tensor, kernel: Pair, stride: Pair = kernel, padding: Padding = Padding::Valid, ceil_mode: bool = false,
-        count_include_pad: bool = true
+    grid_sample(
+        x: Tensor, grid: Tensor, mode: Interpolation = Interpolation::Linear, padding_mode: PadMode = PadMode::Zeros,
+        align_corners: bool = false
     ) => {
-        let options = PoolOptions::new().stride(stride).padding(padding).ceil_mode(ceil_mode);
-        avg_pool2d_with(x, kernel, options.count_include_pad(count_include_pad))
+        let options = GridSampleOptions::new().mode(mode).padding_mode(padding_mode).align_corners(align_corners);
+        grid_sample_with(x, grid, options)
     };
 
     batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor, epsilon: f64 = 1e-5);

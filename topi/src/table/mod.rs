@@ -3,13 +3,14 @@
 //! A call such as `softmax(x, axis=0)` takes three steps:
 //!
 //! 1. [`Operator::find`] looks the name up among the element-wise formulas (`elementwise.rs`), and then among the other
-//!    definitions (`table/definitions.rs`).
+//!    definitions (`table/definitions.rs` and `table/windows.rs`).
 //! 2. [`bind`] puts the [`Argument`]s in the order of the parameters, as Python does.
 //! 3. Each argument is converted to its parameter's Rust type (`table/parameter.rs`), and the operator is called.
 
 mod argument;
 mod definitions;
 mod parameter;
+mod windows;
 
 use tenweft_abi::{Error, Result, bail, ensure, list};
 use tenweft_te::{Expr, Operand, elementwise};
@@ -17,17 +18,19 @@ use tenweft_te::{Expr, Operand, elementwise};
 pub use argument::Argument;
 use definitions::DEFINITIONS;
 use parameter::{FromArgument, Kind, Parameter};
+use windows::DEFINITIONS_BY_RANK;
 
 use crate::elementwise::FORMULAS;
 
 /// Pairs of a name in NumPy or PyTorch and tenweft's name, where the two are too far apart to be taken for a
 /// misspelling.
-const FOREIGN_NAMES: [(&str, &str); 16] = [
+const FOREIGN_NAMES: [(&str, &str); 17] = [
     ("cat", "concatenate"),
     ("concat", "concatenate"),
     ("clamp", "clip"),
     ("div", "divide"),
     ("dot", "matmul"),
+    ("interpolate", "resize"),
     ("linear", "dense"),
     ("mul", "multiply"),
     ("neg", "negative"),
@@ -94,7 +97,8 @@ enum Row {
 impl Operator {
     /// Lists every operator.
     pub fn all() -> impl Iterator<Item = Self> {
-        FORMULAS.iter().map(Row::Formula).chain(DEFINITIONS.iter().map(Row::Definition)).map(Self)
+        let definitions = DEFINITIONS.iter().chain(DEFINITIONS_BY_RANK.as_flattened());
+        FORMULAS.iter().map(Row::Formula).chain(definitions.map(Row::Definition)).map(Self)
     }
 
     /// The operator called `name`, or an error that suggests the nearest name.

@@ -6,10 +6,12 @@ use tenweft_abi::{DType, Result, Scalar};
 use tenweft_te::{Expr, Operand, Size, Tensor};
 
 use super::Argument;
+use crate::interpolation::Interpolation;
 use crate::loss::LossReduction;
+use crate::padding::PadMode;
 use crate::scattering::ScatterReduction;
 use crate::slicing::{Cuts, CutsKind};
-use crate::window::{Padding, Pair};
+use crate::window::{Padding, PerAxis};
 
 #[derive(Clone, Copy)]
 pub(super) struct Parameter {
@@ -151,13 +153,9 @@ impl FromArgument for DType {
     }
 }
 
-impl FromArgument for Pair {
+impl FromArgument for PerAxis {
     fn from_argument(argument: Argument) -> Result<Self> {
-        match Vec::<usize>::from_argument(argument.clone())?[..] {
-            [both] => Ok(both.into()),
-            [height, width] => Ok([height, width].into()),
-            _ => Err(argument.unexpected("a number or [h, w]")),
-        }
+        PerAxis::new(&Vec::from_argument(argument)?)
     }
 }
 
@@ -169,7 +167,7 @@ impl FromArgument for Padding {
             Argument::Text(_) => Err(argument.unexpected("\"valid\", \"same\" or numbers")),
             _ => match Vec::<usize>::from_argument(argument.clone())?[..] {
                 [top, left, bottom, right] => Ok([top, left, bottom, right].into()),
-                _ => Pair::from_argument(argument).map(Padding::Even),
+                _ => PerAxis::from_argument(argument).map(Padding::Axes),
             },
         }
     }
@@ -198,6 +196,32 @@ impl FromArgument for ScatterReduction {
             "amax" | "max" => Ok(Self::Max),
             "amin" | "min" => Ok(Self::Min),
             _ => Err(argument.unexpected("\"sum\", \"prod\", \"mean\", \"amax\" or \"amin\"")),
+        }
+    }
+}
+
+/// PyTorch's `pad`, convolutions and `grid_sample` have different words for the same modes. Each takes them all here.
+impl FromArgument for PadMode {
+    fn from_argument(argument: Argument) -> Result<Self> {
+        match String::from_argument(argument.clone())?.as_str() {
+            "zeros" | "constant" => Ok(Self::Zeros),
+            "reflect" | "reflection" => Ok(Self::Reflect),
+            "replicate" | "border" => Ok(Self::Replicate),
+            "circular" => Ok(Self::Circular),
+            _ => Err(argument.unexpected(r#""constant", "zeros", "reflect", "replicate", "border" or "circular""#)),
+        }
+    }
+}
+
+impl FromArgument for Interpolation {
+    fn from_argument(argument: Argument) -> Result<Self> {
+        match String::from_argument(argument.clone())?.as_str() {
+            "nearest" => Ok(Self::Nearest),
+            "nearest-exact" => Ok(Self::NearestExact),
+            "linear" | "bilinear" | "trilinear" => Ok(Self::Linear),
+            "cubic" | "bicubic" => Ok(Self::Cubic),
+            "area" => Ok(Self::Area),
+            _ => Err(argument.unexpected(r#""nearest", "nearest-exact", "linear", "cubic" or "area""#)),
         }
     }
 }

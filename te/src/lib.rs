@@ -35,6 +35,7 @@ pub mod rewrite;
 mod shard;
 mod size;
 mod stage;
+mod substitute;
 mod tensor;
 mod update;
 
@@ -60,6 +61,7 @@ pub mod ir {
     pub use crate::op::Op;
     pub use crate::product::{Factor, Product, ProductAxes, Reuse};
     pub use crate::stage::{Body, Combiner, Dependence, Description, Form, Piece, Read, Stage, factor_reduction};
+    pub use crate::substitute::substitute;
     pub use crate::tensor::owned;
     pub use crate::update::{define_scatter, update};
 }

@@ -117,9 +117,9 @@ impl Sharding {
         }
     }
 
-    /// This rank's part of `array` along `axis`.
-    pub fn cut(&self, array: &HostArray, axis: usize) -> Result<HostArray> {
-        let count = self.party.count();
+    /// This rank's part of `array` along `axis`, among `members`.
+    pub fn cut(array: &HostArray, axis: usize, members: &Members) -> Result<HostArray> {
+        let count = members.count();
         let mut shape = array.shape().to_vec();
         let divides = shape.get(axis).is_some_and(|size| size.is_multiple_of(count));
         ensure!(divides, "axis {axis} of {}{shape:?} does not divide among {count} ranks", array.dtype());
@@ -127,7 +127,7 @@ impl Sharding {
         let mut part = HostArray::zeros(&shape, array.dtype())?;
         // In memory, the ranks' parts take turns in runs of this many bytes.
         let run_bytes = (shape[axis..].iter().product::<usize>() * array.dtype().bytes()).max(1);
-        let runs = array.bytes().chunks(run_bytes).skip(self.party.members.position).step_by(count);
+        let runs = array.bytes().chunks(run_bytes).skip(members.position).step_by(count);
         for (destination, run) in part.bytes_mut().chunks_mut(run_bytes).zip(runs) {
             destination.copy_from_slice(run);
         }
@@ -198,7 +198,9 @@ impl Sharding {
         }
         let stage = tensor.stage();
         let form = match (&stage.form, split_axis) {
-            (Form::Param(Some(values)), Some(axis)) => Form::Param(Some(self.cut(values, axis)?.into())),
+            (Form::Param(Some(values)), Some(axis)) => {
+                Form::Param(Some(Self::cut(values, axis, &self.party.members)?.into()))
+            }
             (Form::Input, _) => Form::Input,
             _ => Form::Param(None),
         };

@@ -5,6 +5,7 @@ use std::fmt;
 use tenweft_abi::plan::{Collective, Members};
 use tenweft_abi::{HostArray, Result, ensure};
 use tenweft_runtime::collective::{self, Agenda};
+use tenweft_te::Sharding;
 use tenweft_te::collective::Party;
 
 /// A set of ranks that includes this process. The ranks are numbered from 0 within the group.
@@ -76,6 +77,28 @@ impl Group {
     /// Gives every rank the first rank's array.
     pub(crate) fn broadcast(&self, array: &HostArray) -> Result<HostArray> {
         self.run(Collective::Broadcast(0), &[array], array.shape())
+    }
+
+    /// This rank's part of `array` along `axis`.
+    pub(crate) fn part(&self, array: &HostArray, axis: usize) -> Result<HostArray> {
+        Sharding::cut(array, axis, &self.0)
+    }
+
+    /// Gives every rank the array of which each rank has an equal `part` along `axis`.
+    pub(crate) fn all_gather(&self, part: &HostArray, axis: usize) -> Result<HostArray> {
+        let stacked = self.run(Collective::AllGather, &[part], &[&[self.size()], part.shape()].concat())?;
+        let mut shape = part.shape().to_vec();
+        shape[axis] *= self.size();
+        let mut whole = HostArray::zeros(&shape, part.dtype())?;
+        // In the memory of the whole array, the ranks' parts take turns in runs of this many bytes.
+        let run_bytes = (part.shape()[axis..].iter().product::<usize>() * part.dtype().bytes()).max(1);
+        for (rank, rank_part) in stacked.bytes().chunks(part.bytes().len().max(1)).enumerate() {
+            let destinations = whole.bytes_mut().chunks_mut(run_bytes).skip(rank).step_by(self.size());
+            for (destination, run) in destinations.zip(rank_part.chunks(run_bytes)) {
+                destination.copy_from_slice(run);
+            }
+        }
+        Ok(whole)
     }
 
     /// Gives the first rank every rank's array, and the other ranks an empty list. The arrays' sizes may differ.

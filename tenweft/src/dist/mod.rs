@@ -10,6 +10,7 @@ mod group;
 mod shard;
 
 pub use group::Group;
+pub(crate) use shard::Splits;
 pub use shard::{Sharded, shard};
 pub use tenweft_abi::plan::Reduce;
 use tenweft_te::axes::position;

@@ -16,6 +16,44 @@ use crate::{NdArray, Result, Tensor};
 pub struct Sharded {
     sharding: Sharding,
     outputs: Vec<Tensor>,
+    splits: Splits,
+}
+
+/// Some tensors, each with the axis along which it is split over a group.
+#[derive(Clone)]
+pub(crate) struct Splits {
+    pub group: Group,
+    pub axes: Vec<(Tensor, usize)>,
+}
+
+impl Splits {
+    pub fn axis_of(&self, tensor: &Tensor) -> Option<usize> {
+        self.axes.iter().find(|(split, _)| split == tensor).map(|&(_, axis)| axis)
+    }
+
+    /// Replaces a module's arguments and results by this rank's, with the tensors of `further_axes` split too.
+    ///
+    /// A result is this rank's part if it is among `further_axes`, and otherwise whole.
+    pub fn localize(
+        &self,
+        arguments: &mut [Tensor],
+        results: &mut [Tensor],
+        further_axes: &[(Tensor, usize)],
+    ) -> Result<()> {
+        let axes = [&self.axes[..], further_axes].concat();
+        // The results need not depend on every tensor that is split.
+        let mut roots = results.to_vec();
+        roots.extend(axes.iter().map(|(tensor, _)| tensor.clone()));
+        let sharding = Sharding::new(&roots, &axes, &self.group.0).map_err(|error| error.context("shard"))?;
+        for argument in arguments {
+            *argument = sharding.local(argument)?.0;
+        }
+        for result in results {
+            let stays_split = further_axes.iter().any(|(tensor, _)| tensor == result);
+            *result = if stays_split { sharding.local(result)?.0 } else { sharding.whole(result)? };
+        }
+        Ok(())
+    }
 }
 
 /// Makes this rank's graph for `outputs`, with each tensor in `splits` split evenly over the group along its axis.
@@ -25,7 +63,8 @@ pub struct Sharded {
 /// on all ranks. Stages that are split alike need no communication. An all-reduce is added where a split axis is
 /// reduced, and an all-gather where a stage needs all of a tensor.
 ///
-/// To get the gradients that one process would compute, call [`grad`](crate::te::grad) before `shard`.
+/// To get the gradients that one process would compute, call [`grad`](crate::te::grad) before `shard`. To train
+/// split weights, give the result to [`StepOptions::sharded`](crate::nn::StepOptions::sharded).
 pub fn shard(
     outputs: impl IntoIterator<Item: AsRef<Tensor>>,
     splits: impl IntoIterator<Item = (impl AsRef<Tensor>, impl IntoAxis)>,
@@ -40,7 +79,7 @@ pub fn shard(
     }
     let sharding = Sharding::new(&outputs, &split_axes, &group.0).map_err(|error| error.context("shard"))?;
     let outputs = outputs.iter().map(|output| sharding.whole(output)).collect::<Result<_>>()?;
-    Ok(Sharded { sharding, outputs })
+    Ok(Sharded { sharding, outputs, splits: Splits { group: group.clone(), axes: split_axes } })
 }
 
 impl Sharded {
@@ -69,8 +108,12 @@ impl Sharded {
         let tensor = tensor.as_ref();
         ensure!(has_shape_of(array, tensor), "the array is {array:?}, and so is not all of {tensor}");
         let Some(axis) = self.axis(tensor)? else { return array.to_device(array.location()) };
-        let part = self.sharding.cut(&*array.host()?, axis)?;
+        let part = self.splits.group.part(&*array.host()?, axis)?;
         NdArray::from_host(part).moved_to(array.location())
+    }
+
+    pub(crate) fn splits(&self) -> &Splits {
+        &self.splits
     }
 }
 

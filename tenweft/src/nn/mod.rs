@@ -4,20 +4,31 @@
 //! [`grad`](crate::te::grad), so a layer has no backward pass.
 
 mod checkpoint;
+mod eval;
+mod gradients;
+mod groups;
 mod init;
 mod layers;
+mod mode;
 mod optimizer;
+mod options;
 mod parallel;
 mod params;
+mod placement;
+mod state;
 mod step;
 mod updates;
 
+pub use eval::EvalStep;
+pub use gradients::Gradient;
 pub(crate) use init::Generator;
 pub use init::Init;
 pub use layers::{
-    BatchNorm2d, BatchNorm2dOptions, Conv2d, Conv2dOptions, Dense, DenseOptions, LltmCell, LstmCell, PRelu,
-    PReluOptions,
+    AttentionMasks, BatchNorm2d, BatchNorm2dOptions, Conv2d, Conv2dOptions, Dense, DenseOptions, Dropout, Embedding,
+    EmbeddingOptions, LayerNorm, LayerNormOptions, LltmCell, LstmCell, MultiheadAttention, MultiheadAttentionOptions,
+    PRelu, PReluOptions,
 };
 pub use optimizer::{Adam, Optimizer, Sgd};
+pub use options::StepOptions;
 pub use params::Params;
 pub use step::TrainStep;

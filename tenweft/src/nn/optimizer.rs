@@ -89,7 +89,7 @@ impl Adam {
     /// Multiplies the loss by `loss_scale` and divides the gradients by `loss_scale`, so that very small gradients do
     /// not round to 0 in the backward pass.
     ///
-    /// With a loss scale, a step whose gradients are not all finite changes nothing, and is not counted.
+    /// With a loss scale, a step whose gradients are not all finite updates nothing, and is not counted.
     pub fn loss_scale(self, loss_scale: f64) -> Self {
         Self { loss_scale: Some(loss_scale), ..self }
     }

@@ -1,74 +1,40 @@
 //! The forward pass, the backward pass and the update, compiled as one module.
 //!
-//! ```text
-//! inputs:  the batch, the parameters that are read, the optimizer's state, the learning rate
-//! outputs: the user's outputs, the next value of each changed parameter, the next state
-//! ```
-//!
-//! The next values go to spare arrays, which are swapped with the present arrays once the call has succeeded.
+//! [`Updates`] defines the step for one process, or for one rank of a data-parallel group. A sharded step is that whole
+//! graph, split by the same means as the model. So a sum over a split gradient, as in clipping, spans the ranks.
 
 use std::fmt;
 
-use ndarray::arr0;
+use rand::RngExt;
 use smallvec::SmallVec;
-use tenweft_abi::{bail, count, ensure, list};
+use tenweft_abi::{bail, count, list};
 use tenweft_te::ir::owned;
 
-use super::optimizer::check_amount;
-use super::params::Entry;
-use super::updates::{Updates, needed_for};
-use super::{Optimizer, Params, parallel};
+use super::groups::{Groups, LearningRates};
+use super::parallel::{self, Ranks};
+use super::params::KnownParams;
+use super::placement::Placement;
+use super::state::{Role, STEP_COUNT, StateArray, Updater};
+use super::updates::Updates;
+use super::{Optimizer, Params, StepOptions};
 use crate::dist::Group;
 use crate::prelude::*;
 
 /// A compiled step of training, with its optimizer's state.
 pub struct TrainStep {
-    module: Module,
+    pub(super) updater: Updater,
     /// The placeholders of the batch.
     inputs: Vec<Tensor>,
-    /// The step has a group if it is data-parallel, or if any parameter is local.
-    pub(super) group: Option<Group>,
-    pub(super) is_data_parallel: bool,
-    /// The parameters as they were when the step was compiled.
-    known_params: Vec<KnownParam>,
-    /// The positions of the parameters that the module reads.
-    read_params: Vec<usize>,
-    /// The positions of the parameters that the step changes.
-    changed_params: Vec<usize>,
-    /// The number of steps so far, and then the optimizer's arrays.
-    pub(super) state: Vec<StateArray>,
-    pub(super) learning_rate: f64,
-    /// The learning rate as an array on the device.
-    rate_array: NdArray,
-    /// The user's outputs, then a spare for each of `changed_params`, then a spare for each array of `state`. The list
-    /// is empty until the first call.
-    results: Vec<NdArray>,
-    /// The number of the user's outputs.
+    /// The number of the user's outputs. The norm of the gradients may follow them among the updater's reports.
     output_count: usize,
-    /// The shapes of the batch that `results` were allocated for. This is `None` if `results` fit every batch.
-    batch_shapes: Option<Vec<Vec<usize>>>,
-}
-
-/// The position of the number of steps in [`TrainStep::state`].
-pub(super) const STEP_COUNT: usize = 0;
-
-/// One array of the optimizer's state.
-pub(super) struct StateArray {
-    pub name: String,
-    pub value: NdArray,
-}
-
-/// What a compiled step assumes about a parameter.
-struct KnownParam {
-    tensor: Tensor,
-    is_frozen: bool,
-    is_local: bool,
-}
-
-impl KnownParam {
-    fn of(entry: &Entry) -> Self {
-        Self { tensor: entry.tensor.clone(), is_frozen: entry.is_frozen, is_local: entry.is_local }
-    }
+    /// The step has a group if it is data-parallel or sharded, or if any parameter is local.
+    pub(super) group: Option<Group>,
+    /// Whether the ranks take each step together, and keep their shared parameters equal.
+    pub(super) is_joint: bool,
+    pub(super) known_params: KnownParams,
+    pub(super) rates: LearningRates,
+    /// The random state before the first step.
+    pub(super) first_seed: i64,
 }
 
 impl TrainStep {
@@ -82,7 +48,18 @@ impl TrainStep {
         outputs: impl IntoIterator<Item: AsRef<Tensor>>,
         optimizer: impl Into<Optimizer>,
     ) -> Result<Self> {
-        Self::compile(params, owned(inputs), &owned(outputs), &optimizer.into(), None)
+        Self::new_with(params, inputs, outputs, optimizer, StepOptions::new())
+    }
+
+    /// Like [`Self::new`], with options for clipping, parameter groups, accumulation, hooks and several ranks.
+    pub fn new_with(
+        params: &mut Params,
+        inputs: impl IntoIterator<Item: AsRef<Tensor>>,
+        outputs: impl IntoIterator<Item: AsRef<Tensor>>,
+        optimizer: impl Into<Optimizer>,
+        options: StepOptions<'_>,
+    ) -> Result<Self> {
+        Self::start(params, owned(inputs), &owned(outputs), optimizer.into(), options)
     }
 
     /// Like [`Self::new`], for a group whose ranks each train on different batches. All ranks must call this function.
@@ -98,14 +75,31 @@ impl TrainStep {
         optimizer: impl Into<Optimizer>,
         group: &Group,
     ) -> Result<Self> {
-        let optimizer = optimizer.into();
-        let step = Self::compile(params, owned(inputs), &owned(outputs), &optimizer, Some(group));
-        let description = match &step {
-            Ok(step) => parallel::describe(params, &step.changed_params, &optimizer),
-            Err(_) => String::new(),
+        Self::new_with(params, inputs, outputs, optimizer, StepOptions::new().data_parallel(group))
+    }
+
+    /// Compiles the step. If it spans ranks, they check that they have made the same step, and start from equal values.
+    fn start(
+        params: &mut Params,
+        inputs: Vec<Tensor>,
+        outputs: &[Tensor],
+        optimizer: Optimizer,
+        options: StepOptions<'_>,
+    ) -> Result<Self> {
+        let ranks = options.ranks()?;
+        let first_seed = params.seed_generator.random();
+        let Some(group) = ranks.group() else {
+            return Self::compile(params, inputs, outputs, optimizer, options, &ranks, first_seed);
         };
-        let step = group.agree(&description, step)?;
-        parallel::broadcast(params, group)?;
+        let mut description = format!("a step by {optimizer:?} with {options:?}");
+        let first_seed = parallel::first_ranks_seed(first_seed, group)?;
+        let step = Self::compile(params, inputs, outputs, optimizer, options, &ranks, first_seed);
+        if let Ok(step) = &step {
+            description += &parallel::describe(params, &step.updater.changed_params, &ranks);
+        }
+        let mut step = group.agree(&description, step)?;
+        parallel::distribute(params, &ranks, group)?;
+        step.known_params = KnownParams::of(params);
         Ok(step)
     }
 
@@ -113,46 +107,49 @@ impl TrainStep {
         params: &Params,
         inputs: Vec<Tensor>,
         outputs: &[Tensor],
-        optimizer: &Optimizer,
-        group: Option<&Group>,
+        optimizer: Optimizer,
+        options: StepOptions<'_>,
+        ranks: &Ranks,
+        first_seed: i64,
     ) -> Result<Self> {
-        if let (Some(step_group), Some(params_group)) = (group, &params.group) {
-            ensure!(step_group == params_group, "the parameters are local in another group than the step's");
-        }
-        let learning_rate = optimizer.learning_rate();
-        check_amount("learning rate", learning_rate)?;
-        optimizer.check()?;
+        ranks.check(params)?;
+        let groups = Groups::new(params, optimizer, &options.param_groups)?;
         params.check_owns(&inputs, outputs)?;
+        let updates = Updates::new(params, outputs, &groups, ranks, options)?;
 
-        let rate = te::placeholder("learning_rate", (), DType::F32)?;
-        let updates = Updates::new(params, outputs, optimizer, &rate, group)?;
-        let mut results = outputs.to_vec();
-        results.extend(updates.params.iter().map(|update| update.next.clone()));
-        results.extend(updates.state.iter().map(|update| update.next.clone()));
-
-        let read_params = params_needed_for(&results, params);
+        let mut results = updates.results(outputs);
+        let read_params = params.positions_needed_for(&results);
         let mut arguments = inputs.clone();
-        arguments.extend(read_params.iter().map(|&position| params.tensor(position).clone()));
+        arguments.extend(read_params.iter().map(|&position| params.tensor_at(position).clone()));
         arguments.extend(updates.state.iter().map(|update| update.current.clone()));
-        arguments.push(rate);
-        let device = &params.device;
-        let module = compile(arguments, results, device)?.bind(training_switches(params)?)?;
+        arguments.extend_from_slice(&groups.rates);
+        // A hook may have brought in further tensors.
+        params.check_owns(&arguments, &results)?;
 
-        let depends_on_batch = outputs.iter().flat_map(Tensor::shape).any(|size| size.as_usize().is_none());
+        if let Ranks::Sharded(splits) = ranks {
+            let mut split_companions = Vec::new();
+            for (tensor, position) in updates.companions() {
+                if let Placement::Split(axis) = ranks.placement_of(&params.entries[position]) {
+                    split_companions.push((tensor.clone(), axis));
+                }
+            }
+            splits.localize(&mut arguments, &mut results, &split_companions)?;
+        }
+        let results = params.for_training(&arguments, &results, &updates.seeds)?;
+        let module = compile(&arguments, results, &params.device)?;
+
+        let state_arguments = &arguments[inputs.len() + read_params.len()..];
+        let state = initial_state(params, &updates, state_arguments, ranks, first_seed)?;
+        let changed_params = updates.params.iter().map(|update| update.position).collect();
         Ok(Self {
-            module,
-            is_data_parallel: group.is_some(),
-            group: group.or(params.group.as_ref()).cloned(),
-            known_params: params.entries.iter().map(KnownParam::of).collect(),
-            read_params,
-            changed_params: updates.params.iter().map(|update| update.position).collect(),
-            state: initial_state(&updates, device)?,
-            learning_rate,
-            rate_array: device.upload(&arr0(learning_rate as f32))?,
-            results: Vec::new(),
-            output_count: outputs.len(),
-            batch_shapes: if depends_on_batch { Some(vec![Vec::new(); inputs.len()]) } else { None },
+            updater: Updater::new(module, outputs, read_params, changed_params, state),
             inputs,
+            output_count: outputs.len(),
+            group: ranks.group().or(params.group.as_ref()).cloned(),
+            is_joint: ranks.group().is_some(),
+            known_params: KnownParams::of(params),
+            rates: LearningRates::new(&groups, &params.device)?,
+            first_seed,
         })
     }
 
@@ -160,121 +157,93 @@ impl TrainStep {
     ///
     /// No arrays are allocated after the first call, unless the shapes of the batch change.
     pub fn run(&mut self, params: &mut Params, batch: impl IntoIterator<Item: AsRef<NdArray>>) -> Result<&[NdArray]> {
-        let batch: SmallVec<[_; 8]> = batch.into_iter().collect();
+        let given: SmallVec<[_; 8]> = batch.into_iter().collect();
+        let batch: SmallVec<[&NdArray; 8]> = given.iter().map(AsRef::as_ref).collect();
         self.check_call(params, batch.len())?;
+        self.updater.run(params, &batch, &self.rates.arrays)?;
+        Ok(&self.updater.reports()[..self.output_count])
+    }
 
-        let batch = batch.iter().map(AsRef::<NdArray>::as_ref);
-        let shapes = batch.clone().map(NdArray::shape);
-        let arguments = batch
-            .chain(self.read_params.iter().map(|&position| &params.entries[position].value))
-            .chain(self.state.iter().map(|array| &array.value))
-            .chain([&self.rate_array]);
-        let results_fit = self.batch_shapes.as_ref().is_none_or(|last_shapes| shapes.clone().eq(last_shapes));
-        if !self.results.is_empty() && results_fit {
-            self.module.run_into(arguments, &mut self.results)?;
-        } else {
-            self.results = self.module.run(arguments)?;
-            if let Some(last_shapes) = &mut self.batch_shapes {
-                *last_shapes = shapes.map(<[usize]>::to_vec).collect();
+    /// The number of updates so far, including those of a checkpoint that was loaded.
+    pub fn steps(&self) -> Result<usize> {
+        Ok(self.updater.state[STEP_COUNT].value.item::<i64>()? as usize)
+    }
+
+    /// The norm that the gradients of the last run had before they were [clipped](StepOptions::clip_norm).
+    pub fn gradient_norm(&self) -> Result<f32> {
+        match self.updater.reports().get(self.output_count) {
+            Some(norm) => norm.item(),
+            None if self.updater.reports().is_empty() => bail!("the step has not run, so its gradients have no norm"),
+            None => {
+                let error = Error::invalid("only a step that clips by norm computes the norm of its gradients");
+                Err(error.help("`clip_norm(f64::INFINITY)` computes the norm, and clips nothing"))
             }
         }
-        self.swap_in_next_values(params);
-        Ok(&self.results[..self.output_count])
     }
 
-    /// Makes the next values the present values. The old arrays become the spares of the next call.
-    fn swap_in_next_values(&mut self, params: &mut Params) {
-        let spares = &mut self.results[self.output_count..];
-        let (next_params, next_state) = spares.split_at_mut(self.changed_params.len());
-        for (&position, next) in self.changed_params.iter().zip(next_params) {
-            std::mem::swap(&mut params.entries[position].value, next);
-        }
-        for (array, next) in self.state.iter_mut().zip(next_state) {
-            std::mem::swap(&mut array.value, next);
-        }
-    }
-
-    /// The number of steps so far, including the steps of a checkpoint that was loaded.
-    pub fn steps(&self) -> Result<usize> {
-        Ok(self.state[STEP_COUNT].value.item::<i64>()? as usize)
-    }
-
-    /// The learning rate of the next step.
+    /// The learning rate of the next step, for the parameters that are in no [group](StepOptions::param_group).
     pub fn learning_rate(&self) -> f64 {
-        self.learning_rate
+        self.rates.values[0]
     }
 
     /// Changes the learning rate. Nothing is compiled again.
+    ///
+    /// The rate of each [group](StepOptions::param_group) changes too, to the ratio to this rate that it had when the
+    /// step was made. If this rate was 0 then, a group that had another rate keeps its rate.
     pub fn set_learning_rate(&mut self, learning_rate: f64) -> Result<()> {
-        check_amount("learning rate", learning_rate)?;
-        let rate = NdArray::from_ndarray(&arr0(learning_rate as f32))?;
-        self.rate_array = rate.moved_to(self.rate_array.location())?;
-        self.learning_rate = learning_rate;
-        Ok(())
+        self.rates.set(&self.rates.in_proportion_to(learning_rate))
     }
 
-    /// Checks the arguments of [`Self::run`]. In a data-parallel step, a fault on one rank is an error on all ranks.
+    /// The [learning rate](Self::learning_rate), and then the rate of each group.
+    pub fn learning_rates(&self) -> &[f64] {
+        &self.rates.values
+    }
+
+    /// Changes each of the [learning rates](Self::learning_rates) separately. Nothing is compiled again.
+    pub fn set_learning_rates(&mut self, learning_rates: &[f64]) -> Result<()> {
+        self.rates.set(learning_rates)
+    }
+
+    /// Checks the arguments of [`Self::run`]. In a joint step, a fault on one rank is an error on all ranks.
     fn check_call(&self, params: &Params, input_count: usize) -> Result<()> {
-        let outcome = self.check_params(params).and_then(|()| self.check_input_count(input_count));
+        let outcome = self.known_params.check(params).and_then(|()| check_input_count(&self.inputs, input_count));
         match &self.group {
-            Some(group) if self.is_data_parallel && group.size() > 1 => {
-                group.agree(&format!("a step at the rate {}", self.learning_rate), outcome)
+            Some(group) if self.is_joint && group.size() > 1 => {
+                group.agree(&format!("a step at the rate {}", list(&self.rates.values)), outcome)
             }
             _ => outcome,
         }
     }
-
-    fn check_input_count(&self, given: usize) -> Result<()> {
-        if given != self.inputs.len() {
-            let names = list(self.inputs.iter().map(Tensor::name));
-            bail!("expected {} ({names}), but got {given}", count(self.inputs.len(), "input"));
-        }
-        Ok(())
-    }
-
-    /// Checks that `params` are the parameters that the step was compiled for.
-    pub(super) fn check_params(&self, params: &Params) -> Result<()> {
-        for (position, known) in self.known_params.iter().enumerate() {
-            let entry = match params.entries.get(position) {
-                Some(entry) if entry.tensor == known.tensor => entry,
-                _ => bail!("the step was made for other `Params`"),
-            };
-            let change = if entry.is_frozen != known.is_frozen {
-                "frozen"
-            } else if entry.is_local != known.is_local {
-                "kept local"
-            } else {
-                continue;
-            };
-            let error = Error::invalid(format!("{} was {change} after the step was made", known.tensor));
-            return Err(error.help("make a new `TrainStep`"));
-        }
-        Ok(())
-    }
 }
 
-/// The positions of the parameters that `results` depend on.
-fn params_needed_for(results: &[Tensor], params: &Params) -> Vec<usize> {
-    let needed = needed_for(results);
-    (0..params.entries.len()).filter(|&position| needed.contains(params.tensor(position))).collect()
-}
-
-/// The value of each batch normalization's `training` param, which is true unless the layer is frozen.
-fn training_switches(params: &Params) -> Result<Vec<(&str, NdArray)>> {
-    let mut switches = Vec::new();
-    for statistics in &params.statistics {
-        let is_training = !statistics.is_frozen(params);
-        switches.push((statistics.is_training.name(), params.device.upload(&arr0(is_training))?));
+pub(super) fn check_input_count(inputs: &[Tensor], given: usize) -> Result<()> {
+    if given != inputs.len() {
+        let names = list(inputs.iter().map(Tensor::name));
+        bail!("expected {} ({names}), but got {given}", count(inputs.len(), "input"));
     }
-    Ok(switches)
+    Ok(())
 }
 
-/// The optimizer's state before the first step, which is all zeros.
-fn initial_state(updates: &Updates, device: &Device) -> Result<Vec<StateArray>> {
+/// The state before the first step. `arguments` starts with what this rank has of each of the state's placeholders.
+fn initial_state(
+    params: &Params,
+    updates: &Updates,
+    arguments: &[Tensor],
+    ranks: &Ranks,
+    first_seed: i64,
+) -> Result<Vec<StateArray>> {
+    // Ranks that do not take their steps together may have been seeded differently.
+    let has_local_seeds = ranks.group().is_none() && params.group.is_some();
     let mut state = Vec::new();
-    for update in &updates.state {
-        let tensor = &update.current;
-        state.push(StateArray { name: tensor.name().to_owned(), value: device.zeros(tensor.shape(), tensor.dtype())? });
+    for (update, argument) in updates.state.iter().zip(arguments) {
+        let placement = match update.owner {
+            Some(position) => ranks.placement_of(&params.entries[position]),
+            None if update.role == Role::Random && has_local_seeds => Placement::Local,
+            None => Placement::Shared,
+        };
+        let shape: Vec<usize> = argument.shape().iter().filter_map(Size::as_usize).collect();
+        let value = update.role.initial_value(&shape, argument.dtype(), *params.device.as_ref(), first_seed)?;
+        state.push(StateArray { name: argument.name().to_owned(), role: update.role, placement, value });
     }
     Ok(state)
 }
@@ -282,6 +251,6 @@ fn initial_state(updates: &Updates, device: &Device) -> Result<Vec<StateArray>> 
 impl fmt::Debug for TrainStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("TrainStep");
-        fields.field("inputs", &self.inputs).field("learning_rate", &self.learning_rate).finish_non_exhaustive()
+        fields.field("inputs", &self.inputs).field("learning_rate", &self.learning_rate()).finish_non_exhaustive()
     }
 }

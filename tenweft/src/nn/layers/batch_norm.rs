@@ -1,7 +1,7 @@
 //! Batch normalization.
 //!
-//! One graph serves both training and inference. A `bool` param, which is given to `bind`, picks either the batch's
-//! statistics or the running statistics.
+//! One graph serves both training and inference. A `bool` param picks either the batch's statistics or the running
+//! statistics, and is [replaced by its value](crate::nn::mode) before the graph is compiled.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -48,8 +48,8 @@ impl BatchNorm2dOptions {
 /// A layer that normalizes each channel, as PyTorch's `BatchNorm2d` does.
 ///
 /// In a [`TrainStep`](crate::nn::TrainStep) the layer uses the batch's statistics, and updates the running statistics.
-/// In [`Params::compile`] the layer uses the running statistics. Both choose by binding the `bool` param
-/// `name.training`. With plain [`compile`](crate::compile), you must bind that param yourself.
+/// In [`Params::compile`] and an [`EvalStep`](crate::nn::EvalStep) the layer uses the running statistics, and computes no
+/// others. With plain [`compile`](crate::compile), you choose by binding the `bool` param `name.training`.
 #[derive(Clone, Debug)]
 pub struct BatchNorm2d {
     weight: Tensor,
@@ -116,8 +116,8 @@ impl BatchNorm2d {
             batches: Arc::default(),
         };
         params.statistics.push(statistics.clone());
-        let running_mean = params.tensor(mean_position).clone();
-        let running_variance = params.tensor(variance_position).clone();
+        let running_mean = params.tensor_at(mean_position).clone();
+        let running_variance = params.tensor_at(variance_position).clone();
         Ok(Self { weight, bias, running_mean, running_variance, epsilon, statistics })
     }
 
@@ -171,8 +171,8 @@ impl Statistics {
         if used_batches.is_empty() || self.is_frozen(params) {
             return Ok(Vec::new());
         }
-        let mut mean = params.tensor(self.mean_position).clone();
-        let mut variance = params.tensor(self.variance_position).clone();
+        let mut mean = params.tensor_at(self.mean_position).clone();
+        let mut variance = params.tensor_at(self.variance_position).clone();
         let too_few = format!("to update {variance}, a batch needs more than one value in each channel");
         for batch in &used_batches {
             let count = &batch.count;
@@ -183,7 +183,7 @@ impl Statistics {
                 self.blend(variance.at(c), batch.variance.at(c) * count / (count - 1))
             })?;
         }
-        let tracked = params.tensor(self.tracked_position) + used_batches.len();
+        let tracked = params.tensor_at(self.tracked_position) + used_batches.len();
         Ok(vec![
             ParamUpdate { position: self.mean_position, next: mean },
             ParamUpdate { position: self.variance_position, next: variance },

@@ -1,5 +1,8 @@
 //! Tests layers, optimizers and checkpoints against what PyTorch made of the same weights and batches.
 
+mod modes;
+mod options;
+
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -29,10 +32,12 @@ fn optimizer(name: &str) -> Optimizer {
     }
 }
 
-/// The input and the logits of one of that script's models. `conv` has a fixed batch size.
+/// The input and the logits of one of that script's models. `conv` has a fixed batch size, and so has `fixed-dense`,
+/// which is otherwise `dense`. A simulated GPU runs fixed sizes much faster.
 fn network(model: &str, params: &mut Params) -> Result<[Tensor; 2]> {
     let batch = te::var("batch");
-    if model == "dense" {
+    if model == "dense" || model == "fixed-dense" {
+        let batch = if model == "dense" { batch } else { 6.into() };
         let x = te::placeholder("x", (batch, 5), DType::F32)?;
         let hidden = topi::relu(nn::Dense::new(params, "fc1", 5, 7)?.forward(&x)?)?;
         return Ok([x, nn::Dense::new(params, "fc2", 7, 3)?.forward(hidden)?]);
@@ -112,6 +117,10 @@ impl Run {
     /// Takes the steps that are left, after which inference must give PyTorch's logits.
     fn finish(&mut self) -> Result<()> {
         self.train(self.step.steps()?..20)?;
+        self.check_logits()
+    }
+
+    fn check_logits(&self) -> Result<()> {
         let logits = self.params.compile(&self.network[..1], &self.network[1..])?.run(&self.batch(0)?[..1])?;
         assert_abs_diff_eq!(logits[0].to_ndarray::<f32>()?, self.expected("logits")?, epsilon = 1e-4);
         Ok(())
@@ -129,12 +138,19 @@ impl Run {
     }
 }
 
+/// The bytes of a fixture, with its arrays in the order in which this release writes them.
+fn resaved(name: &str) -> Result<Vec<u8>> {
+    let file = scratch_file();
+    cpu().save(&file, cpu().load(fixture(name))?)?;
+    Ok(std::fs::read(&file).unwrap())
+}
+
 fn scratch_file() -> tempfile::TempPath {
     tempfile::Builder::new().suffix(".safetensors").tempfile().unwrap().into_temp_path()
 }
 
 #[track_caller]
-fn assert_fails<T>(result: Result<T>, cause: &str) {
+pub fn assert_fails<T>(result: Result<T>, cause: &str) {
     let message = result.err().expect("it should fail").to_string();
     assert!(message.contains(cause), "{message}");
 }
@@ -197,6 +213,8 @@ fn a_gpu_trains_as_pytorch_and_resumes() -> Result<()> {
 fn a_checkpoint_of_version_1_resumes() -> Result<()> {
     let mut run = Run::new("conv", "adam", &cpu())?;
     run.load(fixture("checkpoint-v1"))?;
+    // A step that needs nothing of version 2 still writes version 1.
+    assert!(run.state()? == resaved("checkpoint-v1")?);
     assert_eq!((run.step.steps()?, run.step.learning_rate()), (10, 0.005));
     run.finish()?;
     run.params.load(fixture("checkpoint-v1"))?;
@@ -221,7 +239,7 @@ fn a_file_that_does_not_fit_changes_nothing() -> Result<()> {
     let file = scratch_file();
     let before = run.state()?;
     for (name, array, cause) in [
-        ("format_version", Some(cpu().upload(&arr0(2_i64))?), "has format version 2"),
+        ("format_version", Some(cpu().upload(&arr0(3_i64))?), "has format version 3"),
         ("fc.bias", None, "there is no array `fc.bias`"),
         ("fc.bias", Some(cpu().zeros(4, DType::F32)?), "`fc.bias` must have the shape [3], not [4]"),
         ("fc2.bias", Some(cpu().zeros(4, DType::F32)?), "`fc2.bias` is not among the parameters"),

@@ -1,0 +1,116 @@
+//! The arrays that a training step carries from run to run, and the call that gives them their next values.
+//!
+//! The next values go to spare arrays, which are swapped with the present arrays once the call has succeeded. No other
+//! file knows of the spares.
+
+use ndarray::arr0;
+use tenweft_runtime::Location;
+
+use super::Params;
+use super::placement::Placement;
+use crate::prelude::*;
+
+/// The position of the number of steps among the arrays of the state.
+pub(super) const STEP_COUNT: usize = 0;
+
+/// What an array of the state is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// The number of steps, or an array that the optimizer keeps for a parameter.
+    Optimizer,
+    /// The number of batches since the last update, or the sum of a parameter's gradients over those batches.
+    Accumulation,
+    /// The first seed that is still unused.
+    Random,
+}
+
+impl Role {
+    /// The value of an array before the first step. Only the random state does not start at 0.
+    pub fn initial_value(self, shape: &[usize], dtype: DType, location: Location, first_seed: i64) -> Result<NdArray> {
+        if self == Self::Random { location.upload(&arr0(first_seed)) } else { location.zeros(shape, dtype) }
+    }
+}
+
+/// One array of a step's state.
+pub(super) struct StateArray {
+    pub name: String,
+    pub role: Role,
+    pub placement: Placement,
+    pub value: NdArray,
+}
+
+/// A module that updates parameters and state, and that state.
+///
+/// ```text
+/// inputs:  the batch, the parameters that are read, the state, the learning rates
+/// outputs: the reports, the next value of each changed parameter, the next state
+/// ```
+pub(super) struct Updater {
+    module: Module,
+    /// The positions of the parameters that the module reads.
+    read_params: Vec<usize>,
+    /// The positions of the parameters that the module changes.
+    pub changed_params: Vec<usize>,
+    pub state: Vec<StateArray>,
+    /// The reports, then a spare for each of `changed_params`, then a spare for each array of `state`. The list is empty
+    /// until the first call.
+    results: Vec<NdArray>,
+    /// The shapes of the batch that `results` were allocated for. This is `None` if `results` fit every batch.
+    batch_shapes: Option<Vec<Vec<usize>>>,
+}
+
+impl Updater {
+    /// `reports` are the module's first outputs, which are not carried to the next call.
+    pub fn new(
+        module: Module,
+        reports: &[Tensor],
+        read_params: Vec<usize>,
+        changed_params: Vec<usize>,
+        state: Vec<StateArray>,
+    ) -> Self {
+        let depends_on_batch = reports.iter().flat_map(Tensor::shape).any(|size| size.as_usize().is_none());
+        let batch_shapes = if depends_on_batch { Some(Vec::new()) } else { None };
+        Self { module, read_params, changed_params, state, results: Vec::new(), batch_shapes }
+    }
+
+    /// Calls the module once. A call that fails changes neither the parameters nor the state.
+    pub fn run(&mut self, params: &mut Params, batch: &[&NdArray], rates: &[NdArray]) -> Result<()> {
+        let shapes = batch.iter().map(|array| array.shape());
+        let arguments = (batch.iter().copied())
+            .chain(self.read_params.iter().map(|&position| &params.entries[position].value))
+            .chain(self.state.iter().map(|array| &array.value))
+            .chain(rates);
+        let results_fit = self.batch_shapes.as_ref().is_none_or(|last_shapes| shapes.clone().eq(last_shapes));
+        if !self.results.is_empty() && results_fit {
+            self.module.run_into(arguments, &mut self.results)?;
+        } else {
+            self.results = self.module.run(arguments)?;
+            if let Some(last_shapes) = &mut self.batch_shapes {
+                *last_shapes = shapes.map(<[usize]>::to_vec).collect();
+            }
+        }
+        self.swap_in_next_values(params);
+        Ok(())
+    }
+
+    /// The reports of the last call. There are none before the first call.
+    pub fn reports(&self) -> &[NdArray] {
+        &self.results[..self.report_count()]
+    }
+
+    fn report_count(&self) -> usize {
+        self.results.len().saturating_sub(self.changed_params.len() + self.state.len())
+    }
+
+    /// Makes the next values the present values. The old arrays become the spares of the next call.
+    fn swap_in_next_values(&mut self, params: &mut Params) {
+        let report_count = self.report_count();
+        let (next_params, next_state) = self.results[report_count..].split_at_mut(self.changed_params.len());
+        for (&position, next) in self.changed_params.iter().zip(next_params) {
+            std::mem::swap(&mut params.entries[position].value, next);
+        }
+        for (array, next) in self.state.iter_mut().zip(next_state) {
+            std::mem::swap(&mut array.value, next);
+        }
+    }
+}

@@ -5,6 +5,7 @@ mod collectives;
 mod failures;
 mod sharding;
 mod training;
+mod transformer;
 
 use std::process::{Command, Output};
 

@@ -1,5 +1,6 @@
 //! Tests layers, optimizers and checkpoints against what PyTorch made of the same weights and batches.
 
+pub mod layers;
 mod modes;
 mod options;
 

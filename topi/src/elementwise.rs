@@ -5,7 +5,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use tenweft_abi::{DType, Result};
+use tenweft_abi::{DType, Result, ensure};
 use tenweft_te::{Expr, Operand, Tensor, elementwise};
 
 use crate::real_functions as real;
@@ -85,6 +85,23 @@ pub(crate) fn at_most(x: &Expr, max: &Expr) -> Expr {
 fn saturated(x: &Expr, min: &Expr, max: &Expr) -> Expr {
     let is_inside = x.greater(min) & x.less(max);
     x.max(min).min(max).with_slopes([(x, is_inside), (min, x.less_equal(min)), (max, x.greater_equal(max))])
+}
+
+/// `value`, or a fault with `message` if `is_wrong` is known to hold, as it can be where the arguments are numbers.
+fn refused_if(is_wrong: Expr, message: &str, value: Expr) -> Expr {
+    Expr::or_fault(|| {
+        ensure!(!is_wrong.as_scalar().is_some_and(|truth| truth.is_true()), "{message}");
+        Ok(value)
+    })
+}
+
+fn continuous_elu(x: &Expr, alpha: &Expr) -> Expr {
+    refused_if(alpha.equal(0), "`alpha` must not be 0", x.when(x.greater(0), x.true_divide(alpha).expm1() * alpha))
+}
+
+fn shrunk(x: &Expr, lambd: &Expr) -> Expr {
+    let moved = (x - lambd).when(x.greater(0), x + lambd);
+    refused_if(lambd.less(0), "`lambd` must not be negative", Expr::from(0).when(x.abs().less_equal(lambd), moved))
 }
 
 fn hard_logistic(x: &Expr) -> Expr {
@@ -264,11 +281,12 @@ formulas! {
     /// `1.0507 * elu(x, 1.6733)` for each element.
     selu(x) = (x * SELU_SCALE).when(x.greater(0), x.expm1() * (SELU_SCALE * SELU_ALPHA));
     /// `x` where `x` is positive, and `alpha * expm1(x / alpha)` elsewhere.
-    celu(x, alpha = 1.0) = x.when(x.greater(0), x.true_divide(alpha).expm1() * alpha);
+    celu(x, alpha = 1.0) = continuous_elu(x, alpha);
     /// `x / (1 + abs(x))` for each element.
     softsign(x) = soft_sign(&x.floating());
     /// Limits each element of `x` to the range from `min_val` to `max_val`. The gradient at either end is 0.
-    hardtanh(x, min_val = -1.0, max_val = 1.0) = saturated(x, min_val, max_val);
+    hardtanh(x, min_val = -1.0, max_val = 1.0) =
+        refused_if(min_val.greater(max_val), "`min_val` must not be above `max_val`", saturated(x, min_val, max_val));
     /// Limits each element of `x` to the range from 0 to 6. The gradient at either end is 0.
     relu6(x) = saturated(x, &0.into(), &6.into());
     /// `relu6(x + 3) / 6` for each element.
@@ -278,7 +296,7 @@ formulas! {
     /// 0 where `abs(x)` is at most `lambd`, and `x` elsewhere.
     hardshrink(x, lambd = 0.5) = Expr::from(0).when(x.abs().less_equal(lambd), x);
     /// Moves each element of `x` toward 0 by `lambd`, and no further than 0.
-    softshrink(x, lambd = 0.5) = Expr::from(0).when(x.abs().less_equal(lambd), (x - lambd).when(x.greater(0), x + lambd));
+    softshrink(x, lambd = 0.5) = shrunk(x, lambd);
     /// `x - tanh(x)` for each element, computed so that it is accurate near 0.
     tanhshrink(x) = real::apply(x, real::tanhshrink, |x| x - x.tanh());
     /// `value` where `x` is at most `threshold`, and `x` elsewhere.

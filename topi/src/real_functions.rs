@@ -15,15 +15,20 @@ const LARGE_ROOT: f64 = (1 << 28) as f64;
 
 /// `formula` of `x`, in the dtype that `exp` would give. A literal gives the literal `exact(x)`.
 pub(crate) fn apply(x: &Expr, formula: fn(&Expr) -> Expr, exact: fn(f64) -> f64) -> Expr {
-    match x.as_scalar() {
-        Some(number) if x.is_literal() => exact(number.to_f64()).into(),
-        _ => formula(&widened(x)).held_as(x.dtype().floating()),
+    match x.as_literal() {
+        Some(number) => exact(number.to_f64()).into(),
+        None => held_as(&formula(&widened(x)), x.dtype().floating()),
     }
 }
 
 /// `x` as the `f32` or `f64` that its arithmetic is done in. Comparisons then keep all the digits of their constants.
 fn widened(x: &Expr) -> Expr {
     x.cast(x.dtype().floating().arithmetic())
+}
+
+/// `x` with the float `dtype`. Unlike a cast, this does not round to `f16` or `bf16`.
+fn held_as(x: &Expr, dtype: DType) -> Expr {
+    Expr::or_fault(|| x.promoted(dtype))
 }
 
 /// `abs(x)`, except that either zero stays as it is, and has the slope 1.
@@ -135,7 +140,7 @@ pub(crate) fn asinh(x: &Expr) -> Expr {
     let is_large = size.greater(LARGE_ROOT);
     let root = size.when(&is_large, (&size * &size + 1.0).sqrt());
     // The result is `log(size + root)`, and `root - 1` is `size² / (root + 1)`.
-    let logarithm = (&size - 1.0).when(&is_large, &size + &size * &size / (&root + 1.0)).log1p();
+    let logarithm = (&size - 1.0).when(&is_large, &size * (1.0 + &size / (&root + 1.0))).log1p();
     negated_if_negative(&(&logarithm + LN_2).when(is_large, &logarithm), x).with_slopes([(x, 1.0 / root)])
 }
 
@@ -173,14 +178,11 @@ pub(crate) fn tanhshrink(x: &Expr) -> Expr {
 
 /// The angle of the point `(x, y)`. The operands may have any dtypes.
 pub(crate) fn atan2(y: &Expr, x: &Expr) -> Expr {
-    if let (Some(y_number), Some(x_number)) = (y.as_scalar(), x.as_scalar())
-        && y.is_literal()
-        && x.is_literal()
-    {
+    if let (Some(y_number), Some(x_number)) = (y.as_literal(), x.as_literal()) {
         return y_number.to_f64().atan2(x_number.to_f64()).into();
     }
     let dtype = y.true_divide(x).dtype();
-    let [y, x] = [y, x].map(|operand| widened(&operand.held_as(dtype)));
+    let [y, x] = [y, x].map(|operand| widened(&held_as(operand, dtype)));
     let height = y.abs();
     let width = x.abs();
     let longer = height.max(&width).with_slopes([]);
@@ -196,14 +198,24 @@ pub(crate) fn atan2(y: &Expr, x: &Expr) -> Expr {
     let [unit_y, unit_x] = [&y, &x].map(|side| side / &longer);
     let squares = &unit_y * &unit_y + &unit_x * &unit_x;
     let slope = |side: Expr| Expr::from(0.0).when(&is_origin, side / &squares / &longer);
-    angle.with_slopes([(&y, slope(unit_x)), (&x, slope(-unit_y))]).held_as(dtype)
+    held_as(&angle.with_slopes([(&y, slope(unit_x)), (&x, slope(-unit_y))]), dtype)
 }
 
 /// The remainder that has the sign of `a`. The operands may have any dtypes.
 pub(crate) fn fmod(a: &Expr, b: &Expr) -> Expr {
     let floored = a % b;
+    if floored.check().is_err() {
+        return floored;
+    }
+    if let (Some(a), Some(b)) = (a.as_literal(), b.as_literal()) {
+        if floored.dtype().is_float() {
+            return (a.to_f64() % b.to_f64()).into();
+        }
+        let remainder = a.to_i128().checked_rem(b.to_i128()).unwrap_or(0);
+        return if remainder < 0 { (remainder as i64).into() } else { (remainder as u64).into() };
+    }
     if floored.dtype().is_float() {
-        let [a, b] = [a, b].map(|operand| operand.held_as(floored.dtype()));
+        let [a, b] = [a, b].map(|operand| held_as(operand, floored.dtype()));
         return negated_if_negative(&(magnitude(&a) % b.abs()), &a);
     }
     (&floored - b).when(floored.not_equal(0) & (a.less(0) ^ b.less(0)), &floored)

@@ -131,7 +131,8 @@ impl Expr {
     }
 
     /// The expression that `build` gives, or a fault that carries its error.
-    pub(crate) fn or_fault(build: impl FnOnce() -> Result<Expr>) -> Self {
+    #[doc(hidden)]
+    pub fn or_fault(build: impl FnOnce() -> Result<Expr>) -> Self {
         build().unwrap_or_else(|error| Self::leaf(DType::F32, ExprKind::Fault(error)))
     }
 
@@ -173,9 +174,14 @@ impl Expr {
         }
     }
 
-    /// Whether the expression is a number that takes the dtype of the other operand.
+    /// The number, if the expression is a number that takes the dtype of the other operand.
+    pub fn as_literal(&self) -> Option<Scalar> {
+        if let ExprKind::Literal(value) = self.0.kind { Some(value) } else { None }
+    }
+
+    /// Whether [`Self::as_literal`] gives a number.
     pub fn is_literal(&self) -> bool {
-        matches!(self.0.kind, ExprKind::Literal(_))
+        self.as_literal().is_some()
     }
 
     /// The index, if the expression is made of axes, sizes and integers.

@@ -123,12 +123,6 @@ impl Expr {
         Ok(if dtype == self.dtype() { self.clone() } else { Self::new(dtype, ExprKind::Promote, vec![self.clone()]) })
     }
 
-    /// [`Self::promoted`], with any error kept in the result.
-    #[doc(hidden)]
-    pub fn held_as(&self, dtype: DType) -> Expr {
-        Self::or_fault(|| self.promoted(dtype))
-    }
-
     /// The value as a float. An integer or a `bool` becomes an `f32`.
     #[doc(hidden)]
     pub fn floating(&self) -> Expr {

@@ -40,6 +40,7 @@ fn emulated_f64_has_every_bit() {
         "(p / 3 * 1e-300) * 1e300",
         "(p / 3 * 1e290) / 1e290",
         "cast(cast(a, i64), f64) / cast(cast(b, i32), f64)",
+        "cast(cast(a, u64), f64) / cast(cast(b, u32), f64)",
         "cast(cast(p / 3, i64), f64) + cast(cast(q / 3, f16), f64)",
     ];
     for device in present("emulated f64", &["vulkan:portable"]) {

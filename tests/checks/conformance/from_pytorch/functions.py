@@ -79,7 +79,12 @@ def add_functions_of_one(group: Group) -> None:
     # PyTorch's own difference cancels, so the reference is the series.
     series: Functions = {"tanhshrink(x)": lambda x: x**3 / 3 - 2 * x**5 / 15 + 17 * x**7 / 315}
     add_values(group, "tanhshrink_near_0", series, torch.tensor([1e-10, -1e-4, 0.01]), tolerance=1e-6, is_relative=True)
-    literals: Functions = {"x * log2(10) + atan2(1, 3)": lambda x: x * math.log2(10) + math.atan2(1, 3)}
+    literals: Functions = {
+        "x * log2(10) + atan2(1, 3)": lambda x: x * math.log2(10) + math.atan2(1, 3),
+        "x * fmod(7.1, -2) + fmod(-7, 2)": lambda x: x * math.fmod(7.1, -2) - 1,
+    }
+    odd: Functions = {"1 / sinh(asinh(atanh(fmod(x, 2))))": torch.reciprocal}
+    add_values(group, "signs_of_zero", odd, torch.tensor([0.0, -0.0]))
     add_values(group, "literals", literals, kinks.double(), tolerance=1e-15)
 
 
@@ -114,3 +119,8 @@ def add_cases(group: Group) -> None:
     )
     group.error("glu_of_odd_size", "y = glu(x)", {"x": x[0, :5]}, ["glu", "even"])
     group.error("unknown_approximation", 'y = gelu(x, approximate="fast")', {"x": x[0]}, ["approximate", "tanh", "fast"])
+    group.error("hardtanh_of_no_range", "y = hardtanh(x, 2, 1)", {"x": x[0]}, ["hardtanh", "min_val"])
+    group.error("celu_of_alpha_0", "y = celu(x, 0)", {"x": x[0]}, ["celu", "alpha"])
+    group.error("softshrink_outward", "y = softshrink(x, -1)", {"x": x[0]}, ["softshrink", "lambd"])
+    mixed = {"a": torch.tensor([5], dtype=torch.uint64), "b": torch.tensor([-2])}
+    group.error("fmod_of_u64_and_signed", "y = fmod(a, b)", mixed, ["u64", "i64"])

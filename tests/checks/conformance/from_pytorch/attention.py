@@ -21,7 +21,8 @@ def add_attention(group: Group) -> None:
 
     group.case(
         "causal_with_grouped_heads",
-        "input q: f32[B, 4, L, E], k: f32[B, 2, S, E], v: f32[1, 2, S, 3]\ny = attention(q, k, v, causal=true)",
+        # With more run-time sizes, lavapipe takes minutes to compile the gradient's products.
+        "input q: f32[B, 4, 3, 2], k: f32[B, 2, 4, 2]\ny = attention(q, k, v, causal=true)",
         lambda q, k, v: attend(q, k, v, is_causal=True, enable_gqa=True),
         operands(4, 2),
         gradients="qkv",

@@ -14,7 +14,7 @@ def add_cases(group: Group) -> None:
     }
     group.case(
         "bytes_sum_in_i32",
-        "input a: u8[M, K], w: i8[3, K]\ny = dense(a, w, b, i32)\nz = matmul(w, w, transpose_b=true, out_dtype=i32)",
+        "input a: u8[M, 9]\ny = dense(a, w, b, i32)\nz = matmul(w, w, transpose_b=true, out_dtype=i32)",
         lambda a, w, b: (a.int() @ w.int().T + b, w.int() @ w.int().T),
         inputs,
         outputs=["y", "z"],

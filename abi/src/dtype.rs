@@ -116,6 +116,12 @@ impl DType {
         Ok(promoted)
     }
 
+    /// Whether the elements are integers, which those of `bool` are not.
+    #[doc(hidden)]
+    pub fn is_integer(self) -> bool {
+        !self.is_float() && self != Bool
+    }
+
     /// Whether the dtype is `u8`, `u16`, `u32` or `u64`.
     #[doc(hidden)]
     pub fn is_unsigned(self) -> bool {

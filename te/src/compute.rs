@@ -36,7 +36,7 @@ impl Axis {
     }
 
     /// A new axis without a name for each of `extents`, and the variables of those axes.
-    pub(crate) fn unnamed(extents: impl IntoShape) -> (Vec<Self>, Vec<IndexVar>) {
+    pub fn unnamed(extents: impl IntoShape) -> (Vec<Self>, Vec<IndexVar>) {
         let axes: Vec<Self> = extents.into_shape().into_iter().map(|extent| Self::new(None, extent)).collect();
         let vars = axes.iter().map(|axis| axis.var).collect();
         (axes, vars)

@@ -36,7 +36,9 @@ pub fn substitute(outputs: &[Tensor], substitutes: &FxHashMap<Tensor, Tensor>) -
             None => Kind::Read(Read { tensor: successors[&read.tensor].clone(), ..read.clone() }),
         };
         let new_body = |body: &Body| body.map(|leaf| leaf.map_leaf(Index::clone, new_read));
-        let successor = Tensor::from(first.stage().remade(new_body, |input| successors[input].clone()));
+        let mut stage = first.stage().remade(new_body, |input| successors[input].clone());
+        stage.is_partial_product = first.stage().is_partial_product;
+        let successor = Tensor::from(stage);
         successors.extend(first.siblings().into_iter().zip(successor.siblings()));
     }
     outputs.iter().map(|output| successors[output].clone()).collect()

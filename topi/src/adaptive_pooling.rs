@@ -47,20 +47,21 @@ adaptive_pools! {
 }
 
 /// The maxima that bring the last `rank` axes to `output_size`.
-#[doc(hidden)]
-pub fn adaptive_max_pool_nd(rank: usize, x: &Tensor, output_size: &[Size]) -> Result<Tensor> {
+pub(crate) fn adaptive_max_pool_nd(rank: usize, x: &Tensor, output_size: &[Size]) -> Result<Tensor> {
     adaptive_pool(format!("adaptive_max_pool{rank}d"), rank, x, output_size)?.maximum()
 }
 
 /// The maxima that bring the last `rank` axes to `output_size`, and the position of each maximum.
-#[doc(hidden)]
-pub fn adaptive_max_pool_nd_with_indices(rank: usize, x: &Tensor, output_size: &[Size]) -> Result<(Tensor, Tensor)> {
+pub(crate) fn adaptive_max_pool_nd_with_indices(
+    rank: usize,
+    x: &Tensor,
+    output_size: &[Size],
+) -> Result<(Tensor, Tensor)> {
     adaptive_pool(format!("adaptive_max_pool{rank}d"), rank, x, output_size)?.maximum_with_indices()
 }
 
 /// The means that bring the last `rank` axes to `output_size`.
-#[doc(hidden)]
-pub fn adaptive_avg_pool_nd(rank: usize, x: &Tensor, output_size: &[Size]) -> Result<Tensor> {
+pub(crate) fn adaptive_avg_pool_nd(rank: usize, x: &Tensor, output_size: &[Size]) -> Result<Tensor> {
     adaptive_pool(format!("adaptive_avg_pool{rank}d"), rank, x, output_size)?.average(None)
 }
 

@@ -44,12 +44,12 @@ impl MatmulOptions {
 /// The options of [`dense_with`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct DenseOptions {
+pub struct LinearOptions {
     bias: Option<Tensor>,
     out_dtype: Option<DType>,
 }
 
-impl DenseOptions {
+impl LinearOptions {
     /// The default options: no bias, and the dtype that the operands promote to.
     pub fn new() -> Self {
         Self::default()
@@ -122,11 +122,11 @@ pub fn matmul_with(a: impl AsRef<Tensor>, b: impl AsRef<Tensor>, options: Matmul
 
 /// A fully connected layer, `x · weightᵀ + bias`, for `x: [..., in]`, `weight: [out, in]` and `bias: [out]`.
 pub fn dense(x: impl AsRef<Tensor>, weight: impl AsRef<Tensor>, bias: Option<&Tensor>) -> Result<Tensor> {
-    dense_with(x, weight, DenseOptions::new().bias(bias))
+    dense_with(x, weight, LinearOptions::new().bias(bias))
 }
 
 /// Like [`dense`], with options for the bias and the result's dtype.
-pub fn dense_with(x: impl AsRef<Tensor>, weight: impl AsRef<Tensor>, options: DenseOptions) -> Result<Tensor> {
+pub fn dense_with(x: impl AsRef<Tensor>, weight: impl AsRef<Tensor>, options: LinearOptions) -> Result<Tensor> {
     let x = x.as_ref();
     let weight = weight.as_ref();
     let bias = options.bias.as_ref();

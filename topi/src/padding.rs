@@ -33,7 +33,7 @@ pub enum PadMode {
 /// Like [`pad`], with new elements that `mode` takes from `x`.
 ///
 /// As in PyTorch, a reflection must be shorter than its axis, and circular padding wraps at most once.
-pub fn pad_with(x: impl AsRef<Tensor>, before: impl IntoShape, after: impl IntoShape, mode: PadMode) -> Result<Tensor> {
+pub fn pad_mode(x: impl AsRef<Tensor>, before: impl IntoShape, after: impl IntoShape, mode: PadMode) -> Result<Tensor> {
     pad_by_mode("pad", x.as_ref(), &before.into_shape(), &after.into_shape(), mode)
 }
 

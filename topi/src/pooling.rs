@@ -119,25 +119,27 @@ pools! {
 }
 
 /// The maximum of each window over the last `rank` axes.
-#[doc(hidden)]
-pub fn max_pool_nd(rank: usize, x: &Tensor, kernel: PerAxis, options: PoolOptions) -> Result<Tensor> {
-    Pool::sliding(format!("max_pool{rank}d"), rank, x, kernel, options)?.maximum()
+pub(crate) fn max_pool_nd(rank: usize, x: &Tensor, kernel: PerAxis, options: PoolOptions) -> Result<Tensor> {
+    max_pool(rank, x, kernel, options)?.maximum()
+}
+
+fn max_pool(rank: usize, x: &Tensor, kernel: PerAxis, options: PoolOptions) -> Result<Pool<'_>> {
+    ensure!(options.divisor_override.is_none(), "max_pool{rank}d takes no `divisor_override`");
+    Pool::sliding(format!("max_pool{rank}d"), rank, x, kernel, options)
 }
 
 /// The maximum of each window over the last `rank` axes, and the position of each maximum.
-#[doc(hidden)]
-pub fn max_pool_nd_with_indices(
+pub(crate) fn max_pool_nd_with_indices(
     rank: usize,
     x: &Tensor,
     kernel: PerAxis,
     options: PoolOptions,
 ) -> Result<(Tensor, Tensor)> {
-    Pool::sliding(format!("max_pool{rank}d"), rank, x, kernel, options)?.maximum_with_indices()
+    max_pool(rank, x, kernel, options)?.maximum_with_indices()
 }
 
 /// The mean of each window over the last `rank` axes.
-#[doc(hidden)]
-pub fn avg_pool_nd(rank: usize, x: &Tensor, kernel: PerAxis, options: PoolOptions) -> Result<Tensor> {
+pub(crate) fn avg_pool_nd(rank: usize, x: &Tensor, kernel: PerAxis, options: PoolOptions) -> Result<Tensor> {
     let pool = Pool::sliding(format!("avg_pool{rank}d"), rank, x, kernel, options)?;
     ensure!(options.divisor_override != Some(0), "{}: `divisor_override` must not be 0", pool.name);
     pool.average(options.divisor_override)

@@ -183,7 +183,7 @@ impl<'a> Layout<'a> {
 
 /// The low and the high 32 bits of an operand that is a seed or a stream. `role` names the parameter.
 fn halves(name: &str, role: &str, operand: &Operand) -> Result<[Expr; 2]> {
-    let is_integer = !operand.dtype().is_float() && operand.dtype() != DType::Bool;
+    let is_integer = operand.dtype().is_integer();
     let Some(tensor) = operand.as_tensor() else {
         let Some(number) = operand.as_scalar().filter(|_| is_integer) else {
             bail!("{name}: the {role} must be an integer, not {}", operand.dtype())

@@ -27,7 +27,7 @@ const MAX_FRACTION_TERM: f64 = (1 << 24) as f64;
 /// The slope of Pillow's cubic filter at a distance of 1, which PyTorch uses with antialiasing.
 const ANTIALIASED_CUBIC_SLOPE: f64 = -0.5;
 
-/// The options of [`resize`] and [`resize_by`].
+/// The options of [`resize_with`] and [`resize_by_with`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ResizeOptions {
@@ -84,7 +84,16 @@ impl ResizeOptions {
 /// Resizes the axes of `x: [N, C, ...]` after the first two, as PyTorch's `interpolate`.
 ///
 /// `size` has a size for each of those axes, or one size for all of them. Integers give `f32` if elements are mixed.
-pub fn resize(x: impl AsRef<Tensor>, size: impl IntoShape, options: ResizeOptions) -> Result<Tensor> {
+pub fn resize(x: impl AsRef<Tensor>, size: impl IntoShape) -> Result<Tensor> {
+    resize_with(x, size, ResizeOptions::new())
+}
+
+/// Like [`resize`], with options.
+pub fn resize_with(x: impl AsRef<Tensor>, size: impl IntoShape, options: ResizeOptions) -> Result<Tensor> {
+    ensure!(
+        !options.recompute_scale_factor,
+        "resize: `recompute_scale_factor` needs a `scale_factor`, and not a `size`"
+    );
     resize_to(x.as_ref(), &size.into_shape(), options)
 }
 
@@ -97,7 +106,12 @@ fn resize_to(x: &Tensor, new_sizes: &[Size], options: ResizeOptions) -> Result<T
 }
 
 /// Like [`resize`], to sizes that are `scale_factor` times as large, rounded down.
-pub fn resize_by(x: impl AsRef<Tensor>, scale_factor: &[f64], options: ResizeOptions) -> Result<Tensor> {
+pub fn resize_by(x: impl AsRef<Tensor>, scale_factor: &[f64]) -> Result<Tensor> {
+    resize_by_with(x, scale_factor, ResizeOptions::new())
+}
+
+/// Like [`resize_by`], with options.
+pub fn resize_by_with(x: impl AsRef<Tensor>, scale_factor: &[f64], options: ResizeOptions) -> Result<Tensor> {
     let x = x.as_ref();
     let mut stretches = Vec::new();
     for (axis, factor) in (OUTER_RANK..).zip(for_each_axis(scale_factor, resized_rank(x)?, "resize", "scale_factor")?) {

@@ -5,7 +5,7 @@
 use tenweft_abi::{DType, Result, ensure};
 use tenweft_te::axes::{IntoAxis, position};
 use tenweft_te::ir::{Axis, define_scatter};
-use tenweft_te::{Expr, IndexVar, Operand, Reducer, Size, Tensor, compute_dyn, same_size};
+use tenweft_te::{Expr, Operand, Reducer, Size, Tensor, compute_dyn, same_size};
 
 use crate::creation::{as_element, full};
 use crate::shapes::{as_exprs, element_count};
@@ -91,6 +91,8 @@ pub fn scatter_reduce(
     }
     compute_dyn(name, x.shape(), |index| {
         let count = if include_self { counts.at(index) + 1 } else { counts.at(index).max(1) };
+        // No dtype holds both a `u64` and a signed count.
+        let count = if wide == DType::U64 { count.cast(wide) } else { count };
         (totals.at(index) / count).cast(x.dtype())
     })
 }
@@ -142,7 +144,7 @@ impl Writes {
                 domain[bounded_axis] = domain[bounded_axis].requiring(&slack, too_large)?;
             }
         }
-        let (axes, point) = axes_over(domain);
+        let (axes, point) = Axis::unnamed(domain);
         let mut target = as_exprs(&point);
         target[axis] = indices.at(&point);
         let value = match src.as_tensor() {
@@ -168,7 +170,7 @@ impl Writes {
         for (size, src_size) in domain.iter_mut().zip(src.shape()) {
             *size = same_size(size, src_size, mismatch)?;
         }
-        let (axes, point) = axes_over(domain);
+        let (axes, point) = Axis::unnamed(domain);
         let mut target = as_exprs(&point);
         target[axis] = indices.at(point[axis]);
         let mut value = src.at(&point).cast(x.dtype().arithmetic());
@@ -198,10 +200,4 @@ fn check_dtype(operator: &str, x: &Tensor, src: &Tensor) -> Result<()> {
         "{operator}: {x} cannot hold the values of {src}; cast one of them"
     );
     Ok(())
-}
-
-fn axes_over(domain: Vec<Size>) -> (Vec<Axis>, Vec<IndexVar>) {
-    let axes: Vec<Axis> = domain.into_iter().map(|extent| Axis::new(None, extent)).collect();
-    let point = axes.iter().map(|axis| axis.var).collect();
-    (axes, point)
 }

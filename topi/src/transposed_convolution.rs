@@ -41,17 +41,16 @@ convolutions! {
 }
 
 /// The transposed convolution in `rank` dimensions.
-#[doc(hidden)]
-pub fn conv_transpose_nd(rank: usize, x: &Tensor, weight: &Tensor, options: ConvOptions) -> Result<Tensor> {
+pub(crate) fn conv_transpose_nd(rank: usize, x: &Tensor, weight: &Tensor, options: ConvOptions) -> Result<Tensor> {
     let convolution = TransposedConvolution::new(rank, x, weight, &options)?;
     let mut sums = convolution.by_phases()?;
     if convolution.sum_dtype.is_float() {
         sums = sums.differentiated_as(convolution.by_taps()?)?;
     }
 
-    let mut dtype = x.dtype().promote(weight.dtype());
+    let mut dtype = x.dtype().try_promote(weight.dtype())?;
     if let Some(bias) = &options.bias {
-        dtype = dtype.promote(bias.dtype());
+        dtype = dtype.try_promote(bias.dtype())?;
     }
     compute_dyn(&convolution.name, convolution.shape(), |index| {
         let mut total = sums.at(index);
@@ -196,7 +195,7 @@ impl<'a> TransposedConvolution<'a> {
         }
         let operands: Vec<&Tensor> = [x, weight].into_iter().chain(&options.bias).collect();
         let dtype = ProductDtype::new(&name, &operands, options.out_dtype)?;
-        let zero_term = dtype.widen(Expr::from(0).cast(x.dtype().promote(weight.dtype())));
+        let zero_term = dtype.widen(Expr::from(0).cast(x.dtype().try_promote(weight.dtype())?));
         let sum_dtype = zero_term.dtype().arithmetic();
         let filters = filters.checked_with(&group_channels);
         Ok(Self { name, x, weight, channel_axis, groups, group_channels, filters, spreads, sum_dtype })
@@ -317,8 +316,7 @@ impl<'a> TransposedConvolution<'a> {
             })
         })?;
 
-        let axes: Vec<Axis> = terms.shape().iter().map(|size| Axis::new(None, size.clone())).collect();
-        let index: Vec<IndexVar> = axes.iter().map(|axis| axis.var).collect();
+        let (axes, index) = Axis::unnamed(terms.shape());
         let mut target = as_exprs(&index[..outer_rank]);
         let mut uncropped_sizes = Vec::new();
         let mut crops = Vec::new();

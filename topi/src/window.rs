@@ -18,24 +18,34 @@ const MAX_RANK: usize = 3;
 
 /// A number for the height and a number for the width. It converts from `[h, w]`, from `(h, w)`, and from one number
 /// for both.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pair(pub(crate) [usize; 2]);
+#[derive(Clone, Copy, Debug, Eq)]
+pub struct Pair {
+    numbers: [usize; 2],
+    /// One number suits any number of axes, and two numbers do not.
+    is_one_number: bool,
+}
+
+impl PartialEq for Pair {
+    fn eq(&self, other: &Self) -> bool {
+        self.numbers == other.numbers
+    }
+}
 
 impl From<usize> for Pair {
     fn from(both: usize) -> Self {
-        Self([both; 2])
+        Self { numbers: [both; 2], is_one_number: true }
     }
 }
 
 impl From<[usize; 2]> for Pair {
-    fn from(pair: [usize; 2]) -> Self {
-        Self(pair)
+    fn from(numbers: [usize; 2]) -> Self {
+        Self { numbers, is_one_number: false }
     }
 }
 
 impl From<(usize, usize)> for Pair {
     fn from(pair: (usize, usize)) -> Self {
-        Self(pair.into())
+        <[usize; 2]>::from(pair).into()
     }
 }
 
@@ -49,8 +59,7 @@ pub struct PerAxis {
 
 impl PerAxis {
     /// The list of `numbers`, or an error if no window could need that many.
-    #[doc(hidden)]
-    pub fn new(numbers: &[usize]) -> Result<Self> {
+    pub(crate) fn new(numbers: &[usize]) -> Result<Self> {
         let length = numbers.len();
         ensure!((1..=2 * MAX_RANK).contains(&length), "expected a number for each axis, but found a list of {length}");
         Ok(Self::of(numbers))
@@ -83,11 +92,8 @@ pub(crate) fn for_each_axis<T: Clone>(values: &[T], rank: usize, operator: &str,
 
 impl<T: Into<Pair>> From<T> for PerAxis {
     fn from(pair: T) -> Self {
-        // A single number arrives here as a pair of equal numbers.
-        match pair.into().0 {
-            [first, second] if first == second => Self::of(&[first]),
-            pair => Self::of(&pair),
-        }
+        let Pair { numbers, is_one_number } = pair.into();
+        Self::of(if is_one_number { &numbers[..1] } else { &numbers })
     }
 }
 
@@ -218,11 +224,13 @@ impl Window {
             let room = &padded_size - span + overhang;
             let too_large = || format!("{operator}: the window {:?} does not fit in {x}", self.kernel);
             let places = room.requiring(&room, too_large)? / stride + 1;
-            match self.padding {
-                _ if !self.ceil_mode => places,
-                Padding::Sides(_) => places.at_most(ceil_div(&padded_size, stride)),
-                // As in PyTorch and ONNX, no window starts in the padding at the end.
-                _ => places.at_most(ceil_div(&(size + &before), stride)),
+            if !self.ceil_mode {
+                places
+            } else if self.padding.states_both_ends(self.kernel.len()) {
+                places.at_most(ceil_div(&padded_size, stride))
+            } else {
+                // As in PyTorch, no window starts in the padding at the end.
+                places.at_most(ceil_div(&(size + &before), stride))
             }
         };
         Ok(Slide { size: size.clone(), kernel, before, after, count, stride, dilation })
@@ -230,6 +238,16 @@ impl Window {
 }
 
 impl Padding {
+    /// Whether each end of each of `rank` axes has an amount of its own.
+    fn states_both_ends(self, rank: usize) -> bool {
+        match self {
+            Self::Sides(_) => true,
+            Self::Even(pair) => rank == 1 && !pair.is_one_number,
+            Self::Axes(amounts) => amounts.length == 2 * rank,
+            Self::Valid | Self::Same => false,
+        }
+    }
+
     /// The padding before each of `rank` axes and then after each of them, or `None` for [`Padding::Same`].
     fn sides(self, rank: usize, operator: &str) -> Result<Option<Vec<usize>>> {
         let amounts = match self {

@@ -125,6 +125,7 @@ impl Rewriter<'_> {
             Stage::with_control(&stage.name, &shape, stage.dtypes.clone(), form, control, assertion.as_ref());
         local.written = written;
         local.surrogate = surrogate;
+        local.is_partial_product = stage.is_partial_product;
         self.sharding.inherit(stage, &mut local);
         Ok(local)
     }

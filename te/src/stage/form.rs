@@ -114,6 +114,7 @@ impl Combiner {
         let identity = Scalar::Int(if op == Op::Mul { 1 } else { 0 }).cast(dtype);
         Self { code: builder.finish(vec![result]), identity: vec![identity] }
     }
+
     /// Whether the combiner adds two values and does nothing else.
     pub fn is_sum(&self) -> bool {
         self.op() == Some(Op::Add)

@@ -156,8 +156,7 @@ fn total(terms: &[Tensor]) -> Result<Tensor> {
 pub(super) fn all_finite(gradients: &[Gradient], group: Option<&Group>) -> Result<Tensor> {
     let mut flags = Vec::new();
     for gradient in gradients {
-        let finite_elements = topi::less(topi::abs(&gradient.tensor)?, f64::INFINITY)?;
-        flags.push(topi::all(finite_elements, .., false)?);
+        flags.push(topi::all(topi::isfinite(&gradient.tensor)?, .., false)?);
     }
     let is_finite =
         te::compute("is_finite", (), |[]| flags.iter().fold(Expr::from(true), |all, flag| all & flag.at(())))?;

@@ -70,13 +70,15 @@ impl Updates {
             model_group = params.group.as_ref();
         }
 
+        // Running statistics follow each batch, and the optimizer the sum of all batches since its last update.
+        let finiteness =
+            |gradients: &[Gradient]| groups.loss_scale().map(|_| all_finite(gradients, model_group)).transpose();
+        let is_batch_finite = finiteness(&gradients)?;
+        let mut is_sum_finite = None;
         let mut accumulation = None;
         if options.batches_per_update > 1 {
             accumulation = Some(Accumulation::new(&mut gradients, options.batches_per_update)?);
-        }
-        let mut is_finite = None;
-        if groups.loss_scale().is_some() {
-            is_finite = Some(all_finite(&gradients, model_group)?);
+            is_sum_finite = finiteness(&gradients)?;
         }
         let mut updates = Self::default();
         for transform in options.transforms {
@@ -89,8 +91,11 @@ impl Updates {
         if let Some(accumulation) = &accumulation {
             updates.skip_unless(&accumulation.is_complete, params)?;
         }
+        if let Some(is_finite) = &is_sum_finite {
+            updates.skip_unless(is_finite, params)?;
+        }
         updates.params.extend(statistics_updates(params, outputs, ranks.data_parallel_group())?);
-        if let Some(is_finite) = &is_finite {
+        if let Some(is_finite) = &is_batch_finite {
             updates.skip_unless(is_finite, params)?;
         }
         if let Some(accumulation) = accumulation {

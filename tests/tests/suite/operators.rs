@@ -284,7 +284,7 @@ fn windows_of_each_rank_take_their_options_from_rust() -> Result<()> {
         (topi::avg_pool3d_with(&volume, 2, uneven)?, "f32[1, 1, 4, 3, 2]"),
         (topi::max_pool2d_with_indices(&image, (2, 3), PoolOptions::new())?.1, "i64[1, 1, 2, 2]"),
         (topi::adaptive_avg_pool3d(&volume, (te::var("n"), 2, 1))?, "f32[1, 1, n, 2, 1]"),
-        (topi::resize_by(&image, &[0.5, 1.5], topi::ResizeOptions::new())?, "f32[1, 1, 2, 9]"),
+        (topi::resize_by(&image, &[0.5, 1.5])?, "f32[1, 1, 2, 9]"),
     ] {
         assert_eq!(result.declaration(), declaration);
     }

@@ -20,12 +20,7 @@ pub(super) fn greatest(dtype: DType) -> Expr {
 
 fn rising_key(element: &Expr) -> Expr {
     let dtype = element.dtype();
-    let signed = match dtype.bytes() {
-        1 => DType::I8,
-        2 => DType::I16,
-        4 => DType::I32,
-        _ => DType::I64,
-    };
+    let signed = dtype.signed();
     if dtype == signed {
         return element.clone();
     }

@@ -87,7 +87,7 @@ definitions! {
     pad(x: Tensor, before: Vec<Size>, after: Vec<Size>, value: Expr = 0.into(), mode: PadMode = PadMode::Zeros) =>
         match mode {
             PadMode::Zeros => pad(x, before, after, value),
-            _ if value.as_scalar().is_some_and(|number| !number.is_true()) => pad_with(x, before, after, mode),
+            _ if value.as_scalar().is_some_and(|number| !number.is_true()) => pad_mode(x, before, after, mode),
             _ => Err(Error::invalid("pad: only the mode \"constant\" takes a `value`")),
         };
     tile(x: Tensor, reps: Vec<Size>);
@@ -100,9 +100,9 @@ definitions! {
     );
     index_add(x: Tensor, axis: isize, indices: Tensor, src: Tensor, alpha: Expr = 1.into());
 
-    sort(x: Tensor, axis: isize = -1, descending: bool = false) ;
+    sort(x: Tensor, axis: isize = -1, descending: bool = false);
     argsort(x: Tensor, axis: isize = -1, descending: bool = false);
-    topk(x: Tensor, k: Size, axis: isize = -1, largest: bool = true) ;
+    topk(x: Tensor, k: Size, axis: isize = -1, largest: bool = true);
 
     full(shape: Vec<Size>, value: Expr, dtype: DType = DType::F32);
     arange(start: Option<Expr> = None, end: Option<Expr> = None, step: Expr = 1.into()) => match (start, end) {
@@ -122,7 +122,7 @@ definitions! {
         a: Tensor, b: Tensor, transpose_a: bool = false, transpose_b: bool = false, out_dtype: Option<DType> = None
     ) => matmul_with(a, b, MatmulOptions::new().transpose_a(transpose_a).transpose_b(transpose_b).out_dtype(out_dtype));
     dense(x: Tensor, weight: Tensor, bias: Option<Tensor> = None, out_dtype: Option<DType> = None) =>
-        dense_with(x, weight, DenseOptions::new().bias(bias.as_ref()).out_dtype(out_dtype));
+        dense_with(x, weight, LinearOptions::new().bias(bias.as_ref()).out_dtype(out_dtype));
     einsum(equation: String, operands: Variadic) => einsum(&equation, operands.0);
     sparse_matmul(values: Tensor, columns: Tensor, row_starts: Tensor, dense: Tensor);
 
@@ -132,9 +132,10 @@ definitions! {
         recompute_scale_factor: bool = false, antialias: bool = false
     ) => {
         let options = ResizeOptions::new().mode(mode).align_corners(align_corners).antialias(antialias);
+        let options = options.recompute_scale_factor(recompute_scale_factor);
         match (size, scale_factor) {
-            (Some(size), None) => resize(x, size, options),
-            (None, Some(factors)) => resize_by(x, &factors, options.recompute_scale_factor(recompute_scale_factor)),
+            (Some(size), None) => resize_with(x, size, options),
+            (None, Some(factors)) => resize_by_with(x, &factors, options),
             _ => Err(Error::invalid("resize needs either `size` or `scale_factor`, and not both")),
         }
     };

@@ -7,7 +7,11 @@ use tenweft_te::{Size, Tensor};
 
 use super::parameter::{FromArgument, Parameter};
 use super::{Argument, BoundArguments, Definition};
+use crate::adaptive_pooling::*;
+use crate::convolution::*;
 use crate::operators::*;
+use crate::pooling::*;
+use crate::transposed_convolution::*;
 
 macro_rules! definitions_by_rank {
     (@default) => { None };

@@ -74,7 +74,7 @@ impl Embedding {
     /// An index that is negative, or not below the number of rows, fails the call.
     pub fn forward(&self, indices: impl AsRef<Tensor>) -> Result<Tensor> {
         let indices = indices.as_ref();
-        let is_integer = !indices.dtype().is_float() && indices.dtype() != DType::Bool;
+        let is_integer = indices.dtype().is_integer();
         ensure!(is_integer, "embedding: the indices {indices} must be integers");
         let [rows, width] = self.weight.dims()?;
         let subject = format!("an index of {}", self.weight);

@@ -149,6 +149,13 @@ def add_pools(group: Group) -> None:
         gradients=["x"],
     )
     group.case(
+        "adaptive-max-pool-3d",
+        "y = adaptive_max_pool3d(x, [2, 1, 3])",
+        lambda x: F.adaptive_max_pool3d(x, [2, 1, 3]),
+        {"x": distinct(group, 1, 3, 4, 5)},
+        gradients=["x"],
+    )
+    group.case(
         "empty-batch",
         "input x: f32[N, 2, 5]\ny = conv_transpose1d(x, w, stride=2)\nz = adaptive_max_pool1d(conv1d(x, w), 2)",
         lambda x, w: [F.conv_transpose1d(x, w, stride=2), F.adaptive_max_pool1d(F.conv1d(x, w), 2)],

@@ -55,7 +55,7 @@ fn einsum_and_its_gradients_take_a_cheap_order() {
         "y = einsum('i,j,k,ij,jk->', v, v, v, a, b)",
         "y = einsum('ij,kl,l->', h, h, u)",
         "y = einsum('ij,jk,kk->', i, i, i)",
-        "y = grad(sum(grad(einsum('ij,jk,k->i', a, b, v) ** 2, [v]) ** 2), [a])",
+        "y = grad(einsum('ij,jk,kl,l->i', a, a, a, v) ** 2, [a])",
     ] {
         let problem = Problem::new(&format!("{inputs}; {statements}"), &[("N", 20)]);
         assert_eq!(passes_of(&problem)[0], "reorder_products", "{statements}");

@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use tenweft_abi::plan::Port;
+use tenweft_abi::plan::{Assignment, Port};
 use tenweft_abi::{Target, fingerprint, list};
 use tenweft_runtime::package::Manifest;
 
@@ -41,11 +41,19 @@ impl<'a> Interface<'a> {
         let signature = &manifest.plan.signature;
         let has_params = !signature.params.is_empty();
         let params = Tensors::new("param", "const ", &signature.params);
+        let mut outputs = Tensors::new("out", "", &signature.outputs);
+        let input_names = parameter_names("in", &signature.inputs);
+        let output_names = parameter_names("out", &signature.outputs);
+        for &Assignment { input, output } in &signature.assignments {
+            let note =
+                format!("{} may be {} itself, which then changes in place.", output_names[output], input_names[input]);
+            outputs.types += &format!("\n * {note}");
+        }
         let builder = Builder {
             name,
             inputs: Tensors::new("in", "const ", &signature.inputs),
             call_params: if has_params && manifest.bound.is_none() { params.clone() } else { Tensors::none() },
-            outputs: Tensors::new("out", "", &signature.outputs),
+            outputs,
             params,
         };
         let mut functions = vec![builder.call(), builder.shapes()];
@@ -82,15 +90,24 @@ impl Tensors {
     fn new(prefix: &str, qualifier: &str, ports: &[Port]) -> Self {
         let names = parameter_names(prefix, ports);
         let mut types = String::new();
+        let mut declarations = Vec::new();
+        let mut tensors = Vec::new();
         for (name, port) in names.iter().zip(ports) {
+            if port.gives_size.is_some() {
+                declarations.push(format!("int64_t {name}"));
+                tensors.push(format!("&(DLTensor){{.data = &{name}}}"));
+            } else {
+                declarations.push(format!("{qualifier}DLTensor *{name}"));
+                tensors.push(name.clone());
+            }
             // A size's name is the user's, and must not end the comment.
             let declaration = literal(&port.declaration).replace("*/", "* /").replace("/*", "/ *");
             types += &format!("\n *   {name}: {}", declaration.trim_matches('"'));
         }
         Self {
-            declarations: names.iter().map(|name| format!("{qualifier}DLTensor *{name}")).collect(),
+            declarations,
             // The last element is not used. C has no empty arrays.
-            array: format!("(const DLTensor *[]){{{}}}", list(names.iter().map(String::as_str).chain(["0"]))),
+            array: format!("(const DLTensor *[]){{{}}}", list(tensors.iter().map(String::as_str).chain(["0"]))),
             types,
         }
     }

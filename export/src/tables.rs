@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use tenweft_abi::plan::{
-    Argument, Assertion, Check, GPU_ARRAY_ALIGNMENT, Kernel, Launch, MAX_GPU_PARAMETERS, Phase, Port, Signature,
-    Storage,
+    Argument, Assertion, Check, GPU_ARRAY_ALIGNMENT, Kernel, Launch, Loop, MAX_GPU_PARAMETERS, Phase, Port, Signature,
+    Storage, Stride,
 };
 use tenweft_abi::{CpuFeature, Plan, Target, list};
 use tenweft_runtime::package::{BoundParams, Manifest, Package, Span, StoredArray};
@@ -91,6 +91,8 @@ impl Printer {
         self.table("LIST(int) derived_sizes", &derived_sizes);
         let checks = counted("Check", signature.checks.iter().map(|check| self.check(check)));
         self.table("LIST(Check) checks", &checks);
+        let assignments = signature.assignments.iter().map(|pair| format!("{{{}, {}}}", pair.input, pair.output));
+        self.table("LIST(Assignment) assignments", &counted("Assignment", assignments));
     }
 
     fn add_phases(&mut self, plan: &Plan) {
@@ -162,7 +164,9 @@ impl Printer {
             let size = formula.as_size().map_or(ABSENT, |index| index as isize);
             dimensions.push(format!("{{{}, {size}}}", self.formulas.number(formula)));
         }
-        format!("\n    {{{name}, {declaration}, {{{code}, {bits}, 1}}, {}}}", counted("Dimension", dimensions))
+        let dimensions = counted("Dimension", dimensions);
+        let gives_size = port.gives_size.map_or(ABSENT, |index| index as isize);
+        format!("\n    {{{name}, {declaration}, {{{code}, {bits}, 1}}, {dimensions}, {gives_size}}}")
     }
 
     fn check(&mut self, check: &Check) -> String {
@@ -183,7 +187,17 @@ impl Printer {
     fn phase(&mut self, phase: &Phase, slot_storage: &str) -> String {
         let slots = counted("int", phase.slots.iter().map(|bytes| self.formulas.number(bytes)));
         let launches = counted("Launch", phase.launches.iter().map(|launch| self.launch(launch)));
-        format!("{{{slot_storage}, {slots}, {launches}}}")
+        let loops = counted("Loop", phase.loops.iter().map(|repeated| self.repeated(repeated)));
+        let first_overwrite = phase.first_overwrite.unwrap_or(phase.launches.len());
+        format!("{{{slot_storage}, {slots}, {launches}, {loops}, {first_overwrite}}}")
+    }
+
+    fn repeated(&mut self, repeated: &Loop) -> String {
+        let Loop { launches, steps, swaps, running, has_independent_tasks } = repeated;
+        let steps = self.formulas.number(steps);
+        let swaps = counted("Swap", swaps.iter().map(|[first, second]| format!("{{{first}, {second}}}")));
+        let running = running.map_or(ABSENT, |slot| slot as isize);
+        format!("\n    {{{}, {}, {steps}, {swaps}, {running}, {has_independent_tasks}}}", launches.start, launches.end)
     }
 
     fn launch(&mut self, launch: &Launch) -> String {
@@ -209,7 +223,9 @@ impl Printer {
             Storage::Temporary(number) => ("TEMPORARY", number),
         };
         let sized_offset = argument.sized_offset.as_ref().map_or(ABSENT, |bytes| self.formulas.number(bytes) as isize);
-        format!("{{{storage}, {number}, {}, {sized_offset}}}", argument.offset)
+        let stride = |stride: &Stride| format!("{{{}, {}}}", stride.of_loop, self.formulas.number(&stride.bytes));
+        let strides = counted("Stride", argument.strides.iter().map(stride));
+        format!("{{{storage}, {number}, {}, {sized_offset}, {strides}}}", argument.offset)
     }
 }
 

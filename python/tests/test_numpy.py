@@ -167,3 +167,14 @@ def test_a_group_of_params_is_bound_from_a_checkpoint():
     x = floats(2, 3)
     want = (x @ stored["h.0.weight"] * stored["scale"]) @ stored["h.1.weight"] * stored["scale"]
     np.testing.assert_allclose(layers(x), want, atol=1e-5)
+
+
+def test_a_loop_takes_any_length():
+    decay = tenweft.compile("""
+        def step(h, x) { h = h / 2 + x; return h, h }
+        last, ys = recur(step, [full([3], 0.0)], [xs])
+        output ys""")
+    for length in [0, 1, 50]:
+        xs = floats(length, 3)
+        weights = np.tril(0.5 ** np.subtract.outer(np.arange(length), np.arange(length)))
+        np.testing.assert_allclose(decay(xs), weights @ xs, atol=1e-5)

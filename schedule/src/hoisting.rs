@@ -32,7 +32,8 @@ enum Origin {
     Indices,
     /// At least one param or constant, and nothing that a call gives.
     Params,
-    /// Something that only a call has: an input, an input's size, or the result of a collective, which `bind` does not run.
+    /// Something that only a call has: an input, an input's size, or what comes of a collective or a recurrence, which `bind`
+    /// does not run.
     Call,
 }
 
@@ -65,7 +66,8 @@ impl Hoisting {
         for &id in &order {
             let stage = schedule[id].stage();
             let origin = match stage.form {
-                Form::Input | Form::Exchange { .. } => Origin::Call,
+                Form::Input | Form::Exchange { .. } | Form::Recurrence(_) => Origin::Call,
+                _ if stage.within.is_some() || stage.is_private => Origin::Call,
                 Form::Param(_) => Origin::Params,
                 _ => stage.inputs.iter().map(|input| origins[schedule.id_of(input).0]).fold(Origin::Indices, Ord::max),
             };

@@ -4,6 +4,7 @@ mod estimate;
 mod hoisting;
 mod lower;
 mod parallel;
+mod row_axes;
 mod rules;
 mod schedule;
 

@@ -2,17 +2,19 @@
 //!
 //! [`Graph::new`] walks back from the outputs, and sorts the given tensors that it finds into inputs, params and
 //! constants. It also makes sure that a call can find every run-time size: each size must be a whole dimension of an
-//! input or a param, as `n` is in `f32[n, 4]` but not in `f32[n + 1]`, or be derived from such sizes.
+//! input or a param, as `n` is in `f32[n, 4]` but not in `f32[n + 1]`, or be given as a number, or be derived
+//! from such sizes.
 
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use rustc_hash::{FxBuildHasher, FxHashSet};
-use tenweft_abi::plan::{Check, Formula, Port, Signature};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use tenweft_abi::plan::{Assignment, Check, Formula, Port, Signature};
 use tenweft_abi::{Error, HostArray, Result, bail, ensure};
 
 use crate::Tensor;
 use crate::index::{Derived, Index};
+use crate::recurrence::{Recurrence, Stack};
 use crate::size::Requirement;
 use crate::stage::Form;
 
@@ -58,6 +60,7 @@ impl Graph {
     /// A param that is listed in `inputs` is given on each call, like any other input.
     pub fn new(inputs: &[Tensor], outputs: &[Tensor]) -> Result<Self> {
         let listed = distinct_inputs(inputs)?;
+        Self::check_are_outside_loops(outputs)?;
         let stages = Self::stages_of(outputs);
         let unlisted = stages.iter().filter(|tensor| tensor.stage().is_given() && !listed.contains(tensor));
         let (constants, params): (Vec<Tensor>, Vec<Tensor>) =
@@ -75,7 +78,19 @@ impl Graph {
         };
         graph.add_derived_sizes()?;
         graph.check_sizes_are_given()?;
+        graph.check_assignments()?;
+        if let Some(size) = graph.stages.iter().find(|tensor| tensor.stage().is_size) {
+            bail!("`{0}` gives a size, and is not read as a tensor; use `var(\"{0}\")`", size.name());
+        }
         Ok(graph)
+    }
+
+    /// Refuses an output that is made from a tensor of a loop's step other than through the loop's results.
+    pub fn check_are_outside_loops(outputs: &[Tensor]) -> Result<()> {
+        let Some(output) = outputs.iter().find(|output| output.stage().within.is_some()) else { return Ok(()) };
+        let error =
+            Error::invalid(format!("{output} depends on a tensor of a loop's step, which has no value outside it"));
+        Err(error.help("give that tensor from the step, as a state or an output"))
     }
 
     fn check_sizes_are_given(&self) -> Result<()> {
@@ -87,6 +102,22 @@ impl Graph {
         for param in &self.params {
             if let Some(size) = param.stage().sizes().iter().find(|size| !self.sizes_of_params.contains(*size)) {
                 bail!("param {param} depends on the size `{size}`, which is not a whole dimension of any param");
+            }
+        }
+        Ok(())
+    }
+
+    fn check_assignments(&self) -> Result<()> {
+        let inputs: FxHashSet<&Tensor> = self.inputs.iter().collect();
+        let mut assigned = FxHashSet::default();
+        for tensor in &self.stages {
+            if let Some(read) = tensor.stage().inputs.iter().find(|input| input.stage().assigns.is_some()) {
+                let error = Error::invalid(format!("the assignment {read} can only be an output, and only once"));
+                return Err(error.help("read the value that is assigned"));
+            }
+            if let Some(state) = &tensor.stage().assigns {
+                ensure!(inputs.contains(state), "{state} is assigned to, so it must be among the inputs, and no param");
+                ensure!(assigned.insert(state), "{state} is assigned to twice");
             }
         }
         Ok(())
@@ -119,6 +150,21 @@ impl Graph {
         }
     }
 
+    /// The stacks that the graph needs of the recurrence `owner`, each with its tensor.
+    pub fn stacks_of<'a>(&'a self, owner: &'a Tensor) -> impl Iterator<Item = (&'a Tensor, &'a Stack)> {
+        self.stages.iter().filter_map(move |tensor| match &tensor.stage().form {
+            Form::Stack(stack) if stack.owner == *owner => Some((tensor, stack)),
+            _ => None,
+        })
+    }
+
+    /// The `bool` that a step of `owner` finds false if the graph needs nothing more of that step or any later one.
+    pub fn flag_to_stop_by<'a>(&self, owner: &'a Tensor) -> Option<&'a Tensor> {
+        let recurrence = Recurrence::of(owner);
+        let running = &recurrence.states[recurrence.running?].current;
+        if self.stacks_of(owner).any(|(_, stack)| stack.needs_all_steps) { None } else { Some(running) }
+    }
+
     /// The params, and then the constants.
     pub fn fixed(&self) -> Vec<Tensor> {
         [&self.params[..], &self.constants].concat()
@@ -129,9 +175,10 @@ impl Graph {
         self.constants.iter().filter_map(|constant| constant.stage().values())
     }
 
-    /// The run-time sizes that can be read off the shape of an array that is given for `tensor`.
+    /// The run-time sizes that a call learns from what it is given for `tensor`.
     pub fn sizes_given_by(tensor: &Tensor) -> impl Iterator<Item = Arc<str>> {
-        tensor.shape().iter().filter_map(|size| size.name().cloned())
+        let as_number = if tensor.stage().is_size { Some(tensor.name().into()) } else { None };
+        tensor.shape().iter().filter_map(|size| size.name().cloned()).chain(as_number)
     }
 
     /// The position of a run-time size in the plan.
@@ -150,7 +197,12 @@ impl Graph {
             name: tensor.name().to_owned(),
             dtype: tensor.dtype(),
             shape: tensor.extents().iter().map(|size| self.formula(size)).collect(),
-            declaration: tensor.declaration(),
+            declaration: if tensor.stage().is_size { "size".to_owned() } else { tensor.declaration() },
+            gives_size: tensor.stage().is_size.then(|| self.size_position(tensor.name())),
+        };
+        let input_positions: FxHashMap<&Tensor, usize> = self.inputs.iter().zip(0..).collect();
+        let assignment = |(output, tensor): (usize, &Tensor)| {
+            Some(Assignment { input: input_positions[tensor.stage().assigns.as_ref()?], output })
         };
         Signature {
             sizes: self.sizes.iter().map(|name| name.to_string()).collect(),
@@ -159,6 +211,7 @@ impl Graph {
             params: self.params.iter().map(port).collect(),
             outputs: self.outputs.iter().map(port).collect(),
             checks: self.checks(),
+            assignments: self.outputs.iter().enumerate().filter_map(assignment).collect(),
         }
     }
 

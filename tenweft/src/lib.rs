@@ -46,9 +46,9 @@ pub use {half, ndarray};
 /// What to compute: tensors defined by expressions over their indices.
 pub mod te {
     pub use tenweft_te::{
-        Expr, IndexVar, IntoIndices, IntoShape, Operand, Size, Tensor, compute, compute_dyn, compute_tuple, grad, max,
-        min, param, placeholder, prod, reduce, same_size, scan, scatter, scatter_add, scatter_max, scatter_min,
-        scatter_prod, sum, sum_between, var,
+        Expr, IndexVar, IntoIndices, IntoShape, LoopOptions, LoopResults, Operand, Size, Step, Tensor, assign, compute,
+        compute_dyn, compute_tuple, grad, max, min, param, placeholder, prod, recur, recur_with, reduce, same_size,
+        scan, scatter, scatter_add, scatter_max, scatter_min, scatter_prod, size_placeholder, sum, sum_between, var,
     };
 
     pub use crate::constant::{Values, constant};

@@ -124,6 +124,28 @@ impl Module {
         }
     }
 
+    /// Like [`Self::run_into`], but each output of [`assign`](crate::te::assign) also gives its state, and is changed in
+    /// place. `inputs` are the other inputs, in their order.
+    ///
+    /// A call that fails leaves every state as it was, unless the cause is a bad index that was computed from the new
+    /// value of a state, or in a loop that reads such a value. Then the states may have their new values.
+    pub fn run_in_place(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, outputs: &mut [NdArray]) -> Result<()> {
+        match &self.0 {
+            Engine::Compiled(module) => module.run_in_place(inputs, outputs),
+            Engine::Evaluated(evaluator) => {
+                let results = with_references(inputs, |others| {
+                    let mut inputs = Vec::new();
+                    evaluator.signature.with_assigned_inputs(others, outputs, &mut inputs)?;
+                    evaluator.run(&inputs, Some(outputs))
+                })?;
+                for (output, result) in outputs.iter_mut().zip(results) {
+                    *output = result;
+                }
+                Ok(())
+            }
+        }
+    }
+
     /// Times each kernel by itself, in calls that take about `duration` together.
     pub fn profile(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, duration: Duration) -> Result<Profile> {
         let module = self.runtime().ok_or_else(|| Error::invalid("the evaluator has no kernels to time"))?;

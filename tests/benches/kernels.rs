@@ -39,6 +39,28 @@ fn time_calls(bencher: &mut Bencher<'_>, problem: &Problem, inputs: &[NdArray], 
     });
 }
 
+/// Times appending one row to a cache of `capacity` rows, at a position that changes with each call.
+fn time_appends(bencher: &mut Bencher<'_>, capacity: usize, device: &Device) -> Result<()> {
+    let text = "input n: size, row: f32[1, 1024], cache: f32[CAPACITY, 1024]
+        kept = assign(cache, slice_scatter(cache, row, 0, n))";
+    let graph = Program::parse(text)?.graph()?;
+    let module = compile(graph.inputs(), graph.outputs(), device)?;
+    let row = device.zeros((1, 1024), DType::F32)?;
+    let mut cache = [device.zeros((capacity, 1024), DType::F32)?];
+    // The last 64 rows take turns, so that the rows written stay in the processor's cache at either capacity.
+    let mut positions = (capacity - 64..capacity).cycle();
+    bencher.iter_custom(|calls| {
+        let time = device.time(|| {
+            for position in positions.by_ref().take(calls as usize) {
+                module.run_in_place([&NdArray::size(position)?, &row], &mut cache)?;
+            }
+            Ok(())
+        });
+        time.unwrap()
+    });
+    Ok(())
+}
+
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     for (name, text) in programs() {
@@ -47,6 +69,12 @@ fn main() {
             let id = BenchmarkId::new(name, &device);
             let inputs = problem.inputs_on(&device);
             criterion.bench_with_input(id, &inputs, |bencher, inputs| time_calls(bencher, &problem, inputs, &device));
+        }
+    }
+    for device in Device::all() {
+        for capacity in [64, 4096] {
+            let id = BenchmarkId::new(format!("append-{capacity}"), &device);
+            criterion.bench_with_input(id, &capacity, |bencher, &rows| time_appends(bencher, rows, &device).unwrap());
         }
     }
     criterion.final_summary();

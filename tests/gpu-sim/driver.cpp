@@ -250,6 +250,12 @@ int cuGraphAddKernelNode_v2(size_t *node, Graph *graph, const size_t *needed, si
     return prepare(*shape, graph->emplace_back());
 }
 
+int cuGraphExecKernelNodeSetParams_v2(Graph *executable, size_t node, const Shape *shape) {
+    IN_CONTEXT;
+    if (node == 0 || node > executable->size()) return refuse(INVALID_VALUE, "no such node");
+    return prepare(*shape, (*executable)[node - 1] = Launch{});
+}
+
 int cuGraphLaunch(Graph *graph, void *) {
     IN_CONTEXT;
     for (const Launch &launch : *graph) run(launch);

@@ -25,6 +25,7 @@ pub use process::{in_own_process, report, setting, status_bytes};
 #[doc = include_str!("../../docs/distributed.md")]
 #[doc = include_str!("../../docs/gpu.md")]
 #[doc = include_str!("../../docs/operators.md")]
+#[doc = include_str!("../../docs/recurrences.md")]
 #[doc = include_str!("../../docs/schedules.md")]
 #[doc = include_str!("../../docs/training.md")]
 #[doc = include_str!("../../docs/tuning.md")]

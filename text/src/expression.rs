@@ -9,6 +9,7 @@ use tenweft_te::{Expr, Size};
 use tenweft_topi::table::Argument as Value;
 
 use crate::expansion::new_list;
+use crate::recur::RECUR;
 use crate::scope::{Meaning, Scope};
 use crate::syntax::{Argument, Expression, Function, Name, Node, NodeId, NodeKind, Syntax};
 use crate::words::words_of;
@@ -80,7 +81,7 @@ impl<'a, 'b> Evaluation<'a, 'b> {
     }
 
     /// The meaning of a node that has been visited. Only its one parent may take it.
-    fn take_meaning(&mut self, id: NodeId) -> Result<Meaning> {
+    pub fn take_meaning(&mut self, id: NodeId) -> Result<Meaning> {
         let meaning = match self.syntax.name(id) {
             Some(name) => self.meaning_of(name)?,
             None => self.values[id - self.first_node].take().expect("a node has one parent"),
@@ -147,6 +148,7 @@ impl<'a, 'b> Evaluation<'a, 'b> {
             // A function hides an operator, so that a later release can add operators of any name.
             NodeKind::Call(name, arguments) => match self.syntax.functions.get(&name.text) {
                 Some(function) => self.call_function(function, node, arguments)?,
+                None if name.text == RECUR => self.recur(node, arguments)?,
                 None => {
                     let arguments = self.take_arguments(node, arguments)?;
                     let result = self.call(name, arguments)?;

@@ -3,6 +3,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::DType;
 
+use crate::recur::step_function;
 use crate::syntax::{Loop, Name, NodeId, NodeKind, Role, Statement, Syntax};
 use crate::words::words_of;
 
@@ -37,12 +38,14 @@ pub(crate) fn find(syntax: &Syntax) -> Vec<Given> {
         }
         let declaration = declarations.get(name.text.as_str());
         let stated_type = declaration.and_then(|declaration| declaration.stated_type.as_ref());
+        let is_size = declaration.is_some_and(|declaration| declaration.role == Role::Size);
+        let stated_dtype = stated_type.and_then(|stated| Some(stated.dtype.as_ref()?.text.clone()));
         given.push(Given {
             name: name.text.clone(),
-            is_param: declaration.is_some_and(|declaration| declaration.role != Role::Input),
+            is_param: declaration.is_some_and(|declaration| matches!(declaration.role, Role::Param | Role::Group)),
             is_group: declaration.is_some_and(|declaration| declaration.role == Role::Group),
-            has_shape: stated_type.is_some(),
-            dtype: stated_type.and_then(|stated| Some(stated.dtype.as_ref()?.text.clone())),
+            has_shape: is_size || stated_type.is_some(),
+            dtype: if is_size { Some(DType::I64.to_string()) } else { stated_dtype },
         });
     }
     given
@@ -60,15 +63,16 @@ fn defined_names(syntax: &Syntax) -> FxHashSet<&str> {
 /// Every name that may stand for a tensor, with repeats. A function reads only what the top level has mentioned.
 fn mentioned_tensors(syntax: &Syntax) -> Vec<&Name> {
     let mut names = Vec::new();
-    let mut dtypes: FxHashSet<NodeId> = FxHashSet::default();
+    let mut words: FxHashSet<NodeId> = FxHashSet::default();
     for node in syntax.outer_nodes() {
         if let NodeKind::Read(name, _) = &node.kind {
             names.push(name);
         }
+        words.extend(step_function(syntax, &node.kind));
         for word in words_of(syntax, &node.kind) {
             let Some(name) = syntax.name(word) else { continue };
             if name.text.parse::<DType>().is_ok() {
-                dtypes.insert(word);
+                words.insert(word);
             } else {
                 names.push(name);
             }
@@ -81,7 +85,7 @@ fn mentioned_tensors(syntax: &Syntax) -> Vec<&Name> {
             Statement::Operator(_, value)
             | Statement::Constant(_, value)
             | Statement::Loop(Loop { elements: value, .. }) => {
-                names.extend(value.clone().filter(|id| !dtypes.contains(id)).filter_map(|id| syntax.name(id)));
+                names.extend(value.clone().filter(|id| !words.contains(id)).filter_map(|id| syntax.name(id)));
             }
             // A name that stands alone in an index statement or in a type is an axis or a size.
             Statement::Index(_) | Statement::Member(..) => {}

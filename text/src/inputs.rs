@@ -119,6 +119,9 @@ pub(crate) fn member_of(group: &str, part: &str) -> Result<Meaning> {
 impl<'a> Scope<'a> {
     /// Gives each size in a declaration its meaning: that dimension of a supplied tensor, or else a new run-time size.
     pub fn name_sizes(&mut self, declaration: &'a Declaration) {
+        if declaration.role == Role::Size {
+            self.sizes.insert(&declaration.name.text, te::var(&declaration.name.text));
+        }
         for (dimension, name) in self.syntax.size_names(declaration) {
             let supplied_size = match self.inputs.supplied.get(&declaration.name.text) {
                 Some(Supply::Tensor(tensor)) => tensor.shape().get(dimension).cloned(),
@@ -131,6 +134,14 @@ impl<'a> Scope<'a> {
     pub fn declare(&mut self, declaration: &'a Declaration) -> Result<()> {
         let Declaration { name, role, stated_type } = declaration;
         self.check_is_new(name)?;
+        if *role == Role::Size {
+            let input = te::size_placeholder(&name.text);
+            if self.inputs.tensors.insert(name.text.clone(), input.clone()).is_some() {
+                return Err(name.fault("is declared twice"));
+            }
+            self.inputs.inputs.push(input);
+            return Ok(());
+        }
         if *role == Role::Group {
             return self.define(name, Meaning::Group(name.text.clone()));
         }

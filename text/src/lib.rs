@@ -14,6 +14,7 @@ mod index_statement;
 mod inputs;
 mod lexer;
 mod parser;
+mod recur;
 mod scope;
 mod statements;
 mod subscripts;

@@ -53,6 +53,8 @@ pub(crate) struct Declaration {
 pub(crate) enum Role {
     Input,
     Param,
+    /// An input that is a named size, given as a number.
+    Size,
     /// All params whose stored names start with the declared name.
     Group,
 }

@@ -6,6 +6,7 @@
 use tenweft_abi::{Result, bail, ensure};
 use tenweft_te::axes::{IntoAxes, IntoAxis, position, positions};
 use tenweft_te::ir::Facts;
+use tenweft_te::ir::{Axis, define_scatter};
 use tenweft_te::{Expr, IntoShape, Size, Tensor, compute_dyn};
 
 use crate::creation::as_element;
@@ -205,4 +206,35 @@ fn pad_with_value(x: &Tensor, before: &[Size], after: &[Size], value: Expr) -> R
         }
         x.at(source).when(is_inside, value)
     })
+}
+
+/// A copy of `x` with `source` in place of the slice that starts at `start` along `axis`, as in `torch.slice_scatter`.
+///
+/// `start` may be a run-time size. If the result is [assigned](tenweft_te::assign) to `x`, only the slice is written.
+pub fn slice_scatter(
+    x: impl AsRef<Tensor>,
+    source: impl AsRef<Tensor>,
+    axis: impl IntoAxis,
+    start: impl Into<Size>,
+) -> Result<Tensor> {
+    let x = x.as_ref();
+    let source = source.as_ref();
+    let axis = position("slice_scatter", x, axis)?;
+    let mismatch = || format!("slice_scatter: {x} and {source} may differ only along axis {axis}");
+    ensure!(x.rank() == source.rank() && x.dtype() == source.dtype(), "{}", mismatch());
+    let start: Size = start.into();
+    let outside = || format!("slice_scatter: {source} does not fit into {x} from {start} on, along axis {axis}");
+    let mut axes = Vec::new();
+    for (position, (size, extent)) in x.shape().iter().zip(source.shape()).enumerate() {
+        let extent = if position == axis {
+            extent.requiring(&start, outside)?.requiring(&(size - &start - extent), outside)?
+        } else {
+            extent.checked_with(&tenweft_te::same_size(size, extent, mismatch)?)
+        };
+        axes.push(Axis::new(None, extent));
+    }
+    let index: Vec<Expr> = axes.iter().map(|axis| axis.var.into()).collect();
+    let mut target = index.clone();
+    target[axis] = &index[axis] + &start;
+    define_scatter("slice_scatter", x, &axes, &target, &source.at(index), None)
 }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::formula::Formula;
+use super::loops::Stride;
 
 /// A pointer that a kernel is given.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -14,6 +15,8 @@ pub struct Argument {
     /// More bytes to add, which depend on the call's sizes. They let one kernel serve each step of a sequence whose
     /// batch size is not fixed.
     pub sized_offset: Option<Formula>,
+    /// More bytes to add for each step that the loops around the launch have taken.
+    pub strides: Vec<Stride>,
 }
 
 /// Where a buffer lives.

@@ -10,6 +10,7 @@ mod argument;
 mod assertion;
 mod exchange;
 mod formula;
+mod loops;
 mod param_names;
 mod signature;
 
@@ -22,8 +23,9 @@ pub use argument::{Argument, Storage};
 pub use assertion::{Assertion, Failures};
 pub use exchange::{Collective, Exchange, Members, Purpose, Reduce};
 pub use formula::{Formula, floor_div, floor_mod};
+pub use loops::{Loop, Stride};
 pub use param_names::identifier;
-pub use signature::{ArrayType, Check, Port, Shaped, Signature, Sizes};
+pub use signature::{ArrayType, Assignment, Check, Port, Shaped, Signature, Sizes};
 
 use crate::HostArray;
 
@@ -113,6 +115,10 @@ pub struct Phase {
     pub launches: Vec<Launch>,
     /// The collectives between the launches, in order. A plan that has any cannot be exported.
     pub exchanges: Vec<Exchange>,
+    /// The loops, in the order of their first launches. A loop comes before the loops inside it. `bind` has none.
+    pub loops: Vec<Loop>,
+    /// The position of the first launch that writes to an assigned output. The assertions before it are read first.
+    pub first_overwrite: Option<usize>,
 }
 
 impl Phase {

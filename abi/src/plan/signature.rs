@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::formula::Formula;
-use crate::{DType, Error, Result, count, ensure, list};
+use crate::{DType, Error, Result, bail, count, ensure, list};
 
 /// The value of each run-time size, or -1 if it is not known yet. They are inline, so that a call allocates nothing.
 pub type Sizes = SmallVec<[i64; 16]>;
@@ -22,6 +22,10 @@ pub trait Shaped: fmt::Debug {
     fn dtype(&self) -> DType;
     /// The size of each dimension.
     fn shape(&self) -> &[usize];
+    /// The only element, if that is an `i64` and is known.
+    fn number(&self) -> Option<i64> {
+        None
+    }
 }
 
 /// A dtype and a shape, with no elements.
@@ -46,7 +50,7 @@ impl fmt::Debug for ArrayType {
 /// A program's arguments and results.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Signature {
-    /// The names of the run-time sizes. Each is, alone, a dimension of some input or param, or else derived.
+    /// The names of the run-time sizes. Each is a dimension of some input or param, or an input itself, or derived.
     pub sizes: Vec<String>,
     /// The formulas of the derived sizes, which come last in `sizes`. Each uses only the sizes before it.
     pub derived: Vec<Formula>,
@@ -58,6 +62,16 @@ pub struct Signature {
     pub outputs: Vec<Port>,
     /// What the sizes must satisfy.
     pub checks: Vec<Check>,
+    /// The outputs that take the place of inputs, in the order of the outputs.
+    pub assignments: Vec<Assignment>,
+}
+
+/// An output whose array must hold an input's values when the launches start. They know only the output's array.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Assignment {
+    pub input: usize,
+    pub output: usize,
 }
 
 /// One argument or result.
@@ -69,6 +83,8 @@ pub struct Port {
     pub shape: Vec<Formula>,
     /// The type as users write it: `f32[B, 784]`.
     pub declaration: String,
+    /// Set for an input that is an `i64` whose value is the run-time size with this index. No kernel reads such an input.
+    pub gives_size: Option<usize>,
 }
 
 impl Port {
@@ -137,6 +153,38 @@ impl Signature {
         Ok(outputs)
     }
 
+    /// All inputs of a call in place, which gets each assigned input among its `outputs`, and the others as `inputs`.
+    pub fn with_assigned_inputs<'a, A>(
+        &self,
+        inputs: &[&'a A],
+        outputs: &'a [A],
+        all: &mut impl Extend<&'a A>,
+    ) -> Result<()> {
+        let expected = self.inputs.len() - self.assignments.len();
+        ensure!(
+            inputs.len() == expected,
+            "in place, a call takes only the {} that no output is assigned to, but got {}",
+            count(expected, "input"),
+            inputs.len()
+        );
+
+        ensure!(
+            outputs.len() == self.outputs.len(),
+            "expected {} ({}), but got {}",
+            count(self.outputs.len(), "output"),
+            names(&self.outputs),
+            outputs.len()
+        );
+        let mut others = inputs.iter().copied();
+        all.extend((0..self.inputs.len()).filter_map(
+            |input| match self.assignments.iter().find(|of| of.input == input) {
+                Some(assignment) => Some(&outputs[assignment.output]),
+                None => others.next(),
+            },
+        ));
+        Ok(())
+    }
+
     /// The error for a call that comes before `bind`.
     pub fn unbound(&self) -> Error {
         Error::invalid(format!("the module's params ({}) have no values", names(&self.params)))
@@ -154,6 +202,9 @@ impl Signature {
         let given = arrays.len();
         ensure!(given == ports.len(), "expected {} ({}), but got {given}", count(ports.len(), role), names(ports));
         for (port, array) in ports.iter().zip(arrays.clone()) {
+            if let Some(index) = port.gives_size {
+                self.learn_number(port, array, &mut sizes[index])?;
+            }
             for (formula, &size) in port.shape.iter().zip(array.shape()) {
                 if let Some(index) = formula.as_size()
                     && sizes[index] < 0
@@ -171,6 +222,18 @@ impl Signature {
                 return Err(self.mismatch(role, port, array, sizes));
             }
         }
+        Ok(())
+    }
+
+    fn learn_number(&self, port: &Port, array: &dyn Shaped, size: &mut i64) -> Result<()> {
+        let name = &port.name;
+        let Some(number) = array.number() else { bail!("the size `{name}` must be one i64, but is {array:?}") };
+        ensure!(number >= 0, "the size `{name}` is {number}, and must not be negative");
+        ensure!(
+            *size < 0 || *size == number,
+            "the size `{name}` is {number}, but an array's dimension makes it {size}"
+        );
+        *size = number;
         Ok(())
     }
 

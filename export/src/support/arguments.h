@@ -60,8 +60,21 @@ static int mismatch(const char *role, const Port *port, const DLTensor *tensor, 
     return INVALID;
 }
 
+// The interface makes the tensor of a size itself, on the host.
+static int learn_number(const Port *port, const DLTensor *tensor, int64_t *sizes) {
+    const long long number = *(const int64_t *)tensor->data;
+    const long long size = sizes[port->gives_size];
+    if (number < 0) return fail(INVALID, "the size `%s` is %lld, and must not be negative", port->name, number);
+    if (size >= 0 && size != number) {
+        return fail(INVALID, "the size `%s` is %lld, but an array's dimension makes it %lld", port->name, number, size);
+    }
+    sizes[port->gives_size] = number;
+    return OK;
+}
+
 // Checks a tensor's rank, and takes each size that is still unknown from the dimension that is that size.
 static int learn_sizes(const char *role, const Port *port, const DLTensor *tensor, int64_t *sizes) {
+    if (port->gives_size >= 0) return learn_number(port, tensor, sizes);
     if (!tensor) return fail(INVALID, "%s `%s` is NULL", role, port->name);
     if (tensor->ndim > 0 && !tensor->shape) return fail(INVALID, "%s `%s` has no shape", role, port->name);
     if (tensor->ndim != port->shape.count) return mismatch(role, port, tensor, sizes);
@@ -157,6 +170,7 @@ static int solve(const Ports *ports, Tensors tensors, int64_t *sizes, int *devic
     TRY(derive_sizes(sizes, ports == &inputs));
     for (int n = 0; n < ports->list.count; n++) {
         const Port *port = &ports->list.at[n];
+        if (port->gives_size >= 0) continue;
         if (!has_type(port, tensors[n], sizes)) return mismatch(ports->role, port, tensors[n], sizes);
         TRY(check_device(ports->role, port, tensors[n], device));
         TRY(check_memory(ports->role, port, tensors[n]));
@@ -173,12 +187,22 @@ static bool overlap(const DLTensor *first, const DLTensor *second) {
     return first_start < second_end && second_start < first_end;
 }
 
-// Kernels read after they have written, so no output may share memory with another argument.
+// Whether an output is assigned to an input, and is given the very memory of that input.
+static bool is_in_place(Tensors given_outputs, int output, Tensors given_inputs, int input) {
+    if (start_of(given_outputs[output]) != start_of(given_inputs[input])) return false;
+    EACH(assignment, assignments) {
+        if (assignment->output == output && assignment->input == input) return true;
+    }
+    return false;
+}
+
+// Kernels read after they have written, so no output may share memory with another argument, unless it is in place.
 static int check_apart(Tensors given_outputs, const Ports *ports, Tensors tensors) {
     for (int output = 0; output < OUTPUTS; output++) {
         // Among the outputs themselves, each is compared with those before it.
         const int others = ports == &outputs ? output : ports->list.count;
         for (int other = 0; other < others; other++) {
+            if (ports == &inputs && is_in_place(given_outputs, output, tensors, other)) continue;
             if (overlap(given_outputs[output], tensors[other])) {
                 return fail(INVALID, "output `%s` overlaps %s `%s`",
                             outputs.list.at[output].name, ports->role, ports->list.at[other].name);

@@ -5,6 +5,9 @@
 #define OTHER_DEVICE_TYPE 3
 #define DEVICES 1
 #define CAN_UNLOAD 1
+#define CAN_REPEAT_TASKS 1
+// How often the host asks whether a loop has stopped.
+#define STEPS_BETWEEN_LOOKS 1
 #define SLOT_ALIGNMENT 64
 // Threads' scratch areas are this far apart at least, so that no thread prefetches another's.
 #define PAGE 4096

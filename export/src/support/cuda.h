@@ -4,6 +4,9 @@
 #define DEVICE_TYPE kDLCUDA
 // Tensors may also be in DLPack's `kDLCUDAManaged`.
 #define OTHER_DEVICE_TYPE 13
+#define CAN_REPEAT_TASKS 0
+// The host must wait to learn whether a loop has stopped.
+#define STEPS_BETWEEN_LOOKS 16
 #define DEVICES 64
 // When a process ends, the driver may be gone before this library is.
 #define CAN_UNLOAD 0

@@ -163,6 +163,12 @@ static int run_call_phase(Call *call, const Bound *bound, const Arguments *given
     char *slots[TEMPORARY_SLOTS + 1];
     for (int n = 0; n < INPUTS; n++) input_starts[n] = start_of(given->inputs[n]);
     for (int n = 0; n < OUTPUTS; n++) output_starts[n] = start_of(given->outputs[n]);
+    EACH(assignment, assignments) {
+        char *to = output_starts[assignment->output];
+        const char *from = input_starts[assignment->input];
+        const int64_t bytes = bytes_of(given->inputs[assignment->input]);
+        if (to != from && bytes > 0) TRY(copy(call, to, from, bytes));
+    }
     Buffers buffers = {
         [INPUT] = input_starts,
         [PARAM] = (char **)bound->params,

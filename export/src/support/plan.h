@@ -58,7 +58,11 @@ typedef struct {
     Text declaration;
     DLDataType dtype;
     LIST(Dimension) shape;
+    // The run-time size that an input gives as its value, or -1.
+    int gives_size;
 } Port;
+
+typedef struct { int input, output; } Assignment;
 
 typedef struct {
     // "input", "param" or "output".
@@ -89,11 +93,18 @@ typedef struct {
 typedef enum { INPUT, PARAM, OUTPUT, BOUND, TEMPORARY, STORAGES } Storage;
 
 typedef struct {
+    int of_loop;
+    // A formula.
+    int bytes;
+} Stride;
+
+typedef struct {
     Storage storage;
     int number;
     int64_t offset;
     // The formula of more bytes to add, or -1.
     int sized_offset;
+    LIST(Stride) strides;
 } Argument;
 
 typedef struct {
@@ -110,12 +121,28 @@ typedef struct {
     Assertion assertion;
 } Launch;
 
+typedef struct { int first, second; } Swap;
+
+typedef struct {
+    // The position of the step's first launch, and the position after its last.
+    int start, end;
+    // A formula.
+    int steps;
+    LIST(Swap) swaps;
+    // A slot, or -1.
+    int running;
+    bool has_independent_tasks;
+} Loop;
+
 typedef struct {
     // How arguments name this phase's slots.
     Storage slot_storage;
     // The formula of each slot's bytes.
     LIST(int) slots;
     LIST(Launch) launches;
+    LIST(Loop) loops;
+    // The number of launches, if none overwrites a state.
+    int first_overwrite;
 } Phase;
 
 __attribute__((visibility("hidden"))) extern const char package[] __asm__("tenweft_package");

@@ -31,6 +31,8 @@ enum Elements {
     Mapped(Arc<Mapped>),
     Gpu(Arc<OnGpu>),
     Foreign(Foreign),
+    /// One `i64` on the host, which needs no allocation.
+    Number(i64),
 }
 
 /// Stands for an array's present values, without keeping them. While it lives, no other values get its address.
@@ -44,6 +46,7 @@ impl NdArray {
             Elements::Mapped(array) => array.dtype,
             Elements::Gpu(array) => array.dtype,
             Elements::Foreign(array) => array.dtype,
+            Elements::Number(_) => DType::I64,
         }
     }
 
@@ -54,6 +57,7 @@ impl NdArray {
             Elements::Mapped(array) => &array.shape,
             Elements::Gpu(array) => &array.shape,
             Elements::Foreign(array) => &array.shape,
+            Elements::Number(_) => &[],
         }
     }
 
@@ -79,6 +83,12 @@ impl NdArray {
     pub fn item<T: Element>(&self) -> Result<T> {
         ensure!(self.shape().iter().all(|&size| size == 1), "`item` needs one element, and the array is {self:?}");
         Ok(self.host()?.to_vec()?[0])
+    }
+
+    /// The value of an input that is a size, for a module on any device.
+    pub fn size(size: usize) -> Result<NdArray> {
+        let size = i64::try_from(size).map_err(|_| Error::invalid(format!("the size {size} is too large")))?;
+        Ok(Self(Elements::Number(size)))
     }
 
     fn from_gpu(array: OnGpu) -> Self {
@@ -117,41 +127,66 @@ impl NdArray {
             Elements::Mapped(array) => array.bytes().as_ptr().expose_provenance(),
             Elements::Gpu(array) => array.address(),
             Elements::Foreign(array) => array.address,
+            Elements::Number(number) => std::ptr::from_ref(number).expose_provenance(),
         }
     }
 
     /// The address at which to write all elements. The present values may be lost.
     pub(crate) fn address_to_fill(&mut self) -> Result<usize> {
-        let unshared = match &mut self.0 {
-            Elements::Host(array) => {
-                Arc::get_mut(array).map(|array| array.bytes_mut().as_mut_ptr().expose_provenance())
-            }
-            Elements::Mapped(_) => None,
-            Elements::Gpu(array) => Arc::get_mut(array).map(|array| array.address()),
-            Elements::Foreign(array) => Some(array.address),
-        };
-        if let Some(address) = unshared {
+        if let Some(address) = self.unshared_address() {
             return Ok(address);
         }
         *self = Self::for_output(self.shape(), self.dtype(), self.location())?;
         self.address_to_fill()
     }
 
-    /// The same memory, if nothing outside tenweft can change it.
+    /// The address at which to change the elements. If anything shares them, the array first becomes a copy.
+    pub(crate) fn address_to_change(&mut self) -> Result<usize> {
+        if let Some(address) = self.unshared_address() {
+            return Ok(address);
+        }
+        *self = self.to_device(self.location())?;
+        self.address_to_fill()
+    }
+
+    fn unshared_address(&mut self) -> Option<usize> {
+        match &mut self.0 {
+            Elements::Host(array) => {
+                Arc::get_mut(array).map(|array| array.bytes_mut().as_mut_ptr().expose_provenance())
+            }
+            Elements::Mapped(_) | Elements::Number(_) => None,
+            Elements::Gpu(array) => Arc::get_mut(array).map(|array| array.address()),
+            Elements::Foreign(array) => Some(array.address),
+        }
+    }
+
+    /// Takes the values of `source`, which must have the same dtype, shape and location.
+    pub(crate) fn copy_from(&mut self, source: &Self) -> Result<()> {
+        assert!(self.dtype() == source.dtype() && self.shape() == source.shape(), "only equal types are copied");
+        if matches!(self.0, Elements::Gpu(_)) {
+            *self = source.to_device(self.location())?;
+            return Ok(());
+        }
+        let address = self.address_to_fill()?;
+        // SAFETY: the array has as many bytes as the source, and is borrowed exclusively.
+        source.with_bytes(|bytes| unsafe { self.location().write(address, bytes) })
+    }
+
+    /// The same memory, if it stays where it is and nothing outside tenweft can change it.
     pub(crate) fn share(&self) -> Option<Self> {
         match self.0 {
-            Elements::Foreign(_) => None,
+            Elements::Foreign(_) | Elements::Number(_) => None,
             _ => Some(Self(self.0.clone())),
         }
     }
 
-    /// `None` for memory that something else owns, and may have changed since it was last seen.
+    /// `None` for a number, and for memory that something else owns and may have changed since it was last seen.
     pub(crate) fn identity(&self) -> Option<Identity> {
         match &self.0 {
             Elements::Host(array) => Some(Arc::<HostArray>::downgrade(array)),
             Elements::Mapped(array) => Some(Arc::<Mapped>::downgrade(array)),
             Elements::Gpu(array) => Some(Arc::<OnGpu>::downgrade(array)),
-            Elements::Foreign(_) => None,
+            Elements::Foreign(_) | Elements::Number(_) => None,
         }
     }
 
@@ -209,12 +244,13 @@ impl NdArray {
             Elements::Mapped(array) => array.copy().map(Arc::new),
             Elements::Gpu(array) => array.download().map(Arc::new),
             Elements::Foreign(array) => array.copy().map(Arc::new),
+            Elements::Number(number) => HostArray::from_elements(&[], [*number]).map(Arc::new),
         }
     }
 
     pub fn location(&self) -> Location {
         match &self.0 {
-            Elements::Host(_) | Elements::Mapped(_) => Location::Host,
+            Elements::Host(_) | Elements::Mapped(_) | Elements::Number(_) => Location::Host,
             Elements::Gpu(array) => Location::Gpu(array.gpu),
             Elements::Foreign(array) => array.location,
         }
@@ -237,7 +273,7 @@ impl Location {
     pub fn check<'a>(self, role: &str, ports: &[Port], arrays: impl Iterator<Item = &'a NdArray>) -> Result<()> {
         for (port, array) in ports.iter().zip(arrays) {
             let found = array.location();
-            if found != self {
+            if found != self && port.gives_size.is_none() {
                 let message = format!("{role} `{}` is on {found}, and the module runs on {self}", port.name);
                 return Err(Error::invalid(message).help("copy it with `to_device`"));
             }
@@ -261,6 +297,16 @@ impl Shaped for NdArray {
 
     fn shape(&self) -> &[usize] {
         self.shape()
+    }
+
+    fn number(&self) -> Option<i64> {
+        if self.dtype() != DType::I64 || !self.shape().is_empty() {
+            return None;
+        }
+        let mut bytes = [0; size_of::<i64>()];
+        // SAFETY: the array holds one `i64`.
+        unsafe { self.location().read(self.address(), &mut bytes) }.ok()?;
+        Some(i64::from_ne_bytes(bytes))
     }
 }
 

@@ -66,6 +66,28 @@ pub trait Launcher: Send + Sync {
     /// The batch must come from the kernels' plan, with sizes that have passed the plan's checks. Each buffer must be on
     /// the device, with the dtype and shape that the sizes imply. What is written must not be in use elsewhere.
     unsafe fn run(&mut self, batch: &Batch<'_>) -> Result<()>;
+
+    /// Whether the launcher has [`Self::repeat_tasks`].
+    fn can_repeat_tasks(&self) -> bool {
+        false
+    }
+
+    /// Runs the launches in each of many steps. A thread takes one task through all of that, and waits for no other.
+    ///
+    /// # Safety
+    /// As for [`Self::run`], in every step. The launches must be those of a loop with independent tasks.
+    unsafe fn repeat_tasks(&mut self, _batch: &Batch<'_>, _repetition: &Repetition<'_>) {
+        unreachable!("this launcher cannot repeat tasks")
+    }
+}
+
+/// How a batch's addresses change from step to step. Both lists are in the order of [`Batch::addresses`].
+pub struct Repetition<'a> {
+    pub steps: usize,
+    /// What the addresses would be in the first step if that were an odd step, in which states have traded places.
+    pub odd_addresses: &'a [usize],
+    /// The bytes that each step adds.
+    pub strides: &'a [i64],
 }
 
 /// One or more consecutive launches, between which the host has nothing to do.
@@ -100,7 +122,7 @@ pub struct SizedLaunch {
 impl Batch<'_> {
     /// Tells the batches of a phase apart, so that a launcher can keep something for each from call to call.
     ///
-    /// Batches with the same key, sizes and number of launches differ only in their addresses.
+    /// The batches of a long loop may share a key. A launch of a loop may occur several times in one batch.
     pub fn key(&self) -> usize {
         self.launches[0].position
     }

@@ -15,5 +15,5 @@ mod location;
 pub(crate) use gpu::Interconnect;
 pub use gpu::{DlpackDevice, Gpu};
 pub(crate) use gpu::{LESS_MEMORY, Memory, Opened, no_such_device};
-pub(crate) use launch::{Batch, Code, Kernels, Launcher, Loader, SizedLaunch};
+pub(crate) use launch::{Batch, Code, Kernels, Launcher, Loader, Repetition, SizedLaunch};
 pub use location::Location;

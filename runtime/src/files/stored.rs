@@ -20,6 +20,11 @@ impl Stored {
         Self { array_type: ArrayType(dtype, shape.to_vec()), load: Box::new(load) }
     }
 
+    /// An array that needs no file.
+    pub fn of_array(array: NdArray) -> Self {
+        Self { array_type: ArrayType(array.dtype(), array.shape().to_vec()), load: Box::new(|| Ok(array)) }
+    }
+
     /// The array, on the host.
     pub fn load(self) -> Result<NdArray> {
         (self.load)()

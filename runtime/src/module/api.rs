@@ -9,19 +9,17 @@ use tenweft_abi::plan::{Signature, Sizes};
 use tenweft_abi::{Plan, Result, ensure};
 
 use super::bind::{self, Bound};
-use super::call::{Arguments, LoadedPlan};
+use super::call::{Arguments, INLINE_INPUTS, LoadedPlan};
 use super::port::Port;
 use super::profile::Profile;
 use crate::array::NdArray;
 use crate::collective::Agenda;
 use crate::toolchain::Toolchain;
+use crate::walker::Timing;
 
 /// A profile takes each launch's median over at least and at most so many calls.
 const MIN_PROFILED_CALLS: usize = 3;
 const MAX_PROFILED_CALLS: usize = 10_000;
-
-/// A call with up to this many inputs lists them without allocating.
-const INLINE_INPUTS: usize = 512;
 
 /// A program that is ready to run on one device. Clones are cheap, and any number of threads may call it at once.
 #[derive(Clone)]
@@ -69,6 +67,16 @@ impl Module {
     pub fn run_into(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, outputs: &mut [NdArray]) -> Result<()> {
         with_references(inputs, |inputs| self.call(inputs, outputs, None))
     }
+
+    /// Like [`Self::run_into`], but each output that is assigned to an input also gives that input, and is changed in
+    /// place. `inputs` are the other inputs.
+    pub fn run_in_place(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, outputs: &mut [NdArray]) -> Result<()> {
+        with_references(inputs, |inputs| {
+            self.with_agenda(|agenda| {
+                self.loaded.call(Arguments { bound: self.bound()?, inputs, outputs, is_in_place: true }, agenda, None)
+            })
+        })
+    }
 }
 
 // For tenweft's other crates.
@@ -101,7 +109,7 @@ impl Module {
         let start = Instant::now();
         let mut calls = Vec::new();
         while calls.len() < MIN_PROFILED_CALLS || (start.elapsed() < duration && calls.len() < MAX_PROFILED_CALLS) {
-            let mut times = vec![Duration::ZERO; plan.call.launches.len()];
+            let mut times = vec![Timing::default(); plan.call.launches.len()];
             self.call(inputs, &mut outputs, Some(&mut times))?;
             calls.push(times);
         }
@@ -129,13 +137,19 @@ impl Module {
         self.with_agenda(|agenda| {
             let new_output = |shape: &[usize], dtype| NdArray::for_output(shape, dtype, self.loaded.location);
             let mut outputs = self.signature().allocate_outputs(&self.sizes(inputs)?, new_output)?;
-            self.loaded.call(Arguments { bound: self.bound()?, inputs, outputs: &mut outputs }, agenda, None)?;
+            self.loaded.call(
+                Arguments { bound: self.bound()?, inputs, outputs: &mut outputs, is_in_place: false },
+                agenda,
+                None,
+            )?;
             Ok(outputs)
         })
     }
 
-    fn call(&self, inputs: &[&NdArray], outputs: &mut [NdArray], times: Option<&mut [Duration]>) -> Result<()> {
-        self.with_agenda(|agenda| self.loaded.call(Arguments { bound: self.bound()?, inputs, outputs }, agenda, times))
+    fn call(&self, inputs: &[&NdArray], outputs: &mut [NdArray], times: Option<&mut [Timing]>) -> Result<()> {
+        self.with_agenda(|agenda| {
+            self.loaded.call(Arguments { bound: self.bound()?, inputs, outputs, is_in_place: false }, agenda, times)
+        })
     }
 
     /// Everything that can make a call fail must happen inside `call`, so that the other ranks are told.

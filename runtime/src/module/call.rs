@@ -2,9 +2,10 @@
 //!
 //! A call whose sizes have been seen before allocates nothing.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
+use smallvec::SmallVec;
 use tenweft_abi::plan::{Sizes, Storage};
 use tenweft_abi::{Plan, Result};
 
@@ -14,13 +15,18 @@ use crate::array::NdArray;
 use crate::collective::Agenda;
 use crate::device::{Kernels, Location};
 use crate::system::lock;
-use crate::walker::{Buffers, Route, Walker};
+use crate::walker::{Buffers, Route, Timing, Walker};
+
+/// A call with up to this many inputs lists them without allocating.
+pub(super) const INLINE_INPUTS: usize = 512;
 
 /// A plan whose kernels are loaded. Modules that differ only in their params share it.
 pub(super) struct LoadedPlan {
     pub plan: Plan,
     pub location: Location,
     pub kernels: Arc<dyn Kernels>,
+    /// For each input, its position among the inputs of a call in place. No launch reads an input that has none.
+    positions_in_place: Vec<usize>,
     /// Calls that run at once take one frame each. A frame is boxed, since every call moves it out and back.
     #[allow(clippy::vec_box)]
     idle_frames: Mutex<Vec<Box<Frame>>>,
@@ -32,6 +38,8 @@ pub(super) struct Arguments<'a> {
     pub bound: &'a Bound,
     pub inputs: &'a [&'a NdArray],
     pub outputs: &'a mut [NdArray],
+    /// Whether the assigned inputs are left out of `inputs`, since their outputs hold their values.
+    pub is_in_place: bool,
 }
 
 /// What a call works out before its launches. It is kept for the next call.
@@ -48,17 +56,27 @@ struct Frame {
 
 impl LoadedPlan {
     pub fn new(plan: Plan, location: Location, kernels: Arc<dyn Kernels>) -> Self {
-        Self { plan, location, kernels, idle_frames: Mutex::default(), claim: Claim::new() }
+        let assigned: HashSet<usize> = plan.signature.assignments.iter().map(|assignment| assignment.input).collect();
+        let mut positions_in_place = Vec::new();
+        let mut position = 0;
+        for input in 0..plan.signature.inputs.len() {
+            positions_in_place.push(position);
+            if !assigned.contains(&input) {
+                position += 1;
+            }
+        }
+        Self { plan, location, kernels, positions_in_place, idle_frames: Mutex::default(), claim: Claim::new() }
     }
 
     /// Fills the outputs, or on a GPU queues the work that does. With `times`, each launch is timed by itself.
     pub fn call(
         &self,
-        arguments: Arguments<'_>,
+        mut arguments: Arguments<'_>,
         agenda: &mut Agenda<'_>,
-        times: Option<&mut [Duration]>,
+        times: Option<&mut [Timing]>,
     ) -> Result<()> {
         let sizes = self.check(&arguments)?;
+        self.prepare_states(&mut arguments)?;
         let phase = &self.plan.call;
         let route = Route { kernels: &self.plan.kernels, phase, launches: 0..phase.launches.len(), sizes: &sizes };
 
@@ -68,7 +86,7 @@ impl LoadedPlan {
         if outcome.is_ok() {
             // SAFETY: the arrays were checked just now, and the outputs are borrowed exclusively. A GPU may run the call
             // after the borrows end, but in its one stream, and so before any later use or release of the memory.
-            outcome = unsafe { frame.walk(&route, &arguments, agenda, times) };
+            outcome = unsafe { frame.walk(&route, &arguments, &self.positions_in_place, agenda, times) };
         }
         scratch.give_back();
         lock(&self.idle_frames).push(frame);
@@ -77,10 +95,33 @@ impl LoadedPlan {
 
     /// Checks the arrays' number, dtypes, shapes and device, and gives the call's sizes.
     fn check(&self, arguments: &Arguments<'_>) -> Result<Sizes> {
+        if !arguments.is_in_place {
+            return self.check_with(arguments.inputs, arguments);
+        }
+        let mut inputs = SmallVec::<[&NdArray; INLINE_INPUTS]>::new();
+        self.plan.signature.with_assigned_inputs(arguments.inputs, arguments.outputs, &mut inputs)?;
+        self.check_with(&inputs, arguments)
+    }
+
+    /// Makes each assigned output hold its input's values, in memory that nothing else uses.
+    fn prepare_states(&self, arguments: &mut Arguments<'_>) -> Result<()> {
+        for assignment in &self.plan.signature.assignments {
+            let output = &mut arguments.outputs[assignment.output];
+            if arguments.is_in_place {
+                output.address_to_change()?;
+            } else {
+                output.copy_from(arguments.inputs[assignment.input])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::check`], given all `inputs`.
+    fn check_with(&self, inputs: &[&NdArray], arguments: &Arguments<'_>) -> Result<Sizes> {
         let signature = &self.plan.signature;
-        let sizes = signature.solve_call(&arguments.bound.sizes, arguments.inputs)?;
+        let sizes = signature.solve_call(&arguments.bound.sizes, inputs)?;
         signature.check_outputs(&sizes, arguments.outputs.iter())?;
-        self.location.check("input", &signature.inputs, arguments.inputs.iter().copied())?;
+        self.location.check("input", &signature.inputs, inputs.iter().copied())?;
         self.location.check("output", &signature.outputs, arguments.outputs.iter())?;
         Ok(sizes)
     }
@@ -137,10 +178,14 @@ impl Frame {
         &mut self,
         route: &Route<'_>,
         arguments: &Arguments<'_>,
+        positions_in_place: &[usize],
         agenda: &mut Agenda<'_>,
-        times: Option<&mut [Duration]>,
+        times: Option<&mut [Timing]>,
     ) -> Result<()> {
         let locate = |storage| match storage {
+            Storage::Input(position) if arguments.is_in_place => {
+                arguments.inputs[positions_in_place[position]].address()
+            }
             Storage::Input(position) => arguments.inputs[position].address(),
             Storage::Param(position) => arguments.bound.param_address(position),
             Storage::Output(position) => self.output_addresses[position],

@@ -6,6 +6,8 @@ use std::time::Duration;
 use tenweft_abi::Plan;
 use tenweft_abi::plan::Formula;
 
+use crate::walker::Timing;
+
 /// The longest name that is printed whole.
 const NAME_WIDTH: usize = 40;
 /// A shorter time counts as this much, so that nothing is divided by 0.
@@ -27,15 +29,16 @@ struct Row {
 
 impl Profile {
     /// `calls` has, for each of one or more calls, the time of each launch. A launch's median counts.
-    pub(super) fn new(plan: &Plan, sizes: &[i64], calls: &[Vec<Duration>]) -> Self {
+    pub(super) fn new(plan: &Plan, sizes: &[i64], calls: &[Vec<Timing>]) -> Self {
         let mut rows: Vec<Row> =
             plan.kernels.iter().map(|kernel| Row { name: kernel.name.clone(), ..Row::default() }).collect();
         for (position, launch) in plan.call.launches.iter().enumerate() {
             let row = &mut rows[launch.kernel];
-            row.launches += 1;
-            row.seconds += median(calls.iter().map(|times| times[position]).collect()).as_secs_f64();
-            row.operations += amount(&launch.operations, sizes);
-            row.bytes += amount(&launch.bytes, sizes);
+            let runs = calls[0][position].runs;
+            row.launches += runs;
+            row.seconds += median(calls.iter().map(|times| times[position].time).collect()).as_secs_f64();
+            row.operations += amount(&launch.operations, sizes) * runs as f64;
+            row.bytes += amount(&launch.bytes, sizes) * runs as f64;
         }
         rows.retain(|row| row.launches > 0);
         rows.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));

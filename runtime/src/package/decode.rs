@@ -1,7 +1,8 @@
 //! Converts a stored manifest of any version to today's types. What a version lacks gets its neutral value.
 
 use tenweft_abi::plan::{
-    Argument, Assertion, Check, Failures, Formula, Kernel, Launch, Phase, Port, Preparation, Signature, Storage, Unit,
+    Argument, Assertion, Assignment, Check, Failures, Formula, Kernel, Launch, Loop, Phase, Port, Preparation,
+    Signature, Storage, Stride, Unit,
 };
 use tenweft_abi::{DType, Plan};
 
@@ -54,6 +55,11 @@ fn signature(stored: format::Signature) -> Signature {
         params: ports(stored.params),
         outputs: ports(stored.outputs),
         checks: stored.checks.into_iter().map(check).collect(),
+        assignments: stored
+            .assignments
+            .into_iter()
+            .map(|format::Assignment { input, output }| Assignment { input, output })
+            .collect(),
     }
 }
 
@@ -67,6 +73,7 @@ fn port(stored: format::Port) -> Port {
         dtype: dtype(stored.dtype),
         shape: formulas(stored.shape),
         declaration: stored.declaration,
+        gives_size: stored.gives_size,
     }
 }
 
@@ -98,7 +105,23 @@ fn phase(stored: format::Phase) -> Phase {
         slots: formulas(stored.slots),
         launches: stored.launches.into_iter().map(launch).collect(),
         exchanges: Vec::new(),
+        loops: stored.loops.into_iter().map(plan_loop).collect(),
+        first_overwrite: stored.first_overwrite,
     }
+}
+
+fn plan_loop(stored: format::Loop) -> Loop {
+    Loop {
+        launches: stored.launches.start..stored.launches.end,
+        steps: formula(stored.steps),
+        swaps: stored.swaps,
+        running: stored.running,
+        has_independent_tasks: stored.has_independent_tasks,
+    }
+}
+
+fn stride(stored: format::Stride) -> Stride {
+    Stride { of_loop: stored.of_loop, bytes: formula(stored.bytes) }
 }
 
 fn preparation(stored: format::Preparation) -> Preparation {
@@ -130,7 +153,12 @@ fn argument(stored: format::Argument) -> Argument {
         format::Storage::Bound(slot) => Storage::Bound(slot),
         format::Storage::Temporary(slot) => Storage::Temporary(slot),
     };
-    Argument { storage, offset: stored.offset, sized_offset: stored.sized_offset.map(formula) }
+    Argument {
+        storage,
+        offset: stored.offset,
+        sized_offset: stored.sized_offset.map(formula),
+        strides: stored.strides.into_iter().map(stride).collect(),
+    }
 }
 
 fn formulas(stored: Vec<format::Formula>) -> Vec<Formula> {

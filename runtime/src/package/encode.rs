@@ -4,7 +4,8 @@
 //! until somebody decides whether the field is stored, ignored or refused.
 
 use tenweft_abi::plan::{
-    Argument, Assertion, Check, Formula, Kernel, Launch, Phase, Port, Preparation, Signature, Storage, Unit,
+    Argument, Assertion, Assignment, Check, Formula, Kernel, Launch, Loop, Phase, Port, Preparation, Signature,
+    Storage, Stride, Unit,
 };
 use tenweft_abi::{DType, Plan, Result, bail, ensure};
 
@@ -54,7 +55,7 @@ fn plan(plan: &Plan) -> Result<format::Plan> {
 }
 
 fn signature(signature: &Signature) -> Result<format::Signature> {
-    let Signature { sizes, derived, inputs, params, outputs, checks } = signature;
+    let Signature { sizes, derived, inputs, params, outputs, checks, assignments } = signature;
     Ok(format::Signature {
         sizes: sizes.clone(),
         derived: formulas(derived),
@@ -62,6 +63,10 @@ fn signature(signature: &Signature) -> Result<format::Signature> {
         params: ports(params)?,
         outputs: ports(outputs)?,
         checks: checks.iter().map(check).collect(),
+        assignments: assignments
+            .iter()
+            .map(|&Assignment { input, output }| format::Assignment { input, output })
+            .collect(),
     })
 }
 
@@ -70,12 +75,13 @@ fn ports(ports: &[Port]) -> Result<Vec<format::Port>> {
 }
 
 fn port(port: &Port) -> Result<format::Port> {
-    let Port { name, dtype: element, shape, declaration } = port;
+    let Port { name, dtype: element, shape, declaration, gives_size } = port;
     Ok(format::Port {
         name: name.clone(),
         dtype: dtype(*element)?,
         shape: formulas(shape),
         declaration: declaration.clone(),
+        gives_size: *gives_size,
     })
 }
 
@@ -104,9 +110,30 @@ fn kernel(kernel: &Kernel) -> format::Kernel {
 }
 
 fn phase(phase: &Phase) -> Result<format::Phase> {
-    let Phase { slots, launches, exchanges } = phase;
+    let Phase { slots, launches, exchanges, loops, first_overwrite } = phase;
     ensure!(exchanges.is_empty(), "a module with collectives cannot be exported");
-    Ok(format::Phase { slots: formulas(slots), launches: launches.iter().map(launch).collect() })
+    Ok(format::Phase {
+        slots: formulas(slots),
+        launches: launches.iter().map(launch).collect(),
+        loops: loops.iter().map(stored_loop).collect(),
+        first_overwrite: *first_overwrite,
+    })
+}
+
+fn stored_loop(repeated: &Loop) -> format::Loop {
+    let Loop { launches, steps, swaps, running, has_independent_tasks } = repeated;
+    format::Loop {
+        launches: span(launches),
+        steps: formula(steps),
+        swaps: swaps.clone(),
+        running: *running,
+        has_independent_tasks: *has_independent_tasks,
+    }
+}
+
+fn stride(stride: &Stride) -> format::Stride {
+    let Stride { of_loop, bytes } = stride;
+    format::Stride { of_loop: *of_loop, bytes: formula(bytes) }
 }
 
 fn preparation(preparation: &Preparation) -> format::Preparation {
@@ -133,7 +160,7 @@ fn assertion(assertion: &Assertion) -> format::Assertion {
 }
 
 fn argument(argument: &Argument) -> format::Argument {
-    let Argument { storage, offset, sized_offset } = argument;
+    let Argument { storage, offset, sized_offset, strides } = argument;
     let storage = match *storage {
         Storage::Input(position) => format::Storage::Input(position),
         Storage::Param(position) => format::Storage::Param(position),
@@ -141,7 +168,12 @@ fn argument(argument: &Argument) -> format::Argument {
         Storage::Bound(slot) => format::Storage::Bound(slot),
         Storage::Temporary(slot) => format::Storage::Temporary(slot),
     };
-    format::Argument { storage, offset: *offset, sized_offset: sized_offset.as_ref().map(formula) }
+    format::Argument {
+        storage,
+        offset: *offset,
+        sized_offset: sized_offset.as_ref().map(formula),
+        strides: strides.iter().map(stride).collect(),
+    }
 }
 
 fn formulas(formulas: &[Formula]) -> Vec<format::Formula> {

@@ -62,6 +62,15 @@ pub(super) struct Signature {
     pub params: Vec<Port>,
     pub outputs: Vec<Port>,
     pub checks: Vec<Check>,
+    /// Version 3.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub assignments: Vec<Assignment>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Assignment {
+    pub input: usize,
+    pub output: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,6 +79,9 @@ pub(super) struct Port {
     pub dtype: DType,
     pub shape: Vec<Formula>,
     pub declaration: String,
+    /// Version 3.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gives_size: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,6 +112,21 @@ pub(super) struct Kernel {
 pub(super) struct Phase {
     pub slots: Vec<Formula>,
     pub launches: Vec<Launch>,
+    /// Version 3.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub loops: Vec<Loop>,
+    /// Version 3.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_overwrite: Option<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Loop {
+    pub launches: Span,
+    pub steps: Formula,
+    pub swaps: Vec<[usize; 2]>,
+    pub running: Option<usize>,
+    pub has_independent_tasks: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -133,6 +160,15 @@ pub(super) struct Argument {
     /// Version 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sized_offset: Option<Formula>,
+    /// Version 3.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub strides: Vec<Stride>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Stride {
+    pub of_loop: usize,
+    pub bytes: Formula,
 }
 
 #[derive(Serialize, Deserialize)]

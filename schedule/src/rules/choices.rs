@@ -15,6 +15,7 @@ use tenweft_te::ir::{Form, Index, Kind, Node, Read};
 
 use super::fusion::Fusion;
 use crate::Schedule;
+use crate::estimate::estimate;
 use crate::schedule::{Placement, StageId};
 
 /// The percentages of a default amount that [`Picker::scale`] offers, likeliest first.
@@ -67,7 +68,8 @@ impl<'a> Picker<'a> {
         let mut stages = Vec::new();
         for id in schedule.ids() {
             if schedule[id].stage().has_loops() && schedule[id].placement == Placement::Root {
-                stages.push(TunedStage { key: key(schedule, fusion, id), work: fusion.work(schedule, id) });
+                let work = fusion.work(schedule, id).saturating_mul(estimate(&schedule.repeats(id)));
+                stages.push(TunedStage { key: key(schedule, fusion, id), work });
             } else {
                 stages.push(TunedStage::default());
             }

@@ -219,7 +219,7 @@ impl<P> Cluster<P> {
         is_movable
             && root_takes_members
             && has_room
-            && fusion.run_at_same_time(id, self.root().id)
+            && fusion.run_at_same_time(schedule, id, self.root().id)
             && fusion.uses(id).len() <= MAX_COPIES
             && self.copies(fusion, id) <= MAX_COPIES
     }

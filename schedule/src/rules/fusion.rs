@@ -66,8 +66,8 @@ impl Fusion {
     }
 
     /// Whether one kernel may compute both stages. A weight that shared a kernel with another stage would be made on each call.
-    pub fn run_at_same_time(&self, first: StageId, second: StageId) -> bool {
-        self.is_weight(first) == self.is_weight(second)
+    pub fn run_at_same_time(&self, schedule: &Schedule, first: StageId, second: StageId) -> bool {
+        self.is_weight(first) == self.is_weight(second) && schedule.within(first) == schedule.within(second)
     }
 
     /// Notes that a host computes the element of stage `id` that `place` names, by evaluating `bodies`.

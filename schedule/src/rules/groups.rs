@@ -76,7 +76,7 @@ fn sibling(schedule: &Schedule, fusion: &Fusion, id: StageId) -> Option<StageId>
 /// Whether `host` can compute the stage too, and keep half of its room for what is inlined later.
 fn can_take(schedule: &Schedule, fusion: &Fusion, host: StageId, id: StageId) -> bool {
     fusion.cost(host) + arithmetic_cost(schedule[id].tensor.stage()) <= MAX_BODY_COST / 2
-        && fusion.run_at_same_time(host, id)
+        && fusion.run_at_same_time(schedule, host, id)
 }
 
 /// Whether no kernel could take the stage in: all of it is stored anyway, or a product and several other stages read it.

@@ -66,6 +66,7 @@ impl Schedule {
     pub(super) fn with_definition(&self, tensor: &Tensor) -> Result<StageId> {
         ensure!(!tensor.stage().is_given(), "{tensor} is an input, and is not computed");
         ensure!(!tensor.stage().is_exchanged(), "{tensor} is a collective, and has no loops");
+        ensure!(tensor.stage().has_loops(), "{tensor} is given by a loop, and no kernel computes it");
         self.find(tensor)
     }
 

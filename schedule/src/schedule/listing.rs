@@ -9,7 +9,7 @@
 //! ```
 
 use tenweft_abi::list;
-use tenweft_te::ir::{Atom, Body, Form, Index, Kind, Read, Stage, Value};
+use tenweft_te::ir::{Atom, Body, Form, Index, Kind, Read, Recurrence, Sequence, Stage, State, Value};
 
 use super::{Schedule, StageId};
 
@@ -60,7 +60,26 @@ impl Schedule {
             Form::Exchange { collective, sources, .. } => {
                 format!("exchange {collective:?} of {}", list(sources.iter().map(|source| self.tensor_name(source))))
             }
+            Form::StepInput => "given to each step".to_owned(),
+            Form::Recurrence(recurrence) => self.recurrence_text(recurrence),
+            Form::Last { owner, state } => {
+                format!("last {}", self.tensor_name(&Recurrence::of(owner).states[*state].current))
+            }
+            Form::Stack(stack) => format!("stack of {}", self.tensor_name(&stack.value)),
         }
+    }
+
+    fn recurrence_text(&self, recurrence: &Recurrence) -> String {
+        let name = |tensor| self.tensor_name(tensor);
+        let direction = if recurrence.is_reversed { " backwards" } else { "" };
+        let mut text = format!("loop of {} steps{direction}", recurrence.length);
+        for State { initial, current, next } in &recurrence.states {
+            text += &format!("\n  {} is first {} and then {}", name(current), name(initial), name(next));
+        }
+        for Sequence { whole, row } in &recurrence.sequences {
+            text += &format!("\n  {} is a row of {}", name(row), name(whole));
+        }
+        text
     }
 
     fn body_lines(&self, stage: &Stage, body: &Body, role_of_results: &str) -> Vec<String> {

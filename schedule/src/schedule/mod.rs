@@ -14,6 +14,7 @@ mod outdated;
 mod placement;
 mod position;
 mod print;
+mod recurrences;
 mod replay;
 mod resolve;
 mod rewrites;
@@ -35,6 +36,7 @@ use tenweft_te::ir::{Form, Graph, owned};
 pub use handles::Loop;
 pub(crate) use nest::{LoopId, Mode, Nest};
 use position::Position;
+use recurrences::Recurrences;
 pub use rewrites::RewrittenGraph;
 pub(crate) use stage::{Accumulator, Placement, Scheduled, StageId};
 pub(crate) use storage::Alignment;
@@ -57,6 +59,7 @@ pub struct Schedule {
     names: IndexMap<String, Tensor>,
     /// The places of the collectives in the graph's order.
     exchanges: BTreeSet<usize>,
+    recurrences: Recurrences,
     trace: Trace,
     /// Set by the replay of an outdated trace, until a primitive is applied.
     awaits_rules: bool,
@@ -85,6 +88,7 @@ impl Schedule {
             by_stage: FxHashMap::default(),
             names: IndexMap::new(),
             exchanges: BTreeSet::new(),
+            recurrences: Recurrences::default(),
             trace,
             awaits_rules: false,
         };
@@ -118,6 +122,15 @@ impl Schedule {
         self.awaits_rules
     }
 
+    /// The same schedule, in which each of some tensors has the array of another. Only lowering may ask for that.
+    pub(crate) fn with_shared_arrays(&self, pairs: &[(Tensor, Tensor)]) -> Self {
+        let mut schedule = self.clone();
+        for (tensor, other) in pairs {
+            schedule.edit(self.id_of(tensor)).updated_by = Some(other.clone());
+        }
+        schedule
+    }
+
     /// Adds a stage with plain loops, as a consumer of the stages that it reads.
     fn add(&mut self, tensor: Tensor, position: Position, level: usize) -> StageId {
         let id = StageId(self.stages.len());
@@ -125,15 +138,26 @@ impl Schedule {
             let producer = self.id_of(input);
             self.edit(producer).consumers.push(id);
         }
+        let is_part_of_recurrence = matches!(tensor.stage().form, Form::Recurrence(_) | Form::Stack(_));
         for input in &tensor.stage().stored_inputs {
             let producer = self.id_of(input);
-            self.edit(producer).is_pinned = true;
+            if is_part_of_recurrence {
+                self.edit(producer).is_output = true;
+            } else {
+                self.edit(producer).is_pinned = true;
+            }
         }
+        if let Some((_, value)) = tensor.stage().assignment() {
+            let producer = self.id_of(value);
+            self.edit(producer).is_output = true;
+        }
+        self.note_recurrence(&tensor, id);
         if let Form::Update { base, .. } = &tensor.stage().form {
             let base = self.id_of(base);
             self.edit(base).updated_by = Some(tensor.clone());
         }
         let name = self.register(&tensor, id);
+        self.by_stage.entry(tensor.stage().origin).or_insert(id);
         self.stages.push(Scheduled::new(tensor, name, position, level));
         id
     }
@@ -185,10 +209,11 @@ impl Schedule {
 
 /// Each output needs an array of its own, so an output that is an input or a repeat is copied.
 fn distinct_outputs(outputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    Graph::check_are_outside_loops(outputs)?;
     let mut seen = FxHashSet::default();
     let mut distinct = Vec::new();
     for output in outputs {
-        let needs_copy = output.stage().is_given() || !seen.insert(output);
+        let needs_copy = !(output.stage().has_loops() || output.stage().is_exchanged()) || !seen.insert(output);
         distinct.push(if needs_copy { output.copy(output.name())? } else { output.clone() });
     }
     Ok(distinct)

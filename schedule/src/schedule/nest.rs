@@ -140,6 +140,14 @@ impl Nest {
         })
     }
 
+    /// The axis and the factor, if `id` is the outer loop of a split of one of the stage's first `rank` axes.
+    pub fn split_axis_of(&self, id: LoopId, rank: usize) -> Option<(usize, usize)> {
+        self.relations.iter().find_map(|relation| match *relation {
+            Relation::Split { parent, outer, factor, .. } if outer == id && parent.0 < rank => Some((parent.0, factor)),
+            _ => None,
+        })
+    }
+
     /// The loops over a matrix instruction's rows, columns and depth.
     pub fn tensorized(&self) -> Option<[LoopId; 3]> {
         if self[self.innermost()].mode == Mode::Tensorized { self.order.last_chunk().copied() } else { None }

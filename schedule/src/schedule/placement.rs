@@ -119,6 +119,9 @@ impl Schedule {
         if stage.tensor.shape() != self[leader].tensor.shape() {
             bail!("{} and {} differ in shape", self[leader].tensor, stage.tensor);
         }
+        if self.within(id) != self.within(leader) {
+            bail!("`{}` and `{name}` are not in the step of the same loop", self[leader].name);
+        }
         if matches!(stage.placement, Placement::Inline | Placement::At(..)) {
             bail!("`{name}` is inlined or computed at a loop");
         }

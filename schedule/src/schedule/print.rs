@@ -71,7 +71,13 @@ impl Schedule {
     fn write_outline(&self, f: &mut fmt::Formatter<'_>, id: StageId, mut indent: usize) -> fmt::Result {
         let stage = &self[id];
         let names = list(self.members(id).map(|member| &self[member].name));
-        writeln!(f, "{:indent$}compute {names}: {}", "", stage.tensor.declaration())?;
+        write!(f, "{:indent$}compute {names}: {}", "", stage.tensor.declaration())?;
+        match self.within(id) {
+            Some(recurrence) if indent == 0 => {
+                writeln!(f, " in each step of {}", self.tensor_name(self.owner(recurrence)))?
+            }
+            _ => writeln!(f)?,
+        }
         for (position, &loop_id) in stage.nest.order.iter().enumerate() {
             let info = &stage.nest[loop_id];
             if position > 0 {

@@ -47,6 +47,7 @@ pub(crate) struct Scheduled {
     pub(super) level: usize,
     /// The stages whose definitions read this stage.
     pub consumers: Vec<StageId>,
+    /// Whether all of the stage is stored for the caller, for an assignment, or for a recurrence.
     pub is_output: bool,
     /// Whether the stage is indexed by data, exchanged or updated. If so, a kernel of its own stores all of it.
     pub is_pinned: bool,
@@ -127,6 +128,7 @@ impl Scheduled {
     pub fn reason_to_stand_alone(&self) -> Option<&'static str> {
         match self.stage().form {
             Form::Update { .. } => Some("is a scatter or a scan"),
+            _ if self.tensor.stage().assignment().is_some() => Some("is an assignment"),
             _ if self.tensor.stage().failure.is_some() => Some("checks indices"),
             _ => self.is_pinned.then_some("is indexed by data, exchanged, or updated in place"),
         }

@@ -17,6 +17,7 @@ mod derivative;
 mod forms;
 mod formula;
 mod gather;
+mod recurrence;
 mod site;
 mod solve;
 mod stack;
@@ -31,7 +32,9 @@ use tenweft_abi::{Result, ensure, warn};
 
 use crate::Tensor;
 use crate::graph::Graph;
+use crate::stage::Form;
 use crate::tensor::owned;
+use recurrence::ResultAdjoint;
 use site::Site;
 use stack::Stacks;
 use terms::Term;
@@ -69,8 +72,22 @@ pub fn grad_if_any(y: &Tensor, xs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
             }
         }
     }
+    check_are_outside_loops(y, &unreached)?;
     warn_of_namesakes(y, &unreached);
     Ok(gradients)
+}
+
+/// Refuses a tensor of a step of a loop that `y` is computed from. Such a tensor has no one value, and so no gradient.
+fn check_are_outside_loops(y: &Tensor, unreached: &[&Tensor]) -> Result<()> {
+    for x in unreached.iter().filter(|x| x.stage().within.is_some()) {
+        for tensor in Graph::stages_of(std::slice::from_ref(y)) {
+            if let Form::Recurrence(recurrence) = &tensor.stage().form {
+                let is_in_step = x.stage().within == Some(recurrence.id);
+                ensure!(!is_in_step, "grad: {x} belongs to the step of the loop `{}`", tensor.name());
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Warns of each unreached tensor that has the name of a tensor which `y` does depend on.
@@ -117,6 +134,8 @@ struct Sweep {
     leads_to_wanted: FxHashMap<u64, bool>,
     /// By the id of a stage: the terms so far of the adjoints of that stage's tensors.
     pending: BTreeMap<u64, Vec<Arrival>>,
+    /// By the id of a recurrence's stage: the adjoints so far of the recurrence's results.
+    result_adjoints: FxHashMap<u64, Vec<ResultAdjoint>>,
 }
 
 impl Sweep {
@@ -141,12 +160,17 @@ impl Sweep {
                 }
                 adjoints.push(adjoint);
             }
-            if tensor.stage().inputs.iter().any(|input| self.is_active(input)) {
-                self.stage(&tensor, &adjoints)
-                    .map_err(|error| error.context(format!("grad of `{}`", tensor.name())))?;
-            }
+            self.pass_on(&tensor, &adjoints)?;
         }
         Ok(found)
+    }
+
+    /// Passes the `adjoints` of the stage of `tensor` on, if any tensor that the stage reads needs them.
+    fn pass_on(&mut self, tensor: &Tensor, adjoints: &[Option<Term>]) -> Result<()> {
+        if tensor.stage().inputs.iter().any(|input| self.is_active(input)) {
+            self.stage(tensor, adjoints).map_err(|error| error.context(format!("grad of `{}`", tensor.name())))?;
+        }
+        Ok(())
     }
 
     /// Adds a term to the adjoint of `tensor`, if that adjoint is needed.

@@ -12,6 +12,8 @@
 //! An *expansion*, such as the scores of all pairs of some points, stays apart from its equal. With one reader it is made a
 //! part at a time, and with two it would be stored whole. Its equal readers are still merged.
 
+use std::hash::Hash;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::Result;
 
@@ -46,6 +48,7 @@ pub(super) fn find_replacements(graph: &Dataflow) -> Result<Replacements> {
         description.add_definition(stage, |input| numbers[&input.stage().id]);
         // Equal bases get one number, so that equal updates of them are found, but each update keeps a base of its own.
         let is_updated = updated.contains(tensor);
+        stage.within.hash(&mut description);
         let first = *firsts.entry((description, is_updated)).or_insert(tensor);
         numbers.insert(stage.id, first.stage().id);
         if first != tensor && !is_updated && !expansions.contains(&stage.id) {

@@ -11,7 +11,7 @@
 //!   formula, in which `Reducer::over_shape` writes a reduction of any rank. `Stage::remade` makes one that is like an
 //!   old stage, with each body mapped, and `Stage::with_inputs_mapped` makes one that reads other tensors.
 //!
-//! The base of an update is never replaced, whatever a pass says, since the update changes it in place.
+//! The base of an update, a recurrence's private copies and an assignment are never replaced, since they are changed in place.
 //!
 //! A pass must give the same bits as the graph as written, apart from the order of float sums and the order in which
 //! an `einsum` takes its operands. It need not care for the checks that a call makes: checks on run-time sizes are carried
@@ -59,6 +59,7 @@ mod fold;
 mod merge;
 mod rebuild;
 mod reorder;
+mod unread_rows;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::Result;
@@ -74,6 +75,7 @@ use crate::stage::Form;
 pub const PASSES: &[Pass] = &[
     // This pass comes first, since a rebuilt graph no longer says which stages are partial products.
     Pass { name: "reorder_products", find_replacements: reorder::find_replacements },
+    Pass { name: "drop_unread_rows", find_replacements: unread_rows::find_replacements },
     Pass { name: "merge_equal_stages", find_replacements: merge::find_replacements },
     Pass { name: "fold_constants", find_replacements: fold::find_replacements },
     Pass { name: "decode_where_read", find_replacements: decode::find_replacements },
@@ -111,11 +113,11 @@ impl Dataflow {
         Self { stages: Graph::stages_of(&outputs), outputs }
     }
 
-    /// The tensors that updates change in place. Each belongs to its one update, and no other stage reads it.
+    /// The tensors whose arrays are changed in place. Each belongs to one update or recurrence, and no other stage reads it.
     fn updated_tensors(&self) -> FxHashSet<&Tensor> {
         let bases = self.stages.iter().filter_map(|tensor| match &tensor.stage().form {
             Form::Update { base, .. } => Some(base),
-            _ => None,
+            _ => (tensor.stage().is_private || tensor.stage().assigns.is_some()).then_some(tensor),
         });
         bases.collect()
     }

@@ -9,10 +9,10 @@ use rustc_hash::FxHashSet;
 use tenweft_abi::{Result, ensure};
 
 use super::{Dataflow, Replacements, Rewritten, replace_stage};
-use crate::Tensor;
 use crate::index::Index;
 use crate::size::Requirement;
 use crate::stage::{Form, Stage};
+use crate::{Tensor, assign};
 
 /// `None` if the new graph would lack a stage that it [must keep](must_be_kept).
 pub(super) fn rebuild(old: &Dataflow, replacements: &Replacements) -> Result<Option<Rewritten>> {
@@ -31,7 +31,10 @@ pub(super) fn rebuild(old: &Dataflow, replacements: &Replacements) -> Result<Opt
 
     let lost = lost_requirements(old, &graph);
     if !lost.is_empty() {
-        outputs[0] = outputs[0].copy(outputs[0].name())?;
+        outputs[0] = match outputs[0].stage().assignment() {
+            Some((state, value)) => assign(state, value)?.named(outputs[0].name()),
+            None => outputs[0].copy(outputs[0].name())?,
+        };
         Arc::get_mut(&mut outputs[0].stage).expect("the copy is new").requirements.extend(lost);
         graph = Dataflow::new(outputs.clone());
     }
@@ -58,7 +61,7 @@ fn successor_of(tensor: &Tensor, successors: &mut Replacements) -> Tensor {
         let stage = next.stage();
         if successors.contains_key(next) {
             pending.pop();
-        } else if stage.is_given() {
+        } else if stage.is_given() || matches!(stage.form, Form::StepInput) {
             successors.insert(next.clone(), next.clone());
         } else if stage.inputs.iter().all(|input| successors.contains_key(input)) {
             let copy = stage.with_inputs_mapped(|input| successors[input].clone());

@@ -66,7 +66,8 @@ fn cost(tensor: &Tensor, fixed: &FxHashSet<u64>, assumed_size: Int) -> f64 {
 fn fixed_stages(graph: &Dataflow) -> FxHashSet<u64> {
     let mut fixed = FxHashSet::default();
     for stage in graph.stages.iter().map(Tensor::stage) {
-        let can_be_fixed = !matches!(stage.form, Form::Input | Form::Exchange { .. }) && stage.sizes().is_empty();
+        let can_be_fixed =
+            !matches!(stage.form, Form::Input | Form::StepInput | Form::Exchange { .. }) && stage.sizes().is_empty();
         if can_be_fixed && stage.inputs.iter().all(|input| fixed.contains(&input.stage().id)) {
             fixed.insert(stage.id);
         }

@@ -53,9 +53,10 @@ impl Sharding {
                     nodes(stage).filter(|node| node.read().is_some_and(|read| read.tensor == *base));
                 self.updated_axis(stage, axis).is_some() && reads_of_base.all(|node| self.is_local(stage, axis, node))
             }
-            Form::Input | Form::Param(_) | Form::Exchange { .. } => false,
+            _ => false,
         };
-        form_allows && self.part_of(&stage.extents()[axis]).is_some()
+        // A step cannot hold the collectives that its parts would need.
+        form_allows && stage.within.is_none() && self.part_of(&stage.extents()[axis]).is_some()
     }
 
     /// The axis along which an update's base is split, if the update's own `axis` walks along that and nothing else.

@@ -215,6 +215,7 @@ impl Sharding {
             local.requirements.push(Requirement { slack: self.in_local_sizes(slack), message: message.clone() });
         }
         local.axis_names.clone_from(&original.axis_names);
+        local.within = local.within.max(original.within);
     }
 }
 

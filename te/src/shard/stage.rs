@@ -9,8 +9,9 @@
 //!
 //! If the partitioned axis is a reduced axis, each rank gets partial results, which a collective combines.
 
+use rustc_hash::FxHashMap;
 use tenweft_abi::plan::Reduce;
-use tenweft_abi::{DType, Result};
+use tenweft_abi::{DType, Result, ensure};
 
 use super::{Local, Sharding};
 use crate::Tensor;
@@ -51,6 +52,10 @@ impl Sharding {
             }
             _ => {
                 local.failure.clone_from(&stage.failure);
+                ensure!(
+                    stage.assigns.is_none(),
+                    "{first} is an assignment: shard its value, and assign this rank's part"
+                );
                 Tensor::from(local).siblings()
             }
         };
@@ -156,7 +161,21 @@ impl Rewriter<'_> {
                 let sources = sources.iter().map(|source| self.sharding.as_whole(source)).collect::<Result<_>>()?;
                 Form::Exchange { collective: *collective, party: Party { purpose, ..party.clone() }, sources }
             }
+            Form::StepInput | Form::Recurrence(_) | Form::Last { .. } | Form::Stack(_) => self.form_of_recurrence()?,
         })
+    }
+
+    /// Every rank runs a recurrence whole, on operands that are gathered before it.
+    fn form_of_recurrence(&mut self) -> Result<Form> {
+        let mut wholes = FxHashMap::default();
+        for input in &self.stage.inputs {
+            wholes.insert(input, self.sharding.as_whole(input)?);
+        }
+        let mut form = self.stage.form.mapped(&Body::clone, &|tensor| wholes[tensor].clone());
+        if let Form::Recurrence(recurrence) = &mut form {
+            recurrence.length = self.sharding.in_local_sizes(&recurrence.length);
+        }
+        Ok(form)
     }
 
     /// A piece reads all of one tensor, which its gradient relies on. So that tensor is split as the stage is.

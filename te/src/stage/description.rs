@@ -5,6 +5,7 @@
 use std::hash::{Hash, Hasher};
 use std::mem::discriminant;
 
+use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
 use super::{Body, Form, Stage};
@@ -32,6 +33,7 @@ impl Description {
     pub fn of_graph(graph: &Graph) -> Self {
         let mut description = Self::default();
         let mut positions: FxHashMap<u64, u64> = FxHashMap::default();
+        let mut recurrences = IndexSet::new();
         (graph.inputs.len(), graph.stages.len()).hash(&mut description);
         // An input that nothing reads is not among the stages.
         for (position, tensor) in (0..).zip(graph.inputs.iter().chain(&graph.stages)) {
@@ -40,6 +42,7 @@ impl Description {
             let first_position = *positions.entry(stage.id).or_insert(position);
             (first_position, &stage.name, &stage.axis_names, &stage.requirements).hash(&mut description);
             stage.is_partial_product.hash(&mut description);
+            stage.within.map(|id| recurrences.insert_full(id).0).hash(&mut description);
         }
         graph.outputs.len().hash(&mut description);
         for output in &graph.outputs {
@@ -61,7 +64,13 @@ impl Description {
             size.index().hash(self);
         }
         match &stage.form {
-            Form::Input | Form::Map(_) => {}
+            Form::Input | Form::Map(_) | Form::StepInput => {}
+            Form::Recurrence(recurrence) => {
+                (&recurrence.length, recurrence.is_reversed, recurrence.running).hash(self);
+                (recurrence.states.len(), recurrence.sequences.len()).hash(self);
+            }
+            Form::Last { state, .. } => state.hash(self),
+            Form::Stack(stack) => stack.needs_all_steps.hash(self),
             Form::Param(values) => values.is_some().hash(self),
             Form::Reduce { extents, combiner, .. } => (extents, combiner).hash(self),
             Form::Pieces { axis, pieces } => {
@@ -77,9 +86,10 @@ impl Description {
         for body in stage.form.bodies().into_iter().chain(&stage.control) {
             self.add_body(body, key);
         }
-        // The stored inputs include an update's base, a collective's sources and the assertion.
+        // The stored inputs include an update's base, a collective's sources, a recurrence's tensors and the assertion.
         stage.stored_inputs.iter().map(key).collect::<Vec<_>>().hash(self);
         stage.failure.as_ref().map(|failures| &failures.0).hash(self);
+        (stage.assigns.as_ref().map(key), stage.is_size).hash(self);
     }
 
     fn add_body(&mut self, body: &Body, key: impl Fn(&Tensor) -> (u64, usize)) {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use tenweft_abi::plan::Collective;
 use tenweft_abi::{DType, HostArray, Scalar};
 
-use super::Body;
+use super::{Body, Read};
 use crate::code::{Builder, Code, Kind};
 use crate::collective::Party;
 use crate::index::{Index, Var};
 use crate::op::Op;
+use crate::recurrence::{Recurrence, Stack};
 use crate::{Reducer, Tensor};
 
 /// How a stage's elements are defined.
@@ -59,15 +60,28 @@ pub enum Form {
         /// What this rank contributes.
         sources: Vec<Tensor>,
     },
+    /// A recurrence gives each of its steps the elements: those of a state, or of one row of a sequence.
+    StepInput,
+    /// The steps of a recurrence run. The stage has no elements of its own.
+    Recurrence(Box<Recurrence>),
+    /// The elements are those of a state after the last step.
+    Last {
+        /// The recurrence's stage.
+        owner: Tensor,
+        /// The position among the recurrence's states.
+        state: usize,
+    },
+    /// Each step of a recurrence gives one row.
+    Stack(Stack),
 }
 
 impl Form {
     /// The code of the form's values: one body, or a body for each piece, or none if no kernel computes the values.
     pub fn bodies(&self) -> Vec<&Body> {
         match self {
-            Self::Input | Self::Param(_) | Self::Exchange { .. } => Vec::new(),
             Self::Map(body) | Self::Reduce { body, .. } | Self::Update { body, .. } => vec![body],
             Self::Pieces { pieces, .. } => pieces.iter().map(|piece| &piece.body).collect(),
+            _ => Vec::new(),
         }
     }
 
@@ -84,6 +98,18 @@ impl Form {
             _ => Reducer::Sum,
         })
     }
+
+    /// The recurrence's stage, if the form is a result of a recurrence.
+    pub fn owner(&self) -> Option<&Tensor> {
+        if let Self::Last { owner, .. } | Self::Stack(Stack { owner, .. }) = self { Some(owner) } else { None }
+    }
+}
+
+/// The form of a copy of `tensor`.
+pub(crate) fn copying(tensor: &Tensor) -> Form {
+    let mut builder = Builder::default();
+    let element = builder.push_read(Read::unchecked(tensor.clone(), Index::axes(tensor.rank())));
+    Form::Map(builder.finish(vec![element]))
 }
 
 /// The part `start..end` of an axis, and the value of its elements.

@@ -28,10 +28,12 @@ use tenweft_abi::{DType, HostArray};
 
 pub use description::Description;
 pub use factor::factor_reduction;
+pub(crate) use form::copying;
 pub use form::{Combiner, Dependence, Form, Piece};
 pub use read::{Body, Read};
 
 use crate::index::Index;
+use crate::recurrence::RecurrenceId;
 use crate::size::Requirement;
 use crate::{Size, Tensor};
 
@@ -59,6 +61,16 @@ pub struct Stage {
     pub stored_inputs: Vec<Tensor>,
     /// Set for an *assertion*: an `i64` of rank 0 whose value says whether the call fails, and with which message.
     pub failure: Option<Failures>,
+    /// The innermost recurrence that computes the stage in each of its steps.
+    pub within: Option<RecurrenceId>,
+    /// Whether the stage is a copy that only a recurrence reads, and whose array lowering lays out in its own way.
+    pub is_private: bool,
+    /// Whether the stage is an input that gives the run-time size of its name.
+    pub is_size: bool,
+    /// Set for an assignment: the input whose array the stage's tensor may take.
+    pub(crate) assigns: Option<Tensor>,
+    /// The id of the stage that the user made, of which this stage may be a copy.
+    pub origin: u64,
     /// The names of the axes, or none at all unless the user named every axis.
     pub(crate) axis_names: Vec<String>,
     pub(crate) name: String,
@@ -104,8 +116,19 @@ impl Stage {
 
         let is_computed = !matches!(form, Form::Input | Form::Param(_));
         let shortened = |size: &Index| if is_computed && size.needs_name() { size.abbreviated() } else { size.clone() };
+        let within = match (&form, form.owner()) {
+            (Form::Recurrence(recurrence), _) => innermost(recurrence.operands()),
+            (_, Some(owner)) => owner.stage().within,
+            _ => innermost(inputs.iter()),
+        };
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            id,
+            within,
+            is_private: false,
+            is_size: false,
+            assigns: None,
+            origin: id,
             requirements: shape.iter().flat_map(|size| size.requirements.iter().cloned()).collect(),
             shape: shape.iter().map(|size| shortened(size.index()).into()).collect(),
             inputs: inputs.into_iter().collect(),
@@ -153,7 +176,13 @@ impl Stage {
 
     /// Whether a kernel computes the stage's values.
     pub fn has_loops(&self) -> bool {
-        !self.is_given() && !self.is_exchanged()
+        matches!(self.form, Form::Map(_) | Form::Reduce { .. } | Form::Pieces { .. } | Form::Update { .. })
+    }
+
+    /// The tensors that the stage or its gradient needs, with repeats. A stated derivative may read more than the values do.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = &Tensor> {
+        let read_as_written = self.written.iter().flat_map(Body::reads).map(|read| &read.tensor);
+        self.inputs.iter().chain(&self.surrogate).chain(read_as_written)
     }
 
     /// The body that the stage's gradient is derived from. For pieces, it is the body of the first piece.
@@ -163,6 +192,10 @@ impl Stage {
 
     /// The assertion that reports this stage's bad indices.
     pub(crate) fn assertion(&self) -> Option<&Tensor> {
+        // An assertion from outside that a step relies on is among the captures, and is not the recurrence's own.
+        if matches!(self.form, Form::Recurrence(_)) {
+            return None;
+        }
         self.stored_inputs.iter().find(|input| input.stage().failure.is_some())
     }
 
@@ -196,6 +229,7 @@ impl Stage {
         let mut indices = self.extents();
         match &self.form {
             Form::Update { target, .. } => indices.extend_from_slice(target),
+            Form::Recurrence(recurrence) => indices.push(recurrence.length.clone()),
             Form::Exchange { party, .. } => {
                 for (_, sizes) in &party.purpose.0 {
                     indices.extend_from_slice(sizes);
@@ -212,8 +246,13 @@ impl Stage {
     }
 }
 
-/// What a stage needs stored whole: what data indexes, what its control reads, what it updates or sends, and its
-/// assertion.
+/// The innermost recurrence that any of `tensors` is within.
+pub(crate) fn innermost<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Option<RecurrenceId> {
+    tensors.map(|tensor| tensor.stage().within).max().flatten()
+}
+
+/// What a stage needs stored whole: what data indexes, what its control reads, what it updates, sends or ties into a
+/// recurrence, and its assertion.
 fn stored_inputs(form: &Form, control: Option<&Body>, assertion: Option<&Tensor>) -> Vec<Tensor> {
     let mut stored = Vec::new();
     for body in form.bodies() {
@@ -225,6 +264,9 @@ fn stored_inputs(form: &Form, control: Option<&Body>, assertion: Option<&Tensor>
     match form {
         Form::Update { base, .. } => stored.push(base.clone()),
         Form::Exchange { sources, .. } => stored.extend_from_slice(sources),
+        Form::Recurrence(recurrence) => stored.extend(recurrence.operands().chain(recurrence.ports()).cloned()),
+        Form::Last { owner, .. } => stored.push(owner.clone()),
+        Form::Stack(stack) => stored.extend([stack.owner.clone(), stack.value.clone()]),
         _ => {}
     }
     if let Some(assertion) = assertion {
@@ -240,6 +282,7 @@ impl Drop for Stage {
         self.form = Form::Input;
         self.control = None;
         self.written = None;
+        self.assigns = None;
         self.stored_inputs.clear();
         let mut pending = std::mem::take(&mut self.inputs);
         pending.extend(self.surrogate.take());

@@ -1,6 +1,6 @@
 //! The three models. `tests/checks/speed/race_training.py` has the same models in PyTorch.
 
-use tenweft::nn::{Adam, Conv2d, Conv2dOptions, Dense, LstmCell, Optimizer, Params, Sgd};
+use tenweft::nn::{Adam, Conv2d, Conv2dOptions, Dense, Lstm, Optimizer, Params, RecurrentOptions, Sgd};
 use tenweft::prelude::*;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -9,7 +9,7 @@ pub enum Model {
     Mlp,
     /// Two convolutions with pooling, then three dense layers
     Lenet,
-    /// 128 hidden units, unrolled over the 28 rows
+    /// 128 hidden units, over the 28 rows
     Lstm,
 }
 
@@ -59,13 +59,9 @@ fn lenet(params: &mut Params, images: &Tensor) -> Result<Tensor> {
 }
 
 fn lstm(params: &mut Params, images: &Tensor) -> Result<Tensor> {
-    let cell = LstmCell::new(params, "cell", 28, 128)?;
+    let lstm = Lstm::new_with(params, "lstm", 28, 128, RecurrentOptions::new().batch_first(true))?;
     let fc = Dense::new(params, "fc", 128, 10)?;
 
-    let mut state = cell.zero_state(&images.shape()[0])?;
-    for row in topi::split(images, 28, 1)? {
-        state = cell.forward(topi::flatten(row)?, &state)?;
-    }
-    let [h, _] = state;
-    fc.forward(h)
+    let (_, [h, _]) = lstm.forward(images)?;
+    fc.forward(topi::squeeze(h, 0)?)
 }

@@ -25,8 +25,8 @@ pub(crate) use init::Generator;
 pub use init::Init;
 pub use layers::{
     AttentionMasks, BatchNorm2d, BatchNorm2dOptions, Conv2d, Conv2dOptions, Dense, DenseOptions, Dropout, Embedding,
-    EmbeddingOptions, LayerNorm, LayerNormOptions, LltmCell, LstmCell, MultiheadAttention, MultiheadAttentionOptions,
-    PRelu, PReluOptions,
+    EmbeddingOptions, Gru, GruCell, LayerNorm, LayerNormOptions, Lltm, LltmCell, Lstm, LstmCell, MultiheadAttention,
+    MultiheadAttentionOptions, PRelu, PReluOptions, RecurrentOptions,
 };
 pub use optimizer::{Adam, Optimizer, Sgd};
 pub use options::StepOptions;

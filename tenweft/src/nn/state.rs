@@ -1,7 +1,6 @@
 //! The arrays that a training step carries from run to run, and the call that gives them their next values.
 //!
-//! The next values go to spare arrays, which are swapped with the present arrays once the call has succeeded. No other
-//! file knows of the spares.
+//! The module [assigns](te::assign) the next values, so the arrays change in place. They are lent to the call as its outputs.
 
 use ndarray::arr0;
 use tenweft_runtime::Location;
@@ -42,18 +41,18 @@ pub(super) struct StateArray {
 /// A module that updates parameters and state, and that state.
 ///
 /// ```text
-/// inputs:  the batch, the parameters that are read, the state, the learning rates
-/// outputs: the reports, the next value of each changed parameter, the next state
+/// inputs:  the batch, the parameters that are only read, the learning rates, the changed parameters, the state
+/// outputs: the reports, and then the assignments to the changed parameters and to the state
 /// ```
 pub(super) struct Updater {
     module: Module,
-    /// The positions of the parameters that the module reads.
+    /// The positions of the parameters that the module reads and does not change.
     read_params: Vec<usize>,
     /// The positions of the parameters that the module changes.
     pub changed_params: Vec<usize>,
     pub state: Vec<StateArray>,
-    /// The reports, then a spare for each of `changed_params`, then a spare for each array of `state`. The list is empty
-    /// until the first call.
+    /// The reports, and then a stand-in without elements for each array that is lent. The list is empty until the first
+    /// call.
     results: Vec<NdArray>,
     /// The shapes of the batch that `results` were allocated for. This is `None` if `results` fit every batch.
     batch_shapes: Option<Vec<Vec<usize>>>,
@@ -76,20 +75,36 @@ impl Updater {
     /// Calls the module once. A call that fails changes neither the parameters nor the state.
     pub fn run(&mut self, params: &mut Params, batch: &[&NdArray], rates: &[NdArray]) -> Result<()> {
         let shapes = batch.iter().map(|array| array.shape());
-        let arguments = (batch.iter().copied())
-            .chain(self.read_params.iter().map(|&position| &params.entries[position].value))
-            .chain(self.state.iter().map(|array| &array.value))
-            .chain(rates);
         let results_fit = self.batch_shapes.as_ref().is_none_or(|last_shapes| shapes.clone().eq(last_shapes));
-        if !self.results.is_empty() && results_fit {
-            self.module.run_into(arguments, &mut self.results)?;
-        } else {
-            self.results = self.module.run(arguments)?;
+        if self.results.is_empty() || !results_fit {
+            self.run_with_new_results(params, batch, rates)?;
             if let Some(last_shapes) = &mut self.batch_shapes {
                 *last_shapes = shapes.map(<[usize]>::to_vec).collect();
             }
+            return Ok(());
         }
-        self.swap_in_next_values(params);
+        self.swap_changed_arrays(params);
+        let read_params = self.read_params.iter().map(|&position| &params.entries[position].value);
+        let outcome =
+            self.module.run_in_place(batch.iter().copied().chain(read_params).chain(rates), &mut self.results);
+        self.swap_changed_arrays(params);
+        outcome
+    }
+
+    /// Like [`Self::run`], where the reports need new arrays.
+    fn run_with_new_results(&mut self, params: &mut Params, batch: &[&NdArray], rates: &[NdArray]) -> Result<()> {
+        let value = |&position: &usize| &params.entries[position].value;
+        let arguments = (batch.iter().copied())
+            .chain(self.read_params.iter().map(value))
+            .chain(rates)
+            .chain(self.changed_params.iter().map(value))
+            .chain(self.state.iter().map(|array| &array.value));
+        self.results = self.module.run(arguments)?;
+        self.swap_changed_arrays(params);
+        let report_count = self.report_count();
+        for old in &mut self.results[report_count..] {
+            *old = Location::Host.zeros(&[0], old.dtype())?;
+        }
         Ok(())
     }
 
@@ -102,8 +117,8 @@ impl Updater {
         self.results.len().saturating_sub(self.changed_params.len() + self.state.len())
     }
 
-    /// Makes the next values the present values. The old arrays become the spares of the next call.
-    fn swap_in_next_values(&mut self, params: &mut Params) {
+    /// Swaps the changed parameters and the state with the results that follow the reports.
+    fn swap_changed_arrays(&mut self, params: &mut Params) {
         let report_count = self.report_count();
         let (next_params, next_state) = self.results[report_count..].split_at_mut(self.changed_params.len());
         for (&position, next) in self.changed_params.iter().zip(next_params) {

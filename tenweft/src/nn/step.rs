@@ -6,6 +6,7 @@
 use std::fmt;
 
 use rand::RngExt;
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 use tenweft_abi::{bail, count, list};
 use tenweft_te::ir::owned;
@@ -118,11 +119,15 @@ impl TrainStep {
         let updates = Updates::new(params, outputs, &groups, ranks, options)?;
 
         let mut results = updates.results(outputs);
-        let read_params = params.positions_needed_for(&results);
+        let changed_params: Vec<usize> = updates.params.iter().map(|update| update.position).collect();
+        let is_changed: FxHashSet<usize> = changed_params.iter().copied().collect();
+        let mut read_params = params.positions_needed_for(&results);
+        read_params.retain(|position| !is_changed.contains(position));
         let mut arguments = inputs.clone();
         arguments.extend(read_params.iter().map(|&position| params.tensor_at(position).clone()));
-        arguments.extend(updates.state.iter().map(|update| update.current.clone()));
         arguments.extend_from_slice(&groups.rates);
+        arguments.extend(changed_params.iter().map(|&position| params.tensor_at(position).clone()));
+        arguments.extend(updates.state.iter().map(|update| update.current.clone()));
         // A hook may have brought in further tensors.
         params.check_owns(&arguments, &results)?;
 
@@ -135,12 +140,15 @@ impl TrainStep {
             }
             splits.localize(&mut arguments, &mut results, &split_companions)?;
         }
-        let results = params.for_training(&arguments, &results, &updates.seeds)?;
+        let mut results = params.for_training(&arguments, &results, &updates.seeds)?;
+        let assigned_count = changed_params.len() + updates.state.len();
+        for (next, current) in results.iter_mut().rev().zip(arguments.iter().rev()).take(assigned_count) {
+            *next = te::assign(current, &*next)?;
+        }
         let module = compile(&arguments, results, &params.device)?;
 
-        let state_arguments = &arguments[inputs.len() + read_params.len()..];
+        let state_arguments = &arguments[arguments.len() - updates.state.len()..];
         let state = initial_state(params, &updates, state_arguments, ranks, first_seed)?;
-        let changed_params = updates.params.iter().map(|update| update.position).collect();
         Ok(Self {
             updater: Updater::new(module, outputs, read_params, changed_params, state),
             inputs,
@@ -224,7 +232,7 @@ pub(super) fn check_input_count(inputs: &[Tensor], given: usize) -> Result<()> {
     Ok(())
 }
 
-/// The state before the first step. `arguments` starts with what this rank has of each of the state's placeholders.
+/// The state before the first step. `arguments` are what this rank has of each of the state's placeholders.
 fn initial_state(
     params: &Params,
     updates: &Updates,

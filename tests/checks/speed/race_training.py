@@ -28,25 +28,10 @@ BATCH, CHECKED_STEPS, ROUND_SECONDS = 64, 3, 1.0
 Measurement = tuple[list[float], float]
 
 
-class Unrolled(nn.Module):
+class Recurrent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.cell, self.fc = nn.LSTMCell(28, 128), nn.Linear(128, 10)
-
-    def forward(self, images: Tensor) -> Tensor:
-        state = None
-        for row in images.unbind(1):
-            state = self.cell(row, state)
-        return self.fc(state[0])
-
-
-class Library(nn.Module):
-    """The same network through `nn.LSTM`."""
-
-    def __init__(self, unrolled: Unrolled) -> None:
-        super().__init__()
-        self.lstm, self.fc = nn.LSTM(28, 128, batch_first=True), unrolled.fc
-        self.lstm.load_state_dict({f"{name}_l0": value for name, value in unrolled.cell.state_dict().items()})
+        self.lstm, self.fc = nn.LSTM(28, 128, batch_first=True), nn.Linear(128, 10)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.fc(self.lstm(images)[1][0][0])
@@ -62,7 +47,7 @@ def network(name: str) -> nn.Module:
             conv1=nn.Conv2d(1, 6, 5, padding=2), relu1=nn.ReLU(), pool1=nn.MaxPool2d(2),
             conv2=nn.Conv2d(6, 16, 5), relu2=nn.ReLU(), pool2=nn.MaxPool2d(2), flat=nn.Flatten(),
             fc1=nn.Linear(400, 120), relu3=nn.ReLU(), fc2=nn.Linear(120, 84), relu4=nn.ReLU(), fc3=nn.Linear(84, 10)))
-    return Unrolled() if name == "lstm" else Library(Unrolled())
+    return Recurrent()
 
 
 def pytorch(name: str, fused: bool) -> Measurement:
@@ -104,19 +89,15 @@ def tenweft(program: Path, name: str) -> Measurement:
 
 
 def race(program: Path, name: str, rounds: int) -> None:
-    peers = [name, "nn.LSTM"] if name == "lstm" else [name]
-    tenweft_best, best = float("inf"), dict.fromkeys(peers, float("inf"))
+    tenweft_best = pytorch_best = float("inf")
     for _ in range(rounds):
         losses, microseconds = tenweft(program, name)
         tenweft_best = min(tenweft_best, microseconds)
-        for peer in peers:
-            for fused in (False, True):
-                expected, microseconds = pytorch_alone(peer, fused)
-                np.testing.assert_allclose(losses, expected, atol=1e-4, rtol=0, err_msg=f"the losses of {peer}")
-                best[peer] = min(best[peer], microseconds)
-    for peer, microseconds in best.items():
-        label = name if peer == name else f"{name}, against `{peer}`"
-        print(f"| {label} | {microseconds:.0f} | {tenweft_best:.0f} | {microseconds / tenweft_best:.2f} |", flush=True)
+        for fused in (False, True):
+            expected, microseconds = pytorch_alone(name, fused)
+            np.testing.assert_allclose(losses, expected, atol=1e-4, rtol=0, err_msg=f"the losses of {name}")
+            pytorch_best = min(pytorch_best, microseconds)
+    print(f"| {name} | {pytorch_best:.0f} | {tenweft_best:.0f} | {pytorch_best / tenweft_best:.2f} |", flush=True)
 
 
 def main() -> None:

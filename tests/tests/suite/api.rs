@@ -43,8 +43,8 @@ fn run_lltm(device: &Device, weights: [&NdArray; 2], batch: [&NdArray; 3]) -> Re
     let b = te::param("b", [384], DType::F32)?;
 
     // compile = schedule::auto + build. bind pre-packs the params once.
-    let cell = compile([&x, &h, &c], lltm(&x, &w, &b, &h, &c)?, device)?
-        .bind([("w", weights[0]), ("b", weights[1])])?;
+    let cell =
+        compile([&x, &h, &c], lltm(&x, &w, &b, &h, &c)?, device)?.bind([("w", weights[0]), ("b", weights[1])])?;
     let mut state = cell.run(batch)?;
     cell.run_into(batch, &mut state)?; // allocates nothing
     Ok(())
@@ -139,16 +139,23 @@ fn they_run() -> Result<()> {
         let a = matrix("a")?;
         let b = matrix("b")?;
         let ones = cpu.upload(&ndarray::Array2::<f32>::ones((6, 6)))?;
-        let corner = |module: Module, inputs: &[&NdArray]| Ok::<_, Error>(module.run(inputs)?[0].to_ndarray::<f32>()?[[0, 0]]);
+        let corner =
+            |module: Module, inputs: &[&NdArray]| Ok::<_, Error>(module.run(inputs)?[0].to_ndarray::<f32>()?[[0, 0]]);
 
         verify_split(&tenweft_tests::random(vec![2, 12, 3], 0, 1.0), 3, 1)?;
-        run_lltm(&cpu, [&zeros(&[384, 912])?, &zeros(&[384])?], [&zeros(&[2, 784])?, &zeros(&[2, 128])?, &zeros(&[2, 128])?])?;
+        run_lltm(
+            &cpu,
+            [&zeros(&[384, 912])?, &zeros(&[384])?],
+            [&zeros(&[2, 784])?, &zeros(&[2, 128])?, &zeros(&[2, 128])?],
+        )?;
         assert_eq!(corner(tiled_matmul(&a, &b, &cpu)?, &[&ones, &ones])?, 6.0);
         assert_eq!(corner(compile([&a], [shift_right(&a)?], &cpu)?, &[&ones])?, 0.0);
         assert_eq!(by_name(&a)?.len(), 3);
         assert_eq!(corner(from_text(&cpu)?, &[&zeros(&[1, 784])?, &zeros(&[784, 512])?])?, 0.0);
         match without_a_gpu(&a, &b) {
-            Err(error) if error.is_unavailable() && !tenweft_tests::is_required("nvrtc") => tenweft_tests::report("without_a_gpu: skipped, since NVRTC is absent"),
+            Err(error) if error.is_unavailable() && !tenweft_tests::is_required("nvrtc") => {
+                tenweft_tests::report("without_a_gpu: skipped, since NVRTC is absent")
+            }
             other => other?,
         }
         assert!(corner(train(&[[zeros(&[3, 784])?, zeros(&[3, 10])?]], &cpu)?, &[&zeros(&[1, 784])?])?.is_finite());

@@ -42,6 +42,31 @@ fn unsigned_model(device: &Device) -> Result<Module> {
     compile(graph.inputs(), graph.outputs(), device)
 }
 
+/// This model needs version 3 of the format, for a size that is a number, a state in place, and a loop over that state.
+fn stateful_model(device: &Device) -> Result<Module> {
+    let text = "input n: size, row: f32[1, 4], cache: f32[CAPACITY, 4]
+        filled = slice_scatter(cache, row, 0, n)
+        def step(h, x) { h = 2 * h + x; return h, h }
+        last, all = recur(step, [full([4], 0.0)], [filled[:n + 1]], reverse=true)
+        total = last + sum(all, axis=0)
+        kept = assign(cache, filled)
+        output total, kept";
+    let graph = Program::parse(text)?.graph()?;
+    compile(graph.inputs(), graph.outputs(), device)
+}
+
+/// Makes the calls that `state.c` does, and gives what that prints.
+fn totals_of_appends(module: &Module) -> Result<String> {
+    let mut outputs = [cpu().zeros(4, DType::F32)?, cpu().zeros((5, 4), DType::F32)?];
+    let mut printed = String::new();
+    for n in 0..5 {
+        let row = cpu().upload(&array![[1.0_f32, 2.0, 3.0, n as f32]])?;
+        module.run_in_place([NdArray::size(n)?, row], &mut outputs)?;
+        printed.extend(outputs[0].to_ndarray::<f32>()?.iter().map(|total| format!("{total} ")));
+    }
+    Ok(printed)
+}
+
 /// Gives the same values as `value` in `calls.c`.
 fn values(shape: &[usize], seed: usize) -> NdArray {
     filled(shape, DType::F32, |at| Scalar::Int(((at * 7 + seed * 3 + at / 11) % 5) as i64 - 2))
@@ -115,6 +140,21 @@ fn c_follows_derived_sizes_and_offsets() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn c_runs_loops_and_keeps_state_in_place_on_the_cpu_and_a_gpu() -> Result<()> {
+    let want = totals_of_appends(&stateful_model(&Device::open("reference")?)?)?;
+    for device in present("exported state", &["cpu", "cuda"]) {
+        let folder = tempfile::tempdir().unwrap();
+        stateful_model(&device)?.export(folder.path().join("stateful"))?;
+        let on_gpu = format!("-DON_GPU={}", u8::from(device.target().is_gpu()));
+        let flags = ["-I.", "-L.", "-lstateful", "-ldl", "-Wl,-rpath,$ORIGIN", &on_gpu];
+        succeeds(Command::new("cc").current_dir(&folder).arg(fixture("export/state.c")).args(flags));
+        let printed = Command::new(folder.path().join("a.out")).output().unwrap().stdout;
+        assert_eq!(String::from_utf8_lossy(&printed), want, "{device}");
+    }
+    Ok(())
+}
+
 fn assert_is_the_model(loaded: tenweft_runtime::Module, location: Location) -> Result<()> {
     let reference = bound_model(&Device::open("reference")?)?;
     let inputs = [values(&[33, 40], 1), filled(&[33], DType::I32, |at| Scalar::Int(at as i64 * 2))];
@@ -166,6 +206,7 @@ fn write_fixtures() -> Result<()> {
     bound_model(&Device::open("cpu:portable")?)?.export(fixture("fixtures/new_x86_64"))?;
     sized_model(&Device::open("cpu:portable")?)?.export(fixture("fixtures/new_sized_x86_64"))?;
     unsigned_model(&Device::open("cpu:portable")?)?.export(fixture("fixtures/new_unsigned_x86_64"))?;
+    stateful_model(&Device::open("cpu:portable")?)?.export(fixture("fixtures/new_stateful_x86_64"))?;
     let graph = model()?;
     let target = "cuda:sm_80".parse()?;
     lower(&schedule::auto(graph.outputs(), &target)?, graph.inputs(), &target)?
@@ -185,6 +226,8 @@ fn version_3_of_the_format_loads() -> Result<()> {
     let loaded = Module::load(fixture("fixtures/module-v3-unsigned-x86-64.so"), &cpu())?;
     let inputs = [DType::U16, DType::U32].map(|dtype| filled(&[5], dtype, |_| Scalar::Int(-1)));
     assert_eq!(loaded.run(&inputs)?[0].to_ndarray::<u64>()?[4], u64::MAX - 0xffff - 0xffff_ffff);
+    let loaded = Module::load(fixture("fixtures/module-v3-stateful-x86-64.so"), &cpu())?;
+    assert_eq!(totals_of_appends(&loaded)?, totals_of_appends(&stateful_model(&Device::open("reference")?)?)?);
     Ok(())
 }
 

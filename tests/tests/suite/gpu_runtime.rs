@@ -124,6 +124,27 @@ fn a_repeated_call_is_one_graph_and_waits_for_nothing() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_growing_position_updates_one_graph() -> Result<()> {
+    let Some(gpu) = simulator() else { return Ok(()) };
+    let graph = Program::parse(crate::state::DECODER)?.graph()?;
+    let module = compile(graph.inputs(), graph.outputs(), &gpu)?;
+    let row = gpu.upload(&array![[1.0_f32, 2.0, 3.0, 4.0]])?;
+    let mut outputs = [gpu.zeros(4, DType::F32)?, gpu.zeros((30, 4), DType::F32)?];
+    let mut append = |positions: std::ops::Range<usize>| {
+        positions.into_iter().try_for_each(|n| module.run_in_place([&NdArray::size(n)?, &row], &mut outputs))
+    };
+    append(0..10)?;
+    let counts = || {
+        [c"cuLaunchKernel", c"cuGraphCreate", c"cuGraphLaunch", c"cuStreamSynchronize", c"cuMemAllocAsync"].map(calls)
+    };
+    let before = counts();
+    append(10..30)?;
+    assert_eq!(std::array::from_fn(|at| counts()[at] - before[at]), [0, 0, 20, 0, 0]);
+    assert_eq!(outputs[0].to_ndarray::<f32>()?, array![30.0, 60.0, 90.0, 120.0].into_dyn());
+    Ok(())
+}
+
 /// What the simulator says of the default schedule of `text`, after `edit` has changed its source.
 fn complaint(text: &str, target: &str, edit: impl Fn(&str) -> String) -> Result<String> {
     let problem = Problem::new(text, &[]);

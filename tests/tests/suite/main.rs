@@ -2,8 +2,9 @@
 
 mod accuracy;
 #[rustfmt::skip]
-mod api;
+mod allocations;
 mod aliases;
+mod api;
 mod backends;
 mod bad_indices;
 mod blow_ups;
@@ -25,6 +26,7 @@ mod infinities;
 mod language;
 mod large_files;
 mod long_sums;
+mod loops;
 mod lowering;
 mod memory;
 mod modules;
@@ -40,6 +42,7 @@ mod rules;
 mod scale;
 mod schedules;
 mod sorting;
+mod state;
 mod threads;
 mod traces;
 mod training;

@@ -25,7 +25,7 @@ fn written(manifest: &Manifest) -> Result<Vec<u8>> {
 }
 
 fn exchange() -> Exchange {
-    let argument = Argument { storage: Storage::Temporary(0), offset: 0, sized_offset: None };
+    let argument = Argument { storage: Storage::Temporary(0), offset: 0, sized_offset: None, strides: Vec::new() };
     Exchange {
         position: 1,
         collective: Collective::AllReduce(Reduce::Max),

@@ -12,6 +12,8 @@ fn assert_options_are_right(device: &Device) {
         "input x: f32[2, 9, 17, 19], w: f32[20, 9, 3, 3]; y = max_pool2d(conv2d(x, w, padding=1), 2)",
         "input x: f32[70, 300]; a = tanh(x); b = transpose(x); c = softmax(x); d = sum(x, 0); output a, b, c, d",
         &models::attention(3, 70, 20),
+        "input first: f32[24, 40], xs: f32[5, 24, 40]; param w: f32[40, 40]
+         def step(h, x) { h = tanh(h @ w / 8 + x); return h, h }  last, ys = recur(step, [first], [xs])",
     ] {
         let problem = Problem::new(text, &[]);
         let schedule = |choices: &Choices| auto_with(problem.graph.outputs(), device.target(), choices).unwrap();

@@ -1,7 +1,7 @@
 //! The grammar of statements.
 //!
 //! ```text
-//! ("input" | "param") NAME [":" type], ...          where a type is [DTYPE] "[" sizes "]"
+//! ("input" | "param") NAME [":" type], ...          where a type is [DTYPE] "[" sizes "]", or "size"
 //! "param" (NAME "." "*" | member ":" type), ...
 //! "output" NAME, ...
 //! ["const"] NAME, ... "=" expression, ...
@@ -74,6 +74,11 @@ impl Parser<'_> {
         if is_group {
             self.next += 2;
             return Ok(Statement::Declaration(Declaration { name, role: Role::Group, stated_type: None }));
+        }
+        let is_size = self.peek(0) == Token::Symbol(":") && self.peek(1) == Token::Name("size");
+        if is_size && role == Role::Input {
+            self.next += 2;
+            return Ok(Statement::Declaration(Declaration { name, role: Role::Size, stated_type: None }));
         }
         let stated_type = if self.eat(":") { Some(self.stated_type()?) } else { None };
         Ok(Statement::Declaration(Declaration { name, role, stated_type }))

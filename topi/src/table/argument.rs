@@ -2,7 +2,9 @@
 
 use tenweft_abi::{DType, Error, Result};
 use tenweft_te::ir::define;
-use tenweft_te::{Expr, Tensor};
+use tenweft_te::{Expr, Size, Tensor};
+
+use super::parameter::FromArgument;
 
 /// An argument of an operator that is called by name, or the result of such a call.
 #[derive(Clone, Debug)]
@@ -38,6 +40,18 @@ impl Argument {
         }
     }
 
+    /// The argument as an operator's parameter of type [`Size`] takes it.
+    #[doc(hidden)]
+    pub fn into_size(self) -> Result<Size> {
+        Size::from_argument(self)
+    }
+
+    /// The argument as an operator's parameter of type `bool` takes it.
+    #[doc(hidden)]
+    pub fn into_truth(self) -> Result<bool> {
+        bool::from_argument(self)
+    }
+
     /// The elements of a list. Any other argument counts as a list that holds only that argument.
     pub fn into_items(self) -> Vec<Self> {
         if let Self::List(elements) = self { elements } else { vec![self] }
@@ -58,8 +72,14 @@ impl Argument {
         };
         let error = Error::invalid(format!("expected {expected}, but found {found}"));
         match self {
+            Self::Tensor(tensor) if tensor.rank() == 0 && tensor.stage().within.is_some() => {
+                error.help("a value of a loop's step is data, so index with it: `x[t + arange(2)]`, or `index_add`")
+            }
             Self::Tensor(tensor) if tensor.rank() == 0 && !tensor.stage().is_given() => {
                 error.help("in a program, `n = 4` makes a tensor, and `const n = 4` names the number")
+            }
+            Self::Tensor(tensor) if tensor.rank() == 0 => {
+                error.help("in a program, `input n: size` declares a number that can be a size")
             }
             _ => error,
         }

@@ -91,6 +91,7 @@ definitions! {
             _ => Err(Error::invalid("pad: only the mode \"constant\" takes a `value`")),
         };
     tile(x: Tensor, reps: Vec<Size>);
+    slice_scatter(x: Tensor, source: Tensor, axis: isize = 0, start: Size = 0.into());
     take(x: Tensor, indices: Tensor, axis: Axes = None);
     gather(x: Tensor, axis: isize, indices: Tensor);
     scatter(x: Tensor, axis: isize, indices: Tensor, src: Operand);
@@ -179,4 +180,5 @@ definitions! {
     };
 
     grad(y: Tensor, inputs: Vec<Tensor>) => tenweft_te::grad(y, inputs);
+    assign(state: Tensor, value: Tensor) => tenweft_te::assign(state, value);
 }

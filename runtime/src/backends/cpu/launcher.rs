@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
 use tenweft_abi::Result;
 
 use super::library::{Function, Library};
 use super::team;
-use crate::device::{Batch, Kernels, Launcher, SizedLaunch};
+use crate::device::{Batch, Kernels, Launcher, Repetition, SizedLaunch};
 use crate::threads::thread_count;
 
 /// Threads' scratch areas are this far apart at least, so that no thread prefetches another's.
 const PAGE_BYTES: usize = 4096;
+
+/// A step whose launches have up to this many arguments in all is repeated without allocating.
+const INLINE_ADDRESSES: usize = 256;
 
 /// A plan's kernels.
 pub(super) struct CpuKernels {
@@ -66,5 +70,31 @@ impl Launcher for CpuLauncher {
             });
         }
         Ok(())
+    }
+
+    fn can_repeat_tasks(&self) -> bool {
+        true
+    }
+
+    unsafe fn repeat_tasks(&mut self, batch: &Batch<'_>, repetition: &Repetition<'_>) {
+        let seat_bytes = batch.launches.iter().map(seat_bytes).max().unwrap_or(0);
+        team::run(batch.launches[0].tasks, &|tasks, seat| {
+            let scratch = std::ptr::with_exposed_provenance_mut(batch.scratch + seat * seat_bytes);
+            let mut addresses = SmallVec::<[usize; INLINE_ADDRESSES]>::from_slice(batch.addresses);
+            for task in tasks {
+                for step in 0..repetition.steps {
+                    let starts = if step.is_multiple_of(2) { batch.addresses } else { repetition.odd_addresses };
+                    for ((address, start), stride) in addresses.iter_mut().zip(starts).zip(repetition.strides) {
+                        *address = start.wrapping_add_signed((*stride as isize).wrapping_mul(step as isize));
+                    }
+                    for launch in batch.launches {
+                        let function = self.loaded.functions[launch.kernel];
+                        let buffers = &addresses[launch.arguments.clone()];
+                        // SAFETY: as in `run`, and no task needs what another task writes in any step.
+                        unsafe { function(buffers.as_ptr().cast(), batch.sizes.as_ptr(), task as i64, scratch) };
+                    }
+                }
+            }
+        });
     }
 }

@@ -1,4 +1,6 @@
 //! Launches kernels one by one, or as a CUDA graph once the same kernels have been given the same parameters before.
+//!
+//! Calls whose sizes keep changing, as those of a growing cache do, share one graph, whose nodes are updated.
 
 use std::hash::{BuildHasher, RandomState};
 use std::ptr;
@@ -12,6 +14,9 @@ use super::context::Context;
 /// arrays that the pool hands out again.
 const REMEMBERED_CALLS: usize = 8;
 
+/// After this many changes of sizes in a row, more are expected.
+const MIN_RESIZED_CALLS: usize = 2;
+
 /// The last calls of one batch. In both lists the latest comes first.
 pub(super) struct Graphs {
     context: &'static Context,
@@ -19,23 +24,47 @@ pub(super) struct Graphs {
     /// The hashes of calls that had no graph.
     seen: [u64; REMEMBERED_CALLS],
     graphs: Vec<Graph>,
+    /// The kernels and the sizes of the last call.
+    last_functions: Vec<usize>,
+    last_sizes: Vec<i64>,
+    /// How many calls in a row have had those kernels, each with other sizes than the call before it.
+    resized_calls: usize,
+    /// A graph of those kernels, for such calls.
+    resizable: Option<Executable>,
 }
 
 struct Graph {
-    context: &'static Context,
     sizes: Vec<i64>,
     parameters: Vec<u64>,
-    executable: CUgraphExec,
+    executable: Executable,
+}
+
+/// A graph that runs some kernels in order, and is ready to launch.
+struct Executable {
+    context: &'static Context,
+    /// The graph that the executable was made from, whose nodes name the executable's.
+    template: CUgraph,
+    nodes: Vec<CUgraphNode>,
+    handle: CUgraphExec,
 }
 
 // SAFETY: a graph belongs to the context, not to a thread, and is used only through `&mut`.
-unsafe impl Send for Graph {}
+unsafe impl Send for Executable {}
 // SAFETY: as above.
-unsafe impl Sync for Graph {}
+unsafe impl Sync for Executable {}
 
 impl Graphs {
     pub fn new(context: &'static Context) -> Self {
-        Self { context, hasher: RandomState::new(), seen: [0; REMEMBERED_CALLS], graphs: Vec::new() }
+        Self {
+            context,
+            hasher: RandomState::new(),
+            seen: [0; REMEMBERED_CALLS],
+            graphs: Vec::new(),
+            last_functions: Vec::new(),
+            last_sizes: Vec::new(),
+            resized_calls: 0,
+            resizable: None,
+        }
     }
 
     /// Queues the kernels in order. If there are several, they must differ from call to call only in `sizes` and `parameters`.
@@ -46,7 +75,7 @@ impl Graphs {
         &mut self,
         sizes: &[i64],
         parameters: &[u64],
-        kernels: impl ExactSizeIterator<Item = CUDA_KERNEL_NODE_PARAMS>,
+        kernels: impl ExactSizeIterator<Item = CUDA_KERNEL_NODE_PARAMS> + Clone,
     ) -> Result<(), DriverError> {
         let stream = self.context.stream.cu_stream();
         // SAFETY: the caller's promises are passed on, and a graph that is found holds the same launches.
@@ -54,19 +83,39 @@ impl Graphs {
             if kernels.len() < 2 {
                 return launch_each(kernels, stream);
             }
+            self.note_call(sizes, kernels.clone());
             if let Some(position) = self.find(sizes, parameters) {
                 self.graphs[..=position].rotate_right(1);
             } else if self.is_repeat(sizes, parameters) {
                 self.graphs.truncate(REMEMBERED_CALLS - 1);
-                let executable = instantiate(kernels)?;
-                let graph =
-                    Graph { context: self.context, sizes: sizes.to_vec(), parameters: parameters.to_vec(), executable };
-                self.graphs.insert(0, graph);
+                let executable = Executable::new(self.context, kernels)?;
+                self.graphs.insert(0, Graph { sizes: sizes.to_vec(), parameters: parameters.to_vec(), executable });
+            } else if self.resized_calls >= MIN_RESIZED_CALLS {
+                let executable = match self.resizable.take() {
+                    Some(executable) => executable.updated(kernels)?,
+                    None => Executable::new(self.context, kernels)?,
+                };
+                return result::graph::launch(self.resizable.insert(executable).handle, stream);
             } else {
                 return launch_each(kernels, stream);
             }
-            result::graph::launch(self.graphs[0].executable, stream)
+            result::graph::launch(self.graphs[0].executable.handle, stream)
         }
+    }
+
+    fn note_call(&mut self, sizes: &[i64], kernels: impl Iterator<Item = CUDA_KERNEL_NODE_PARAMS> + Clone) {
+        let functions = kernels.map(|kernel| kernel.func.addr());
+        if !functions.clone().eq(self.last_functions.iter().copied()) {
+            self.last_functions.clear();
+            self.last_functions.extend(functions);
+            self.resizable = None;
+            self.resized_calls = 0;
+        } else if sizes == self.last_sizes {
+            self.resized_calls = 0;
+        } else {
+            self.resized_calls += 1;
+        }
+        sizes.clone_into(&mut self.last_sizes);
     }
 
     fn find(&self, sizes: &[i64], parameters: &[u64]) -> Option<usize> {
@@ -111,48 +160,58 @@ unsafe fn launch_each(
     Ok(())
 }
 
-/// A graph that runs the kernels in order. It is built node by node, since capturing the stream would take in other
-/// threads' work.
-///
-/// # Safety
-/// As for [`Graphs::launch`].
-unsafe fn instantiate(kernels: impl Iterator<Item = CUDA_KERNEL_NODE_PARAMS>) -> Result<CUgraphExec, DriverError> {
-    let mut graph: CUgraph = ptr::null_mut();
-    let mut executable: CUgraphExec = ptr::null_mut();
-    // SAFETY: each call gets the handles that the calls before it made.
-    unsafe {
-        sys::cuGraphCreate(&raw mut graph, 0).result()?;
-        let outcome = add_chain(graph, kernels)
-            .and_then(|()| sys::cuGraphInstantiateWithFlags(&raw mut executable, graph, 0).result());
-        result::graph::destroy(graph)?;
-        outcome?;
+impl Executable {
+    /// The graph is built node by node, since capturing the stream would take in other threads' work.
+    ///
+    /// # Safety
+    /// As for [`Graphs::launch`].
+    unsafe fn new(
+        context: &'static Context,
+        kernels: impl Iterator<Item = CUDA_KERNEL_NODE_PARAMS>,
+    ) -> Result<Self, DriverError> {
+        let mut graph = Self { context, template: ptr::null_mut(), nodes: Vec::new(), handle: ptr::null_mut() };
+        // SAFETY: each call gets the handles that the calls before it made. The driver copies the parameters.
+        unsafe {
+            sys::cuGraphCreate(&raw mut graph.template, 0).result()?;
+            for kernel in kernels {
+                let previous = graph.nodes.last().map_or(ptr::null(), ptr::from_ref);
+                let count = graph.nodes.len().min(1);
+                let mut node = ptr::null_mut();
+                sys::cuGraphAddKernelNode_v2(&raw mut node, graph.template, previous, count, &raw const kernel)
+                    .result()?;
+                graph.nodes.push(node);
+            }
+            sys::cuGraphInstantiateWithFlags(&raw mut graph.handle, graph.template, 0).result()?;
+        }
+        Ok(graph)
     }
-    Ok(executable)
+
+    /// The graph with new grids and parameters. Launches of it that are queued already keep the old ones.
+    ///
+    /// # Safety
+    /// As for [`Graphs::launch`], and the kernels must be those that the graph was made of.
+    unsafe fn updated(self, kernels: impl Iterator<Item = CUDA_KERNEL_NODE_PARAMS>) -> Result<Self, DriverError> {
+        for (&node, kernel) in self.nodes.iter().zip(kernels) {
+            // SAFETY: the caller's promise, and the node is still in the template.
+            unsafe { sys::cuGraphExecKernelNodeSetParams_v2(self.handle, node, &raw const kernel) }.result()?;
+        }
+        Ok(self)
+    }
 }
 
-/// Adds a node for each kernel, which depends on the node before it.
-///
-/// # Safety
-/// As for [`Graphs::launch`], and `graph` must be valid.
-unsafe fn add_chain(graph: CUgraph, kernels: impl Iterator<Item = CUDA_KERNEL_NODE_PARAMS>) -> Result<(), DriverError> {
-    let mut previous: Option<CUgraphNode> = None;
-    for kernel in kernels {
-        let dependencies = previous.as_slice();
-        let list = dependencies.first().map_or(ptr::null(), ptr::from_ref);
-        let mut node = ptr::null_mut();
-        // SAFETY: the caller's promise. The driver copies the parameters.
-        unsafe { sys::cuGraphAddKernelNode_v2(&raw mut node, graph, list, dependencies.len(), &raw const kernel) }
-            .result()?;
-        previous = Some(node);
-    }
-    Ok(())
-}
-
-impl Drop for Graph {
+impl Drop for Executable {
     fn drop(&mut self) {
-        if self.context.enter().is_ok() {
-            // SAFETY: the handle is not used again, and the driver lets a launch that is under way finish.
-            let _ = unsafe { result::graph::exec_destroy(self.executable) };
+        if self.context.enter().is_err() {
+            return;
+        }
+        // SAFETY: the handles are not used again, and the driver lets a launch that is under way finish.
+        unsafe {
+            if !self.handle.is_null() {
+                let _ = result::graph::exec_destroy(self.handle);
+            }
+            if !self.template.is_null() {
+                let _ = result::graph::destroy(self.template);
+            }
         }
     }
 }

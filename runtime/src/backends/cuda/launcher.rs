@@ -39,8 +39,9 @@ struct CudaLauncher {
     first_parameters: Vec<usize>,
     /// The address of each parameter, which is how the driver takes them.
     pointers: Vec<usize>,
-    /// Memory for the parameters of each launch that has too many to pass, by the launch's position.
-    tables: HashMap<usize, Allocation>,
+    /// Memory for the parameters of each launch that has too many to pass, by the launch's position in its phase
+    /// and in its batch.
+    tables: HashMap<(usize, usize), Allocation>,
 }
 
 impl Launcher for CudaLauncher {
@@ -50,6 +51,8 @@ impl Launcher for CudaLauncher {
         for launch in batch.launches {
             self.add_parameters(batch, launch)?;
         }
+        // No kernel gets these. They make graphs of different launches differ in their parameters.
+        self.parameters.extend(batch.launches.iter().map(|launch| launch.position as u64));
         self.pointers.clear();
         self.pointers.extend(self.parameters.iter().map(|parameter| ptr::from_ref(parameter).expose_provenance()));
 
@@ -79,7 +82,7 @@ impl CudaLauncher {
 
         let context = self.loaded.context;
         let bytes: Vec<u8> = self.parameters.drain(first..).flat_map(u64::to_ne_bytes).collect();
-        let table = match self.tables.entry(launch.position) {
+        let table = match self.tables.entry((launch.position, self.first_parameters.len())) {
             Entry::Occupied(table) => table.into_mut(),
             Entry::Vacant(place) => place.insert(Allocation::new(context, bytes.len())?),
         };

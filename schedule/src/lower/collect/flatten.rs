@@ -154,7 +154,15 @@ impl Flatten<'_> {
     }
 
     fn offset(&self, access: &Access) -> Index {
-        Index::offset(&access.indices, &self.draft.buffers[access.buffer].shape)
+        let Draft { schedule, target, buffers, .. } = self.draft;
+        let buffer = &buffers[access.buffer];
+        match buffer.tensor.as_ref().and_then(|tensor| schedule.padded_row_bytes(tensor, target)) {
+            Some(row_bytes) => {
+                let row_start = &access.indices[0] * row_bytes.floor_div(buffer.dtype.bytes());
+                row_start + Index::offset(&access.indices[1..], &buffer.shape[1..])
+            }
+            None => Index::offset(&access.indices, &buffer.shape),
+        }
     }
 
     fn declare(&mut self, var: Var) -> Var {

@@ -4,11 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+
 use tenweft_abi::plan::Failures;
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Form, Graph, Index};
+use tenweft_te::ir::{Form, Graph, Index, Recurrence, RecurrenceId};
 
 use super::flatten::{Parameter, Source};
+use super::homes::Homes;
+use super::independence::has_independent_tasks;
 use super::outline::Outline;
 use crate::Schedule;
 use crate::hoisting::Hoisting;
@@ -27,6 +30,8 @@ pub(crate) struct Launch {
     pub failure: Option<Failures>,
     /// The arithmetic that a profile counts.
     pub operations: Index,
+    /// The memory that a profile counts.
+    pub bytes: Index,
 }
 
 pub(crate) enum Work {
@@ -34,6 +39,17 @@ pub(crate) enum Work {
     Kernel(usize),
     /// The collective that makes this tensor.
     Exchange(Tensor),
+    /// The launches from here to the matching [`Work::EndOfStep`] are one step of a recurrence.
+    ///
+    /// Both marks have all operands of those launches, so each array keeps its memory through all steps.
+    StartOfStep(Repeated),
+    EndOfStep,
+}
+
+pub(crate) struct Repeated {
+    /// The recurrence's own tensor.
+    pub owner: Tensor,
+    pub has_independent_tasks: bool,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -41,6 +57,8 @@ pub(crate) struct Operand {
     pub array: Array,
     /// Where in the array the kernel's buffer starts.
     pub byte_offset: Index,
+    /// The bytes that each step of some recurrences adds to that.
+    pub strides: Vec<(RecurrenceId, Index)>,
     pub written: bool,
 }
 
@@ -48,14 +66,25 @@ pub(crate) struct Operand {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Array {
     Tensor(Tensor),
-    /// A global cache, which is known by the position of the launch that fills it.
+    /// A sequence or a stack whose rows are `row_bytes` apart.
+    Padded {
+        tensor: Tensor,
+        row_bytes: Index,
+    },
+    /// One of the two arrays of a state, by the state's current or next tensor.
+    State(Tensor),
+    /// A global cache. Caches are numbered from 1, in the order in which they are filled.
     Cache {
-        filled_by: usize,
+        number: usize,
         bytes: Index,
     },
 }
 
 impl Launch {
+    fn without_kernel(work: Work, operands: Vec<Operand>) -> Self {
+        Self { work, operands, can_run_at_bind: false, failure: None, operations: 0.into(), bytes: 0.into() }
+    }
+
     pub fn arrays(&self) -> impl Iterator<Item = &Array> {
         self.operands.iter().map(|operand| &operand.array)
     }
@@ -68,10 +97,17 @@ impl Launch {
 impl Array {
     pub fn bytes(&self) -> Index {
         match self {
-            Self::Tensor(tensor) => aligned_bytes(&tensor.extents(), tensor.dtype().bytes()),
+            Self::Tensor(tensor) | Self::State(tensor) => tensor_bytes(tensor),
+            Self::Padded { tensor, row_bytes } => {
+                aligned_bytes(&[tensor.extents().swap_remove(0), row_bytes.clone()], 1)
+            }
             Self::Cache { bytes, .. } => bytes.clone(),
         }
     }
+}
+
+fn tensor_bytes(tensor: &Tensor) -> Index {
+    aligned_bytes(&tensor.extents(), tensor.dtype().bytes())
 }
 
 /// The size of a buffer, rounded up to whole cache lines.
@@ -97,53 +133,73 @@ pub(super) struct Launches<'a> {
     schedule: &'a Schedule,
     graph: &'a Graph,
     hoisting: Hoisting,
-    launches: Vec<Launch>,
-    /// The global caches so far, so that the steps of a recurrence share their packed weights.
+    homes: Homes<'a>,
+    /// The launches of the step of each recurrence that has not been added yet, and under `None` all others.
+    lists: FxHashMap<Option<RecurrenceId>, Vec<Launch>>,
+    /// The global caches so far, so that products with one weight share its packed copy.
     filled: FxHashMap<Fill, Array>,
+    write_counts: FxHashMap<Array, usize>,
 }
 
-/// What a global cache holds: the result of a kernel on these operands. The cache itself is among them, as filled by launch 0.
+/// What a global cache holds: the result of a kernel on these operands. The cache itself is among them, with the number 0.
 #[derive(PartialEq, Eq, Hash)]
 struct Fill {
     kernel: usize,
     operands: Vec<Operand>,
+    /// How often each operand's array had been written, since an array can hold a state's old and new values in turn.
+    versions: Vec<usize>,
+    within: Option<RecurrenceId>,
 }
 
 /// The array of each global cache that one root has filled so far.
 type Caches = FxHashMap<BufferId, Array>;
 
 impl<'a> Launches<'a> {
-    pub fn new(schedule: &'a Schedule, graph: &'a Graph) -> Self {
+    pub fn new(schedule: &'a Schedule, graph: &'a Graph, homes: Homes<'a>) -> Self {
         Self {
             schedule,
             graph,
             hoisting: Hoisting::of(schedule, graph),
-            launches: Vec::new(),
+            homes,
+            lists: FxHashMap::default(),
             filled: FxHashMap::default(),
+            write_counts: FxHashMap::default(),
         }
     }
 
-    pub fn finish(self) -> Vec<Launch> {
-        self.launches
+    pub fn finish(mut self) -> Vec<Launch> {
+        self.lists.remove(&None).unwrap_or_default()
+    }
+
+    /// Adds a launch where the stage `id` is computed. So a cache of a weight is filled before the steps that read it.
+    fn push(&mut self, id: StageId, launch: Launch) {
+        for operand in launch.operands.iter().filter(|operand| operand.written) {
+            *self.write_counts.entry(operand.array.clone()).or_default() += 1;
+        }
+        self.lists.entry(self.schedule.within(id)).or_default().push(launch);
     }
 
     pub fn add_exchange(&mut self, root: StageId) {
         let result = &self.schedule[root].tensor;
-        let Form::Exchange { sources, .. } = &result.stage().form else {
-            unreachable!("a root without loops is a collective")
-        };
-        let operand = |tensor: &Tensor| Operand {
-            array: Array::Tensor(tensor.clone()),
-            byte_offset: 0.into(),
-            written: tensor == result,
-        };
-        self.launches.push(Launch {
-            work: Work::Exchange(result.clone()),
-            operands: sources.iter().chain([result]).map(operand).collect(),
-            can_run_at_bind: false,
-            failure: None,
-            operations: Index::default(),
-        });
+        let Form::Exchange { sources, .. } = &result.stage().form else { unreachable!("the root is a collective") };
+        let operand = |tensor: &Tensor| self.homes.operand(tensor, 0.into(), tensor == result);
+        let operands = sources.iter().chain([result]).map(operand).collect();
+        self.push(root, Launch::without_kernel(Work::Exchange(result.clone()), operands));
+    }
+
+    /// Adds the launches of a recurrence's step, which must all be known, between two marks.
+    pub fn add_recurrence(&mut self, root: StageId) {
+        let owner = self.schedule[root].tensor.clone();
+        let recurrence = Recurrence::of(&owner);
+        let Some(step) = self.lists.remove(&Some(recurrence.id)) else { return };
+        let has_independent_tasks = has_independent_tasks(self.schedule, recurrence);
+        let operands: Vec<Operand> = step.iter().flat_map(|launch| launch.operands.iter().cloned()).collect();
+        let start = Work::StartOfStep(Repeated { owner, has_independent_tasks });
+        self.push(root, Launch::without_kernel(start, operands.clone()));
+        for launch in step {
+            self.push(root, launch);
+        }
+        self.push(root, Launch::without_kernel(Work::EndOfStep, operands));
     }
 
     /// Adds a launch for each of a root's `runs`, except where an earlier launch has filled an equal global cache.
@@ -155,13 +211,19 @@ impl<'a> Launches<'a> {
             }
             // A profile counts all of a root's arithmetic in its last launch.
             let is_last = position + 1 == runs.len();
-            self.launches.push(Launch {
+            let bytes_of = |parameter: &Parameter| match &parameter.source {
+                Source::Tensor(tensor) => tensor_bytes(tensor),
+                Source::Cache { bytes, .. } => bytes.clone(),
+            };
+            let launch = Launch {
                 work: Work::Kernel(run.kernel),
-                operands: operands(run, &caches),
+                operands: self.operands(run, &caches),
                 can_run_at_bind: self.can_run_at_bind(run),
                 failure: self.schedule[run.stage].tensor.stage().failure.clone(),
                 operations: if is_last { outline.operations.clone() } else { Index::default() },
-            });
+                bytes: run.parameters.iter().fold(Index::default(), |total, parameter| total + bytes_of(parameter)),
+            };
+            self.push(run.stage, launch);
         }
     }
 
@@ -171,14 +233,34 @@ impl<'a> Launches<'a> {
             if let Source::Cache { id, bytes } = &parameter.source
                 && parameter.written
             {
-                let new = Array::Cache { filled_by: self.launches.len(), bytes: bytes.clone() };
-                let fill = Fill { kernel: run.kernel, operands: operands(run, caches) };
+                let new = Array::Cache { number: self.filled.len() + 1, bytes: bytes.clone() };
+                let within = self.schedule.within(run.stage);
+                let operands = self.operands(run, caches);
+                let version = |operand: &Operand| self.write_counts.get(&operand.array).copied().unwrap_or(0);
+                let fill =
+                    Fill { kernel: run.kernel, versions: operands.iter().map(version).collect(), operands, within };
                 let array = self.filled.entry(fill).or_insert_with(|| new.clone());
                 caches.insert(*id, array.clone());
                 return *array != new;
             }
         }
         false
+    }
+
+    /// A global cache that is not yet among the `caches` has the number 0.
+    fn operands(&self, run: &Run, caches: &Caches) -> Vec<Operand> {
+        let mut operands = Vec::new();
+        for Parameter { source, byte_offset, written } in &run.parameters {
+            operands.push(match source {
+                Source::Tensor(tensor) => self.homes.operand(tensor, byte_offset.clone(), *written),
+                Source::Cache { id, bytes } => {
+                    let array =
+                        caches.get(id).cloned().unwrap_or_else(|| Array::Cache { number: 0, bytes: bytes.clone() });
+                    Operand { array, byte_offset: byte_offset.clone(), strides: Vec::new(), written: *written }
+                }
+            });
+        }
+        operands
     }
 
     fn can_run_at_bind(&self, run: &Run) -> bool {
@@ -188,19 +270,4 @@ impl<'a> Launches<'a> {
             && run.kernel_sizes.iter().all(is_known_at_bind)
             && run.parameters.iter().all(|parameter| parameter.byte_offset.sizes().iter().all(is_known_at_bind))
     }
-}
-
-/// A global cache that is not yet among the `caches` shows as filled by launch 0.
-fn operands(run: &Run, caches: &Caches) -> Vec<Operand> {
-    let mut operands = Vec::new();
-    for Parameter { source, byte_offset, written } in &run.parameters {
-        let array = match source {
-            Source::Tensor(tensor) => Array::Tensor(tensor.clone()),
-            Source::Cache { id, bytes } => {
-                caches.get(id).cloned().unwrap_or_else(|| Array::Cache { filled_by: 0, bytes: bytes.clone() })
-            }
-        };
-        operands.push(Operand { array, byte_offset: byte_offset.clone(), written: *written });
-    }
-    operands
 }

@@ -5,19 +5,25 @@
 //! of an unrolled LSTM thus become launches of the same few kernels, and the later passes run once for each of those.
 
 mod flatten;
+mod homes;
+mod in_place;
+mod independence;
 mod launch;
+mod next_states;
 mod operations;
 mod order;
 mod outline;
 
 use flatten::FlatKernel;
+use homes::Homes;
+use in_place::InPlace;
 use indexmap::IndexSet;
-pub(super) use launch::{Array, Launch, Work};
+pub(super) use launch::{Array, Launch, Repeated, Work};
 use launch::{Launches, Run};
 use outline::Outline;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::Graph;
+use tenweft_te::ir::{Form, Graph};
 
 use super::ir::{Kernel, Maturity, assert_valid};
 use super::{DRAFT, FLATTEN, draft};
@@ -36,15 +42,21 @@ pub(super) fn kernels_and_launches(
     graph: &Graph,
     target: &Target,
 ) -> Result<(Vec<Kernel>, Vec<Launch>)> {
+    let InPlace { mut roots, shared_arrays, mut homes } = InPlace::of(schedule, order::roots(schedule));
+    let next_states = next_states::sources_and_copies(schedule);
+    let needless_copies: FxHashSet<StageId> = next_states.iter().map(|(_, copy)| schedule.id_of(copy)).collect();
+    roots.retain(|root| !needless_copies.contains(root));
+    homes.extend(next_states);
+    let schedule = if shared_arrays.is_empty() { schedule } else { &schedule.with_shared_arrays(&shared_arrays) };
     let mut collector = Collector {
         schedule,
         target,
         kernels: IndexSet::default(),
         counts: FxHashMap::default(),
         originals: FxHashMap::default(),
-        launches: Launches::new(schedule, graph),
+        launches: Launches::new(schedule, graph, Homes::new(schedule, target, &homes)),
     };
-    for roots in order::roots(schedule).chunks(BATCH) {
+    for roots in roots.chunks(BATCH) {
         collector.add_roots(roots)?;
     }
     Ok((collector.kernels.into_iter().collect(), collector.launches.finish()))
@@ -109,10 +121,11 @@ impl Collector<'_> {
         let mut drafted: FxHashMap<StageId, _> = to_draft.into_iter().zip(drafted).collect();
 
         for (&root, outline) in roots.iter().zip(outlines) {
-            if schedule[root].stage().has_loops() {
-                self.add_root(outline, drafted.remove(&root).transpose()?);
-            } else {
-                self.launches.add_exchange(root);
+            match &schedule[root].stage().form {
+                Form::Exchange { .. } => self.launches.add_exchange(root),
+                Form::Recurrence(_) => self.launches.add_recurrence(root),
+                _ if schedule[root].stage().has_loops() => self.add_root(outline, drafted.remove(&root).transpose()?),
+                _ => {}
             }
         }
         Ok(())

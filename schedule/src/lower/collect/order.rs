@@ -1,6 +1,8 @@
 //! The order in which roots run.
 
 use rustc_hash::FxHashSet;
+use tenweft_te::Tensor;
+use tenweft_te::ir::Form;
 
 use crate::Schedule;
 use crate::schedule::{Placement, StageId};
@@ -11,7 +13,7 @@ enum Step {
     Leave(StageId),
 }
 
-/// The stages that have kernels or are collectives, each after those that it reads. Collectives keep the graph's order.
+/// The stages that are not given and not computed inside others, each after those that it reads. Collectives keep the graph's order.
 pub(super) fn roots(schedule: &Schedule) -> Vec<StageId> {
     let mut stack: Vec<Step> = schedule.ids().rev().filter(|&id| is_root(schedule, id)).map(Step::Enter).collect();
     let mut seen = FxHashSet::default();
@@ -35,9 +37,13 @@ fn is_root(schedule: &Schedule, id: StageId) -> bool {
 }
 
 /// The roots whose tensors the kernel of `root` reads, sorted.
-fn roots_read_by(schedule: &Schedule, root: StageId) -> Vec<StageId> {
-    let sources = schedule.nested_in(root).into_iter().flat_map(|id| schedule.sources(id));
-    let mut producers: Vec<StageId> = sources.map(|tensor| schedule.leader(schedule.id_of(&tensor))).collect();
+pub(super) fn roots_read_by(schedule: &Schedule, root: StageId) -> Vec<StageId> {
+    let mut sources: Vec<Tensor> = schedule.nested_in(root).into_iter().flat_map(|id| schedule.sources(id)).collect();
+    // A recurrence comes after all of its step, which a gradient may have added to.
+    if let Form::Recurrence(recurrence) = &schedule[root].stage().form {
+        sources.extend(schedule.stacks(recurrence.id).map(|(_, value)| value.clone()));
+    }
+    let mut producers: Vec<StageId> = sources.iter().map(|tensor| schedule.leader(schedule.id_of(tensor))).collect();
     producers.retain(|&producer| is_root(schedule, producer));
     producers.sort_unstable();
     producers

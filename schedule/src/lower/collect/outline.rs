@@ -30,7 +30,7 @@ use crate::schedule::{Scheduled, StageId};
 
 /// What `collect` needs to know of a root, whether it drafts the root or not.
 pub(super) struct Outline {
-    /// This is `None` for a root that depends on data or updates an array in place, which is always drafted.
+    /// This is `None` for a root that depends on data, updates an array in place or touches padded rows, which is always drafted.
     pub digest: Option<blake3::Hash>,
     /// The root, and then the stages that are computed inside it.
     pub stages: Vec<StageId>,
@@ -77,6 +77,7 @@ impl Outline {
             }
         }
         let Outliner { tensors, description, .. } = outliner;
+        is_complete &= tensors.keys().all(|tensor| schedule.padded_row_bytes(tensor, target).is_none());
         Self { digest: is_complete.then(|| blake3::hash(description.bytes())), stages, operations, tensors }
     }
 

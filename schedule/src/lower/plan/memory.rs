@@ -9,11 +9,11 @@
 //! ```
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenweft_abi::plan::{self, Argument, Assertion, Exchange, Formula, Phase, Storage};
+use tenweft_abi::plan::{self, Argument, Assertion, Exchange, Formula, Loop, Phase, Storage, Stride};
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Facts, Form, Graph, Index};
+use tenweft_te::ir::{Facts, Form, Graph, Index, Recurrence, RecurrenceId};
 
-use crate::lower::collect::{Array, Launch, Work};
+use crate::lower::collect::{Array, Launch, Repeated, Work};
 
 /// How many free slots are tried for an array, which keeps planning linear.
 const SEARCHED_SLOTS: usize = 16;
@@ -24,11 +24,22 @@ pub(super) struct Planner<'a> {
     storage: FxHashMap<Array, Storage>,
     last_use: FxHashMap<&'a Array, usize>,
     time: usize,
+    /// The position in its phase of each recurrence's loop.
+    loop_positions: FxHashMap<RecurrenceId, usize>,
+    /// The positions of the loops around the launch that is being planned.
+    open_loops: Vec<usize>,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(graph: &'a Graph, at_bind: &[&'a Launch], in_call: &[&'a Launch]) -> Self {
-        let mut planner = Self { graph, storage: FxHashMap::default(), last_use: FxHashMap::default(), time: 0 };
+        let mut planner = Self {
+            graph,
+            storage: FxHashMap::default(),
+            last_use: FxHashMap::default(),
+            time: 0,
+            loop_positions: FxHashMap::default(),
+            open_loops: Vec::new(),
+        };
         planner.add_ports(&graph.inputs, Storage::Input);
         planner.add_ports(&graph.fixed(), Storage::Param);
         planner.add_ports(&graph.outputs, Storage::Output);
@@ -55,9 +66,13 @@ impl<'a> Planner<'a> {
         for launch in launches {
             for array in launch.arrays() {
                 if !self.storage.contains_key(array) {
-                    let slot =
-                        if lasting.contains(array) { slots.add(array.bytes()) } else { slots.take(array.bytes()) };
-                    borrowed.insert(array, slot);
+                    // The slots of a state trade their memory, so they must keep one size, and are never shared.
+                    let is_state = matches!(array, Array::State(_));
+                    let is_new = is_state || lasting.contains(array);
+                    let slot = if is_new { slots.add(array.bytes()) } else { slots.take(array.bytes()) };
+                    if !is_state {
+                        borrowed.insert(array, slot);
+                    }
                     self.storage.insert(array.clone(), in_slot(slot));
                 }
             }
@@ -78,6 +93,12 @@ impl<'a> Planner<'a> {
             match &launch.work {
                 Work::Kernel(kernel) => phase.launches.push(self.launch(*kernel, launch)),
                 Work::Exchange(result) => phase.exchanges.push(self.exchange(result, launch, phase.launches.len())),
+                Work::StartOfStep(repeated) => self.start_loop(repeated, &mut phase),
+                Work::EndOfStep => {
+                    if let Some(position) = self.open_loops.pop() {
+                        phase.loops[position].launches.end = phase.launches.len();
+                    }
+                }
             }
             self.time += 1;
         }
@@ -85,11 +106,34 @@ impl<'a> Planner<'a> {
         phase
     }
 
+    fn start_loop(&mut self, repeated: &Repeated, phase: &mut Phase) {
+        let recurrence = Recurrence::of(&repeated.owner);
+        // A state that has no elements may have no launch, and so no slot.
+        let slot = |tensor: &Tensor| match self.storage.get(&Array::State(tensor.clone())) {
+            Some(&Storage::Temporary(slot)) => Some(slot),
+            _ => None,
+        };
+        let swaps = recurrence.states.iter().filter_map(|state| Some([slot(&state.current)?, slot(&state.next)?]));
+        phase.loops.push(Loop {
+            launches: phase.launches.len()..phase.launches.len(),
+            steps: self.graph.formula(&recurrence.length),
+            swaps: swaps.collect(),
+            running: self.graph.flag_to_stop_by(&repeated.owner).and_then(slot),
+            has_independent_tasks: repeated.has_independent_tasks,
+        });
+        self.loop_positions.insert(recurrence.id, phase.loops.len() - 1);
+        self.open_loops.push(phase.loops.len() - 1);
+    }
+
     fn formulas(&self, indices: &[Index]) -> Vec<Formula> {
         indices.iter().map(|index| self.graph.formula(index)).collect()
     }
 
     fn arguments(&self, launch: &Launch) -> Vec<Argument> {
+        let stride = |(recurrence, bytes): &(RecurrenceId, Index)| Stride {
+            of_loop: self.loop_positions[recurrence],
+            bytes: self.graph.formula(bytes),
+        };
         let mut arguments = Vec::new();
         for operand in &launch.operands {
             let constant = operand.byte_offset.constant();
@@ -98,6 +142,7 @@ impl<'a> Planner<'a> {
                 storage: self.storage[&operand.array],
                 offset: constant as i64,
                 sized_offset: (!by_sizes.is(0)).then(|| self.graph.formula(&by_sizes)),
+                strides: operand.strides.iter().map(stride).collect(),
             });
         }
         arguments
@@ -107,13 +152,13 @@ impl<'a> Planner<'a> {
         let written = launch.operands.iter().position(|operand| operand.written);
         let assertion =
             written.zip(launch.failure.clone()).map(|(argument, failures)| Assertion::Code { argument, failures });
-        let touched_bytes = launch.arrays().fold(Index::default(), |total, array| total + array.bytes());
+
         plan::Launch {
             kernel,
             arguments: self.arguments(launch),
             assertion,
             operations: self.graph.formula(&launch.operations),
-            bytes: self.graph.formula(&touched_bytes),
+            bytes: self.graph.formula(&launch.bytes),
         }
     }
 

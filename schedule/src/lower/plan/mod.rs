@@ -17,7 +17,7 @@ use tenweft_abi::plan::Storage;
 use tenweft_te::ir::Graph;
 
 use super::Program;
-use super::collect::{Array, Launch};
+use super::collect::{Array, Launch, Work};
 use super::ir::Kernel;
 
 pub(super) fn program(graph: Graph, kernels: Vec<Kernel>, launches: &[Launch], target: &Target) -> Program {
@@ -31,8 +31,16 @@ pub(super) fn program(graph: Graph, kernels: Vec<Kernel>, launches: &[Launch], t
 
     let mut planner = Planner::new(&graph, &at_bind, &in_call);
     let bind = planner.phase(&at_bind, Storage::Bound, &used_by_calls);
-    let call = planner.phase(&in_call, Storage::Temporary, &FxHashSet::default());
+    let mut call = planner.phase(&in_call, Storage::Temporary, &FxHashSet::default());
+    call.first_overwrite = first_overwrite(&in_call);
     Program { graph, kernels, bind, preparations, call }
+}
+
+/// The position, among the launches of kernels, of the first launch that writes to an assignment's array.
+fn first_overwrite(launches: &[&Launch]) -> Option<usize> {
+    let is_assignment = |array: &Array| matches!(array, Array::Tensor(tensor) if tensor.stage().assignment().is_some());
+    let mut of_kernels = launches.iter().filter(|launch| matches!(launch.work, Work::Kernel(_)));
+    of_kernels.position(|launch| launch.written_arrays().any(is_assignment))
 }
 
 /// The launches of `bind`, and those of the call, each in their given order.

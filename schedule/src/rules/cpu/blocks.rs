@@ -16,7 +16,7 @@ pub(super) const TASK_WORK: usize = 1 << 16;
 /// What a block's members may hold together: half of any L1.
 const BLOCK_BYTES: usize = 16 << 10;
 /// A block is a multiple of this along the vectorized axis: four vectors of the widest target.
-const VECTOR_GRAIN: usize = 64;
+pub(super) const VECTOR_GRAIN: usize = 64;
 /// The most columns in a task of a sum down them: a page of `f32`.
 const MAX_COLUMNS: usize = 1024;
 /// A block is this many times as long as its halo, so that little is computed twice.

@@ -50,8 +50,9 @@ pub(super) fn fuse_contiguous(schedule: &mut Schedule, member: &Member, nest: &m
     let body = member.body(schedule);
     let axes = parallel_axes(schedule[member.id].stage());
     let shape = nest.extents.clone();
-    // From the inside out, so that the positions of the outer loops still are their axes.
-    for pair in axes.windows(2).rev() {
+    // From the outside in, so that each index is a remainder of a quotient of the fused one. Those add up to it again,
+    // also after it is split into vectors that cross the ends of rows.
+    for pair in axes.windows(2) {
         let outer = pair[0];
         let inner = pair[1];
         let is_one_walk = body
@@ -61,12 +62,13 @@ pub(super) fn fuse_contiguous(schedule: &mut Schedule, member: &Member, nest: &m
             continue;
         }
         // Axes of one iteration between the two are fused too.
+        let fused = outer - (shape.len() - nest.extents.len());
         for _ in outer..inner {
-            let next = nest.loops.remove(outer + 1);
-            nest.loops[outer] = schedule.fuse(nest.loops[outer], next)?;
-            nest.extents[outer] = nest.extents.remove(outer + 1) * &nest.extents[outer];
+            let next = nest.loops.remove(fused + 1);
+            nest.loops[fused] = schedule.fuse(nest.loops[fused], next)?;
+            nest.extents[fused] = nest.extents.remove(fused + 1) * &nest.extents[fused];
             if let Some(position) = &mut nest.transposed
-                && *position > outer
+                && *position > fused
             {
                 *position -= 1;
             }

@@ -13,6 +13,7 @@ use tenweft_abi::Result;
 use tenweft_te::ir::{Form, Index, Int};
 
 use super::blocks::{self, Cut};
+use super::own_rows::OwnRows;
 use super::product::PackingLoops;
 use super::{Cluster, Context, Member, SERIAL_WORK, elementwise, product_blocks, reduction};
 use crate::estimate::is_run_time;
@@ -54,13 +55,24 @@ struct OuterLoops {
     blocks: Vec<Loop>,
 }
 
-pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, context: &Context<'_>) -> Result<()> {
+pub(super) fn apply(
+    schedule: &mut Schedule,
+    cluster: &Cluster,
+    own_rows: Option<OwnRows>,
+    context: &Context<'_>,
+) -> Result<()> {
     let root = cluster.root();
     let mut root_loops = MemberLoops::of(schedule, root)?;
     let kernel = root_loops.anchor;
     // These are positions among the root's loops, which are its axes unless some are fused.
     let mut shared = cluster.shared.clone();
-    if cluster.producers().is_empty() && matches!(schedule[root.id].stage().form, Form::Map(_)) {
+    let mut task = kernel;
+    if let Some(OwnRows { axis, rows_per_task }) = own_rows {
+        (task, root_loops.loops[axis]) = schedule.split(root_loops.loops[axis], rows_per_task)?;
+        root_loops.extents[axis] = rows_per_task.into();
+        reorder(schedule, &[&[task], &root_loops.loops[..]].concat())?;
+        schedule.parallel(task)?;
+    } else if cluster.producers().is_empty() && matches!(schedule[root.id].stage().form, Form::Map(_)) {
         elementwise::fuse_contiguous(schedule, root, &mut root_loops)?;
         shared = (0..root_loops.loops.len()).filter(|&position| !root_loops.extents[position].is(1)).collect();
     }
@@ -70,13 +82,13 @@ pub(super) fn apply(schedule: &mut Schedule, cluster: &Cluster, context: &Contex
         None => blocks::choose(schedule, cluster, context, &root_loops, &shared),
     };
     let outer = split_into_blocks(schedule, &mut root_loops, &cuts)?;
-    if should_run_in_parallel(cluster, context, &root_loops, &outer) {
+    if own_rows.is_none() && should_run_in_parallel(cluster, context, &root_loops, &outer) {
         for &task in &outer.tasks {
             schedule.parallel(task)?;
         }
     }
 
-    let task = outer.tasks.last().copied().unwrap_or(kernel);
+    let task = outer.tasks.last().copied().unwrap_or(task);
     let block = outer.blocks.last().copied().unwrap_or(task);
     root_loops.anchor = block;
     let mut all_loops = vec![root_loops];

@@ -2,7 +2,7 @@
 //!
 //! [`policy`] says which stages share a kernel. [`kernel`] cuts each kernel into blocks, whose sizes come from [`blocks`] or
 //! [`product_blocks`]. Within a block, each stage then gets its loops from [`product`], [`reduction`] or [`elementwise`].
-//! [`long_axis`] runs before inlining, since it adds stages.
+//! [`long_axis`] runs before inlining, since it adds stages. In a recurrence, [`own_rows`] may choose the tasks.
 //!
 //! The thread count may change blocks and fusion, but never the order of a sum. So results do not depend on it.
 
@@ -10,6 +10,7 @@ mod blocks;
 mod elementwise;
 mod kernel;
 mod long_axis;
+mod own_rows;
 mod policy;
 mod product;
 mod product_blocks;
@@ -48,9 +49,10 @@ pub(super) fn apply(
     level: Level,
 ) -> Result<()> {
     let context = &Context { fusion, picker, target, rankings: TileRankings::default() };
+    let own_rows = own_rows::choose(schedule, context);
     let policy = CpuPolicy { schedule, context, level };
     for cluster in cluster::choose(schedule, fusion, &policy, picker, level) {
-        kernel::apply(schedule, &cluster, context)?;
+        kernel::apply(schedule, &cluster, own_rows.get(&cluster.root().id).copied(), context)?;
     }
     Ok(())
 }

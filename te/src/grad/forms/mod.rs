@@ -31,6 +31,7 @@ use crate::code::Value;
 use crate::index::Index;
 use crate::op::Op;
 use crate::product::Product;
+use crate::recurrence::Stack;
 use crate::stage::{Body, Dependence, Form, Piece};
 use crate::{Reducer, Tensor, collective};
 
@@ -66,7 +67,9 @@ impl Sweep {
         let Some(adjoint) = &adjoints[0] else { return Ok(()) };
         let stage = tensor.stage();
         match &stage.form {
-            Form::Input | Form::Param(_) => {}
+            Form::Input | Form::Param(_) | Form::StepInput => {}
+            Form::Last { owner, .. } | Form::Stack(Stack { owner, .. }) => self.pass_to_owner(owner, tensor, adjoint),
+            Form::Recurrence(_) => self.pass_through_recurrence(tensor)?,
             Form::Exchange { collective, party, sources } => {
                 let exchanged = collective::transposed(*collective, party, sources, &adjoint.tensor);
                 self.add(&sources[0], Term { tensor: exchanged, ..adjoint.clone() });

@@ -122,7 +122,7 @@ pub enum Command {
 pub struct Job {
     /// A .te file. It comes before -i, which takes all paths after it
     pub program: PathBuf,
-    /// NAME=file.npy, or a .npz, .safetensors or .safetensors.index.json file that supplies every name it holds
+    /// NAME=file.npy, NAME=7 for a size, or a .npz, .safetensors or .safetensors.index.json file that supplies every name it holds
     #[arg(short, long = "input", value_name = "INPUT", num_args = 1..)]
     pub inputs: Vec<OsString>,
     /// cpu (or cpu:avx2 and the like), cuda or nvptx (or cuda:1, cuda:sm_80), opencl, metal, vulkan, rocm, or reference for the evaluator

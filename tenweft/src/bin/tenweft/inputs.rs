@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use tenweft::Supplied;
+use tenweft::ndarray::arr0;
 use tenweft::prelude::*;
 use tenweft_abi::plan::identifier;
 use tenweft_abi::{count, ensure};
@@ -24,13 +25,20 @@ struct Offer {
 }
 
 impl Inputs {
-    /// Opens the files. `NAME=file` overrides an array of that name in another file. A fault in an array matters only
-    /// if the program mentions the array.
+    /// Opens the files. `NAME=7` gives one `i64`, as a size needs. `NAME=file` overrides an array of that
+    /// name in another file. A fault in an array matters only if the program mentions the array.
     pub fn open(arguments: &[OsString], program: &Program) -> Result<Self> {
         let mut offers = BTreeMap::new();
         for argument in arguments {
             let (given_name, path) = split_name(argument);
-            let file_arrays = files::open(path)?;
+            let number = path
+                .to_str()
+                .and_then(|text| text.parse::<i64>().ok())
+                .filter(|_| given_name.is_some() && !path.exists());
+            let file_arrays = match number {
+                Some(number) => vec![(number.to_string(), Ok(Stored::of_array(NdArray::from_ndarray(&arr0(number))?)))],
+                None => files::open(path)?,
+            };
             if let Some(name) = given_name {
                 let held = count(file_arrays.len(), "array");
                 ensure!(
@@ -75,7 +83,9 @@ impl Inputs {
 
     fn missing(&self, name: &str) -> Error {
         let error = Error::invalid(format!("no array was supplied for the input `{name}`"));
-        error.help(format!("add `-i {name}=FILE.npy`")).suggest(name, self.0.keys().map(String::as_str))
+        error
+            .help(format!("add `-i {name}=FILE.npy`, or for a size `-i {name}=7`"))
+            .suggest(name, self.0.keys().map(String::as_str))
     }
 }
 

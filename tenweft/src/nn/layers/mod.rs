@@ -9,17 +9,19 @@ mod dropout;
 mod embedding;
 mod layer_norm;
 mod prelu;
+mod recurrent;
 
 pub use attention::{AttentionMasks, MultiheadAttention, MultiheadAttentionOptions};
 pub(super) use batch_norm::Statistics;
 pub use batch_norm::{BatchNorm2d, BatchNorm2dOptions};
-pub use cells::{LltmCell, LstmCell};
+pub use cells::{GruCell, LltmCell, LstmCell};
 pub use conv2d::{Conv2d, Conv2dOptions};
 pub use dense::{Dense, DenseOptions};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, EmbeddingOptions};
 pub use layer_norm::{LayerNorm, LayerNormOptions};
 pub use prelu::{PRelu, PReluOptions};
+pub use recurrent::{Gru, Lltm, Lstm, RecurrentOptions};
 
 /// The name of a layer's parameter. A layer without a name is the whole model, as a bare module is in PyTorch.
 fn member(layer: &str, name: &str) -> String {

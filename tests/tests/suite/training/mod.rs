@@ -16,7 +16,7 @@ use tenweft_tests::{cpu, present};
 
 const OPTIMIZERS: [&str; 6] = ["sgd", "momentum", "nesterov", "adam", "adam-decay", "adamw"];
 
-fn fixture(name: &str) -> PathBuf {
+pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/suite/fixtures/{name}.safetensors"))
 }
 

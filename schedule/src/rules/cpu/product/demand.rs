@@ -27,6 +27,8 @@ const TEMPORARY_REGISTERS: usize = 4;
 const MANY_READERS: usize = 8;
 /// The elements of 4 bytes in a cache line.
 pub(super) const LINE: usize = 16;
+/// The elements of 4 bytes in a page.
+const PAGE: usize = 1024;
 /// Packing a panel costs about as much as multiplying this many rows with it.
 pub(in crate::rules::cpu) const PACKING_ROWS: usize = 8;
 /// An operand of this many elements stays in L1 however it lies.
@@ -65,7 +67,7 @@ pub(super) struct Operand {
     pub elements: usize,
     /// Whether it is one more piece of a concatenation, of which each step reads only one.
     pub is_alternative: bool,
-    /// Whether one packed copy would serve many calls, or many products.
+    /// Whether one packed copy would serve many calls, many steps of a recurrence, or many products.
     pub is_lasting: bool,
 }
 
@@ -145,8 +147,9 @@ impl Motion {
 }
 
 impl Operand {
-    /// The operand of `product` at `position`. The first `rank` axes are those of the result.
-    fn of(schedule: &Schedule, context: &Context<'_>, product: &Product<'_>, position: usize, rank: usize) -> Self {
+    /// The operand at `position` of `product`, which is `stage` with its inlined stages expanded.
+    fn of(schedule: &Schedule, context: &Context<'_>, stage: &Stage, product: &Product<'_>, position: usize) -> Self {
+        let rank = stage.shape.len();
         let read = product.operands()[position];
         let axes = 0..product.extents().len();
         let is_other_piece = |other: &&Read| {
@@ -157,7 +160,9 @@ impl Operand {
             motions: axes.clone().map(|axis| Motion::of(product, read, axis, rank)).collect(),
             elements: elements(&read.tensor),
             is_alternative: !read.checks.is_empty() && product.operands()[..position].iter().any(is_other_piece),
-            is_lasting: context.fusion.is_weight(source) || has_many_reducing_readers(schedule, context, source),
+            is_lasting: context.fusion.is_weight(source)
+                || schedule.within(source) < stage.within
+                || has_many_reducing_readers(schedule, context, source),
         }
     }
 
@@ -192,7 +197,7 @@ impl Demand {
             if term_cost > MAX_TERM_COST { COSTLY_TERM_REGISTERS } else { context.target.vector_registers() };
 
         let guess = |extent| if is_run_time(extent) { GUESSED_EXTENT } else { estimate(extent).clamp(1, MAX_EXTENT) };
-        let operand = |position| Operand::of(schedule, context, product, position, stage.shape.len());
+        let operand = |position| Operand::of(schedule, context, stage, product, position);
         Self {
             extents: product.extents().iter().map(guess).collect(),
             is_guessed: product.extents().iter().map(is_run_time).collect(),
@@ -259,6 +264,11 @@ impl Demand {
     /// Whether the lines that the steps of the depth read of the operand evict each other.
     pub fn has_colliding_lines(&self, operand: &Operand) -> bool {
         self.depth_stride(operand).is_some_and(|stride| stride.is_multiple_of(COLLIDING_STRIDE))
+    }
+
+    /// Whether each step of the depth reads another page of the operand. The processor fetches ahead only within a page.
+    pub fn has_a_page_per_step(&self, operand: &Operand) -> bool {
+        self.depth_stride(operand).is_some_and(|stride| stride >= PAGE)
     }
 
     fn depth_stride(&self, operand: &Operand) -> Option<usize> {

@@ -96,7 +96,7 @@ impl TiledProduct {
         unroll_all(schedule, &within_tile)?;
 
         self.pack_panels(schedule, context, packing_loops, each_panel, each_depth_block)?;
-        self.pack_left_operands(schedule, context, each_tile)
+        self.pack_left_operands(schedule, context, packing_loops, each_tile)
     }
 
     fn accumulator_loops(&self, depth: &DepthLoops, each_panel: Loop, each_tile: Loop) -> Vec<Loop> {

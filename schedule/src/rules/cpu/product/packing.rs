@@ -26,7 +26,7 @@ use crate::{Loop, Schedule, Scope};
 const LARGE_WEIGHT: usize = 1 << 16;
 /// The panels over which it pays to pack a left operand that lies across the depth.
 const LEFT_PACKING_PANELS: usize = 48;
-/// The same, if that operand's lines evict each other.
+/// The same, if that operand's lines evict each other or lie in different pages.
 const COLLIDING_LEFT_PACKING_PANELS: usize = 4;
 
 /// The kernel's loops around a block, at which a product may pack an operand.
@@ -147,24 +147,32 @@ impl TiledProduct {
         &self,
         schedule: &mut Schedule,
         context: &Context<'_>,
+        kernel_loops: &PackingLoops,
         each_tile: Loop,
     ) -> Result<()> {
-        // Each block of a run-time depth would take the room of a full block.
-        if self.demand.has_run_time_depth() || self.has_windows {
+        if self.has_windows {
             return Ok(());
         }
         let panel_count = self.demand.extents[self.tile.column].div_ceil(self.tile.sizes[self.tile.column]);
         for (operand, read) in self.demand.operands.iter().zip(&self.reads) {
             let Some(row) = self.demand.transposed_row(operand, &self.tile) else { continue };
             let Some(dimension) = operand.motions[row].dimension else { continue };
-            if !is_stored_whole(schedule, &read.tensor) {
+            // Each block of a run-time depth would take the room of a full block, so the operand is then packed whole.
+            let is_packed_whole = self.demand.has_run_time_depth();
+            let strips_match_tiles = !is_packed_whole || read.indices[dimension] == var(row).into();
+            if !is_stored_whole(schedule, &read.tensor) || !strips_match_tiles {
                 continue;
             }
-            let collides = self.demand.has_colliding_lines(operand);
+            let collides = self.demand.has_colliding_lines(operand) || self.demand.has_a_page_per_step(operand);
             let pays = panel_count >= if collides { COLLIDING_LEFT_PACKING_PANELS } else { LEFT_PACKING_PANELS };
             if context.picker.pick(self.id, "pack-left", pays, [!pays]) {
-                let cache = schedule.cache_read(self.tensor(schedule), &read.tensor, Scope::Global, each_tile)?;
-                lay_out(schedule, &cache, Panels { dimension, width: self.tile.sizes[row], may_transpose: false })?;
+                let at = if is_packed_whole { kernel_loops.kernel } else { each_tile };
+                let cache = schedule.cache_read(self.tensor(schedule), &read.tensor, Scope::Global, at)?;
+                let strips = Panels { dimension, width: self.tile.sizes[row], may_transpose: false };
+                let over_strips = lay_out(schedule, &cache, strips)?;
+                if is_packed_whole {
+                    schedule.parallel(over_strips)?;
+                }
             }
         }
         Ok(())

@@ -4,6 +4,8 @@
 //! the terms of a reduction in row-major order, and in `f64` if they are floats. Every other operation is rounded to
 //! its dtype.
 
+mod recurrence;
+
 use std::cell::RefCell;
 use std::rc::Rc;
 
@@ -17,6 +19,7 @@ use crate::collective::Party;
 use crate::graph::Graph;
 use crate::index::{Index, Int};
 use crate::op::Op;
+use crate::recurrence::{Recurrence, RecurrenceId};
 use crate::stage::{Body, Combiner, Form, Stage};
 
 /// The elements of a tensor. Only an update borrows them mutably.
@@ -39,9 +42,7 @@ pub fn evaluate(
     for (tensor, array) in graph.inputs.iter().chain(&graph.fixed()).zip(given_arrays) {
         evaluator.store(tensor.clone(), array.try_clone()?);
     }
-    for tensor in &graph.stages {
-        evaluator.run_stage(tensor, exchange)?;
-    }
+    evaluator.run_stages(None, exchange)?;
     graph.outputs.iter().map(|output| evaluator.arrays[output].borrow().try_clone()).collect()
 }
 
@@ -76,11 +77,25 @@ impl Evaluator<'_> {
         stage.shape.iter().map(|size| usize::try_from(self.number(size.index())).unwrap_or(usize::MAX)).collect()
     }
 
+    /// Computes the stages of one step of the recurrence `within`, or else those outside all recurrences.
+    fn run_stages(&mut self, within: Option<RecurrenceId>, exchange: &mut Exchanger<'_>) -> Result<()> {
+        for tensor in self.graph.stages.iter().filter(|tensor| tensor.stage().within == within) {
+            self.run_stage(tensor, exchange)?;
+        }
+        Ok(())
+    }
+
     /// Computes and stores all tensors of the stage whose first tensor is `tensor`.
     fn run_stage(&mut self, tensor: &Tensor, exchange: &mut Exchanger<'_>) -> Result<()> {
         let stage = tensor.stage();
         let results = match &stage.form {
-            Form::Input | Form::Param(_) => return Ok(()),
+            Form::Input | Form::Param(_) | Form::StepInput | Form::Stack(_) => return Ok(()),
+            Form::Recurrence(_) => return self.run_recurrence(tensor, exchange),
+            Form::Last { owner, state } => {
+                let current = &Recurrence::of(owner).states[*state].current;
+                self.arrays.insert(tensor.clone(), self.arrays[current].clone());
+                return Ok(());
+            }
             Form::Update { base, target, body, .. } => {
                 self.update(stage, base, target, body);
                 self.arrays.insert(tensor.clone(), self.arrays[base].clone());

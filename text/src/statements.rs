@@ -76,7 +76,11 @@ impl<'a> Scope<'a> {
             let given = count(values.len(), "value");
             let wanted = count(names.len(), "name");
             let error = Error::invalid(format!("this gives {given}, but is assigned to {wanted}")).with_span(span);
-            return Err(if names.len() == 1 { error.help("to name a whole list, write `const` first") } else { error });
+            return Err(if names.len() == 1 {
+                error.help("write a name for each value, or `const` first to name the whole list")
+            } else {
+                error
+            });
         }
         for (name, mut value) in names.iter().zip(values) {
             if makes_tensors {

@@ -163,6 +163,8 @@ impl<'a> Attention<'a> {
             mask.dtype() == DType::Bool || mask.dtype().is_float(),
             "attention: the mask {mask} must hold bool, or floats to add to the scores"
         );
+        // `attention(q, k, v, true)` most likely means `causal=true`.
+        ensure!(mask.rank() > 0, "attention: the mask must have an axis for the keys; `causal` is given by keyword");
         let mismatch = format!("attention: the mask {mask} does not broadcast to the scores, of shape {shape:?}");
         ensure!(mask.rank() <= shape.len(), "{mismatch}");
         for (size, mask_size) in shape.iter_mut().rev().zip(mask.shape().iter().rev()) {

@@ -50,6 +50,25 @@ impl Subscript {
         Ok(positions)
     }
 
+    /// The position that the subscript picks by itself on an axis of `size`.
+    ///
+    /// A range of one fixed position, such as `-1:`, counts if `size` is a run-time size. Its length is then 1 and can
+    /// broadcast, where Python's would be 0 for a short axis.
+    fn only_position(&self, size: &Size) -> Option<Size> {
+        let (start, end) = match &self.0 {
+            Kind::Position(position) => return Some(position.clone()),
+            Kind::Range { start, end, step } if step.index().is(1) && size.as_usize().is_none() => (start, end),
+            _ => return None,
+        };
+        let start = start.clone().unwrap_or_else(|| 0.into());
+        let first = start.index().as_constant()?;
+        let is_one_long = match end {
+            Some(end) => first != -1 && (end - &start).index().is(1),
+            None => first == -1,
+        };
+        is_one_long.then_some(start)
+    }
+
     fn takes_an_axis(&self) -> bool {
         !matches!(self.0, Kind::NewAxis | Kind::Ellipsis)
     }
@@ -125,20 +144,21 @@ fn index_with(x: &Tensor, written: Vec<Subscript>) -> Result<Tensor> {
     let mut narrowed = x.alias();
     for (axis, subscript) in subscripts.iter().filter(|subscript| subscript.takes_an_axis()).enumerate() {
         let size = &x.shape()[axis];
+        if let Some(written) = subscript.only_position(size) {
+            let position = from_start(&written, size);
+            let outside = || format!("the index {written} is out of range for axis {axis} of {x}");
+            let one = Size::from(1).requiring(&position, outside)?.requiring(&(size - &position - 1), outside)?;
+            narrowed = remap_axis("slice", &narrowed, axis, one.checked_with(&written), |_| position.into())?;
+            continue;
+        }
         match &subscript.0 {
             Kind::Range { start: None, end: None, step } if step.index().is(1) => {}
             Kind::Range { start, end, step } => {
                 let Slice { first, step, length } = Slice::with_open_ends(size, start.as_ref(), end.as_ref(), step)?;
                 narrowed = remap_axis("slice", &narrowed, axis, length, |i| i * step + first)?;
             }
-            Kind::Position(written) => {
-                let position = from_start(written, size);
-                let outside = || format!("the index {written} is out of range for axis {axis} of {x}");
-                let one = Size::from(1).requiring(&position, outside)?.requiring(&(size - &position - 1), outside)?;
-                narrowed = remap_axis("slice", &narrowed, axis, one.checked_with(written), |_| position.into())?;
-            }
             Kind::Indices(indices) => check_indices(indices)?,
-            Kind::NewAxis | Kind::Ellipsis => {}
+            Kind::Position(_) | Kind::NewAxis | Kind::Ellipsis => {}
         }
     }
     if subscripts.iter().all(|subscript| matches!(subscript.0, Kind::Range { .. })) {

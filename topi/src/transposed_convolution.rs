@@ -181,8 +181,12 @@ impl<'a> TransposedConvolution<'a> {
         let channel_axis = x.rank() - rank - 1;
 
         let groups = options.groups;
-        let mismatch =
-            || format!("{name}: {x} and the weight {weight} do not have the channels for {}", count(groups, "group"));
+        let mismatch = || {
+            let groups = count(groups, "group");
+            format!(
+                "{name}: {x} and the weight {weight} do not have the channels for {groups}; the weight's first axis is the input's channels"
+            )
+        };
         ensure!(groups > 0, "{}", mismatch());
         let channels = same_size(&x.shape()[channel_axis], &weight.shape()[0], mismatch)?;
         let group_channels = channels.divided_evenly(&groups.into(), mismatch)?;

@@ -1,12 +1,24 @@
 #!/usr/bin/env python3
 """`race.py` on sorting and selection, beside PyTorch. It takes the same arguments; give it `--peers torch`."""
 
+import math
+
+import numpy as np
 import race
 from workloads import Workload
 
 
+class Selection(Workload):
+    def inputs(self) -> dict[str, np.ndarray]:
+        """Normal values that are all distinct, since PyTorch's fastest sort leaves the order of equal values open."""
+        rng = np.random.default_rng(7)
+        shape = self.shapes["x"]
+        values = np.unique(rng.standard_normal(2 * math.prod(shape)).astype(np.float32))
+        return {"x": rng.choice(values, shape, replace=False)}
+
+
 def selection(call: str, *shape: int) -> Workload:
-    return Workload("sorting", f"y, at = {call}", {"x": shape})
+    return Selection("sorting", f"y, at = {call}", {"x": shape})
 
 
 WORKLOADS = {

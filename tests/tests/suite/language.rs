@@ -228,9 +228,25 @@ fn random_slices_pick_what_pythons_do() -> Result<()> {
         let x = [("x", filled(&[length as usize], DType::F32, |at| Scalar::Int(at as i64)))];
         for size in ["input x: [N]".to_owned(), format!("const N = {length}")] {
             let text = format!("{size}; y = x[{start_text}:{end_text}:{step}]");
-            assert_eq!(values(&text, &x)?, sliced(length, start, end, step), "{text}, of {length}");
+            let want = sliced(length, start, end, step);
+            match values(&text, &x) {
+                Ok(got) => assert_eq!(got, want, "{text}, of {length}"),
+                // On an axis of a run-time size, a slice of one fixed position needs that position.
+                Err(error) => {
+                    let is_one_position = step == 1 && sliced(100, start, end, step).len() == 1;
+                    assert!(size.starts_with("input") && is_one_position && want.is_empty(), "{text}: {error}");
+                }
+            }
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_slice_of_one_position_broadcasts_along_a_run_time_size() -> Result<()> {
+    let x = [("x", filled(&[3], DType::F32, |at| Scalar::Int(at as i64)))];
+    let want = values("y = x - 2 + 1", &x)?;
+    assert_eq!(values("input x: [N]; y = x - x[:1] - x[-1:] + x[1:2]", &x)?, want);
     Ok(())
 }
 

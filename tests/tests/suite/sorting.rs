@@ -7,6 +7,10 @@ use tenweft_abi::Scalar;
 use tenweft_tests::{cpu, filled, gpus, random_array};
 
 fn compare(a: Scalar, b: Scalar) -> Ordering {
+    // An `f64` cannot tell large integers apart.
+    if !matches!(a, Scalar::Float(_)) {
+        return a.to_i128().cmp(&b.to_i128());
+    }
     let is_nan = |value: Scalar| value.to_f64().is_nan();
     a.to_f64().partial_cmp(&b.to_f64()).unwrap_or(is_nan(a).cmp(&is_nan(b)))
 }

@@ -183,8 +183,9 @@ impl Operator {
 
 fn parameter_position(callee: &str, parameters: &[&str], keyword: &str) -> Result<usize> {
     parameters.iter().position(|parameter| *parameter == keyword).ok_or_else(|| {
+        let usual_name = if keyword == "dim" { "axis" } else { keyword };
         let error = Error::invalid(format!("{callee} has no parameter `{keyword}`"));
-        error.help(format!("it takes {}", list(parameters))).suggest(keyword, parameters.iter().copied())
+        error.help(format!("it takes {}", list(parameters))).suggest(usual_name, parameters.iter().copied())
     })
 }
 

@@ -11,6 +11,9 @@ use super::demand::{Demand, LINE, Operand, Tile};
 /// A tile whose vectors lie across the result's rows is stored through transposes, if it has this many elements along a row.
 const MIN_TRANSPOSED_STORE: usize = 4;
 
+/// An extent that is a multiple of this is likely to be shared among threads in powers of two.
+const EVENLY_SHARED: usize = 8;
+
 /// The weights of the prediction, for one kind of core.
 pub(super) struct CostModel {
     /// The vector instructions of arithmetic that start in each cycle.
@@ -63,6 +66,9 @@ pub(super) struct CostModel {
     odd_width_penalty: f64,
     /// The factor for a third axis, which takes pointers, and more lines of the cache.
     third_axis_penalty: f64,
+    /// The factor for a tile of a recurrence's step that does not divide an axis's halves and quarters. Threads share a step
+    /// in such small parts that each would end in a tail, and the tile must not depend on the number of threads.
+    uneven_step_penalty: f64,
 }
 
 impl CostModel {
@@ -97,6 +103,7 @@ impl CostModel {
         run_time_outer_axis_penalty: 1.5,
         odd_width_penalty: 1.08,
         third_axis_penalty: 1.06,
+        uneven_step_penalty: 1.2,
     };
 
     /// The cycles of the whole product.
@@ -210,6 +217,13 @@ impl CostModel {
         }
         if spanned_axes.len() > 2 && !tile.is_along_depth() {
             penalty *= self.third_axis_penalty;
+        }
+        let is_uneven = |&axis: &usize| {
+            let can_be_halved = !demand.is_guessed[axis] && demand.extents[axis].is_multiple_of(EVENLY_SHARED);
+            can_be_halved && !tile.sizes[axis].is_power_of_two()
+        };
+        if demand.is_in_step && spanned_axes.iter().any(is_uneven) {
+            penalty *= self.uneven_step_penalty;
         }
         penalty
     }

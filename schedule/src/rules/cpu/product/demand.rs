@@ -56,6 +56,8 @@ pub(super) struct Demand {
     pub lanes: usize,
     /// The vector registers for each of the reduction's results.
     pub registers: usize,
+    /// Whether the product is part of a recurrence's step.
+    pub is_in_step: bool,
 }
 
 /// A read that moves with the reduction.
@@ -207,6 +209,7 @@ impl Demand {
             instructions: if is_multiply_add { 1 } else { term_cost + product.combiner().code.cost() },
             lanes: lane_count(term, context.target.vector_bytes()),
             registers: registers / stage.dtypes.len(),
+            is_in_step: stage.within.is_some(),
         }
     }
 

@@ -78,6 +78,7 @@ pub(super) fn apply(
     }
 
     let cuts = match product_blocks::choose(cluster, context, &root_loops.extents) {
+        Some(_) if own_rows.is_some_and(|rows| rows.are_one_block(schedule, cluster, context)) => Vec::new(),
         Some(cuts) => cuts,
         None => blocks::choose(schedule, cluster, context, &root_loops, &shared),
     };

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use tenweft_te::ir::{Form, Recurrence};
 
 use super::blocks::{TASK_WORK, VECTOR_GRAIN};
-use super::{Context, SERIAL_WORK};
+use super::{Cluster, Context, SERIAL_WORK};
 use crate::Schedule;
 use crate::estimate::{bytes, estimate, is_run_time, parallel_axes};
 use crate::row_axes::StepReads;
@@ -30,6 +30,18 @@ pub(super) struct OwnRows {
     /// The axis of the kernel's root that goes along the rows.
     pub axis: usize,
     pub rows_per_task: usize,
+}
+
+impl OwnRows {
+    /// Whether a task computes each member for its whole rows at once, which it does if the members then stay in the cache.
+    ///
+    /// A narrow block would write down its columns, and the processor would fetch ahead into the rows of the next task. Each
+    /// step would then take those lines away from another core.
+    pub fn are_one_block(self, schedule: &Schedule, cluster: &Cluster, context: &Context<'_>) -> bool {
+        let rows = estimate(&schedule[cluster.root().id].stage().extents()[self.axis]);
+        let tasks = rows.div_ceil(self.rows_per_task).max(1);
+        cluster.inner_bytes / tasks <= context.target.l2_bytes() / WRITTEN_L2_SHARE
+    }
 }
 
 /// The cut of each stage with loops, in each recurrence that gains from one.

@@ -16,6 +16,8 @@ use crate::syntax::Syntax;
 
 /// Less source than this compiles faster than another compiler starts.
 const MIN_UNIT_BYTES: usize = 8 << 10;
+/// A long program is cut into more units than there are compilers, which evens out their work and shows their progress.
+const PREFERRED_UNIT_BYTES: usize = 128 << 10;
 
 /// A language, as a few overrides of the one printer.
 pub struct Dialect {
@@ -92,8 +94,10 @@ impl Dialect {
     pub fn plan(&self, program: &Program, target: &Target, compilers: usize) -> Plan {
         let graph = &program.graph;
         let functions = self.functions(program, target);
-        let worthwhile = functions.iter().map(String::len).sum::<usize>().div_ceil(MIN_UNIT_BYTES);
-        let Units { sources, places } = Units::balanced(&functions, functions.len().min(compilers).min(worthwhile));
+        let bytes: usize = functions.iter().map(String::len).sum();
+        let wanted = bytes.div_ceil(PREFERRED_UNIT_BYTES).next_multiple_of(compilers.max(1));
+        let count = wanted.min(functions.len()).min(bytes.div_ceil(MIN_UNIT_BYTES));
+        let Units { sources, places } = Units::balanced(&functions, count);
 
         let support = Support { dialect: self, target };
         let flags = (self.flags)(target);

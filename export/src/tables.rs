@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use tenweft_abi::plan::{
-    Argument, Assertion, Check, GPU_ARRAY_ALIGNMENT, Kernel, Launch, Loop, MAX_GPU_PARAMETERS, Phase, Port, Signature,
-    Storage, Stride,
+    Argument, Assertion, Check, GPU_ARRAY_ALIGNMENT, Kernel, Launch, Loop, MAX_GPU_PARAMETERS, Phase, Port, Segment,
+    Signature, Storage, Stride,
 };
 use tenweft_abi::{CpuFeature, Plan, Target, list};
 use tenweft_runtime::package::{BoundParams, Manifest, Package, Span, StoredArray};
@@ -67,6 +67,7 @@ impl Printer {
         self.define("KERNELS", plan.kernels.len());
         self.define("BOUND_SLOTS", plan.bind.slots.len());
         self.define("TEMPORARY_SLOTS", plan.call.slots.len());
+        self.define("SEGMENTS", plan.call.segments().count());
     }
 
     fn add_target(&mut self, plan: &Plan, target: &Target) {
@@ -166,7 +167,8 @@ impl Printer {
         }
         let dimensions = counted("Dimension", dimensions);
         let gives_size = port.gives_size.map_or(ABSENT, |index| index as isize);
-        format!("\n    {{{name}, {declaration}, {{{code}, {bits}, 1}}, {dimensions}, {gives_size}}}")
+        let last_size = port.last_size().map_or(ABSENT, |index| index as isize);
+        format!("\n    {{{name}, {declaration}, {{{code}, {bits}, 1}}, {dimensions}, {gives_size}, {last_size}}}")
     }
 
     fn check(&mut self, check: &Check) -> String {
@@ -189,7 +191,8 @@ impl Printer {
         let launches = counted("Launch", phase.launches.iter().map(|launch| self.launch(launch)));
         let loops = counted("Loop", phase.loops.iter().map(|repeated| self.repeated(repeated)));
         let first_overwrite = phase.first_overwrite.unwrap_or(phase.launches.len());
-        format!("{{{slot_storage}, {slots}, {launches}, {loops}, {first_overwrite}}}")
+        let segments = counted("Segment", phase.segments().map(segment));
+        format!("{{{slot_storage}, {slots}, {launches}, {loops}, {first_overwrite}, {segments}}}")
     }
 
     fn repeated(&mut self, repeated: &Loop) -> String {
@@ -227,6 +230,11 @@ impl Printer {
         let strides = counted("Stride", argument.strides.iter().map(stride));
         format!("{{{storage}, {number}, {}, {sized_offset}, {strides}}}", argument.offset)
     }
+}
+
+fn segment(Segment { launches, slots, measurement }: Segment) -> String {
+    let (argument, size) = measurement.map_or((0, ABSENT), |last| (last.argument, last.size as isize));
+    format!("{{{}, {}, {}, {}, {argument}, {size}}}", launches.start, launches.end, slots.start, slots.end)
 }
 
 fn span(span: &Span) -> String {

@@ -3,6 +3,7 @@
 mod dlpack;
 mod graph;
 mod module;
+mod onnx;
 mod warnings;
 
 use std::path::PathBuf;
@@ -52,6 +53,8 @@ mod _native {
     use crate::graph::{Graph, Program};
     #[pymodule_export]
     use crate::module::{Module, Param};
+    #[pymodule_export]
+    use crate::onnx::Model;
     #[pymodule_export]
     use crate::{add_nvrtc_folders, identifier};
 }

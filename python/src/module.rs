@@ -45,8 +45,12 @@ pub struct Module {
 
 impl Module {
     pub fn new(module: &tenweft::Module, device: &Device) -> Result<Self> {
+        Self::on(module, *device.as_ref())
+    }
+
+    pub fn on(module: &tenweft::Module, location: Location) -> Result<Self> {
         let module = module.runtime().ok_or_else(|| Error::invalid("the evaluator cannot be used from Python"))?;
-        Ok(Self { module: module.clone(), location: *device.as_ref() })
+        Ok(Self { module: module.clone(), location })
     }
 
     /// The result must not outlive the method that was given the capsule.
@@ -101,7 +105,13 @@ impl Module {
         stream: usize,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let inputs = self.view_inputs(&capsules)?;
-        let types = self.output_types(&inputs).map_err(exception)?;
+        // The other library cannot allocate an output whose shape comes from data before the call, so it gets a copy.
+        let has_measured_sizes = !self.module.signature().measured.is_empty();
+        let computed = if has_measured_sizes { Some(detached(py, || self.module.run(&inputs))?) } else { None };
+        let types = match &computed {
+            Some(arrays) => arrays.iter().map(|array| (array.dtype().name(), array.shape().to_vec())).collect(),
+            None => self.output_types(&inputs).map_err(exception)?,
+        };
         let mut results = Vec::with_capacity(types.len());
         let mut outputs = Vec::with_capacity(types.len());
         // The capsules keep the views valid until the call is over.
@@ -112,7 +122,10 @@ impl Module {
             output_capsules.push(capsule);
             results.push(result);
         }
-        detached(py, || self.run_in_stream(stream, &inputs, &mut outputs))?;
+        detached(py, || match &computed {
+            Some(arrays) => outputs.iter_mut().zip(arrays).try_for_each(|(output, array)| output.copy_from(array)),
+            None => self.run_in_stream(stream, &inputs, &mut outputs),
+        })?;
         Ok(results)
     }
 }

@@ -7,57 +7,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from tenweft import _native
+from tenweft._arrays import DTYPE_NAMES, DTYPES, Array, allocate, capsule, in_order, prepared
 from tenweft._errors import InvalidError
 
-Array = NDArray[Any]
 Type = tuple[str, tuple[int, ...]]
 
 # The latest builds stay loaded: fewer if there are params, which builds may pack in different ways.
 _BUILDS, _BOUND_BUILDS = 256, 8
-_DTYPES = {
-    "bool": "?",
-    "u8": "u1",
-    "u16": "u2",
-    "u32": "u4",
-    "u64": "u8",
-    "i8": "i1",
-    "i16": "i2",
-    "i32": "i4",
-    "i64": "i8",
-    "f16": "f2",
-    "f32": "f4",
-    "f64": "f8",
-}
-_NAMES = {np.dtype(code): name for name, code in _DTYPES.items()}
-
-
-def _prepared(name: str, value: ArrayLike) -> Array:
-    """The array itself, or a copy if kernels cannot read it as it is."""
-    array = np.asarray(value)
-    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if array.dtype not in _NAMES:
-        raise InvalidError(f"`{name}` holds {array.dtype}, and tenweft takes {', '.join(map(str, _NAMES))}")
-    if np.ma.is_masked(value):
-        raise InvalidError(f"`{name}` has masked elements; fill them first")
-    return array
-
-
-def _capsule(array: Array) -> object:
-    if array.flags.writeable:
-        return array.__dlpack__()
-    try:
-        return array.__dlpack__(max_version=(1, 0))
-    except TypeError:
-        # NumPy before 2.1 lends no read-only array.
-        return array.copy().__dlpack__()
 
 
 def _as_array(param: _native.Param) -> Array:
-    return np.frombuffer(param.to_bytes(), _DTYPES[param.dtype]).reshape(param.shape)
+    return np.frombuffer(param.to_bytes(), DTYPES[param.dtype]).reshape(param.shape)
 
 
 class Declarations:
@@ -72,13 +35,6 @@ class Declarations:
         if name in self.dtypes:
             return None
         return dtype, () if name in self.has_shape else tuple(shape)
-
-
-def _allocate(dtype: str, shape: list[int]) -> tuple[Array, object]:
-    if dtype not in _DTYPES:
-        raise InvalidError(f"NumPy has no {dtype}; cast the output, or use tenweft.torch")
-    array = np.empty(shape, _DTYPES[dtype])
-    return array, array.__dlpack__()
 
 
 class Function:
@@ -123,7 +79,7 @@ class Function:
         if not found:
             wanted = [*self._params, *(f"{group}.*" for group in self._program.groups())]
             raise InvalidError(f"no array was given for any param ({', '.join(wanted)})")
-        copies = {name: _native.Param(_capsule(array)) for name, array in zip(found, self._arrays(found))}
+        copies = {name: _native.Param(capsule(array)) for name, array in zip(found, self._arrays(found))}
         bound = object.__new__(Function)
         bound._prepare(self._text, self._values | copies)
         return bound
@@ -133,32 +89,25 @@ class Function:
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         if named or len(arrays) != len(self._inputs):
-            arrays = self._in_order(arrays, named)
+            arrays = in_order(self._inputs, arrays, named)
         inputs = self._arrays(dict(zip(self._inputs, arrays)))
         types = tuple(map(self._type, self._inputs, inputs))
-        outputs = (self._builds.get(types) or self._build(types)).run(list(map(_capsule, inputs)), _allocate, 0)
+        outputs = (self._builds.get(types) or self._build(types)).run(list(map(capsule, inputs)), allocate, 0)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def _in_order(self, arrays: tuple[ArrayLike, ...], named: dict[str, ArrayLike]) -> tuple[ArrayLike, ...]:
-        rest = self._inputs[len(arrays) :]
-        if len(arrays) > len(self._inputs) or named.keys() != set(rest):
-            got = ", ".join([f"{len(arrays)} by position", *named])
-            raise TypeError(f"expected the inputs ({', '.join(self._inputs)}), but got {got}")
-        return (*arrays, *(named[name] for name in rest))
 
     def _arrays(self, values: Mapping[str, ArrayLike]) -> list[Array]:
         """A Python number takes its input's declared dtype, or else as in NumPy that of the arrays beside it."""
-        arrays = {name: _prepared(name, value) for name, value in values.items() if type(value) not in (int, float)}
+        arrays = {name: prepared(name, value) for name, value in values.items() if type(value) not in (int, float)}
         for name, value in values.items():
             if name not in arrays and isinstance(value, int | float):
-                declared = _DTYPES.get(self._declared.dtypes.get(name, ""))
+                declared = DTYPES.get(self._declared.dtypes.get(name, ""))
                 floats = [array.dtype for array in arrays.values() if array.dtype.kind == "f" and array.ndim]
                 beside = [np.dtype(declared)] if declared else floats if isinstance(value, float) else []
-                arrays[name] = _prepared(name, np.asarray(value, np.result_type(*beside, value)))
+                arrays[name] = prepared(name, np.asarray(value, np.result_type(*beside, value)))
         return [arrays[name] for name in values]
 
     def _type(self, name: str, array: Array) -> Type | None:
-        return self._declared.undeclared(name, _NAMES[array.dtype], array.shape)
+        return self._declared.undeclared(name, DTYPE_NAMES[array.dtype], array.shape)
 
     def _build(self, types: tuple[Type | None, ...]) -> _native.Module:
         params = [(name, self._declared.undeclared(name, param.dtype, param.shape)) for name, param in self._values.items()]
@@ -175,15 +124,7 @@ class Function:
 
     def __setstate__(self, state: tuple[str, dict[str, Array]]) -> None:
         text, arrays = state
-        self._prepare(text, {name: _native.Param(_capsule(array)) for name, array in arrays.items()})
+        self._prepare(text, {name: _native.Param(capsule(array)) for name, array in arrays.items()})
 
     def __repr__(self) -> str:
         return f"<tenweft.Function({', '.join(self._inputs)})>"
-
-
-def compile(text: str) -> Function:
-    """A function of NumPy arrays that runs this program on the CPU.
-
-    Kernels are built at the first call, and again for each new dtype or shape that the program does not declare.
-    """
-    return Function(text)

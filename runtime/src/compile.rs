@@ -12,6 +12,7 @@ use tenweft_abi::plan::Unit;
 use tenweft_abi::{Error, Result, parallel_map};
 
 use crate::cache::{Entry, KERNELS};
+use crate::progress::{self, Progress};
 use crate::threads::{on_all_cores, thread_count};
 
 /// The most characters of a compiler's messages that an error repeats.
@@ -100,6 +101,8 @@ fn compile_into(entry: Entry, compiler: &dyn Compiler, unit: &Unit) -> Result<Bi
 
 /// The result of `job` for each number below `count`, computed on several threads.
 pub(crate) fn side_by_side<T: Send>(count: usize, job: &(dyn Fn(usize) -> Result<T> + Sync)) -> Result<Vec<T>> {
+    progress::report(Progress::Queued(count));
+    let job = &|number| job(number).inspect(|_| progress::report(Progress::Finished));
     let threads = thread_count().min(count);
     if threads < 2 {
         return (0..count).map(job).collect();

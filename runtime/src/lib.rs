@@ -32,6 +32,7 @@ mod link;
 #[doc(hidden)]
 pub mod package;
 mod plans;
+mod progress;
 #[allow(unsafe_code)]
 mod ranks;
 
@@ -75,6 +76,7 @@ pub use {
     device::{DlpackDevice, Gpu},
     module::with_references,
     plans::CachedPlan,
+    progress::{Progress, observe_compilers},
     threads::thread_count,
     toolchain::Toolchain,
 };

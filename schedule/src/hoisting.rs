@@ -67,7 +67,7 @@ impl Hoisting {
             let stage = schedule[id].stage();
             let origin = match stage.form {
                 Form::Input | Form::Exchange { .. } | Form::Recurrence(_) => Origin::Call,
-                _ if stage.within.is_some() || stage.is_private => Origin::Call,
+                _ if stage.within.is_some() || stage.is_private || stage.measures.is_some() => Origin::Call,
                 Form::Param(_) => Origin::Params,
                 _ => stage.inputs.iter().map(|input| origins[schedule.id_of(input).0]).fold(Origin::Indices, Ord::max),
             };

@@ -2,8 +2,8 @@
 //!
 //! [`Graph::new`] walks back from the outputs, and sorts the given tensors that it finds into inputs, params and
 //! constants. It also makes sure that a call can find every run-time size: each size must be a whole dimension of an
-//! input or a param, as `n` is in `f32[n, 4]` but not in `f32[n + 1]`, or be given as a number, or be derived
-//! from such sizes.
+//! input or a param, as `n` is in `f32[n, 4]` but not in `f32[n + 1]`, or be given as a number, or be measured,
+//! or be derived from such sizes.
 
 use std::sync::Arc;
 
@@ -48,6 +48,7 @@ impl Graph {
         while let Some(tensor) = pending.pop() {
             if seen.insert(tensor.stage().id) {
                 pending.extend(&tensor.stage().inputs);
+                pending.extend(&tensor.stage().measurements);
                 stages.push(tensor.sibling(0));
             }
         }
@@ -69,13 +70,14 @@ impl Graph {
         let mut graph = Self {
             sizes: inputs.iter().chain(&params).flat_map(Self::sizes_given_by).collect(),
             sizes_of_params: params.iter().flat_map(Self::sizes_given_by).collect(),
-            derived: derived_sizes(stages.iter().chain(inputs)),
+            derived: in_order_of_call(derived_sizes(stages.iter().chain(inputs)), &stages),
             stages,
             inputs: inputs.to_vec(),
             params,
             constants,
             outputs: outputs.to_vec(),
         };
+        graph.check_measurements()?;
         graph.add_derived_sizes()?;
         graph.check_sizes_are_given()?;
         graph.check_assignments()?;
@@ -123,8 +125,24 @@ impl Graph {
         Ok(())
     }
 
+    fn check_measurements(&self) -> Result<()> {
+        let mut names = FxHashSet::default();
+        for size in self.stages.iter().filter_map(|tensor| tensor.stage().measures.as_ref()) {
+            let is_unique = names.insert(&size.name) && !self.sizes.contains(&size.name);
+            ensure!(is_unique, "two different sizes are named `{}`", size.name);
+        }
+        if !names.is_empty() {
+            Self::check_is_local(&self.outputs, "a size that comes from data")?;
+        }
+        Ok(())
+    }
+
     fn add_derived_sizes(&mut self) -> Result<()> {
         for derived in &self.derived {
+            if derived.is_measured() {
+                self.sizes.insert(derived.name.clone());
+                continue;
+            }
             let sources = derived.definition.sizes();
             if let Some(size) = sources.iter().find(|size| !self.sizes.contains(*size)) {
                 bail!("the outputs depend on the size `{size}`, which is not a whole dimension of any input");
@@ -204,9 +222,11 @@ impl Graph {
         let assignment = |(output, tensor): (usize, &Tensor)| {
             Some(Assignment { input: input_positions[tensor.stage().assigns.as_ref()?], output })
         };
+        let measured = self.derived.iter().filter(|size| size.is_measured());
         Signature {
             sizes: self.sizes.iter().map(|name| name.to_string()).collect(),
             derived: self.derived.iter().map(|size| self.formula(&size.definition.greater(0))).collect(),
+            measured: measured.map(|size| self.size_position(&size.name)).collect(),
             inputs: self.inputs.iter().map(port).collect(),
             params: self.params.iter().map(port).collect(),
             outputs: self.outputs.iter().map(port).collect(),
@@ -267,4 +287,14 @@ fn derived_sizes<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Vec<Arc<Deriv
     let mut found = Vec::from_iter(found);
     found.sort_by_key(|size| size.depth);
     found
+}
+
+/// The derived `sizes`, in the order in which a call of these `stages` comes to know them.
+fn in_order_of_call(mut sizes: Vec<Arc<Derived>>, stages: &[Tensor]) -> Vec<Arc<Derived>> {
+    let measured = stages.iter().filter_map(|tensor| tensor.stage().measures.as_ref());
+    let turns: FxHashMap<&Arc<str>, usize> = measured.map(|size| &size.name).zip(1..).collect();
+    let turn = |measurement: &Tensor| turns.get(&measurement.stage().measures.as_ref()?.name).copied();
+    // The sort is stable, so a size stays after the sizes in its definition.
+    sizes.sort_by_key(|size| size.measurements.iter().filter_map(turn).max());
+    sizes
 }

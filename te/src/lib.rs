@@ -16,6 +16,7 @@
 mod alias;
 mod arguments;
 pub mod axes;
+mod checks;
 mod code;
 pub mod collective;
 mod compute;
@@ -27,7 +28,10 @@ mod grad;
 mod graph;
 mod guards;
 mod index;
+mod known;
 mod lift;
+mod measure;
+mod naming;
 mod op;
 mod product;
 mod recurrence;
@@ -57,11 +61,15 @@ pub use update::{scan, scatter, scatter_add, scatter_max, scatter_min, scatter_p
 
 /// The compiler's view of a graph.
 pub mod ir {
+    pub use crate::checks::Checks;
     pub use crate::code::{Builder, Code, Kind, Node, Value};
     pub use crate::compute::{Axis, define};
     pub use crate::grad::grad_if_any;
     pub use crate::graph::Graph;
     pub use crate::index::{Atom, Facts, Index, Int, Term, Var};
+    pub use crate::known::{Elements, Knowledge, Known};
+    pub use crate::measure::{MeasuredSize, measure};
+    pub use crate::naming::with_stage_name;
     pub use crate::op::Op;
     pub use crate::product::{Factor, Product, ProductAxes, Reuse};
     pub use crate::recurrence::{Recurrence, RecurrenceId, Sequence, Stack, State, has_aligned_rows, row_bytes};

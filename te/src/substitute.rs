@@ -14,6 +14,7 @@ use crate::Tensor;
 use crate::code::Kind;
 use crate::graph::Graph;
 use crate::index::Index;
+use crate::measure::RemadeMeasurements;
 use crate::stage::{Body, Form, Read};
 
 /// `outputs`, computed from the substitutes of some given tensors. Each substitute has its original's shape and dtype.
@@ -26,6 +27,7 @@ pub fn substitute(outputs: &[Tensor], substitutes: &FxHashMap<Tensor, Tensor>) -
     }
     // Every stage is made again, so that the stages, and with them the collectives, keep their order.
     let mut successors = substitutes.clone();
+    let mut measurements = RemadeMeasurements::default();
     for first in &stages {
         if first.stage().is_given() {
             successors.entry(first.clone()).or_insert_with(|| first.clone());
@@ -38,7 +40,7 @@ pub fn substitute(outputs: &[Tensor], substitutes: &FxHashMap<Tensor, Tensor>) -
         let new_body = |body: &Body| body.map(|leaf| leaf.map_leaf(Index::clone, new_read));
         let mut stage = first.stage().remade(new_body, |input| successors[input].clone());
         stage.is_partial_product = first.stage().is_partial_product;
-        let successor = Tensor::from(stage);
+        let successor = measurements.adopt(first.stage(), stage);
         successors.extend(first.siblings().into_iter().zip(successor.siblings()));
     }
     outputs.iter().map(|output| successors[output].clone()).collect()

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tenweft_abi::plan::{Signature, Sizes};
-use tenweft_abi::{HostArray, Result};
+use tenweft_abi::{HostArray, Result, ensure};
 use tenweft_runtime::collective::Agenda;
 use tenweft_runtime::{Location, NdArray};
 use tenweft_te::ir::{Form, Graph};
@@ -64,6 +64,12 @@ impl Evaluator {
             tenweft_te::evaluate(&self.graph, inputs, params, &sizes, &mut |collective, members, sources, result| {
                 agenda.run_on_host(collective, members, sources, result)
             });
-        Ok(results?.into_iter().map(NdArray::from_host).collect())
+        let results: Vec<NdArray> = results?.into_iter().map(NdArray::from_host).collect();
+        // The shapes that come from data could not be checked before.
+        for ((port, result), given) in self.signature.outputs.iter().zip(&results).zip(outputs.unwrap_or_default()) {
+            let is_alike = (result.dtype(), result.shape()) == (given.dtype(), given.shape());
+            ensure!(is_alike, "output `{}` must be {result:?}, but is {given:?}", port.name);
+        }
+        Ok(results)
     }
 }

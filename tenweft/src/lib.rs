@@ -24,6 +24,7 @@ mod gradient_check;
 mod keys;
 mod module;
 pub mod nn;
+pub mod onnx;
 mod program;
 mod tune;
 

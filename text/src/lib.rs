@@ -115,6 +115,13 @@ impl Program {
 }
 
 impl Graph {
+    /// The graph of another front end, whose outputs have their own names.
+    #[doc(hidden)]
+    pub fn of_tensors(inputs: Vec<Tensor>, params: Vec<Tensor>, outputs: Vec<Tensor>) -> Self {
+        let output_names = outputs.iter().map(|output| output.name().to_owned()).collect();
+        Self { inputs, params, outputs, output_names }
+    }
+
     /// The tensors that each call is given, in the order of their first mention.
     pub fn inputs(&self) -> &[Tensor] {
         &self.inputs

@@ -138,7 +138,8 @@ convolutions! {
 }
 
 /// The convolution in `rank` dimensions.
-pub(crate) fn conv_nd(rank: usize, x: &Tensor, weight: &Tensor, options: ConvOptions) -> Result<Tensor> {
+#[doc(hidden)]
+pub fn conv_nd(rank: usize, x: &Tensor, weight: &Tensor, options: ConvOptions) -> Result<Tensor> {
     let operator = &format!("conv{rank}d");
     let window = options.window(operator, rank, x, weight)?;
     let ConvOptions { bias, groups, padding_mode, output_padding, out_dtype, .. } = options;

@@ -119,7 +119,8 @@ pools! {
 }
 
 /// The maximum of each window over the last `rank` axes.
-pub(crate) fn max_pool_nd(rank: usize, x: &Tensor, kernel: PerAxis, options: PoolOptions) -> Result<Tensor> {
+#[doc(hidden)]
+pub fn max_pool_nd(rank: usize, x: &Tensor, kernel: PerAxis, options: PoolOptions) -> Result<Tensor> {
     max_pool(rank, x, kernel, options)?.maximum()
 }
 
@@ -129,7 +130,8 @@ fn max_pool(rank: usize, x: &Tensor, kernel: PerAxis, options: PoolOptions) -> R
 }
 
 /// The maximum of each window over the last `rank` axes, and the position of each maximum.
-pub(crate) fn max_pool_nd_with_indices(
+#[doc(hidden)]
+pub fn max_pool_nd_with_indices(
     rank: usize,
     x: &Tensor,
     kernel: PerAxis,
@@ -139,7 +141,8 @@ pub(crate) fn max_pool_nd_with_indices(
 }
 
 /// The mean of each window over the last `rank` axes.
-pub(crate) fn avg_pool_nd(rank: usize, x: &Tensor, kernel: PerAxis, options: PoolOptions) -> Result<Tensor> {
+#[doc(hidden)]
+pub fn avg_pool_nd(rank: usize, x: &Tensor, kernel: PerAxis, options: PoolOptions) -> Result<Tensor> {
     let pool = Pool::sliding(format!("avg_pool{rank}d"), rank, x, kernel, options)?;
     ensure!(options.divisor_override != Some(0), "{}: `divisor_override` must not be 0", pool.name);
     pool.average(options.divisor_override)

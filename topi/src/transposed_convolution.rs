@@ -41,7 +41,8 @@ convolutions! {
 }
 
 /// The transposed convolution in `rank` dimensions.
-pub(crate) fn conv_transpose_nd(rank: usize, x: &Tensor, weight: &Tensor, options: ConvOptions) -> Result<Tensor> {
+#[doc(hidden)]
+pub fn conv_transpose_nd(rank: usize, x: &Tensor, weight: &Tensor, options: ConvOptions) -> Result<Tensor> {
     let convolution = TransposedConvolution::new(rank, x, weight, &options)?;
     let mut sums = convolution.by_phases()?;
     if convolution.sum_dtype.is_float() {

@@ -59,7 +59,8 @@ pub struct PerAxis {
 
 impl PerAxis {
     /// The list of `numbers`, or an error if no window could need that many.
-    pub(crate) fn new(numbers: &[usize]) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn new(numbers: &[usize]) -> Result<Self> {
         let length = numbers.len();
         ensure!((1..=2 * MAX_RANK).contains(&length), "expected a number for each axis, but found a list of {length}");
         Ok(Self::of(numbers))

@@ -46,6 +46,17 @@ impl Formula {
         })
     }
 
+    /// The greatest index of a run-time size that the formula uses.
+    pub fn last_size(&self) -> Option<usize> {
+        let operands = match self {
+            Self::Constant(_) => return None,
+            Self::Size(index) => return Some(*index),
+            Self::Sum(operands) | Self::Product(operands) | Self::Min(operands) => &operands[..],
+            Self::FloorDiv(pair) | Self::FloorMod(pair) => &pair[..],
+        };
+        operands.iter().filter_map(Self::last_size).max()
+    }
+
     /// The index of the run-time size, if the formula is that size alone.
     pub fn as_size(&self) -> Option<usize> {
         match self {

@@ -11,6 +11,7 @@ mod assertion;
 mod exchange;
 mod formula;
 mod loops;
+mod measurement;
 mod param_names;
 mod signature;
 
@@ -24,6 +25,7 @@ pub use assertion::{Assertion, Failures};
 pub use exchange::{Collective, Exchange, Members, Purpose, Reduce};
 pub use formula::{Formula, floor_div, floor_mod};
 pub use loops::{Loop, Stride};
+pub use measurement::{Measurement, Segment};
 pub use param_names::identifier;
 pub use signature::{ArrayType, Assignment, Check, Port, Shaped, Signature, Sizes};
 
@@ -119,6 +121,8 @@ pub struct Phase {
     pub loops: Vec<Loop>,
     /// The position of the first launch that writes to an assigned output. The assertions before it are read first.
     pub first_overwrite: Option<usize>,
+    /// The launches that give sizes, in order. `bind` has none, and neither has a phase with exchanges.
+    pub measurements: Vec<Measurement>,
 }
 
 impl Phase {

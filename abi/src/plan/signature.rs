@@ -54,6 +54,9 @@ pub struct Signature {
     pub sizes: Vec<String>,
     /// The formulas of the derived sizes, which come last in `sizes`. Each uses only the sizes before it.
     pub derived: Vec<Formula>,
+    /// The indices of those derived sizes that a [`Measurement`](super::Measurement) gives, in order. The formula of each is
+    /// the size itself. All sizes before such a size are known when it is measured.
+    pub measured: Vec<usize>,
     /// What each call is given.
     pub inputs: Vec<Port>,
     /// What is bound once.
@@ -88,6 +91,16 @@ pub struct Port {
 }
 
 impl Port {
+    /// The greatest index of a run-time size that the shape uses.
+    pub fn last_size(&self) -> Option<usize> {
+        self.shape.iter().filter_map(Formula::last_size).max()
+    }
+
+    /// Whether the shape needs a size that the call has yet to measure.
+    pub fn awaits_size(&self, sizes: &[i64]) -> bool {
+        self.last_size().is_some_and(|index| sizes[index] == UNKNOWN)
+    }
+
     /// Whether `array` has the port's dtype, and the shape that follows from `sizes`.
     fn accepts(&self, array: &impl Shaped, sizes: &[i64]) -> bool {
         let shape = array.shape();
@@ -124,33 +137,68 @@ impl Signature {
         Ok(sizes)
     }
 
-    /// Checks the inputs of a call, and gives all sizes. `bound` is what [`Self::solve_params`] gave.
+    /// Checks the inputs of a call, and gives all sizes that need no measurement. `bound` is what [`Self::solve_params`] gave.
     pub fn solve_call(&self, bound: &[i64], inputs: &[&impl Shaped]) -> Result<Sizes> {
         let mut sizes = Sizes::from_slice(bound);
         self.solve("input", &self.inputs, inputs.iter().copied(), &mut sizes)?;
-        self.check_conditions(&sizes)?;
-        // Every named size is known by now, so an unknown size is a derived one that overflowed.
-        ensure!(!sizes.contains(&UNKNOWN), "with these sizes, an array is larger than any memory");
+        self.check_known_sizes(&sizes)?;
         Ok(sizes)
     }
 
-    /// Checks the arrays that a call with these sizes is to fill.
+    /// Adds the `value` that was measured for the size at `index`, and checks all that follows from it.
+    pub fn solve_measured(&self, sizes: &mut [i64], index: usize, value: i64) -> Result<()> {
+        ensure!(value >= 0, "the size `{}` is {value}, and must not be negative", self.sizes[index]);
+        sizes[index] = value;
+        self.derive(sizes);
+        self.check_known_sizes(sizes)
+    }
+
+    fn check_known_sizes(&self, sizes: &[i64]) -> Result<()> {
+        self.check_conditions(sizes)?;
+        let next_measured = self.measured.iter().copied().find(|&index| sizes[index] == UNKNOWN);
+        // Every named size is known by now, so an unknown size is a derived one that overflowed.
+        let have_values = !sizes[..next_measured.unwrap_or(sizes.len())].contains(&UNKNOWN);
+        ensure!(have_values, "with these sizes, an array is larger than any memory");
+        Ok(())
+    }
+
+    /// Checks the arrays that a call with these sizes is to fill, apart from those whose shapes are not known yet.
     pub fn check_outputs<'a, A: Shaped + 'a>(
         &self,
         sizes: &[i64],
-        outputs: impl ExactSizeIterator<Item = &'a A> + Clone,
+        outputs: impl ExactSizeIterator<Item = &'a A>,
     ) -> Result<()> {
-        self.solve("output", &self.outputs, outputs, &mut Sizes::from_slice(sizes))
+        check_count("output", &self.outputs, outputs.len())?;
+        for (port, array) in self.outputs.iter().zip(outputs) {
+            if !port.accepts(array, sizes) && !port.awaits_size(sizes) {
+                return Err(self.mismatch("output", port, array, sizes));
+            }
+        }
+        Ok(())
     }
 
-    /// Arrays for the results of a call with these sizes.
+    /// Arrays for the results of a call with these sizes. An output whose shape is not known yet gets an empty vector.
     pub fn allocate_outputs<A>(&self, sizes: &[i64], new: impl Fn(&[usize], DType) -> Result<A>) -> Result<Vec<A>> {
         let mut outputs = Vec::with_capacity(self.outputs.len());
         for port in &self.outputs {
-            let output = evaluate_shape(&port.shape, sizes).and_then(|shape| new(&shape, port.dtype));
-            outputs.push(output.map_err(|error| error.context(format!("output `{}`", port.name)))?);
+            outputs.push(if port.awaits_size(sizes) { new(&[0], port.dtype)? } else { allocate(port, sizes, &new)? });
         }
         Ok(outputs)
+    }
+
+    /// Replaces each of the [allocated](Self::allocate_outputs) outputs whose shape has become known.
+    pub fn allocate_measured_outputs<A: Shaped>(
+        &self,
+        sizes: &[i64],
+        outputs: &mut [A],
+        new: impl Fn(&[usize], DType) -> Result<A>,
+    ) -> Result<()> {
+        for (port, output) in self.outputs.iter().zip(outputs) {
+            if !port.awaits_size(sizes) && !port.accepts(output, sizes) {
+                *output = allocate(port, sizes, &new)?;
+            }
+        }
+        Ok(())
     }
 
     /// All inputs of a call in place, which gets each assigned input among its `outputs`, and the others as `inputs`.
@@ -168,13 +216,7 @@ impl Signature {
             inputs.len()
         );
 
-        ensure!(
-            outputs.len() == self.outputs.len(),
-            "expected {} ({}), but got {}",
-            count(self.outputs.len(), "output"),
-            names(&self.outputs),
-            outputs.len()
-        );
+        check_count("output", &self.outputs, outputs.len())?;
         let mut others = inputs.iter().copied();
         all.extend((0..self.inputs.len()).filter_map(
             |input| match self.assignments.iter().find(|of| of.input == input) {
@@ -199,8 +241,7 @@ impl Signature {
         arrays: impl ExactSizeIterator<Item = &'a A> + Clone,
         sizes: &mut [i64],
     ) -> Result<()> {
-        let given = arrays.len();
-        ensure!(given == ports.len(), "expected {} ({}), but got {given}", count(ports.len(), role), names(ports));
+        check_count(role, ports, arrays.len())?;
         for (port, array) in ports.iter().zip(arrays.clone()) {
             if let Some(index) = port.gives_size {
                 self.learn_number(port, array, &mut sizes[index])?;
@@ -213,16 +254,20 @@ impl Signature {
                 }
             }
         }
-        let first_derived = self.sizes.len() - self.derived.len();
-        for (index, formula) in (first_derived..).zip(&self.derived) {
-            sizes[index] = formula.evaluate(sizes).unwrap_or(UNKNOWN);
-        }
+        self.derive(sizes);
         for (port, array) in ports.iter().zip(arrays) {
             if !port.accepts(array, sizes) {
                 return Err(self.mismatch(role, port, array, sizes));
             }
         }
         Ok(())
+    }
+
+    fn derive(&self, sizes: &mut [i64]) {
+        let first_derived = self.sizes.len() - self.derived.len();
+        for (index, formula) in (first_derived..).zip(&self.derived) {
+            sizes[index] = formula.evaluate(sizes).unwrap_or(UNKNOWN);
+        }
     }
 
     fn learn_number(&self, port: &Port, array: &dyn Shaped, size: &mut i64) -> Result<()> {
@@ -268,6 +313,16 @@ impl Signature {
         let values = indices.iter().map(|&index| format!("{} = {}", self.sizes[index], sizes[index]));
         format!(" (with {})", list(values))
     }
+}
+
+fn check_count(role: &str, ports: &[Port], given: usize) -> Result<()> {
+    ensure!(given == ports.len(), "expected {} ({}), but got {given}", count(ports.len(), role), names(ports));
+    Ok(())
+}
+
+fn allocate<A>(port: &Port, sizes: &[i64], new: impl Fn(&[usize], DType) -> Result<A>) -> Result<A> {
+    let output = evaluate_shape(&port.shape, sizes).and_then(|shape| new(&shape, port.dtype));
+    output.map_err(|error| error.context(format!("output `{}`", port.name)))
 }
 
 fn names(ports: &[Port]) -> String {

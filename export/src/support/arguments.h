@@ -73,11 +73,14 @@ static int learn_number(const Port *port, const DLTensor *tensor, int64_t *sizes
 }
 
 // Checks a tensor's rank, and takes each size that is still unknown from the dimension that is that size.
-static int learn_sizes(const char *role, const Port *port, const DLTensor *tensor, int64_t *sizes) {
+static int learn_sizes(const Ports *ports, const Port *port, const DLTensor *tensor, int64_t *sizes) {
+    const char *role = ports->role;
     if (port->gives_size >= 0) return learn_number(port, tensor, sizes);
     if (!tensor) return fail(INVALID, "%s `%s` is NULL", role, port->name);
     if (tensor->ndim > 0 && !tensor->shape) return fail(INVALID, "%s `%s` has no shape", role, port->name);
     if (tensor->ndim != port->shape.count) return mismatch(role, port, tensor, sizes);
+    // A size that is unknown when the outputs are checked comes from data, and never from the caller.
+    if (ports == &outputs) return OK;
     for (int axis = 0; axis < tensor->ndim; axis++) {
         const int size = port->shape.at[axis].size;
         if (size >= 0 && sizes[size] < 0) sizes[size] = tensor->shape[axis];
@@ -85,15 +88,30 @@ static int learn_sizes(const char *role, const Port *port, const DLTensor *tenso
     return OK;
 }
 
-// Computes the derived sizes, which are the last. If `must_be_known`, a size without a value has overflowed.
-static int derive_sizes(int64_t *sizes, bool must_be_known) {
+// The first size that a call has yet to measure, or the number of sizes.
+static int next_measured(const int64_t *sizes) {
+    EACH(segment, call_phase.segments) {
+        if (segment->size >= 0 && sizes[segment->size] < 0) return segment->size;
+    }
+    return SIZES;
+}
+
+// Computes the derived sizes, which are the last. A size before `known_count` that has no value has overflowed.
+static int derive_sizes(int64_t *sizes, int known_count) {
     const int first = SIZES - derived_sizes.count;
     for (int n = 0; n < derived_sizes.count; n++) {
         const int64_t value = formula(derived_sizes.at[n], sizes);
-        if (value == NONE && must_be_known) return fail(INVALID, "with these sizes, an array is larger than any memory");
+        if (value == NONE && first + n < known_count) {
+            return fail(INVALID, "with these sizes, an array is larger than any memory");
+        }
         sizes[first + n] = value == NONE ? -1 : value;
     }
     return OK;
+}
+
+// Whether an output's shape needs a size that the call has yet to measure.
+static bool awaits_size(const Port *port, const int64_t *sizes) {
+    return port->last_size >= 0 && sizes[port->last_size] < 0;
 }
 
 // The tensor must have the port's rank.
@@ -165,16 +183,25 @@ static int check_conditions(const int64_t *sizes) {
 
 // Learns the unknown `sizes` and the `device` from the tensors, and checks the tensors against their ports.
 static int solve(const Ports *ports, Tensors tensors, int64_t *sizes, int *device) {
-    for (int n = 0; n < ports->list.count; n++) TRY(learn_sizes(ports->role, &ports->list.at[n], tensors[n], sizes));
+    for (int n = 0; n < ports->list.count; n++) TRY(learn_sizes(ports, &ports->list.at[n], tensors[n], sizes));
     // The params come first, and need not give every size. The inputs must give the rest.
-    TRY(derive_sizes(sizes, ports == &inputs));
+    TRY(derive_sizes(sizes, ports == &inputs ? next_measured(sizes) : 0));
     for (int n = 0; n < ports->list.count; n++) {
         const Port *port = &ports->list.at[n];
         if (port->gives_size >= 0) continue;
-        if (!has_type(port, tensors[n], sizes)) return mismatch(ports->role, port, tensors[n], sizes);
+        const bool is_due = ports != &outputs || !awaits_size(port, sizes);
+        if (is_due && !has_type(port, tensors[n], sizes)) return mismatch(ports->role, port, tensors[n], sizes);
         TRY(check_device(ports->role, port, tensors[n], device));
         TRY(check_memory(ports->role, port, tensors[n]));
     }
+    return check_conditions(sizes);
+}
+
+// Adds the `value` that was measured for a `size`, and checks all that follows from it.
+static int solve_measured(int64_t *sizes, int size, long long value) {
+    if (value < 0) return fail(INVALID, "the size `%s` is %lld, and must not be negative", size_names[size], value);
+    sizes[size] = value;
+    TRY(derive_sizes(sizes, next_measured(sizes)));
     return check_conditions(sizes);
 }
 

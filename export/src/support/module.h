@@ -44,7 +44,7 @@ static int run_bind_phase(Call *call, Bound *bound, Tensors given_params, Arenas
     for (int n = 0; n < PARAMS; n++) bound->params[n] = start_of(given_params[n]);
     for (int n = 0; n < CONSTANTS; n++) bound->params[PARAMS + n] = values + constant_offsets[n];
     Buffers buffers = {[PARAM] = bound->params, [BOUND] = bound->slots};
-    return run_phase(call, &bind_phase, bound->sizes, buffers, arenas);
+    return run_segment(call, &bind_phase, bind_phase.segments.at, bound->sizes, buffers, arenas);
 }
 
 // Binds params for one call, which reads them where they are. The caller releases `arena`, even after a failure.
@@ -136,6 +136,7 @@ typedef struct {
     // NULL unless the call brings its params.
     Tensors params;
     Tensors inputs;
+    // NULL if the call only measures its sizes.
     Tensors outputs;
     // The sizes that the params alone give, if the call brings them.
     int64_t param_sizes[SIZES + 1];
@@ -150,6 +151,7 @@ static int check_arguments(Arguments *given, int *device) {
         memcpy(given->param_sizes, given->sizes, sizeof given->sizes);
     }
     TRY(solve(&inputs, given->inputs, given->sizes, device));
+    if (!given->outputs) return OK;
     TRY(solve(&outputs, given->outputs, given->sizes, device));
     TRY(check_apart(given->outputs, &inputs, given->inputs));
     TRY(check_apart(given->outputs, &outputs, given->outputs));
@@ -157,18 +159,57 @@ static int check_arguments(Arguments *given, int *device) {
     return OK;
 }
 
-static int run_call_phase(Call *call, const Bound *bound, const Arguments *given) {
+// The bytes of an output whose shape is known, or NONE if they overflow.
+static int64_t output_bytes(const Port *port, const int64_t *sizes) {
+    int64_t bytes = port->dtype.bits / 8;
+    EACH(dimension, port->shape) bytes = product(bytes, formula(dimension->formula, sizes));
+    return bytes;
+}
+
+// A call that only measures has no outputs from its caller. It gets memory for each output once the shape is known.
+static int allocate_outputs(Call *call, const int64_t *sizes, char **starts) {
+    for (int n = 0; n < OUTPUTS; n++) {
+        const Port *port = &outputs.list.at[n];
+        if (starts[n] || awaits_size(port, sizes)) continue;
+        const int64_t bytes = output_bytes(port, sizes);
+        if (bytes == NONE) return too_large();
+        if (bytes > 0) TRY(allocate(call, bytes, false, &starts[n]));
+    }
+    return OK;
+}
+
+static int copy_states(Call *call, const Arguments *given, Buffers buffers) {
+    EACH(assignment, assignments) {
+        char *to = buffers[OUTPUT][assignment->output];
+        const char *from = buffers[INPUT][assignment->input];
+        const int64_t bytes = bytes_of(given->inputs[assignment->input]);
+        if (to != from && bytes > 0) TRY(copy(call, to, from, bytes));
+    }
+    return OK;
+}
+
+// The caller releases the `arenas`, of which there is one for each segment.
+static int run_segments(Call *call, Arguments *given, Buffers buffers, Arenas *arenas) {
+    // The last segment measures nothing.
+    const int count = given->outputs ? SEGMENTS : SEGMENTS - 1;
+    for (int n = 0; n < count; n++) {
+        if (!given->outputs) {
+            TRY(allocate_outputs(call, given->sizes, buffers[OUTPUT]));
+        } else if (n > 0) {
+            TRY(solve(&outputs, given->outputs, given->sizes, &call->device));
+        }
+        if (n == 0) TRY(copy_states(call, given, buffers));
+        TRY(run_segment(call, &call_phase, &call_phase.segments.at[n], given->sizes, buffers, &arenas[n]));
+    }
+    return OK;
+}
+
+static int run_call_phase(Call *call, const Bound *bound, Arguments *given) {
     char *input_starts[INPUTS + 1];
     char *output_starts[OUTPUTS + 1];
     char *slots[TEMPORARY_SLOTS + 1];
     for (int n = 0; n < INPUTS; n++) input_starts[n] = start_of(given->inputs[n]);
-    for (int n = 0; n < OUTPUTS; n++) output_starts[n] = start_of(given->outputs[n]);
-    EACH(assignment, assignments) {
-        char *to = output_starts[assignment->output];
-        const char *from = input_starts[assignment->input];
-        const int64_t bytes = bytes_of(given->inputs[assignment->input]);
-        if (to != from && bytes > 0) TRY(copy(call, to, from, bytes));
-    }
+    for (int n = 0; n < OUTPUTS; n++) output_starts[n] = given->outputs ? start_of(given->outputs[n]) : NULL;
     Buffers buffers = {
         [INPUT] = input_starts,
         [PARAM] = (char **)bound->params,
@@ -176,13 +217,19 @@ static int run_call_phase(Call *call, const Bound *bound, const Arguments *given
         [BOUND] = (char **)bound->slots,
         [TEMPORARY] = slots,
     };
-    Arenas arenas = {.is_kept = NULL};
-    const int status = run_phase(call, &call_phase, given->sizes, buffers, &arenas);
-    if (arenas.temporary) release(call, arenas.temporary, true);
+    Arenas arenas[SEGMENTS] = {{.is_kept = NULL}};
+    const int status = run_segments(call, given, buffers, arenas);
+    // The arena that is released last is reused first, so the next call gives each segment its own again.
+    for (int n = SEGMENTS - 1; n >= 0; n--) {
+        if (arenas[n].temporary) release(call, arenas[n].temporary, true);
+    }
+    for (int n = 0; n < OUTPUTS && !given->outputs; n++) {
+        if (output_starts[n]) release(call, output_starts[n], false);
+    }
     return status;
 }
 
-static int run_with_given_params(Call *call, const Arguments *given) {
+static int run_with_given_params(Call *call, Arguments *given) {
     Bound bound;
     memcpy(bound.sizes, given->param_sizes, sizeof bound.sizes);
     int status = bind_for_one_call(call, &bound, given->params);
@@ -191,29 +238,39 @@ static int run_with_given_params(Call *call, const Arguments *given) {
     return status;
 }
 
-static int run_with_exported_params(Call *call, const Arguments *given) {
+static int run_with_exported_params(Call *call, Arguments *given) {
     TRY(ready_exported(call));
     return run_call_phase(call, &exported[call->device], given);
 }
 
-int tenweft_call(const Bound *bound, Tensors given_params, Tensors given_inputs, Tensors given_outputs) {
-    Call call = {.device = bound ? bound->device : -1};
-    Arguments given = {.params = given_params, .inputs = given_inputs, .outputs = given_outputs};
-    memcpy(given.sizes, bound ? bound->sizes : exported_sizes, sizeof given.sizes);
-    TRY(check_arguments(&given, &call.device));
-    if (call.device < 0) call.device = 0;
+// Checks the arguments, and finds the call's device and the sizes that need no measurement.
+static int begin_call(Call *call, const Bound *bound, Arguments *given) {
+    call->device = bound ? bound->device : -1;
+    memcpy(given->sizes, bound ? bound->sizes : exported_sizes, sizeof given->sizes);
+    TRY(check_arguments(given, &call->device));
+    if (call->device < 0) call->device = 0;
+    return OK;
+}
 
-    TRY(enter(&call));
+static int run_call(Call *call, const Bound *bound, Arguments *given) {
+    TRY(enter(call));
     int status;
-    if (given_params) {
-        status = run_with_given_params(&call, &given);
+    if (given->params) {
+        status = run_with_given_params(call, given);
     } else if (bound) {
-        status = run_call_phase(&call, bound, &given);
+        status = run_call_phase(call, bound, given);
     } else {
-        status = run_with_exported_params(&call, &given);
+        status = run_with_exported_params(call, given);
     }
-    leave(&call);
+    leave(call);
     return status;
+}
+
+int tenweft_call(const Bound *bound, Tensors given_params, Tensors given_inputs, Tensors given_outputs) {
+    Call call = {.device = -1};
+    Arguments given = {.params = given_params, .inputs = given_inputs, .outputs = given_outputs};
+    TRY(begin_call(&call, bound, &given));
+    return run_call(&call, bound, &given);
 }
 
 int tenweft_run(const Bound *bound, Tensors given_inputs, Tensors given_outputs) {
@@ -236,15 +293,20 @@ static int describe_output(const Port *port, DLTensor *tensor, const int64_t *si
     return OK;
 }
 
+static bool any_output_awaits_size(const int64_t *sizes) {
+    EACH(port, outputs.list) {
+        if (awaits_size(port, sizes)) return true;
+    }
+    return false;
+}
+
 int tenweft_shapes(Tensors given_params, Tensors given_inputs, Tensors given_outputs) {
-    int device = -1;
-    int64_t sizes[SIZES + 1];
-    memcpy(sizes, exported_sizes, sizeof sizes);
-    if (given_params) TRY(solve(&params, given_params, sizes, &device));
-    TRY(solve(&inputs, given_inputs, sizes, &device));
-    if (device < 0) device = 0;
+    Call call = {.device = -1};
+    Arguments given = {.params = given_params, .inputs = given_inputs, .outputs = NULL};
+    TRY(begin_call(&call, NULL, &given));
+    if (any_output_awaits_size(given.sizes)) TRY(run_call(&call, NULL, &given));
     for (int n = 0; n < OUTPUTS; n++) {
-        TRY(describe_output(&outputs.list.at[n], (DLTensor *)given_outputs[n], sizes, device));
+        TRY(describe_output(&outputs.list.at[n], (DLTensor *)given_outputs[n], given.sizes, call.device));
     }
     return OK;
 }

@@ -60,6 +60,8 @@ typedef struct {
     LIST(Dimension) shape;
     // The run-time size that an input gives as its value, or -1.
     int gives_size;
+    // The last run-time size that the shape uses, or -1.
+    int last_size;
 } Port;
 
 typedef struct { int input, output; } Assignment;
@@ -135,6 +137,15 @@ typedef struct {
 } Loop;
 
 typedef struct {
+    // The position of the first launch, and the position after the last.
+    int start, end;
+    // Likewise for the slots that no earlier segment uses.
+    int first_slot, end_slot;
+    // The argument of the last launch that points at a measured size, and that size, or -1 in the last segment.
+    int argument, size;
+} Segment;
+
+typedef struct {
     // How arguments name this phase's slots.
     Storage slot_storage;
     // The formula of each slot's bytes.
@@ -143,6 +154,7 @@ typedef struct {
     LIST(Loop) loops;
     // The number of launches, if none overwrites a state.
     int first_overwrite;
+    LIST(Segment) segments;
 } Phase;
 
 __attribute__((visibility("hidden"))) extern const char package[] __asm__("tenweft_package");

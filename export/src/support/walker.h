@@ -1,9 +1,9 @@
-// Runs one phase of the plan on any device, as `runtime/src/walker/` does.
+// Runs one segment of a phase of the plan on any device, as `runtime/src/walker/` does.
 
 // The start of each buffer, by its storage and then by its number.
 typedef char **Buffers[STORAGES];
 
-// The memory of one run of a phase.
+// The memory of one run of a segment.
 typedef struct {
     // Which slots outlive the run. NULL if none do.
     const bool *is_kept;
@@ -25,11 +25,11 @@ static int too_large(void) {
     return fail(SYSTEM, "with these sizes, a temporary array or a number of tasks is larger than any memory");
 }
 
-// The most scratch that any launch of the phase needs. NONE if that overflows, or if a number of tasks does.
-static int64_t scratch_of(const Phase *phase, const int64_t *sizes) {
+// The most scratch that any launch of the segment needs. NONE if that overflows, or if a number of tasks does.
+static int64_t scratch_of(const Phase *phase, const Segment *segment, const int64_t *sizes) {
     int64_t most = 0;
-    EACH(launch, phase->launches) {
-        const Kernel *kernel = &kernels[launch->kernel];
+    for (int position = segment->start; position < segment->end; position++) {
+        const Kernel *kernel = &kernels[phase->launches.at[position].kernel];
         const int64_t tasks = formula(kernel->tasks, sizes);
         const int64_t bytes = scratch_total(scratch_stride(formula(kernel->scratch, sizes)), tasks);
         if (bytes == NONE || tasks == NONE) return NONE;
@@ -38,10 +38,10 @@ static int64_t scratch_of(const Phase *phase, const int64_t *sizes) {
     return most;
 }
 
-static int allocate_arenas(Call *call, const Phase *phase, const int64_t *sizes, Arenas *arenas) {
+static int allocate_arenas(Call *call, const Phase *phase, const Segment *segment, const int64_t *sizes, Arenas *arenas) {
     int64_t kept_bytes = 0;
-    int64_t temporary_bytes = scratch_of(phase, sizes);
-    for (int slot = 0; slot < phase->slots.count; slot++) {
+    int64_t temporary_bytes = scratch_of(phase, segment, sizes);
+    for (int slot = segment->first_slot; slot < segment->end_slot; slot++) {
         int64_t *total = is_kept(arenas, slot) ? &kept_bytes : &temporary_bytes;
         *total = sum(*total, aligned(formula(phase->slots.at[slot], sizes)));
     }
@@ -54,10 +54,11 @@ static int allocate_arenas(Call *call, const Phase *phase, const int64_t *sizes,
 }
 
 // Fills in the address of each slot, and gives that of the scratch.
-static char *place_slots(const Phase *phase, const int64_t *sizes, const Arenas *arenas, char **slots) {
+static char *place_slots(const Phase *phase, const Segment *segment, const int64_t *sizes, const Arenas *arenas,
+                         char **slots) {
     uintptr_t next_kept = (uintptr_t)arenas->kept;
     uintptr_t next_temporary = (uintptr_t)arenas->temporary;
-    for (int slot = 0; slot < phase->slots.count; slot++) {
+    for (int slot = segment->first_slot; slot < segment->end_slot; slot++) {
         uintptr_t *next = is_kept(arenas, slot) ? &next_kept : &next_temporary;
         slots[slot] = (char *)*next;
         *next += aligned(formula(phase->slots.at[slot], sizes));
@@ -232,12 +233,22 @@ static int submit_and_check(const Walk *walk, int start, int end) {
     return OK;
 }
 
-// Fills in the addresses of the phase's slots in `buffers`. The caller releases the arenas that are not NULL.
-static int run_phase(Call *call, const Phase *phase, const int64_t *sizes, Buffers buffers, Arenas *arenas) {
-    TRY(allocate_arenas(call, phase, sizes, arenas));
-    char *scratch = place_slots(phase, sizes, arenas, buffers[phase->slot_storage]);
+// Fills in the addresses of the segment's slots in `buffers`, and adds any size that it measures to `sizes`. The caller
+// releases the arenas that are not NULL.
+static int run_segment(Call *call, const Phase *phase, const Segment *segment, int64_t *sizes, Buffers buffers,
+                       Arenas *arenas) {
+    TRY(allocate_arenas(call, phase, segment, sizes, arenas));
+    char *scratch = place_slots(phase, segment, sizes, arenas, buffers[phase->slot_storage]);
     int64_t steps[phase->loops.count + 1];
     const Walk walk = {call, phase, sizes, buffers, scratch, steps, ALL_TASKS};
-    TRY(submit_and_check(&walk, 0, phase->first_overwrite));
-    return submit_and_check(&walk, phase->first_overwrite, phase->launches.count);
+    const int overwrite = phase->first_overwrite < segment->start ? segment->start : least(phase->first_overwrite, segment->end);
+    TRY(submit_and_check(&walk, segment->start, overwrite));
+    TRY(submit_and_check(&walk, overwrite, segment->end));
+    if (segment->size < 0) return OK;
+
+    char *address;
+    int64_t value;
+    TRY(find_address(&walk, &phase->launches.at[segment->end - 1].arguments.at[segment->argument], &address));
+    TRY(read_bytes(call, &value, address, sizeof value));
+    return solve_measured(sizes, segment->size, value);
 }

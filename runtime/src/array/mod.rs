@@ -95,10 +95,6 @@ impl NdArray {
         Self(Elements::Gpu(Arc::new(array)))
     }
 
-    pub(crate) fn from_shared_host(array: Arc<HostArray>) -> Self {
-        Self(Elements::Host(array))
-    }
-
     /// The array at `place` in a file that nothing can write to. `place` must be aligned to the elements.
     pub(crate) fn in_mapping(mapping: Arc<Mapping>, place: Range<usize>, shape: &[usize], dtype: DType) -> Self {
         Self(Elements::Mapped(Arc::new(Mapped { dtype, shape: shape.to_vec(), mapping, place })))
@@ -161,7 +157,8 @@ impl NdArray {
     }
 
     /// Takes the values of `source`, which must have the same dtype, shape and location.
-    pub(crate) fn copy_from(&mut self, source: &Self) -> Result<()> {
+    #[doc(hidden)]
+    pub fn copy_from(&mut self, source: &Self) -> Result<()> {
         assert!(self.dtype() == source.dtype() && self.shape() == source.shape(), "only equal types are copied");
         if matches!(self.0, Elements::Gpu(_)) {
             *self = source.to_device(self.location())?;
@@ -207,6 +204,15 @@ impl NdArray {
 
     pub fn from_host(array: HostArray) -> Self {
         Self(Elements::Host(Arc::new(array)))
+    }
+
+    pub fn from_shared_host(array: Arc<HostArray>) -> Self {
+        Self(Elements::Host(array))
+    }
+
+    /// Another handle to the same elements, or a copy if they belong to another library.
+    pub fn shared_or_copied(&self) -> Result<Self> {
+        self.share().map_or_else(|| self.to_device(self.location()), Ok)
     }
 
     /// An array that does not own its elements. An error if they are not aligned as kernels need.

@@ -4,6 +4,7 @@ mod format;
 mod leased;
 mod numpy;
 mod numpy_archive;
+mod raw;
 mod safetensors;
 mod shards;
 mod stored;
@@ -14,6 +15,7 @@ use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
 pub use format::Format;
+pub use raw::RawFile;
 use stored::io_error;
 pub use stored::{Entry, Stored};
 use tenweft_abi::{DType, Result, ensure};

@@ -65,7 +65,7 @@ impl Module {
 
     /// Like [`Self::run`], into arrays of the right dtypes and shapes.
     pub fn run_into(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, outputs: &mut [NdArray]) -> Result<()> {
-        with_references(inputs, |inputs| self.call(inputs, outputs, None))
+        with_references(inputs, |inputs| self.call(inputs, outputs, None).map(drop))
     }
 
     /// Like [`Self::run_into`], but each output that is assigned to an input also gives that input, and is changed in
@@ -73,7 +73,9 @@ impl Module {
     pub fn run_in_place(&self, inputs: impl IntoIterator<Item: AsRef<NdArray>>, outputs: &mut [NdArray]) -> Result<()> {
         with_references(inputs, |inputs| {
             self.with_agenda(|agenda| {
-                self.loaded.call(Arguments { bound: self.bound()?, inputs, outputs, is_in_place: true }, agenda, None)
+                let arguments =
+                    Arguments { bound: self.bound()?, inputs, outputs, is_in_place: true, makes_outputs: false };
+                self.loaded.call(arguments, agenda, None).map(drop)
             })
         })
     }
@@ -96,7 +98,7 @@ impl Module {
         &self.plan().signature
     }
 
-    /// Checks the inputs of a call, and gives its sizes.
+    /// Checks the inputs of a call, and gives those of its sizes that need no measurement.
     pub fn sizes(&self, inputs: &[&NdArray]) -> Result<Sizes> {
         self.signature().solve_call(&self.bound()?.sizes, inputs)
     }
@@ -108,12 +110,13 @@ impl Module {
         let mut outputs = self.call_with_new_outputs(inputs)?;
         let start = Instant::now();
         let mut calls = Vec::new();
+        let mut sizes = Sizes::new();
         while calls.len() < MIN_PROFILED_CALLS || (start.elapsed() < duration && calls.len() < MAX_PROFILED_CALLS) {
             let mut times = vec![Timing::default(); plan.call.launches.len()];
-            self.call(inputs, &mut outputs, Some(&mut times))?;
+            sizes = self.call(inputs, &mut outputs, Some(&mut times))?;
             calls.push(times);
         }
-        Ok(Profile::new(plan, &self.sizes(inputs)?, &calls))
+        Ok(Profile::new(plan, &sizes, &calls))
     }
 }
 
@@ -138,7 +141,13 @@ impl Module {
             let new_output = |shape: &[usize], dtype| NdArray::for_output(shape, dtype, self.loaded.location);
             let mut outputs = self.signature().allocate_outputs(&self.sizes(inputs)?, new_output)?;
             self.loaded.call(
-                Arguments { bound: self.bound()?, inputs, outputs: &mut outputs, is_in_place: false },
+                Arguments {
+                    bound: self.bound()?,
+                    inputs,
+                    outputs: &mut outputs,
+                    is_in_place: false,
+                    makes_outputs: true,
+                },
                 agenda,
                 None,
             )?;
@@ -146,9 +155,11 @@ impl Module {
         })
     }
 
-    fn call(&self, inputs: &[&NdArray], outputs: &mut [NdArray], times: Option<&mut [Timing]>) -> Result<()> {
+    fn call(&self, inputs: &[&NdArray], outputs: &mut [NdArray], times: Option<&mut [Timing]>) -> Result<Sizes> {
         self.with_agenda(|agenda| {
-            self.loaded.call(Arguments { bound: self.bound()?, inputs, outputs, is_in_place: false }, agenda, times)
+            let arguments =
+                Arguments { bound: self.bound()?, inputs, outputs, is_in_place: false, makes_outputs: false };
+            self.loaded.call(arguments, agenda, times)
         })
     }
 

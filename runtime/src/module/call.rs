@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
-use tenweft_abi::plan::{Sizes, Storage};
+use tenweft_abi::plan::{Segment, Sizes, Storage};
 use tenweft_abi::{Plan, Result};
 
 use super::bind::Bound;
@@ -40,6 +40,8 @@ pub(super) struct Arguments<'a> {
     pub outputs: &'a mut [NdArray],
     /// Whether the assigned inputs are left out of `inputs`, since their outputs hold their values.
     pub is_in_place: bool,
+    /// Whether the call made `outputs` itself, and so makes those whose shapes come from data once it knows the shapes.
+    pub makes_outputs: bool,
 }
 
 /// What a call works out before its launches. It is kept for the next call.
@@ -47,10 +49,11 @@ struct Frame {
     walker: Walker,
     /// The sizes that `walker` and `slot_bytes` are laid out for.
     sizes: Option<Sizes>,
-    /// The bytes of each temporary slot, and last those of the tasks' scratch.
+    /// The bytes of each temporary slot that the segment adds, and last those of the tasks' scratch.
     slot_bytes: Vec<usize>,
-    /// The addresses of the same.
+    /// The addresses of the slots of all segments so far.
     slot_addresses: Vec<usize>,
+    scratch_address: usize,
     output_addresses: Vec<usize>,
 }
 
@@ -68,29 +71,56 @@ impl LoadedPlan {
         Self { plan, location, kernels, positions_in_place, idle_frames: Mutex::default(), claim: Claim::new() }
     }
 
-    /// Fills the outputs, or on a GPU queues the work that does. With `times`, each launch is timed by itself.
+    /// Fills the outputs, or on a GPU queues the work that does, and gives the call's sizes. With `times`, each launch is
+    /// timed by itself.
     pub fn call(
         &self,
         mut arguments: Arguments<'_>,
         agenda: &mut Agenda<'_>,
         times: Option<&mut [Timing]>,
-    ) -> Result<()> {
-        let sizes = self.check(&arguments)?;
+    ) -> Result<Sizes> {
+        let mut sizes = self.check(&arguments)?;
         self.prepare_states(&mut arguments)?;
-        let phase = &self.plan.call;
-        let route = Route { kernels: &self.plan.kernels, phase, launches: 0..phase.launches.len(), sizes: &sizes };
-
         let mut frame = self.take_frame();
         let mut scratch = Scratch::take(self.location);
-        let mut outcome = frame.find_memory(&route, &mut scratch, &self.claim, arguments.outputs);
-        if outcome.is_ok() {
-            // SAFETY: the arrays were checked just now, and the outputs are borrowed exclusively. A GPU may run the call
-            // after the borrows end, but in its one stream, and so before any later use or release of the memory.
-            outcome = unsafe { frame.walk(&route, &arguments, &self.positions_in_place, agenda, times) };
-        }
+        let outcome = self.run_segments(&mut frame, &mut scratch, &mut sizes, &mut arguments, agenda, times);
         scratch.give_back();
         lock(&self.idle_frames).push(frame);
-        outcome
+        outcome.map(|()| sizes)
+    }
+
+    /// `sizes` must be what checking the `arguments` gave. Each measurement adds to them.
+    fn run_segments(
+        &self,
+        frame: &mut Frame,
+        scratch: &mut Scratch,
+        sizes: &mut Sizes,
+        arguments: &mut Arguments<'_>,
+        agenda: &mut Agenda<'_>,
+        mut times: Option<&mut [Timing]>,
+    ) -> Result<()> {
+        let Plan { kernels, call: phase, signature, .. } = &self.plan;
+        frame.slot_addresses.clear();
+        for (number, segment) in phase.segments().enumerate() {
+            let route = Route { kernels, phase, launches: segment.launches.clone(), sizes };
+            if frame.sizes.as_deref() != Some(route.sizes) {
+                frame.lay_out(&route, &segment)?;
+            }
+            frame.find_memory(number, scratch, &self.claim, arguments.outputs)?;
+            // SAFETY: the arrays that the segment uses were checked, and the outputs are borrowed exclusively. A GPU may run
+            // the call after the borrows end, but in its one stream, and so before any later use or release of the memory.
+            let measured = unsafe {
+                frame.walk(&route, &segment, arguments, &self.positions_in_place, agenda, times.as_deref_mut())
+            }?;
+            let Some((index, value)) = measured else { break };
+            signature.solve_measured(sizes, index, value)?;
+            if arguments.makes_outputs {
+                let new_output = |shape: &[usize], dtype| NdArray::for_output(shape, dtype, self.location);
+                signature.allocate_measured_outputs(sizes, arguments.outputs, new_output)?;
+            }
+            signature.check_outputs(sizes, arguments.outputs.iter())?;
+        }
+        Ok(())
     }
 
     /// Checks the arrays' number, dtypes, shapes and device, and gives the call's sizes.
@@ -135,24 +165,23 @@ impl LoadedPlan {
             sizes: None,
             slot_bytes: Vec::new(),
             slot_addresses: Vec::new(),
+            scratch_address: 0,
             output_addresses: Vec::new(),
         })
     }
 }
 
 impl Frame {
-    /// Finds the addresses of all that a call writes.
+    /// Finds the addresses of all that the `segment` with this number writes, which must have been laid out.
     fn find_memory(
         &mut self,
-        route: &Route<'_>,
+        segment: usize,
         scratch: &mut Scratch,
         claim: &Claim,
         outputs: &mut [NdArray],
     ) -> Result<()> {
-        if self.sizes.as_deref() != Some(route.sizes) {
-            self.lay_out(route)?;
-        }
-        scratch.place(&self.slot_bytes, claim, &mut self.slot_addresses)?;
+        scratch.place(segment, &self.slot_bytes, claim, &mut self.slot_addresses)?;
+        self.scratch_address = self.slot_addresses.pop().unwrap_or_default();
         self.output_addresses.clear();
         for output in outputs {
             self.output_addresses.push(output.address_to_fill()?);
@@ -160,11 +189,11 @@ impl Frame {
         Ok(())
     }
 
-    fn lay_out(&mut self, route: &Route<'_>) -> Result<()> {
+    fn lay_out(&mut self, route: &Route<'_>, segment: &Segment) -> Result<()> {
         // After a failure the frame is laid out for no sizes.
         self.sizes = None;
         self.slot_bytes.clear();
-        for bytes in &route.phase.slots {
+        for bytes in &route.phase.slots[segment.slots.clone()] {
             self.slot_bytes.push(bytes.count(route.sizes)?);
         }
         self.slot_bytes.push(self.walker.lay_out(route)?);
@@ -172,16 +201,19 @@ impl Frame {
         Ok(())
     }
 
+    /// Runs the segment. If it ends in a measurement, this gives the size's index and value.
+    ///
     /// # Safety
     /// `arguments` must have been checked and have given the route's sizes, and [`Self::find_memory`] must have succeeded.
     unsafe fn walk(
         &mut self,
         route: &Route<'_>,
+        segment: &Segment,
         arguments: &Arguments<'_>,
         positions_in_place: &[usize],
         agenda: &mut Agenda<'_>,
         times: Option<&mut [Timing]>,
-    ) -> Result<()> {
+    ) -> Result<Option<(usize, i64)>> {
         let locate = |storage| match storage {
             Storage::Input(position) if arguments.is_in_place => {
                 arguments.inputs[positions_in_place[position]].address()
@@ -192,8 +224,12 @@ impl Frame {
             Storage::Bound(slot) => arguments.bound.slot_address(slot),
             Storage::Temporary(slot) => self.slot_addresses[slot],
         };
-        let buffers = Buffers { locate: &locate, scratch: self.slot_addresses[route.phase.slots.len()] };
+        let buffers = Buffers { locate: &locate, scratch: self.scratch_address };
         // SAFETY: the caller's promises are passed on.
-        unsafe { self.walker.walk(route, &buffers, agenda, times) }
+        unsafe {
+            self.walker.walk(route, &buffers, agenda, times)?;
+            let Some(measurement) = segment.measurement else { return Ok(None) };
+            Ok(Some((measurement.size, self.walker.read(measurement, route, &buffers)?)))
+        }
     }
 }

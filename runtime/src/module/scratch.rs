@@ -71,20 +71,21 @@ impl Scratch {
         drop(unclaimed);
     }
 
-    /// Makes room for slots of these sizes, and gives their `addresses`.
-    pub fn place(&mut self, slots: &[usize], claim: &Claim, addresses: &mut Vec<usize>) -> Result<()> {
-        addresses.clear();
+    /// Makes room for slots of these sizes, and adds their `addresses`. `segment` is the number of the call's segment.
+    ///
+    /// The last slot is the tasks' scratch, whose address the caller must take off again before the next segment.
+    pub fn place(&mut self, segment: usize, slots: &[usize], claim: &Claim, addresses: &mut Vec<usize>) -> Result<()> {
         if self.location == Location::Host {
-            // On the host all slots share one allocation. Lowering has rounded each slot up, so all stay aligned.
+            // On the host a segment's slots share one allocation. Lowering has rounded each slot up, so all stay aligned.
             let total = slots.iter().copied().fold(0, usize::saturating_add);
-            let mut next = self.allocation(0, total, claim)?;
+            let mut next = self.allocation(segment, total, claim)?;
             for bytes in slots {
                 addresses.push(next);
                 next += bytes;
             }
         } else {
             // Most GPUs' drivers hand out whole buffers, and no addresses within them.
-            for (number, &bytes) in slots.iter().enumerate() {
+            for (number, &bytes) in (addresses.len() + segment..).zip(slots) {
                 addresses.push(self.allocation(number, bytes, claim)?);
             }
         }

@@ -1,8 +1,8 @@
 //! Converts a stored manifest of any version to today's types. What a version lacks gets its neutral value.
 
 use tenweft_abi::plan::{
-    Argument, Assertion, Assignment, Check, Failures, Formula, Kernel, Launch, Loop, Phase, Port, Preparation,
-    Signature, Storage, Stride, Unit,
+    Argument, Assertion, Assignment, Check, Failures, Formula, Kernel, Launch, Loop, Measurement, Phase, Port,
+    Preparation, Signature, Storage, Stride, Unit,
 };
 use tenweft_abi::{DType, Plan};
 
@@ -51,6 +51,7 @@ fn signature(stored: format::Signature) -> Signature {
     Signature {
         sizes: stored.sizes,
         derived: formulas(stored.derived),
+        measured: stored.measured,
         inputs: ports(stored.inputs),
         params: ports(stored.params),
         outputs: ports(stored.outputs),
@@ -107,7 +108,12 @@ fn phase(stored: format::Phase) -> Phase {
         exchanges: Vec::new(),
         loops: stored.loops.into_iter().map(plan_loop).collect(),
         first_overwrite: stored.first_overwrite,
+        measurements: stored.measurements.into_iter().map(measurement).collect(),
     }
+}
+
+fn measurement(format::Measurement { launch, argument, size, slots }: format::Measurement) -> Measurement {
+    Measurement { launch, argument, size, slots }
 }
 
 fn plan_loop(stored: format::Loop) -> Loop {

@@ -4,8 +4,8 @@
 //! until somebody decides whether the field is stored, ignored or refused.
 
 use tenweft_abi::plan::{
-    Argument, Assertion, Assignment, Check, Formula, Kernel, Launch, Loop, Phase, Port, Preparation, Signature,
-    Storage, Stride, Unit,
+    Argument, Assertion, Assignment, Check, Formula, Kernel, Launch, Loop, Measurement, Phase, Port, Preparation,
+    Signature, Storage, Stride, Unit,
 };
 use tenweft_abi::{DType, Plan, Result, bail, ensure};
 
@@ -55,10 +55,11 @@ fn plan(plan: &Plan) -> Result<format::Plan> {
 }
 
 fn signature(signature: &Signature) -> Result<format::Signature> {
-    let Signature { sizes, derived, inputs, params, outputs, checks, assignments } = signature;
+    let Signature { sizes, derived, measured, inputs, params, outputs, checks, assignments } = signature;
     Ok(format::Signature {
         sizes: sizes.clone(),
         derived: formulas(derived),
+        measured: measured.clone(),
         inputs: ports(inputs)?,
         params: ports(params)?,
         outputs: ports(outputs)?,
@@ -110,14 +111,19 @@ fn kernel(kernel: &Kernel) -> format::Kernel {
 }
 
 fn phase(phase: &Phase) -> Result<format::Phase> {
-    let Phase { slots, launches, exchanges, loops, first_overwrite } = phase;
+    let Phase { slots, launches, exchanges, loops, first_overwrite, measurements } = phase;
     ensure!(exchanges.is_empty(), "a module with collectives cannot be exported");
     Ok(format::Phase {
         slots: formulas(slots),
         launches: launches.iter().map(launch).collect(),
         loops: loops.iter().map(stored_loop).collect(),
         first_overwrite: *first_overwrite,
+        measurements: measurements.iter().map(measurement).collect(),
     })
+}
+
+fn measurement(&Measurement { launch, argument, size, slots }: &Measurement) -> format::Measurement {
+    format::Measurement { launch, argument, size, slots }
 }
 
 fn stored_loop(repeated: &Loop) -> format::Loop {

@@ -58,6 +58,9 @@ pub(super) struct Signature {
     /// Version 2.
     #[serde(default)]
     pub derived: Vec<Formula>,
+    /// Version 3.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub measured: Vec<usize>,
     pub inputs: Vec<Port>,
     pub params: Vec<Port>,
     pub outputs: Vec<Port>,
@@ -118,6 +121,17 @@ pub(super) struct Phase {
     /// Version 3.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_overwrite: Option<usize>,
+    /// Version 3.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub measurements: Vec<Measurement>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Measurement {
+    pub launch: usize,
+    pub argument: usize,
+    pub size: usize,
+    pub slots: usize,
 }
 
 #[derive(Serialize, Deserialize)]

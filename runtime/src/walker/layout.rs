@@ -17,7 +17,7 @@ pub(crate) struct Route<'a> {
     /// The plan's kernels.
     pub kernels: &'a [Kernel],
     pub phase: &'a Phase,
-    /// The positions of the launches. They must be all of a phase that has exchanges or loops.
+    /// The positions of the launches. They must be a whole segment of a phase that has exchanges or loops.
     pub launches: Range<usize>,
     pub sizes: &'a [i64],
 }
@@ -65,7 +65,7 @@ impl Layout {
         self.launches.clear();
         self.arguments.clear();
         self.strides.clear();
-        self.next_loop = 0;
+        self.next_loop = route.phase.loops.partition_point(|repeated| repeated.launches.start < route.launches.start);
         let mut start = route.launches.start;
         for (number, exchange) in route.phase.exchanges.iter().enumerate() {
             self.add_checked(route, start..exchange.position, &mut actions)?;
@@ -73,7 +73,9 @@ impl Layout {
             start = exchange.position;
         }
         // No exchange comes after a state has changed.
-        if let Some(position) = route.phase.first_overwrite.filter(|&position| position > start) {
+        if let Some(position) =
+            route.phase.first_overwrite.filter(|position| (start + 1..route.launches.end).contains(position))
+        {
             self.add_checked(route, start..position, &mut actions)?;
             start = position;
         }

@@ -17,7 +17,7 @@ use std::time::Duration;
 pub(crate) use layout::Route;
 use layout::{Action, Layout, SizedArgument, offset};
 use tenweft_abi::Result;
-use tenweft_abi::plan::{Exchange, Launch, Phase, Storage};
+use tenweft_abi::plan::{Exchange, Launch, Measurement, Phase, Storage};
 
 use crate::collective::{Agenda, Request};
 use crate::device::{Batch, Launcher, Location, Repetition, SizedLaunch};
@@ -95,7 +95,10 @@ impl Walker {
     ) -> Result<()> {
         let Self { launcher, location, layout, queue, progress } = self;
         queue.clear();
-        progress.restart(route.phase);
+        // A later segment finds each state in the slot where an earlier segment's loop has left it.
+        if route.launches.start == 0 {
+            progress.restart(route.phase);
+        }
         let mut walk =
             Walk { launcher: &mut **launcher, location: *location, layout, queue, progress, route, buffers, timings };
         // SAFETY: the caller's promises are passed on.
@@ -103,6 +106,19 @@ impl Walker {
             walk.take(&layout.actions, agenda)?;
             walk.submit()
         }
+    }
+
+    /// The value that the last launch of a segment has measured.
+    ///
+    /// # Safety
+    /// The segment must have been walked just now, with this `route` and these `buffers`.
+    pub unsafe fn read(&self, measurement: Measurement, route: &Route<'_>, buffers: &Buffers<'_>) -> Result<i64> {
+        let argument = &route.phase.launches[measurement.launch].arguments[measurement.argument];
+        let address = (buffers.locate)(argument.storage).wrapping_add_signed(offset(argument, route.sizes)? as isize);
+        let mut value = [0; size_of::<i64>()];
+        // SAFETY: the argument points at the value that the launch wrote, and is no state's, so its slot has not moved.
+        unsafe { self.location.read(address, &mut value) }?;
+        Ok(i64::from_ne_bytes(value))
     }
 }
 

@@ -180,8 +180,8 @@ impl Schedule {
         let places = || self.members(leader).map(|id| self[id].position.in_graph());
         let between = places().min().unwrap_or_default()..places().max().unwrap_or_default();
         ensure!(
-            self.exchanges.range(between).next().is_none(),
-            "a collective lies between the stages of the group of `{}`, and all ranks must keep their order",
+            self.barriers.range(between).next().is_none(),
+            "a collective or a measurement lies between the stages of the group of `{}`, which must keep their order",
             self[leader].name
         );
         self.needed_by_group(leader)?;

@@ -57,8 +57,8 @@ pub struct Schedule {
     by_stage: FxHashMap<u64, StageId>,
     /// Every stage by its unique name. The handles that `cache_write` returns are here too.
     names: IndexMap<String, Tensor>,
-    /// The places of the collectives in the graph's order.
-    exchanges: BTreeSet<usize>,
+    /// The places of the collectives and the measurements in the graph's order, which no stage may be moved across.
+    barriers: BTreeSet<usize>,
     recurrences: Recurrences,
     trace: Trace,
     /// Set by the replay of an outdated trace, until a primitive is applied.
@@ -87,16 +87,18 @@ impl Schedule {
             stages: Vec::new(),
             by_stage: FxHashMap::default(),
             names: IndexMap::new(),
-            exchanges: BTreeSet::new(),
+            barriers: BTreeSet::new(),
             recurrences: Recurrences::default(),
             trace,
             awaits_rules: false,
         };
         for (number, tensor) in Graph::stages_of(&outputs).into_iter().enumerate() {
-            if tensor.stage().is_exchanged() {
-                schedule.exchanges.insert(number);
+            let is_measurement = tensor.stage().measures.is_some();
+            if is_measurement || tensor.stage().is_exchanged() {
+                schedule.barriers.insert(number);
             }
-            schedule.add(tensor, Position::nth(number), number);
+            let id = schedule.add(tensor, Position::nth(number), number);
+            schedule.edit(id).is_pinned = is_measurement;
         }
         for output in &outputs {
             let id = schedule.id_of(output);

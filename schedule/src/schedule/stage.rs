@@ -130,6 +130,7 @@ impl Scheduled {
             Form::Update { .. } => Some("is a scatter or a scan"),
             _ if self.tensor.stage().assignment().is_some() => Some("is an assignment"),
             _ if self.tensor.stage().failure.is_some() => Some("checks indices"),
+            _ if self.tensor.stage().measures.is_some() => Some("gives a size"),
             _ => self.is_pinned.then_some("is indexed by data, exchanged, or updated in place"),
         }
     }

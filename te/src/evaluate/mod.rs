@@ -10,7 +10,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
-use tenweft_abi::plan::{Collective, Members};
+use tenweft_abi::plan::{Collective, Members, Sizes};
 use tenweft_abi::{DType, HostArray, Result, Scalar};
 
 use crate::Tensor;
@@ -37,7 +37,7 @@ pub fn evaluate(
     sizes: &[i64],
     exchange: &mut Exchanger<'_>,
 ) -> Result<Vec<HostArray>> {
-    let mut evaluator = Evaluator { graph, sizes, arrays: FxHashMap::default() };
+    let mut evaluator = Evaluator { graph, sizes: sizes.into(), arrays: FxHashMap::default() };
     let given_arrays = inputs.iter().chain(params).copied().chain(graph.constant_values().map(|values| &**values));
     for (tensor, array) in graph.inputs.iter().chain(&graph.fixed()).zip(given_arrays) {
         evaluator.store(tensor.clone(), array.try_clone()?);
@@ -49,7 +49,7 @@ pub fn evaluate(
 struct Evaluator<'a> {
     graph: &'a Graph,
     /// The value of each of the graph's run-time sizes.
-    sizes: &'a [i64],
+    sizes: Sizes,
     /// The elements of each tensor so far.
     arrays: FxHashMap<Tensor, SharedArray>,
 }
@@ -121,6 +121,10 @@ impl Evaluator<'_> {
         let results = results.map_err(|error| error.context(format!("`{}`", tensor.name())))?;
         if let Some(failures) = &stage.failure {
             failures.check(results[0].get(0).to_i64())?;
+        }
+        if let Some(size) = &stage.measures {
+            let index = self.graph.size_position(&size.name);
+            self.graph.signature().solve_measured(&mut self.sizes, index, results[0].get(0).to_i64())?;
         }
         for (sibling, array) in tensor.siblings().into_iter().zip(results) {
             self.store(sibling, array);

@@ -4,6 +4,8 @@
 //! every index that depends on it. With them, a stage of length `a + b + c + ... + z` has the shape
 //! `[(a + b + c + ...)#hash]`.
 //!
+//! A [measured](crate::measure) size is a derived size too, whose definition is its own name.
+//!
 //! Proofs know only that a derived size is not negative. Whatever else they need is checked at the call.
 
 use std::cmp::Ordering;
@@ -11,6 +13,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use super::{Atom, Index};
+use crate::Tensor;
 
 /// A size with more atoms than this gets a name. A padded and strided window adds about six.
 const MAX_WEIGHT: usize = 32;
@@ -27,6 +30,15 @@ pub struct Derived {
     pub definition: Index,
     /// A number that is greater than the depth of each derived size in the definition.
     pub depth: usize,
+    /// The measurements that the value depends on.
+    pub measurements: Vec<Tensor>,
+}
+
+impl Derived {
+    /// Whether the size comes from data, and not from other sizes.
+    pub(crate) fn is_measured(&self) -> bool {
+        self.definition == Index::size(&self.name)
+    }
 }
 
 impl Index {
@@ -50,7 +62,31 @@ impl Index {
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(self);
         let name = format!("({}...)#{hash:016x}", start.trim_start_matches('(')).into();
         let depth = self.derived_sizes().iter().map(|size| size.depth + 1).max().unwrap_or(0);
-        Atom::Derived(Arc::new(Derived { name, definition: self.clone(), depth })).into()
+        let measurements = self.measurements();
+        Atom::Derived(Arc::new(Derived { name, definition: self.clone(), depth, measurements })).into()
+    }
+
+    /// The size that `measurement` gives.
+    pub(crate) fn measured(name: &str, measurement: Tensor) -> Index {
+        let size =
+            Derived { name: name.into(), definition: Index::size(name), depth: 0, measurements: vec![measurement] };
+        Atom::Derived(Arc::new(size)).into()
+    }
+
+    /// The measurements that the index depends on.
+    pub fn measurements(&self) -> Vec<Tensor> {
+        let mut found: Vec<Tensor> = Vec::new();
+        self.any_atom(&mut |atom| {
+            if let Atom::Derived(size) = atom {
+                for measurement in &size.measurements {
+                    if !found.contains(measurement) {
+                        found.push(measurement.clone());
+                    }
+                }
+            }
+            false
+        });
+        found
     }
 
     /// The derived sizes that occur in the index, but not the sizes in their definitions.

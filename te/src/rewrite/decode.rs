@@ -98,7 +98,7 @@ fn find_origins(graph: &Dataflow) -> FxHashMap<Tensor, Origin> {
 /// The body of an element-wise stage that reads no padding, looks nothing up, and calls no costly function.
 fn cheap_body(stage: &Stage) -> Option<&Body> {
     let Form::Map(body) = &stage.form else { return None };
-    let is_plain = stage.stored_inputs.is_empty() && stage.failure.is_none();
+    let is_plain = stage.stored_inputs.is_empty() && !stage.is_read_by_host();
     let has_padding = body.reads().any(|read| !read.checks.is_empty());
     (is_plain && !has_padding && body.cost() < Op::Exp.cost()).then_some(body)
 }

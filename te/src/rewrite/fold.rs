@@ -70,7 +70,7 @@ fn foldable_stage(tensor: &Tensor, earlier: &FxHashMap<u64, Foldable>) -> Option
         facts.stored_elements = facts.stored_elements.max(of_input.stored_elements);
     }
     let is_constant = stage.values().is_some();
-    let is_exact = stage.has_loops() && stage.failure.is_none() && !uses_real_functions(stage);
+    let is_exact = stage.has_loops() && !stage.is_read_by_host() && !uses_real_functions(stage);
     if !(is_constant || is_exact) || !stage.sizes().is_empty() {
         return None;
     }

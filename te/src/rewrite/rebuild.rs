@@ -10,6 +10,7 @@ use tenweft_abi::{Result, ensure};
 
 use super::{Dataflow, Replacements, Rewritten, replace_stage};
 use crate::index::Index;
+use crate::measure::RemadeMeasurements;
 use crate::size::Requirement;
 use crate::stage::{Form, Stage};
 use crate::{Tensor, assign};
@@ -17,12 +18,13 @@ use crate::{Tensor, assign};
 /// `None` if the new graph would lack a stage that it [must keep](must_be_kept).
 pub(super) fn rebuild(old: &Dataflow, replacements: &Replacements) -> Result<Option<Rewritten>> {
     let mut successors = Replacements::default();
+    let mut measurements = RemadeMeasurements::default();
     for first in &old.stages {
         for tensor in first.siblings() {
             let replacement = replacements.get(&tensor).unwrap_or(&tensor);
             let has_same_type = replacement.dtype() == tensor.dtype() && replacement.shape() == tensor.shape();
             ensure!(has_same_type, "{tensor} cannot be replaced by {replacement}");
-            let successor = successor_of(replacement, &mut successors);
+            let successor = successor_of(replacement, &mut successors, &mut measurements);
             successors.insert(tensor, successor);
         }
     }
@@ -48,14 +50,14 @@ pub(super) fn rebuild(old: &Dataflow, replacements: &Replacements) -> Result<Opt
     Ok(Some(Rewritten { graph, successors }))
 }
 
-/// Whether a stage matters even if no value depends on it. An assertion can fail the call, other ranks wait for a
-/// collective, and the inputs and params are the module's arguments.
+/// Whether a stage matters even if no value depends on it. An assertion can fail the call, checks may need a
+/// measurement, other ranks wait for a collective, and the inputs and params are the module's arguments.
 fn must_be_kept(stage: &Stage) -> bool {
-    stage.failure.is_some() || matches!(stage.form, Form::Exchange { .. } | Form::Input | Form::Param(None))
+    stage.is_read_by_host() || matches!(stage.form, Form::Exchange { .. } | Form::Input | Form::Param(None))
 }
 
 /// Finds or makes the successor of a tensor. The stages that a pass has made below the tensor get theirs on the way.
-fn successor_of(tensor: &Tensor, successors: &mut Replacements) -> Tensor {
+fn successor_of(tensor: &Tensor, successors: &mut Replacements, measurements: &mut RemadeMeasurements) -> Tensor {
     let mut pending = vec![tensor];
     while let Some(&next) = pending.last() {
         let stage = next.stage();
@@ -65,7 +67,7 @@ fn successor_of(tensor: &Tensor, successors: &mut Replacements) -> Tensor {
             successors.insert(next.clone(), next.clone());
         } else if stage.inputs.iter().all(|input| successors.contains_key(input)) {
             let copy = stage.with_inputs_mapped(|input| successors[input].clone());
-            replace_stage(successors, next, &copy.into());
+            replace_stage(successors, next, &measurements.adopt(stage, copy));
         } else {
             pending.extend(&stage.inputs);
         }

@@ -89,6 +89,7 @@ impl Description {
         // The stored inputs include an update's base, a collective's sources, a recurrence's tensors and the assertion.
         stage.stored_inputs.iter().map(key).collect::<Vec<_>>().hash(self);
         stage.failure.as_ref().map(|failures| &failures.0).hash(self);
+        stage.measures.as_ref().map(|size| &size.name).hash(self);
         (stage.assigns.as_ref().map(key), stage.is_size).hash(self);
     }
 

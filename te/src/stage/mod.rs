@@ -33,6 +33,8 @@ pub use form::{Combiner, Dependence, Form, Piece};
 pub use read::{Body, Read};
 
 use crate::index::Index;
+use crate::measure::MeasuredSize;
+use crate::naming::stage_name;
 use crate::recurrence::RecurrenceId;
 use crate::size::Requirement;
 use crate::{Size, Tensor};
@@ -61,6 +63,10 @@ pub struct Stage {
     pub stored_inputs: Vec<Tensor>,
     /// Set for an *assertion*: an `i64` of rank 0 whose value says whether the call fails, and with which message.
     pub failure: Option<Failures>,
+    /// Set for a [measurement](crate::ir::measure): an `i64` of rank 0 whose value is a run-time size.
+    pub measures: Option<MeasuredSize>,
+    /// The measurements of the sizes that the stage mentions. They are not among its inputs.
+    pub(crate) measurements: Vec<Tensor>,
     /// The innermost recurrence that computes the stage in each of its steps.
     pub within: Option<RecurrenceId>,
     /// Whether the stage is a copy that only a recurrence reads, and whose array lowering lays out in its own way.
@@ -122,7 +128,7 @@ impl Stage {
             _ => innermost(inputs.iter()),
         };
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Self {
+        let mut stage = Self {
             id,
             within,
             is_private: false,
@@ -137,13 +143,19 @@ impl Stage {
             control,
             stored_inputs,
             failure: None,
+            measures: None,
+            measurements: Vec::new(),
             axis_names: Vec::new(),
-            name: name.to_owned(),
+            name: if is_computed { stage_name(name) } else { name.to_owned() },
             written,
             is_floored: false,
             is_partial_product: false,
             surrogate: None,
-        }
+        };
+        let mut mentioned = Vec::new();
+        stage.for_each_index(&mut |index| mentioned.extend(index.measurements()));
+        stage.find_measurements(&mentioned);
+        stage
     }
 
     /// The user's name for an axis, or else a letter. Letters start at `i`, and those of reduced axes at `k` or later.
@@ -172,6 +184,11 @@ impl Stage {
     /// Whether a collective makes the stage's values.
     pub fn is_exchanged(&self) -> bool {
         matches!(self.form, Form::Exchange { .. })
+    }
+
+    /// Whether the stage is an assertion or a measurement.
+    pub fn is_read_by_host(&self) -> bool {
+        self.failure.is_some() || self.measures.is_some()
     }
 
     /// Whether a kernel computes the stage's values.
@@ -226,23 +243,26 @@ impl Stage {
 
     /// Every index in the definition and its proofs.
     pub(crate) fn indices(&self) -> Vec<Index> {
-        let mut indices = self.extents();
+        let mut indices = Vec::new();
+        self.for_each_index(&mut |index| indices.push(index.clone()));
+        indices
+    }
+
+    fn for_each_index(&self, visit: &mut dyn FnMut(&Index)) {
+        self.extents().iter().for_each(&mut *visit);
         match &self.form {
-            Form::Update { target, .. } => indices.extend_from_slice(target),
-            Form::Recurrence(recurrence) => indices.push(recurrence.length.clone()),
-            Form::Exchange { party, .. } => {
-                for (_, sizes) in &party.purpose.0 {
-                    indices.extend_from_slice(sizes);
-                }
-            }
-            Form::Pieces { pieces, .. } => indices.extend(pieces.iter().map(|piece| piece.end.clone())),
+            Form::Update { target, .. } => self.shape.iter().map(Size::index).chain(target).for_each(&mut *visit),
+            Form::Recurrence(recurrence) => visit(&recurrence.length),
+            Form::Exchange { party, .. } => party.purpose.0.iter().flat_map(|(_, sizes)| sizes).for_each(&mut *visit),
+            Form::Pieces { pieces, .. } => pieces.iter().map(|piece| &piece.end).for_each(&mut *visit),
             _ => {}
         }
         for body in self.form.bodies().into_iter().chain(&self.control) {
-            indices.extend(body.indices().cloned());
+            body.indices().for_each(&mut *visit);
         }
-        indices.extend(self.requirements.iter().map(|requirement| requirement.slack.clone()));
-        indices
+        for requirement in &self.requirements {
+            visit(&requirement.slack);
+        }
     }
 }
 

@@ -156,7 +156,7 @@ fn needed_by_assertions(schedule: &Schedule, roots: &[StageId]) -> FxHashSet<Sta
     needed
 }
 
-/// The `roots`, with the overwrites and all that needs them last. `None` if that would move a collective.
+/// The `roots`, with the overwrites and all that needs them last. `None` if that would move a collective or a measurement.
 fn with_overwrites_last(schedule: &Schedule, roots: &[StageId], chains: &[Chain<'_>]) -> Option<Vec<StageId>> {
     let overwrites = chains.iter().flat_map(|chain| &chain.overwrites);
     let mut late: FxHashSet<StageId> = overwrites.map(|overwrite| schedule.leader(overwrite.new)).collect();
@@ -165,7 +165,7 @@ fn with_overwrites_last(schedule: &Schedule, roots: &[StageId], chains: &[Chain<
             late.insert(root);
         }
     }
-    if late.iter().any(|&root| schedule[root].stage().is_exchanged()) {
+    if late.iter().map(|&root| schedule[root].stage()).any(|stage| stage.is_exchanged() || stage.measures.is_some()) {
         return None;
     }
     let (late, early): (Vec<StageId>, Vec<StageId>) = roots.iter().partition(|root| late.contains(root));

@@ -28,6 +28,8 @@ pub(crate) struct Launch {
     pub can_run_at_bind: bool,
     /// Set if the launch computes an assertion.
     pub failure: Option<Failures>,
+    /// The name of the size that the launch measures, if any.
+    pub measures: Option<Arc<str>>,
     /// The arithmetic that a profile counts.
     pub operations: Index,
     /// The memory that a profile counts.
@@ -82,7 +84,15 @@ pub(crate) enum Array {
 
 impl Launch {
     fn without_kernel(work: Work, operands: Vec<Operand>) -> Self {
-        Self { work, operands, can_run_at_bind: false, failure: None, operations: 0.into(), bytes: 0.into() }
+        Self {
+            work,
+            operands,
+            can_run_at_bind: false,
+            failure: None,
+            measures: None,
+            operations: 0.into(),
+            bytes: 0.into(),
+        }
     }
 
     pub fn arrays(&self) -> impl Iterator<Item = &Array> {
@@ -220,6 +230,7 @@ impl<'a> Launches<'a> {
                 operands: self.operands(run, &caches),
                 can_run_at_bind: self.can_run_at_bind(run),
                 failure: self.schedule[run.stage].tensor.stage().failure.clone(),
+                measures: self.schedule[run.stage].tensor.stage().measures.as_ref().map(|size| size.name.clone()),
                 operations: if is_last { outline.operations.clone() } else { Index::default() },
                 bytes: run.parameters.iter().fold(Index::default(), |total, parameter| total + bytes_of(parameter)),
             };

@@ -9,7 +9,7 @@
 //! ```
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenweft_abi::plan::{self, Argument, Assertion, Exchange, Formula, Loop, Phase, Storage, Stride};
+use tenweft_abi::plan::{self, Argument, Assertion, Exchange, Formula, Loop, Measurement, Phase, Storage, Stride};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Facts, Form, Graph, Index, Recurrence, RecurrenceId};
 
@@ -100,6 +100,15 @@ impl<'a> Planner<'a> {
                     }
                 }
             }
+            if let Some(name) = &launch.measures {
+                slots.sealed = slots.bytes.len();
+                phase.measurements.push(Measurement {
+                    launch: phase.launches.len() - 1,
+                    argument: launch.operands.iter().position(|operand| operand.written).unwrap_or_default(),
+                    size: self.graph.size_position(name),
+                    slots: slots.sealed,
+                });
+            }
             self.time += 1;
         }
         phase.slots = self.formulas(&slots.bytes);
@@ -187,6 +196,8 @@ struct Slots {
     bytes: Vec<Index>,
     /// The slot that was freed last, which is the likeliest to be in a cache, is at the end.
     free: Vec<usize>,
+    /// The slots before this one have got their memory before the last measurement, and so cannot grow.
+    sealed: usize,
 }
 
 impl Slots {
@@ -199,17 +210,19 @@ impl Slots {
     fn take(&mut self, bytes: Index) -> usize {
         let facts = Facts::default();
         let position = self
-            .find_free(&|size| *size == bytes)
-            .or_else(|| self.find_free(&|size| facts.proves(&(size - &bytes))))
-            .or_else(|| self.find_free(&|size| facts.proves(&(&bytes - size))));
+            .find_free(&|slot| self.bytes[slot] == bytes)
+            .or_else(|| self.find_free(&|slot| facts.proves(&(&self.bytes[slot] - &bytes))))
+            .or_else(|| self.find_free(&|slot| slot >= self.sealed && facts.proves(&(&bytes - &self.bytes[slot]))));
         let Some(position) = position else { return self.add(bytes) };
         let slot = self.free.remove(position);
-        self.bytes[slot] = facts.simplify(&self.bytes[slot].greater(bytes));
+        if slot >= self.sealed {
+            self.bytes[slot] = facts.simplify(&self.bytes[slot].greater(bytes));
+        }
         slot
     }
 
-    /// The position in `free` of the most recently freed slot whose size `suits`.
-    fn find_free(&self, suits: &dyn Fn(&Index) -> bool) -> Option<usize> {
-        (0..self.free.len()).rev().take(SEARCHED_SLOTS).find(|&position| suits(&self.bytes[self.free[position]]))
+    /// The position in `free` of the most recently freed slot that `suits`.
+    fn find_free(&self, suits: &dyn Fn(usize) -> bool) -> Option<usize> {
+        (0..self.free.len()).rev().take(SEARCHED_SLOTS).find(|&position| suits(self.free[position]))
     }
 }

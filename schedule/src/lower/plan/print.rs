@@ -28,6 +28,9 @@ pub(crate) fn print_phase(f: &mut fmt::Formatter<'_>, name: &str, phase: &Phase)
                 list(launch.arguments.iter().map(argument))
             )?;
         }
+        if phase.measurements.iter().any(|measurement| measurement.launch == position) {
+            writeln!(f, "{name}: read a size")?;
+        }
     }
     Ok(())
 }

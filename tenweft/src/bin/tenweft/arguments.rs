@@ -83,9 +83,9 @@ pub enum Command {
     Show {
         #[command(flatten)]
         job: Job,
-        /// What to print
-        #[arg(long, default_value = "source")]
-        emit: Emit,
+        /// What to print [default: source, after the inputs and outputs of an ONNX model]
+        #[arg(long)]
+        emit: Option<Emit>,
         /// With --emit ir: print the kernels as they are after this pass
         #[arg(long, value_name = "PASS", value_parser = tenweft::pass_names())]
         after: Option<String>,
@@ -101,7 +101,7 @@ pub enum Command {
         /// The instruction set: x86-64-v2, x86-64-v3, x86-64-v4, or a name that follows `cpu:` [default: this machine's]
         #[arg(long, value_name = "LEVEL", value_parser = known_level)]
         cpu: Option<String>,
-        /// Put the params' values into the library
+        /// Put the params' values into the library, as is always done for an ONNX model
         #[arg(long)]
         with_params: bool,
     },
@@ -120,11 +120,14 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Job {
-    /// A .te file. It comes before -i, which takes all paths after it
+    /// A .te program or a .onnx model. It comes before -i, which takes all paths after it
     pub program: PathBuf,
     /// NAME=file.npy, NAME=7 for a size, or a .npz, .safetensors or .safetensors.index.json file that supplies every name it holds
     #[arg(short, long = "input", value_name = "INPUT", num_args = 1..)]
     pub inputs: Vec<OsString>,
+    /// Fix a dimension of an ONNX model's inputs, by its name
+    #[arg(long = "size", value_name = "NAME=N", value_parser = parse_size)]
+    pub sizes: Vec<(String, usize)>,
     /// cpu (or cpu:avx2 and the like), cuda or nvptx (or cuda:1, cuda:sm_80), opencl, metal, vulkan, rocm, or reference for the evaluator
     #[arg(long, default_value = "cpu", value_parser = known_target)]
     pub target: String,
@@ -160,6 +163,11 @@ fn known_target(name: &str) -> Result<String> {
 /// Gives the name of the target that has this instruction set.
 fn known_level(level: &str) -> Result<String> {
     known_target(&format!("cpu:{level}"))
+}
+
+fn parse_size(text: &str) -> Result<(String, usize), String> {
+    let parsed = text.rsplit_once('=').and_then(|(name, size)| Some((name.to_owned(), size.parse().ok()?)));
+    parsed.ok_or_else(|| "expected a name and a number, as in `batch=1`".to_owned())
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, String> {

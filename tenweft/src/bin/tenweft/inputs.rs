@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use tenweft::Supplied;
 use tenweft::ndarray::arr0;
 use tenweft::prelude::*;
-use tenweft_abi::plan::identifier;
-use tenweft_abi::{count, ensure};
+use tenweft_abi::plan::{ArrayType, identifier};
+use tenweft_abi::{HostArray, count, ensure};
 use tenweft_runtime::files::{self, Stored};
+
+use crate::source::Source;
 
 /// The arrays, by the names that the program would use. An array's elements are read only when the array is taken.
 pub struct Inputs(BTreeMap<String, Stored>);
@@ -27,7 +30,7 @@ struct Offer {
 impl Inputs {
     /// Opens the files. `NAME=7` gives one `i64`, as a size needs. `NAME=file` overrides an array of that
     /// name in another file. A fault in an array matters only if the program mentions the array.
-    pub fn open(arguments: &[OsString], program: &Program) -> Result<Self> {
+    pub fn open(arguments: &[OsString], source: &Source) -> Result<Self> {
         let mut offers = BTreeMap::new();
         for argument in arguments {
             let (given_name, path) = split_name(argument);
@@ -46,12 +49,12 @@ impl Inputs {
                     "`{name}=` needs a file with one array, and {} has {held}",
                     path.display()
                 );
-                if !program.mentions(&identifier(name)) {
+                if !source.name_for(name).1 {
                     crate::streams::warn(format!("the program does not use `{name}`"));
                 }
             }
             for (stored_name, stored) in file_arrays {
-                let name = identifier(given_name.unwrap_or(&stored_name));
+                let (name, _) = source.name_for(given_name.unwrap_or(&stored_name));
                 let origin = format!("`{stored_name}` in {}", path.display());
                 add_offer(&mut offers, name, Offer { is_explicit: given_name.is_some(), origin, stored });
             }
@@ -59,7 +62,7 @@ impl Inputs {
 
         let mut arrays = BTreeMap::new();
         for (name, offer) in offers {
-            if offer.stored.is_ok() || program.mentions(&name) {
+            if offer.stored.is_ok() || source.name_for(&name).1 {
                 arrays.insert(name, offer.stored?);
             }
         }
@@ -71,20 +74,42 @@ impl Inputs {
         self.0.iter().map(|(name, stored)| (name.as_str(), Supplied::of_type(&stored.array_type)))
     }
 
+    pub fn array_type(&self, name: &str) -> Option<(DType, Vec<usize>)> {
+        let ArrayType(dtype, shape) = &self.0.get(name)?.array_type;
+        Some((*dtype, shape.clone()))
+    }
+
+    pub fn insert(&mut self, name: &str, array: NdArray) {
+        self.0.insert(name.to_owned(), Stored::of_array(array));
+    }
+
+    /// Loads the array called `name`, if there is one.
+    pub fn remove(&mut self, name: &str) -> Result<Option<NdArray>> {
+        self.0.remove(name).map(Stored::load).transpose()
+    }
+
+    /// The elements of an array, which can still be taken afterwards.
+    pub fn read(&mut self, name: &str) -> Result<Arc<HostArray>> {
+        let array = self.remove(name)?.ok_or_else(|| self.missing(name))?;
+        let elements = array.host()?;
+        self.insert(name, array);
+        Ok(elements)
+    }
+
     /// Loads the array of each tensor, on the host.
     pub fn take<'a>(&mut self, tensors: &'a [Tensor]) -> Result<Vec<(&'a str, NdArray)>> {
         let mut arrays = Vec::new();
         for name in tensors.iter().map(Tensor::name) {
-            let stored = self.0.remove(name).ok_or_else(|| self.missing(name))?;
-            arrays.push((name, stored.load()?));
+            arrays.push((name, self.remove(name)?.ok_or_else(|| self.missing(name))?));
         }
         Ok(arrays)
     }
 
     fn missing(&self, name: &str) -> Error {
         let error = Error::invalid(format!("no array was supplied for the input `{name}`"));
+        let spelling = identifier(name);
         error
-            .help(format!("add `-i {name}=FILE.npy`, or for a size `-i {name}=7`"))
+            .help(format!("add `-i {spelling}=FILE.npy`, or for a size `-i {spelling}=7`"))
             .suggest(name, self.0.keys().map(String::as_str))
     }
 }

@@ -6,6 +6,8 @@ use tenweft::schedule::Trace;
 
 use crate::arguments::Job;
 use crate::inputs::Inputs;
+use crate::progress::while_compiling;
+use crate::source::{Source, Weights};
 
 /// Everything that a call needs.
 pub struct Call {
@@ -17,28 +19,15 @@ pub struct Call {
 }
 
 impl Job {
-    fn load(&self) -> Result<(Program, Inputs)> {
-        let program = Program::load(&self.program)?;
-        let inputs = Inputs::open(&self.inputs, &program)?;
-        Ok((program, inputs))
-    }
-
     /// Reads the program, and makes its graph for the types of the supplied arrays.
     pub fn read(&self) -> Result<(Graph, Inputs)> {
-        let (program, inputs) = self.load()?;
-        Ok((program.graph_with(inputs.types())?, inputs))
+        self.read_with(Weights::Params)
     }
 
-    /// The graph, with each param's array as a constant in its place.
-    pub fn with_constant_params(&self) -> Result<Graph> {
-        let (program, mut inputs) = self.load()?;
-        let graph = program.graph_with(inputs.types())?;
-        let mut constants = Vec::new();
-        for (name, array) in inputs.take(graph.params())? {
-            constants.push((name, te::constant(&array)?));
-        }
-        let supplied_constants = constants.iter().map(|(name, constant)| (*name, constant.into()));
-        program.graph_with(inputs.types().chain(supplied_constants))
+    pub fn read_with(&self, weights: Weights) -> Result<(Graph, Inputs)> {
+        let source = Source::load(&self.program)?;
+        let mut inputs = Inputs::open(&self.inputs, &source)?;
+        Ok((source.graph(&mut inputs, &self.sizes, weights)?, inputs))
     }
 
     /// The job's target. If the device is here, this is the device's target, so that `show` prints what `run` runs.
@@ -72,10 +61,10 @@ impl Job {
         let inputs = supplied.take(graph.inputs())?;
         let params = supplied.take(graph.params())?;
         let device = Device::open(&self.target)?;
-        let module = match self.replayed(graph)? {
-            Some(schedule) => build(&schedule, graph.inputs(), &device)?,
-            None => compile(graph.inputs(), graph.outputs(), &device)?,
-        };
+        let module = while_compiling(|| match self.replayed(graph)? {
+            Some(schedule) => build(&schedule, graph.inputs(), &device),
+            None => compile(graph.inputs(), graph.outputs(), &device),
+        })?;
         let module = module.bind(params).map_err(|error| error.context(self.program.display()))?;
         let inputs = inputs.into_iter().map(|(_, array)| array.moved_to(&device)).collect::<Result<_>>()?;
         Ok(Call { module, device, inputs })

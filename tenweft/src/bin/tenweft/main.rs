@@ -10,6 +10,8 @@ mod devices;
 mod inputs;
 mod job;
 mod print;
+mod progress;
+mod source;
 mod streams;
 mod tune;
 
@@ -23,6 +25,7 @@ use tracing_subscriber::filter::LevelFilter;
 
 use arguments::{Cli, Command, Emit, Job};
 use job::Call;
+use source::Weights;
 
 /// The exit status for a fault in the program or its inputs. For wrong usage, `clap` exits with 2.
 const STATUS_FAULT: u8 = 1;
@@ -69,8 +72,8 @@ fn run(job: &Job, output_path: Option<&Path>) -> Result<String> {
     Ok(text)
 }
 
-fn show(job: &Job, emit: Emit, after_pass: Option<&str>) -> Result<String> {
-    if after_pass.is_some() && !matches!(emit, Emit::Ir) {
+fn show(job: &Job, emit: Option<Emit>, after_pass: Option<&str>) -> Result<String> {
+    if after_pass.is_some() && !matches!(emit, Some(Emit::Ir)) {
         return Err(Error::invalid("--after needs --emit ir"));
     }
     let (graph, _) = job.read()?;
@@ -80,6 +83,10 @@ fn show(job: &Job, emit: Emit, after_pass: Option<&str>) -> Result<String> {
         return tenweft::print_after(pass, &schedule, graph.inputs(), &target);
     }
     let lowered = || lower(&schedule, graph.inputs(), &target);
+    let Some(emit) = emit else {
+        let summary = if source::is_model(&job.program) { source::summary(&graph) } else { String::new() };
+        return Ok(summary + &lowered()?.source());
+    };
     match emit {
         Emit::Graph => Ok(schedule.graph_listing()),
         Emit::Schedule => Ok(schedule.trace().to_string()),
@@ -92,9 +99,11 @@ fn show(job: &Job, emit: Emit, after_pass: Option<&str>) -> Result<String> {
 
 /// Writes the library and its header, and gives a line with the library's path.
 fn export(job: &Job, output_path: &Path, with_params: bool) -> Result<String> {
-    let graph = if with_params { job.with_constant_params()? } else { job.read()?.0 };
-    let schedule = job.schedule(&graph)?;
-    let library = lower(&schedule, graph.inputs(), &job.target()?)?.export(output_path)?;
+    let has_weights = with_params || source::is_model(&job.program);
+    let (graph, _) = job.read_with(if has_weights { Weights::Constants } else { Weights::Params })?;
+    let library = progress::while_compiling(|| {
+        lower(&job.schedule(&graph)?, graph.inputs(), &job.target()?)?.export(output_path)
+    })?;
     Ok(format!("{}\n", library.display()))
 }
 

@@ -1,0 +1,29 @@
+"""`compile`, which takes a program's text or the path of an ONNX model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import overload
+
+from tenweft._function import Function
+from tenweft._onnx import Model
+
+
+@overload
+def compile(text: str) -> Function: ...
+@overload
+def compile(text: os.PathLike[str], *, sizes: Mapping[str, int] | None = None) -> Model: ...
+@overload
+def compile(text: str, *, sizes: Mapping[str, int]) -> Model: ...
+def compile(text: str | os.PathLike[str], *, sizes: Mapping[str, int] | None = None) -> Function | Model:
+    """A function of NumPy arrays that runs this program on the CPU, or the ONNX model at this path.
+
+    Kernels are built at the first call, and again for each new dtype or shape that a program does not declare. One build of
+    a model serves all sizes that the model leaves open, and `sizes` fixes some of those by name.
+    """
+    if isinstance(text, os.PathLike) or (text.lower().endswith(".onnx") and "\n" not in text and "#" not in text):
+        return Model(text, sizes)
+    if sizes is not None:
+        raise TypeError("`sizes` is for ONNX models; a program declares its own sizes")
+    return Function(text)

@@ -1,11 +1,13 @@
 //! The losses of class numbers.
 
+use super::normalization::log_softmax;
 use super::prelude::*;
 
 pub(super) const TABLE: &[Operator] = &[
     one("NegativeLogLikelihoodLoss", "ignore_index reduction", |node| negative_log_likelihood(node, &node.input(0)?)),
     many("SoftmaxCrossEntropyLoss", "ignore_index reduction", |node| {
-        let log_probabilities = topi::log_softmax(node.input(0)?, 1)?;
+        let x = node.input(0)?;
+        let log_probabilities = log_softmax(x.clone(), position("loss", &x, 1)?)?;
         Ok(vec![negative_log_likelihood(node, &log_probabilities)?, log_probabilities])
     }),
 ];

@@ -5,7 +5,7 @@ use super::prelude::*;
 
 pub(super) const TABLE: &[Operator] = &[
     one("Softmax", "axis", |node| along_lines(node, topi::softmax)),
-    one("LogSoftmax", "axis", |node| along_lines(node, topi::log_softmax)),
+    one("LogSoftmax", "axis", |node| along_lines(node, log_softmax)),
     one("Hardmax", "axis", |node| along_lines(node, hardmax)),
     many("BatchNormalization", "epsilon momentum spatial training_mode", batch_norm),
     many("LayerNormalization", "axis epsilon stash_type", |node| {
@@ -47,6 +47,19 @@ fn along_lines(node: &Node<'_>, function: fn(Tensor, usize) -> Result<Tensor>) -
         return function(x, axis);
     }
     topi::reshape(function(as_matrix(&x, axis as isize)?, 1)?, x.shape())
+}
+
+/// The greatest element adds exactly 1 to the total of its line. That 1 is kept apart, since ONNX asks for the digits of a
+/// log-probability near 0, which the total would round away.
+pub(super) fn log_softmax(x: Tensor, axis: usize) -> Result<Tensor> {
+    let wide = widened(&x)?;
+    let peaks = reduce(&wide, Reducer::Max, &[axis], true)?;
+    let shifted = zip([&wide, &peaks], |[value, peak]| value - peak.with_slopes([]))?;
+    let is_peak = map(&shifted, |value| value.equal(0).cast(wide.dtype()))?;
+    let others = topi::sum(zip([&shifted, &is_peak], |[value, is_peak]| value.exp() - is_peak)?, axis, true)?;
+    let ties = topi::sum(is_peak, axis, true)?;
+    let log_totals = zip([&others, &ties], |[others, ties]| (others + (ties - 1)).log1p())?;
+    zip([&shifted, &log_totals], |[value, log_total]| (value - log_total).cast(x.dtype()))
 }
 
 fn hardmax(x: Tensor, axis: usize) -> Result<Tensor> {

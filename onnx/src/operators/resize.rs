@@ -188,11 +188,11 @@ impl<'a> Resize<'a> {
             Placement::HalfPixel => half_pixel,
             Placement::HalfPixelSymmetric => old_size / 2.0 * (1.0 - new_size / exact_size) + half_pixel,
             Placement::PytorchHalfPixel => half_pixel.when(has_several, 0),
-            Placement::AlignCorners => (place * last / (exact_size - 1.0)).when(has_several, 0),
+            Placement::AlignCorners => (place * last / (new_size - 1.0)).when(has_several, 0),
             Placement::Asymmetric => place / scale,
             Placement::HalfPixelForNearest => (place + 0.5) / scale,
             Placement::Crop => {
-                let spread = start * &last + place * (end - start) * &last / (exact_size - 1.0);
+                let spread = start * &last + place * (end - start) * &last / (new_size - 1.0);
                 spread.when(has_several, (start + end) * 0.5 * last)
             }
         }

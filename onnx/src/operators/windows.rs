@@ -10,10 +10,7 @@ pub(super) const TABLE: &[Operator] = &[
     one("ConvTranspose", "auto_pad dilations group kernel_shape pads strides output_padding output_shape", transposed),
     many("CausalConvWithState", "activation dilation", causal_convolution),
     many("MaxPool", "auto_pad ceil_mode dilations kernel_shape pads strides storage_order", max_pool),
-    one("AveragePool", "auto_pad ceil_mode dilations kernel_shape pads strides count_include_pad", |node| {
-        let counts_padding = node.flag("count_include_pad")?;
-        Pool::of(node)?.average(&node.input(0)?, |options| options.count_include_pad(counts_padding))
-    }),
+    one("AveragePool", "auto_pad ceil_mode dilations kernel_shape pads strides count_include_pad", average_pool),
     one("LpPool", "auto_pad ceil_mode dilations kernel_shape pads strides p", |node| {
         norm(node, |powers| Pool::of(node)?.average(powers, |options| options.divisor_override(1)))
     }),
@@ -45,7 +42,7 @@ pub(super) struct Window {
 
 impl Window {
     pub fn of(node: &Node<'_>, rank: usize) -> Result<Self> {
-        ensure!((1..=3).contains(&rank), "a window has 1 to 3 axes, and this one has {rank}");
+        ensure!((1..=3).contains(&rank), "a window of {rank} axes is not supported, only one of 1 to 3");
         let list = |name: &str, length: usize, default: usize| {
             let numbers = node.optional_attribute::<Vec<usize>>(name)?.filter(|numbers| !numbers.is_empty());
             let numbers = numbers.unwrap_or_else(|| vec![default; length]);
@@ -211,6 +208,18 @@ impl Pool {
         }
         Ok(pooled)
     }
+}
+
+fn average_pool(node: &Node<'_>) -> Result<Tensor> {
+    let pool = Pool::of(node)?;
+    let counts_padding = node.flag("count_include_pad")?;
+    // ONNX's reference counts the taps that hang over the end of a dilated window, and ONNX Runtime does not.
+    let is_dilated = pool.window.dilations.iter().any(|&dilation| dilation > 1);
+    ensure!(
+        !(counts_padding && pool.rounds_up && is_dilated),
+        "dilations are not supported with both `ceil_mode` and `count_include_pad`, since runtimes differ on the divisor"
+    );
+    pool.average(&node.input(0)?, |options| options.count_include_pad(counts_padding))
 }
 
 fn max_pool(node: &Node<'_>) -> Result<Vec<Tensor>> {

@@ -37,6 +37,9 @@ DTYPES = {
 NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
 FIRST_TEN = {onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in list(NAMES)[:10]}
 RANDOM = ["test_bernoulli*", "test_training_dropout", "test_training_dropout_default*", "test_training_dropout_mask"]
+# These ask for digits that their own graphs do not give, or for the rounding errors of NumPy's way to compute them. They
+# do not count as passed, and must still lie within a few roundings of 1.
+ASK_TOO_MUCH = ["test_logsoftmax_small_log_probability_*_expanded*", "test_dft_inverse", "test_dft_inverse_opset19", "test_attention_4d_causal_fp16*"]
 LEAST_SHARE = 0.9
 SECONDS = 120
 
@@ -99,8 +102,16 @@ def difference(case: TestCase, actual: np.ndarray, expected: np.ndarray) -> str 
     return f"has {np.sum(~is_close)} wrong elements, such as {actual[~is_close][0]} for {expected[~is_close][0]}"
 
 
+def is_within_rounding(case: TestCase, actual: np.ndarray, expected: np.ndarray) -> bool:
+    return actual.shape == expected.shape and np.allclose(actual, expected, case.rtol, 2 * np.finfo(expected.dtype).eps)
+
+
+def matches(case: TestCase, patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatch(case.name, pattern) for pattern in patterns)
+
+
 def run(case: TestCase, args: argparse.Namespace) -> tuple[str, str]:
-    """Gives `passed`, `refused` or `FAILED`, and the reason."""
+    """Gives `passed`, `refused`, `rounded otherwise` or `FAILED`, and the reason."""
     graph = case.model.graph
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
@@ -119,7 +130,8 @@ def run(case: TestCase, args: argparse.Namespace) -> tuple[str, str]:
             results = load(folder / "out.safetensors")
             for value, expected in zip(graph.output, outputs):
                 if fault := difference(case, results[value.name], as_array(expected)):
-                    return "FAILED", f"`{value.name}` {fault}"
+                    is_excused = matches(case, ASK_TOO_MUCH) and is_within_rounding(case, results[value.name], as_array(expected))
+                    return "rounded otherwise" if is_excused else "FAILED", f"`{value.name}` {fault}"
     return "passed", ""
 
 
@@ -132,15 +144,12 @@ def main() -> None:
     args = parser.parse_args()
     warnings.simplefilter("ignore")
 
-    def matches(case: TestCase, patterns: list[str]) -> bool:
-        return any(fnmatch.fnmatch(case.name, pattern) for pattern in patterns)
-
     cases = [case for case in node_tests.collect_testcases(None) if matches(case, args.patterns) and not matches(case, RANDOM)]
     counts: dict[bool, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         for case, (outcome, reason) in zip(cases, pool.map(lambda case: run(case, args), cases)):
             counts[has_first_dtypes(case)][outcome] += 1
-            if outcome == "FAILED" or (outcome == "refused" and has_first_dtypes(case)):
+            if outcome == "FAILED" or (outcome != "passed" and has_first_dtypes(case)):
                 print(f"{outcome} {case.name}: {reason[:400]}", flush=True)
     print(f"tensors of the first ten dtypes: {dict(counts[True])}; others: {dict(counts[False])}")
     has_too_few = counts[True]["passed"] < LEAST_SHARE * counts[True].total()

@@ -8,5 +8,8 @@ mod import;
 mod operators;
 mod survey;
 
+/// The messages of the format, with which tests write models.
+#[doc(hidden)]
+pub use file::proto;
 pub use file::{Data, Model, StoredArray};
 pub use import::{Example, Imported, Options};

@@ -5,7 +5,7 @@ mod element_types;
 mod external;
 mod graph;
 mod order;
-mod proto;
+pub mod proto;
 
 use std::fs;
 use std::path::Path;

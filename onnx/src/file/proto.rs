@@ -1,6 +1,8 @@
 //! The parts of ONNX's protocol buffers that the importer reads. The names and tags are those of `onnx.proto`.
 
-use prost::Message;
+#![allow(missing_docs)]
+
+pub use prost::Message;
 
 #[derive(Message)]
 pub struct Model {

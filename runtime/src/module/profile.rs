@@ -8,8 +8,9 @@ use tenweft_abi::plan::Formula;
 
 use crate::walker::Timing;
 
-/// The longest name that is printed whole.
-const NAME_WIDTH: usize = 40;
+/// The bounds on the width of the column of names. The nodes of a model have long names, which differ at their ends.
+const MIN_NAME_WIDTH: usize = 40;
+const MAX_NAME_WIDTH: usize = 72;
 /// A shorter time counts as this much, so that nothing is divided by 0.
 const LEAST_SECONDS: f64 = 1e-9;
 
@@ -60,13 +61,15 @@ fn amount(formula: &Formula, sizes: &[i64]) -> f64 {
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let total: f64 = self.0.iter().map(|row| row.seconds).sum();
-        writeln!(f, "{:NAME_WIDTH$} launches           µs   share   GFLOP/s      GB/s", "kernel")?;
+        let longest = self.0.iter().map(|row| row.name.chars().count()).max().unwrap_or(0);
+        let width = longest.clamp(MIN_NAME_WIDTH, MAX_NAME_WIDTH);
+        writeln!(f, "{:width$} launches           µs   share   GFLOP/s      GB/s", "kernel")?;
         for Row { name, launches, seconds, operations, bytes } in &self.0 {
             let microseconds = seconds * 1e6;
             let percent = 100.0 * seconds / total.max(LEAST_SECONDS);
             let gigaflops = operations / seconds.max(LEAST_SECONDS) / 1e9;
             let gigabytes = bytes / seconds.max(LEAST_SECONDS) / 1e9;
-            write!(f, "{name:NAME_WIDTH$.NAME_WIDTH$} {launches:8} {microseconds:12.2} {percent:6.1}%")?;
+            write!(f, "{name:width$.width$} {launches:8} {microseconds:12.2} {percent:6.1}%")?;
             writeln!(f, " {gigaflops:9.1} {gigabytes:9.1}")?;
         }
         Ok(())

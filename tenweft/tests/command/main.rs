@@ -6,6 +6,7 @@ mod export;
 mod gpu_libraries;
 mod hosts;
 mod limits;
+mod models;
 mod outputs;
 mod sandbox;
 mod tune;

@@ -30,6 +30,7 @@ mod loops;
 mod lowering;
 mod memory;
 mod modules;
+mod onnx;
 mod operators;
 mod other_compilers;
 mod plans;

@@ -34,7 +34,9 @@ pub(crate) fn check(model: &Model) -> Result<()> {
         let others = if *uses > 1 { format!(" and {}", count(uses - 1, "other")) } else { String::new() };
         message += &format!("\n  {feature}, in `{first}`{others}");
     }
-    Err(Error::invalid(message).help("docs/onnx.md lists what is supported"))
+    let is_optimized = survey.unsupported.keys().any(|feature| feature.contains("com.microsoft"));
+    let advice = "ONNX Runtime's tools made these; use the model from before they optimized it, or quantize it as QDQ";
+    Err(Error::invalid(message).help(if is_optimized { advice } else { "docs/onnx.md lists what is supported" }))
 }
 
 fn check_opsets(model: &Model) -> Result<()> {

@@ -55,6 +55,25 @@ impl Checks {
             copy.find_measurements(&requirement.slack.measurements());
             copy.requirements.push(requirement.clone());
         }
+        copy.is_guard = true;
         copy.into()
+    }
+}
+
+impl Tensor {
+    /// The tensor that this one is a [guard](Checks::guard) of, or else this one.
+    pub(crate) fn unguarded(&self) -> &Tensor {
+        let stage = self.stage();
+        match stage.sources_as_written().next() {
+            Some(original) if stage.is_guard => original,
+            _ => self,
+        }
+    }
+}
+
+impl Stage {
+    fn sources_as_written(&self) -> impl Iterator<Item = &Tensor> {
+        let bodies = self.written.iter().chain(self.form.bodies());
+        bodies.flat_map(|body| body.reads()).map(|read| &read.tensor)
     }
 }

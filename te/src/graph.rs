@@ -131,6 +131,10 @@ impl Graph {
             let is_unique = names.insert(&size.name) && !self.sizes.contains(&size.name);
             ensure!(is_unique, "two different sizes are named `{}`", size.name);
         }
+        let mut measured = self.derived.iter().filter(|size| size.is_measured());
+        if let Some(size) = measured.find(|size| !names.contains(&size.name)) {
+            bail!("the outputs depend on the size `{}`, but not on the data that it comes from", size.name);
+        }
         if !names.is_empty() {
             Self::check_is_local(&self.outputs, "a size that comes from data")?;
         }

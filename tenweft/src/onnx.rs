@@ -165,8 +165,8 @@ impl Graph {
 
     /// The name and the array of each initializer, as [`Module::bind`] takes them.
     pub fn weights(&self) -> impl Iterator<Item = (&str, &NdArray)> {
-        let own = self.model.0.initializers.iter();
-        own.map(|(name, array)| (name.as_str(), self.replaced_weights.get(name).unwrap_or(array)))
+        let stored = self.model.0.initializers.iter();
+        stored.map(|(name, array)| (name.as_str(), self.replaced_weights.get(name).unwrap_or(array)))
     }
 
     /// The tensor of any input, initializer or node's output, by its name in the model.

@@ -39,11 +39,13 @@ impl Phase {
     /// The segments, in order. A phase without measurements is one segment.
     pub fn segments(&self) -> impl Iterator<Item = Segment> {
         let ends = self.measurements.iter().copied().map(Some).chain([None]);
-        let mut starts = (0, 0);
-        ends.map(move |measurement| {
-            let (first_launch, first_slot) = starts;
-            starts = measurement.map_or((self.launches.len(), self.slots.len()), |last| (last.launch + 1, last.slots));
-            Segment { launches: first_launch..starts.0, slots: first_slot..starts.1, measurement }
+        let starts = [None].into_iter().chain(self.measurements.iter().copied().map(Some));
+        starts.zip(ends).map(|(previous, measurement)| {
+            let first_launch = previous.map_or(0, |previous| previous.launch + 1);
+            let first_slot = previous.map_or(0, |previous| previous.slots);
+            let end_of_launches = measurement.map_or(self.launches.len(), |last| last.launch + 1);
+            let end_of_slots = measurement.map_or(self.slots.len(), |last| last.slots);
+            Segment { launches: first_launch..end_of_launches, slots: first_slot..end_of_slots, measurement }
         })
     }
 }

@@ -241,7 +241,8 @@ static int run_segment(Call *call, const Phase *phase, const Segment *segment, i
     char *scratch = place_slots(phase, segment, sizes, arenas, buffers[phase->slot_storage]);
     int64_t steps[phase->loops.count + 1];
     const Walk walk = {call, phase, sizes, buffers, scratch, steps, ALL_TASKS};
-    const int overwrite = phase->first_overwrite < segment->start ? segment->start : least(phase->first_overwrite, segment->end);
+    int overwrite = least(phase->first_overwrite, segment->end);
+    if (overwrite < segment->start) overwrite = segment->start;
     TRY(submit_and_check(&walk, segment->start, overwrite));
     TRY(submit_and_check(&walk, overwrite, segment->end));
     if (segment->size < 0) return OK;

@@ -35,7 +35,7 @@ impl<'a> Node<'a> {
 
     /// Whether the model's version of the default domain is `opset` or later.
     pub fn is_at_least(&self, opset: i64) -> bool {
-        self.scope.opset.is_none_or(|own| own >= opset)
+        self.scope.opset.is_none_or(|stated| stated >= opset)
     }
 
     pub fn output_count(&self) -> usize {

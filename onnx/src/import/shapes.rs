@@ -3,7 +3,7 @@
 //! Each element is found in the first of these ways that works:
 //!
 //! 1. It follows from constants and from the sizes of tensors.
-//! 2. It follows from small inputs that have examples. Those inputs are then *pinned*: each call checks that they hold
+//! 2. It follows from small params, or small inputs that have examples. Those are then *pinned*: each call checks that they hold
 //!    the same values.
 //! 3. If a size will do, each call measures the element.
 
@@ -81,18 +81,12 @@ impl Shapes {
         })
     }
 
-    /// The elements that follow from constants, sizes and params, or `None` if `tensor` is too large.
+    /// The elements that follow from constants and sizes, or `None` if `tensor` is too large.
     pub fn certain_elements(&mut self, tensor: &Tensor) -> Option<Elements> {
-        let elements = self.knowledge.elements(tensor)?;
-        if elements.contains(&None) {
-            let mut params = Knowledge::given_sources(tensor);
-            params.retain(|source| matches!(source.stage().form, Form::Param(_)));
-            return self.supposing(&params, tensor).or(Some(elements));
-        }
-        Some(elements)
+        self.knowledge.elements(tensor)
     }
 
-    /// Like [`Self::certain_elements`], but inputs are pinned if all elements are then known.
+    /// Like [`Self::certain_elements`], but small params and inputs are pinned if all elements are then known.
     pub fn elements(&mut self, tensor: &Tensor) -> Result<Option<Elements>> {
         let certain = self.certain_elements(tensor);
         if certain.as_ref().is_none_or(|elements| !elements.contains(&None)) {
@@ -100,8 +94,8 @@ impl Shapes {
         }
         let sources = Knowledge::given_sources(tensor);
         let Some(supposed) = self.supposing(&sources, tensor) else { return Ok(certain) };
-        for input in sources.iter().filter(|source| matches!(source.stage().form, Form::Input)) {
-            self.pin(input)?;
+        for source in &sources {
+            self.pin(source)?;
         }
         Ok(Some(supposed))
     }
@@ -123,32 +117,44 @@ impl Shapes {
         }
         let elements = (0..values.shape().iter().product()).map(|position| values.get(position));
         let message = format!(
-            "the input `{}` decides a shape, an axis or a branch, so the model was built for its value [{}]; it now differs, at about",
+            "`{}` decides a shape, an axis or a branch, so the model was built for its value [{}]; it now differs, at about",
             input.name(),
             tenweft_abi::list(elements)
         );
         self.checks.require_values(input, &constant(values.clone())?, message)
     }
 
-    /// Whether `condition >= 0` in the examples. Each call then checks that the answer is the same.
-    ///
-    /// Without examples, the sizes are taken to be 2, since conditions in models mostly single out 0 and 1.
+    /// What `size` is in the examples. Without those its sizes are taken to be 2, since models mostly single out 0 and 1.
+    fn typical(&self, size: &Index) -> Int {
+        self.in_examples(size).unwrap_or_else(|| size.with_sizes(|_| 2).constant())
+    }
+
+    /// Whether two sizes are equal in a typical call.
+    pub fn look_equal(&self, a: &Size, b: &Size) -> bool {
+        self.typical(&(a.index() - b.index())) == 0
+    }
+
+    /// Whether `condition >= 0` in a typical call. Each call then checks that the answer is the same.
     pub fn assume(&mut self, condition: &Index, node: &str) -> Result<bool> {
-        let holds = self.in_examples(condition).unwrap_or_else(|| condition.with_sizes(|_| 2).constant()) >= 0;
+        let holds = self.typical(condition) >= 0;
         let slack = if holds { condition.clone() } else { condition.complement() };
-        let message = || {
-            format!("the model was built for sizes that take the other branch of `{node}`; build it again for these")
+        let advice = if condition.measurements().is_empty() {
+            "build it again for these"
+        } else {
+            "a rank that comes from data is not supported"
         };
+        let message = || format!("the model was built for sizes that take the other branch of `{node}`; {advice}");
         self.checks.require(&slack.into(), message)?;
         Ok(holds)
     }
 
-    /// The value of a tensor that holds one `bool`, or `None` if that comes from data. A condition on sizes is assumed.
-    pub fn truth(&mut self, condition: &Tensor, node: &str) -> Result<Option<bool>> {
-        match self.elements(condition)?.as_deref() {
-            Some([Some(known)]) => self.assume(&known.as_condition(), node).map(Some),
-            _ => Ok(None),
-        }
+    /// The condition on sizes under which a tensor of one `bool` is true, or `None` if that comes from data.
+    pub fn condition(&mut self, truth: &Tensor) -> Result<Option<Index>> {
+        // Floats change from call to call, so it would be of no use to build for their values.
+        let is_data = |source: &Tensor| matches!(source.stage().form, Form::Input) && source.dtype().is_float();
+        let has_data = Knowledge::given_sources(truth).iter().any(is_data);
+        let elements = if has_data { self.certain_elements(truth) } else { self.elements(truth)? };
+        Ok(if let Some([Some(known)]) = elements.as_deref() { Some(known.as_condition()) } else { None })
     }
 
     /// `size` as a number. A run-time size is fixed at its value in the examples, which each call then checks.
@@ -216,8 +222,10 @@ impl Shapes {
         }
         ensure!(self.measured.len() < MAX_MEASUREMENTS, "more than {MAX_MEASUREMENTS} sizes come from data");
         let mut name = node.to_owned();
+        let mut number = self.measured.len();
         while !self.size_names.insert(name.clone()) {
-            name = format!("{node}#{}", self.size_names.len() + name.len());
+            name = format!("{node}#{number}");
+            number += 1;
         }
         let flat = topi::reshape(tensor, -1)?;
         let size = measure(&name, &compute(node, (), |[]| flat.at(position).cast(DType::I64))?)?;
@@ -236,4 +244,5 @@ pub(super) fn moderate(size: Size) -> Result<Size> {
 
 fn has_no_fixed_length(tensor: &Tensor) -> Error {
     Error::invalid(format!("it needs the values of {tensor}, which must therefore be short and of a fixed length"))
+        .help("fix the dimension that gives its length")
 }

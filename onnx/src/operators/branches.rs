@@ -9,16 +9,25 @@ fn run_branch(node: &Node<'_>, holds: bool) -> Result<Vec<Value>> {
 }
 
 fn branch(node: &Node<'_>) -> Result<Vec<Value>> {
-    // Exporters branch on sizes to drop an axis of size 1, so the other branch seldom suits the rest of the model.
-    let truth = node.shapes().truth(&node.input(0)?, node.name)?;
-    if let Some(holds) = truth {
-        return run_branch(node, holds);
+    let Some(on_sizes) = node.shapes().condition(&node.input(0)?)? else { return run_both(node) };
+    // No other build would help a branch on a measured size, so that is chosen by each call if it can be.
+    if !on_sizes.measurements().is_empty()
+        && let Ok(chosen) = run_both(node)
+    {
+        return Ok(chosen);
     }
+    // Exporters branch on sizes to drop an axis of size 1, so the other branch seldom suits the rest of the model.
+    let holds = node.shapes().assume(&on_sizes, node.name)?;
+    run_branch(node, holds)
+}
+
+fn run_both(node: &Node<'_>) -> Result<Vec<Value>> {
     let condition = node.scalar(0)?;
-    let pairs = run_branch(node, true)?.into_iter().zip(run_branch(node, false)?);
-    pairs
-        .map(|(taken, other)| choose(node, &condition, &taken.tensor()?, &other.tensor()?).map(Value::Tensor))
-        .collect()
+    let mut chosen = Vec::new();
+    for (taken, other) in run_branch(node, true)?.into_iter().zip(run_branch(node, false)?) {
+        chosen.push(Value::Tensor(choose(node, &condition, &taken.tensor()?, &other.tensor()?)?));
+    }
+    Ok(chosen)
 }
 
 /// `taken` if `condition` holds, and else `other`. A size in which the two differ is measured.
@@ -32,15 +41,20 @@ fn choose(node: &Node<'_>, condition: &Expr, taken: &Tensor, other: &Tensor) -> 
         shape.push(if a == b { a.clone() } else { node.size_from(Expr::from(a).when(condition, b))? });
     }
     compute_dyn("choice", &shape, |index| {
-        let element = |branch: &Tensor| {
-            let differing = index.iter().zip(branch.shape()).zip(&shape).filter(|((_, own), chosen)| own != chosen);
-            let is_inside = differing.fold(Expr::from(true), |is_inside, ((i, own), _)| is_inside & i.less(own));
-            if branch.shape().contains(&0.into()) {
-                zero(branch.dtype())
-            } else {
-                branch.at(index).when(is_inside, zero(branch.dtype()))
-            }
-        };
-        element(taken).when(condition, element(other))
+        element_or_zero(taken, &shape, index).when(condition, element_or_zero(other, &shape, index))
     })
+}
+
+/// The element of `branch` at an `index` into `shape`, which is larger where the other branch is chosen.
+fn element_or_zero(branch: &Tensor, shape: &[Size], index: &[IndexVar]) -> Expr {
+    if branch.shape().contains(&0.into()) {
+        return zero(branch.dtype());
+    }
+    let mut is_inside = Expr::from(true);
+    for (axis, size) in branch.shape().iter().enumerate() {
+        if *size != shape[axis] {
+            is_inside = is_inside & index[axis].less(size);
+        }
+    }
+    branch.at(index).when(is_inside, zero(branch.dtype()))
 }

@@ -30,13 +30,36 @@ fn shape(node: &Node<'_>) -> Result<Tensor> {
 
 fn reshape(node: &Node<'_>) -> Result<Tensor> {
     let x = node.input(0)?;
-    let mut shape = node.sizes(1)?;
-    if !node.flag("allowzero")? {
+    let copies_zeros = !node.flag("allowzero")?;
+    let mut target = node.input(1)?;
+    let elements = node.shapes().elements(&target)?;
+    if elements.is_some_and(|elements| elements.contains(&None)) {
+        target = resolved_shape(&x, &target, copies_zeros)?;
+    }
+    let mut shape = node.shapes().sizes(&target, node.name)?;
+    if copies_zeros {
         for (size, old_size) in shape.iter_mut().zip(x.shape()).filter(|(size, _)| size.index().is(0)) {
             *size = old_size.clone();
         }
     }
     topi::reshape(x, shape)
+}
+
+/// A `target` shape from data, with sizes in place of its 0s and its -1, which a measured size cannot stand for.
+fn resolved_shape(x: &Tensor, target: &Tensor, copies_zeros: bool) -> Result<Tensor> {
+    let [rank] = target.dims()?;
+    let copied = compute("copied", &rank, |[axis]| {
+        let mut size = target.at(axis);
+        for (old_axis, old_size) in x.shape().iter().enumerate().filter(|_| copies_zeros) {
+            size = Expr::from(old_size).when(axis.equal(old_axis) & target.at(axis).equal(0), size);
+        }
+        size
+    })?;
+    let stated_count = topi::prod(topi::abs(&copied)?, 0, false)?;
+    compute("shape", &rank, |[axis]| {
+        let rest = Expr::from(element_count(x.shape())).floor_div(stated_count.at(()));
+        rest.when(copied.at(axis).equal(-1), copied.at(axis))
+    })
 }
 
 /// `x` as a matrix whose rows are the axes before `axis`.

@@ -53,7 +53,9 @@ struct Loop<'a> {
 
 fn general_loop(node: &Node<'_>) -> Result<Vec<Value>> {
     let definition = Loop { node, body: node.attribute("body")?, initial: node.inputs.get(2..).unwrap_or_default() };
-    definition.repeated().or_else(|error| definition.unrolled()?.ok_or(error))
+    let advice = "a loop whose shapes change, or that carries a sequence, needs a known number of steps: fix the dimension \
+                  that gives that number, or supply arrays for the inputs";
+    definition.repeated().or_else(|error| definition.unrolled()?.ok_or_else(|| error.help(advice)))
 }
 
 impl Loop<'_> {
@@ -83,6 +85,10 @@ impl Loop<'_> {
         let options = te::LoopOptions::new().length(bound);
         let results = te::recur_with("loop", states, [] as [Tensor; 0], options, |states, _| {
             let Iteration { goes_on, carried, rows } = self.iterate(states[0].clone(), as_values(&states[1..]))?;
+            for (state, next) in states[1..].iter().zip(as_tensors(&carried)?) {
+                let mut pairs = state.shape().iter().zip(next.shape());
+                ensure!(pairs.all(|(old, new)| self.node.shapes().look_equal(old, new)), "{state} becomes {next}");
+            }
             let next_states = [vec![topi::add(&states[0], 1)?], as_tensors(&carried)?].concat();
             let step = te::Step::new(next_states, if keeps_rows { rows } else { Vec::new() });
             can_stop = certain_truth(self.node, &goes_on) != Some(true);
@@ -125,7 +131,8 @@ impl Loop<'_> {
             for (stack, row) in stacks.iter_mut().zip(iteration.rows) {
                 stack.push(row);
             }
-            match node.shapes().truth(&iteration.goes_on, node.name)? {
+            let condition = node.shapes().condition(&iteration.goes_on)?;
+            match condition.map(|condition| node.shapes().assume(&condition, node.name)).transpose()? {
                 Some(true) => {}
                 Some(false) => break,
                 None => return Ok(None),

@@ -66,15 +66,15 @@ fn matmul_of_packed_bits(node: &Node<'_>) -> Result<Tensor> {
     let per_byte = 8 / bits;
     let unpack = |bytes: &Tensor, row: IndexVar, position: Expr| {
         let shift = (&position % per_byte * bits).cast(DType::U8);
-        (bytes.at((row, position / per_byte)) >> shift & ((1 << bits) - 1)).cast(DType::F32)
+        (bytes.at((row, position.floor_div(per_byte))) >> shift & ((1 << bits) - 1)).cast(DType::F32)
     };
     let weight = compute("weight", (width, depth), |[n, k]| {
         let zero_point = match &zero_points {
-            Some(floats) if floats.dtype().is_float() => floats.at((n, k / block)),
-            Some(bytes) => unpack(bytes, n, k / block),
+            Some(floats) if floats.dtype().is_float() => floats.at((n, k.floor_div(block))),
+            Some(bytes) => unpack(bytes, n, k.floor_div(block)),
             None => (1 << (bits - 1)).into(),
         };
-        ((unpack(&packed, n, k.into()) - zero_point) * scales.at((n, k / block))).cast(x.dtype())
+        ((unpack(&packed, n, k.into()) - zero_point) * scales.at((n, k.floor_div(block)))).cast(x.dtype())
     })?;
     topi::dense(x, weight, node.optional_input(5)?.as_ref())
 }

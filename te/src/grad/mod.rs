@@ -53,6 +53,7 @@ pub fn grad(y: impl AsRef<Tensor>, xs: impl IntoIterator<Item: AsRef<Tensor>>) -
 
 /// Like [`grad`], with `None` for each tensor of `xs` that no gradient reaches.
 pub fn grad_if_any(y: &Tensor, xs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
+    let xs: &[Tensor] = &owned(xs.iter().map(Tensor::unguarded));
     let mut sweep = Sweep::default();
     for (position, x) in xs.iter().enumerate() {
         ensure!(x.dtype().is_float(), "grad: {x} does not hold floats, so it has no gradient");

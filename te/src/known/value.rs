@@ -1,7 +1,7 @@
 //! One value that is known before a call, and the operations on such values.
 //!
 //! Arithmetic on floats is followed only where it is exact, as in `floor(n * 0.5)`. Anything else gives an unknown value,
-//! which the kernels then compute. Sizes are taken to be small enough for `i32` and `f32` to hold them.
+//! which the kernels then compute. A size that is cast to `i32` or `f32` is taken to be under two million.
 
 use tenweft_abi::{DType, Scalar};
 
@@ -13,6 +13,10 @@ use crate::op::Op;
 const MAX_WEIGHT: usize = 48;
 /// A float is followed if it is a multiple of one over this number.
 const MAX_DENOMINATOR: Int = 256;
+/// An `f32` holds a size exactly if that is multiplied by up to this number, and by any power of two.
+const MAX_F32_FACTOR: Int = 7;
+/// It also holds the sum of a size and up to this number.
+const MAX_F32_OFFSET: Int = 1 << 20;
 /// The greatest number that takes part in arithmetic with sizes. Slices end at `i64::MAX`, where arithmetic would wrap.
 const MAX_MAGNITUDE: Int = 1 << 40;
 
@@ -83,8 +87,7 @@ impl Known {
                         if dtype.is_float() { float } else { Scalar::Int(number as i64) }.cast(dtype),
                     ));
                 }
-                let holds_sizes = matches!(dtype, DType::I32 | DType::I64 | DType::F32 | DType::F64);
-                if !holds_sizes || !is_short(&numerator) || denominator > MAX_MAGNITUDE {
+                if !holds_exactly(dtype, &numerator) || !is_short(&numerator) || denominator > MAX_MAGNITUDE {
                     return None;
                 }
                 Some(
@@ -94,6 +97,17 @@ impl Known {
                 )
             }
         }
+    }
+}
+
+fn holds_exactly(dtype: DType, numerator: &Index) -> bool {
+    let odd_part = |factor: Int| factor.abs() >> factor.trailing_zeros();
+    match dtype {
+        DType::F32 => {
+            let has_small_factors = numerator.terms().iter().all(|term| odd_part(term.coefficient) <= MAX_F32_FACTOR);
+            has_small_factors && numerator.constant().abs() <= MAX_F32_OFFSET
+        }
+        _ => matches!(dtype, DType::I32 | DType::I64 | DType::F64),
     }
 }
 

@@ -90,6 +90,8 @@ pub struct Stage {
     /// Whether the stage is a step inside a product of many factors. No user can name its values, so a rewrite may
     /// multiply the factors in another order.
     pub(crate) is_partial_product: bool,
+    /// Whether the stage is a copy that only adds [checks](crate::ir::Checks). To `grad` it stands for what it copies.
+    pub(crate) is_guard: bool,
     /// The same values, defined in a way that is better to differentiate.
     pub(crate) surrogate: Option<Tensor>,
 }
@@ -150,6 +152,7 @@ impl Stage {
             written,
             is_floored: false,
             is_partial_product: false,
+            is_guard: false,
             surrogate: None,
         };
         let mut mentioned = Vec::new();

@@ -1,12 +1,12 @@
 //! Control flow, and a model's tensors as parts of a user's graph.
 
 use tenweft::ndarray::{arr0, array};
-use tenweft::onnx::Model;
+use tenweft::onnx::{Model, Options};
 use tenweft::prelude::*;
 use tenweft_tests::cpu;
 
 use super::writing::{BOOL, FLOAT, Graph, INT64};
-use super::{assert_holds, devices};
+use super::{assert_holds, assert_refused, devices};
 
 #[test]
 fn a_branch_follows_data_on_cpus_and_gpus() -> Result<()> {
@@ -68,5 +68,18 @@ fn inner_values_and_weights_are_ordinary_tensors() -> Result<()> {
     let results = module.run([cpu().upload(&array![[5.0_f32, 2.0], [1.0, 3.0]])?])?;
     assert_holds(&results[0], &array![13.0, 8.0]);
     assert_holds(&results[1], &array![[5.0], [2.0]]);
+    Ok(())
+}
+
+#[test]
+fn a_loop_whose_state_grows_is_written_out() -> Result<()> {
+    let body = Graph::default().input("step", INT64, "").input("on", BOOL, "").input("old", FLOAT, "M");
+    let body = body.node("new = Concat old x").with("axis", 0).outputs("on new");
+    let graph = Graph::default().input("x", FLOAT, "N").node("steps = Size x").node("y = Loop steps  x");
+    let model = graph.with_graph("body", body).outputs("y").model()?;
+    assert_refused(model.graph(), &["`/y` (Loop)", "known number of steps"]);
+    let x = cpu().upload(&array![1.0_f32, 2.0])?;
+    let module = model.graph_with(&Options::new().example("x", &x)?)?.compile(&cpu())?;
+    assert_holds(&module.run([x])?[0], &array![1.0, 2.0, 1.0, 2.0, 1.0, 2.0]);
     Ok(())
 }

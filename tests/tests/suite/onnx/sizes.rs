@@ -102,3 +102,55 @@ fn a_negative_size_from_data_is_an_error() -> Result<()> {
     assert_refused(run(-3), &["/y"]);
     Ok(())
 }
+
+#[test]
+fn a_shape_from_data_may_have_a_zero_or_a_minus_one() -> Result<()> {
+    let graph = Graph::default().input("x", FLOAT, "N 6").input("shape", INT64, "3").node("y = Reshape x shape");
+    let module = graph.outputs("y").model()?.graph()?.compile(&cpu())?;
+    for (target, expected) in [([0_i64, -1, 2], [4, 3, 2]), ([2, 0, 2], [2, 6, 2]), ([-1, 1, 3], [8, 1, 3])] {
+        let inputs = [cpu().zeros(&[4, 6], DType::F32)?, cpu().upload(&tenweft::ndarray::arr1(&target))?];
+        assert_eq!(module.run(inputs)?[0].shape(), expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_size_that_f32_rounds_is_rounded_as_its_value_is() -> Result<()> {
+    let graph = Graph::default().input("x", FLOAT, "N").floats("new", &[], &[16000.0]).floats("old", &[], &[44100.0]);
+    let graph =
+        graph.node("shape = Shape x").node("n = CastLike shape new").node("a = Mul n new").node("b = Div a old");
+    let graph = graph.node("length = CastLike b shape").node("y = ConstantOfShape length").outputs("y");
+    let module = graph.model()?.graph()?.compile(&cpu())?;
+    // In exact arithmetic the length would be 48,800.
+    assert_eq!(module.run([cpu().zeros(134_505, DType::F32)?])?[0].shape(), [48_799]);
+    Ok(())
+}
+
+#[test]
+fn a_branch_may_ask_whether_anything_was_found() -> Result<()> {
+    let graph = Graph::default().input("x", FLOAT, "2").integers("zero", &[], &[0]).node("places = NonZero x");
+    let graph = graph.node("count = Size places").node("has_any = Greater count zero").node("y = If has_any");
+    let graph = graph.with_graph("then_branch", Graph::default().node("a = Neg x").outputs("a"));
+    let graph = graph.with_graph("else_branch", Graph::default().node("b = Exp x").outputs("b"));
+    let module = graph.outputs("y").model()?.graph()?.compile(&cpu())?;
+    assert_holds(&module.run([cpu().upload(&array![0.0_f32, 3.0])?])?[0], &array![0.0, -3.0]);
+    assert_holds(&module.run([cpu().upload(&array![0.0_f32, 0.0])?])?[0], &array![1.0, 1.0]);
+    Ok(())
+}
+
+#[test]
+fn a_weight_that_decides_a_shape_keeps_its_value() -> Result<()> {
+    let graph = Graph::default().input("x", FLOAT, "1").floats("scales", &[1], &[2.0]).floats("gain", &[1], &[3.0]);
+    let graph = graph.node("wide = Resize x  scales").node("a = Mul wide scales").node("y = Mul a gain").outputs("y");
+    let graph = graph.model()?.graph()?;
+    let x = cpu().upload(&array![1.0_f32])?;
+    // An inner value carries the model's checks, and is still what the outputs are made from.
+    let gradients = te::grad(&graph.outputs()[0], [graph.value("wide")?])?;
+    let module = compile(graph.inputs(), [&graph.outputs()[0], &gradients[0]], &cpu())?;
+    assert_holds(&module.bind(graph.weights())?.run([&x])?[1], &array![6.0, 6.0]);
+    assert_refused(
+        module.bind([("scales", &x), ("gain", &x)]).and_then(|bound| bound.run([&x])),
+        &["`scales` decides"],
+    );
+    Ok(())
+}

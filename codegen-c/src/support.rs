@@ -156,6 +156,7 @@ impl Support<'_> {
         match condition {
             "vector" => ty.is_vector(),
             "scalar" => !ty.is_vector(),
+            "gpu" => self.dialect.gpu.is_some(),
             "x4" => ty.lanes == Some(4),
             "x8" => ty.lanes == Some(8),
             "x16" => ty.lanes == Some(16),

@@ -5,13 +5,12 @@
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Dependence, Index, Int, Read, Stage, Var};
 
-/// What a run-time size is taken to be: large enough to tile and to share out.
+/// What a run-time size without a hint is taken to be: large enough to tile and to share out.
 const ASSUMED_SIZE: Int = 1024;
 
-/// The value of `size`, with [`ASSUMED_SIZE`] for each run-time size in it. A negative value counts as 0.
+/// The value of `size`, with its hint or else [`ASSUMED_SIZE`] for each run-time size in it. A negative value counts as 0.
 pub(crate) fn estimate(size: &Index) -> usize {
-    let value = size.as_constant().unwrap_or_else(|| size.with_sizes(|_| ASSUMED_SIZE).constant());
-    usize::try_from(value.max(0)).unwrap_or(usize::MAX)
+    usize::try_from(size.expected(ASSUMED_SIZE).max(0)).unwrap_or(usize::MAX)
 }
 
 /// Whether `size` is known only when the module is called.

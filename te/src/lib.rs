@@ -54,7 +54,7 @@ pub use grad::grad;
 pub use recurrence::{LoopOptions, LoopResults, Step, recur, recur_with};
 pub use reduction::{Reducer, max, min, prod, reduce, sum, sum_between};
 pub use shard::Sharding;
-pub use size::{Size, same_size, var};
+pub use size::{Size, same_size, var, var_with_hint};
 pub use state::{assign, size_placeholder};
 pub use tensor::Tensor;
 pub use update::{scan, scatter, scatter_add, scatter_max, scatter_min, scatter_prod};

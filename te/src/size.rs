@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use tenweft_abi::{Error, Result};
 
-use crate::index::{Atom, Facts, Index};
+use crate::index::{Atom, Facts, Index, Int, NamedSize};
 
 /// The size of a dimension: a number, a run-time size from [`var`], or arithmetic on those. On sizes, `/` rounds down.
 #[derive(Clone)]
@@ -32,6 +32,13 @@ pub(crate) struct Requirement {
 /// A size that is known only when a module is called. Sizes with the same name are the same size.
 pub fn var(name: &str) -> Size {
     Index::size(name).into()
+}
+
+/// Like [`var`], for a size that is expected to be about `hint`. A module serves every size, and is fastest near that one.
+pub fn var_with_hint(name: &str, hint: usize) -> Size {
+    // An empty array takes no time, so it says nothing of the calls that do.
+    let hint = (hint > 0).then_some(hint as Int);
+    Index::from(Atom::Size(NamedSize { name: name.into(), hint })).into()
 }
 
 /// The size that `a` and `b` both are, or an error with `message` if they differ.
@@ -68,7 +75,7 @@ impl Size {
 
     /// The name of the size, if it is one run-time size and nothing else.
     pub fn name(&self) -> Option<&Arc<str>> {
-        if let Atom::Size(name) = self.index.as_atom()? { Some(name) } else { None }
+        if let Atom::Size(size) = self.index.as_atom()? { Some(&size.name) } else { None }
     }
 
     /// This size, on the condition that `slack` is not negative: an error now, or a check before each call.

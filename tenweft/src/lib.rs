@@ -50,6 +50,7 @@ pub mod te {
         Expr, IndexVar, IntoIndices, IntoShape, LoopOptions, LoopResults, Operand, Size, Step, Tensor, assign, compute,
         compute_dyn, compute_tuple, grad, max, min, param, placeholder, prod, recur, recur_with, reduce, same_size,
         scan, scatter, scatter_add, scatter_max, scatter_min, scatter_prod, size_placeholder, sum, sum_between, var,
+        var_with_hint,
     };
 
     pub use crate::constant::{Values, constant};

@@ -112,6 +112,19 @@ impl Options {
         self
     }
 
+    /// Leaves the dimension called `name` open, with a [hint](crate::te::var_with_hint).
+    pub fn hint(mut self, name: &str, hint: usize) -> Self {
+        self.0.hints.insert(name.to_owned(), hint);
+        self
+    }
+
+    /// Makes the sizes of all examples hints.
+    #[doc(hidden)]
+    pub fn with_typical_examples(mut self) -> Self {
+        self.0.are_examples_typical = true;
+        self
+    }
+
     /// Gives an array like those that the input `name` will be given. The input's run-time sizes stay run-time sizes.
     ///
     /// The example settles what the model leaves open. If its values decide a shape, an axis or a branch, the graph is built

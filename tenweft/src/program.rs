@@ -34,6 +34,12 @@ impl<'a> Supplied<'a> {
     pub fn of_type(ArrayType(dtype, shape): &'a ArrayType) -> Self {
         Self(Supply::Type(*dtype, shape))
     }
+
+    /// Like [`Self::of_type`], where the array's sizes become hints.
+    #[doc(hidden)]
+    pub fn of_typical_type(ArrayType(dtype, shape): &'a ArrayType) -> Self {
+        Self(Supply::Typical(*dtype, shape))
+    }
 }
 
 impl Program {

@@ -62,10 +62,11 @@ impl<'a> Inputs<'a> {
                 self.add_sources_of(tensor);
                 tensor.clone()
             }
-            (_, Some((Some(dtype), shape))) | (Some(Supply::Type(dtype, _)), Some((None, shape))) => {
+            (_, Some((Some(dtype), shape)))
+            | (Some(Supply::Type(dtype, _) | Supply::Typical(dtype, _)), Some((None, shape))) => {
                 self.add(name, is_param, dtype, shape)?
             }
-            (Some(Supply::Type(dtype, shape)), None) => {
+            (Some(Supply::Type(dtype, shape) | Supply::Typical(dtype, shape)), None) => {
                 self.add(name, is_param, dtype, shape.iter().map(|&size| size.into()).collect())?
             }
             (None, _) => {
@@ -125,6 +126,9 @@ impl<'a> Scope<'a> {
         for (dimension, name) in self.syntax.size_names(declaration) {
             let supplied_size = match self.inputs.supplied.get(&declaration.name.text) {
                 Some(Supply::Tensor(tensor)) => tensor.shape().get(dimension).cloned(),
+                Some(Supply::Typical(_, shape)) => {
+                    shape.get(dimension).map(|&hint| te::var_with_hint(&name.text, hint))
+                }
                 _ => None,
             };
             self.sizes.entry(&name.text).or_insert_with(|| supplied_size.unwrap_or_else(|| te::var(&name.text)));

@@ -46,6 +46,8 @@ pub enum Supply<'a> {
     Tensor(&'a Tensor),
     /// The dtype and shape of the array that the input will be given.
     Type(DType, &'a [usize]),
+    /// Likewise, where the shape is also a hint for each run-time size that the input is declared with.
+    Typical(DType, &'a [usize]),
 }
 
 /// The tensors of a program.

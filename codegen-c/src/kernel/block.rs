@@ -192,7 +192,8 @@ impl BlockPrinter<'_, '_> {
         let dtype = self.out.kernel.buffer(store.buffer).dtype;
         let mut value = Expression { text: value.text.clone(), ty: Type::stored(dtype, value.ty.lanes) };
         if dtype == DType::Bool {
-            value.text = syntax.convert(value.ty, &format!("{} & 1", value.text));
+            let bits = Expression { text: format!("{} & 1", value.text), ty: value.ty.with_dtype(DType::I32) };
+            value.text = operation::resize(syntax, &bits, value.ty.dtype);
         }
 
         let all_lanes = self.lanes.map(|lanes| lanes.count);
@@ -309,6 +310,8 @@ impl BlockPrinter<'_, '_> {
             Some(lanes) if ty.is_vector() => {
                 let name = self.out.temporary();
                 self.out.line(&format!("{ty} {name};"));
+                // In a loop the lanes would go through the stack, where the load of the vector waits for all their stores.
+                self.out.line(&format!("#pragma GCC unroll {}", lanes.count));
                 self.for_each_lane(&format!("{name}[{}] = {element};", self.out.indices.var(lanes.var)));
                 Expression { text: name, ty }
             }

@@ -60,8 +60,27 @@ pub(super) fn compare(syntax: &dyn Syntax, symbol: &str, operands: Type, a: &str
     match operands.lanes {
         None => syntax.mask(&comparison),
         Some(_) if operands.dtype.bytes() == 4 => format!("({comparison})"),
-        Some(_) => operands.with_dtype(DType::I32).convert(&comparison),
+        Some(_) => {
+            let mask = Expression { text: format!("({comparison})"), ty: operands.with_dtype(operands.dtype.signed()) };
+            resize(syntax, &mask, DType::I32)
+        }
     }
+}
+
+/// Converts integers to another integer `dtype`. gcc changes the width of a vector's lanes by a factor of 2 with one or two
+/// instructions, and by any other factor lane by lane.
+pub(super) fn resize(syntax: &dyn Syntax, integers: &Expression, dtype: DType) -> String {
+    let mut steps = vec![DType::I16, DType::I32];
+    let (from, to) = (integers.ty.dtype.bytes(), dtype.bytes());
+    steps.retain(|step| integers.ty.is_vector() && from.min(to) < step.bytes() && step.bytes() < from.max(to));
+    if from > to {
+        steps.reverse();
+    }
+    let mut text = integers.text.clone();
+    for step in steps.into_iter().chain([dtype]) {
+        text = syntax.convert(integers.ty.with_dtype(step), &text);
+    }
+    text
 }
 
 fn cast(support: Support<'_>, operand: &Expression, result: Type) -> Option<String> {
@@ -78,7 +97,15 @@ fn cast(support: Support<'_>, operand: &Expression, result: Type) -> Option<Stri
         }
         (_, DType::F16 | DType::BF16) => call(support, "narrow", result, &value),
         (DType::F32 | DType::F64, DType::U64) => call(support, "saturate_unsigned", source, &value),
+        (DType::F32, to) if result.is_vector() && !to.is_float() && (to.bytes() < 4 || to == DType::I32) => {
+            let (least, greatest) = to.integer_range();
+            let text = call(support, "saturate", source, &format!("{value}, {least}, {greatest}"))?;
+            Some(resize(syntax, &Expression { text, ty: result.with_dtype(DType::I32) }, to))
+        }
         (from, to) if from.is_float() && !to.is_float() => {
+            if result.is_vector() {
+                return None;
+            }
             let (least, greatest) = to.integer_range();
             let least = constant(Scalar::Int(least), DType::I64);
             let greatest = constant(greatest.into(), DType::I64);
@@ -88,7 +115,10 @@ fn cast(support: Support<'_>, operand: &Expression, result: Type) -> Option<Stri
         (from, to) if to.is_float() && from.bytes() < 4 => {
             // gcc converts narrow integers to floats lane by lane, so they go through `i32`.
             let ty = operand.ty.with_dtype(DType::I32);
-            spell(support, Op::Cast, result, &[Expression { text: syntax.convert(ty, &operand.text), ty }])
+            spell(support, Op::Cast, result, &[Expression { text: resize(syntax, operand, DType::I32), ty }])
+        }
+        (from, to) if result.is_vector() && !from.is_float() && !to.is_float() => {
+            Some(resize(syntax, &Expression { text: value, ty: source }, to))
         }
         (from, _) => {
             call(support, &format!("from_{from}"), result, &value).or_else(|| Some(syntax.convert(result, &value)))

@@ -5,6 +5,13 @@ INLINE i64 saturate_$V($V x, i64 least, i64 greatest) {
     return x != x ? 0 : x <= least ? least : x >= greatest ? greatest : (i64)x;
 }
 
+//> saturate: f32 vector
+// For limits within those of i32. The greatest i32 is no f32, so the clamp stops at the f32 below it.
+INLINE $M saturate_$V($V x, i32 least, i32 greatest) {
+    $V clamped = smaller_$V(larger_$V(x, splat_$V(least)), splat_$V(min(greatest, 0x7fffff80)));
+    return select_$M(x >= 0x1p31f, splat_$M(greatest), __builtin_convertvector(clamped, $M)) & (x == x);
+}
+
 //> saturate_unsigned: float scalar
 INLINE u64 saturate_unsigned_$V($V x) { return x >= 18446744073709551616.0f ? ~(u64)0 : x > 0 ? (u64)x : 0; }
 

@@ -122,6 +122,118 @@ INLINE $V atan_$V($V x) {
     return ($V)(($I)select_$V(is_steep, 1.5707964f - angle, angle) | (($I)x ^ ($I)size));
 }
 
+//> tan: f32 vector
+INLINE $V tan_$V($V x) { return sin_$V(x) / cos_$V(x); }
+
+//> asin: f32 vector
+INLINE $V asin_$V($V x) { return atan_$V(x / sqrt_$V(fma_$V(-x, x, splat_$V(1.0f)))); }
+
+//> acos: f32 vector
+INLINE $V acos_$V($V x) { return 2.0f * atan_$V(sqrt_$V((1.0f - x) / (1.0f + x))); }
+
+//> pow_of_positive: f32 vector
+// `2^(y * log2(x))` for finite numbers. It is computed in f64 to about 36 bits, so a power that is an f32 comes out exact.
+INLINE $V pow_of_positive_$V($V x, $V y) {
+    typedef f64x$LANES wide;
+    $M is_tiny = x < 0x1p-126f;
+    $I bits = ($I)select_$V(is_tiny, x * 0x1p23f, x), power = (bits - 0x3f3504f3) >> 23;
+    wide m = __builtin_convertvector(($V)(bits - (power << 23)), wide), s = (m - 1.0) / (m + 1.0), z = s * s, z2 = z * z;
+    // This is the series of `2 atanh(s) / log(2)`, in pairs of terms that do not wait for each other.
+    wide series = 1.0 + z * (1.0 / 3) + z2 * (1.0 / 5 + z * (1.0 / 7) + z2 * (1.0 / 9 + z * (1.0 / 11) + z2 * (1.0 / 13 + z * (1.0 / 15))));
+    wide log2 = __builtin_convertvector(power - (is_tiny & 23), wide) + s * 2.8853900817779268 * series;
+    wide t = __builtin_convertvector(y, wide) * log2;
+    $V rough = __builtin_convertvector(t, $V), biased = rough + 0x1.8p23f;
+    wide r = (t - __builtin_convertvector(biased - 0x1.8p23f, wide)) * 0.6931471805599453, r2 = r * r;
+    wide high = 1.0 / 24 + r * (1.0 / 120) + r2 * (1.0 / 720 + r * (1.0 / 5040) + r2 * (1.0 / 40320 + r * (1.0 / 362880)));
+    $V fraction = __builtin_convertvector(1.0 + r + r2 * (0.5 + r * (1.0 / 6) + r2 * high), $V);
+    // The scale is applied in two halves, since all of it may be no f32.
+    $I whole = ($I)biased - 0x4b400000, half = whole >> 1;
+    $V scaled = fraction * ($V)((half + 127) << 23) * ($V)((whole - half + 127) << 23);
+    return select_$V(rough > 129.0f, splat_$V(INFINITY_f32), select_$V(rough < -151.0f, splat_$V(0.0f), scaled));
+}
+
+//> pow: f32 vector
+INLINE $V pow_$V($V x, $V y) {
+    $V size = abs_$V(x), result = pow_of_positive_$V(size, y);
+    result = select_$V((x == 0) & (y != 0), select_$V(y > 0, splat_$V(0.0f), splat_$V(INFINITY_f32)), result);
+    // Every f32 from 2^24 on is even.
+    $V small = select_$V(abs_$V(y) < 0x1p24f, y, splat_$V(0.0f));
+    $I whole = __builtin_convertvector(small, $I);
+    $M is_whole = __builtin_convertvector(whole, $V) == small;
+    result = select_$V((x < 0) & ~is_whole, splat_$V(NAN_f32), ($V)(($I)result | (($I)x & whole << 31 & is_whole)));
+    $M is_unusual = ~((size < INFINITY_f32) & (abs_$V(y) < INFINITY_f32));
+    if (__builtin_memcmp(&is_unusual, &($M){0}, sizeof is_unusual) != 0) {
+        for (int lane = 0; lane < $LANES; lane++) {
+            if (is_unusual[lane]) result[lane] = __builtin_powf(x[lane], y[lane]);
+        }
+    }
+    return result;
+}
+
+//> choose: f64 vector
+// Like `select`, for the result of comparing these vectors, whose lanes are as wide as theirs.
+#define choose_$V(mask, a, b) (($V)((($I)(mask) & ($I)(a)) | (~($I)(mask) & ($I)(b))))
+
+//> exp_parts: f64 vector
+// Splits `x`, from -746 to 710, into `n * log(2) + r`, and gives `exp(r) - 1` by its series. 2^n is `low * high`.
+INLINE $V exp_parts_$V($V x, $V *low, $V *high) {
+    $V n = fma_$V(x, splat_$V(1.4426950408889634), splat_$V(0x1.8p52)) - 0x1.8p52;
+    $V biased_half = fma_$V(n, splat_$V(0.5), splat_$V(0x1.8p52 + 1023));
+    *low = ($V)(($I)biased_half << 52);
+    *high = ($V)(($I)(n - (biased_half - (0x1.8p52 + 1023)) + (0x1.8p52 + 1023)) << 52);
+    $V r = fma_$V(n, splat_$V(-0x1.ef35793c7673p-45), fma_$V(n, splat_$V(-0x1.62e42fefa38p-1), x)), z = r * r;
+    // The even and the odd terms do not wait for each other.
+    $V even = fma_$V(z, splat_$V(1.0 / 479001600), splat_$V(1.0 / 3628800));
+    $V odd = fma_$V(z, splat_$V(1.0 / 6227020800), splat_$V(1.0 / 39916800));
+    even = fma_$V(even, z, splat_$V(1.0 / 40320)), odd = fma_$V(odd, z, splat_$V(1.0 / 362880));
+    even = fma_$V(even, z, splat_$V(1.0 / 720)), odd = fma_$V(odd, z, splat_$V(1.0 / 5040));
+    even = fma_$V(even, z, splat_$V(1.0 / 24)), odd = fma_$V(odd, z, splat_$V(1.0 / 120));
+    even = fma_$V(even, z, splat_$V(1.0 / 2)), odd = fma_$V(odd, z, splat_$V(1.0 / 6));
+    return fma_$V(fma_$V(odd, r, even), z, r);
+}
+
+//> exp: f64 vector
+INLINE $V exp_$V($V x) {
+    $V low, high, rest = exp_parts_$V(smaller_$V(splat_$V(710.0), larger_$V(splat_$V(-746.0), x)), &low, &high);
+    return fma_$V(rest, low, low) * high;
+}
+
+//> expm1: f64 vector
+INLINE $V expm1_$V($V x) {
+    $V low, high, rest = exp_parts_$V(smaller_$V(splat_$V(710.0), larger_$V(splat_$V(-40.0), x)), &low, &high);
+    return choose_$V(abs_$V(x) < 0x1p-60, x, fma_$V(rest, low, low - 1.0 / high) * high);
+}
+
+//> tanh: f64 vector
+INLINE $V tanh_$V($V x) {
+    $V size = abs_$V(x), low, high, rest = exp_parts_$V(smaller_$V(splat_$V(40.0), size + size), &low, &high);
+    $V power = low * high, t = fma_$V(power, rest, power - 1.0);
+    return ($V)(($I)(t / (t + 2.0)) | (($I)x ^ ($I)size));
+}
+
+//> log: f64 vector
+// As for f32. The exponent becomes a float through its bits, since AVX2 converts no i64.
+INLINE $V log_$V($V x) {
+    $I is_tiny = ($I)(x < 0x1p-1022);
+    $U bits = ($U)choose_$V(is_tiny, x * 0x1p52, x), biased = (bits + (0x3ff0000000000000 - 0x3fe6a09e667f3bcd)) >> 52;
+    $V e = ($V)(biased | 0x4330000000000000) - choose_$V(is_tiny, splat_$V(0x1p52 + 1075), splat_$V(0x1p52 + 1023));
+    $V f = ($V)(bits - ((biased - 1023) << 52)) - 1.0, s = f / (f + 2.0), z = s * s, z2 = z * z;
+    $V even = fma_$V(z2, splat_$V(2.0 / 19), splat_$V(2.0 / 15)), odd = fma_$V(z2, splat_$V(2.0 / 21), splat_$V(2.0 / 17));
+    even = fma_$V(even, z2, splat_$V(2.0 / 11)), odd = fma_$V(odd, z2, splat_$V(2.0 / 13));
+    even = fma_$V(even, z2, splat_$V(2.0 / 7)), odd = fma_$V(odd, z2, splat_$V(2.0 / 9));
+    even = fma_$V(even, z2, splat_$V(2.0 / 3)), odd = fma_$V(odd, z2, splat_$V(2.0 / 5));
+    $V rest = fma_$V(s, fma_$V(fma_$V(odd, z, even), z, -f), fma_$V(e, splat_$V(0x1.ef35793c7673p-45), f));
+    $V usual = fma_$V(e, splat_$V(0x1.62e42fefa38p-1), rest);
+    $V edge = choose_$V(x == 0, splat_$V(-INFINITY_f64), choose_$V(x < 0, splat_$V(NAN_f64), x));
+    return choose_$V((x > 0) & (x < INFINITY_f64), usual, edge);
+}
+
+//> log1p: f64 vector
+INLINE $V log1p_$V($V x) {
+    $V sum = x + 1.0, lost = (x - (sum - 1.0)) / sum;
+    return choose_$V(sum == 1.0, x, log_$V(sum) + choose_$V(lost == lost, lost, splat_$V(0.0)));
+}
+
 //> round_by: float vector avx512 register
 #define round_by_$V(x, mode) ({ $V whole; __asm__("vrndscale$p $" #mode ", %1, %0" : "=v"(whole) : "v"(x)); whole; })
 
@@ -146,10 +258,19 @@ INLINE $V sqrt_$V($V x) {
     return x;
 }
 
-//> exp expm1 tanh log log1p erf sin cos atan: f64 scalar
+//> sqrt: float vector
+INLINE $V sqrt_$V($V x) {
+    for (int lane = 0; lane < $LANES; lane++) x[lane] = $MATH_sqrt$f(x[lane]);
+    return x;
+}
+
+//> erf sin cos tan asin acos atan pow: f64 scalar
 #define $NAME_$V $MATH_$NAME
 
-//> sqrt tan asin acos floor ceil trunc pow: float scalar
+//> exp expm1 tanh log log1p tan asin acos pow: float scalar gpu
+#define $NAME_$V $MATH_$NAME$f
+
+//> sqrt floor ceil trunc: float scalar
 #define $NAME_$V $MATH_$NAME$f
 
 //> round: float scalar

@@ -1,11 +1,9 @@
 //! Declares the main graph's inputs and initializers, and gives each dimension a number or a run-time size.
 
-use std::collections::BTreeMap;
-
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::{Error, Result, bail, ensure};
 use tenweft_te::ir::Knowledge;
-use tenweft_te::{Size, Tensor, param, placeholder, var};
+use tenweft_te::{Size, Tensor, param, placeholder, var, var_with_hint};
 
 use super::shapes::Shapes;
 use super::{Example, Options, Value, constant_of};
@@ -21,8 +19,7 @@ pub(super) struct Given {
 pub(super) fn declare(model: &Model, options: &Options) -> Result<Given> {
     check_names(model, options)?;
     let mut given = Given { inputs: Vec::new(), values: FxHashMap::default(), shapes: Shapes::default() };
-    let mut dimensions =
-        Dimensions { fixed: &options.sizes, examples: FxHashMap::default(), used: FxHashSet::default() };
+    let mut dimensions = Dimensions { options, examples: FxHashMap::default(), used: FxHashSet::default() };
     for (name, tensor) in &options.tensors {
         given.values.insert(name.clone(), Value::Tensor(tensor.clone()));
     }
@@ -46,7 +43,7 @@ pub(super) fn declare(model: &Model, options: &Options) -> Result<Given> {
             given.values.insert(name.clone(), value.map_err(|error| error.context(format!("initializer `{name}`")))?);
         }
     }
-    if let Some(name) = options.sizes.keys().find(|name| !dimensions.used.contains(*name)) {
+    if let Some(name) = options.sizes.keys().chain(options.hints.keys()).find(|name| !dimensions.used.contains(*name)) {
         let error = Error::invalid(format!("no input of the model has a dimension `{name}`"));
         return Err(error.suggest(name, dimensions.used.iter().map(String::as_str)));
     }
@@ -129,7 +126,7 @@ fn declare_initializer(name: &str, array: &StoredArray, options: &Options, shape
 
 /// The sizes of the inputs so far.
 struct Dimensions<'a> {
-    fixed: &'a BTreeMap<String, usize>,
+    options: &'a Options,
     /// What each run-time size is in the examples.
     examples: FxHashMap<String, usize>,
     used: FxHashSet<String>,
@@ -143,10 +140,11 @@ impl Dimensions<'_> {
 
     fn size(&mut self, name: &str, example: Option<usize>) -> Size {
         self.used.insert(name.to_owned());
-        if let Some(&number) = self.fixed.get(name) {
+        if let Some(&number) = self.options.sizes.get(name) {
             return number.into();
         }
         self.examples.extend(example.map(|example| (name.to_owned(), example)));
-        var(name)
+        let typical = self.examples.get(name).filter(|_| self.options.are_examples_typical);
+        self.options.hints.get(name).or(typical).map_or_else(|| var(name), |&hint| var_with_hint(name, hint))
     }
 }

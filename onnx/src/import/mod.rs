@@ -32,6 +32,10 @@ use crate::file::Model;
 pub struct Options {
     /// Numbers to put in place of named dimensions.
     pub sizes: BTreeMap<String, usize>,
+    /// What named dimensions are expected to be.
+    pub hints: BTreeMap<String, usize>,
+    /// Whether the sizes of the examples are hints too.
+    pub are_examples_typical: bool,
     /// Arrays like those that the inputs will be given.
     pub examples: BTreeMap<String, Example>,
     /// Tensors that stand for inputs or initializers.

@@ -10,12 +10,13 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::{Body, Form, Stage};
+use tenweft_te::Tensor;
+use tenweft_te::ir::{Body, Form, Index, Read, Stage};
 
 use super::fusion::{Fusion, MAX_BODY_COST, Use, arithmetic_cost, cost_with_loads, identity_indices};
 use super::groups;
 use crate::Schedule;
-use crate::estimate::{elements, points};
+use crate::estimate::{elements, points, var};
 use crate::schedule::StageId;
 
 /// About what storing a value and loading it again costs, in instructions.
@@ -155,6 +156,31 @@ impl Inliner<'_> {
         self.fusion.uses(id).iter().all(|read| points(schedule[read.host].stage()) <= most_points)
     }
 
+    /// Whether a product walks the view evenly along its depth, and would have to divide at each step to walk what it views.
+    ///
+    /// That is so where heads are transposed and then joined. One copy costs less than those divisions.
+    fn would_divide_in_product(&self, schedule: &Schedule, id: StageId) -> bool {
+        let view = &schedule[id].tensor;
+        let Form::Map(body) = &view.stage().form else { return false };
+        if self.target.is_gpu() || self.fusion.is_weight(id) {
+            return false;
+        }
+        self.fusion.uses(id).iter().any(|place| {
+            let host = schedule[place.host].stage();
+            let walks_evenly = |indices: &[Index], tensor: &Tensor| {
+                let offset = Index::offset(indices, &tensor.extents());
+                (host.spatial_rank()..host.extents().len()).all(|axis| offset.stride(var(axis)).is_some())
+            };
+            let is_even_inlined = |read: &Read| {
+                let indices: Vec<Index> = read.indices.iter().map(|index| index.at(&place.indices)).collect();
+                walks_evenly(&indices, &read.tensor)
+            };
+            points(host) / MAX_RECOMPUTATIONS >= elements(view)
+                && walks_evenly(&place.indices, view)
+                && !body.reads().all(is_even_inlined)
+        })
+    }
+
     /// Whether computing the stage at each use costs less than storing it.
     fn pays_to_inline(&self, schedule: &Schedule, id: StageId) -> bool {
         let stage = schedule[id].stage();
@@ -162,7 +188,7 @@ impl Inliner<'_> {
             return false;
         }
         if arithmetic_cost(stage) == 0 {
-            return true;
+            return !self.would_divide_in_product(schedule, id);
         }
         let uses = self.fusion.uses(id);
         if self.fusion.is_weight(id) && uses.iter().any(|read| !self.fusion.is_weight(read.host)) {

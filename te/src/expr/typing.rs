@@ -49,8 +49,10 @@ impl Expr {
             return Ok(result.folded_from(operands));
         }
         let operands = operands.iter().map(|operand| operand.promoted(dtype)).collect::<Result<Vec<_>>>()?;
-        if op == Op::Pow && operands[1].as_scalar().is_some_and(|exponent| exponent.to_f64() == 2.0) {
-            return Ok(&operands[0] * &operands[0]);
+        if op == Op::Pow
+            && let Some(power) = small_power(&operands[0], &operands[1])
+        {
+            return Ok(power);
         }
         if op.is_comparison() {
             let operands = operands.into_iter().map(|operand| operand.with_constant_rounded(dtype)).collect();
@@ -136,6 +138,19 @@ impl Expr {
     #[doc(hidden)]
     pub fn true_divide(&self, divisor: &Expr) -> Expr {
         if self.dtype().is_float() || divisor.dtype().is_float() { self / divisor } else { self.floating() / divisor }
+    }
+}
+
+/// A power as one or two operations, if its exponent is a constant that allows that. Each rounds, which is within the bounds.
+fn small_power(base: &Expr, exponent: &Expr) -> Option<Expr> {
+    let exponent = exponent.as_scalar()?.to_f64();
+    let is_wide_float = matches!(base.dtype(), DType::F32 | DType::F64);
+    let square = || base * base;
+    match exponent {
+        2.0 => Some(square()),
+        3.0 if is_wide_float => Some(square() * base),
+        4.0 if is_wide_float => Some(square() * square()),
+        _ => None,
     }
 }
 

@@ -12,7 +12,7 @@ use std::cmp::Ordering;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use super::{Atom, Index};
+use super::{Atom, Index, Int};
 use crate::Tensor;
 
 /// A size with more atoms than this gets a name. A padded and strided window adds about six.
@@ -30,6 +30,8 @@ pub struct Derived {
     pub definition: Index,
     /// A number that is greater than the depth of each derived size in the definition.
     pub depth: usize,
+    /// The value where each size in the definition is at its hint, if they all have one.
+    pub hint: Option<Int>,
     /// The measurements that the value depends on.
     pub measurements: Vec<Tensor>,
 }
@@ -63,13 +65,19 @@ impl Index {
         let name = format!("({}...)#{hash:016x}", start.trim_start_matches('(')).into();
         let depth = self.derived_sizes().iter().map(|size| size.depth + 1).max().unwrap_or(0);
         let measurements = self.measurements();
-        Atom::Derived(Arc::new(Derived { name, definition: self.clone(), depth, measurements })).into()
+        Atom::Derived(Arc::new(Derived { name, definition: self.clone(), depth, hint: self.hint(), measurements }))
+            .into()
     }
 
     /// The size that `measurement` gives.
     pub(crate) fn measured(name: &str, measurement: Tensor) -> Index {
-        let size =
-            Derived { name: name.into(), definition: Index::size(name), depth: 0, measurements: vec![measurement] };
+        let size = Derived {
+            name: name.into(),
+            definition: Index::size(name),
+            depth: 0,
+            hint: None,
+            measurements: vec![measurement],
+        };
         Atom::Derived(Arc::new(size)).into()
     }
 

@@ -13,6 +13,7 @@ mod arithmetic;
 mod derived;
 mod division;
 mod facts;
+mod hint;
 mod minimum;
 mod print;
 mod search;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 
 pub use derived::Derived;
 pub use facts::Facts;
+pub use hint::NamedSize;
 
 /// The integer type of indices, which is wide enough for the product of any two 64-bit values.
 pub type Int = i128;
@@ -39,7 +41,7 @@ pub enum Atom {
     /// An axis or a loop counter.
     Var(Var),
     /// A run-time size, by name.
-    Size(Arc<str>),
+    Size(NamedSize),
     /// A run-time size that is computed from other sizes.
     Derived(Arc<Derived>),
     /// The floored quotient of a dividend and a divisor.
@@ -71,7 +73,7 @@ impl Atom {
     /// The name of the size, if the atom is a given or a derived run-time size.
     pub fn size_name(&self) -> Option<&Arc<str>> {
         match self {
-            Self::Size(name) => Some(name),
+            Self::Size(size) => Some(&size.name),
             Self::Derived(size) => Some(&size.name),
             _ => None,
         }
@@ -106,7 +108,7 @@ impl Atom {
 impl Index {
     /// The run-time size called `name`.
     pub fn size(name: &str) -> Self {
-        Atom::Size(name.into()).into()
+        Atom::Size(NamedSize { name: name.into(), hint: None }).into()
     }
 
     /// The variable of a stage's axis.

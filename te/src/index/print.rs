@@ -78,7 +78,7 @@ fn print_atom(atom: &Atom, spell: Spelling<'_>) -> String {
     }
     match atom {
         Atom::Var(var) => format!("v{}", var.0),
-        Atom::Size(name) => name.to_string(),
+        Atom::Size(size) => size.name.to_string(),
         Atom::Derived(size) => size.name.to_string(),
         Atom::Div(a, b) => format!("({} // {})", print_operand(a, spell), print_operand(b, spell)),
         Atom::Mod(a, b) => format!("({} % {})", print_operand(a, spell), print_operand(b, spell)),
@@ -98,7 +98,7 @@ fn print_operand(index: &Index, spell: Spelling<'_>) -> String {
 fn atom_formula(atom: &Atom, position_of: &dyn Fn(&str) -> usize) -> Formula {
     match atom {
         Atom::Var(_) => unreachable!("a plan's formulas depend on sizes alone"),
-        Atom::Size(name) => Formula::Size(position_of(name)),
+        Atom::Size(size) => Formula::Size(position_of(&size.name)),
         Atom::Derived(size) => Formula::Size(position_of(&size.name)),
         Atom::Div(a, b) => Formula::FloorDiv([a.formula(position_of), b.formula(position_of)].into()),
         Atom::Mod(a, b) => Formula::FloorMod([a.formula(position_of), b.formula(position_of)].into()),

@@ -53,7 +53,7 @@ impl Index {
     }
 
     /// Replaces each variable and size, at any depth, for which `replace` gives an index.
-    fn map_leaves(&self, replace: &dyn Fn(&Atom) -> Option<Index>) -> Index {
+    pub(super) fn map_leaves(&self, replace: &dyn Fn(&Atom) -> Option<Index>) -> Index {
         self.map_atoms(|atom| match atom {
             Atom::Var(_) | Atom::Size(_) | Atom::Derived(_) => replace(atom),
             _ => Some(atom.map_operands(|operand| operand.map_leaves(replace))),

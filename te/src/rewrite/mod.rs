@@ -54,6 +54,7 @@
 //! # Ok::<(), tenweft_abi::Error>(())
 //! ```
 
+mod channels_last;
 mod decode;
 mod fold;
 mod merge;
@@ -79,6 +80,7 @@ pub const PASSES: &[Pass] = &[
     Pass { name: "merge_equal_stages", find_replacements: merge::find_replacements },
     Pass { name: "fold_constants", find_replacements: fold::find_replacements },
     Pass { name: "decode_where_read", find_replacements: decode::find_replacements },
+    Pass { name: "put_channels_last", find_replacements: channels_last::find_replacements },
 ];
 
 /// One rewrite.

@@ -12,6 +12,7 @@ use super::{Body, Form, Stage};
 use crate::Tensor;
 use crate::code::Kind;
 use crate::graph::Graph;
+use crate::index::Index;
 
 /// The bytes of some definitions. Anything that implements `Hash` can be added to them.
 #[derive(Default, PartialEq, Eq, Hash)]
@@ -42,6 +43,7 @@ impl Description {
             let first_position = *positions.entry(stage.id).or_insert(position);
             (first_position, &stage.name, &stage.axis_names, &stage.requirements).hash(&mut description);
             stage.is_partial_product.hash(&mut description);
+            stage.extents().iter().map(Index::hint).collect::<Vec<_>>().hash(&mut description);
             stage.within.map(|id| recurrences.insert_full(id).0).hash(&mut description);
         }
         graph.outputs.len().hash(&mut description);

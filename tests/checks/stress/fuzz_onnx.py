@@ -119,7 +119,7 @@ def damaged(contents: bytes, rng: random.Random) -> bytes:
         try:
             damage(rng.choice(graphs_in(model.graph)), rng)
             remaining -= 1
-        except (IndexError, ValueError, OverflowError, TypeError, onnx.defs.SchemaError):
+        except (IndexError, ValueError, OverflowError, TypeError, NotImplementedError, onnx.defs.SchemaError):
             # This model has nothing that can be damaged in this way.
             remaining -= rng.random() < 0.1
     return model.SerializeToString()

@@ -16,7 +16,6 @@ use super::blocks::{self, Cut};
 use super::own_rows::OwnRows;
 use super::product::PackingLoops;
 use super::{Cluster, Context, Member, SERIAL_WORK, elementwise, product_blocks, reduction};
-use crate::estimate::is_run_time;
 use crate::rules::steps::reorder;
 use crate::{Loop, Schedule};
 
@@ -139,7 +138,7 @@ fn split_into_blocks(schedule: &mut Schedule, root: &mut MemberLoops, cuts: &[Cu
 }
 
 fn should_run_in_parallel(cluster: &Cluster, context: &Context<'_>, root: &MemberLoops, outer: &OuterLoops) -> bool {
-    let is_large = cluster.work > SERIAL_WORK || root.extents.iter().any(is_run_time);
+    let is_large = cluster.work > SERIAL_WORK || root.extents.iter().any(Index::is_guessed);
     let is_doubtful = DOUBTFUL_WORK.contains(&cluster.work) && !outer.tasks.is_empty();
     let alternative = if is_doubtful { Some(!is_large) } else { None };
     context.picker.pick(cluster.root().id, "parallel", is_large, alternative)

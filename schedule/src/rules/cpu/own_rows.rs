@@ -9,13 +9,13 @@ use tenweft_te::ir::{Form, Recurrence};
 use super::blocks::{TASK_WORK, VECTOR_GRAIN};
 use super::{Cluster, Context, SERIAL_WORK};
 use crate::Schedule;
-use crate::estimate::{bytes, estimate, is_run_time, parallel_axes};
+use crate::estimate::{bytes, estimate, parallel_axes};
 use crate::row_axes::StepReads;
 use crate::schedule::StageId;
 
 /// With fewer rows than this in a task, a product's tile would fetch its weights too often.
 const MIN_PRODUCT_ROWS: usize = 4;
-/// The rows in a task with a product, if the number of rows is a run-time size.
+/// The rows in a task with a product, if the number of rows is a run-time size without a hint.
 const RUN_TIME_PRODUCT_ROWS: usize = 12;
 /// What a task writes in one step stays in one part in this many of L2.
 const WRITTEN_L2_SHARE: usize = 4;
@@ -94,7 +94,7 @@ impl Step<'_> {
             |(&host, axis): (&StageId, &usize)| parallel_axes(self.schedule[host].stage()).last() == Some(axis);
         let grain = if self.axes.iter().any(is_vectorized) { VECTOR_GRAIN } else { 1 };
         let has_product = self.shared_weight_bytes() > 0;
-        if is_run_time(extent) {
+        if extent.is_guessed() {
             let for_work = TASK_WORK / (self.work / rows).max(1);
             return Some(if has_product { RUN_TIME_PRODUCT_ROWS } else { for_work.max(1) }.next_multiple_of(grain));
         }

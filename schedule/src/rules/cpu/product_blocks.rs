@@ -13,7 +13,7 @@ use tenweft_te::ir::Index;
 use super::blocks::{Cut, TASK_WORK};
 use super::product::{MAX_EXTENT, PACKING_ROWS, Side, TiledProduct};
 use super::{Cluster, Context, Member};
-use crate::estimate::{estimate, is_run_time, product_of};
+use crate::estimate::{estimate, product_of};
 
 /// The rows over which packing a panel costs 3%.
 const REPACKED_ROWS: usize = 32 * PACKING_ROWS;
@@ -200,7 +200,7 @@ impl<'a> ProductKernel<'a> {
             }
         }
 
-        if !self.cluster.shared.iter().any(|&axis| is_run_time(&self.extents[axis])) {
+        if !self.cluster.shared.iter().any(|&axis| self.extents[axis].is_guessed()) {
             return best_parts;
         }
         // A run-time size may be much smaller than its guess, and then leaves fewer tasks.

@@ -71,7 +71,7 @@ impl Inputs {
 
     /// The type of each array, for a program's graph.
     pub fn types(&self) -> impl Iterator<Item = (&str, Supplied<'_>)> {
-        self.0.iter().map(|(name, stored)| (name.as_str(), Supplied::of_type(&stored.array_type)))
+        self.0.iter().map(|(name, stored)| (name.as_str(), Supplied::of_typical_type(&stored.array_type)))
     }
 
     pub fn array_type(&self, name: &str) -> Option<(DType, Vec<usize>)> {

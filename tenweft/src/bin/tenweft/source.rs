@@ -73,7 +73,7 @@ fn program_graph(program: &Program, inputs: &mut Inputs, weights: Weights) -> Re
 
 fn model_graph(model: &onnx::Model, inputs: &mut Inputs, sizes: &[(String, usize)], weights: Weights) -> Result<Graph> {
     let definition = model.definition();
-    let mut options = onnx::Options::new().constant_weights(weights == Weights::Constants);
+    let mut options = onnx::Options::new().with_typical_examples().constant_weights(weights == Weights::Constants);
     for (name, size) in sizes {
         options = options.size(name, *size);
     }

@@ -5,7 +5,7 @@
 use std::fmt;
 
 use rustc_hash::FxHashSet;
-use tenweft_te::ir::{Body, Form, Kind, Product, Read, Reuse, Stage};
+use tenweft_te::ir::{Body, Form, Index, Kind, Product, Read, Reuse, Stage};
 
 use crate::Schedule;
 use crate::estimate::{elements, estimate, is_in_step, is_run_time, only_dimension, product_of, stride, var};
@@ -15,7 +15,7 @@ use crate::schedule::StageId;
 
 /// Longer axes count as this long, so that sums and small multiples of extents cannot overflow.
 pub(in crate::rules::cpu) const MAX_EXTENT: usize = 1 << 30;
-/// A run-time size, as tiles are chosen. Most tiles divide it, so it favours none.
+/// A run-time size without a hint, as tiles are chosen. Most tiles divide it, so it favours none.
 const GUESSED_EXTENT: usize = 960;
 /// A term that costs more is bound by arithmetic, and a large tile of it would only be more code.
 const MAX_TERM_COST: usize = 8;
@@ -41,10 +41,12 @@ const COLLIDING_STRIDE: usize = 8 * LINE;
 /// All that the choice of a tile depends on. The thread count is not here, since a tile decides the order of a sum.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Demand {
-    /// The extent of each axis, with a guess for each run-time size.
+    /// The extent of each axis, with a hint or a guess for each run-time size.
     pub extents: Vec<usize>,
     /// Whether each extent is a guess.
     pub is_guessed: Vec<bool>,
+    /// Whether each extent is a guess or a hint.
+    pub is_run_time: Vec<bool>,
     /// The axes of the result that have several iterations. There is at least one.
     pub spatial: Vec<usize>,
     /// The reduced axes that have several iterations.
@@ -198,11 +200,13 @@ impl Demand {
         let registers =
             if term_cost > MAX_TERM_COST { COSTLY_TERM_REGISTERS } else { context.target.vector_registers() };
 
-        let guess = |extent| if is_run_time(extent) { GUESSED_EXTENT } else { estimate(extent).clamp(1, MAX_EXTENT) };
+        let guess =
+            |extent: &Index| if extent.is_guessed() { GUESSED_EXTENT } else { estimate(extent).clamp(1, MAX_EXTENT) };
         let operand = |position| Operand::of(schedule, context, stage, product, position);
         Self {
             extents: product.extents().iter().map(guess).collect(),
-            is_guessed: product.extents().iter().map(is_run_time).collect(),
+            is_guessed: product.extents().iter().map(Index::is_guessed).collect(),
+            is_run_time: product.extents().iter().map(is_run_time).collect(),
             spatial: product.result_axes(),
             reduced: product.reduced_axes(),
             operands: (0..product.operands().len()).map(operand).collect(),
@@ -219,7 +223,7 @@ impl Demand {
     }
 
     pub fn has_run_time_depth(&self) -> bool {
-        self.reduced.iter().any(|&axis| self.is_guessed[axis])
+        self.reduced.iter().any(|&axis| self.is_run_time[axis])
     }
 
     /// The width of the tile for a product with many rows: two vectors with 16 registers, and four with 32.

@@ -91,12 +91,12 @@ impl TiledProduct {
                 Packing::Once if is_weight && self.can_use_common_panels(context, read, dimension) => {
                     let cache = schedule.cache_read(&reader, source, Scope::Global, kernel_loops.kernel)?;
                     let over_panels =
-                        lay_out(schedule, &cache, Panels { width: self.demand.common_width(), ..panels })?;
+                        lay_out(schedule, &cache, read, Panels { width: self.demand.common_width(), ..panels })?;
                     schedule.parallel(over_panels)?;
                 }
                 Packing::Once => {
                     let cache = schedule.cache_read(&reader, source, Scope::Global, each_panel)?;
-                    lay_out(schedule, &cache, panels)?;
+                    lay_out(schedule, &cache, read, panels)?;
                 }
                 Packing::InTask => {
                     let at = match kernel_loops.around_blocks {
@@ -104,7 +104,7 @@ impl TiledProduct {
                         _ => each_depth_block,
                     };
                     let cache = schedule.cache_read(&reader, source, Scope::Local, at)?;
-                    lay_out(schedule, &cache, panels)?;
+                    lay_out(schedule, &cache, read, panels)?;
                 }
             }
         }
@@ -169,7 +169,7 @@ impl TiledProduct {
                 let at = if is_packed_whole { kernel_loops.kernel } else { each_tile };
                 let cache = schedule.cache_read(self.tensor(schedule), &read.tensor, Scope::Global, at)?;
                 let strips = Panels { dimension, width: self.tile.sizes[row], may_transpose: false };
-                let over_strips = lay_out(schedule, &cache, strips)?;
+                let over_strips = lay_out(schedule, &cache, read, strips)?;
                 if is_packed_whole {
                     schedule.parallel(over_strips)?;
                 }
@@ -184,12 +184,15 @@ fn is_stored_whole(schedule: &Schedule, source: &Tensor) -> bool {
     schedule[schedule.leader(schedule.id_of(source))].placement == Placement::Root
 }
 
-/// Lays a cache out in panels. Gives the loop over the panels.
-fn lay_out(schedule: &mut Schedule, cache: &Tensor, panels: Panels) -> Result<Loop> {
+/// Lays the cache of `read` out in panels. Gives the loop over the panels.
+fn lay_out(schedule: &mut Schedule, cache: &Tensor, read: &Read, panels: Panels) -> Result<Loop> {
     let loops = schedule.all_loops(cache)?;
     let (over_panels, lanes) = schedule.split(loops[panels.dimension], panels.width)?;
-    let order = [&[over_panels], &loops[..panels.dimension], &loops[panels.dimension + 1..], &[lanes]].concat();
-    reorder(schedule, &order)?;
+    let mut others: Vec<usize> = (0..loops.len()).filter(|&dimension| dimension != panels.dimension).collect();
+    // A tile then walks a panel from its start to its end, in whichever order the reduced axes are.
+    others.sort_by_key(|&dimension| read.indices[dimension].vars().pop());
+    let within_panel: Vec<Loop> = others.iter().map(|&dimension| loops[dimension]).collect();
+    reorder(schedule, &[&[over_panels], &within_panel[..], &[lanes]].concat())?;
     schedule.vectorize(lanes)?;
 
     if panels.may_transpose

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use tenweft_te::ir::Reuse;
 
 use super::cost_model::CostModel;
-use super::demand::{Demand, Tile};
+use super::demand::{Demand, Operand, Tile};
 
 /// The most vectors that lowering writes out.
 const MAX_VECTORS: usize = 8;
@@ -51,6 +51,15 @@ fn rank(demand: &Demand, model: &CostModel) -> Rc<[Tile]> {
         |&axis: &usize| demand.operands.iter().any(|operand| operand.motions[axis].reuse != Reuse::None);
     let is_dot_product = |&axis: &usize| demand.operands.iter().all(|operand| operand.motions[axis].stride == Some(1));
     let mut vector_axes: Vec<usize> = inner_first.iter().copied().filter(reuses_an_operand).collect();
+    // A filter for each channel reuses nothing along the channels. If those lie last, every load is a whole vector even so.
+    let last = demand.last_spatial();
+    let gives_vectors = |operand: &Operand| {
+        let motion = operand.motions[last];
+        motion.stride == Some(1) || (operand.is_lasting && motion.dimension.is_some())
+    };
+    if !vector_axes.contains(&last) && demand.operands.iter().all(gives_vectors) {
+        vector_axes.insert(0, last);
+    }
     vector_axes.extend(demand.reduced.iter().copied().filter(is_dot_product));
 
     let mut search = Search { demand, model, candidates: Vec::new() };
@@ -106,7 +115,7 @@ impl Search<'_> {
         let demand = self.demand;
         let mut strides = demand.operands.iter().map(|operand| operand.motions[axis].stride);
         let is_near = strides.all(|stride| stride.is_some_and(|stride| stride <= MAX_NEAR_STRIDE));
-        let limit = if is_near && !demand.is_guessed[axis] { demand.registers } else { MAX_FAR_ROWS };
+        let limit = if is_near && !demand.is_run_time[axis] { demand.registers } else { MAX_FAR_ROWS };
         demand.extents[axis].min(limit)
     }
 }

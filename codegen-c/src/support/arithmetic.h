@@ -54,10 +54,10 @@ INLINE $V smaller_$V($V a, $V b) {
 }
 
 //> larger: vector
-INLINE $V larger_$V($V a, $V b) { return select_$V(__builtin_convertvector(a > b, $M), a, b); }
+INLINE $V larger_$V($V a, $V b) { return choose_$V(a > b, a, b); }
 
 //> smaller: vector
-INLINE $V smaller_$V($V a, $V b) { return select_$V(__builtin_convertvector(a < b, $M), a, b); }
+INLINE $V smaller_$V($V a, $V b) { return choose_$V(a < b, a, b); }
 
 //> max min: float vector avx512 register
 // Only `b` is tested for NaN, which keeps the test off the chain of a reduction into `a`.
@@ -94,7 +94,7 @@ INLINE $V abs_$V($V x) { return ($V)(($I)x & __INT$BITS_MAX__); }
 #define abs_$V $MATH_fabs$f
 
 //> abs: integer vector
-INLINE $V abs_$V($V x) { return select_$V(__builtin_convertvector(x < 0, $M), -x, x); }
+INLINE $V abs_$V($V x) { return choose_$V(x < 0, -x, x); }
 
 //> abs: integer scalar
 INLINE $V abs_$V($V x) { return x < 0 ? -(u64)x : x; }

@@ -170,10 +170,6 @@ INLINE $V pow_$V($V x, $V y) {
     return result;
 }
 
-//> choose: f64 vector
-// Like `select`, for the result of comparing these vectors, whose lanes are as wide as theirs.
-#define choose_$V(mask, a, b) (($V)((($I)(mask) & ($I)(a)) | (~($I)(mask) & ($I)(b))))
-
 //> exp_parts: f64 vector
 // Splits `x`, from -746 to 710, into `n * log(2) + r`, and gives `exp(r) - 1` by its series. 2^n is `low * high`.
 INLINE $V exp_parts_$V($V x, $V *low, $V *high) {

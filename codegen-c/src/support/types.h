@@ -54,3 +54,7 @@ INLINE $V select_$V($M mask, $V a, $V b) {
     $I wide = __builtin_convertvector(mask, $I);
     return ($V)((wide & ($I)a) | (~wide & ($I)b));
 }
+
+//> choose: vector
+// Like `select`, for the result of comparing such vectors, whose lanes are as wide as theirs.
+#define choose_$V(mask, a, b) (($V)((($I)(mask) & ($I)(a)) | (~($I)(mask) & ($I)(b))))

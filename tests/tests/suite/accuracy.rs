@@ -33,6 +33,11 @@ fn vector_functions_are_within_4_ulp() {
         ("sin", f64::sin),
         ("cos", f64::cos),
         ("atan", f64::atan),
+        ("tan", f64::tan),
+        ("asin", f64::asin),
+        ("acos", f64::acos),
+        ("power(x, 3)", |x| x.powi(3)),
+        ("power(x, 4)", |x| x.powi(4)),
         ("sigmoid", |x| 1.0 / (1.0 + (-x).exp())),
         ("exp2", f64::exp2),
         ("log2", f64::log2),
@@ -48,6 +53,10 @@ fn vector_functions_are_within_4_ulp() {
     let inputs = every_magnitude();
     for device in present("vector widths", &BACKENDS[..3]).into_iter().chain(gpus("accuracy", &["vulkan"])) {
         for (name, exact) in functions {
+            // A GPU has its own library's forms of these.
+            if device.target().is_gpu() && ["tan", "asin", "acos"].contains(&name) {
+                continue;
+            }
             let call = if name.contains('(') { name.to_owned() } else { format!("{name}(x)") };
             let got =
                 apply(&format!("y = {call}"), &device.upload(&inputs).unwrap(), &device).to_ndarray::<f32>().unwrap();
@@ -64,6 +73,62 @@ fn vector_functions_are_within_4_ulp() {
             let (worst, x) = inputs.iter().zip(&got).map(error).max_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).unwrap();
             println!("{name} on {device}: {worst:.2} ulp");
             assert!(worst <= 4.0, "{name}({x:e}) is off by {worst} ulp on {device}");
+        }
+    }
+}
+
+#[test]
+fn functions_of_f64_are_within_4_ulp() {
+    let functions = [
+        ("exp", f64::exp as fn(f64) -> f64),
+        ("expm1", f64::exp_m1),
+        ("tanh", f64::tanh),
+        ("log", f64::ln),
+        ("log1p", f64::ln_1p),
+    ];
+    let any_magnitude = (0..100_000_u64).map(|n| f64::from_bits(n.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+    let moderate = (-50_000..50_000).flat_map(|n| [0.0151, 4.1e-5].map(|step| f64::from(n) * step));
+    let edges = [0.0, -0.0, 1.0, -1.0, 5e-324, 709.782, 709.783, -745.1, -745.2, f64::INFINITY, f64::NEG_INFINITY];
+    let inputs: Array1<f64> = any_magnitude.chain(moderate).chain(edges).collect();
+    for device in present("vector widths", &BACKENDS[..3]) {
+        for (name, exact) in functions {
+            let got = apply(&format!("y = {name}(x)"), &device.upload(&inputs).unwrap(), &device);
+            for (&x, got) in inputs.iter().zip(got.to_ndarray::<f64>().unwrap()) {
+                let want = exact(x);
+                let is_close = got.to_bits().abs_diff(want.to_bits()) <= if want.is_normal() { 4 } else { 1 };
+                assert!(is_close || (got.is_nan() && want.is_nan()), "{name}({x:e}) is {got:e} on {device}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_power_is_within_1_ulp_and_exact_where_it_can_be() {
+    let edges = [0.0, 1.0, 2.0, 3.0, 5.0, 10.0, 0.5, 0.25, 1.5, 127.0, 128.0, 149.0, 1e-45, 16_777_215.0, f32::MAX];
+    let near_one = (1..20).map(|n| 1.0 + (n as f32 - 10.0) * 1.3e-7);
+    let spread = (-120..120).map(|n| 1.37_f32.powi(n)).chain((1..60).map(|n| n as f32 * 0.713));
+    let sizes = edges.into_iter().chain([f32::INFINITY, f32::NAN]).chain(near_one).chain(spread);
+    let values: Array1<f32> = sizes.flat_map(|size| [size, -size]).collect();
+    for device in present("vector widths", &BACKENDS[..3]) {
+        let got = apply("y[I, J] = x[I] ** x[J]", &device.upload(&values).unwrap(), &device);
+        for (index, &got) in got.to_ndarray::<f32>().unwrap().indexed_iter() {
+            let (base, exponent) = (values[index[0]], values[index[1]]);
+            let exact = f64::from(base).powf(exponent.into());
+            let want = exact as f32;
+            let is_close = got.to_bits().abs_diff(want.to_bits()) <= u32::from(f64::from(want) != exact);
+            assert!(is_close || (got.is_nan() && want.is_nan()), "{base:e} ** {exponent:e} is {got:e} on {device}");
+        }
+    }
+}
+
+#[test]
+fn casts_of_vectors_to_integers_saturate() {
+    let x = cpu().upload(&every_magnitude()).unwrap();
+    for dtype in ["i8", "u8", "i16", "u16", "i32"] {
+        let statement = format!("y = cast(cast(x, {dtype}), i64)");
+        let want = apply(&statement, &x, &Device::open("reference").unwrap());
+        for device in present("vector widths", &BACKENDS[..3]) {
+            assert_eq!(difference(&apply(&statement, &x, &device), &want, 0.0, 0.0), None, "{dtype} on {device}");
         }
     }
 }

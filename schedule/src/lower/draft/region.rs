@@ -197,7 +197,8 @@ impl Footprint {
 
 impl Bounds {
     fn meets(&self, other: &Self) -> bool {
-        if self.first == other.first && self.last == other.last {
+        // Two readers of a whole row of a run-time length may write its end in two ways.
+        if self.first == other.first && (&self.last - &other.last).vars().is_empty() {
             return true;
         }
         let facts = Facts::default();

@@ -5,7 +5,7 @@
 
 use tenweft_te::ir::{Form, Index};
 
-use super::elementwise::TRANSPOSED_GRAIN;
+use super::elementwise::{self, TRANSPOSED_GRAIN};
 use super::kernel::MemberLoops;
 use super::{Cluster, Context, Member, reduction};
 use crate::Schedule;
@@ -79,7 +79,10 @@ fn grains(
 
     if !is_reduction(cluster.root()) {
         if let Some(last) = root.extents.iter().rposition(|extent| !extent.is(1)) {
-            grains[last] = VECTOR_GRAIN;
+            grains[last] = VECTOR_GRAIN.next_multiple_of(elementwise::period(schedule, cluster.root()).unwrap_or(1));
+        }
+        if let Some(axis) = elementwise::interleaved_axis(schedule, cluster.root()) {
+            grains[axis] = elementwise::CHAINS;
         }
     } else if let Some(axis) = reduction::vector_axis(schedule, cluster.root(), context.target) {
         grains[axis] = VECTOR_GRAIN;

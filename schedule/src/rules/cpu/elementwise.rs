@@ -1,14 +1,16 @@
 //! The loops, within a block, of a stage that does not reduce.
 //!
-//! The last axis is vectorized. Two kinds of map get more than that:
+//! The last axis is vectorized. These stages get more than that:
 //!
 //! - A long chain of arithmetic computes several vectors side by side, to hide each instruction's latency.
 //! - A map that reads a large operand across its rows works on small tiles, which are transposed in registers.
+//! - A map that divides its last axis takes one period of it at a time.
+//! - A scan along the last axis takes several rows side by side.
 
 use std::ops::Range;
 
 use tenweft_abi::Result;
-use tenweft_te::ir::{Body, Dependence, Form, Int};
+use tenweft_te::ir::{Atom, Body, Dependence, Form, Index, Int, Read};
 
 use super::kernel::MemberLoops;
 use super::{Context, Member, SERIAL_WORK};
@@ -22,7 +24,9 @@ pub(super) const TRANSPOSED_GRAIN: usize = 16;
 /// This many strided loads that lie side by side are one transpose in registers.
 pub(super) const TRANSPOSED_LOADS: usize = 4;
 /// The vectors that are computed side by side, if each is one long chain.
-const CHAINS: usize = 4;
+pub(super) const CHAINS: usize = 4;
+/// A shorter period leaves vectors mostly empty, and a longer one makes tasks too long.
+const PERIODS: Range<usize> = 4..1 << 16;
 /// The cost of a body that is one long chain: a function or two, and little else.
 const CHAIN_COSTS: Range<usize> = 16..40;
 /// Chains are for rows that have at least this many steps of [`CHAINS`] vectors.
@@ -55,10 +59,7 @@ pub(super) fn fuse_contiguous(schedule: &mut Schedule, member: &Member, nest: &m
     for pair in axes.windows(2) {
         let outer = pair[0];
         let inner = pair[1];
-        let is_one_walk = body
-            .reads()
-            .all(|read| stride(read, inner).is_some_and(|step| stride(read, outer) == Some(step * &shape[inner])));
-        if !is_one_walk || is_tested(body, outer) || is_tested(body, inner) {
+        if !is_one_walk(body, outer, inner, &shape[inner]) {
             continue;
         }
         // Axes of one iteration between the two are fused too.
@@ -77,6 +78,48 @@ pub(super) fn fuse_contiguous(schedule: &mut Schedule, member: &Member, nest: &m
     Ok(())
 }
 
+/// Whether the body walks the axes `outer` and `inner` as it would walk one axis. The second has `inner_extent` iterations.
+pub(super) fn is_one_walk(body: &Body, outer: usize, inner: usize, inner_extent: &Index) -> bool {
+    let goes_on =
+        |read: &Read| stride(read, inner).is_some_and(|step| stride(read, outer) == Some(step * inner_extent));
+    body.reads().all(goes_on) && !is_tested(body, outer) && !is_tested(body, inner)
+}
+
+/// The number by which a map's reads divide its last axis, as those of `tile` and `repeat` do, if whole vectors fit into that.
+///
+/// Within one period, each such read is contiguous or stays in place.
+pub(super) fn period(schedule: &Schedule, member: &Member) -> Option<usize> {
+    let stage = schedule[member.id].stage();
+    if !matches!(stage.form, Form::Map(_)) {
+        return None;
+    }
+    let last = parallel_axes(stage).pop()?;
+    let uneven_reads = member.body(schedule).reads().filter(|read| stride(read, last).is_none());
+    let terms = uneven_reads.flat_map(|read| &read.indices).flat_map(Index::terms);
+    let divisors = terms.flat_map(|term| &term.atoms).filter_map(|atom| match atom {
+        Atom::Div(dividend, divisor) | Atom::Mod(dividend, divisor) if *dividend == var(last).into() => {
+            usize::try_from(divisor.as_constant()?).ok()
+        }
+        _ => None,
+    });
+    divisors.min().filter(|period| PERIODS.contains(period))
+}
+
+/// The axis whose rows a scan along its last axis takes side by side, so that their steps do not wait for each other.
+pub(super) fn interleaved_axis(schedule: &Schedule, member: &Member) -> Option<usize> {
+    let stage = schedule[member.id].stage();
+    let extents = stage.extents();
+    let last = extents.iter().rposition(|extent| !extent.is(1))?;
+    if !matches!(stage.form, Form::Update { .. }) || stage.dependence(last) != Dependence::Carried {
+        return None;
+    }
+    let is_independent = |&axis: &usize| stage.dependence(axis) == Dependence::None;
+    (0..last)
+        .rfind(|&axis| !extents[axis].is(1))
+        .filter(is_independent)
+        .filter(|&axis| estimate(&extents[axis]) >= CHAINS)
+}
+
 /// Whether the body uses `axis` as a value or in a condition. A fused loop would need a division to get the axis back.
 fn is_tested(body: &Body, axis: usize) -> bool {
     let checks = body.reads().flat_map(|read| &read.checks);
@@ -86,6 +129,11 @@ fn is_tested(body: &Body, axis: usize) -> bool {
 pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops, context: &Context<'_>) -> Result<()> {
     let Some(last) = nest.extents.iter().rposition(|extent| !extent.is(1)) else { return Ok(()) };
     let row = nest.loops[last];
+    if let Some(axis) = interleaved_axis(schedule, member) {
+        let (_, rows) = schedule.split(nest.loops[axis], CHAINS)?;
+        reorder(schedule, &[&nest.loops[axis + 1..], &[rows]].concat())?;
+        return schedule.unroll(rows);
+    }
     if schedule[member.id].nest[row.id].dependence != Dependence::None {
         return Ok(());
     }
@@ -102,6 +150,11 @@ pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops
         reorder(schedule, &[&nest.loops[transposed + 1..last], &[tiles_along, tiles_across, loads, vector]].concat())?;
         schedule.unroll(loads)?;
         return schedule.vectorize(vector);
+    }
+
+    if let Some(period) = period(schedule, member) {
+        let (_, within_period) = schedule.split(row, period)?;
+        return schedule.vectorize(within_period);
     }
 
     let chains = chain_count(schedule, member, nest.extents[last].as_constant(), lanes, context);

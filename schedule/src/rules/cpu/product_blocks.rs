@@ -169,7 +169,7 @@ impl<'a> ProductKernel<'a> {
 
         let mut cuts = self.cut_into(&self.rows, self.balanced_parts(wide_cuts, fewest_parts));
         if has_blocks {
-            cuts[0].block = Some(self.block_rows(parts_for_members));
+            cuts[0].block = Some(self.block_rows(parts_for_members, cuts[0].task));
         }
         cuts
     }
@@ -223,12 +223,15 @@ impl<'a> ProductKernel<'a> {
     }
 
     /// The rows in a block, if the only axis of rows is cut into about `block_count` blocks.
-    fn block_rows(&self, block_count: usize) -> usize {
+    fn block_rows(&self, block_count: usize, task_rows: usize) -> usize {
         let grain = self.grain(self.rows[0]);
         let mut grains = self.height() / block_count / grain;
         let right_bytes: usize = products(self.cluster).map(|(_, product)| product.bytes(Side::Right)).sum();
         let least_grains = if right_bytes > self.context.target.l2_bytes() / 2 { MIN_TILES_PER_FETCH } else { 1 };
         grains = grains.max(least_grains);
+        // The blocks of a task are even, so that the last is not a sliver.
+        let task_grains = task_rows.div_ceil(grain);
+        grains = task_grains.div_ceil(task_grains.div_ceil(grains));
         self.context.picker.scale(self.main.id, "block", grains) * grain
     }
 }

@@ -6,6 +6,7 @@
 use tenweft_abi::{Result, Target};
 use tenweft_te::ir::{Atom, Body, Index, Int};
 
+use super::elementwise::is_one_walk;
 use super::kernel::MemberLoops;
 use super::{Context, Member};
 use crate::estimate::{elements, estimate, is_contiguous, is_in_step, is_run_time, parallel_axes, product_of};
@@ -60,6 +61,20 @@ pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops
     let mut reduced = spatial.split_off(rank);
     let mut vectorized = if is_across { spatial.remove(axis) } else { reduced.remove(axis - rank) };
 
+    // Short rows that follow each other in memory are one long row, which fills its vectors.
+    let is_dense = schedule[member.id].stage().control.is_none();
+    if is_dense && !is_across && axis + 1 == nest.extents.len() {
+        let has_tail = |extent: &Index| extent.as_constant().is_some_and(|length| length % width as Int != 0);
+        while has_tail(&vectorized.extent)
+            && let Some(rows) = reduced.last()
+            && is_one_walk(body, rank + reduced.len() - 1, axis, &vectorized.extent)
+        {
+            vectorized.handle = schedule.fuse(rows.handle, vectorized.handle)?;
+            vectorized.extent = &rows.extent * &vectorized.extent;
+            reduced.pop();
+        }
+    }
+
     // Along a stride's gradient, neighbouring results read different taps. Those of one phase read the same taps, at
     // neighbouring places, so a vector takes one phase.
     let mut phases = None;
@@ -80,7 +95,6 @@ pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops
     outer.extend(phases);
 
     let terms = product_of(reduced.iter().map(|sized| estimate(&sized.extent)));
-    let is_dense = schedule[member.id].stage().control.is_none();
     let taps = handles(&reduced);
     let loops = ReductionNest { anchor: nest.anchor, outer: &outer, reduced, inner: &[vector] };
     // The order of the sum must not depend on whether it was fused, since that depends on the thread count.

@@ -63,8 +63,7 @@ impl Shapes {
 
     /// What `size` is in the examples.
     pub fn in_examples(&self, size: &Index) -> Option<Int> {
-        let has_examples = size.sizes().iter().all(|name| self.example_sizes.contains_key(&**name));
-        has_examples.then(|| size.with_sizes(|name| self.example_sizes[name] as Int).constant())
+        size.value_with(|name| Some(*self.example_sizes.get(name)? as Int))
     }
 
     /// A vector that holds `sizes`, which are dimensions of tensors.
@@ -126,7 +125,7 @@ impl Shapes {
 
     /// What `size` is in the examples. Without those its sizes are taken to be 2, since models mostly single out 0 and 1.
     fn typical(&self, size: &Index) -> Int {
-        self.in_examples(size).unwrap_or_else(|| size.with_sizes(|_| 2).constant())
+        self.in_examples(size).or_else(|| size.value_with(|_| Some(2))).unwrap_or(0)
     }
 
     /// Whether two sizes are equal in a typical call.

@@ -9,8 +9,11 @@
 //! Proofs know only that a derived size is not negative. Whatever else they need is checked at the call.
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::{Atom, Index, Int};
 use crate::Tensor;
@@ -95,6 +98,26 @@ impl Index {
             false
         });
         found
+    }
+
+    /// The value of an index without variables, where `value_of` gives the named and the measured sizes.
+    pub fn value_with(&self, value_of: impl Fn(&str) -> Option<Int>) -> Option<Int> {
+        let mut all = BTreeSet::new();
+        let mut pending = self.derived_sizes();
+        while let Some(size) = pending.pop() {
+            if !size.is_measured() && all.insert((size.depth, size.clone())) {
+                pending.extend(size.definition.derived_sizes());
+            }
+        }
+        let mut values: FxHashMap<Arc<str>, Int> = FxHashMap::default();
+        let evaluate = |index: &Index, values: &FxHashMap<Arc<str>, Int>| {
+            let known = |name: &str| values.get(name).copied().or_else(|| value_of(name));
+            index.substitute_sizes(|name| known(name).map(Index::from)).as_constant()
+        };
+        for (_, size) in all {
+            values.insert(size.name.clone(), evaluate(&size.definition, &values)?);
+        }
+        evaluate(self, &values)
     }
 
     /// The derived sizes that occur in the index, but not the sizes in their definitions.

@@ -42,6 +42,7 @@ mod rewrites;
 mod rules;
 mod scale;
 mod schedules;
+mod shapes;
 mod sorting;
 mod state;
 mod threads;

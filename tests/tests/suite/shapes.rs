@@ -1,0 +1,87 @@
+//! The rules for shapes that users bring: images between convolutions, hints, periods, short rows and scans.
+
+use std::collections::BTreeSet;
+
+use tenweft::prelude::*;
+use tenweft_tests::{Problem, assert_matches_evaluator, cpu, difference, random_array, usual_devices};
+
+const WEIGHTS: &str = "param a: f32[16, 3, 3, 3], b: f32[16, 1, 3, 3], c: f32[20, 16, 1, 1], d: f32[16, 18, 3, 3]";
+
+fn puts_channels_last(problem: &Problem) -> bool {
+    problem.auto(&cpu()).trace().to_string().contains("rewrite put_channels_last")
+}
+
+#[test]
+fn on_cpus_and_gpus_images_keep_their_channels_last_between_convolutions() {
+    let statements = "
+        first = max_pool2d(relu(conv2d(x, a, padding=1)), 2)
+        second = first + conv2d(first, b, padding=1, groups=16)
+        joined = concatenate([second, conv2d(second, c)], 1)
+        y = conv2d(joined, d, stride=2, padding=1, groups=2)
+        means = mean(joined, [2, 3])
+        output y, means, second";
+    for input in ["input x: f32[2, 3, 10, 14]", "input x: f32[B, 3, 10, W]"] {
+        let problem = Problem::new(&format!("{input}\n{WEIGHTS}\n{statements}"), &[("B", 1), ("W", 15)]);
+        assert!(puts_channels_last(&problem));
+        for device in usual_devices("channels last") {
+            assert_eq!(problem.fault(&problem.auto(&device), &device, 1e-4), None, "on {device}");
+        }
+    }
+}
+
+#[test]
+fn one_convolution_keeps_its_layout() {
+    let text = "input x: f32[2, 3, 10, 14]; param a: f32[16, 3, 3, 3]; y = relu(conv2d(x, a))";
+    assert!(!puts_channels_last(&Problem::new(text, &[])));
+}
+
+/// The inputs and the output of a layer whose rows are `rows`.
+fn layer(rows: Size) -> Result<([Tensor; 2], Tensor)> {
+    let x = te::placeholder("x", (rows, 96), DType::F32)?;
+    let w = te::placeholder("w", (96, 64), DType::F32)?;
+    let y = topi::softmax(topi::matmul(&x, &w)?, 1)?;
+    Ok(([x, w], y))
+}
+
+#[test]
+fn a_hint_changes_the_schedule_and_not_the_sizes_that_are_served() -> Result<()> {
+    let mut traces = Vec::new();
+    for rows in [te::var("rows"), te::var_with_hint("rows", 1), te::var_with_hint("rows", 7)] {
+        let (inputs, y) = layer(rows)?;
+        let trace = schedule::auto([&y], cpu().target())?.trace().to_string();
+        assert!(!traces.contains(&trace), "{trace}");
+        traces.push(trace);
+
+        let module = compile(&inputs, [&y], &cpu())?;
+        let oracle = compile(&inputs, [&y], &Device::open("reference")?)?;
+        for count in [0, 1, 7, 50] {
+            let arrays = [random_array(&[count, 96], DType::F32, 1), random_array(&[96, 64], DType::F32, 2)];
+            assert_eq!(difference(&module.run(&arrays)?[0], &oracle.run(&arrays)?[0], 1e-4, 1e-6), None);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_softmax_of_a_run_time_length_takes_each_exponential_once() -> Result<()> {
+    let problem = Problem::new("input x: f32[N, M]; y = softmax(x)", &[("N", 3), ("M", 5)]);
+    let lowered = lower(&problem.auto(&cpu()), problem.graph.inputs(), cpu().target())?.to_string();
+    let buffers: BTreeSet<&str> = lowered.split([' ', '[', ':', '(']).filter(|word| word.starts_with("exp.")).collect();
+    assert_eq!(buffers.len(), 1, "{buffers:?}");
+    Ok(())
+}
+
+#[test]
+fn periods_short_rows_and_scans_match_the_evaluator() {
+    for text in [
+        "input x: f32[5, 13]; y = tile(x, [2, 7]) + 1",
+        "input x: f32[3, 4000]; y = repeat(x, 12, 1)",
+        "input x: f32[N, 6]; y[I, J] = x[I, J % 6] * x[I, J // 8] where J in 45",
+        "input x: f32[N, 9, 7, 7]; y = sum(x, [0, 2, 3])",
+        "input x: f32[4, 3, 5, 5]; y = argmax(reshape(x, [4, 75]), 1) + max(x, [1, 2, 3])",
+        "input x: f32[N, 50]; y = cumsum(x, 1)",
+        "input x: i32[2, 7, 30]; y = cummax(x, 2)",
+    ] {
+        assert_matches_evaluator(text, &[("N", 6)]);
+    }
+}

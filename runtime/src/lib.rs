@@ -62,6 +62,7 @@ mod walker;
 mod import_tests;
 
 pub use array::NdArray;
+pub use backends::cpu::set_flush_subnormals;
 pub use device::Location;
 pub use module::{Module, Port, Profile};
 pub use ndarray;

@@ -12,6 +12,9 @@ use tenweft_abi::{Error, Result};
 
 use crate::index::{Atom, Facts, Index, Int, NamedSize};
 
+/// Each size up to this one wants a register tile of its own.
+const MAX_EXACT_HINT: Int = 8;
+
 /// The size of a dimension: a number, a run-time size from [`var`], or arithmetic on those. On sizes, `/` rounds down.
 #[derive(Clone)]
 pub struct Size {
@@ -37,8 +40,13 @@ pub fn var(name: &str) -> Size {
 /// Like [`var`], for a size that is expected to be about `hint`. A module serves every size, and is fastest near that one.
 pub fn var_with_hint(name: &str, hint: usize) -> Size {
     // An empty array takes no time, so it says nothing of the calls that do.
-    let hint = (hint > 0).then_some(hint as Int);
+    let hint = (hint > 0).then(|| rounded_hint(hint as Int));
     Index::from(Atom::Size(NamedSize { name: name.into(), hint })).into()
+}
+
+/// A large hint becomes the nearest power of two, so that similar hints share one build in the cache.
+fn rounded_hint(hint: Int) -> Int {
+    if hint <= MAX_EXACT_HINT { hint } else { 1 << (hint + hint / 3).ilog2() }
 }
 
 /// The size that `a` and `b` both are, or an error with `message` if they differ.

@@ -34,7 +34,7 @@ pub use gradient_check::{GradientCheck, check_gradients};
 pub use module::Module;
 pub use program::{Program, Supplied};
 pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result, Target};
-pub use tenweft_runtime::{NdArray, Port, Profile};
+pub use tenweft_runtime::{NdArray, Port, Profile, set_flush_subnormals};
 #[doc(hidden)]
 pub use tenweft_schedule::{pass_names, print_after};
 pub use tenweft_te::{Expr, Size, Tensor};

@@ -5,7 +5,7 @@
 //!
 //! let cpu = Device::open("cpu")?;
 //! let graph = tenweft::onnx::Model::load("resnet.onnx")?.graph()?;
-//! let scores = graph.compile(&cpu)?.run([cpu.zeros(&[1, 3, 224, 224], DType::F32)?])?;
+//! let scores = graph.compile(&cpu)?.run([cpu.zeros([1, 3, 224, 224], DType::F32)?])?;
 //! # Ok::<(), Error>(())
 //! ```
 

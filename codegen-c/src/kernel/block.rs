@@ -12,8 +12,8 @@ use tenweft_abi::DType;
 use tenweft_schedule::ir::{Access, Axis, Block, Mask, Place, Teamwork, VectorArray};
 use tenweft_te::ir::{Index, Kind, Node, Op};
 
-use super::Printer;
 use super::operation::{self, Expression};
+use super::{Printer, wide_masks};
 use crate::syntax::Element;
 use crate::types::Type;
 
@@ -65,11 +65,14 @@ impl BlockPrinter<'_, '_> {
             }
         }
         let mut values = Vec::new();
+        let mut masks = Vec::new();
         for (node, uses) in block.code.nodes.iter().zip(use_counts) {
-            let value = self.node(node, &values);
+            let value = wide_masks::select(node, &values, &masks).unwrap_or_else(|| self.node(node, &values));
+            let mask = wide_masks::mask(node, &values, &masks);
             let needs_name =
                 (uses > 1 || value.text.len() > MAX_EXPRESSION_CHARS) && !matches!(node.kind, Kind::Constant(_));
             values.push(if needs_name { self.named(value) } else { value });
+            masks.push(mask.map(|mask| if needs_name { self.named(mask) } else { mask }));
         }
         for (store, result) in block.stores.iter().zip(&block.code.results) {
             self.store(store, &values[result.0]);

@@ -17,6 +17,7 @@ mod matrix;
 mod names;
 mod operation;
 mod statement;
+mod wide_masks;
 
 use std::fmt::Write;
 

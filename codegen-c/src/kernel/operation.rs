@@ -140,7 +140,7 @@ fn call(support: Support<'_>, name: &str, suffix: Type, arguments: &str) -> Opti
     support.has(name, suffix).then(|| format!("{name}_{suffix}({arguments})"))
 }
 
-fn operator(op: Op) -> Option<&'static str> {
+pub(super) fn operator(op: Op) -> Option<&'static str> {
     Some(match op {
         Op::Add => "+",
         Op::Sub | Op::Neg => "-",

@@ -197,7 +197,7 @@ impl Pool {
     }
 
     fn average(&self, x: &Tensor, adjust: impl FnOnce(topi::PoolOptions) -> topi::PoolOptions) -> Result<Tensor> {
-        self.trimmed(x, topi::avg_pool_nd(self.window.rank(), x, self.kernel, adjust(self.options.clone()))?)
+        self.trimmed(x, topi::avg_pool_nd(self.window.rank(), x, self.kernel, adjust(self.options))?)
     }
 
     /// A result of pooling `x`, without the windows that rounding up made start in the padding at the end.
@@ -227,9 +227,9 @@ fn max_pool(node: &Node<'_>) -> Result<Vec<Tensor>> {
     let pool = Pool::of(node)?;
     let rank = pool.window.rank();
     if !node.has_output(1) {
-        return Ok(vec![pool.trimmed(&x, topi::max_pool_nd(rank, &x, pool.kernel, pool.options.clone())?)?]);
+        return Ok(vec![pool.trimmed(&x, topi::max_pool_nd(rank, &x, pool.kernel, pool.options)?)?]);
     }
-    let (maxima, places) = topi::max_pool_nd_with_indices(rank, &x, pool.kernel, pool.options.clone())?;
+    let (maxima, places) = topi::max_pool_nd_with_indices(rank, &x, pool.kernel, pool.options)?;
     let image = &x.shape()[2..];
     let is_column_major = node.flag("storage_order")?;
     // An index counts through the whole tensor, and not only through one image.

@@ -85,3 +85,15 @@ fn periods_short_rows_and_scans_match_the_evaluator() {
         assert_matches_evaluator(text, &[("N", 6)]);
     }
 }
+
+#[test]
+fn a_check_of_many_indices_finds_the_bad_one() -> Result<()> {
+    let graph = Program::parse("input x: f32[512, 8], i: i64[512, 999]; y = gather(x, 1, i)")?.graph()?;
+    let module = compile(graph.inputs(), graph.outputs(), &cpu())?;
+    let x = random_array(&[512, 8], DType::F32, 1);
+    let mut indices = ndarray::Array2::from_elem((512, 999), -8_i64);
+    module.run([&x, &cpu().upload(&indices)?])?;
+    indices[[300, 998]] = 1234;
+    assert!(module.run([&x, &cpu().upload(&indices)?]).unwrap_err().to_string().contains("1234"));
+    Ok(())
+}

@@ -2,6 +2,19 @@
 //!
 //! Any thread may run any task of a launch. A result has the same bits on every run only if all use the caller's mode.
 
+use std::cell::Cell;
+
+thread_local! {
+    static FLUSHES_SUBNORMALS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Sets whether the CPU's kernels take subnormal floats as 0, in the calls that this thread makes from now on.
+///
+/// Some processors compute many times more slowly with such numbers. The thread's own arithmetic does not change.
+pub fn set_flush_subnormals(flushes: bool) {
+    FLUSHES_SUBNORMALS.set(flushes);
+}
+
 /// The control bits of MXCSR on x86-64, and FPCR on AArch64. On other architectures each thread keeps its own mode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct FloatMode(u64);
@@ -10,6 +23,16 @@ impl FloatMode {
     /// The mode of this thread.
     pub fn current() -> Self {
         Self(register::read() & register::CONTROL_BITS)
+    }
+
+    /// The mode for the kernels that this thread launches.
+    pub fn of_kernels() -> Self {
+        if FLUSHES_SUBNORMALS.get() { Self::current().flushing() } else { Self::current() }
+    }
+
+    /// This mode, with subnormal operands and results taken as 0.
+    pub fn flushing(self) -> Self {
+        Self(self.0 | register::FLUSHING_BITS)
     }
 
     /// Runs `work` in this mode, and then gives the thread its own mode back.
@@ -35,6 +58,8 @@ mod register {
 
     /// The low six bits only record which exceptions have happened.
     pub const CONTROL_BITS: u64 = !0x3f;
+    /// One bit is for results, and one for operands.
+    pub const FLUSHING_BITS: u64 = 1 << 15 | 1 << 6;
 
     pub fn read() -> u64 {
         let mut bits = 0_u32;
@@ -56,6 +81,7 @@ mod register {
 
     /// Exceptions are recorded in another register.
     pub const CONTROL_BITS: u64 = !0;
+    pub const FLUSHING_BITS: u64 = 1 << 24;
 
     pub fn read() -> u64 {
         let bits;
@@ -73,18 +99,11 @@ mod register {
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod register {
     pub const CONTROL_BITS: u64 = 0;
+    pub const FLUSHING_BITS: u64 = 0;
 
     pub fn read() -> u64 {
         0
     }
 
     pub unsafe fn write(_bits: u64) {}
-}
-
-#[cfg(all(test, any(target_arch = "x86_64", target_arch = "aarch64")))]
-impl FloatMode {
-    /// This mode, with subnormal results flushed to zero.
-    pub fn flushing(self) -> Self {
-        Self(self.0 | if cfg!(target_arch = "x86_64") { 1 << 15 } else { 1 << 24 })
-    }
 }

@@ -13,6 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use compiler::CCompiler;
+pub use float_mode::set_flush_subnormals;
 use launcher::CpuKernels;
 use library::Library;
 pub use library::is_in_c_library;

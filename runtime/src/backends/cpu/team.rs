@@ -39,13 +39,15 @@ pub(super) fn run(tasks: usize, work: &Work<'_>) {
     if tasks == 0 {
         return;
     }
+    // SAFETY: `work` neither panics nor computes with floats.
+    let work_alone = || unsafe { FloatMode::of_kernels().during(|| work(0..tasks, 0)) };
     if tasks == 1 || thread_count() == 1 {
-        return work(0..tasks, 0);
+        return work_alone();
     }
     let team = Team::of_this_process();
     if team.is_taken.swap(true, Acquire) {
         // Another caller has the team, so this caller works alone.
-        return work(0..tasks, 0);
+        return work_alone();
     }
     let seats = team.seats.len().min(tasks).min(team.workers.threads_for_caller());
     // SAFETY: the team is ours, and this function returns only when all units are finished.
@@ -155,7 +157,7 @@ impl Team {
         // SAFETY: no unit is unfinished, so nothing reads the job. The caller answers for the lifetime.
         unsafe {
             let work = std::mem::transmute::<&Work<'_>, *const Work<'static>>(work);
-            *self.job.get() = Job { work, tasks, tasks_per_unit, float_mode: FloatMode::current() };
+            *self.job.get() = Job { work, tasks, tasks_per_unit, float_mode: FloatMode::of_kernels() };
         }
         self.finished.store(0, Relaxed);
         let edge = |seat: usize| (units as u64 * seat as u64).div_ceil(seats as u64) as usize;

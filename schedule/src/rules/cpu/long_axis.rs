@@ -63,7 +63,9 @@ fn choose_parts(schedule: &Schedule, id: StageId) -> Option<Parts> {
     let tensor = &schedule[id].tensor;
     let stage = schedule[id].stage();
     let reduction = Product::of(stage)?;
-    if !reduction.is_dense() || tensor.stage().failure.is_some() || tensor.rank() >= FACTORED_RANK_LIMIT {
+    // An assertion that holds an earlier one would lose it.
+    let holds_assertion = tensor.stage().failure.is_some() && !stage.stored_inputs.is_empty();
+    if !reduction.is_dense() || holds_assertion || tensor.rank() >= FACTORED_RANK_LIMIT {
         return None;
     }
     let axis = *reduction.reduced_axes().first()?;

@@ -105,6 +105,12 @@ impl<'a> ProductKernel<'a> {
         for &axis in axes {
             let size = self.size(axis);
             let grain = self.grain(axis);
+            // A batch of an unknown size may be 1, so it is not relied on to give any parts.
+            if grain == 1 && self.extents[axis].is_guessed() && self.has_much_work_within(axis) {
+                cuts.push(Cut { axis, task: 1, block: None });
+                parts = parts.div_ceil(size).max(parts.min(TASKS_PER_THREAD * self.context.target.threads()));
+                continue;
+            }
             let task_length = size.div_ceil(parts).next_multiple_of(grain);
             cuts.push(Cut { axis, task: task_length, block: None });
             if task_length > grain {
@@ -115,6 +121,13 @@ impl<'a> ProductKernel<'a> {
             }
         }
         cuts
+    }
+
+    /// Whether one iteration of the axis has enough work for several tasks, whatever the run-time sizes are.
+    fn has_much_work_within(&self, axis: usize) -> bool {
+        let has_other_guess =
+            self.cluster.shared.iter().any(|&other| other != axis && self.extents[other].is_guessed());
+        !has_other_guess && self.cluster.work / self.size(axis) >= TASKS_PER_THREAD * PRODUCT_TASK_WORK
     }
 
     fn task_count(&self, cuts: &[Cut]) -> usize {

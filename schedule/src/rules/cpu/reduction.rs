@@ -9,7 +9,7 @@ use tenweft_te::ir::{Atom, Body, Index, Int};
 use super::elementwise::is_one_walk;
 use super::kernel::MemberLoops;
 use super::{Context, Member};
-use crate::estimate::{elements, estimate, is_contiguous, is_in_step, is_run_time, parallel_axes, product_of};
+use crate::estimate::{elements, estimate, is_contiguous, is_in_step, is_run_time, parallel_axes, product_of, stride};
 use crate::lower::lane_count;
 use crate::rules::steps::{
     FAN_IN, ReductionNest, SizedLoop, Tree, TreeShape, accumulate, add_accumulators, handles, order_matters, reorder,
@@ -35,7 +35,12 @@ pub(super) fn vector_axis(schedule: &Schedule, member: &Member, target: &Target)
     let extents = stage.extents();
     let lanes = lane_count(body, target.vector_bytes());
     let largest = body.reads().max_by_key(|read| elements(&read.tensor));
-    let follows_memory = |axis: usize| largest.is_some_and(|read| is_contiguous(read, axis));
+    // A stride whose hint is 1 gives gathers, which are still better than vectors with one lane in use.
+    let follows_memory = |axis: usize| {
+        largest
+            .and_then(|read| stride(read, axis))
+            .is_some_and(|stride| stride.vars().is_empty() && stride.hint() == Some(1))
+    };
 
     let reduced: Vec<usize> = (stage.shape.len()..extents.len()).filter(|&axis| !extents[axis].is(1)).collect();
     if let Some(&axis) = reduced.iter().rfind(|&&axis| estimate(&extents[axis]) >= lanes / 2 && follows_memory(axis)) {

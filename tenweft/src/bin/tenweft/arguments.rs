@@ -17,6 +17,9 @@ pub struct Cli {
     /// Say what is fused, found in the cache and compiled
     #[arg(short, long, global = true)]
     pub verbose: bool,
+    /// On a CPU, take subnormal floats as 0, with which some processors are slow
+    #[arg(long, global = true)]
+    pub flush_subnormals: bool,
 }
 
 impl Cli {

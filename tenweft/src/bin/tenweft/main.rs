@@ -118,6 +118,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::checked() {
         Ok(cli) => {
             log_to_stderr(cli.verbose);
+            tenweft::set_flush_subnormals(cli.flush_subnormals);
             execute(cli.command).and_then(|text| streams::print(&text))
         }
         Err(wrong_usage) if wrong_usage.use_stderr() => wrong_usage.exit(),

@@ -21,7 +21,7 @@ fn shape_arithmetic_gives_run_time_sizes() -> Result<()> {
     assert_eq!(graph.outputs()[0].shape(), [te::var("rows") * 2, 2.into()]);
     let module = graph.compile(&cpu())?;
     for rows in [1, 5] {
-        assert_eq!(module.run([cpu().zeros(&[rows, 4], DType::F32)?])?[0].shape(), [2 * rows, 2]);
+        assert_eq!(module.run([cpu().zeros([rows, 4], DType::F32)?])?[0].shape(), [2 * rows, 2]);
     }
     Ok(())
 }
@@ -108,7 +108,7 @@ fn a_shape_from_data_may_have_a_zero_or_a_minus_one() -> Result<()> {
     let graph = Graph::default().input("x", FLOAT, "N 6").input("shape", INT64, "3").node("y = Reshape x shape");
     let module = graph.outputs("y").model()?.graph()?.compile(&cpu())?;
     for (target, expected) in [([0_i64, -1, 2], [4, 3, 2]), ([2, 0, 2], [2, 6, 2]), ([-1, 1, 3], [8, 1, 3])] {
-        let inputs = [cpu().zeros(&[4, 6], DType::F32)?, cpu().upload(&tenweft::ndarray::arr1(&target))?];
+        let inputs = [cpu().zeros([4, 6], DType::F32)?, cpu().upload(&tenweft::ndarray::arr1(&target))?];
         assert_eq!(module.run(inputs)?[0].shape(), expected);
     }
     Ok(())

@@ -40,6 +40,21 @@ fn every_thread_of_a_call_flushes_if_the_caller_does() -> Result<()> {
 }
 
 #[test]
+fn the_switch_flushes_in_kernels_and_nowhere_else() -> Result<()> {
+    let subnormal = f32::MIN_POSITIVE / 2.0;
+    for length in [1, 1 << 22] {
+        let x = cpu().upload(&Array1::from_elem(length, subnormal))?;
+        let module = module_of("y = x * 4", &x, &cpu())?;
+        for (flushes, expected) in [(true, 0.0), (false, subnormal * 4.0)] {
+            tenweft::set_flush_subnormals(flushes);
+            assert!(module.run([&x])?[0].to_ndarray::<f32>()?.iter().all(|&value| value == expected));
+            assert_ne!(std::hint::black_box(subnormal) * 4.0, 0.0);
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn f16_casts_are_the_same_in_every_mode() -> Result<()> {
     let halves: Array1<f16> = (0..=u16::MAX).map(f16::from_bits).collect();
     // The inputs are each value, and the points a quarter, a half and three quarters of a subnormal's step beyond it.

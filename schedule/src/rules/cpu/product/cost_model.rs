@@ -61,6 +61,7 @@ pub(super) struct CostModel {
     /// The factor for vectors along another axis than the result's last.
     outer_axis_penalty: f64,
     /// The factor if that axis has a run-time size. Such a size may turn out to be 1, and one that is not the last often does.
+    /// It is also the factor for rows along such an axis, if the result has two further axes inside it, as an image has.
     run_time_outer_axis_penalty: f64,
     /// The factor for a width that is no power of two. Such widths split cache lines, and the slices that an epilogue takes.
     odd_width_penalty: f64,
@@ -212,6 +213,10 @@ impl CostModel {
         } else {
             self.outer_axis_penalty
         };
+        let outer_axes = &demand.spatial[..demand.spatial.len().saturating_sub(2)];
+        if outer_axes.iter().any(|&axis| axis != tile.vector && tile.sizes[axis] > 1 && demand.is_guessed[axis]) {
+            penalty *= self.run_time_outer_axis_penalty;
+        }
         if !tile.width().is_power_of_two() && tile.width() < demand.extents[tile.vector] {
             penalty *= self.odd_width_penalty;
         }

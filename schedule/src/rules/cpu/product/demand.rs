@@ -17,6 +17,8 @@ use crate::schedule::StageId;
 pub(in crate::rules::cpu) const MAX_EXTENT: usize = 1 << 30;
 /// A run-time size without a hint, as tiles are chosen. Most tiles divide it, so it favours none.
 const GUESSED_EXTENT: usize = 960;
+/// The common tiles divide this. A large hint is rounded up to it, since the size will seldom be just that hint.
+const EVEN_EXTENT: usize = 48;
 /// A term that costs more is bound by arithmetic, and a large tile of it would only be more code.
 const MAX_TERM_COST: usize = 8;
 /// The registers that a tile of such a term may use.
@@ -176,6 +178,17 @@ impl Operand {
     }
 }
 
+fn extent_for_tiles(extent: &Index) -> usize {
+    let expected = estimate(extent).clamp(1, MAX_EXTENT);
+    if extent.is_guessed() {
+        GUESSED_EXTENT
+    } else if is_run_time(extent) && expected > EVEN_EXTENT / 2 {
+        expected.next_multiple_of(EVEN_EXTENT)
+    } else {
+        expected
+    }
+}
+
 fn has_many_reducing_readers(schedule: &Schedule, context: &Context<'_>, source: StageId) -> bool {
     let mut readers = FxHashSet::default();
     for read in context.fusion.uses(source) {
@@ -200,11 +213,9 @@ impl Demand {
         let registers =
             if term_cost > MAX_TERM_COST { COSTLY_TERM_REGISTERS } else { context.target.vector_registers() };
 
-        let guess =
-            |extent: &Index| if extent.is_guessed() { GUESSED_EXTENT } else { estimate(extent).clamp(1, MAX_EXTENT) };
         let operand = |position| Operand::of(schedule, context, stage, product, position);
         Self {
-            extents: product.extents().iter().map(guess).collect(),
+            extents: product.extents().iter().map(extent_for_tiles).collect(),
             is_guessed: product.extents().iter().map(Index::is_guessed).collect(),
             is_run_time: product.extents().iter().map(is_run_time).collect(),
             spatial: product.result_axes(),

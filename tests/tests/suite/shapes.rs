@@ -80,7 +80,7 @@ fn periods_short_rows_and_scans_match_the_evaluator() {
         "input x: f32[N, 9, 7, 7]; y = sum(x, [0, 2, 3])",
         "input x: f32[4, 3, 5, 5]; y = argmax(reshape(x, [4, 75]), 1) + max(x, [1, 2, 3])",
         "input x: f32[N, 50]; y = cumsum(x, 1)",
-        "input x: i32[2, 7, 30]; y = cummax(x, 2)",
+        "input x: i32[2, 7, 30]; y, places = cummax(x, 2)",
     ] {
         assert_matches_evaluator(text, &[("N", 6)]);
     }

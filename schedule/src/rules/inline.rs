@@ -31,6 +31,8 @@ const MAX_PIECES: usize = 4;
 const MAX_GUARD_DEPTH: usize = 3;
 /// A stage that is too large to store is computed up to this many times by each reader.
 const MAX_RECOMPUTATIONS: usize = 16;
+/// A smaller operand of a product gains little from being packed.
+const MIN_PACKED_ELEMENTS: usize = 1 << 16;
 /// Chains of reshapes nest divisions. Past this many terms an index costs more than a copy.
 const MAX_INDEX_WEIGHT: usize = 48;
 
@@ -156,10 +158,8 @@ impl Inliner<'_> {
         self.fusion.uses(id).iter().all(|read| points(schedule[read.host].stage()) <= most_points)
     }
 
-    /// Whether a product walks the view evenly along its depth, and would have to divide at each step to walk what it views.
-    ///
-    /// That is so where heads are transposed and then joined. One copy costs less than those divisions.
-    fn would_divide_in_product(&self, schedule: &Schedule, id: StageId) -> bool {
+    /// Whether a product would lose more by reading through the view than one copy of the view costs.
+    fn would_slow_a_product(&self, schedule: &Schedule, id: StageId) -> bool {
         let view = &schedule[id].tensor;
         let Form::Map(body) = &view.stage().form else { return false };
         if self.target.is_gpu() || self.fusion.is_weight(id) {
@@ -167,17 +167,15 @@ impl Inliner<'_> {
         }
         self.fusion.uses(id).iter().any(|place| {
             let host = schedule[place.host].stage();
-            let walks_evenly = |indices: &[Index], tensor: &Tensor| {
-                let offset = Index::offset(indices, &tensor.extents());
-                (host.spatial_rank()..host.extents().len()).all(|axis| offset.stride(var(axis)).is_some())
+            // A tensor that is read as both operands cannot be packed for either.
+            let is_other_operand = |read: &Read| {
+                elements(view) >= MIN_PACKED_ELEMENTS
+                    && elements(view) == elements(&read.tensor)
+                    && matches!(host.form, Form::Reduce { .. })
+                    && self.fusion.is_read_by(schedule.id_of(&read.tensor), place.host)
             };
-            let is_even_inlined = |read: &Read| {
-                let indices: Vec<Index> = read.indices.iter().map(|index| index.at(&place.indices)).collect();
-                walks_evenly(&indices, &read.tensor)
-            };
-            points(host) / MAX_RECOMPUTATIONS >= elements(view)
-                && walks_evenly(&place.indices, view)
-                && !body.reads().all(is_even_inlined)
+            let is_slow = |read: &Read| is_other_operand(read) || would_divide(host, view, &place.indices, read);
+            points(host) / MAX_RECOMPUTATIONS >= elements(view) && body.reads().any(is_slow)
         })
     }
 
@@ -188,7 +186,7 @@ impl Inliner<'_> {
             return false;
         }
         if arithmetic_cost(stage) == 0 {
-            return !self.would_divide_in_product(schedule, id);
+            return !self.would_slow_a_product(schedule, id);
         }
         let uses = self.fusion.uses(id);
         if self.fusion.is_weight(id) && uses.iter().any(|read| !self.fusion.is_weight(read.host)) {
@@ -216,6 +214,17 @@ impl Inliner<'_> {
         let repeated_cost = if uses.len() > 1 { self.chain_costs[id.0] } else { arithmetic_cost(stage) };
         repeats * repeated_cost as f64 <= store_cost as f64
     }
+}
+
+/// Whether `host` walks the element of `view` at `place` evenly along its reduced axes, but would have to divide at each step
+/// to make the view's `read`. That is so where heads are transposed and then joined.
+fn would_divide(host: &Stage, view: &Tensor, place: &[Index], read: &Read) -> bool {
+    let walks_evenly = |indices: &[Index], tensor: &Tensor| {
+        let offset = Index::offset(indices, &tensor.extents());
+        (host.spatial_rank()..host.extents().len()).all(|axis| offset.stride(var(axis)).is_some())
+    };
+    let inlined: Vec<Index> = read.indices.iter().map(|index| index.at(place)).collect();
+    walks_evenly(place, view) && !walks_evenly(&inlined, &read.tensor)
 }
 
 /// The code that a reader gets if the stage is inlined.

@@ -202,13 +202,15 @@ impl System {
         Some(equation)
     }
 
-    /// Solves an equation that several points meet, as in a window. The longest axis follows from the others, which
-    /// remain.
+    /// Solves an equation that several points meet, as in a window. The axis that reaches furthest follows from the
+    /// others, which remain. That leaves the fewest points.
     fn solve_window(&mut self, mut terms: Vec<LinearTerm>, total: &Index) {
         // Of axes with run-time sizes, the first is taken to be the longest, since a window's taps come after its
         // place.
         terms.reverse();
-        terms.sort_by_key(|term| term.extent.as_constant().unwrap_or(Int::MAX));
+        let reach =
+            |term: &LinearTerm| Some(term.extent.as_constant()?.saturating_mul(term.slope.as_constant().unwrap_or(1)));
+        terms.sort_by_key(|term| reach(term).unwrap_or(Int::MAX));
         let Some(place) = terms.pop() else { return };
         let stride = &place.slope;
         let tap_position = if stride.is(1) { None } else { terms.iter().position(|term| term.slope.is(1)) };

@@ -60,6 +60,7 @@ mod fold;
 mod merge;
 mod rebuild;
 mod reorder;
+mod repeated;
 mod unread_rows;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -81,6 +82,7 @@ pub const PASSES: &[Pass] = &[
     Pass { name: "fold_constants", find_replacements: fold::find_replacements },
     Pass { name: "decode_where_read", find_replacements: decode::find_replacements },
     Pass { name: "put_channels_last", find_replacements: channels_last::find_replacements },
+    Pass { name: "copy_repeated_operands", find_replacements: repeated::find_replacements },
 ];
 
 /// One rewrite.

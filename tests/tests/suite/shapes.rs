@@ -97,3 +97,28 @@ fn a_check_of_many_indices_finds_the_bad_one() -> Result<()> {
     assert!(module.run([&x, &cpu().upload(&indices)?]).unwrap_err().to_string().contains("1234"));
     Ok(())
 }
+
+#[test]
+fn a_large_product_of_a_tensor_with_itself_packs_it() {
+    for statement in ["y[I, J] += a[K, I] * a[K, J]", "y = transpose(a) @ a", "y = a @ transpose(a)"] {
+        let problem = Problem::new(&format!("input a: f32[330, 200]; {statement}"), &[]);
+        let schedule = problem.auto(&cpu());
+        assert!(schedule.trace().to_string().contains("cache_read"), "{statement}");
+        assert_eq!(problem.fault(&schedule, &cpu(), 1e-4), None, "{statement}");
+    }
+}
+
+#[test]
+fn the_gradient_of_a_long_stride_sums_only_the_taps_that_reach_an_element() -> Result<()> {
+    let text =
+        "input x: f32[1, 1, 176], w: f32[3, 1, 32], z: f32[1, 3, 10]; y = grad(conv1d(x, w, stride=16) * z, [x])";
+    assert_matches_evaluator(text, &[]);
+    let mut pending = Program::parse(text)?.graph()?.outputs().to_vec();
+    let mut most_points = 0;
+    while let Some(tensor) = pending.pop() {
+        most_points = most_points.max(tensor.stage().extents().iter().map(|extent| extent.constant()).product());
+        pending.extend_from_slice(&tensor.stage().inputs);
+    }
+    assert_eq!(most_points, 176 * 3 * 2);
+    Ok(())
+}

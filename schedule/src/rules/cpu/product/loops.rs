@@ -180,9 +180,9 @@ impl TiledProduct {
         let is_small = is_window || self.demand.accumulators(&self.tile, &self.tile.sizes) <= MAX_UNROLLED_VECTORS;
         let pays =
             self.points() >= MIN_UNROLLED_POINTS && has_constant_depth && is_small && self.demand.instructions == 1;
-        // A tile along a size of which nothing is known has a tail for each length, and each would repeat a window's taps.
+        // A tile along a run-time size has a tail for each length, and each would repeat a window's taps.
         let has_any_tail =
-            (0..self.tile.sizes.len()).any(|axis| self.tile.sizes[axis] > 1 && self.demand.is_guessed[axis]);
+            (0..self.tile.sizes.len()).any(|axis| self.tile.sizes[axis] > 1 && self.demand.is_run_time[axis]);
         let default = if pays && !(is_window && has_any_tail) { factors[0] } else { 1 };
         context.picker.pick(self.id, "unroll", default, factors)
     }

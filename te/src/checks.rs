@@ -64,16 +64,9 @@ impl Tensor {
     /// The tensor that this one is a [guard](Checks::guard) of, or else this one.
     pub(crate) fn unguarded(&self) -> &Tensor {
         let stage = self.stage();
-        match stage.sources_as_written().next() {
-            Some(original) if stage.is_guard => original,
+        match stage.written_body().and_then(|body| body.reads().next()) {
+            Some(copied) if stage.is_guard => &copied.tensor,
             _ => self,
         }
-    }
-}
-
-impl Stage {
-    fn sources_as_written(&self) -> impl Iterator<Item = &Tensor> {
-        let bodies = self.written.iter().chain(self.form.bodies());
-        bodies.flat_map(|body| body.reads()).map(|read| &read.tensor)
     }
 }

@@ -85,7 +85,7 @@ pub(super) fn is_one_walk(body: &Body, outer: usize, inner: usize, inner_extent:
     body.reads().all(goes_on) && !is_tested(body, outer) && !is_tested(body, inner)
 }
 
-/// The number by which a map's reads divide its last axis, as those of `tile` and `repeat` do, if whole vectors fit into that.
+/// The number by which a map's reads divide its last axis, as those of `tile` and `repeat` do, if it is among the [`PERIODS`].
 ///
 /// Within one period, each such read is contiguous or stays in place.
 pub(super) fn period(schedule: &Schedule, member: &Member) -> Option<usize> {

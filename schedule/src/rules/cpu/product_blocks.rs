@@ -108,7 +108,9 @@ impl<'a> ProductKernel<'a> {
             // A batch of an unknown size may be 1, so it is not relied on to give any parts.
             if grain == 1 && self.extents[axis].is_guessed() && self.has_much_work_within(axis) {
                 cuts.push(Cut { axis, task: 1, block: None });
-                parts = parts.div_ceil(size).max(parts.min(TASKS_PER_THREAD * self.context.target.threads()));
+                let for_guessed_batch = parts.div_ceil(size);
+                let for_batch_of_one = parts.min(TASKS_PER_THREAD * self.context.target.threads());
+                parts = for_guessed_batch.max(for_batch_of_one);
                 continue;
             }
             let task_length = size.div_ceil(parts).next_multiple_of(grain);

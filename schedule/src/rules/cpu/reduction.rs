@@ -37,9 +37,8 @@ pub(super) fn vector_axis(schedule: &Schedule, member: &Member, target: &Target)
     let largest = body.reads().max_by_key(|read| elements(&read.tensor));
     // A stride whose hint is 1 gives gathers, which are still better than vectors with one lane in use.
     let follows_memory = |axis: usize| {
-        largest
-            .and_then(|read| stride(read, axis))
-            .is_some_and(|stride| stride.vars().is_empty() && stride.hint() == Some(1))
+        let Some(distance) = largest.and_then(|read| stride(read, axis)) else { return false };
+        distance.vars().is_empty() && distance.hint() == Some(1)
     };
 
     let reduced: Vec<usize> = (stage.shape.len()..extents.len()).filter(|&axis| !extents[axis].is(1)).collect();

@@ -7,7 +7,6 @@ use tenweft_abi::plan::{self, Formula, Unit};
 use tenweft_abi::{Plan, Target};
 use tenweft_schedule::Program;
 use tenweft_schedule::ir::{Kernel, Sync};
-use tenweft_te::ir::Graph;
 
 use crate::interface::Interface;
 use crate::kernel;
@@ -104,10 +103,10 @@ impl Dialect {
         let units: Vec<Unit> =
             sources.iter().map(|source| Unit { source: support.prepend(source), flags: flags.clone() }).collect();
         let mut kernels = Vec::new();
-        for (number, (kernel, place)) in program.kernels.iter().zip(places).enumerate() {
+        for (number, place) in places.into_iter().enumerate() {
             let start = units[place.unit].source.len() - sources[place.unit].len() + place.start;
             let span = start..start + functions[number].len();
-            kernels.push(describe(kernel, number, place.unit, span, graph, target));
+            kernels.push(describe(program, number, place.unit, span, target));
         }
         Plan {
             target: target.to_string(),
@@ -130,22 +129,20 @@ impl Dialect {
 }
 
 /// What the runtime needs to know to launch a kernel.
-fn describe(
-    kernel: &Kernel,
-    number: usize,
-    unit: usize,
-    span: Range<usize>,
-    graph: &Graph,
-    target: &Target,
-) -> plan::Kernel {
+fn describe(program: &Program, number: usize, unit: usize, span: Range<usize>, target: &Target) -> plan::Kernel {
+    let (kernel, graph) = (&program.kernels[number], &program.graph);
+    let if_taken = |amount: Formula| match &program.conditions[number] {
+        Formula::Constant(1) => amount,
+        condition => Formula::Product(vec![condition.clone(), amount]),
+    };
     plan::Kernel {
         name: kernel.name.0.clone(),
         symbol: kernel::symbol(kernel, number),
         unit,
         span,
         key: None,
-        tasks: Formula::Product(kernel.grid.iter().map(|axis| graph.formula(&axis.extent)).collect()),
-        scratch: graph.formula(&kernel.scratch),
+        tasks: if_taken(Formula::Product(kernel.grid.iter().map(|axis| graph.formula(&axis.extent)).collect())),
+        scratch: if_taken(graph.formula(&kernel.scratch)),
         threads: kernel.block_shape(),
         sizes: kernel.sizes().iter().map(|size| graph.size_position(size)).collect(),
         bindings: kernel.bindings(target.limits().buffers),

@@ -33,6 +33,7 @@ pub static C_TEMPLATES: Templates = Templates::new(&[
     include_str!("support/arithmetic.h"),
     include_str!("support/casts.h"),
     include_str!("support/functions.h"),
+    include_str!("support/functions_f64.h"),
 ]);
 
 /// Files of templates, which are parsed when they are first needed.
@@ -165,6 +166,7 @@ impl Support<'_> {
             "unsigned" => ty.dtype.is_unsigned(),
             "x86" => self.target.instructions().has(CpuFeature::Avx2),
             "register" => fits_register(ty),
+            "short" => ty.bytes() < NARROWEST_REGISTER_BYTES,
             "f32-register" => fits_register(ty.with_dtype(DType::F32)),
             _ => condition == ty.dtype.name() || condition == self.target.instructions().name(),
         }

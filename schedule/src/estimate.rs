@@ -3,7 +3,7 @@
 //! A run-time size gets an assumed value, and products saturate. So no proof of correctness may rest on these numbers.
 
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Dependence, Index, Int, Read, Stage, Var};
+use tenweft_te::ir::{Dependence, Facts, Index, Int, Read, Stage, Var};
 
 /// What a run-time size without a hint is taken to be: large enough to tile and to share out.
 const ASSUMED_SIZE: Int = 1024;
@@ -11,6 +11,11 @@ const ASSUMED_SIZE: Int = 1024;
 /// The value of `size`, with its hint or else [`ASSUMED_SIZE`] for each run-time size in it. A negative value counts as 0.
 pub(crate) fn estimate(size: &Index) -> usize {
     usize::try_from(size.expected(ASSUMED_SIZE).max(0)).unwrap_or(usize::MAX)
+}
+
+/// A number that `size` is never above, if there is one.
+pub(crate) fn limit(size: &Index) -> Option<usize> {
+    usize::try_from(Facts::default().constant_upper_bound(size)?.max(0)).ok()
 }
 
 /// Whether `size` is known only when the module is called.
@@ -21,6 +26,15 @@ pub(crate) fn is_run_time(size: &Index) -> bool {
 /// The product of `sizes`, which saturates.
 pub(crate) fn product_of(sizes: impl IntoIterator<Item = usize>) -> usize {
     sizes.into_iter().fold(1, usize::saturating_mul)
+}
+
+/// The least common multiple of two positive numbers.
+pub(crate) fn lcm(a: usize, b: usize) -> usize {
+    let mut multiple = a;
+    while !multiple.is_multiple_of(b) {
+        multiple += a;
+    }
+    multiple
 }
 
 pub(crate) fn elements(tensor: &Tensor) -> usize {

@@ -7,7 +7,9 @@ mod parallel;
 mod row_axes;
 mod rules;
 mod schedule;
+mod versions;
 
 pub use lower::{Program, ir, lower, pass_names, print_after};
 pub use rules::{Choices, Decision, Decisions, Parameter, auto, auto_from, auto_with, gemm, injective, reduce};
 pub use schedule::{Binding, Loop, RewrittenGraph, Schedule, Scope, Trace};
+pub use versions::lower_with_versions;

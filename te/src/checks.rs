@@ -39,11 +39,16 @@ impl Checks {
             let are_nan = element.not_equal(&element) & wanted.not_equal(&wanted);
             element.failing_if(element.not_equal(wanted) & !are_nan, message, element.cast(DType::I64))
         })?;
-        let Some(new) = checked.stage().assertion() else { return Ok(()) };
+        self.require_indices_of(&checked);
+        Ok(())
+    }
+
+    /// Makes a call fail if the definition of `tensor` uses a bad index from data. The tensor itself is not computed.
+    pub fn require_indices_of(&mut self, tensor: &Tensor) {
+        let Some(new) = tensor.stage().assertion() else { return };
         let mut chained = new.stage().as_written_with(&Tensor::clone, self.assertion.as_ref());
         chained.failure.clone_from(&new.stage().failure);
         self.assertion = Some(chained.into());
-        Ok(())
     }
 
     /// A copy of `tensor` that no call computes without checking the conditions.

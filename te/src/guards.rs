@@ -29,7 +29,7 @@ impl<R: Clone + Eq + std::hash::Hash> Code<R> {
     }
 
     /// The indices that are all at least 0 exactly where `condition` holds, or `None` if it is not such a conjunction.
-    fn conjuncts(&self, condition: Value) -> Option<Vec<Index>> {
+    pub(crate) fn conjuncts(&self, condition: Value) -> Option<Vec<Index>> {
         let mut conjuncts = Vec::new();
         let mut pending = vec![condition];
         while let Some(value) = pending.pop() {

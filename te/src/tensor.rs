@@ -88,6 +88,13 @@ impl Tensor {
         Expr::read_clamped(self, &indices.into_indices(), Origin::Caller(Location::caller()))
     }
 
+    /// Like [`Self::at`], for indices from data that are checked elsewhere. A bad one gives some other element.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn at_checked_elsewhere(&self, indices: impl IntoIndices) -> Expr {
+        Expr::read_checked_elsewhere(self, &indices.into_indices(), Origin::Caller(Location::caller()))
+    }
+
     /// The tensor under a new name, if nothing else holds it yet.
     pub fn named(mut self, name: &str) -> Tensor {
         if let Some(stage) = Arc::get_mut(&mut self.stage) {

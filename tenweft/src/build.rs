@@ -7,7 +7,7 @@ use tenweft_abi::plan::{ArrayType, Unit};
 use tenweft_abi::{Backend, DType, Plan, Result, Target};
 use tenweft_codegen_c::Dialect;
 use tenweft_runtime::{CachedPlan, Image, Nvrtc, thread_count};
-use tenweft_schedule::{RewrittenGraph, Schedule, auto, auto_from};
+use tenweft_schedule::{RewrittenGraph, Schedule, auto, auto_from, lower_with_versions};
 use tenweft_te::Tensor;
 use tenweft_te::ir::{Graph, owned};
 
@@ -126,7 +126,7 @@ fn find_or_make_plan(
 
 /// [`auto`](crate::schedule::auto), with what [`tune`](crate::tune) has recorded for this device. [`compile`] uses it.
 pub fn tuned(outputs: impl IntoIterator<Item: AsRef<Tensor>>, device: &Device) -> Result<Schedule> {
-    auto_from(&RewrittenGraph::new(&owned(outputs))?, device.target(), &Records::found(device))
+    auto_from(&RewrittenGraph::new(&owned(outputs), device.target())?, device.target(), &Records::found(device))
 }
 
 /// [`build`] with the schedule that [`schedule::auto`](crate::schedule::auto) chooses, and any [tuning](crate::tune) records.
@@ -142,11 +142,11 @@ fn compile_slices(inputs: &[Tensor], outputs: &[Tensor], device: &Device) -> Res
     // The evaluator is the oracle for the rewrites and the rules, so it goes through neither.
     let Some(toolchain) = device.toolchain() else { return build(&Schedule::new(outputs)?, inputs, device) };
     let target = device.target();
-    let rewritten = RewrittenGraph::new(outputs)?;
+    let rewritten = RewrittenGraph::new(outputs, target)?;
     let graph = Graph::new(inputs, rewritten.outputs())?;
     let choices = Records::found(device);
     let plan = find_or_make_plan(&graph, Scheduling::Rules(&choices), target, || {
-        lower(&auto_from(&rewritten, target, &choices)?, inputs, target)
+        Ok(Lowered { program: lower_with_versions(&rewritten, inputs, target, &choices)?, target: target.clone() })
     })?;
     Module::compiled(plan, toolchain)
 }

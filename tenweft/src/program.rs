@@ -53,6 +53,13 @@ impl Program {
         tenweft_text::Program::load(path.as_ref()).map(Self)
     }
 
+    /// The program with a [hint](crate::te::var_with_hint) for its run-time size `name`.
+    #[must_use]
+    pub fn hint(mut self, name: &str, hint: usize) -> Self {
+        self.0.set_hint(name, hint);
+        self
+    }
+
     /// The graph of a program that declares the type of every input.
     pub fn graph(&self) -> Result<Graph> {
         self.0.graph(Vec::new())

@@ -121,18 +121,20 @@ impl<'a> Scope<'a> {
     /// Gives each size in a declaration its meaning: that dimension of a supplied tensor, or else a new run-time size.
     pub fn name_sizes(&mut self, declaration: &'a Declaration) {
         if declaration.role == Role::Size {
-            self.sizes.insert(&declaration.name.text, te::var(&declaration.name.text));
+            self.sizes.insert(&declaration.name.text, self.new_size(&declaration.name.text, None));
         }
         for (dimension, name) in self.syntax.size_names(declaration) {
-            let supplied_size = match self.inputs.supplied.get(&declaration.name.text) {
-                Some(Supply::Tensor(tensor)) => tensor.shape().get(dimension).cloned(),
-                Some(Supply::Typical(_, shape)) => {
-                    shape.get(dimension).map(|&hint| te::var_with_hint(&name.text, hint))
-                }
-                _ => None,
+            let size = match self.inputs.supplied.get(&declaration.name.text) {
+                Some(Supply::Tensor(tensor)) if dimension < tensor.rank() => tensor.shape()[dimension].clone(),
+                Some(Supply::Typical(_, shape)) => self.new_size(&name.text, shape.get(dimension)),
+                _ => self.new_size(&name.text, None),
             };
-            self.sizes.entry(&name.text).or_insert_with(|| supplied_size.unwrap_or_else(|| te::var(&name.text)));
+            self.sizes.entry(&name.text).or_insert(size);
         }
+    }
+
+    fn new_size(&self, name: &str, typical: Option<&usize>) -> Size {
+        self.hints.get(name).or(typical).map_or_else(|| te::var(name), |&hint| te::var_with_hint(name, hint))
     }
 
     pub fn declare(&mut self, declaration: &'a Declaration) -> Result<()> {

@@ -37,6 +37,7 @@ const SHOWN_CALLS: usize = 3;
 pub struct Program {
     source: Source,
     syntax: Syntax,
+    hints: Vec<(String, usize)>,
 }
 
 /// What the caller supplies for an input.
@@ -72,7 +73,7 @@ impl Program {
 
     fn from_source(source: Source) -> Result<Self> {
         let syntax = parser::parse(source.text()).map_err(|error| source.locate(error))?;
-        Ok(Self { source, syntax })
+        Ok(Self { source, syntax, hints: Vec::new() })
     }
 
     /// The program as it was written.
@@ -80,10 +81,21 @@ impl Program {
         self.source.text()
     }
 
+    /// Gives the run-time size `name` a hint, which goes before that of any supplied array.
+    pub fn set_hint(&mut self, name: &str, hint: usize) {
+        self.hints.push((name.to_owned(), hint));
+    }
+
     /// Runs the statements, with inputs supplied by name.
     pub fn graph(&self, supplied: Vec<(String, Supply<'_>)>) -> Result<Graph> {
         let mut scope = scope::Scope::new(&self.syntax, supplied);
-        scope.run().map_err(|error| self.locate(error, &scope.expansion.trail))
+        scope.hints.extend(self.hints.iter().map(|(name, hint)| (name.as_str(), *hint)));
+        let graph = scope.run().map_err(|error| self.locate(error, &scope.expansion.trail))?;
+        if let Some((name, _)) = self.hints.iter().find(|(name, _)| !scope.sizes.contains_key(name.as_str())) {
+            let error = Error::invalid(format!("there is a hint for `{name}`, but the program has no such size"));
+            return Err(error.suggest(name, scope.sizes.keys().copied()));
+        }
+        Ok(graph)
     }
 
     /// The error with its place, followed by the places of the calls and loops that led there.

@@ -30,6 +30,8 @@ pub(crate) struct Scope<'a> {
     computed_names: FxHashSet<&'a str>,
     /// The named sizes.
     pub sizes: FxHashMap<&'a str, Size>,
+    /// The caller's hints for those.
+    pub hints: FxHashMap<&'a str, usize>,
     top_level: Frame<'a>,
     /// The calls that are running, from the outermost to the innermost.
     pub calls: Vec<Frame<'a>>,
@@ -43,6 +45,7 @@ impl<'a> Scope<'a> {
             inputs: Inputs::new(supplied),
             computed_names: syntax.computed_names(),
             sizes: FxHashMap::default(),
+            hints: FxHashMap::default(),
             top_level: Frame::default(),
             calls: Vec::new(),
             expansion: Expansion::default(),

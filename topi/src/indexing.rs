@@ -4,6 +4,7 @@
 
 use tenweft_abi::{DType, Result, ensure};
 use tenweft_te::axes::{IntoAxes, IntoAxis, position, positions};
+use tenweft_te::ir::Checks;
 use tenweft_te::{self as te, Expr, Size, Tensor, compute, compute_dyn, same_size};
 
 use crate::creation::full;
@@ -113,12 +114,34 @@ impl<'a> SparseProduct<'a> {
         self.values.at(&k) * self.dense.at((self.columns.at(k), j))
     }
 
+    /// The same, without the checks that [`Self::check_columns`] and the bounds of a row have made already.
+    fn unchecked_term(&self, k: Expr, j: Expr) -> Expr {
+        let column = self.columns.at_checked_elsewhere(&k).saturated_to_i64();
+        let position = (&column + &self.dense.shape()[0]).when(column.less(0), column);
+        self.values.at_checked_elsewhere(k) * self.dense.at_checked_elsewhere((position, j))
+    }
+
+    /// Checks the columns of all rows in one sweep, which is several times faster than row by row.
+    fn check_columns(&self) -> Result<Checks> {
+        let dtype = self.columns.dtype();
+        ensure!(!dtype.is_float() && dtype != DType::Bool, "{} must hold integers", self.columns);
+        let positions = compute("columns", &self.entry_count, |[k]| {
+            let is_in_a_row = k.greater_equal(self.row_starts.at(0)) & k.less(self.row_starts.at(&self.row_count));
+            self.columns.at(k).as_position(self.dense, &self.dense.shape()[0]).when(is_in_a_row, 0)
+        })?;
+        let mut checks = Checks::default();
+        checks.require_indices_of(&positions);
+        Ok(checks)
+    }
+
     fn define(&self) -> Result<Tensor> {
-        let product = compute("sparse_matmul", (&self.row_count, &self.width), |[i, j]| {
+        let checks = self.check_columns()?;
+        let sums = compute("sparse_matmul", (&self.row_count, &self.width), |[i, j]| {
             let start = self.row_starts.at(i);
             let end = self.row_starts.at(i + 1);
-            te::sum_between(start, end, &self.entry_count, |k| self.term(k, j.into()))
+            te::sum_between(start, end, &self.entry_count, |k| self.unchecked_term(k, j.into()))
         })?;
+        let product = checks.guard("sparse_matmul", &sums);
         if !product.dtype().is_float() {
             return Ok(product);
         }

@@ -91,24 +91,12 @@ fn position_of(extreme: Reducer, reduction: &Reduction<'_>) -> Result<Tensor> {
         let position = position_of(extreme, &Reduction::new(name, &flat, 0, false)?)?;
         return reshape(position, reduction.shape());
     }
-    // Ties go to the lesser position, so the order in which pairs are combined does not matter.
-    let better_pair = |[a, i]: [Expr; 2], [b, j]: [Expr; 2]| {
-        let takes_a = beats(extreme, &a, &b) | (!beats(extreme, &b, &a) & i.less(&j));
-        [a.when(&takes_a, b), i.when(takes_a, j)]
-    };
     compute_dyn(name, reduction.shape(), |index| {
         let pair = |[k]: [IndexVar; 1]| [reduction.element(index, &[k]), k.into()];
         let identity = [extreme.identity(x.dtype()), i64::MAX.into()];
-        let [_, position] = te::reduce(&reduction.extents, pair, identity, better_pair);
+        let [_, position] = te::reduce(&reduction.extents, pair, identity, |a, b| te::ir::better_pair(extreme, a, b));
         position
     })
-}
-
-/// Whether `a` is more extreme than `b`. A NaN beats every number.
-fn beats(extreme: Reducer, a: &Expr, b: &Expr) -> Expr {
-    let is_beyond = if extreme == Reducer::Max { a.greater(b) } else { a.less(b) };
-    let is_only_nan = a.not_equal(a) & b.equal(b);
-    is_beyond | is_only_nan
 }
 
 /// A tensor and the axes to reduce it along.

@@ -156,8 +156,10 @@ pub(crate) fn step_count(distance: Size, step: &Size) -> Size {
 /// `index` as counted from the start of an axis that has `size`, where a negative index counts from the end.
 pub(crate) fn from_start(index: &Size, size: &Size) -> Size {
     match index.index().as_constant() {
-        Some(..0) => index.at_least(-FAR_AWAY) + size,
-        Some(_) => index.at_most(FAR_AWAY),
+        Some(far) if far >= FAR_AWAY.into() => size.clone(),
+        Some(far) if -far >= FAR_AWAY.into() => (-1).into(),
+        Some(..0) => index + size,
+        Some(_) => index.clone(),
         None if needs_no_wrapping(index, size) => index.clone(),
         None => {
             let one_if_negative = (index * -1).at_least(0).at_most(1);

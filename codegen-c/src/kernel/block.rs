@@ -8,11 +8,12 @@
 //! y[i + lane] = mul(mul(%0, %0), s[0])  in 8 lanes        store_f32x8(y_, i_, ((t1 * t1) * splat_f32x8(s_[0])));
 //! ```
 
-use tenweft_abi::DType;
+use tenweft_abi::{DType, list};
 use tenweft_schedule::ir::{Access, Axis, Block, Mask, Place, Teamwork, VectorArray};
 use tenweft_te::ir::{Index, Kind, Node, Op};
 
 use super::operation::{self, Expression};
+use super::pattern::Pattern;
 use super::{Printer, wide_masks};
 use crate::syntax::Element;
 use crate::types::Type;
@@ -143,7 +144,7 @@ impl BlockPrinter<'_, '_> {
         if dtype != DType::Bool {
             return stored;
         }
-        let text = operation::compare(self.out.syntax, "!=", stored.ty, &stored.text, &zero(stored.ty));
+        let text = operation::compare(self.out.support, "!=", stored.ty, &stored.text, &zero(stored.ty));
         Expression { text, ty: stored.ty.with_dtype(DType::I32) }
     }
 
@@ -164,7 +165,7 @@ impl BlockPrinter<'_, '_> {
             return self.or_zero(&uniform, format!("load{suffix}_{ty}({address}{range})"), ty);
         }
         if offset.is_none()
-            && let Some(shuffled) = self.load_shuffled(load, ty)
+            && let Some(shuffled) = self.load_shuffled(load, ty).or_else(|| self.load_pattern(load, ty))
         {
             return shuffled;
         }
@@ -190,13 +191,30 @@ impl BlockPrinter<'_, '_> {
         Some(self.or_zero(&mask.uniform, call, ty))
     }
 
+    /// Loads lanes that lie near each other in a fixed pattern, by permuting the one or two vectors that hold them.
+    fn load_pattern(&mut self, load: &Access, ty: Type) -> Option<Expression> {
+        let lanes = self.lanes.filter(|_| self.out.support.has("load_span", ty))?;
+        let Pattern { start, places, uniform } = Pattern::of(load, lanes)?;
+        let span = places.iter().flatten().max()? + 1;
+        // A lane that fails its checks takes the 0 that lies past the span.
+        if span + usize::from(places.contains(&None)) > 2 * lanes.count {
+            return None;
+        }
+        let address = format!("{}, {}", self.out.buffers[load.buffer.0], self.out.indices.print(&start));
+        let places = list(places.iter().map(|place| place.unwrap_or(2 * lanes.count - 1)));
+        let call = format!(
+            "permute_{ty}(load_span_{ty}({address}, {span}, 0), load_span_{ty}({address}, {span}, 1), {places})"
+        );
+        Some(self.or_zero(&uniform, call, ty))
+    }
+
     fn store(&mut self, store: &Access, value: &Expression) {
         let syntax = self.out.syntax;
         let dtype = self.out.kernel.buffer(store.buffer).dtype;
         let mut value = Expression { text: value.text.clone(), ty: Type::stored(dtype, value.ty.lanes) };
         if dtype == DType::Bool {
             let bits = Expression { text: format!("{} & 1", value.text), ty: value.ty.with_dtype(DType::I32) };
-            value.text = operation::resize(syntax, &bits, value.ty.dtype);
+            value.text = operation::resize(self.out.support, &bits, value.ty.dtype);
         }
 
         let all_lanes = self.lanes.map(|lanes| lanes.count);

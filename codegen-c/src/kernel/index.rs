@@ -2,7 +2,11 @@
 //!
 //! A CPU computes indices in 64 bits. A GPU computes them in 32 bits wherever that cannot overflow, since 64 take twice the
 //! instructions there.
+//!
+//! On a CPU, an expression of run-time sizes gets a *shorthand*, which is defined at the start of the kernel. Written out in
+//! every index, such expressions would take most of the C compiler's time.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use tenweft_abi::DType;
@@ -16,6 +20,9 @@ use crate::syntax::Syntax;
 /// A swizzle repeats after 8 rows of 64 elements, each of 2 bytes.
 const SWIZZLE_PERIOD: Int = 512;
 
+/// Starts the name of the size that stands for a shorthand while an index is printed. No real size has such a name.
+const SHORTHAND_MARK: char = '\0';
+
 /// The names of a kernel's variables and sizes, and what is known of their values at the line being printed.
 pub(super) struct Indices {
     pub facts: Facts,
@@ -23,6 +30,8 @@ pub(super) struct Indices {
     prefers_32_bits: bool,
     /// Each run-time size that the kernel uses, and its identifier.
     sizes: Vec<(Arc<str>, String)>,
+    /// The expressions that have shorthands so far, or `None` if the dialect has no shorthands.
+    shorthands: Option<RefCell<Vec<Index>>>,
     /// The identifier of each variable.
     vars: Vec<String>,
     /// For each variable, a number that its absolute value is never above.
@@ -43,6 +52,7 @@ impl Indices {
             syntax: dialect.syntax,
             prefers_32_bits: dialect.gpu.is_some(),
             sizes,
+            shorthands: dialect.gpu.is_none().then(RefCell::default),
             vars: kernel.vars.iter().map(|var| names.fresh(&var.0)).collect(),
             magnitudes: vec![Int::MAX; kernel.vars.len()],
         }
@@ -98,6 +108,30 @@ impl Indices {
     }
 
     pub fn print(&self, index: &Index) -> String {
+        let Some(shorthands) = &self.shorthands else { return self.print_in_full(index) };
+        let shorthand = |part: Index| {
+            if part.weight() <= 1 {
+                return part;
+            }
+            let mut known = shorthands.borrow_mut();
+            let position = known.iter().position(|other| *other == part).unwrap_or(known.len());
+            if position == known.len() {
+                known.push(part);
+            }
+            Index::size(&format!("{SHORTHAND_MARK}{position}"))
+        };
+        self.print_in_full(&index.with_unmoving_parts(&shorthand))
+    }
+
+    /// The identifier and the value of each shorthand. No index gets a shorthand from here on.
+    pub fn take_shorthands(&mut self) -> Vec<(String, String)> {
+        // The values are computed before any loop or branch has made a fact true.
+        self.facts = Facts::default();
+        let expressions = self.shorthands.take().map(RefCell::into_inner).unwrap_or_default();
+        (0..).zip(&expressions).map(|(position, value)| (format!("n{position}"), self.print(value))).collect()
+    }
+
+    fn print_in_full(&self, index: &Index) -> String {
         let wanted = self.dtype(index);
         index.print(&|atom| {
             let Integer { text, dtype } = self.atom(atom)?;
@@ -124,11 +158,18 @@ impl Indices {
             }),
             Atom::Size(_) | Atom::Derived(_) => {
                 let name = atom.size_name()?;
+                if let Some(position) = name.strip_prefix(SHORTHAND_MARK) {
+                    return Some(Integer { text: format!("n{position}"), dtype: DType::I64 });
+                }
                 let (_, identifier) = self.sizes.iter().find(|(size, _)| size == name)?;
                 Some(Integer { text: identifier.clone(), dtype: DType::I64 })
             }
             Atom::Div(dividend, divisor) => Some(self.division(dividend, divisor, '/', "floordiv")),
             Atom::Mod(dividend, divisor) => Some(self.division(dividend, divisor, '%', "floormod")),
+            Atom::Min(options) if self.shorthands.is_some() => {
+                let options = options.iter().map(|option| self.print(option));
+                Some(Integer { text: options.reduce(|a, b| format!("min({a}, {b})"))?, dtype: DType::I64 })
+            }
             Atom::Min(_) => None,
         }
     }

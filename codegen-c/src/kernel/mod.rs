@@ -16,6 +16,7 @@ mod lanes;
 mod matrix;
 mod names;
 mod operation;
+mod pattern;
 mod statement;
 mod wide_masks;
 
@@ -48,9 +49,11 @@ pub(crate) fn print(kernel: &Kernel, number: usize, graph: &Graph, support: Supp
         for line in &opening.lines {
             printer.line(line);
         }
+        let start_of_body = printer.text.len();
         printer.define_threads();
         printer.define_grid();
         statement::print_body(printer, &kernel.body);
+        printer.define_shorthands_at(start_of_body);
         if let Some(gpu) = &support.dialect.gpu
             && let Some(closing) = (gpu.closing)(support.target)
         {
@@ -122,6 +125,15 @@ impl<'a> Printer<'a> {
             sizes: sizes.collect(),
             bindings: self.kernel.bindings(self.support.target.limits().buffers),
         }
+    }
+
+    /// Inserts the definitions at a `position` in the text. They are known only once all indices are printed.
+    fn define_shorthands_at(&mut self, position: usize) {
+        let body = self.text.split_off(position);
+        for (name, value) in self.indices.take_shorthands() {
+            self.define(DType::I64.into(), &name, &value);
+        }
+        self.text += &body;
     }
 
     fn define_threads(&mut self) {

@@ -4,7 +4,6 @@ use tenweft_abi::{DType, Scalar};
 use tenweft_te::ir::Op;
 
 use crate::support::Support;
-use crate::syntax::Syntax;
 use crate::types::{Type, constant};
 
 /// An expression that binds as tightly as a call does.
@@ -31,6 +30,15 @@ pub(super) fn spell(support: Support<'_>, op: Op, result: Type, operands: &[Expr
     let texts: Vec<String> = operands.iter().map(|operand| operand.spread(result.lanes)).collect();
     let source = result.with_dtype(operands[0].ty.dtype);
 
+    if op == Op::Select && result.is_vector() && result.dtype.bytes() != 4 {
+        let mask = Expression { text: texts[0].clone(), ty: source };
+        return Some(format!(
+            "choose_{result}({}, {}, {})",
+            resize(support, &mask, result.dtype.signed()),
+            texts[1],
+            texts[2]
+        ));
+    }
     // A routine comes before C's operator, so that a dialect can replace an operator.
     let suffix = if op.is_comparison() { source } else { result };
     if let Some(text) = call(support, &op.name(), suffix, &texts.join(", ")) {
@@ -44,7 +52,7 @@ pub(super) fn spell(support: Support<'_>, op: Op, result: Type, operands: &[Expr
     }
     let symbol = operator(op)?;
     let text = match &texts[..] {
-        [a, b] if op.is_comparison() => return Some(compare(syntax, symbol, source, a, b)),
+        [a, b] if op.is_comparison() => return Some(compare(support, symbol, source, a, b)),
         [a, b] => format!("{a} {symbol} {b}"),
         [a] => format!("{symbol}{a}"),
         _ => return None,
@@ -55,32 +63,41 @@ pub(super) fn spell(support: Support<'_>, op: Op, result: Type, operands: &[Expr
 }
 
 /// Compares two values of type `operands`. The result is a mask of 32 bits in each lane.
-pub(super) fn compare(syntax: &dyn Syntax, symbol: &str, operands: Type, a: &str, b: &str) -> String {
+pub(super) fn compare(support: Support<'_>, symbol: &str, operands: Type, a: &str, b: &str) -> String {
     let comparison = format!("{a} {symbol} {b}");
     match operands.lanes {
-        None => syntax.mask(&comparison),
+        None => support.dialect.syntax.mask(&comparison),
         Some(_) if operands.dtype.bytes() == 4 => format!("({comparison})"),
         Some(_) => {
             let mask = Expression { text: format!("({comparison})"), ty: operands.with_dtype(operands.dtype.signed()) };
-            resize(syntax, &mask, DType::I32)
+            resize(support, &mask, DType::I32)
         }
     }
 }
 
-/// Converts integers to another integer `dtype`. gcc changes the width of a vector's lanes by a factor of 2 with one or two
-/// instructions, and by any other factor lane by lane.
-pub(super) fn resize(syntax: &dyn Syntax, integers: &Expression, dtype: DType) -> String {
-    let mut steps = vec![DType::I16, DType::I32];
-    let (from, to) = (integers.ty.dtype.bytes(), dtype.bytes());
-    steps.retain(|step| integers.ty.is_vector() && from.min(to) < step.bytes() && step.bytes() < from.max(to));
-    if from > to {
-        steps.reverse();
+/// Converts integers to another integer `dtype`.
+///
+/// gcc changes the width of a vector's lanes by any other factor than 2 lane by lane, so such a change goes in steps.
+pub(super) fn resize(support: Support<'_>, integers: &Expression, dtype: DType) -> String {
+    let (source, result) = (integers.ty, integers.ty.with_dtype(dtype));
+    let (from, to) = (source.dtype.bytes(), dtype.bytes());
+    if !source.is_vector() || from == to {
+        return support.dialect.syntax.convert(result, &integers.text);
     }
-    let mut text = integers.text.clone();
-    for step in steps.into_iter().chain([dtype]) {
-        text = syntax.convert(integers.ty.with_dtype(step), &text);
+    if from < to && support.has("extend", result) {
+        let letter = |bytes: usize| ["b", "w", "d", "q"][bytes.ilog2() as usize];
+        let fill = if source.dtype.is_unsigned() { "zx" } else { "sx" };
+        return format!("extend_{result}(padded_{source}({}), {fill}{}{})", integers.text, letter(from), letter(to));
     }
-    text
+    if from.max(to) > 2 * from.min(to) {
+        let between = if from.min(to) == 1 { DType::I16 } else { DType::I32 };
+        let halfway = Expression { text: resize(support, integers, between), ty: source.with_dtype(between) };
+        return resize(support, &halfway, dtype);
+    }
+    if from > to && support.has("low_halves", result) {
+        return format!("low_halves_{result}((u8x16)padded_{source}({}))", integers.text);
+    }
+    result.convert(&integers.text)
 }
 
 fn cast(support: Support<'_>, operand: &Expression, result: Type) -> Option<String> {
@@ -89,18 +106,21 @@ fn cast(support: Support<'_>, operand: &Expression, result: Type) -> Option<Stri
     let value = operand.spread(result.lanes);
     match (source.dtype, result.dtype) {
         (DType::F16 | DType::BF16, _) => call(support, "widen", source, &value),
-        (DType::F64, DType::F16 | DType::BF16) if operand.ty.is_vector() => None,
         (DType::F64, DType::F16 | DType::BF16) => {
             // Rounding to odd on the way through `f32` keeps the two roundings from adding up.
-            let text = call(support, "round_to_odd", source.element(), &operand.text)?;
-            call(support, "narrow", result, &Expression { text, ty: DType::F32.into() }.spread(result.lanes))
+            let text = call(support, "round_to_odd", operand.ty, &operand.text)?;
+            let odd = Expression { text, ty: operand.ty.with_dtype(DType::F32) };
+            call(support, "narrow", result, &odd.spread(result.lanes))
         }
         (_, DType::F16 | DType::BF16) => call(support, "narrow", result, &value),
         (DType::F32 | DType::F64, DType::U64) => call(support, "saturate_unsigned", source, &value),
-        (DType::F32, to) if result.is_vector() && !to.is_float() && (to.bytes() < 4 || to == DType::I32) => {
+        (DType::F32 | DType::F64, DType::I64) if result.is_vector() => call(support, "saturate_wide", source, &value),
+        (DType::F32 | DType::F64, to)
+            if result.is_vector() && !to.is_float() && (to.bytes() < 4 || to == DType::I32) =>
+        {
             let (least, greatest) = to.integer_range();
             let text = call(support, "saturate", source, &format!("{value}, {least}, {greatest}"))?;
-            Some(resize(syntax, &Expression { text, ty: result.with_dtype(DType::I32) }, to))
+            Some(resize(support, &Expression { text, ty: result.with_dtype(DType::I32) }, to))
         }
         (from, to) if from.is_float() && !to.is_float() => {
             if result.is_vector() {
@@ -115,10 +135,10 @@ fn cast(support: Support<'_>, operand: &Expression, result: Type) -> Option<Stri
         (from, to) if to.is_float() && from.bytes() < 4 => {
             // gcc converts narrow integers to floats lane by lane, so they go through `i32`.
             let ty = operand.ty.with_dtype(DType::I32);
-            spell(support, Op::Cast, result, &[Expression { text: resize(syntax, operand, DType::I32), ty }])
+            spell(support, Op::Cast, result, &[Expression { text: resize(support, operand, DType::I32), ty }])
         }
         (from, to) if result.is_vector() && !from.is_float() && !to.is_float() => {
-            Some(resize(syntax, &Expression { text: value, ty: source }, to))
+            Some(resize(support, &Expression { text: value, ty: source }, to))
         }
         (from, _) => {
             call(support, &format!("from_{from}"), result, &value).or_else(|| Some(syntax.convert(result, &value)))

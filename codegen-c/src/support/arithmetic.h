@@ -53,6 +53,18 @@ INLINE $V smaller_$V($V a, $V b) {
     return a;
 }
 
+//> max min: i32 vector x86 register
+INLINE $V $NAME_$V($V a, $V b) {
+    __asm__("vp$NAMEsd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+}
+
+//> max min: u32 vector x86 register
+INLINE $V $NAME_$V($V a, $V b) {
+    __asm__("vp$NAMEud %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+}
+
 //> larger: vector
 INLINE $V larger_$V($V a, $V b) { return choose_$V(a > b, a, b); }
 
@@ -119,6 +131,19 @@ INLINE $V mulhigh_$V($V a, $V b) {
 
 //> mulhigh: u32 scalar
 INLINE $V mulhigh_$V($V a, $V b) { return (u64)a * b >> 32; }
+
+//> floordiv: i32|i16|u16|i8|u8 vector
+// No quotient of two such integers is so near to a whole number that f64 rounds it to one.
+INLINE $V floordiv_$V($V a, $V b) {
+    $M dividend = __builtin_convertvector(a, $M), divisor = __builtin_convertvector(b, $M);
+    $M is_odd_case = (divisor == 0) | (divisor == -1), safe = select_$M(is_odd_case, splat_$M(1), divisor);
+    f64x$LANES exact = __builtin_convertvector(dividend, f64x$LANES) / __builtin_convertvector(safe, f64x$LANES);
+    $M quotient = __builtin_convertvector(exact, $M), rest = dividend - quotient * safe;
+    return __builtin_convertvector(select_$M(is_odd_case, dividend * divisor, quotient + ((rest != 0) & ((rest ^ safe) < 0))), $V);
+}
+
+//> floormod: i32|i16|u16|i8|u8 vector
+INLINE $V floormod_$V($V a, $V b) { return (a - floordiv_$V(a, b) * b) & ($V)(b != 0); }
 
 //> floormod: unsigned scalar
 INLINE $V floormod_$V($V a, $V b) { return b == 0 ? 0 : a % b; }

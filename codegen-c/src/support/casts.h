@@ -12,6 +12,36 @@ INLINE $M saturate_$V($V x, i32 least, i32 greatest) {
     return select_$M(x >= 0x1p31f, splat_$M(greatest), __builtin_convertvector(clamped, $M)) & (x == x);
 }
 
+//> saturate: f64 vector
+// For limits within those of i32.
+INLINE $M saturate_$V($V x, i32 least, i32 greatest) {
+    $V clamped = smaller_$V(larger_$V(x, splat_$V(least)), splat_$V(greatest));
+    return __builtin_convertvector(choose_$V(x == x, clamped, splat_$V(0)), $M);
+}
+
+//> saturate_wide: float vector
+// To i64. Most numbers are within the limits of i32, to which every processor converts whole vectors.
+INLINE i64x$LANES saturate_wide_$V($V x) {
+    $I is_small = ($I)(abs_$V(x) < 0x1p31f);
+    i64x$LANES whole = __builtin_convertvector(__builtin_convertvector(($V)(($I)x & is_small), $M), i64x$LANES);
+    if (any_$I(~is_small)) {
+        for (int lane = 0; lane < $LANES; lane++) whole[lane] = saturate_$T(x[lane], -__INT64_MAX__ - 1, __INT64_MAX__);
+    }
+    return whole;
+}
+
+//> extend: integer vector x86 register
+// `how` names the two widths, and whether the sign is copied. gcc would extend each half by itself.
+#define extend_$V(x, how) ({ $V wide; __asm__("vpmov" #how " %1, %0" : "=v"(wide) : "v"(x)); wide; })
+
+//> low_halves: integer vector x86 short
+// The low half of each lane of `wide`.
+INLINE $V low_halves_$V(u8x16 wide) {
+    enum { b = $BYTES };
+    return unpadded_$V(permute_u8x16(wide, wide, 0, 2 - 1 % b, 4 - 2 % b, 6 - 3 % b, 8 - 4 % b, 10 - 5 % b, 12 - 6 % b, 14 - 7 % b,
+                                     0, 0, 0, 0, 0, 0, 0, 0));
+}
+
 //> saturate_unsigned: float scalar
 INLINE u64 saturate_unsigned_$V($V x) { return x >= 18446744073709551616.0f ? ~(u64)0 : x > 0 ? (u64)x : 0; }
 
@@ -42,6 +72,21 @@ INLINE f32 round_to_odd_$V($V x) {
     return nearest.value;
 }
 
+//> round_to_odd: f64 vector
+// With 14 bits, every value that a narrower float can tell from 0 is an f32.
+INLINE $F round_to_odd_$V($V x) {
+    const u64 dropped = (1ull << 39) - 1;
+    return __builtin_convertvector(($V)((($U)x | ((($U)x & dropped) + dropped)) & ~dropped), $F);
+}
+
+//> from_i64: float vector avx2
+// AVX2 converts only lanes of 32 bits, which most numbers fit.
+INLINE $V from_i64_$V(i64x$LANES x) {
+    $M low = __builtin_convertvector(x, $M);
+    if (any_i64x$LANES((i64x$LANES)((u64x$LANES)(x + 0x80000000) >> 32 != 0))) return __builtin_convertvector(x, $V);
+    return __builtin_convertvector(low, $V);
+}
+
 //> from_f32: f64 vector x86 register
 // gcc would convert each half by itself.
 INLINE $V from_f32_$V($F x) {
@@ -64,21 +109,37 @@ INLINE f32 widen_$V($V x) {
     return wide[0];
 }
 
+//> widen: bf16 vector x86 f32-register
+INLINE $F widen_$V($V x) { return ($F)(extend_$M(padded_$V(x), zxwd) << 16); }
+
 //> widen: bf16 vector
 INLINE $F widen_$V($V x) { return ($F)(__builtin_convertvector(x, u32x$LANES) << 16); }
 
-//> narrow: bf16 vector
-INLINE $V narrow_$V($F x) {
-    u32x$LANES bits = (u32x$LANES)x;
-    $M rounded = ($M)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-    return __builtin_convertvector(select_$M(x != x, splat_$M(0x7fc0), rounded), $V);
+//> round_to_bf16: f32 vector
+// The bits of the nearest bf16, in the low half of each lane.
+INLINE $M round_to_bf16_$V($V x) {
+    $U bits = ($U)x;
+    return select_$M(x != x, splat_$M(0x7fc0), ($M)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
 }
 
-//> widen: f16 vector x86 register f32-register
+//> narrow: bf16 vector x86 x4
+INLINE $V narrow_$V($F x) { return ($V)low_halves_$U((u8x16)round_to_bf16_$F(x)); }
+
+//> narrow: bf16 vector
+INLINE $V narrow_$V($F x) { return __builtin_convertvector(round_to_bf16_$F(x), $V); }
+
+//> widen: f16 vector x86 f32-register
 INLINE $F widen_$V($V x) {
     $F wide;
-    __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "v"(x));
+    __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "v"(padded_$V(x)));
     return wide;
+}
+
+//> narrow: f16 vector x86 x4
+INLINE $V narrow_$V($F x) {
+    u8x16 narrow;
+    __asm__("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(x));
+    return unpadded_$V(narrow);
 }
 
 //> narrow: f16 vector x86 register f32-register

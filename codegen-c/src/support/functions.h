@@ -91,7 +91,7 @@ INLINE $V sine_$V($V x, i32 quarters) {
     $V cosine = fma_$V(fma_$V(q, z, splat_$V(-0.5f)), z, splat_$V(1.0f));
     $V y = ($V)(($I)select_$V(-(quarter & 1), cosine, select_$V(z == 0, r, fma_$V(p * z, r, r))) ^ (quarter & 2) << 30);
     $M is_huge = abs_$V(x) > 0x1p20f;
-    if (__builtin_memcmp(&is_huge, &($M){0}, sizeof is_huge) != 0) {
+    if (any_$M(is_huge)) {
         for (int lane = 0; lane < $LANES; lane++) {
             if (is_huge[lane]) y[lane] = quarters ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
         }
@@ -99,10 +99,10 @@ INLINE $V sine_$V($V x, i32 quarters) {
     return y;
 }
 
-//> sin: f32 vector
+//> sin: float vector
 #define sin_$V(x) sine_$V(x, 0)
 
-//> cos: f32 vector
+//> cos: float vector
 #define cos_$V(x) sine_$V(x, 1)
 
 //> atan: f32 vector
@@ -122,13 +122,13 @@ INLINE $V atan_$V($V x) {
     return ($V)(($I)select_$V(is_steep, 1.5707964f - angle, angle) | (($I)x ^ ($I)size));
 }
 
-//> tan: f32 vector
+//> tan: float vector
 INLINE $V tan_$V($V x) { return sin_$V(x) / cos_$V(x); }
 
-//> asin: f32 vector
+//> asin: float vector
 INLINE $V asin_$V($V x) { return atan_$V(x / sqrt_$V(fma_$V(-x, x, splat_$V(1.0f)))); }
 
-//> acos: f32 vector
+//> acos: float vector
 INLINE $V acos_$V($V x) { return 2.0f * atan_$V(sqrt_$V((1.0f - x) / (1.0f + x))); }
 
 //> pow_of_positive: f32 vector
@@ -162,72 +162,12 @@ INLINE $V pow_$V($V x, $V y) {
     $M is_whole = __builtin_convertvector(whole, $V) == small;
     result = select_$V((x < 0) & ~is_whole, splat_$V(NAN_f32), ($V)(($I)result | (($I)x & whole << 31 & is_whole)));
     $M is_unusual = ~((size < INFINITY_f32) & (abs_$V(y) < INFINITY_f32));
-    if (__builtin_memcmp(&is_unusual, &($M){0}, sizeof is_unusual) != 0) {
+    if (any_$M(is_unusual)) {
         for (int lane = 0; lane < $LANES; lane++) {
             if (is_unusual[lane]) result[lane] = __builtin_powf(x[lane], y[lane]);
         }
     }
     return result;
-}
-
-//> exp_parts: f64 vector
-// Splits `x`, from -746 to 710, into `n * log(2) + r`, and gives `exp(r) - 1` by its series. 2^n is `low * high`.
-INLINE $V exp_parts_$V($V x, $V *low, $V *high) {
-    $V n = fma_$V(x, splat_$V(1.4426950408889634), splat_$V(0x1.8p52)) - 0x1.8p52;
-    $V biased_half = fma_$V(n, splat_$V(0.5), splat_$V(0x1.8p52 + 1023));
-    *low = ($V)(($I)biased_half << 52);
-    *high = ($V)(($I)(n - (biased_half - (0x1.8p52 + 1023)) + (0x1.8p52 + 1023)) << 52);
-    $V r = fma_$V(n, splat_$V(-0x1.ef35793c7673p-45), fma_$V(n, splat_$V(-0x1.62e42fefa38p-1), x)), z = r * r;
-    // The even and the odd terms do not wait for each other.
-    $V even = fma_$V(z, splat_$V(1.0 / 479001600), splat_$V(1.0 / 3628800));
-    $V odd = fma_$V(z, splat_$V(1.0 / 6227020800), splat_$V(1.0 / 39916800));
-    even = fma_$V(even, z, splat_$V(1.0 / 40320)), odd = fma_$V(odd, z, splat_$V(1.0 / 362880));
-    even = fma_$V(even, z, splat_$V(1.0 / 720)), odd = fma_$V(odd, z, splat_$V(1.0 / 5040));
-    even = fma_$V(even, z, splat_$V(1.0 / 24)), odd = fma_$V(odd, z, splat_$V(1.0 / 120));
-    even = fma_$V(even, z, splat_$V(1.0 / 2)), odd = fma_$V(odd, z, splat_$V(1.0 / 6));
-    return fma_$V(fma_$V(odd, r, even), z, r);
-}
-
-//> exp: f64 vector
-INLINE $V exp_$V($V x) {
-    $V low, high, rest = exp_parts_$V(smaller_$V(splat_$V(710.0), larger_$V(splat_$V(-746.0), x)), &low, &high);
-    return fma_$V(rest, low, low) * high;
-}
-
-//> expm1: f64 vector
-INLINE $V expm1_$V($V x) {
-    $V low, high, rest = exp_parts_$V(smaller_$V(splat_$V(710.0), larger_$V(splat_$V(-40.0), x)), &low, &high);
-    return choose_$V(abs_$V(x) < 0x1p-60, x, fma_$V(rest, low, low - 1.0 / high) * high);
-}
-
-//> tanh: f64 vector
-INLINE $V tanh_$V($V x) {
-    $V size = abs_$V(x), low, high, rest = exp_parts_$V(smaller_$V(splat_$V(40.0), size + size), &low, &high);
-    $V power = low * high, t = fma_$V(power, rest, power - 1.0);
-    return ($V)(($I)(t / (t + 2.0)) | (($I)x ^ ($I)size));
-}
-
-//> log: f64 vector
-// As for f32. The exponent becomes a float through its bits, since AVX2 converts no i64.
-INLINE $V log_$V($V x) {
-    $I is_tiny = ($I)(x < 0x1p-1022);
-    $U bits = ($U)choose_$V(is_tiny, x * 0x1p52, x), biased = (bits + (0x3ff0000000000000 - 0x3fe6a09e667f3bcd)) >> 52;
-    $V e = ($V)(biased | 0x4330000000000000) - choose_$V(is_tiny, splat_$V(0x1p52 + 1075), splat_$V(0x1p52 + 1023));
-    $V f = ($V)(bits - ((biased - 1023) << 52)) - 1.0, s = f / (f + 2.0), z = s * s, z2 = z * z;
-    $V even = fma_$V(z2, splat_$V(2.0 / 19), splat_$V(2.0 / 15)), odd = fma_$V(z2, splat_$V(2.0 / 21), splat_$V(2.0 / 17));
-    even = fma_$V(even, z2, splat_$V(2.0 / 11)), odd = fma_$V(odd, z2, splat_$V(2.0 / 13));
-    even = fma_$V(even, z2, splat_$V(2.0 / 7)), odd = fma_$V(odd, z2, splat_$V(2.0 / 9));
-    even = fma_$V(even, z2, splat_$V(2.0 / 3)), odd = fma_$V(odd, z2, splat_$V(2.0 / 5));
-    $V rest = fma_$V(s, fma_$V(fma_$V(odd, z, even), z, -f), fma_$V(e, splat_$V(0x1.ef35793c7673p-45), f));
-    $V usual = fma_$V(e, splat_$V(0x1.62e42fefa38p-1), rest);
-    $V edge = choose_$V(x == 0, splat_$V(-INFINITY_f64), choose_$V(x < 0, splat_$V(NAN_f64), x));
-    return choose_$V((x > 0) & (x < INFINITY_f64), usual, edge);
-}
-
-//> log1p: f64 vector
-INLINE $V log1p_$V($V x) {
-    $V sum = x + 1.0, lost = (x - (sum - 1.0)) / sum;
-    return choose_$V(sum == 1.0, x, log_$V(sum) + choose_$V(lost == lost, lost, splat_$V(0.0)));
 }
 
 //> round_by: float vector avx512 register
@@ -260,11 +200,14 @@ INLINE $V sqrt_$V($V x) {
     return x;
 }
 
-//> erf sin cos tan asin acos atan pow: f64 scalar
+//> pow: f64 scalar
 #define $NAME_$V $MATH_$NAME
 
 //> exp expm1 tanh log log1p tan asin acos pow: float scalar gpu
 #define $NAME_$V $MATH_$NAME$f
+
+//> erf sin cos atan: f64 scalar gpu
+#define $NAME_$V $MATH_$NAME
 
 //> sqrt floor ceil trunc: float scalar
 #define $NAME_$V $MATH_$NAME$f

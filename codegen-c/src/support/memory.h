@@ -57,6 +57,17 @@ INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     return value;
 }
 
+//> store_first: vector avx2 register float|i32|i64|u32|u64
+// Inlined in each tail, these branches would take much of the compiler's time.
+static __attribute__((noinline)) void store_first_$V($T *buffer, $V value, i64 count) {
+    union { $V value; u8 bytes[sizeof($V)]; } both = {value};
+    u8 *to = (u8 *)buffer, *from = both.bytes;
+    i64 bytes = min(count, $LANES) * $BYTES;
+    if (bytes >= 16) __builtin_memcpy(to, from, 16), __builtin_memcpy(to + bytes - 16, from + bytes - 16, 16);
+    else if (bytes >= 8) __builtin_memcpy(to, from, 8), __builtin_memcpy(to + bytes - 8, from + bytes - 8, 8);
+    else if (bytes >= 4) __builtin_memcpy(to, from, 4);
+}
+
 //> store_part: vector avx2 register float|i32|i64|u32|u64
 INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) {
     // On AMD's processors a masked store takes as long as twenty plain ones.
@@ -65,9 +76,53 @@ INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) 
         if (first < end) __builtin_memcpy(&buffer[offset + first], ($T *)&value + first, (end - first) * $BYTES);
         return;
     }
+    if (__builtin_constant_p(first) && first == 0) return store_first_$V(&buffer[offset], value, end);
     $I lanes = __builtin_convertvector(between_$M(first, end), $I);
     __asm__("vmaskmov$p %3, %4, (%1,%2,$BYTES)"
             : "+m"(ALL_OF(buffer)) : "r"(buffer), "r"(offset), "x"(value), "x"(lanes));
+}
+
+//> load_bytes
+// Up to 8 bytes as the low bytes of a word, in at most three loads, which may overlap.
+INLINE u64 load_bytes(const u8 *bytes, i64 count) {
+    u32 low, high;
+    if (count < 4) return bytes[0] | (u64)bytes[count / 2] << count / 2 * 8 | (u64)bytes[count - 1] << (count - 1) * 8;
+    __builtin_memcpy(&low, bytes, 4);
+    __builtin_memcpy(&high, bytes + count - 4, 4);
+    return low | (u64)high << (count - 4) * 8;
+}
+
+//> store_bytes
+INLINE void store_bytes(u8 *bytes, i64 count, u64 word) {
+    if (count < 4) {
+        bytes[0] = word, bytes[count / 2] = word >> count / 2 * 8, bytes[count - 1] = word >> (count - 1) * 8;
+        return;
+    }
+    u32 low = word, high = word >> (count - 4) * 8;
+    __builtin_memcpy(bytes, &low, 4);
+    __builtin_memcpy(bytes + count - 4, &high, 4);
+}
+
+//> load_part: vector f16|bf16|i16|u16|i8|u8
+// The lanes move in words. One at a time they would go through the stack, where the vector's load waits for all their stores.
+INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
+    union { $V value; u64 words __attribute__((vector_size((sizeof($V) + 7) / 8 * 8))); } both = {.words = {0}};
+#pragma GCC unroll 4
+    for (int word = 0; word < sizeof both / 8; word++) {
+        i64 from = max(first, word * 8 / $BYTES), to = min(end, min((word + 1) * 8 / $BYTES, $LANES));
+        if (from < to) both.words[word] = load_bytes((const u8 *)&buffer[offset + from], (to - from) * $BYTES) << (from * $BITS & 63);
+    }
+    return both.value;
+}
+
+//> store_part: vector f16|bf16|i16|u16|i8|u8
+INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) {
+    union { $V value; u64 words __attribute__((vector_size((sizeof($V) + 7) / 8 * 8))); } both = {value};
+#pragma GCC unroll 4
+    for (int word = 0; word < sizeof both / 8; word++) {
+        i64 from = max(first, word * 8 / $BYTES), to = min(end, min((word + 1) * 8 / $BYTES, $LANES));
+        if (from < to) store_bytes((u8 *)&buffer[offset + from], (to - from) * $BYTES, both.words[word] >> (from * $BITS & 63));
+    }
 }
 
 //> load_part: vector

@@ -21,6 +21,13 @@ INLINE $V load_alternate_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     return permute_$V(low, high, $EACH<2 * #>);
 }
 
+//> load_span: vector x86 register
+// The vector with this `number` of the `count` elements from `offset` on. Past their end it has zeros.
+INLINE $V load_span_$V(const $T *buffer, i64 offset, i64 count, i64 number) {
+    offset += number * $LANES, count -= number * $LANES;
+    return count >= $LANES ? load_$V(buffer, offset) : count > 0 ? load_part_$V(buffer, offset, 0, count) : ($V){0};
+}
+
 //> transpose: vector
 // Each 128 bits of the four vectors are a matrix of their own.
 INLINE void transpose_$V($V *a, $V *b, $V *c, $V *d) {

@@ -36,8 +36,8 @@ INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
 //> splat: vector
 INLINE $V splat_$V($T x) { return ($V){$EACH<x>}; }
 
-//> steps: u32 vector
-INLINE $V steps_$V(u32 first, u32 stride) { return first + ($V){$EACH<#>} * stride; }
+//> steps: i32|u32|i64 vector
+INLINE $V steps_$V($T first, $T stride) { return first + ($V){$EACH<#>} * stride; }
 
 //> between: i32 vector
 // The mask of the lanes from `first` up to `end`.
@@ -58,3 +58,32 @@ INLINE $V select_$V($M mask, $V a, $V b) {
 //> choose: vector
 // Like `select`, for the result of comparing such vectors, whose lanes are as wide as theirs.
 #define choose_$V(mask, a, b) (($V)((($I)(mask) & ($I)(a)) | (~($I)(mask) & ($I)(b))))
+
+//> any: i32|i64 vector avx2 register
+INLINE int any_$V($V mask) {
+    int signs;
+    __asm__("vmovmsk$p %1, %0" : "=r"(signs) : "x"(mask));
+    return signs;
+}
+
+//> any: i32|i64 vector
+// Whether a mask has a lane that is set.
+INLINE int any_$V($V mask) { return __builtin_memcmp(&mask, &($V){0}, sizeof mask) != 0; }
+
+//> padded: vector short
+// The vector in the low bytes of a register. Compilers take shorter vectors apart into their lanes.
+INLINE u8x16 padded_$V($V x) {
+    u64 bits = 0;
+    __builtin_memcpy(&bits, &x, sizeof x);
+    return (u8x16)(u64x2){bits};
+}
+
+//> padded: vector
+#define padded_$V(x) (x)
+
+//> unpadded: vector short
+INLINE $V unpadded_$V(u8x16 padded) {
+    $V x;
+    __builtin_memcpy(&x, &padded, sizeof x);
+    return x;
+}

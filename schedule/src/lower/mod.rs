@@ -22,7 +22,7 @@ use std::fmt;
 pub(crate) use draft::lane_count;
 use ir::{Kernel, Maturity};
 use passes::{Pass, Targets, check_matrices, cpu, shared_memory, specialize};
-use tenweft_abi::plan::{Phase, Preparation};
+use tenweft_abi::plan::{Formula, Phase, Preparation};
 use tenweft_abi::{Error, Result, Target, list};
 use tenweft_te::Tensor;
 use tenweft_te::ir::Graph;
@@ -36,13 +36,15 @@ const FLATTEN: &str = "flatten";
 
 /// What is done to each distinct kernel after `draft` and `flatten`, in order.
 #[rustfmt::skip]
-const KERNEL_PASSES: [Pass; 7] = [
+const KERNEL_PASSES: [Pass; 8] = [
     // Gives shared buffers their offsets.
     Pass { name: "shared-memory",  on: Targets::Gpus, run: shared_memory::run,   leaves: Maturity::Placed },
     // Makes versions for full tiles and for tails, unrolls loops, and forms vectors.
     Pass { name: "specialize",     on: Targets::All,  run: specialize::run,      leaves: Maturity::Specialized },
     // Refuses tiles that do not suit their matrix instruction.
     Pass { name: "check-matrices", on: Targets::All,  run: check_matrices::run,  leaves: Maturity::Specialized },
+    // Keeps in a variable what the next iteration of a scan loads.
+    Pass { name: "carry",          on: Targets::Cpus, run: cpu::carry::run,      leaves: Maturity::Specialized },
     // Marks the tails that seldom run.
     Pass { name: "rare",           on: Targets::Cpus, run: cpu::rare::run,       leaves: Maturity::Specialized },
     // Fetches into the cache what comes next.
@@ -54,11 +56,14 @@ const KERNEL_PASSES: [Pass; 7] = [
 ];
 
 /// A lowered schedule: all that a plan needs but the source.
+#[derive(Clone)]
 pub struct Program {
     /// What the program takes and gives.
     pub graph: Graph,
     /// The distinct kernels.
     pub kernels: Vec<Kernel>,
+    /// For each kernel, a formula that is 1 in the calls that take the kernel's version, and else 0.
+    pub conditions: Vec<Formula>,
     /// What runs once, when params are bound.
     pub bind: Phase,
     /// The independent parts of `bind`.
@@ -69,7 +74,11 @@ pub struct Program {
 
 /// Makes the loops that `schedule` describes. `inputs` are in the order that calls give them in.
 pub fn lower(schedule: &Schedule, inputs: &[Tensor], target: &Target) -> Result<Program> {
-    let graph = Graph::new(inputs, schedule.outputs())?;
+    lower_graph(schedule, Graph::new(inputs, schedule.outputs())?, target)
+}
+
+/// Like [`lower`], given the `graph` of the schedule's outputs.
+pub(crate) fn lower_graph(schedule: &Schedule, graph: Graph, target: &Target) -> Result<Program> {
     draft::check_bindings(schedule, target)?;
     let (kernels, launches) = collect::kernels_and_launches(schedule, &graph, target)?;
     let kernels = passes::run(&KERNEL_PASSES, &kernels, target)?;

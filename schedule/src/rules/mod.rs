@@ -41,7 +41,7 @@ enum Level {
 
 fn apply(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target, level: Level) -> Result<Schedule> {
     let outputs = owned(outputs);
-    let (schedule, _) = apply_with(&RewrittenGraph::new(&outputs)?, target, level, None)?;
+    let (schedule, _) = apply_with(&RewrittenGraph::new(&outputs, target)?, target, level, None)?;
     Ok(schedule)
 }
 
@@ -108,7 +108,7 @@ pub fn auto(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target) ->
 
 /// [`auto`] with some of its parameters set. Also gives those that it came to.
 pub fn auto_with(outputs: &[Tensor], target: &Target, choices: &Choices) -> Result<(Schedule, Decisions)> {
-    apply_with(&RewrittenGraph::new(outputs)?, target, Level::Auto, Some(choices))
+    apply_with(&RewrittenGraph::new(outputs, target)?, target, Level::Auto, Some(choices))
 }
 
 /// [`auto`] with some of its parameters set, for a graph that is rewritten already.

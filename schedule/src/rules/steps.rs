@@ -3,12 +3,14 @@
 use tenweft_abi::Result;
 use tenweft_te::ir::{Form, Index, Kind, Op};
 
-use crate::estimate::{estimate, is_run_time};
+use crate::estimate::{is_run_time, limit};
 use crate::schedule::StageId;
 use crate::{Loop, Schedule, Scope};
 
 /// The most terms that one partial sum takes in. Five such levels keep 10^8 terms within 1e-5.
 pub(super) const FAN_IN: usize = 64;
+/// The same where data gives the length. Most such sums are short, and pay for each level all the same.
+const SPARSE_FAN_IN: usize = 512;
 
 /// A loop, and the number of its iterations.
 #[derive(Clone)]
@@ -94,7 +96,8 @@ pub(super) struct ReductionNest<'a> {
 /// A loop with a run-time extent is taken to have `assumed_extent` iterations.
 pub(super) fn accumulate(schedule: &mut Schedule, nest: ReductionNest<'_>, assumed_extent: usize) -> Result<()> {
     let tree = if order_matters(schedule, nest.anchor.stage) {
-        Tree::split(schedule, nest.reduced, TreeShape { leaf: FAN_IN, fan_in: FAN_IN, assumed_extent })?
+        let fan_in = if schedule[nest.anchor.stage].stage().control.is_some() { SPARSE_FAN_IN } else { FAN_IN };
+        Tree::split(schedule, nest.reduced, TreeShape { leaf: fan_in, fan_in, assumed_extent })?
     } else {
         Tree { upper: Vec::new(), leaf: handles(&nest.reduced) }
     };
@@ -139,7 +142,10 @@ impl Tree {
         let mut level: Vec<Loop> = Vec::new();
         let mut room = shape.leaf;
         for SizedLoop { mut handle, extent } in loops.into_iter().rev() {
-            let mut iterations = if is_run_time(&extent) { shape.assumed_extent } else { estimate(&extent).max(1) };
+            let mut iterations = limit(&extent).unwrap_or(usize::MAX).max(1);
+            if is_run_time(&extent) {
+                iterations = iterations.min(shape.assumed_extent);
+            }
             while iterations > room {
                 // The parts are even, so that the last is not a sliver.
                 let factor = iterations.div_ceil(iterations.div_ceil(room));

@@ -4,6 +4,7 @@
 //! out of the order of *live* loops. Following the relations forwards gives every loop's extent from the axes' extents,
 //! and following them backwards gives the axes' values from the live loops' values.
 
+use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};
 use std::mem::discriminant;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -146,6 +147,23 @@ impl Nest {
             Relation::Split { parent, outer, factor, .. } if outer == id && parent.0 < rank => Some((parent.0, factor)),
             _ => None,
         })
+    }
+
+    /// The stage's axes that the loop `id` moves along.
+    pub fn axes_of(&self, id: LoopId) -> Vec<usize> {
+        let mut sources = vec![id];
+        for relation in self.relations.iter().rev() {
+            let (made, from) = match *relation {
+                Relation::Split { parent, outer, inner, .. } => ([outer, inner], [parent; 2]),
+                Relation::Fuse { outer, inner, fused } => ([fused; 2], [outer, inner]),
+                Relation::Same { axis, kept } => ([kept; 2], [axis; 2]),
+            };
+            if sources.iter().any(|source| made.contains(source)) {
+                sources.retain(|source| !made.contains(source));
+                sources.extend(from);
+            }
+        }
+        Vec::from_iter(BTreeSet::from_iter(sources.iter().map(|source| source.0)))
     }
 
     /// The loops over a matrix instruction's rows, columns and depth.

@@ -1,6 +1,6 @@
 //! Schedules of a graph that has been [rewritten](tenweft_te::rewrite).
 
-use tenweft_abi::Result;
+use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
 use tenweft_te::rewrite::{Dataflow, PASSES, Pass, Replacements};
 
@@ -16,12 +16,12 @@ pub struct RewrittenGraph {
 }
 
 impl RewrittenGraph {
-    /// The graph of `outputs` after all passes, which is where the default rules start.
-    pub fn new(outputs: &[Tensor]) -> Result<Self> {
-        Self::after(outputs, PASSES)
+    /// The graph of `outputs` after all passes for the target, which is where the default rules start.
+    pub fn new(outputs: &[Tensor], target: &Target) -> Result<Self> {
+        Self::after(outputs, PASSES.iter().filter(|pass| pass.is_for_gpus || !target.is_gpu()))
     }
 
-    pub(super) fn after<'a>(outputs: &[Tensor], passes: impl IntoIterator<Item = &'a Pass>) -> Result<Self> {
+    pub(crate) fn after<'a>(outputs: &[Tensor], passes: impl IntoIterator<Item = &'a Pass>) -> Result<Self> {
         let graph = Dataflow::new(distinct_outputs(outputs)?);
         let mut current = Self { graph, applied: Vec::new(), successors: Vec::new() };
         for pass in passes {

@@ -97,7 +97,9 @@ impl<R: Clone + Eq + Hash> Builder<R> {
         match &self.node(value).kind {
             &Kind::Constant(constant) => return self.push(to, Kind::Constant(constant)),
             // A counter or a hash of positions then needs no `i64`, which halves a CPU's lanes, and which some GPUs lack.
-            Kind::Index(index) if to == DType::U32 => return self.push(to, Kind::Index(index.clone())),
+            Kind::Index(index) if matches!(to, DType::U32 | DType::I32) => {
+                return self.push(to, Kind::Index(index.clone()));
+            }
             // Widening an `f16` or a `bf16` and narrowing it again changes nothing.
             Kind::Apply(Op::Cast, source) if to.arithmetic() == from && self.node(source[0]).dtype == to => {
                 return source[0];

@@ -36,7 +36,7 @@ pub struct Value(pub usize);
 pub enum Kind<R> {
     /// A number.
     Constant(Scalar),
-    /// An index as an `i64`, or its low bits as a `u32`.
+    /// An index as an `i64`, or its low bits as an `i32` or a `u32`.
     Index(Index),
     /// Whether an index is at least 0.
     Holds(Index),

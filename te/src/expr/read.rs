@@ -56,6 +56,13 @@ impl Expr {
         Self::or_fault(|| Self::try_read(tensor, indices, origin, clamp))
     }
 
+    /// Like [`Self::read`], for indices from data that something else has checked. A bad one gives some other element.
+    pub(crate) fn read_checked_elsewhere(tensor: &Tensor, indices: &[Expr], origin: Origin) -> Self {
+        let limit: MakeSafe =
+            |index, _, size| index.cast(DType::U64).min(Expr::from(size - 1).max(0).cast(DType::U64)).cast(DType::I64);
+        Self::or_fault(|| Self::try_read(tensor, indices, origin, limit))
+    }
+
     fn try_read(tensor: &Tensor, indices: &[Expr], origin: Origin, make_safe: MakeSafe) -> Result<Self> {
         let rank = tensor.rank();
         if indices.len() != rank {
@@ -92,7 +99,8 @@ impl Expr {
     /// call.
     ///
     /// A negative index counts from the end if it depends on data. If it is made of axes alone, it is a mistake.
-    pub(crate) fn as_position(&self, tensor: &Tensor, size: &Size) -> Expr {
+    #[doc(hidden)]
+    pub fn as_position(&self, tensor: &Tensor, size: &Size) -> Expr {
         let is_data = |node: &ExprNode| matches!(node.kind, ExprKind::Read { .. } | ExprKind::Reduce(..));
         let written = self.saturated_to_i64();
         let position = if in_order(slice::from_ref(self)).into_iter().any(is_data) {
@@ -100,7 +108,8 @@ impl Expr {
         } else {
             written.clone()
         };
-        let is_bad = position.less(0) | position.greater_equal(size);
+        // Without its sign, a negative position is too large as well.
+        let is_bad = position.cast(DType::U64).greater_equal(Expr::from(size).cast(DType::U64));
         let message = out_of_range(&format!("an index of {tensor}"), slice::from_ref(self));
         Self::from(0).when(&is_bad, position).failing_if(is_bad, message, written)
     }

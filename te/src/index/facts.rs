@@ -160,6 +160,16 @@ impl Facts {
     }
 }
 
+impl Index {
+    /// The same condition, with a division by a number multiplied out if the dividend moves with `var`.
+    pub fn without_division_of(&self, var: Var) -> Index {
+        let is_divided = |condition: &Index| condition.stride(var).is_none();
+        without_division(self)
+            .filter(|undivided| is_divided(self) && !is_divided(undivided))
+            .unwrap_or_else(|| self.clone())
+    }
+}
+
 /// The same condition with a division by a number multiplied out: `x // 4 - i >= 0` gives `x - 4 * i >= 0`, and
 /// `i - x // 4 >= 0` gives `4 * i + 3 - x >= 0`.
 fn without_division(condition: &Index) -> Option<Index> {

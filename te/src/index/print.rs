@@ -59,7 +59,9 @@ impl Index {
 }
 
 fn print_term(term: &Term, spell: Spelling<'_>) -> Summand {
-    if let ([Atom::Min(options)], -1) = (&term.atoms[..], term.coefficient) {
+    if let ([atom @ Atom::Min(options)], -1) = (&term.atoms[..], term.coefficient)
+        && spell(atom).is_none()
+    {
         let negations = options.iter().map(|option| (-option).print(spell));
         let text = negations.reduce(|a, b| format!("max({a}, {b})")).unwrap_or_default();
         return Summand { is_subtracted: false, text };

@@ -3,9 +3,11 @@
 //! The result of a substitution is in canonical form again: with `4 * j` for `i`, the index `i // 4 + i % 4` becomes
 //! `j`.
 
+use std::collections::BTreeMap;
+
 use tenweft_abi::plan::{floor_div, floor_mod};
 
-use super::{Atom, Index, Int, Var};
+use super::{Atom, Index, Int, NamedSize, Var};
 
 impl Atom {
     /// The same operation on the operands that `map` gives, simplified.
@@ -91,6 +93,26 @@ impl Index {
     /// Replaces each run-time size for whose name `value` gives an index.
     pub(crate) fn substitute_sizes(&self, value: impl Fn(&str) -> Option<Index>) -> Index {
         self.map_leaves(&|atom| value(atom.size_name()?))
+    }
+
+    /// Replaces each run-time size that is not derived, and for which `value` gives an index.
+    pub(crate) fn with_named_sizes(&self, value: &dyn Fn(&NamedSize) -> Option<Index>) -> Index {
+        self.map_leaves(&|atom| if let Atom::Size(size) = atom { value(size) } else { None })
+    }
+
+    /// The index with each part that has no variables put through `rename`: each term's factor, and the rest of the sum.
+    ///
+    /// `i * n + i + n // 2 + 3` gives `i * rename(n + 1) + rename(n // 2) + 3`. What lies inside an atom stays as it is.
+    pub fn with_unmoving_parts(&self, rename: &dyn Fn(Index) -> Index) -> Index {
+        let mut factors: BTreeMap<Vec<Atom>, Index> = BTreeMap::new();
+        for term in self.terms.iter() {
+            let moves = |atom: &Atom| atom.any(&mut |nested| matches!(nested, Atom::Var(_)));
+            let (moving, unmoving): (Vec<Atom>, Vec<Atom>) = term.atoms.iter().cloned().partition(moves);
+            let factor = factors.entry(moving).or_default();
+            *factor = &*factor + Index::product(unmoving, term.coefficient);
+        }
+        let renamed = factors.into_iter().map(|(moving, factor)| Index::product(moving, 1) * rename(factor));
+        renamed.fold(self.constant.into(), |sum, part| sum + part)
     }
 
     /// The value of the index where each `Var(n)` is `point[n]`.

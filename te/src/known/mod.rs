@@ -10,12 +10,13 @@
 
 mod value;
 
+use crate::op::Op;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 use tenweft_abi::plan::Failures;
-use tenweft_abi::{HostArray, Scalar};
+use tenweft_abi::{DType, HostArray, Scalar};
 pub use value::Known;
 
 use crate::code::{Code, Kind};
@@ -150,7 +151,8 @@ impl Knowledge {
         for node in &code.nodes {
             let value = match &node.kind {
                 Kind::Constant(value) => Some(Known::Number(*value)),
-                Kind::Index(index) => Some(Known::integer(index.at(point))),
+                Kind::Index(index) if node.dtype == DType::I64 => Some(Known::integer(index.at(point))),
+                Kind::Index(index) => value::apply(Op::Cast, node.dtype, &[Some(&Known::integer(index.at(point)))]),
                 Kind::Holds(condition) => Some(Known::Condition(condition.at(point))),
                 Kind::Read(source) => read(source, 0),
                 Kind::Lookup(source, offset) => match &values[offset.0] {

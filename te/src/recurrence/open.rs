@@ -98,17 +98,25 @@ impl Open {
         let state_count = self.states.len();
         before::move_out(&mut self);
         let departures = Departures::take_from(&mut self)?;
+        let Closed { mut states, outputs: stacks, .. } = self.close_as_it_is();
+        let (outputs, sums) = departures.compute(&self, &states, &stacks);
+        states.truncate(state_count);
+        Ok(Closed { states, outputs, sums })
+    }
+
+    /// Makes the stages with all work left in the step. It gives no sums of [`Self::terms`].
+    pub fn close_as_it_is(&self) -> Closed {
         let owner = self.owner();
         let last = |(state, State { initial, .. }): (usize, &State)| {
             let form = Form::Last { owner: owner.clone(), state };
             Tensor::from(Stage::new(initial.name(), initial.shape(), vec![initial.dtype()], form))
         };
-        let mut states: Vec<Tensor> = self.states.iter().enumerate().map(last).collect();
         let stack = |value: &Tensor| Stack { owner: owner.clone(), value: value.clone(), needs_all_steps: false };
-        let stacks: Vec<Tensor> = self.outputs.iter().map(|value| stack(value).into_tensor()).collect();
-        let (outputs, sums) = departures.compute(&self, &states, &stacks);
-        states.truncate(state_count);
-        Ok(Closed { states, outputs, sums })
+        Closed {
+            states: self.states.iter().enumerate().map(last).collect(),
+            outputs: self.outputs.iter().map(|value| stack(value).into_tensor()).collect(),
+            sums: Vec::new(),
+        }
     }
 
     fn owner(&self) -> Tensor {

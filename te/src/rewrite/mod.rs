@@ -54,9 +54,12 @@
 //! # Ok::<(), tenweft_abi::Error>(())
 //! ```
 
+mod blocks;
 mod channels_last;
 mod decode;
+pub(crate) mod extremes;
 mod fold;
+mod masks;
 mod merge;
 mod rebuild;
 mod reorder;
@@ -76,19 +79,25 @@ use crate::stage::Form;
 /// new name.
 pub const PASSES: &[Pass] = &[
     // This pass comes first, since a rebuilt graph no longer says which stages are partial products.
-    Pass { name: "reorder_products", find_replacements: reorder::find_replacements },
-    Pass { name: "drop_unread_rows", find_replacements: unread_rows::find_replacements },
-    Pass { name: "merge_equal_stages", find_replacements: merge::find_replacements },
-    Pass { name: "fold_constants", find_replacements: fold::find_replacements },
-    Pass { name: "decode_where_read", find_replacements: decode::find_replacements },
-    Pass { name: "put_channels_last", find_replacements: channels_last::find_replacements },
-    Pass { name: "copy_repeated_operands", find_replacements: repeated::find_replacements },
+    Pass { name: "reorder_products", is_for_gpus: true, find_replacements: reorder::find_replacements },
+    Pass { name: "drop_unread_rows", is_for_gpus: true, find_replacements: unread_rows::find_replacements },
+    Pass { name: "merge_equal_stages", is_for_gpus: true, find_replacements: merge::find_replacements },
+    Pass { name: "fold_constants", is_for_gpus: true, find_replacements: fold::find_replacements },
+    Pass { name: "decode_where_read", is_for_gpus: true, find_replacements: decode::find_replacements },
+    Pass { name: "put_channels_last", is_for_gpus: true, find_replacements: channels_last::find_replacements },
+    Pass { name: "find_extremes_first", is_for_gpus: false, find_replacements: extremes::find_replacements },
+    Pass { name: "compute_by_blocks", is_for_gpus: false, find_replacements: blocks::find_replacements },
+    Pass { name: "copy_repeated_operands", is_for_gpus: true, find_replacements: repeated::find_replacements },
+    // This pass comes last, since a further reader of a stage might need the elements that it lets a kernel skip.
+    Pass { name: "skip_masked_work", is_for_gpus: false, find_replacements: masks::find_replacements },
 ];
 
 /// One rewrite.
 pub struct Pass {
     /// The name in traces.
     pub name: &'static str,
+    /// Whether the default rules run the pass for GPUs as well as for CPUs.
+    pub is_for_gpus: bool,
     find_replacements: fn(&Dataflow) -> Result<Replacements>,
 }
 

@@ -84,7 +84,7 @@ impl Description {
                 (format!("{collective:?} {:?}", party.members), &party.purpose.0).hash(self);
             }
         }
-        stage.control.is_some().hash(self);
+        (stage.control.is_some(), &stage.relevant).hash(self);
         for body in stage.form.bodies().into_iter().chain(&stage.control) {
             self.add_body(body, key);
         }

@@ -39,6 +39,8 @@ pub fn factor_reduction(
     let mut partial =
         Stage::new(name, &shape, stage.dtypes.clone(), Form::Reduce { extents, body, combiner: combiner.clone() });
     partial.requirements.extend_from_slice(&stage.requirements);
+    let cuts_off_terms = |condition: &&Index| condition.vars().iter().any(|var| var.0 as usize >= shape.len());
+    partial.relevant = conditions.iter().filter(cuts_off_terms).cloned().collect();
     partial.axis_names = (0..stage.shape.len()).map(|axis| stage.axis_name(axis)).collect();
     partial.axis_names.extend(new_axes.iter().map(|(name, _)| name.clone()));
     let partial = Tensor::from(partial);

@@ -57,6 +57,9 @@ pub struct Stage {
     /// An `i64` that is computed from data. For a reduction, it is how many iterations can matter. For an update, it is
     /// an offset in elements that is added to the target.
     pub control: Option<Body>,
+    /// Conditions on a reduction's axes, outside which a kernel may leave an iteration out. Where one that uses a reduced
+    /// axis fails, the term does not change the result. Where another fails, no reader needs the element.
+    pub relevant: Vec<Index>,
     /// The distinct tensors that the stage needs.
     pub inputs: Vec<Tensor>,
     /// The inputs that must be stored whole, and so cannot be inlined or computed in parts.
@@ -143,6 +146,7 @@ impl Stage {
             dtypes,
             form,
             control,
+            relevant: Vec::new(),
             stored_inputs,
             failure: None,
             measures: None,

@@ -85,11 +85,19 @@ fn functions_of_f64_are_within_4_ulp() {
         ("tanh", f64::tanh),
         ("log", f64::ln),
         ("log1p", f64::ln_1p),
+        ("erf", libm::erf),
+        ("sin", f64::sin),
+        ("cos", f64::cos),
+        ("tan", f64::tan),
+        ("atan", f64::atan),
+        ("asin", f64::asin),
+        ("acos", f64::acos),
     ];
     let any_magnitude = (0..100_000_u64).map(|n| f64::from_bits(n.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
     let moderate = (-50_000..50_000).flat_map(|n| [0.0151, 4.1e-5].map(|step| f64::from(n) * step));
     let edges = [0.0, -0.0, 1.0, -1.0, 5e-324, 709.782, 709.783, -745.1, -745.2, f64::INFINITY, f64::NEG_INFINITY];
-    let inputs: Array1<f64> = any_magnitude.chain(moderate).chain(edges).collect();
+    let near_quarter_turns = (1..2000).map(|n| f64::from(n * 331) * std::f64::consts::FRAC_PI_2);
+    let inputs: Array1<f64> = any_magnitude.chain(moderate).chain(near_quarter_turns).chain(edges).collect();
     for device in present("vector widths", &BACKENDS[..3]) {
         for (name, exact) in functions {
             let got = apply(&format!("y = {name}(x)"), &device.upload(&inputs).unwrap(), &device);
@@ -122,10 +130,47 @@ fn a_power_is_within_1_ulp_and_exact_where_it_can_be() {
 }
 
 #[test]
-fn casts_of_vectors_to_integers_saturate() {
-    let x = cpu().upload(&every_magnitude()).unwrap();
+fn vector_casts_between_all_dtypes_equal_the_evaluator() {
+    let dtypes = ["bool", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16", "bf16", "f32", "f64"];
+    // Each number is near a limit of some dtype, or near a tie of some rounding.
+    let sizes = (-150..130).flat_map(|power| {
+        [1.0, 1.0 - 1e-9, 1.0 + 2f64.powi(-8) + 1e-12, 1.0 + 2f64.powi(-11) + 1e-12]
+            .map(|factor| factor * 2f64.powi(power))
+    });
+    let numbers: Array1<f64> =
+        sizes.chain([0.0, 3.5, f64::INFINITY, f64::NAN]).flat_map(|size| [size, -size]).skip(1).collect();
+    let reference = Device::open("reference").unwrap();
+    let mut statements: String = dtypes.iter().map(|dtype| format!("y_{dtype} = cast(x, {dtype})\n")).collect();
+    statements += &format!("output y_{}", dtypes.join(", y_"));
+    for source in dtypes {
+        let x = apply(&format!("y = cast(x, {source})"), &cpu().upload(&numbers).unwrap(), &reference);
+        let graph = Program::parse(&statements).unwrap().graph_with([("x", &x)]).unwrap();
+        assert_eq!(graph.outputs().len(), dtypes.len());
+        let wanted = compile(graph.inputs(), graph.outputs(), &reference).unwrap().run([&x]).unwrap();
+        for device in present("vector widths", &BACKENDS[..3]) {
+            // Without fusion, each cast has the lanes of its own two dtypes.
+            let schedule = Schedule::new(graph.outputs()).and_then(|mut schedule| {
+                for output in graph.outputs() {
+                    schedule.vectorize(schedule.all_loops(output)?[0])?;
+                }
+                Ok(schedule)
+            });
+            let results = build(&schedule.unwrap(), graph.inputs(), &device).unwrap().run([&x]).unwrap();
+            for (got, want) in results.iter().zip(&wanted) {
+                assert_eq!(difference(got, want, 0.0, 0.0), None, "{source} to {} on {device}", want.dtype());
+            }
+        }
+    }
+}
+
+#[test]
+fn vector_quotients_and_remainders_of_integers_are_exact() {
+    let sizes = [0, 1, 2, 3, 7, 127, 128, 255, 32_767, 65_535, 46_341, i32::MAX - 1, i32::MAX];
+    let values: Array1<i32> = sizes.into_iter().flat_map(|size| [size, -size]).chain([i32::MIN]).collect();
+    let x = cpu().upload(&values).unwrap();
     for dtype in ["i8", "u8", "i16", "u16", "i32"] {
-        let statement = format!("y = cast(cast(x, {dtype}), i64)");
+        let statement =
+            format!("a = cast(x, {dtype})\nq[I, J] = a[I] // a[J]\nr[I, J] = a[I] % a[J]\ny = stack([q, r])");
         let want = apply(&statement, &x, &Device::open("reference").unwrap());
         for device in present("vector widths", &BACKENDS[..3]) {
             assert_eq!(difference(&apply(&statement, &x, &device), &want, 0.0, 0.0), None, "{dtype} on {device}");

@@ -36,7 +36,7 @@ fn on_cpus_and_gpus_a_sum_that_is_written_twice_runs_once() {
 
 /// The most points that any stage has after the rewrites, where each run-time size is 20.
 fn most_points(problem: &Problem) -> i128 {
-    let rewritten = tenweft_schedule::RewrittenGraph::new(problem.graph.outputs()).unwrap();
+    let rewritten = tenweft_schedule::RewrittenGraph::new(problem.graph.outputs(), cpu().target()).unwrap();
     let mut pending = rewritten.outputs().to_vec();
     let mut most = 0;
     while let Some(tensor) = pending.pop() {

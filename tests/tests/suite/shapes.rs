@@ -122,3 +122,76 @@ fn the_gradient_of_a_long_stride_sums_only_the_taps_that_reach_an_element() -> R
     assert_eq!(most_points, 176 * 3 * 2);
     Ok(())
 }
+
+#[test]
+fn rows_shorter_than_a_vector_share_vectors() {
+    let statements = "
+        broadcast = maximum(x, b) + c
+        rolled = roll(x, 1, 2)
+        flipped = flip(x, 2) * c
+        halved = x[:, ::2]
+        repeated = repeat(flatten(x), 3, 1)
+        output broadcast, rolled, flipped, halved, repeated";
+    for (dtype, width) in [("f32", 2), ("f32", 3), ("f32", 7), ("f64", 3), ("f16", 5), ("u8", 2)] {
+        let inputs = format!("input x: {dtype}[N, 3, {width}], b: {dtype}[N, 1, {width}], c: {dtype}[N, 3, 1]");
+        assert_matches_evaluator(&format!("{inputs}{statements}"), &[("N", 37)]);
+    }
+}
+
+#[test]
+fn narrow_vectors_are_loaded_and_stored_in_part() {
+    let text = "input x: f16[3, N], b: u8[3, N]; y = pad(x, [0, 3], [0, 2]); z = pad(b, [0, 5], [0, 1]); output y, z";
+    for length in 0..=19 {
+        assert_matches_evaluator(text, &[("N", length)]);
+    }
+}
+
+#[test]
+fn a_vector_of_a_run_time_length_is_summed_in_parts() {
+    let text = "input x: f32[N]; y = sum(x); z = max(x); i = argmax(x); output y, z, i";
+    assert!(Problem::new(text, &[("N", 1)]).auto(&cpu()).trace().to_string().contains("rfactor"));
+    for length in [1, 65_536, 70_001] {
+        assert_matches_evaluator(text, &[("N", length)]);
+    }
+}
+
+/// The positions of the kernels that a call runs.
+fn launches(module: &Module, arrays: &[NdArray]) -> Result<BTreeSet<usize>> {
+    let runtime = module.runtime().unwrap();
+    let sizes = runtime.sizes(&Vec::from_iter(arrays))?;
+    let plan = runtime.plan();
+    let kernels = plan.call.launches.iter().map(|launch| launch.kernel);
+    Ok(kernels.filter(|&kernel| plan.kernels[kernel].tasks.count(&sizes).unwrap() > 0).collect())
+}
+
+#[test]
+fn each_call_takes_one_version_and_all_versions_are_right() -> Result<()> {
+    let text = "input x: f32[A, B, C], w: f32[C]; y = cumsum(softmax(x * w, 1), 0); z = sum(concatenate([x, x], 2), 1); output y, z";
+    for program in [Program::parse(text)?, Program::parse(text)?.hint("C", 3).hint("B", 64)] {
+        let graph = program.graph()?;
+        let module = compile(graph.inputs(), graph.outputs(), &cpu())?;
+        let oracle = compile(graph.inputs(), graph.outputs(), &Device::open("reference")?)?;
+        let mut versions = BTreeSet::new();
+        for shape in
+            [[5, 40, 1], [5, 40, 3], [5, 40, 8], [2, 40, 50], [2, 1, 50], [2, 600, 9], [1, 1, 1], [2, 9, 0], [2, 0, 9]]
+        {
+            let arrays = [random_array(&shape, DType::F32, 1), random_array(&shape[2..], DType::F32, 2)];
+            for (got, want) in module.run(&arrays)?.iter().zip(oracle.run(&arrays)?) {
+                assert_eq!(difference(got, &want, 1e-4, 1e-5), None, "for {shape:?}");
+            }
+            if !shape.contains(&0) {
+                versions.insert(launches(&module, &arrays)?);
+            }
+        }
+        assert!(versions.len() >= 2, "{versions:?}");
+        assert_eq!(versions.iter().flatten().count(), BTreeSet::from_iter(versions.iter().flatten()).len());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_hint_for_a_size_that_the_program_lacks_is_refused() -> Result<()> {
+    let error = Program::parse("input x: f32[batch]; y = -x")?.hint("bach", 1).graph().unwrap_err().to_string();
+    assert!(error.contains("`bach`") && error.contains("`batch`"), "{error}");
+    Ok(())
+}

@@ -123,7 +123,7 @@ impl Outliner<'_> {
         let stage = scheduled.stage();
         self.add((discriminant(&stage.form), stage.extents(), stage.spatial_rank()));
         match &stage.form {
-            Form::Reduce { combiner, .. } => self.add((combiner, sums_products(stage))),
+            Form::Reduce { combiner, .. } => self.add((combiner, sums_products(stage), &stage.relevant)),
             Form::Pieces { axis, pieces } => {
                 self.add((axis, pieces.iter().map(|piece| (&piece.start, &piece.end)).collect::<Vec<_>>()));
             }

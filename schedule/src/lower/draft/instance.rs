@@ -2,16 +2,17 @@
 //!
 //! This file only describes an instance. `loops` builds its statements.
 
+use super::relevance::Relevance;
 use tenweft_abi::Result;
 use tenweft_te::ir::{Body, Code, Combiner, Form, Index, Kind, Product, Read, Stage, Var};
 
 use super::gpu::teamwork;
-use super::levels::Levels;
+use super::levels::{Level, Levels};
 use super::nest::LoopNest;
 use super::region::{Span, Tail};
 use super::{Draft, Site};
 use crate::Scope;
-use crate::lower::ir::{Access, Teamwork};
+use crate::lower::ir::{Access, LoopKind, Teamwork};
 use crate::schedule::StageId;
 
 #[derive(Clone)]
@@ -27,6 +28,8 @@ pub(super) struct Instance<'a> {
     /// The code without its padding guards, if it has any and a CPU runs it.
     pub code_without_guards: Option<Code<Access>>,
     pub control: Option<Control>,
+    /// A GPU runs all iterations, whether they matter or not.
+    pub relevance: Relevance,
     /// Set for a reduction.
     pub combiner: Option<&'a Combiner>,
     /// The stage sums products, which are not rounded first.
@@ -114,6 +117,8 @@ impl<'a> Instance<'a> {
         let fits_buffer = region.iter().all(|span| span.start == span.origin)
             && split_tails.iter().all(|tail| nest.is_of_reduction(tail));
 
+        let relevance = if draft.target.is_gpu() { Relevance::default() } else { Relevance::new(stage, &axes) };
+
         draft.readers.count += 1;
         let mut instance = Self {
             stage: id,
@@ -123,6 +128,7 @@ impl<'a> Instance<'a> {
             code,
             code_without_guards,
             control: None,
+            relevance,
             combiner,
             sums_products: sums_products(stage),
             accumulators,
@@ -215,7 +221,11 @@ impl Iteration {
             }
             *value = &*value + &span.start;
         }
-        let conditions = conditions.iter().flat_map(Index::conjuncts).collect();
+        let mut conditions: Vec<Index> = conditions.iter().flat_map(Index::conjuncts).collect();
+        if let Some(Level { var: Some(lane), kind: Some(LoopKind::Lanes(_)), .. }) = levels.last() {
+            // The tail of a vector that spans several rows is then a range of its lanes.
+            conditions = conditions.iter().map(|condition| condition.without_division_of(*lane)).collect();
+        }
         Self { nest: LoopNest::new(levels, grid, conditions), axes, split_tails }
     }
 }

@@ -100,7 +100,7 @@ impl LoopOrder<'_> {
         for id in stored_loops(self.nest) {
             let mut extent = self.extents[id.0].clone();
             if self.nest[id].mode == Mode::Vectorized && !extent.is(1) {
-                let lanes = lanes_of_loop(draft.target, body, &extent);
+                let lanes = lanes_of_loop(draft.target, body, self.nest, id, &extent);
                 extent = extent.ceil_div(lanes) * lanes;
             }
             dimensions.push(extent);

@@ -8,12 +8,12 @@
 //! | parallel, or bound to blocks | `i < 20`, which the task's number sets | `i` | |
 
 use tenweft_abi::Target;
-use tenweft_te::ir::{Body, Index, Var};
+use tenweft_te::ir::{Body, Index, Kind, Var};
 
 use super::gpu::Threads;
 use super::symbols::Variables;
 use crate::lower::ir::{For, LoopKind, Stmt};
-use crate::schedule::{LoopId, Mode, Scheduled};
+use crate::schedule::{LoopId, Mode, Nest, Scheduled};
 
 /// A vectorized loop of up to this many vectors is written out, so that a tile can stay in registers.
 const MAX_UNROLLED_VECTORS: usize = 8;
@@ -73,15 +73,29 @@ impl FullLoop {
     }
 }
 
-/// How many lanes make a vector of the widest value that `body` computes with.
-pub(crate) fn lane_count(body: &Body, vector_bytes: usize) -> usize {
-    vector_bytes / body.nodes.iter().map(|node| node.dtype.bytes()).fold(NARROWEST_LANE_BYTES, usize::max)
+/// How many lanes make a vector of the widest value of `body` that differs along one of `axes`. Other values stay scalars.
+pub(crate) fn lane_count(body: &Body, axes: &[usize], vector_bytes: usize) -> usize {
+    let mut varies: Vec<bool> = Vec::new();
+    for node in &body.nodes {
+        let uses_axis = |index: &Index| axes.iter().any(|&axis| index.uses(Var(axis as u64)));
+        let varies_itself = match &node.kind {
+            Kind::Index(index) | Kind::Holds(index) => uses_axis(index),
+            Kind::Read(read) | Kind::Lookup(read, _) => read.indices.iter().chain(&read.checks).any(uses_axis),
+            Kind::Constant(_) | Kind::Apply(..) => false,
+        };
+        varies.push(varies_itself || node.operands().iter().any(|operand| varies[operand.0]));
+    }
+    for result in &body.results {
+        varies[result.0] = true;
+    }
+    let vectors = body.nodes.iter().zip(varies).filter(|(_, varies)| *varies);
+    vector_bytes / vectors.map(|(node, _)| node.dtype.bytes()).fold(NARROWEST_LANE_BYTES, usize::max)
 }
 
-/// The lanes of a vectorized loop. A GPU has no vector registers, so a short loop is one vector, whatever its length.
-pub(super) fn lanes_of_loop(target: &Target, body: &Body, limit: &Index) -> usize {
+/// The lanes of the vectorized loop `id`. A GPU has no vector registers, so a short loop is one vector, whatever its length.
+pub(super) fn lanes_of_loop(target: &Target, body: &Body, nest: &Nest, id: LoopId, limit: &Index) -> usize {
     if !target.is_gpu() {
-        return lane_count(body, target.vector_bytes());
+        return lane_count(body, &nest.axes_of(id), target.vector_bytes());
     }
     match as_count(limit) {
         Some(count) if count <= MAX_GPU_LANES => count.next_power_of_two(),
@@ -171,7 +185,7 @@ impl LevelBuilder<'_> {
         };
         match mode {
             Mode::Vectorized if !matches!(as_count(limit), Some(0 | 1)) => {
-                let lanes = lanes_of_loop(self.target, self.body, limit);
+                let lanes = lanes_of_loop(self.target, self.body, &self.scheduled.nest, id, limit);
                 let level = Level { source: None, ..level };
                 let first_lane = self.add_steps(id, level.clone(), lanes);
                 let lane_level = Level { limit: lanes.into(), kind: Some(LoopKind::Lanes(lanes)), ..level };

@@ -16,7 +16,7 @@ use super::blocks::{Blocks, Destination};
 use super::gpu::Prefetch;
 use super::instance::{Control, Instance};
 use super::nest::{LoopNest, Tested};
-use super::{Draft, Site, accumulate, attach, speculate};
+use super::{Draft, Site, accumulate, attach, relevance, speculate};
 use crate::lower::ir::{Access, Block, Stmt, Sync};
 
 /// A place in an instance's nest: just outside the level at `position`.
@@ -124,6 +124,7 @@ fn build_level(draft: &mut Draft<'_>, cursor: Cursor<'_>, destination: &Destinat
     }
 
     let mut wrapped = nest.wrap(position, body, tested);
+    relevance::shorten(&mut wrapped, nest, position, &instance.relevance);
     if let Some(prefetch) = prefetch {
         let Some(Stmt::For(for_loop)) = wrapped.pop() else { unreachable!("only a real loop prefetches") };
         wrapped.push(prefetch.around(for_loop, &mut draft.vars));

@@ -31,6 +31,7 @@ mod levels;
 mod loops;
 mod nest;
 mod region;
+mod relevance;
 mod speculate;
 mod symbols;
 

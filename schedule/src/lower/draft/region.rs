@@ -16,6 +16,8 @@ use super::symbols::Variables;
 
 /// Past this many separate boxes, one box around them all makes less code.
 const MAX_BOXES: usize = 16;
+/// The atoms that the length of a span may have beyond those of its axis's size. A clamp by another size has three.
+const MAX_EXTRA_WEIGHT: usize = 4;
 
 /// The part of one axis that an instance computes. A *region* has a span for each axis.
 #[derive(Clone)]
@@ -213,7 +215,11 @@ impl Bounds {
         let end = known.simplify(&(&self.last + 1).lesser(size));
         if is_unmoving(&start, &end) {
             // A producer's region follows from its reader's, so along a chain the clamps would multiply.
-            let is_unwieldy = (&end - &start).has_many_minima() || start.has_many_minima();
+            // A length that is written otherwise than the axis's own would also give each loop a second kind of tail.
+            let length = &end - &start;
+            let is_unwieldy = length.has_many_minima()
+                || start.has_many_minima()
+                || length.weight() > size.weight() + MAX_EXTRA_WEIGHT;
             return if is_unwieldy { Span::whole(size.clone()) } else { Span::unmoving(start, end) };
         }
         // A window as large as the axis saves nothing, except that on a GPU it may have a constant size where the axis has none.

@@ -200,7 +200,7 @@ impl Verifier<'_> {
             Kind::Constant(_) => true,
             Kind::Index(index) => {
                 self.index(index)?;
-                matches!(node.dtype, DType::I64 | DType::U32)
+                matches!(node.dtype, DType::I64 | DType::I32 | DType::U32)
             }
             Kind::Holds(condition) => {
                 self.index(condition)?;

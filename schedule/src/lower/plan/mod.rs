@@ -13,7 +13,7 @@ use memory::Planner;
 pub(super) use print::print_phase;
 use rustc_hash::FxHashSet;
 use tenweft_abi::Target;
-use tenweft_abi::plan::Storage;
+use tenweft_abi::plan::{Formula, Storage};
 use tenweft_te::ir::Graph;
 
 use super::Program;
@@ -33,7 +33,8 @@ pub(super) fn program(graph: Graph, kernels: Vec<Kernel>, launches: &[Launch], t
     let bind = planner.phase(&at_bind, Storage::Bound, &used_by_calls);
     let mut call = planner.phase(&in_call, Storage::Temporary, &FxHashSet::default());
     call.first_overwrite = first_overwrite(&in_call);
-    Program { graph, kernels, bind, preparations, call }
+    let conditions = vec![Formula::Constant(1); kernels.len()];
+    Program { graph, kernels, conditions, bind, preparations, call }
 }
 
 /// The position, among the launches of kernels, of the first launch that writes to an assignment's array.

@@ -3,13 +3,14 @@
 //! A block is filled from the innermost shared axis out, until it holds a task's work or its members fill the L1 cache. Along each
 //! axis it is a multiple of a *grain*, which keeps the members' vectors and tiles whole.
 
+use tenweft_abi::DType;
 use tenweft_te::ir::{Form, Index};
 
-use super::elementwise::{self, TRANSPOSED_GRAIN};
+use super::elementwise::{self, ShortRows, TRANSPOSED_GRAIN};
 use super::kernel::MemberLoops;
 use super::{Cluster, Context, Member, reduction};
 use crate::Schedule;
-use crate::estimate::{estimate, is_run_time, product_of};
+use crate::estimate::{estimate, is_run_time, lcm, product_of};
 
 /// Scalar instructions in a task: about two microseconds, against tens of nanoseconds to claim it.
 pub(super) const TASK_WORK: usize = 1 << 16;
@@ -79,7 +80,14 @@ fn grains(
 
     if !is_reduction(cluster.root()) {
         if let Some(last) = root.extents.iter().rposition(|extent| !extent.is(1)) {
-            grains[last] = VECTOR_GRAIN.next_multiple_of(elementwise::period(schedule, cluster.root()).unwrap_or(1));
+            grains[last] = match elementwise::period(schedule, cluster.root()) {
+                Some(period) if period < VECTOR_GRAIN => lcm(VECTOR_GRAIN, period),
+                period => period.unwrap_or(VECTOR_GRAIN),
+            };
+        }
+        let lanes = context.target.vector_bytes() / DType::F32.bytes();
+        if let Some(rows) = ShortRows::of(schedule, cluster.root(), &root.extents, lanes) {
+            grains[rows.axis] = lcm(grains[rows.axis], rows.count);
         }
         if let Some(axis) = elementwise::interleaved_axis(schedule, cluster.root()) {
             grains[axis] = elementwise::CHAINS;

@@ -5,6 +5,7 @@
 //! - A long chain of arithmetic computes several vectors side by side, to hide each instruction's latency.
 //! - A map that reads a large operand across its rows works on small tiles, which are transposed in registers.
 //! - A map that divides its last axis takes one period of it at a time.
+//! - A map whose rows are shorter than a vector takes several rows in each vector.
 //! - A scan along the last axis takes several rows side by side.
 
 use std::ops::Range;
@@ -14,10 +15,10 @@ use tenweft_te::ir::{Atom, Body, Dependence, Form, Index, Int, Read};
 
 use super::kernel::MemberLoops;
 use super::{Context, Member, SERIAL_WORK};
-use crate::Schedule;
-use crate::estimate::{elements, estimate, is_contiguous, parallel_axes, stride, var};
+use crate::estimate::{elements, estimate, is_contiguous, lcm, parallel_axes, stride, var};
 use crate::lower::lane_count;
 use crate::rules::steps::reorder;
+use crate::{Loop, Schedule};
 
 /// A block that is transposed has whole cache lines both ways.
 pub(super) const TRANSPOSED_GRAIN: usize = 16;
@@ -25,8 +26,10 @@ pub(super) const TRANSPOSED_GRAIN: usize = 16;
 pub(super) const TRANSPOSED_LOADS: usize = 4;
 /// The vectors that are computed side by side, if each is one long chain.
 pub(super) const CHAINS: usize = 4;
-/// A shorter period leaves vectors mostly empty, and a longer one makes tasks too long.
-const PERIODS: Range<usize> = 4..1 << 16;
+/// A longer period would make tasks too long.
+const PERIODS: Range<usize> = 2..1 << 16;
+/// The most instructions in the vectors that are written out, until a pattern of lanes repeats.
+const MAX_PATTERN_COST: usize = 600;
 /// The cost of a body that is one long chain: a function or two, and little else.
 const CHAIN_COSTS: Range<usize> = 16..40;
 /// Chains are for rows that have at least this many steps of [`CHAINS`] vectors.
@@ -139,7 +142,8 @@ pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops
     }
     // The loops after the last real one have one iteration, and must not stay inside the vector.
     reorder(schedule, &[&nest.loops[last + 1..], &[row]].concat())?;
-    let lanes = lane_count(member.body(schedule), context.target.vector_bytes());
+    let lanes =
+        lane_count(member.body(schedule), &schedule[member.id].nest.axes_of(row.id), context.target.vector_bytes());
 
     if let Some(transposed) = nest.transposed
         && transposed < last
@@ -152,9 +156,25 @@ pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops
         return schedule.vectorize(vector);
     }
 
-    if let Some(period) = period(schedule, member) {
-        let (_, within_period) = schedule.split(row, period)?;
-        return schedule.vectorize(within_period);
+    if let Some(short_rows) = ShortRows::of(schedule, member, &nest.extents, lanes) {
+        let (_, mut pattern) = schedule.split(nest.loops[short_rows.axis], short_rows.count)?;
+        reorder(schedule, &[&[pattern], &nest.loops[short_rows.axis + 1..]].concat())?;
+        for &inner in &nest.loops[short_rows.axis + 1..] {
+            pattern = schedule.fuse(pattern, inner)?;
+        }
+        return write_out_vectors(schedule, pattern, lanes);
+    }
+
+    match period(schedule, member) {
+        Some(period) if period >= lanes => {
+            let (_, within_period) = schedule.split(row, period)?;
+            return schedule.vectorize(within_period);
+        }
+        Some(period) if is_short_pattern(member.body(schedule), period, lanes) => {
+            let (_, pattern) = schedule.split(row, lcm(period, lanes))?;
+            return write_out_vectors(schedule, pattern, lanes);
+        }
+        _ => {}
     }
 
     let chains = chain_count(schedule, member, nest.extents[last].as_constant(), lanes, context);
@@ -162,9 +182,44 @@ pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops
         return schedule.vectorize(row);
     }
     let (_, step) = schedule.split(row, chains * lanes)?;
+    write_out_vectors(schedule, step, lanes)
+}
+
+fn write_out_vectors(schedule: &mut Schedule, step: Loop, lanes: usize) -> Result<()> {
     let (vectors, vector) = schedule.split(step, lanes)?;
     schedule.unroll(vectors)?;
     schedule.vectorize(vector)
+}
+
+/// Whether so few vectors pass, until one starts where a `period` does, that they can all be written out.
+fn is_short_pattern(body: &Body, period: usize, lanes: usize) -> bool {
+    let cost_of_vector = body.cost() + lanes * (1 + body.reads().count());
+    lcm(period, lanes) / lanes * cost_of_vector <= MAX_PATTERN_COST
+}
+
+/// Rows of a map that are shorter than a vector. Some of them together are whole vectors, in which each lane's place in its
+/// row is a constant.
+pub(super) struct ShortRows {
+    /// The loop over the rows. A row is all the loops inside it.
+    pub axis: usize,
+    /// The rows that are whole vectors.
+    pub count: usize,
+}
+
+impl ShortRows {
+    /// `extents` are those of the member's loops.
+    pub fn of(schedule: &Schedule, member: &Member, extents: &[Index], lanes: usize) -> Option<Self> {
+        let mut length: usize = 1;
+        for (axis, extent) in extents.iter().enumerate().rev() {
+            if estimate(extent) >= lanes {
+                let is_map = matches!(schedule[member.id].stage().form, Form::Map(_));
+                let pays = is_map && length > 1 && is_short_pattern(member.body(schedule), length, lanes);
+                return pays.then(|| Self { axis, count: lcm(length, lanes) / length });
+            }
+            length *= usize::try_from(extent.as_constant()?).ok().filter(|_| length <= 2 * lanes)?;
+        }
+        None
+    }
 }
 
 /// How many vectors of a row are computed side by side. `row_length` is `None` for a run-time size.

@@ -7,10 +7,11 @@
 //!     the loops of the root, over the block
 //! ```
 
+use crate::estimate::limit;
 use std::ops::Range;
 
 use tenweft_abi::Result;
-use tenweft_te::ir::{Form, Index, Int};
+use tenweft_te::ir::{Form, Index};
 
 use super::blocks::{self, Cut};
 use super::own_rows::OwnRows;
@@ -117,16 +118,16 @@ fn split_into_blocks(schedule: &mut Schedule, root: &mut MemberLoops, cuts: &[Cu
     let mut outer = OuterLoops::default();
     for cut in cuts {
         let inner = &mut root.loops[cut.axis];
-        // `None` stands for a run-time extent, which is always split.
-        let mut extent = root.extents[cut.axis].as_constant();
-        if extent.is_none_or(|extent| extent > cut.task as Int) {
+        // `None` stands for an extent without a limit, which is always split.
+        let mut extent = limit(&root.extents[cut.axis]);
+        if extent.is_none_or(|extent| extent > cut.task) {
             let (tasks, within_task) = schedule.split(*inner, cut.task)?;
             outer.tasks.push(tasks);
             *inner = within_task;
-            extent = Some(cut.task as Int);
+            extent = Some(cut.task);
         }
         if let Some(block) = cut.block
-            && extent.is_none_or(|extent| extent > block as Int)
+            && extent.is_none_or(|extent| extent > block)
         {
             let (blocks, within_block) = schedule.split(*inner, block)?;
             outer.blocks.push(blocks);

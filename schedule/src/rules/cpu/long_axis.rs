@@ -24,6 +24,9 @@ const UNEVEN_PART_GRAIN: usize = 64;
 /// Each iteration of an axis with a run-time extent is a part, which may have this many times fewer terms than other parts.
 const RUN_TIME_LENIENCE: usize = 8;
 
+/// What the length of a vector is taken to be, if it has no hint.
+const GUESSED_LENGTH: usize = 1 << 20;
+
 /// What a task needs, for one kind of reduction.
 struct TaskNeeds {
     /// The results that one task has at least.
@@ -80,19 +83,26 @@ fn choose_parts(schedule: &Schedule, id: StageId) -> Option<Parts> {
     };
 
     let extent = &reduction.extents()[axis];
-    let iterations = estimate(extent).max(1);
-    let terms = product_of(reduction.extents()[tensor.rank()..].iter().map(estimate));
+    // A size without a hint that alone decides the work may well be huge.
+    let may_be_huge = extent.is_guessed() && points(stage) < PART_POINTS && stage.failure.is_none();
+    let iterations = if may_be_huge { GUESSED_LENGTH } else { estimate(extent).max(1) };
+    let terms = product_of(reduction.extents()[axis + 1..].iter().map(estimate)).saturating_mul(iterations);
     let tasks = elements(tensor).div_ceil(needs.results).max(1);
-    let most_parts = (TASKS / tasks).min(points(stage) / PART_POINTS).min(terms / needs.terms).min(iterations);
+    let all_terms = terms.saturating_mul(elements(tensor));
+    let most_parts = (TASKS / tasks).min(all_terms / PART_POINTS).min(terms / needs.terms).min(iterations);
     if most_parts < 2 || 2 * tasks >= TASKS {
         return None;
     }
 
     let length = if is_run_time(extent) {
-        if terms / iterations < needs.terms / RUN_TIME_LENIENCE {
+        let terms_per_iteration = (terms / iterations).max(1);
+        if terms_per_iteration >= needs.terms / RUN_TIME_LENIENCE {
+            1
+        } else if is_product {
             return None;
+        } else {
+            iterations.div_ceil(most_parts).next_multiple_of(UNEVEN_PART_GRAIN)
         }
-        1
     } else if let Some(parts) = even_parts(iterations, most_parts) {
         iterations / parts
     } else if is_product {

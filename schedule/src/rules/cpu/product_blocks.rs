@@ -13,7 +13,7 @@ use tenweft_te::ir::Index;
 use super::blocks::{Cut, TASK_WORK};
 use super::product::{MAX_EXTENT, PACKING_ROWS, Side, TiledProduct};
 use super::{Cluster, Context, Member};
-use crate::estimate::{estimate, product_of};
+use crate::estimate::{estimate, lcm, product_of};
 
 /// The rows over which packing a panel costs 3%.
 const REPACKED_ROWS: usize = 32 * PACKING_ROWS;
@@ -249,13 +249,4 @@ impl<'a> ProductKernel<'a> {
         grains = task_grains.div_ceil(task_grains.div_ceil(grains));
         self.context.picker.scale(self.main.id, "block", grains) * grain
     }
-}
-
-/// The least common multiple of two positive numbers.
-fn lcm(a: usize, b: usize) -> usize {
-    let mut multiple = a;
-    while !multiple.is_multiple_of(b) {
-        multiple += a;
-    }
-    multiple
 }

@@ -4,12 +4,14 @@
 //! lanes are combined at the end, or *across* the results, as in a pool or in the sums of columns.
 
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::{Atom, Body, Index, Int};
+use tenweft_te::ir::{Atom, Body, Index, Int, Stage};
 
 use super::elementwise::is_one_walk;
 use super::kernel::MemberLoops;
 use super::{Context, Member};
-use crate::estimate::{elements, estimate, is_contiguous, is_in_step, is_run_time, parallel_axes, product_of, stride};
+use crate::estimate::{
+    elements, estimate, is_contiguous, is_in_step, is_run_time, limit, parallel_axes, product_of, stride,
+};
 use crate::lower::lane_count;
 use crate::rules::steps::{
     FAN_IN, ReductionNest, SizedLoop, Tree, TreeShape, accumulate, add_accumulators, handles, order_matters, reorder,
@@ -19,6 +21,8 @@ use crate::{Loop, Schedule};
 
 /// Independent partial results, which hide the latency of an addition.
 const CHAINS: usize = 4;
+/// A term of this cost takes longer than the combination before it.
+const LONG_TERM_COST: usize = 8;
 /// A window of no more terms is written out, so that its masks are constants.
 const MAX_UNROLLED_TERMS: usize = 16;
 /// Each phase of a stride is a copy of the window's code.
@@ -33,7 +37,7 @@ pub(super) fn vector_axis(schedule: &Schedule, member: &Member, target: &Target)
     let stage = schedule[member.id].stage();
     let body = member.body(schedule);
     let extents = stage.extents();
-    let lanes = lane_count(body, target.vector_bytes());
+    let lanes = |axis: usize| lane_count(body, &[axis], target.vector_bytes());
     let largest = body.reads().max_by_key(|read| elements(&read.tensor));
     // A stride whose hint is 1 gives gathers, which are still better than vectors with one lane in use.
     let follows_memory = |axis: usize| {
@@ -42,19 +46,42 @@ pub(super) fn vector_axis(schedule: &Schedule, member: &Member, target: &Target)
     };
 
     let reduced: Vec<usize> = (stage.shape.len()..extents.len()).filter(|&axis| !extents[axis].is(1)).collect();
-    if let Some(&axis) = reduced.iter().rfind(|&&axis| estimate(&extents[axis]) >= lanes / 2 && follows_memory(axis)) {
+    let fills_vectors = |axis: usize| {
+        let merged = axis - rows_merged_with(stage, body, axis)..=axis;
+        product_of(extents[merged].iter().map(estimate)) >= lanes(axis) / 2
+    };
+    if let Some(&axis) = reduced.iter().rfind(|&&axis| follows_memory(axis) && fills_vectors(axis)) {
         return Some(axis);
     }
     let mut spatial = parallel_axes(stage);
     if let Some(length) = &stage.control {
-        // Lanes along an axis that the reduction's length depends on would all run to its limit.
+        // Lanes along an axis that the reduction's length depends on would all run to its limit. Along the reduction itself
+        // each load would go lane by lane, so a plain loop is faster.
         spatial.retain(|&axis| length.reads().all(|read| !read.moves_with(axis)));
+        return spatial.pop();
     }
-    spatial.iter().rfind(|&&axis| follows_memory(axis)).or(spatial.last()).or(reduced.last()).copied()
+    let longer_last = [reduced.last(), spatial.last()]
+        .into_iter()
+        .flatten()
+        .max_by_key(|&&axis| estimate(&extents[axis]).min(lanes(axis)));
+    spatial.iter().rfind(|&&axis| follows_memory(axis)).or(longer_last).copied()
+}
+
+/// How many of the reduced axes before `axis` the body walks as one with `axis`, which must be the last that has several iterations.
+fn rows_merged_with(stage: &Stage, body: &Body, axis: usize) -> usize {
+    let extents = stage.extents();
+    if stage.control.is_some() || axis < stage.shape.len() || extents[axis + 1..].iter().any(|extent| !extent.is(1)) {
+        return 0;
+    }
+    let goes_on = |&outer: &usize| {
+        let inside = extents[outer + 1..=axis].iter().fold(Index::from(1), |length, extent| length * extent);
+        extents[outer].is(1) || is_one_walk(body, outer, axis, &inside)
+    };
+    (stage.shape.len()..axis).rev().take_while(goes_on).count()
 }
 
 pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops, context: &Context<'_>) -> Result<()> {
-    let Some(axis) = vector_axis(schedule, member, context.target) else { return Ok(()) };
+    let Some(axis) = vector_axis(schedule, member, context.target) else { return sum_scalars(schedule, member, nest) };
     let body = member.body(schedule);
     let rank = schedule[member.id].tensor.rank();
     let is_across = axis < rank;
@@ -67,16 +94,13 @@ pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops
 
     // Short rows that follow each other in memory are one long row, which fills its vectors.
     let is_dense = schedule[member.id].stage().control.is_none();
-    if is_dense && !is_across && axis + 1 == nest.extents.len() {
-        let has_tail = |extent: &Index| extent.as_constant().is_some_and(|length| length % width as Int != 0);
-        while has_tail(&vectorized.extent)
-            && let Some(rows) = reduced.last()
-            && is_one_walk(body, rank + reduced.len() - 1, axis, &vectorized.extent)
-        {
-            vectorized.handle = schedule.fuse(rows.handle, vectorized.handle)?;
-            vectorized.extent = &rows.extent * &vectorized.extent;
-            reduced.pop();
+    for _ in 0..rows_merged_with(schedule[member.id].stage(), body, axis) {
+        if vectorized.extent.as_constant().is_some_and(|length| length % width as Int == 0) {
+            break;
         }
+        let rows = reduced.remove(reduced.len() + axis - nest.extents.len());
+        vectorized.handle = schedule.fuse(rows.handle, vectorized.handle)?;
+        vectorized.extent = &rows.extent * &vectorized.extent;
     }
 
     // Along a stride's gradient, neighbouring results read different taps. Those of one phase read the same taps, at
@@ -85,9 +109,10 @@ pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops
     if is_window && let Some(count) = phase_count(body, axis) {
         phases = Some(vectorized.split_off(schedule, count)?);
     }
-    let has_several_steps = vectorized.extent.as_constant().is_none_or(|extent| extent > width as Int);
+    let has_several_steps = limit(&vectorized.extent).is_none_or(|extent| extent > width);
     let mut vector = vectorized.handle;
-    if has_several_steps {
+    // Even a short run-time extent is split, since only a loop of a constant length keeps its vectors in registers.
+    if has_several_steps || is_run_time(&vectorized.extent) {
         vector = vectorized.split_off(schedule, width)?;
         if is_across {
             spatial.push(vectorized);
@@ -113,6 +138,20 @@ pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops
     schedule.vectorize(vector)
 }
 
+/// The loops of a reduction that has no axis for vectors.
+fn sum_scalars(schedule: &mut Schedule, member: &Member, nest: &MemberLoops) -> Result<()> {
+    if schedule[member.id].stage().control.is_none() {
+        return Ok(());
+    }
+    let rank = schedule[member.id].tensor.rank();
+    let reduced = SizedLoop::zip(&nest.loops[rank..], &nest.extents[rank..]);
+    accumulate(
+        schedule,
+        ReductionNest { anchor: nest.anchor, outer: &nest.loops[..rank], reduced, inner: &[] },
+        ASSUMED_TERMS,
+    )
+}
+
 /// Whether a reduction over `extents` has so few terms that they are written out.
 fn is_short(extents: &[Index]) -> bool {
     !extents.iter().any(is_run_time) && product_of(extents.iter().map(estimate)) <= MAX_UNROLLED_TERMS
@@ -130,9 +169,14 @@ fn vector_width(
     // A window's sum is short, so the processor overlaps one vector's sum with the next by itself. More vectors only pay if
     // their code is small, which it is not with masks for a run-time length or with strided loads.
     let is_strided = body.reads().any(|read| read.moves_with(axis) && !is_contiguous(read, axis));
-    let default = if is_window && (is_strided || is_run_time(extent)) { 1 } else { CHAINS };
+    let is_short = is_run_time(extent) && limit(extent).is_some_and(|most| most <= FAN_IN);
+    // Integers are combined in a cycle or two, so a long term gains nothing from further chains.
+    let is_long_term =
+        body.cost() >= LONG_TERM_COST && body.results.iter().all(|result| !body.nodes[result.0].dtype.is_float());
+    let default =
+        if is_short || is_long_term || (is_window && (is_strided || is_run_time(extent))) { 1 } else { CHAINS };
     let vectors = context.picker.pick(member.id, "vectors", default, [CHAINS, 8, 2, 1]);
-    vectors * lane_count(body, context.target.vector_bytes())
+    vectors * lane_count(body, &[axis], context.target.vector_bytes())
 }
 
 /// The small number by which the body's reads divide `axis`, if they do.

@@ -131,6 +131,9 @@ pub struct Job {
     /// Fix a dimension of an ONNX model's inputs, by its name
     #[arg(long = "size", value_name = "NAME=N", value_parser = parse_size)]
     pub sizes: Vec<(String, usize)>,
+    /// What a run-time size usually is, in place of what the supplied arrays have; 0 for no hint
+    #[arg(long = "hint", value_name = "NAME=N", value_parser = parse_size)]
+    pub hints: Vec<(String, usize)>,
     /// cpu (or cpu:avx2 and the like), cuda or nvptx (or cuda:1, cuda:sm_80), opencl, metal, vulkan, rocm, or reference for the evaluator
     #[arg(long, default_value = "cpu", value_parser = known_target)]
     pub target: String,

@@ -27,7 +27,7 @@ impl Job {
     pub fn read_with(&self, weights: Weights) -> Result<(Graph, Inputs)> {
         let source = Source::load(&self.program)?;
         let mut inputs = Inputs::open(&self.inputs, &source)?;
-        Ok((source.graph(&mut inputs, &self.sizes, weights)?, inputs))
+        Ok((source.graph(&mut inputs, self, weights)?, inputs))
     }
 
     /// The job's target. If the device is here, this is the device's target, so that `show` prints what `run` runs.

@@ -1,5 +1,6 @@
 //! What a job runs: a `.te` program or an ONNX model. Either gives a [`Graph`], and takes arrays by name.
 
+use crate::arguments::Job;
 use std::path::Path;
 
 use tenweft::prelude::*;
@@ -46,14 +47,17 @@ impl Source {
         }
     }
 
-    /// The graph for the supplied `inputs`, to which a model adds its weights. `sizes` fixes a model's dimensions.
-    pub fn graph(&self, inputs: &mut Inputs, sizes: &[(String, usize)], weights: Weights) -> Result<Graph> {
+    /// The graph for the supplied `inputs`, to which a model adds its weights.
+    pub fn graph(self, inputs: &mut Inputs, job: &Job, weights: Weights) -> Result<Graph> {
         match self {
-            Self::Program(program) => {
-                ensure!(sizes.is_empty(), "`--size` is for ONNX models; a program declares its own sizes");
-                program_graph(program, inputs, weights)
+            Self::Program(mut program) => {
+                ensure!(job.sizes.is_empty(), "`--size` is for ONNX models; a program declares its own sizes");
+                for (name, hint) in &job.hints {
+                    program = program.hint(name, *hint);
+                }
+                program_graph(&program, inputs, weights)
             }
-            Self::Model(model) => model_graph(model, inputs, sizes, weights),
+            Self::Model(model) => model_graph(&model, inputs, job, weights),
         }
     }
 }
@@ -71,11 +75,14 @@ fn program_graph(program: &Program, inputs: &mut Inputs, weights: Weights) -> Re
     program.graph_with(inputs.types().chain(supplied_constants))
 }
 
-fn model_graph(model: &onnx::Model, inputs: &mut Inputs, sizes: &[(String, usize)], weights: Weights) -> Result<Graph> {
+fn model_graph(model: &onnx::Model, inputs: &mut Inputs, job: &Job, weights: Weights) -> Result<Graph> {
     let definition = model.definition();
     let mut options = onnx::Options::new().with_typical_examples().constant_weights(weights == Weights::Constants);
-    for (name, size) in sizes {
+    for (name, size) in &job.sizes {
         options = options.size(name, *size);
+    }
+    for (name, hint) in &job.hints {
+        options = options.hint(name, *hint);
     }
     // An array that is supplied for an initializer takes its place for good, and any other is an example.
     for (name, _) in definition.initializers() {

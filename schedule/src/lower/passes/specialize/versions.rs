@@ -3,7 +3,7 @@
 //! A good condition is one under which a whole tile is full, or a guard holds all over the tile. A tile is the unrolled loops
 //! and the lanes. For `for lane in 0..min(8, n - 8 * i)`, that is `n - 8 * i - 8 >= 0`.
 
-use tenweft_te::ir::{Facts, Index, Kind, Var};
+use tenweft_te::ir::{Facts, Index, Int, Kind, Var};
 
 use crate::lower::ir::{Access, For, LoopKind, Stmt};
 
@@ -13,6 +13,9 @@ const MAX_CONDITIONS: usize = 4;
 const MAX_SIZE: usize = 4096;
 /// The values that one lane of a guarded, strided load is worth.
 const LANE_WEIGHT: usize = 8;
+
+/// A block of this cost gets a version for where a mask hides all of it.
+const MIN_HIDDEN_COST: usize = 16;
 
 /// An undecided condition on the variables in scope that is worth two versions of `stmt`, and is not among the `chosen`.
 pub(super) fn choose(stmt: &Stmt, facts: &Facts, chosen: &[Index]) -> Option<Index> {
@@ -72,6 +75,13 @@ fn sum_inside(stmt: &Stmt, measure: fn(&Stmt) -> usize) -> usize {
     }
 }
 
+/// Whether a condition rises along one loop and falls along another. It then fails for a large share of the iterations.
+fn is_diagonal(condition: &Index) -> bool {
+    let strides: Vec<Int> =
+        condition.vars().into_iter().filter_map(|var| condition.stride(var)?.as_constant()).collect();
+    strides.iter().any(|&stride| stride > 0) && strides.iter().any(|&stride| stride < 0)
+}
+
 /// Conditions that hold all over a tile, innermost first.
 #[derive(Default)]
 struct Candidates {
@@ -100,6 +110,9 @@ impl Candidates {
                 for node in &block.code.nodes {
                     if let Kind::Holds(condition) = &node.kind {
                         self.guards.extend(tile.lower_bound(condition));
+                        if block.code.cost() >= MIN_HIDDEN_COST && is_diagonal(condition) {
+                            self.guards.extend(tile.lower_bound(&condition.complement()));
+                        }
                     }
                 }
             }

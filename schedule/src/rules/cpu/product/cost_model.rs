@@ -6,13 +6,16 @@
 //!
 //! Only the order of the predictions matters. A changed weight can change which tile is chosen, and so the last bits of a sum.
 
-use super::demand::{Demand, LINE, Operand, Tile};
+use super::demand::{Demand, LINE, Operand, PAGE, Tile};
 
 /// A tile whose vectors lie across the result's rows is stored through transposes, if it has this many elements along a row.
 const MIN_TRANSPOSED_STORE: usize = 4;
 
 /// An extent that is a multiple of this is likely to be shared among threads in powers of two.
 const EVENLY_SHARED: usize = 8;
+
+/// The rows that one set of an 8-way L1 holds beside the other operand's lines.
+const MAX_ROWS_IN_SET: usize = 6;
 
 /// The weights of the prediction, for one kind of core.
 pub(super) struct CostModel {
@@ -70,6 +73,8 @@ pub(super) struct CostModel {
     /// The factor for a tile of a recurrence's step that does not divide an axis's halves and quarters. Threads share a step
     /// in such small parts that each would end in a tail, and the tile must not depend on the number of threads.
     uneven_step_penalty: f64,
+    /// The factor for a tile with so many rows, whole pages apart, that they and the panel overflow a set of L1.
+    crowded_set_penalty: f64,
 }
 
 impl CostModel {
@@ -105,6 +110,7 @@ impl CostModel {
         odd_width_penalty: 1.08,
         third_axis_penalty: 1.06,
         uneven_step_penalty: 1.2,
+        crowded_set_penalty: 1.5,
     };
 
     /// The cycles of the whole product.
@@ -229,6 +235,15 @@ impl CostModel {
         };
         if demand.is_in_step && spanned_axes.iter().any(is_uneven) {
             penalty *= self.uneven_step_penalty;
+        }
+        let crowds_a_set = |&axis: &usize| {
+            let mut strides = demand.operands.iter().filter_map(|operand| operand.motions[axis].stride);
+            axis != tile.vector
+                && tile.sizes[axis] > MAX_ROWS_IN_SET
+                && strides.any(|stride| stride > 0 && stride.is_multiple_of(PAGE))
+        };
+        if spanned_axes.iter().any(crowds_a_set) {
+            penalty *= self.crowded_set_penalty;
         }
         penalty
     }

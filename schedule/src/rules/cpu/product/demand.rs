@@ -30,7 +30,7 @@ const MANY_READERS: usize = 8;
 /// The elements of 4 bytes in a cache line.
 pub(super) const LINE: usize = 16;
 /// The elements of 4 bytes in a page.
-const PAGE: usize = 1024;
+pub(super) const PAGE: usize = 1024;
 /// Packing a panel costs about as much as multiplying this many rows with it.
 pub(in crate::rules::cpu) const PACKING_ROWS: usize = 8;
 /// An operand of this many elements stays in L1 however it lies.
@@ -222,7 +222,7 @@ impl Demand {
             reduced: product.reduced_axes(),
             operands: (0..product.operands().len()).map(operand).collect(),
             instructions: if is_multiply_add { 1 } else { term_cost + product.combiner().code.cost() },
-            lanes: lane_count(term, context.target.vector_bytes()),
+            lanes: lane_count(term, &Vec::from_iter(0..product.extents().len()), context.target.vector_bytes()),
             registers: registers / stage.dtypes.len(),
             is_in_step: stage.within.is_some(),
         }

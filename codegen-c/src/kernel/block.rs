@@ -48,7 +48,7 @@ struct BlockPrinter<'a, 'b> {
 struct Contiguous {
     /// The buffer, and the offset of lane 0.
     address: String,
-    /// This is `_part` if only a range of the lanes is moved, and else empty.
+    /// This is `_part` or `_first` if only a range of the lanes is moved, and else empty.
     suffix: &'static str,
     /// That range, as further arguments.
     range: String,
@@ -262,6 +262,11 @@ impl BlockPrinter<'_, '_> {
         let address = format!("{}, {start}{plus_offset}", self.out.buffers[access.buffer.0]);
         if mask.first.is(0) && mask.end.is(lanes.count as i128) {
             return Some(Contiguous { address, suffix: "", range: String::new(), uniform: mask.uniform });
+        }
+        let ty = Type::stored(self.out.kernel.buffer(access.buffer).dtype, Some(lanes.count));
+        if mask.first.is(0) && mask.end.as_constant().is_none() && self.out.support.has("load_first", ty) {
+            let range = format!(", {}", self.out.indices.print(&mask.end));
+            return Some(Contiguous { address, suffix: "_first", range, uniform: mask.uniform });
         }
         Some(Contiguous { address, suffix: "_part", range: format!(", {}", self.range(&mask)), uniform: mask.uniform })
     }

@@ -57,11 +57,21 @@ INLINE $V load_part_$V(const $T *buffer, i64 offset, i64 first, i64 end) {
     return value;
 }
 
+//> load_first: vector avx2 register float|i32|i64|u32|u64
+// A part that starts at lane 0, as most do, takes less of the compiler's time.
+INLINE $V load_first_$V(const $T *buffer, i64 offset, i64 count) {
+    $V value;
+    $I lanes = ($I){$EACH<#>} < (i$BITS)max(min(count, $LANES), 0);
+    __asm__("vmaskmov$p (%1,%2,$BYTES), %3, %0"
+            : "=x"(value) : "r"(buffer), "r"(offset), "x"(lanes), "m"(ALL_OF(buffer)));
+    return value;
+}
+
 //> store_first: vector avx2 register float|i32|i64|u32|u64
-// Inlined in each tail, these branches would take much of the compiler's time.
-static __attribute__((noinline)) void store_first_$V($T *buffer, $V value, i64 count) {
+// This is faster than a masked store on AMD's processors. Inlined in each tail, it would take much of the compiler's time.
+static __attribute__((noinline)) void store_first_$V($T *buffer, i64 offset, $V value, i64 count) {
     union { $V value; u8 bytes[sizeof($V)]; } both = {value};
-    u8 *to = (u8 *)buffer, *from = both.bytes;
+    u8 *to = (u8 *)(buffer + offset), *from = both.bytes;
     i64 bytes = min(count, $LANES) * $BYTES;
     if (bytes >= 16) __builtin_memcpy(to, from, 16), __builtin_memcpy(to + bytes - 16, from + bytes - 16, 16);
     else if (bytes >= 8) __builtin_memcpy(to, from, 8), __builtin_memcpy(to + bytes - 8, from + bytes - 8, 8);
@@ -76,7 +86,6 @@ INLINE void store_part_$V($T *buffer, i64 offset, $V value, i64 first, i64 end) 
         if (first < end) __builtin_memcpy(&buffer[offset + first], ($T *)&value + first, (end - first) * $BYTES);
         return;
     }
-    if (__builtin_constant_p(first) && first == 0) return store_first_$V(&buffer[offset], value, end);
     $I lanes = __builtin_convertvector(between_$M(first, end), $I);
     __asm__("vmaskmov$p %3, %4, (%1,%2,$BYTES)"
             : "+m"(ALL_OF(buffer)) : "r"(buffer), "r"(offset), "x"(value), "x"(lanes));

@@ -20,7 +20,7 @@ use super::Level;
 use super::choices::Picker;
 use super::fusion::{Fusion, MAX_BODY_COST};
 use crate::Schedule;
-use crate::estimate::{bytes, elements, estimate, only_dimension, parallel_axes, points, var};
+use crate::estimate::{bytes, elements, estimate, is_run_time, only_dimension, parallel_axes, points, var};
 use crate::schedule::{Placement, StageId};
 
 /// The most stages with loops of their own in one kernel.
@@ -244,8 +244,12 @@ impl<P> Cluster<P> {
         let root = &schedule[self.root().id].tensor;
         let mut followings = vec![None; self.root().axes.len()];
         for &axis in &self.shared {
-            if let Some(shifts) = self.shifts(fusion, id, axis) {
-                followings[axis] = following(&shifts, estimate(root.shape()[axis].index()), max_halo);
+            let Some(shifts) = self.shifts(fusion, id, axis) else { continue };
+            let extent = root.shape()[axis].index();
+            // Behind padding, a reduction's blocks would be cut off at both ends, and each kind of end is a copy of its code.
+            let is_padded = is_run_time(extent) && shifts.iter().any(|shift| shift.offset < 0);
+            if !is_padded || matches!(schedule[id].stage().form, Form::Map(_)) {
+                followings[axis] = following(&shifts, estimate(extent), max_halo);
             }
         }
         followings

@@ -143,7 +143,10 @@ INLINE $V floordiv_$V($V a, $V b) {
 }
 
 //> floormod: i32|i16|u16|i8|u8 vector
-INLINE $V floormod_$V($V a, $V b) { return (a - floordiv_$V(a, b) * b) & ($V)(b != 0); }
+INLINE $V floormod_$V($V a, $V b) {
+    $M dividend = __builtin_convertvector(a, $M), divisor = __builtin_convertvector(b, $M);
+    return __builtin_convertvector((dividend - floordiv_$M(dividend, divisor) * divisor) & (divisor != 0), $V);
+}
 
 //> floormod: unsigned scalar
 INLINE $V floormod_$V($V a, $V b) { return b == 0 ? 0 : a % b; }

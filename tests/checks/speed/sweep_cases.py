@@ -110,7 +110,13 @@ def cast(chance: Random) -> Case:
 
 
 def reduce(chance: Random) -> Case:
-    functions = {"sum": torch.sum, "max": torch.amax, "mean": torch.mean, "var": torch.var, "logsumexp": torch.logsumexp}
+    functions = {
+        "sum": torch.sum,
+        "max": torch.amax,
+        "mean": torch.mean,
+        "var": torch.var,
+        "logsumexp": torch.logsumexp,
+    }
     name = chance.choice(["sum", *functions])
     dtype = chance.choice(NUMBERS if name in ("sum", "max") else FLOATS)
     sizes = shape(chance)
@@ -149,7 +155,9 @@ def product(chance: Random) -> Case:
     dtype = chance.choice(WIDE_FLOATS)
     while True:
         batch = [between(chance, 2, 512)] if chance.random() < 0.3 else []
-        rows, depth, columns = (chance.choice([1, 3]) if chance.random() < 0.12 else between(chance, 4, 8192) for _ in range(3))
+        rows, depth, columns = (
+            chance.choice([1, 3]) if chance.random() < 0.12 else between(chance, 4, 8192) for _ in range(3)
+        )
         largest = math.prod(batch) * max(rows * depth, rows * columns, depth * columns)
         if 1e6 < math.prod(batch) * rows * depth * columns < 6e8 and largest < 6e6:
             break
@@ -258,5 +266,19 @@ def gradient(chance: Random) -> Case:
 
 KINDS: dict[str, Callable[[Random], Case]] = {
     kind.__name__: kind
-    for kind in [unary, binary, cast, reduce, along, normalize, product, convolution, image, layout, lookup, attention, gradient]
+    for kind in [
+        unary,
+        binary,
+        cast,
+        reduce,
+        along,
+        normalize,
+        product,
+        convolution,
+        image,
+        layout,
+        lookup,
+        attention,
+        gradient,
+    ]
 }

@@ -7,8 +7,8 @@
 //! | bound to 16 threads | `i < 2` | `16 * i + thread` | `16 * i + thread < 20` |
 //! | parallel, or bound to blocks | `i < 20`, which the task's number sets | `i` | |
 
-use tenweft_abi::Target;
-use tenweft_te::ir::{Body, Index, Kind, Var};
+use tenweft_abi::{DType, Target};
+use tenweft_te::ir::{Body, Index, Kind, Op, Var};
 
 use super::gpu::Threads;
 use super::symbols::Variables;
@@ -23,8 +23,10 @@ const MAX_UNROLLED_COST: usize = 64;
 const MAX_GPU_LANES: usize = 16;
 /// The lanes of a longer vectorized loop on a GPU. That many `f32` are its widest access.
 const GPU_LANES: usize = 4;
-/// A vector has no more lanes than values of this many bytes fill, which is the width of a mask's lane.
-const NARROWEST_LANE_BYTES: usize = 4;
+/// A `bool` is computed with as a mask of this width, and narrow integers are divided in it.
+const MASK_LANE_BYTES: usize = 4;
+/// The routines for parts of vectors take no more lanes than this.
+const MAX_LANES: usize = 16;
 
 /// One level of an instance's nest.
 #[derive(Clone)]
@@ -89,7 +91,11 @@ pub(crate) fn lane_count(body: &Body, axes: &[usize], vector_bytes: usize) -> us
         varies[result.0] = true;
     }
     let vectors = body.nodes.iter().zip(varies).filter(|(_, varies)| *varies);
-    vector_bytes / vectors.map(|(node, _)| node.dtype.bytes()).fold(NARROWEST_LANE_BYTES, usize::max)
+    let lane_bytes = vectors.map(|(node, _)| {
+        let is_widened = node.dtype == DType::Bool || matches!(node.kind, Kind::Apply(Op::FloorDiv | Op::FloorMod, _));
+        node.dtype.bytes().max(if is_widened { MASK_LANE_BYTES } else { 1 })
+    });
+    (vector_bytes / lane_bytes.max().unwrap_or(MASK_LANE_BYTES)).min(MAX_LANES)
 }
 
 /// The lanes of the vectorized loop `id`. A GPU has no vector registers, so a short loop is one vector, whatever its length.

@@ -14,6 +14,8 @@ use crate::estimate::{estimate, is_run_time, lcm, product_of};
 
 /// Scalar instructions in a task: about two microseconds, against tens of nanoseconds to claim it.
 pub(super) const TASK_WORK: usize = 1 << 16;
+/// The most work in a grain that serves only the root's vectors.
+const MAX_GRAIN_WORK: usize = 4 * TASK_WORK;
 /// What a block's members may hold together: half of any L1.
 const BLOCK_BYTES: usize = 16 << 10;
 /// A block is a multiple of this along the vectorized axis: four vectors of the widest target.
@@ -97,6 +99,15 @@ fn grains(
         if cluster.producers().is_empty() {
             let columns = estimate(&root.extents[axis]).div_ceil(context.target.threads()).clamp(1, MAX_COLUMNS);
             grains[axis] = columns.next_multiple_of(VECTOR_GRAIN);
+        }
+    }
+
+    // Where long reductions give the root its elements, tasks matter more than the root's own vectors.
+    if !cluster.producers().is_empty() {
+        let points = product_of(shared.iter().map(|&axis| estimate(&root.extents[axis]))).max(1);
+        let points_in_task = (MAX_GRAIN_WORK / (cluster.work / points).max(1)).max(1);
+        for grain in grains.iter_mut().filter(|grain| **grain == VECTOR_GRAIN) {
+            *grain = VECTOR_GRAIN.min(1 << points_in_task.ilog2());
         }
     }
 

@@ -54,15 +54,23 @@ pub(super) fn transposed_axis(schedule: &Schedule, member: &Member) -> Option<us
 
 /// Fuses neighbouring loops of a map that every read walks as one loop, so that short rows still fill vectors.
 pub(super) fn fuse_contiguous(schedule: &mut Schedule, member: &Member, nest: &mut MemberLoops) -> Result<()> {
-    let body = member.body(schedule);
-    let axes = parallel_axes(schedule[member.id].stage());
+    let stage = schedule[member.id].stage();
+    let mut axes = parallel_axes(stage);
+    let bodies = match stage.form {
+        Form::Map(_) => vec![member.body(schedule).clone()],
+        Form::Pieces { axis: joined, .. } => {
+            axes.retain(|&axis| axis > joined);
+            schedule.resolved(member.id)
+        }
+        _ => return Ok(()),
+    };
     let shape = nest.extents.clone();
     // From the outside in, so that each index is a remainder of a quotient of the fused one. Those add up to it again,
     // also after it is split into vectors that cross the ends of rows.
     for pair in axes.windows(2) {
         let outer = pair[0];
         let inner = pair[1];
-        if !is_one_walk(body, outer, inner, &shape[inner]) {
+        if !bodies.iter().all(|body| is_one_walk(body, outer, inner, &shape[inner])) {
             continue;
         }
         // Axes of one iteration between the two are fused too.

@@ -72,7 +72,9 @@ pub(super) fn apply(
         root_loops.extents[axis] = rows_per_task.into();
         reorder(schedule, &[&[task], &root_loops.loops[..]].concat())?;
         schedule.parallel(task)?;
-    } else if cluster.producers().is_empty() && matches!(schedule[root.id].stage().form, Form::Map(_)) {
+    } else if cluster.producers().is_empty()
+        && matches!(schedule[root.id].stage().form, Form::Map(_) | Form::Pieces { .. })
+    {
         elementwise::fuse_contiguous(schedule, root, &mut root_loops)?;
         shared = (0..root_loops.loops.len()).filter(|&position| !root_loops.extents[position].is(1)).collect();
     }

@@ -8,7 +8,10 @@
 //! The parts depend on the extents alone, so that the bits of the result do not depend on the thread count.
 
 use tenweft_abi::Result;
-use tenweft_te::ir::{Product, Reuse};
+use tenweft_te::ir::{Index, Product, Reuse, Stage};
+
+use super::reduction::rows_merged_with;
+use crate::rules::steps::fuse;
 
 use crate::Schedule;
 use crate::estimate::{elements, estimate, is_contiguous, is_run_time, points, product_of};
@@ -52,13 +55,29 @@ struct Parts {
 pub(in crate::rules) fn split_long_reductions(schedule: &mut Schedule) -> Result<()> {
     for id in schedule.ids() {
         let Some(parts) = choose_parts(schedule, id) else { continue };
-        let mut over_parts = schedule.all_loops(&schedule[id].tensor)?[parts.axis];
-        if parts.length > 1 {
-            (over_parts, _) = schedule.split(over_parts, parts.length)?;
+        let loops = schedule.all_loops(&schedule[id].tensor)?;
+        let mut over_parts = loops[parts.axis];
+        let mut length = parts.length;
+        if length > 1 {
+            // A guard on short rows would keep them from being summed as one long row later.
+            if let Some(row_length) = short_row_length(schedule[id].stage(), parts.axis) {
+                over_parts = fuse(schedule, &loops[parts.axis..])?.unwrap_or(over_parts);
+                length *= row_length;
+            }
+            (over_parts, _) = schedule.split(over_parts, length)?;
         }
         schedule.rfactor(over_parts)?;
     }
     Ok(())
+}
+
+/// The terms in each iteration of `axis`, if they are few, and follow those of the iteration before in memory.
+fn short_row_length(stage: &Stage, axis: usize) -> Option<usize> {
+    let extents = stage.extents();
+    let last = extents.len() - 1;
+    let length = extents[axis + 1..].iter().fold(Index::from(1), |length, extent| length * extent).as_constant()?;
+    let is_one_row = rows_merged_with(stage, stage.form.bodies()[0], last) >= last - axis;
+    usize::try_from(length).ok().filter(|length| is_one_row && (2..UNEVEN_PART_GRAIN).contains(length))
 }
 
 /// `None` if the stage is not a reduction that should be split.

@@ -14,8 +14,8 @@ use crate::estimate::{
 };
 use crate::lower::lane_count;
 use crate::rules::steps::{
-    FAN_IN, ReductionNest, SizedLoop, Tree, TreeShape, accumulate, add_accumulators, handles, order_matters, reorder,
-    unroll_all,
+    FAN_IN, ReductionNest, SizedLoop, Tree, TreeShape, accumulate, add_accumulators, fuse, handles, order_matters,
+    reorder, unroll_all,
 };
 use crate::{Loop, Schedule};
 
@@ -60,6 +60,10 @@ pub(super) fn vector_axis(schedule: &Schedule, member: &Member, target: &Target)
         spatial.retain(|&axis| length.reads().all(|read| !read.moves_with(axis)));
         return spatial.pop();
     }
+    // With a single term, the result is as large as any operand, and scattered stores would cost more than gathers.
+    if reduced.is_empty() {
+        return spatial.pop();
+    }
     let longer_last = [reduced.last(), spatial.last()]
         .into_iter()
         .flatten()
@@ -67,10 +71,10 @@ pub(super) fn vector_axis(schedule: &Schedule, member: &Member, target: &Target)
     spatial.iter().rfind(|&&axis| follows_memory(axis)).or(longer_last).copied()
 }
 
-/// How many of the reduced axes before `axis` the body walks as one with `axis`, which must be the last that has several iterations.
-fn rows_merged_with(stage: &Stage, body: &Body, axis: usize) -> usize {
+/// How many of the reduced axes before `axis` the body walks as one with `axis`.
+pub(super) fn rows_merged_with(stage: &Stage, body: &Body, axis: usize) -> usize {
     let extents = stage.extents();
-    if stage.control.is_some() || axis < stage.shape.len() || extents[axis + 1..].iter().any(|extent| !extent.is(1)) {
+    if stage.control.is_some() || axis < stage.shape.len() {
         return 0;
     }
     let goes_on = |&outer: &usize| {
@@ -94,14 +98,16 @@ pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops
 
     // Short rows that follow each other in memory are one long row, which fills its vectors.
     let is_dense = schedule[member.id].stage().control.is_none();
-    for _ in 0..rows_merged_with(schedule[member.id].stage(), body, axis) {
-        if vectorized.extent.as_constant().is_some_and(|length| length % width as Int == 0) {
-            break;
-        }
+    let mut merged = Vec::new();
+    while merged.len() < rows_merged_with(schedule[member.id].stage(), body, axis)
+        && vectorized.extent.as_constant().is_none_or(|length| length % width as Int != 0)
+    {
         let rows = reduced.remove(reduced.len() + axis - nest.extents.len());
-        vectorized.handle = schedule.fuse(rows.handle, vectorized.handle)?;
+        merged.insert(0, rows.handle);
         vectorized.extent = &rows.extent * &vectorized.extent;
     }
+    merged.push(vectorized.handle);
+    vectorized.handle = fuse(schedule, &merged)?.unwrap_or(vectorized.handle);
 
     // Along a stride's gradient, neighbouring results read different taps. Those of one phase read the same taps, at
     // neighbouring places, so a vector takes one phase.

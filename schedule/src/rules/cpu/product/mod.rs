@@ -24,7 +24,7 @@ use tenweft_te::ir::{Body, Index, Kind, Product, Read, Reuse};
 use super::reduction::MAX_PHASES;
 use super::{Context, Member};
 use crate::Schedule;
-use crate::estimate::{elements, is_in_step, product_of, var};
+use crate::estimate::{elements, is_contiguous, is_in_step, product_of, var};
 use crate::schedule::StageId;
 use demand::{Demand, Tile};
 pub(super) use demand::{MAX_EXTENT, PACKING_ROWS, Side};
@@ -63,6 +63,15 @@ impl TiledProduct {
         let is_streamed =
             |operand: &&Read| product.result_axes().iter().all(|&axis| operand.reuse_along(axis) == Reuse::None);
         if !product.combiner().is_sum() && product.operands().iter().any(is_streamed) {
+            return None;
+        }
+
+        // Rows that are each weighted by one number are summed along themselves. A tile would have to transpose them.
+        let is_along_weighted_rows = |axis: usize| {
+            let mut moving = product.operands().iter().filter(|operand| operand.moves_with(axis)).peekable();
+            moving.peek().is_some() && moving.all(|operand| is_streamed(operand) && is_contiguous(operand, axis))
+        };
+        if product.reduced_axes().into_iter().any(is_along_weighted_rows) {
             return None;
         }
 

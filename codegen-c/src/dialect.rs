@@ -131,9 +131,9 @@ impl Dialect {
 /// What the runtime needs to know to launch a kernel.
 fn describe(program: &Program, number: usize, unit: usize, span: Range<usize>, target: &Target) -> plan::Kernel {
     let (kernel, graph) = (&program.kernels[number], &program.graph);
-    let if_taken = |amount: Formula| match &program.conditions[number] {
+    let if_taken = |amount: Formula| match &program.is_taken[number] {
         Formula::Constant(1) => amount,
-        condition => Formula::Product(vec![condition.clone(), amount]),
+        is_taken => Formula::Product(vec![is_taken.clone(), amount]),
     };
     plan::Kernel {
         name: kernel.name.0.clone(),

@@ -29,7 +29,9 @@ const FEW: Int = 8;
 const SHORT: Int = 64;
 /// A size of more than this many times its hint is far from it.
 const FAR_RATIO: Int = 8;
-/// The values in the kernels of all versions, which the C compiler gets through in a second or two.
+/// The schedule for a larger hint suits any size above it.
+const MAX_LOW_HINT: Int = 256;
+/// No further version is tried once the kernels would have more values than this, which take the C compiler a second or two.
 const MAX_CODE_SIZE: usize = 4000;
 /// Each version has to run through the rules and lowering before its size is known. These two limit the time for that.
 const MAX_STAGES: usize = 64;
@@ -38,6 +40,8 @@ const MAX_VERSIONS: usize = 12;
 const MINOR_RATIO: usize = 64;
 /// With fewer points, any schedule takes only microseconds.
 const MIN_POINTS: usize = 1 << 10;
+/// Versions are chosen as for this many threads, since the real number must not decide the order of a sum.
+const CHOOSING_THREADS: usize = 2;
 
 /// The sizes that a version is for.
 struct Version {
@@ -58,28 +62,43 @@ pub fn lower_with_versions(
 ) -> Result<Program> {
     let schedule = auto_from(graph, target, choices)?;
     let base = lower(&schedule, inputs, target)?;
-    if target.is_gpu() || base.graph.stages.len() > MAX_STAGES {
+    if target.is_gpu() || base.graph.stages.len() > MAX_STAGES || base.graph.sizes_of_calls().is_empty() {
         return Ok(base);
     }
+    let whole = Graph::new(inputs, graph.outputs())?;
+    let choosing_target = target.clone().with_threads(CHOOSING_THREADS);
+    let mut versions =
+        worthwhile_versions(&whole, &auto_from(graph, &choosing_target, choices)?, &choosing_target, choices)?;
+    versions.sort_by_key(|version| version.turn);
+
+    let lowered = |version: Version| {
+        let program = version.lower(&whole, target, choices).filter(|program| binds_no_more(program, &base))?;
+        let is_suited = whole.formula(&(version.condition + 1).greater(0).lesser(1));
+        Some((is_suited, program))
+    };
+    let others = versions.into_iter().filter_map(lowered).collect();
+    Ok(merged(base, others))
+}
+
+/// The versions that differ from the base `schedule`, as long as there is room for their code.
+fn worthwhile_versions(graph: &Graph, schedule: &Schedule, target: &Target, choices: &Choices) -> Result<Vec<Version>> {
+    let base = lower(schedule, &graph.inputs, target)?;
     let base_size = code_size(&base);
     let mut room = MAX_CODE_SIZE.saturating_sub(base_size);
-    let whole = Graph::new(inputs, graph.outputs())?;
-    let mut others = Vec::new();
-    for version in candidates(&whole, &schedule).into_iter().take(MAX_VERSIONS) {
+    let mut versions = Vec::new();
+    for version in candidates(graph, schedule).into_iter().take(MAX_VERSIONS) {
         if room < base_size {
             break;
         }
-        let Some(program) = version.lower(&whole, target, choices)? else { continue };
-        let is_kept = program.kernels != base.kernels && binds_no_more(&program, &base);
-        tracing::debug!(condition = %version.condition, size = code_size(&program), base_size, is_kept, "version");
-        if is_kept {
+        let Some(program) = version.lower(graph, target, choices) else { continue };
+        let is_worthwhile = program.kernels != base.kernels && binds_no_more(&program, &base);
+        tracing::debug!(condition = %version.condition, size = code_size(&program), base_size, is_worthwhile, "version");
+        if is_worthwhile {
             room = room.saturating_sub(code_size(&program));
-            others.push((version, program));
+            versions.push(version);
         }
     }
-    others.sort_by_key(|(version, _)| version.turn);
-    let one_if_taken = |version: Version| whole.formula(&(version.condition + 1).greater(0).lesser(1));
-    Ok(merged(base, others.into_iter().map(|(version, program)| (one_if_taken(version), program)).collect()))
+    Ok(versions)
 }
 
 /// The versions, the most valuable first.
@@ -91,7 +110,18 @@ fn candidates(graph: &Graph, base: &Schedule) -> Vec<Version> {
     let near_hint = |(size, hint): (&NamedSize, Int)| {
         if hint <= FEW { Version::exactly(size, hint) } else { Version::up_to(size, SHORT, hint) }
     };
-    versions.extend(hinted_up_to(SHORT / 2).map(near_hint).reduce(Version::and));
+    let for_small_hints = hinted_up_to(SHORT / 2).map(near_hint).reduce(Version::and);
+    versions.extend(for_small_hints.map(|version| Version { turn: 0, ..version }));
+
+    // One size may be far above its hint while the others are as small as their hints say.
+    let is_far_above = |(size, hint): (&NamedSize, Int)| value(size, None) - hint * FAR_RATIO - 1;
+    for (size, hint) in hinted_up_to(MAX_LOW_HINT) {
+        let others = hinted_up_to(SHORT / 2).filter(|&(other, _)| other != size).map(near_hint).reduce(Version::and);
+        let values = vec![(size.name.clone(), value(size, None))];
+        versions.extend(
+            others.map(|others| Version { condition: is_far_above((size, hint)), values, turn: -1 }.and(others)),
+        );
+    }
 
     let roles = Roles::of(base);
     let large: Vec<&NamedSize> = sizes.iter().rev().filter(|size| size.hint.is_none_or(|hint| hint > FEW)).collect();
@@ -100,17 +130,20 @@ fn candidates(graph: &Graph, base: &Schedule) -> Vec<Version> {
     versions.extend(with_role(&roles.tiled).into_iter().map(|size| Version::exactly(size, 1)));
     versions.extend(with_role(&roles.tiled).into_iter().map(|size| Version::up_to(size, FEW, FEW / 2)));
 
-    let is_far_above = |(size, hint): (&NamedSize, Int)| value(size, None) - hint * FAR_RATIO - 1;
     if let Some(condition) = hinted_up_to(Int::MAX).map(is_far_above).reduce(|any, next| any.or(next)) {
         let values = sizes.iter().map(|size| (size.name.clone(), value(size, None))).collect();
         versions.push(Version { condition, values, turn: Int::MAX });
     }
     for size in with_role(&roles.vectorized) {
-        versions.push(Version::up_to(size, SHORT, SHORT / 2));
-        versions.extend([3, 2, 4].map(|count| Version::exactly(size, count)));
-    }
-    if let Some(for_hints) = versions.first_mut().filter(|_| hinted_up_to(SHORT / 2).next().is_some()) {
-        for_hints.turn = 0;
+        // Short rows take long only if there are many of them, whatever the other hints say.
+        let short_rows = [3, 2, 4].map(|count| Version::exactly(size, count));
+        let all = [Version::up_to(size, SHORT, SHORT / 2)].into_iter().chain(short_rows);
+        versions.extend(all.map(|mut version| {
+            version
+                .values
+                .extend(hinted_up_to(MAX_LOW_HINT).map(|(other, _)| (other.name.clone(), value(other, None))));
+            version
+        }));
     }
     versions
 }
@@ -177,15 +210,19 @@ impl Version {
     }
 
     /// `None` if the graph can have no such version, or would have too little work in it.
-    fn lower(&self, graph: &Graph, target: &Target, choices: &Choices) -> Result<Option<Program>> {
+    fn lower(&self, graph: &Graph, target: &Target, choices: &Choices) -> Option<Program> {
         let value_of =
             |size: &NamedSize| self.values.iter().find(|(name, _)| *name == size.name).map(|(_, value)| value.clone());
-        let Some(resized) = graph.resized(&value_of) else { return Ok(None) };
+        let resized = graph.resized(&value_of)?;
         if resized.stages.iter().all(|tensor| points(tensor.stage()) < MIN_POINTS) {
-            return Ok(None);
+            return None;
         }
-        let schedule = auto_from(&RewrittenGraph::after(&resized.outputs, [])?, target, choices)?;
-        lower_graph(&schedule, resized, target).map(Some)
+        let lowered = RewrittenGraph::after(&resized.outputs, [])
+            .and_then(|graph| auto_from(&graph, target, choices))
+            .and_then(|schedule| lower_graph(&schedule, resized, target));
+        // The base serves these sizes too, so only tests should stop here.
+        debug_assert!(lowered.is_ok(), "{:?}", lowered.as_ref().err());
+        lowered.ok()
     }
 }
 
@@ -196,10 +233,10 @@ fn code_size(program: &Program) -> usize {
 /// Whether the version reads only such params, packed or not, as the base keeps anyway.
 fn binds_no_more(version: &Program, base: &Program) -> bool {
     let recipes = |program: &Program| Vec::from_iter(program.preparations.iter().map(|part| part.recipe.clone()));
-    let is_kept = |storage: Storage| base.call.storages().any(|kept| kept == storage);
+    let is_read_by_base = |storage: Storage| base.call.storages().any(|kept| kept == storage);
     recipes(version) == recipes(base)
         && version.bind.storages().eq(base.bind.storages())
-        && version.call.storages().all(|storage| !matches!(storage, Storage::Param(_)) || is_kept(storage))
+        && version.call.storages().all(|storage| !matches!(storage, Storage::Param(_)) || is_read_by_base(storage))
 }
 
 /// One program that runs the first of the `others` whose formula is 1, or else the base.
@@ -207,7 +244,7 @@ fn merged(mut base: Program, others: Vec<(Formula, Program)>) -> Program {
     if others.is_empty() {
         return base;
     }
-    let mut program = Program { kernels: Vec::new(), conditions: Vec::new(), call: Default::default(), ..base.clone() };
+    let mut program = Program { kernels: Vec::new(), is_taken: Vec::new(), call: Default::default(), ..base.clone() };
     program.bind.launches = add_launches(&mut program, &base, &base.bind.launches, &Formula::Constant(1));
     base.bind.launches.clear();
 
@@ -230,13 +267,13 @@ fn merged(mut base: Program, others: Vec<(Formula, Program)>) -> Program {
     program
 }
 
-/// Adds the kernels of some `launches` of `source` under a `condition`. Gives the launches with their kernels' new positions.
-fn add_launches(program: &mut Program, source: &Program, launches: &[Launch], condition: &Formula) -> Vec<Launch> {
+/// Adds the kernels of some `launches` of `source`. Gives the launches with their kernels' new positions.
+fn add_launches(program: &mut Program, source: &Program, launches: &[Launch], is_taken: &Formula) -> Vec<Launch> {
     let used = Vec::from_iter(BTreeSet::from_iter(launches.iter().map(|launch| launch.kernel)));
     let first = program.kernels.len();
     for &kernel in &used {
         program.kernels.push(source.kernels[kernel].clone());
-        program.conditions.push(condition.clone());
+        program.is_taken.push(is_taken.clone());
     }
     let moved = |launch: &Launch| Launch {
         kernel: first + used.partition_point(|&kernel| kernel < launch.kernel),

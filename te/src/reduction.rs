@@ -159,7 +159,7 @@ pub fn sum_between<E: Into<Expr>>(
             bound.check()?;
             ensure!(!bound.dtype().is_float(), "the bounds of a sum are {}, and must be integers", bound.dtype());
         }
-        let message = out_of_range("a bound of a sum", &bounds);
+        let message = out_of_range("a sum ends before its start, or a bound of a sum", &bounds);
         let [start, end] = bounds.map(|bound| bound.saturated_to_i64());
         let limit: Size = limit.into();
         let is_bad = start.less(0) | end.less(&start) | end.greater(&limit);

@@ -69,9 +69,6 @@ fn resized_tensor(
     let resize_all = |indices: &[Index]| indices.iter().map(resize).collect();
     let new_read = |read: &Read| Read { tensor: copies[&read.tensor].clone(), ..read.map_indices(resize) };
     let new_body = |body: &Body| body.map(|leaf| leaf.map_leaf(resize, |read| crate::code::Kind::Read(new_read(read))));
-    if !stage.has_loops() && !stage.is_given() {
-        return None;
-    }
     let mut form = stage.form.mapped(&new_body, &|input| copies[input].clone());
     match &mut form {
         Form::Reduce { extents, .. } => *extents = resize_all(extents),
@@ -81,7 +78,8 @@ fn resized_tensor(
                 (*start, *end) = (resize(start), resize(end));
             }
         }
-        _ => {}
+        Form::Input | Form::Param(_) | Form::Map(_) => {}
+        _ => return None,
     }
     let shape: Vec<Size> = tensor.extents().iter().map(|extent| resize(extent).into()).collect();
     let control = stage.control.as_ref().map(new_body);

@@ -14,6 +14,8 @@ use crate::index::{Atom, Facts, Index, Int, NamedSize};
 
 /// Each size up to this one wants a register tile of its own.
 const MAX_EXACT_HINT: Int = 8;
+/// The rules choose nothing else for a larger size, and their steps could overflow.
+const MAX_HINT: usize = 1 << 24;
 
 /// The size of a dimension: a number, a run-time size from [`var`], or arithmetic on those. On sizes, `/` rounds down.
 #[derive(Clone)]
@@ -40,7 +42,7 @@ pub fn var(name: &str) -> Size {
 /// Like [`var`], for a size that is expected to be about `hint`. A module serves every size, and is fastest near that one.
 pub fn var_with_hint(name: &str, hint: usize) -> Size {
     // An empty array takes no time, so it says nothing of the calls that do.
-    let hint = (hint > 0).then(|| rounded_hint(hint as Int));
+    let hint = (hint > 0).then(|| rounded_hint(hint.min(MAX_HINT) as Int));
     Index::from(Atom::Size(NamedSize { name: name.into(), hint })).into()
 }
 

@@ -39,7 +39,7 @@ const FLATTEN: &str = "flatten";
 const KERNEL_PASSES: [Pass; 8] = [
     // Gives shared buffers their offsets.
     Pass { name: "shared-memory",  on: Targets::Gpus, run: shared_memory::run,   leaves: Maturity::Placed },
-    // Makes versions for full tiles and for tails, unrolls loops, and forms vectors.
+    // Makes separate code for full tiles and for tails, unrolls loops, and forms vectors.
     Pass { name: "specialize",     on: Targets::All,  run: specialize::run,      leaves: Maturity::Specialized },
     // Refuses tiles that do not suit their matrix instruction.
     Pass { name: "check-matrices", on: Targets::All,  run: check_matrices::run,  leaves: Maturity::Specialized },
@@ -63,7 +63,7 @@ pub struct Program {
     /// The distinct kernels.
     pub kernels: Vec<Kernel>,
     /// For each kernel, a formula that is 1 in the calls that take the kernel's version, and else 0.
-    pub conditions: Vec<Formula>,
+    pub is_taken: Vec<Formula>,
     /// What runs once, when params are bound.
     pub bind: Phase,
     /// The independent parts of `bind`.

@@ -112,8 +112,10 @@ impl<R: Clone + Eq + Hash> Builder<R> {
             self.cast(wide, to)
         } else if is_half(to) && !from.is_float() {
             // The integer must be rounded only once. An integer that `f32` rounds is too large for `f16` anyway.
-            let exact_dtype = if from.bytes() < 4 || to == DType::F16 { DType::F32 } else { DType::F64 };
-            let exact = self.cast(value, exact_dtype);
+            let exact = match from.bytes() {
+                4 | 8 if to == DType::BF16 => self.with_sticky_low_bits(value),
+                _ => self.cast(value, DType::F32),
+            };
             self.cast(exact, to)
         } else if to == DType::Bool {
             let zero = self.push(from, Kind::Constant(Scalar::Int(0)));
@@ -125,6 +127,26 @@ impl<R: Clone + Eq + Hash> Builder<R> {
         } else {
             self.push(to, Kind::Apply(Op::Cast, vec![value]))
         }
+    }
+
+    /// Adds an integer of 32 or 64 bits as a float of the same width, which rounds to the same `bf16` as the integer.
+    ///
+    /// Where the float is too short for the integer, one bit stands for the low bits, and says whether any of them is set.
+    fn with_sticky_low_bits(&mut self, value: Value) -> Value {
+        let dtype = self.node(value).dtype;
+        let (float, exact_bits, low_bits) = if dtype.bytes() == 4 { (DType::F32, 24, 8) } else { (DType::F64, 53, 11) };
+        let low_mask = self.push(dtype, Kind::Constant(Scalar::Int((1 << low_bits) - 1)));
+        let low = self.apply(Op::And, dtype, &[value, low_mask]);
+        let carry = self.apply(Op::Add, dtype, &[low, low_mask]);
+        let marked = self.apply(Op::Or, dtype, &[value, carry]);
+        let filled = self.apply(Op::Or, dtype, &[marked, low_mask]);
+        let sticky = self.apply(Op::Xor, dtype, &[filled, low_mask]);
+
+        let (plain, sticky) = (self.cast(value, float), self.cast(sticky, float));
+        let magnitude = self.apply(Op::Abs, float, &[plain]);
+        let limit = self.push(float, Kind::Constant(Scalar::Float(2_f64.powi(exact_bits))));
+        let is_exact = self.apply(Op::Lt, DType::Bool, &[magnitude, limit]);
+        self.apply(Op::Select, float, &[is_exact, plain, sticky])
     }
 
     /// Adds the value of the dtype `to` that has the bits of `value`. One of the two is a float, and the other unsigned.

@@ -7,7 +7,7 @@
 //! A replacement has the shape and dtype of the tensor that it replaces, and is one of these:
 //!
 //! - a tensor that comes earlier in the graph;
-//! - a new tensor that reads earlier tensors and other new ones. [`compute_dyn`](crate::compute_dyn) makes one from a
+//! - a new tensor that reads other new ones, and old ones that do not depend on the replaced one. [`compute_dyn`](crate::compute_dyn) makes one from a
 //!   formula, in which `Reducer::over_shape` writes a reduction of any rank. `Stage::remade` makes one that is like an
 //!   old stage, with each body mapped, and `Stage::with_inputs_mapped` makes one that reads other tensors.
 //!

@@ -24,7 +24,7 @@ pub(super) fn rebuild(old: &Dataflow, replacements: &Replacements) -> Result<Opt
             let replacement = replacements.get(&tensor).unwrap_or(&tensor);
             let has_same_type = replacement.dtype() == tensor.dtype() && replacement.shape() == tensor.shape();
             ensure!(has_same_type, "{tensor} cannot be replaced by {replacement}");
-            let successor = successor_of(replacement, &mut successors, &mut measurements);
+            let successor = successor_of(replacement, replacements, &tensor, &mut successors, &mut measurements);
             successors.insert(tensor, successor);
         }
     }
@@ -56,13 +56,27 @@ fn must_be_kept(stage: &Stage) -> bool {
     stage.is_read_by_host() || matches!(stage.form, Form::Exchange { .. } | Form::Input | Form::Param(None))
 }
 
-/// Finds or makes the successor of a tensor. The stages that a pass has made below the tensor get theirs on the way.
-fn successor_of(tensor: &Tensor, successors: &mut Replacements, measurements: &mut RemadeMeasurements) -> Tensor {
+/// Finds or makes the successor of `tensor`, which replaces `replaced`. The stages below it get theirs on the way.
+fn successor_of(
+    tensor: &Tensor,
+    replacements: &Replacements,
+    replaced: &Tensor,
+    successors: &mut Replacements,
+    measurements: &mut RemadeMeasurements,
+) -> Tensor {
+    // A replacement may read a later tensor, which is then replaced ahead of its turn. Where that leads back to a tensor
+    // that is waiting for its own replacement, the tensor is computed as written.
+    let mut waiting = FxHashSet::from_iter([replaced]);
     let mut pending = vec![tensor];
     while let Some(&next) = pending.last() {
         let stage = next.stage();
+        let replacement = replacements.get(next);
         if successors.contains_key(next) {
             pending.pop();
+        } else if let Some(successor) = replacement.and_then(|replacement| successors.get(replacement)) {
+            successors.insert(next.clone(), successor.clone());
+        } else if let Some(replacement) = replacement.filter(|_| waiting.insert(next)) {
+            pending.push(replacement);
         } else if stage.is_given() || matches!(stage.form, Form::StepInput) {
             successors.insert(next.clone(), next.clone());
         } else if stage.inputs.iter().all(|input| successors.contains_key(input)) {

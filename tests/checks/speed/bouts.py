@@ -48,55 +48,32 @@ class Bout:
 
 
 def dense(dtype, rows, depth, columns):
-    return Bout(
-        "narrow",
-        "param w\ny = dense(x, w)",
-        {"x": (dtype, (rows, depth)), "w": (dtype, (columns, depth))},
-        F.linear,
-        2e-2,
-    )
+    return Bout("narrow", "param w\ny = dense(x, w)", {"x": (dtype, (rows, depth)), "w": (dtype, (columns, depth))}, F.linear, 2e-2)
 
 
 def int8(rows, depth, columns):
-    return Bout(
-        "narrow",
-        "param w\ny[N, M] += cast(x[N, K], i32) * cast(w[K, M], i32)",
-        {"x": (i8, (rows, depth)), "w": (i8, (depth, columns))},
-        torch._int_mm,
-        0,
-    )
+    return Bout("narrow", "param w\ny[N, M] += cast(x[N, K], i32) * cast(w[K, M], i32)",
+                {"x": (i8, (rows, depth)), "w": (i8, (depth, columns))}, torch._int_mm, 0)
 
 
 def weight_only(rows, depth, columns):
     """The weights should stay 8 bits wide in memory."""
-    return Bout(
-        "narrow",
-        "param q, ws\ny = dense(x, cast(q, bf16) * expand_dims(ws, 1))",
-        {"x": (bf16, (rows, depth)), "q": (i8, (columns, depth)), "ws": (bf16, (columns,))},
-        lambda x, q, ws: torch._weight_int8pack_mm(x, q, ws),
-        2e-2,
-    )
+    return Bout("narrow", "param q, ws\ny = dense(x, cast(q, bf16) * expand_dims(ws, 1))",
+                {"x": (bf16, (rows, depth)), "q": (i8, (columns, depth)), "ws": (bf16, (columns,))},
+                lambda x, q, ws: torch._weight_int8pack_mm(x, q, ws), 2e-2)
 
 
 def conv(group, dtype, batch, channels, size, filters, kernel, groups=1):
-    return Bout(
-        group,
-        f"param w\ny = relu(conv2d(x, w, padding={kernel // 2}, groups={groups}))",
-        {"x": (dtype, (batch, channels, size, size)), "w": (dtype, (filters, channels // groups, kernel, kernel))},
-        lambda x, w: F.conv2d(x, w, padding=kernel // 2, groups=groups).relu(),
-        2e-2 if dtype == bf16 else 1e-4,
-    )
+    return Bout(group, f"param w\ny = relu(conv2d(x, w, padding={kernel // 2}, groups={groups}))",
+                {"x": (dtype, (batch, channels, size, size)), "w": (dtype, (filters, channels // groups, kernel, kernel))},
+                lambda x, w: F.conv2d(x, w, padding=kernel // 2, groups=groups).relu(), 2e-2 if dtype == bf16 else 1e-4)
 
 
 def causal(group, dtype, heads, length, width):
-    return Bout(
-        group,
-        f"""seen = expand_dims(arange({length}), 1) >= arange({length})
-        y = softmax(where(seen, matmul(q, k, transpose_b=true) * {width**-0.5}, -inf)) @ v""",
+    return Bout(group, f"""seen = expand_dims(arange({length}), 1) >= arange({length})
+        y = softmax(where(seen, matmul(q, k, transpose_b=true) * {width ** -0.5}, -inf)) @ v""",
         dict.fromkeys("qkv", (dtype, (1, heads, length, width))),
-        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
-        3e-2 if dtype == bf16 else 1e-4,
-    )
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), 3e-2 if dtype == bf16 else 1e-4)
 
 
 def plain(program, peer, **inputs):
@@ -105,32 +82,16 @@ def plain(program, peer, **inputs):
 
 def sparse(rows, entries, columns):
     """`entries` in each row."""
-    places = (
-        (torch.arange(rows)[:, None] * 31 + torch.arange(entries) * (rows // entries))
-        .remainder(rows)
-        .sort()
-        .values.flatten()
-    )
+    places = (torch.arange(rows)[:, None] * 31 + torch.arange(entries) * (rows // entries)).remainder(rows).sort().values.flatten()
     peer = torch.compiler.disable(lambda v, c, r, d: torch.sparse_csr_tensor(r, c, v, (rows, rows)) @ d)
-    return plain(
-        "y = sparse_matmul(v, c, r, d)",
-        peer,
-        v=(rows * entries,),
-        c=places,
-        r=torch.arange(rows + 1) * entries,
-        d=(rows, columns),
-    )
+    return plain("y = sparse_matmul(v, c, r, d)", peer, v=(rows * entries,), c=places, r=torch.arange(rows + 1) * entries, d=(rows, columns))
 
 
 def input_gradient(channels, filters, size, kernel, stride):
     """Of a convolution: a transposed convolution. `size` is that of its result."""
     whole = [(n - 1) * s + k for n, k, s in zip(size, kernel, stride)]
-    return plain(
-        f"x = full({[1, channels, *whole]}, 0.0)\ny = grad(conv2d(x, w, stride={list(stride)}) * z, [x])",
-        lambda w, z: F.conv_transpose2d(z, w, stride=stride),
-        w=(filters, channels, *kernel),
-        z=(1, filters, *size),
-    )
+    return plain(f"x = full({[1, channels, *whole]}, 0.0)\ny = grad(conv2d(x, w, stride={list(stride)}) * z, [x])",
+                 lambda w, z: F.conv_transpose2d(z, w, stride=stride), w=(filters, channels, *kernel), z=(1, filters, *size))
 
 
 BOUTS = {
@@ -143,9 +104,7 @@ BOUTS = {
     "bf16-conv": conv("narrow", bf16, 4, 128, 28, 128, 3),
     "bf16-causal": causal("narrow", bf16, 8, 1024, 64),
     "gram": plain("y = matmul(a, a, transpose_a=true)", lambda a: a.T @ a, a=(4000, 384)),
-    "einsum-chain": plain(
-        'y = einsum("ij,jk,k->i", a, b, v)', lambda a, b, v: a @ (b @ v), a=(700, 700), b=(700, 700), v=(700,)
-    ),
+    "einsum-chain": plain('y = einsum("ij,jk,k->i", a, b, v)', lambda a, b, v: a @ (b @ v), a=(700, 700), b=(700, 700), v=(700,)),
     "causal": causal("everyday", f32, 8, 1024, 64),
     "depthwise": conv("everyday", f32, 1, 144, 56, 144, 3, groups=144),
     "upsampling": input_gradient(32, 64, (32, 32), (4, 4), (2, 2)),
@@ -153,20 +112,14 @@ BOUTS = {
     "sparse-vector": sparse(10000, 20, 1),
     "sparse-64": sparse(10000, 20, 64),
     "cumsum": plain("y = cumsum(x, -1)", lambda x: x.cumsum(-1), x=(512, 2048)),
-    "tanh-gelu": plain(
-        "y = 0.5 * x * (1 + tanh(0.7978845608 * (x + 0.044715 * x ** 3)))",
-        lambda x: F.gelu(x, approximate="tanh"),
-        x=(128, 3072),
-    ),
+    "tanh-gelu": plain("y = 0.5 * x * (1 + tanh(0.7978845608 * (x + 0.044715 * x ** 3)))", lambda x: F.gelu(x, approximate="tanh"), x=(128, 3072)),
     "power": plain("y = abs(x) ** p", lambda x, p: x.abs() ** p, x=(1 << 20,), p=(1 << 20,)),
     "f64-exp": plain("y = exp(x)", torch.exp, x=(f64, (1 << 19,))),
     "tile": plain("y = tile(x, [1, 10])", lambda x: x.tile(1, 10), x=(1024, 100)),
     "gather": plain("y = gather(x, 1, i)", lambda x, i: x.gather(1, i), x=(1024, 1024), i=(i64, (1024, 1024), 1024)),
     "channel-sums": plain("y = sum(x, [0, 2, 3])", lambda x: x.sum((0, 2, 3)), x=(64, 512, 7, 7)),
     "named-one-row": plain("input x: f32[B, 1024]\ny = dense(x, w)", F.linear, x=(1, 1024), w=(2048, 1024)),
-    "named-decoding": plain(
-        "input x: f32[B, S, 768]\nparam w\ny = dense(x, w)", F.linear, x=(64, 1, 768), w=(768, 768)
-    ),
+    "named-decoding": plain("input x: f32[B, S, 768]\nparam w\ny = dense(x, w)", F.linear, x=(64, 1, 768), w=(768, 768)),
     "named-thin": plain("input a: f32[M, K], b: f32[K, N]\ny = a @ b", torch.matmul, a=(100000, 3), b=(3, 3)),
     "named-sum": plain("input x: f32[A, B, C]\ny = sum(x, 1)", lambda x: x.sum(1), x=(256, 4096, 1)),
 }
@@ -201,13 +154,7 @@ def fight(bout, binary, compiled=True, rounds=3):
 
         def tenweft(verb, *flags):
             env = os.environ | {"TENWEFT_CACHE_DIR": str(folder / "cache")}
-            return subprocess.run(
-                [binary, verb, "p.te", "-i", "in.safetensors", *flags],
-                cwd=folder,
-                env=env,
-                check=True,
-                stdout=subprocess.PIPE,
-            ).stdout
+            return subprocess.run([binary, verb, "p.te", "-i", "in.safetensors", *flags], cwd=folder, env=env, check=True, stdout=subprocess.PIPE).stdout
 
         start = time.perf_counter()
         tenweft("run", "-o", "out.safetensors")
@@ -246,8 +193,4 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if unknown := set(args.names) - set(BOUTS) - {bout.group for bout in BOUTS.values()}:
         parser.error(f"no such bout as {min(unknown)}; there are {', '.join(BOUTS)}")
-    table(
-        {n: b for n, b in BOUTS.items() if not args.names or {n, b.group} & set(args.names)},
-        args.tenweft,
-        not args.no_compile,
-    )
+    table({n: b for n, b in BOUTS.items() if not args.names or {n, b.group} & set(args.names)}, args.tenweft, not args.no_compile)

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Has NVRTC compile each benchmark workload for sm_80 and sm_90. Needs no GPU.
 
-compile_workloads.py [TENWEFT]
+    compile_workloads.py [TENWEFT]
 """
 
 import os

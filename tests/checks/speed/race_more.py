@@ -32,10 +32,8 @@ def resnet18(batch):
     for i, (channels, filters) in enumerate(itertools.pairwise(widths)):
         stride = filters // channels
         skip = f"x{i}" if stride == 1 else layer(f"d{i}", f"x{i}", channels, filters, 1, 2)
-        lines += [
-            f"h{i} = relu({layer(f'a{i}', f'x{i}', channels, filters, 3, stride)})",
-            f"x{i + 1} = relu({layer(f'c{i}', f'h{i}', filters, filters, 3, 1)} + {skip})",
-        ]
+        lines += [f"h{i} = relu({layer(f'a{i}', f'x{i}', channels, filters, 3, stride)})",
+                  f"x{i + 1} = relu({layer(f'c{i}', f'h{i}', filters, filters, 3, 1)} + {skip})"]
     shapes |= {"wy": (1000, 512), "by": (1000,)}
     lines += ["y = dense(mean(x8, axis=[2, 3]), wy, by)"]
     return Workload("network", "\n".join(["param " + ", ".join(list(shapes)[1:]), *lines]), shapes)
@@ -54,16 +52,12 @@ def bert(batch, length, layers=6, width=768, heads=12):
 
     for i in range(layers):
         by_head = f"[{batch}, {length}, {heads}, {width // heads}]"
-        before = [
-            f"{n}{i} = transpose(reshape({dense(f'{n}{i}', f'x{i}', width, width)}, {by_head}), [0, 2, 1, 3])"
-            for n in "qkv"
-        ]
+        before = [f"{n}{i} = transpose(reshape({dense(f'{n}{i}', f'x{i}', width, width)}, {by_head}), [0, 2, 1, 3])"
+                  for n in "qkv"]
         joined = f"reshape(transpose(a{i}, [0, 2, 1, 3]), [{batch}, {length}, {width}])"
-        after = [
-            f"n{i} = " + norm(f"n{i}", f"x{i} + {dense(f'o{i}', joined, width, width)}"),
-            f"h{i} = gelu({dense(f'h{i}', f'n{i}', width, 4 * width)})",
-            f"x{i + 1} = " + norm(f"x{i}", f"n{i} + {dense(f'f{i}', f'h{i}', 4 * width, width)}"),
-        ]
+        after = [f"n{i} = " + norm(f"n{i}", f"x{i} + {dense(f'o{i}', joined, width, width)}"),
+                 f"h{i} = gelu({dense(f'h{i}', f'n{i}', width, 4 * width)})",
+                 f"x{i + 1} = " + norm(f"x{i}", f"n{i} + {dense(f'f{i}', f'h{i}', 4 * width, width)}")]
         scores = f"matmul(q{i}, k{i}, transpose_b=true) * {(width // heads) ** -0.5}"
         statements += [*before, f"a{i} = matmul(softmax({scores}), v{i})", *after]
         peers += [*before, f"a{i} = attention(q{i}, k{i}, v{i})", *after]
@@ -89,9 +83,8 @@ WORKLOADS = {
     "conv-7x7": conv(1, 3, 224, 64, 7, 2),
     "conv-small": conv(1, 512, 7, 512, 3, 1),
     "conv-batch": conv(8, 32, 32, 32, 3, 1),
-    "conv-depthwise": single(
-        "param w, b\ny = relu(conv2d(x, w, b, padding=1, groups=128))", x=(1, 128, 56, 56), w=(128, 1, 3, 3), b=(128,)
-    ),
+    "conv-depthwise": single("param w, b\ny = relu(conv2d(x, w, b, padding=1, groups=128))",
+                             x=(1, 128, 56, 56), w=(128, 1, 3, 3), b=(128,)),
     "max-pool": single("y = max_pool2d(x, 3, stride=2, padding=1)", x=(1, 64, 112, 112)),
     "column-sum": single("y = sum(x, axis=0)", x=(1024, 1024)),
     "total": single("y = sum(x)", x=(1024, 1024)),

@@ -40,27 +40,13 @@ class Recurrent(nn.Module):
 def network(name: str) -> nn.Module:
     torch.manual_seed(0)
     if name == "mlp":
-        return nn.Sequential(
-            OrderedDict(flat=nn.Flatten(), fc1=nn.Linear(784, 128), relu=nn.ReLU(), fc2=nn.Linear(128, 10))
-        )
+        return nn.Sequential(OrderedDict(flat=nn.Flatten(), fc1=nn.Linear(784, 128), relu=nn.ReLU(), fc2=nn.Linear(128, 10)))
     if name == "lenet":
-        return nn.Sequential(
-            OrderedDict(
-                channel=nn.Unflatten(1, (1, 28)),
-                conv1=nn.Conv2d(1, 6, 5, padding=2),
-                relu1=nn.ReLU(),
-                pool1=nn.MaxPool2d(2),
-                conv2=nn.Conv2d(6, 16, 5),
-                relu2=nn.ReLU(),
-                pool2=nn.MaxPool2d(2),
-                flat=nn.Flatten(),
-                fc1=nn.Linear(400, 120),
-                relu3=nn.ReLU(),
-                fc2=nn.Linear(120, 84),
-                relu4=nn.ReLU(),
-                fc3=nn.Linear(84, 10),
-            )
-        )
+        return nn.Sequential(OrderedDict(
+            channel=nn.Unflatten(1, (1, 28)),
+            conv1=nn.Conv2d(1, 6, 5, padding=2), relu1=nn.ReLU(), pool1=nn.MaxPool2d(2),
+            conv2=nn.Conv2d(6, 16, 5), relu2=nn.ReLU(), pool2=nn.MaxPool2d(2), flat=nn.Flatten(),
+            fc1=nn.Linear(400, 120), relu3=nn.ReLU(), fc2=nn.Linear(120, 84), relu4=nn.ReLU(), fc3=nn.Linear(84, 10)))
     return Recurrent()
 
 

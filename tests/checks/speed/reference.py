@@ -11,16 +11,9 @@ import torch
 import torch.nn.functional as F
 
 DTYPES = {
-    "bool": torch.bool,
-    "u8": torch.uint8,
-    "i8": torch.int8,
-    "i16": torch.int16,
-    "i32": torch.int32,
-    "i64": torch.int64,
-    "f16": torch.float16,
-    "bf16": torch.bfloat16,
-    "f32": torch.float32,
-    "f64": torch.float64,
+    "bool": torch.bool, "u8": torch.uint8, "i8": torch.int8, "i16": torch.int16,
+    "i32": torch.int32, "i64": torch.int64, "f16": torch.float16, "bf16": torch.bfloat16,
+    "f32": torch.float32, "f64": torch.float64,
 }
 
 
@@ -38,7 +31,6 @@ def reduction(op):
     def reduce(x, axis=None, keepdims=False):
         axes = axes_of(x, axis)
         return op(x, axes, keepdims) if axes else x
-
     return reduce
 
 
@@ -53,7 +45,6 @@ def arg_reduction(op):
         if axis is None and keepdims:
             return op(x).reshape([1] * x.ndim)
         return op(x) if axis is None else op(x, axis, keepdims)
-
     return reduce
 
 
@@ -61,7 +52,6 @@ def binary(op):
     def apply(a, b):
         dtype = torch.result_type(a, b)
         return op(torch.as_tensor(a, dtype=dtype), torch.as_tensor(b, dtype=dtype))
-
     return apply
 
 
@@ -129,7 +119,6 @@ def avg_pool2d(x, kernel, stride=None, padding=0, ceil_mode=False, count_include
     def average(x):
         x, even = padded(x, padding, kernel, stride or kernel)
         return F.avg_pool2d(x, kernel, stride, even, ceil_mode)
-
     return average(x) if count_include_pad else average(x) / average(torch.ones_like(x))
 
 
@@ -148,77 +137,45 @@ asin acos atan erf sigmoid tanh relu isnan isinf logical_not logical_and logical
 bitwise_or bitwise_xor bitwise_not add subtract multiply not_equal less less_equal greater
 greater_equal where clip reshape broadcast_to tile einsum arange""".split()
 
-OPERATORS = (
-    {name: getattr(torch, name) for name in SAME_NAME}
-    | DTYPES
-    | {
-        "true": True,
-        "false": False,
-        "none": None,
-        "inf": float("inf"),
-        "nan": float("nan"),
-        "cast": lambda x, dtype: x.to(dtype),
-        "sort": torch.sort,
-        "topk": torch.topk,
-        "equal": torch.eq,
-        "power": torch.pow,
-        "divide": torch.div,
-        "floor_divide": torch.floor_divide,
-        "floor_mod": torch.remainder,
-        "left_shift": torch.bitwise_left_shift,
-        "right_shift": torch.bitwise_right_shift,
-        "maximum": binary(torch.maximum),
-        "minimum": binary(torch.minimum),
-        "leaky_relu": lambda x, alpha=0.01: F.leaky_relu(x, alpha),
-        "elu": F.elu,
-        "gelu": F.gelu,
-        "silu": F.silu,
-        "softplus": F.softplus,
-        "prelu": prelu,
-        "sum": reduction(torch.sum),
-        "mean": reduction(torch.mean),
-        "prod": reduction(prod),
-        "max": reduction(torch.amax),
-        "min": reduction(torch.amin),
-        "all": reduction(torch.all),
-        "any": reduction(torch.any),
-        "argmax": arg_reduction(torch.argmax),
-        "argmin": arg_reduction(torch.argmin),
-        "cumsum": lambda x, axis: torch.cumsum(x, axis),
-        "flatten": lambda x: torch.flatten(x, 1),
-        "transpose": lambda x, axes=None: x.permute(axes or list(range(x.ndim))[::-1]),
-        "expand_dims": lambda x, axis: x.unsqueeze(axis),
-        "squeeze": lambda x, axis=None: x.squeeze() if axis is None else x.squeeze(axis),
-        "concatenate": lambda parts, axis=0: torch.cat(parts, axis),
-        "stack": lambda parts, axis=0: torch.stack(parts, axis),
-        "split": split,
-        "strided_slice": strided_slice,
-        "pad": pad,
-        "take": take,
-        "gather": gather,
-        "flip": lambda x, axis: x.flip(axes_of(x, axis)),
-        "repeat": lambda x, repeats, axis: x.repeat_interleave(repeats, axis),
-        "one_hot": lambda indices, depth: (indices[..., None] == torch.arange(depth)).float(),
-        "full": lambda shape, value, dtype=torch.float32: torch.full(shape, value, dtype=dtype),
-        "matmul": matmul,
-        "sparse_matmul": sparse_matmul,
-        "conv2d": conv2d,
-        "dense": lambda x, weight, bias=None: F.linear(x, weight, bias),
-        "softmax": lambda x, axis=-1: torch.softmax(x, axis),
-        "log_softmax": lambda x, axis=-1: torch.log_softmax(x, axis),
-        "softmax_cross_entropy": lambda logits, targets: -(targets * torch.log_softmax(logits, -1)).sum(-1),
-        "max_pool2d": max_pool2d,
-        "avg_pool2d": avg_pool2d,
-        "batch_norm": lambda x, gamma, beta, mean, var, epsilon=1e-5: F.batch_norm(
-            x, mean, var, gamma, beta, eps=epsilon
-        ),
-        "layer_norm": lambda x, gamma, beta, epsilon=1e-5: F.layer_norm(x, x.shape[-1:], gamma, beta, epsilon),
-        "rms_norm": lambda x, gamma, epsilon=1e-5: F.rms_norm(x, x.shape[-1:], gamma, epsilon),
-        "l2_normalize": lambda x, axis=-1, epsilon=1e-12: F.normalize(x, dim=axis, eps=epsilon),
-        "grad": grad,
-        "stop_gradient": torch.Tensor.detach,
-    }
-)
+OPERATORS = {name: getattr(torch, name) for name in SAME_NAME} | DTYPES | {
+    "true": True, "false": False, "none": None, "inf": float("inf"), "nan": float("nan"),
+    "cast": lambda x, dtype: x.to(dtype),
+    "sort": torch.sort, "topk": torch.topk,
+    "equal": torch.eq, "power": torch.pow, "divide": torch.div,
+    "floor_divide": torch.floor_divide, "floor_mod": torch.remainder,
+    "left_shift": torch.bitwise_left_shift, "right_shift": torch.bitwise_right_shift,
+    "maximum": binary(torch.maximum), "minimum": binary(torch.minimum),
+    "leaky_relu": lambda x, alpha=0.01: F.leaky_relu(x, alpha),
+    "elu": F.elu, "gelu": F.gelu, "silu": F.silu, "softplus": F.softplus, "prelu": prelu,
+    "sum": reduction(torch.sum), "mean": reduction(torch.mean), "prod": reduction(prod),
+    "max": reduction(torch.amax), "min": reduction(torch.amin),
+    "all": reduction(torch.all), "any": reduction(torch.any),
+    "argmax": arg_reduction(torch.argmax), "argmin": arg_reduction(torch.argmin),
+    "cumsum": lambda x, axis: torch.cumsum(x, axis),
+    "flatten": lambda x: torch.flatten(x, 1),
+    "transpose": lambda x, axes=None: x.permute(axes or list(range(x.ndim))[::-1]),
+    "expand_dims": lambda x, axis: x.unsqueeze(axis),
+    "squeeze": lambda x, axis=None: x.squeeze() if axis is None else x.squeeze(axis),
+    "concatenate": lambda parts, axis=0: torch.cat(parts, axis),
+    "stack": lambda parts, axis=0: torch.stack(parts, axis),
+    "split": split, "strided_slice": strided_slice, "pad": pad, "take": take, "gather": gather,
+    "flip": lambda x, axis: x.flip(axes_of(x, axis)),
+    "repeat": lambda x, repeats, axis: x.repeat_interleave(repeats, axis),
+    "one_hot": lambda indices, depth: (indices[..., None] == torch.arange(depth)).float(),
+    "full": lambda shape, value, dtype=torch.float32: torch.full(shape, value, dtype=dtype),
+    "matmul": matmul, "sparse_matmul": sparse_matmul, "conv2d": conv2d,
+    "dense": lambda x, weight, bias=None: F.linear(x, weight, bias),
+    "softmax": lambda x, axis=-1: torch.softmax(x, axis),
+    "log_softmax": lambda x, axis=-1: torch.log_softmax(x, axis),
+    "softmax_cross_entropy": lambda logits, targets: -(targets * torch.log_softmax(logits, -1)).sum(-1),
+    "max_pool2d": max_pool2d, "avg_pool2d": avg_pool2d,
+    "batch_norm": lambda x, gamma, beta, mean, var, epsilon=1e-5:
+        F.batch_norm(x, mean, var, gamma, beta, eps=epsilon),
+    "layer_norm": lambda x, gamma, beta, epsilon=1e-5: F.layer_norm(x, x.shape[-1:], gamma, beta, epsilon),
+    "rms_norm": lambda x, gamma, epsilon=1e-5: F.rms_norm(x, x.shape[-1:], gamma, epsilon),
+    "l2_normalize": lambda x, axis=-1, epsilon=1e-12: F.normalize(x, dim=axis, eps=epsilon),
+    "grad": grad, "stop_gradient": torch.Tensor.detach,
+}
 
 
 def statements(program):

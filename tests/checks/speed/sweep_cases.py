@@ -81,10 +81,19 @@ def array(dtype: str, sizes: Sequence[int]) -> torch.Tensor:
 
 
 def unary(chance: Random) -> Case:
-    of_any = {name: getattr(torch, name) for name in "exp expm1 sin cos tan atan sinh cosh tanh asinh erf".split()}
-    of_any |= {name: getattr(torch, name) for name in "abs floor round sign sigmoid relu isnan square".split()}
-    of_any |= {name: getattr(F, name) for name in "gelu silu mish softplus elu hardswish logsigmoid".split()}
-    of_fractions = {name: getattr(torch, name) for name in "log log2 log1p sqrt rsqrt reciprocal asin atanh".split()}
+    of_any = {
+        name: getattr(torch, name)
+        for name in ["exp", "expm1", "sin", "cos", "tan", "atan", "sinh", "cosh", "tanh", "asinh", "erf"]
+    }
+    of_any |= {
+        name: getattr(torch, name) for name in ["abs", "floor", "round", "sign", "sigmoid", "relu", "isnan", "square"]
+    }
+    of_any |= {
+        name: getattr(F, name) for name in ["gelu", "silu", "mish", "softplus", "elu", "hardswish", "logsigmoid"]
+    }
+    of_fractions = {
+        name: getattr(torch, name) for name in ["log", "log2", "log1p", "sqrt", "rsqrt", "reciprocal", "asin", "atanh"]
+    }
     name, function = chance.choice([*of_any.items(), *of_fractions.items()])
     x = array(chance.choice(FLOATS), shape(chance))
     return case(f"{name}(x)", lambda x: function(x), x=x.sigmoid() * 0.9 if name in of_fractions else x)

@@ -140,12 +140,13 @@ fn vector_casts_between_all_dtypes_equal_the_evaluator() {
     let numbers: Array1<f64> =
         sizes.chain([0.0, 3.5, f64::INFINITY, f64::NAN]).flat_map(|size| [size, -size]).skip(1).collect();
     let reference = Device::open("reference").unwrap();
-    let mut statements: String = dtypes.iter().map(|dtype| format!("y_{dtype} = cast(x, {dtype})\n")).collect();
-    statements += &format!("output y_{}", dtypes.join(", y_"));
     for source in dtypes {
+        let others: Vec<&str> = dtypes.into_iter().filter(|&dtype| dtype != source).collect();
+        let mut statements: String = others.iter().map(|dtype| format!("y_{dtype} = cast(x, {dtype})\n")).collect();
+        statements += &format!("output y_{}", others.join(", y_"));
         let x = apply(&format!("y = cast(x, {source})"), &cpu().upload(&numbers).unwrap(), &reference);
         let graph = Program::parse(&statements).unwrap().graph_with([("x", &x)]).unwrap();
-        assert_eq!(graph.outputs().len(), dtypes.len());
+        assert_eq!(graph.outputs().len(), others.len());
         let wanted = compile(graph.inputs(), graph.outputs(), &reference).unwrap().run([&x]).unwrap();
         for device in present("vector widths", &BACKENDS[..3]) {
             // Without fusion, each cast has the lanes of its own two dtypes.
@@ -224,4 +225,24 @@ fn a_sum_of_10_to_the_8_terms_is_right_to_1e_minus_5() {
 fn a_half_equals_the_literal_that_it_was_rounded_from() {
     let x = cpu().upload(&ndarray::arr0(f16::from_f32(0.1))).unwrap();
     assert!(apply("y = (x == 0.1) & ~(x < 0.1)", &x, &cpu()).item::<bool>().unwrap());
+}
+
+#[test]
+fn a_wide_integer_is_rounded_to_bf16_only_once() {
+    for (dtype, powers) in [("i32", 8..31), ("u32", 8..32), ("i64", 8..63)] {
+        let signs = if dtype == "u32" { &[1_i64][..] } else { &[1, -1] };
+        // `tie` is halfway between the power of two, whose last bit is even, and the next `bf16`.
+        let around_tie = |power: u32| {
+            let (below, step) = (1_i64 << power, 2_i64 << (power - 8));
+            let tie = below + step / 2;
+            [(tie - 1, below), (tie, below), (tie + 1, below + step)]
+        };
+        let with_signs = |(given, rounded): (i64, i64)| signs.iter().map(move |sign| (sign * given, sign * rounded));
+        let (given, want): (Vec<i64>, Vec<i64>) = powers.flat_map(around_tie).flat_map(with_signs).unzip();
+        let x = cpu().upload(&Array1::from(given)).unwrap();
+        for device in [cpu(), Device::open("reference").unwrap()] {
+            let got = apply(&format!("y = cast(cast(cast(x, {dtype}), bf16), i64)"), &x, &device);
+            assert_eq!(Vec::from_iter(got.to_ndarray::<i64>().unwrap()), want, "{dtype} on {device}");
+        }
+    }
 }

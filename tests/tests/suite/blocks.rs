@@ -60,14 +60,27 @@ fn the_gradient_of_a_dense_layer_into_cross_entropy() -> Result<()> {
     assert_right_by_blocks(&[x, w, bias, targets], &outputs, &arrays)
 }
 
-#[test]
-fn the_scores_of_a_long_gradient_take_little_memory() -> Result<()> {
-    let text = "input q: f32[1, 8, 4096, 64], k: f32[1, 8, 4096, 64], v: f32[1, 8, 4096, 64]
-        dq, dk, dv = grad(square(attention(q, k, v)), [q, k, v])";
+fn temporary_bytes(text: &str) -> Result<i128> {
     let graph = Program::parse(text)?.graph()?;
     let schedule = schedule::auto(graph.outputs(), cpu().target())?;
     let program = tenweft_schedule::lower(&schedule, graph.inputs(), cpu().target())?;
-    let bytes: i128 = program.call.slots.iter().map(|slot| i128::from(slot.evaluate(&[]).unwrap())).sum();
-    assert!(bytes < 80 << 20, "{bytes}");
+    Ok(program.call.slots.iter().map(|slot| i128::from(slot.evaluate(&[]).unwrap())).sum())
+}
+
+#[test]
+fn the_scores_of_a_long_gradient_take_little_memory() -> Result<()> {
+    let text = "input q: f32[1, 8, 4096, 64], k: f32[1, 8, 4096, 64], v: f32[1, 8, 4096, 64]
+        dq, dk, dv = grad(square(attention(q, k, v)), [q, k, v]); output dq, dk, dv";
+    assert!(temporary_bytes(text)? < 80 << 20);
+    Ok(())
+}
+
+#[test]
+fn a_loop_may_read_the_result_of_a_loop_that_is_written_later() -> Result<()> {
+    let text = "input q: f32[8192, 64], k: f32[8192, 64]
+        s = q @ transpose(k); a = transpose(s) @ q
+        t = k @ transpose(k); r = transpose(t) @ k + square(t) @ k
+        b = transpose(s * r[:, 0]) @ q; output a, b";
+    assert!(temporary_bytes(text)? < 80 << 20);
     Ok(())
 }

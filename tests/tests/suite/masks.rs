@@ -1,6 +1,7 @@
 //! Products skip what a causal or a window mask hides, and give the results that they would give without skipping.
 
 use ndarray::ArrayD;
+use tenweft::prelude::*;
 use tenweft_tests::{BACKENDS, Problem, assert_matches_evaluator, cpu, present};
 
 const INPUTS: &str = "input q: f32[2, L, 5], k: f32[2, S, 5], v: f32[2, S, 19]
@@ -75,4 +76,26 @@ fn hidden_infinities_and_nans_reach_the_results_as_they_do_in_the_evaluator() {
             }
         }
     }
+}
+
+#[test]
+fn a_sum_of_integers_may_have_a_masked_factor() {
+    let text = "input p: f32[160, 160], v: f32[160, 3]
+        masked = tril(p * 100); whole = cast(v * 100, i64)
+        y[I, E] += masked[I, J].cast(i64) * whole[J, E]";
+    assert_matches_evaluator(text, &[]);
+}
+
+#[test]
+fn a_window_of_a_run_time_width_is_left_as_written() {
+    let text = "input p: f32[160, 160], v: f32[160, 3], width: size
+        y = where(expand_dims(arange(160), 1) - arange(160) <= width, p, 0) @ v";
+    let graph = Program::parse(text).unwrap().graph().unwrap();
+    let trace = schedule::auto(graph.outputs(), cpu().target()).unwrap().trace().to_string();
+    assert!(!trace.contains("skip_masked_work"), "{trace}");
+}
+
+#[test]
+fn no_pass_follows_the_one_that_leaves_elements_unwritten() {
+    assert_eq!(tenweft_te::rewrite::PASSES.last().unwrap().name, "skip_masked_work");
 }

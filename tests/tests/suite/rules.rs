@@ -255,3 +255,12 @@ fn only_a_costly_second_pass_over_a_large_array_fetches_ahead() -> Result<()> {
 fn axes_multiply_in_an_index() {
     assert_matches_evaluator("input x: f32[35], w: f32[35]; y[K] += x[J] * w[K * J % 35] where K in 35", &[]);
 }
+
+#[test]
+fn a_position_is_found_after_its_extreme_and_a_scan_carries_its_last_value() -> Result<()> {
+    let graph = Program::parse("input x: f32[50, 1000]; y = argmax(x, 1); z = cumsum(x, 1); output y, z")?.graph()?;
+    let schedule = schedule::auto(graph.outputs(), cpu().target())?;
+    assert!(schedule.trace().to_string().contains("rewrite find_extremes_first"));
+    assert!(tenweft_schedule::print_after("carry", &schedule, graph.inputs(), cpu().target())?.contains("previous"));
+    Ok(())
+}

@@ -33,8 +33,8 @@ pub(super) fn program(graph: Graph, kernels: Vec<Kernel>, launches: &[Launch], t
     let bind = planner.phase(&at_bind, Storage::Bound, &used_by_calls);
     let mut call = planner.phase(&in_call, Storage::Temporary, &FxHashSet::default());
     call.first_overwrite = first_overwrite(&in_call);
-    let conditions = vec![Formula::Constant(1); kernels.len()];
-    Program { graph, kernels, conditions, bind, preparations, call }
+    let is_taken = vec![Formula::Constant(1); kernels.len()];
+    Program { graph, kernels, is_taken, bind, preparations, call }
 }
 
 /// The position, among the launches of kernels, of the first launch that writes to an assignment's array.

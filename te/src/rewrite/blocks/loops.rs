@@ -38,7 +38,9 @@ fn within<'a>(results: &[Tensor], cuts: &[Cut<'a>], parts: &[Part<'a>]) -> Resul
     let of_part =
         |start: Tensor, rows: Index| within(results, inner_cuts, &[parts, &[Part { region, start, rows }]].concat());
 
-    let steps = Size::from(region.extent.floor_div(rows));
+    // A hint is a power of two, which leaves no rows over. The last block gets a schedule for many rows only if it is never empty.
+    let kept_for_last = Int::from(region.extent.as_constant().is_none());
+    let steps = Size::from((&region.extent - kept_for_last).greater(0).floor_div(rows));
     let mut open = Open::new("blocks", steps.clone(), false);
     let start =
         open.add_sequence(&compute_fixed("block_start", &steps, |[step]| step * Size::from(Index::from(rows)))?);
@@ -54,7 +56,7 @@ fn within<'a>(results: &[Tensor], cuts: &[Cut<'a>], parts: &[Part<'a>]) -> Resul
     let closed = open.close_as_it_is();
 
     let whole_rows = steps.index() * rows;
-    let last_rows = region.extent.floor_mod(rows);
+    let last_rows = (&region.extent - &whole_rows).lesser(rows);
     let mut last_blocks = Vec::new();
     if !last_rows.is(0) {
         let start = compute_fixed("block_start", (), |[]| Expr::from(Size::from(&whole_rows)).cast(DType::I64))?;

@@ -5,6 +5,8 @@
 //! y[i, j]    = select(seen[i, j], x[i, j], -inf)        y[i, j] = select(i - j >= 0, x[i, j], -inf)
 //! ```
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 use tenweft_abi::{DType, Scalar};
 
@@ -22,7 +24,7 @@ const MAX_OFFSET: Int = 1 << 32;
 
 /// A value that depends only on the position.
 #[derive(Clone)]
-enum Formula {
+enum Positional {
     Number(Index),
     /// A `bool` that is true where all of the conditions hold.
     All(Vec<Index>),
@@ -59,10 +61,10 @@ impl Bodies {
 /// Rewrites each select by a mask, so that it takes its first side where some conditions all hold.
 pub(super) fn bodies_with_plain_masks(graph: &Dataflow) -> Bodies {
     let mut bodies = Bodies::default();
-    let mut of_stages: FxHashMap<u64, Formula> = FxHashMap::default();
+    let mut of_stages: FxHashMap<u64, Positional> = FxHashMap::default();
     for stage in graph.stages.iter().map(|tensor| tensor.stage()) {
         let Some(body) = bodies.of(stage) else { continue };
-        let mut formulas: Vec<Option<Formula>> = Vec::new();
+        let mut formulas: Vec<Option<Positional>> = Vec::new();
         for node in &body.nodes {
             formulas.push(formula(node, &formulas, &of_stages));
         }
@@ -94,17 +96,20 @@ fn is_mask(conditions: &[Index], stage: &Stage) -> bool {
                 has_unit_stride && extents[var.0 as usize].expected(ASSUMED_SIZE as Int) >= MIN_EXTENT
             })
     };
-    !conditions.is_empty() && conditions.iter().all(is_diagonal)
+    // Any other size, such as a window's width, may be so large that the comparison as an index would overflow.
+    let lengths: Vec<Arc<str>> = extents.iter().flat_map(Index::sizes).collect();
+    let has_only_lengths = |condition: &Index| condition.sizes().iter().all(|size| lengths.contains(size));
+    !conditions.is_empty() && conditions.iter().all(|condition| is_diagonal(condition) && has_only_lengths(condition))
 }
 
 /// `None` if the body has no select by a mask. `formulas` has the formula of each node that has one.
-fn with_plain_masks(body: &Body, formulas: &[Option<Formula>], stage: &Stage) -> Option<Body> {
+fn with_plain_masks(body: &Body, formulas: &[Option<Positional>], stage: &Stage) -> Option<Body> {
     let mask_of = |node: &Node<Read>| {
         let Kind::Apply(Op::Select, operands) = &node.kind else { return None };
         let (conditions, sides) = match formulas[operands[0].0].as_ref()? {
-            Formula::All(conditions) => (conditions.clone(), [operands[1], operands[2]]),
-            Formula::NotAll(conditions) => (conditions.clone(), [operands[2], operands[1]]),
-            Formula::Number(_) => return None,
+            Positional::All(conditions) => (conditions.clone(), [operands[1], operands[2]]),
+            Positional::NotAll(conditions) => (conditions.clone(), [operands[2], operands[1]]),
+            Positional::Number(_) => return None,
         };
         let hides_first_side = matches!(body.nodes[sides[0].0].kind, Kind::Constant(_));
         let (conditions, sides) = match &conditions[..] {
@@ -132,18 +137,24 @@ fn with_plain_masks(body: &Body, formulas: &[Option<Formula>], stage: &Stage) ->
     Some(builder.finish_copy(body, &copies))
 }
 
-fn formula(node: &Node<Read>, earlier: &[Option<Formula>], of_stages: &FxHashMap<u64, Formula>) -> Option<Formula> {
+fn formula(
+    node: &Node<Read>,
+    earlier: &[Option<Positional>],
+    of_stages: &FxHashMap<u64, Positional>,
+) -> Option<Positional> {
     if !matches!(node.dtype, DType::I64 | DType::Bool) {
         return None;
     }
     let formula = match &node.kind {
-        Kind::Constant(value) if node.dtype == DType::Bool => Formula::All(Vec::new()).negated_unless(value.is_true()),
-        Kind::Constant(Scalar::Int(number)) => Formula::Number(Int::from(*number).into()),
-        Kind::Index(index) => Formula::Number(index.clone()),
-        Kind::Holds(condition) => Formula::All(condition.conjuncts()),
+        Kind::Constant(value) if node.dtype == DType::Bool => {
+            Positional::All(Vec::new()).negated_unless(value.is_true())
+        }
+        Kind::Constant(Scalar::Int(number)) => Positional::Number(Int::from(*number).into()),
+        Kind::Index(index) => Positional::Number(index.clone()),
+        Kind::Holds(condition) => Positional::All(condition.conjuncts()),
         Kind::Read(read) if read.checks.is_empty() => of_stages.get(&read.tensor.stage().id)?.at(&read.indices),
         Kind::Apply(op, operands) => {
-            let operands: Vec<&Formula> =
+            let operands: Vec<&Positional> =
                 operands.iter().map(|operand| earlier[operand.0].as_ref()).collect::<Option<_>>()?;
             apply(*op, &operands)?
         }
@@ -152,9 +163,9 @@ fn formula(node: &Node<Read>, earlier: &[Option<Formula>], of_stages: &FxHashMap
     formula.is_simple().then_some(formula)
 }
 
-fn apply(op: Op, operands: &[&Formula]) -> Option<Formula> {
-    use Formula::{All, NotAll, Number};
-    let either = |a: &Formula, b: &Formula| {
+fn apply(op: Op, operands: &[&Positional]) -> Option<Positional> {
+    use Positional::{All, NotAll, Number};
+    let either = |a: &Positional, b: &Positional| {
         Some(NotAll([a.clone().negated().as_all()?, b.clone().negated().as_all()?].concat()))
     };
     Some(match (op, operands) {
@@ -172,7 +183,7 @@ fn apply(op: Op, operands: &[&Formula]) -> Option<Formula> {
     })
 }
 
-impl Formula {
+impl Positional {
     fn negated(self) -> Self {
         match self {
             Self::All(conditions) => Self::NotAll(conditions),
@@ -203,7 +214,7 @@ impl Formula {
         }
     }
 
-    /// Whether the formula is short, and its numbers are too small to wrap.
+    /// Whether the formula is short, and its constants are too small to wrap.
     fn is_simple(&self) -> bool {
         let indices = match self {
             Self::Number(index) => std::slice::from_ref(index),

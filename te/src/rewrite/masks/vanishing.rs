@@ -110,7 +110,7 @@ impl HiddenValues {
     pub fn vanishing_sum(&self, stage: &Stage, body: &Body) -> Option<VanishingSum> {
         let product = Product::with_body(stage, body)?;
         let extents = product.extents();
-        if extents.len() != stage.shape.len() + 1 || stage.is_read_by_host() {
+        if extents.len() != stage.shape.len() + 1 || stage.is_read_by_host() || !stage.dtypes[0].is_float() {
             return None;
         }
         let axis = Var(stage.shape.len() as u64);

@@ -154,3 +154,11 @@ impl Pass {
 fn replace_stage(replacements: &mut Replacements, old: &Tensor, new: &Tensor) {
     replacements.extend(old.siblings().into_iter().zip(new.siblings()));
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_pass_follows_the_one_that_leaves_elements_unwritten() {
+        assert_eq!(super::PASSES.last().unwrap().name, "skip_masked_work");
+    }
+}

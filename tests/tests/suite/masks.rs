@@ -94,8 +94,3 @@ fn a_window_of_a_run_time_width_is_left_as_written() {
     let trace = schedule::auto(graph.outputs(), cpu().target()).unwrap().trace().to_string();
     assert!(!trace.contains("skip_masked_work"), "{trace}");
 }
-
-#[test]
-fn no_pass_follows_the_one_that_leaves_elements_unwritten() {
-    assert_eq!(tenweft_te::rewrite::PASSES.last().unwrap().name, "skip_masked_work");
-}

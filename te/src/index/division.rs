@@ -135,11 +135,10 @@ impl Index {
     ///
     /// For `d == 0` the two differ, but then `d` is the size of an empty array.
     pub(super) fn recombined(self) -> Index {
-        for modulo in self.outer_atoms() {
-            let Atom::Mod(dividend, divisor) = modulo else { continue };
-            // Once `x % d` is written as `x - x // d * d`, the quotients cancel if the index has the other half.
-            let expanded =
-                self.map_atoms(|atom| (atom == modulo).then(|| dividend - dividend.floor_div(divisor) * divisor));
+        for remainder in self.outer_atoms() {
+            // Once a remainder is written with quotients, those cancel if the index has the other half.
+            let Some(with_quotients) = without_remainder(remainder) else { continue };
+            let expanded = self.map_atoms(|atom| (atom == remainder).then(|| with_quotients.clone()));
             if expanded.division_count() < self.division_count() {
                 return expanded.recombined();
             }
@@ -157,5 +156,19 @@ impl Index {
             let (Atom::Div(_, divisor) | Atom::Mod(_, divisor)) = atom else { return None };
             (divisor.as_constant().is_none() && divisor.vars().is_empty()).then(|| divisor.clone())
         })
+    }
+}
+
+/// `x % d` as `x - x // d * d`, and `x % (n * d) // d` as `x // d - x // (n * d) * n`.
+fn without_remainder(atom: &Atom) -> Option<Index> {
+    match atom {
+        Atom::Mod(dividend, divisor) => Some(dividend - dividend.floor_div(divisor) * divisor),
+        Atom::Div(remainder, divisor) => {
+            let Atom::Mod(dividend, modulus) = remainder.as_atom()? else { return None };
+            let (modulus, divisor) = (modulus.as_constant()?, divisor.as_constant()?);
+            let is_multiple = modulus > 0 && divisor > 0 && modulus % divisor == 0;
+            is_multiple.then(|| dividend.floor_div(divisor) - dividend.floor_div(modulus) * (modulus / divisor))
+        }
+        _ => None,
     }
 }

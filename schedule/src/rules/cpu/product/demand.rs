@@ -131,8 +131,8 @@ impl Motion {
         let can_be_innermost = |&dimension: &usize| {
             let index = &read.indices[dimension];
             // Only loops outside the panel's loop may shift the panel.
-            let is_shifted_from_outside =
-                (index - var(axis)).vars().iter().all(|other| (other.0 as usize) < axis.min(rank));
+            let is_outside = |other: usize| other < axis.min(rank) || product.extents()[other].is(1);
+            let is_shifted_from_outside = (index - var(axis)).vars().iter().all(|other| is_outside(other.0 as usize));
             is_in_step(index, axis) && is_shifted_from_outside && product.is_only_read_of_its_tensor(read)
         };
         Self {

@@ -149,3 +149,11 @@ fn unravel_inverts_offset() {
         assert!(Index::offset(&Index::unravel(&position.into(), &shape), &shape).is(position));
     }
 }
+
+#[test]
+fn rows_that_are_fused_from_the_inside_out_are_contiguous() {
+    let flat = Index::axis(0);
+    let within_row = flat.floor_mod(10);
+    let indices = [flat.floor_div(10), within_row.floor_div(5), within_row.floor_mod(5)];
+    assert_eq!(Index::offset(&indices, &[7.into(), 2.into(), 5.into()]), flat);
+}

@@ -264,3 +264,11 @@ fn a_position_is_found_after_its_extreme_and_a_scan_carries_its_last_value() -> 
     assert!(tenweft_schedule::print_after("carry", &schedule, graph.inputs(), cpu().target())?.contains("previous"));
     Ok(())
 }
+
+#[test]
+fn a_pointwise_convolution_of_many_images_packs_them() -> Result<()> {
+    let graph = Program::parse("input x: f32[6, 256, 38, 38], w: f32[74, 256, 1, 1]; y = conv2d(x, w)")?.graph()?;
+    let trace = schedule::auto(graph.outputs(), &"cpu:avx2".parse()?)?.trace().to_string();
+    assert!(trace.contains("cache_read y x"), "{trace}");
+    Ok(())
+}

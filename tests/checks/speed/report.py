@@ -30,7 +30,7 @@ def chart(ratios):
     for number, (name, run_ratios) in enumerate(ratios.items()):
         y, middle = 30 + ROW * number, sorted(run_ratios)[len(run_ratios) // 2]
         start, end = sorted([x(1), x(middle)])
-        parts += [f'<text x="{LEFT - 8}" y="{y + 11}" text-anchor="end">{name}</text>',
+        parts += [f'<text x="{LEFT - 28}" y="{y + 11}" text-anchor="end">{name}</text>',
                   f'<rect x="{start}" y="{y}" width="{end - start}" height="13" fill="{"#7fb2dd" if middle >= 1 else "#eda35c"}"/>']
         parts += [f'<circle cx="{x(value)}" cy="{y + 6.5}" r="2"/>' for value in run_ratios]
     size = f'width="{x(8) + 20}" height="{bottom + 24}"'

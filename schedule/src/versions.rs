@@ -47,9 +47,9 @@ const CHOOSING_THREADS: usize = 2;
 struct Version {
     /// A call may take the version if this holds.
     condition: Index,
-    /// What stands for some of the sizes.
+    /// What stands for some of the sizes. If a size has several entries, the first one counts.
     values: Vec<(Arc<str>, Index)>,
-    /// A call tries the versions in the order of this, so those for fewer values go first.
+    /// A call tries the versions from the lowest turn up. A version for fewer values of the sizes has a lower turn.
     turn: Int,
 }
 
@@ -114,13 +114,12 @@ fn candidates(graph: &Graph, base: &Schedule) -> Vec<Version> {
     versions.extend(for_small_hints.map(|version| Version { turn: 0, ..version }));
 
     // One size may be far above its hint while the others are as small as their hints say.
-    let is_far_above = |(size, hint): (&NamedSize, Int)| value(size, None) - hint * FAR_RATIO - 1;
+    let is_far_above = |(size, hint): (&NamedSize, Int)| with_hint(size, None) - hint * FAR_RATIO - 1;
     for (size, hint) in hinted_up_to(MAX_LOW_HINT) {
-        let others = hinted_up_to(SHORT / 2).filter(|&(other, _)| other != size).map(near_hint).reduce(Version::and);
-        let values = vec![(size.name.clone(), value(size, None))];
-        versions.extend(
-            others.map(|others| Version { condition: is_far_above((size, hint)), values, turn: -1 }.and(others)),
-        );
+        let other_sizes = hinted_up_to(SHORT / 2).filter(|&(other, _)| other != size);
+        let Some(others_are_small) = other_sizes.map(near_hint).reduce(Version::and) else { continue };
+        let is_large = Version { condition: is_far_above((size, hint)), values: vec![unhinted(size)], turn: -1 };
+        versions.push(is_large.and(others_are_small));
     }
 
     let roles = Roles::of(base);
@@ -131,25 +130,27 @@ fn candidates(graph: &Graph, base: &Schedule) -> Vec<Version> {
     versions.extend(with_role(&roles.tiled).into_iter().map(|size| Version::up_to(size, FEW, FEW / 2)));
 
     if let Some(condition) = hinted_up_to(Int::MAX).map(is_far_above).reduce(|any, next| any.or(next)) {
-        let values = sizes.iter().map(|size| (size.name.clone(), value(size, None))).collect();
-        versions.push(Version { condition, values, turn: Int::MAX });
+        versions.push(Version { condition, values: sizes.iter().map(unhinted).collect(), turn: Int::MAX });
     }
     for size in with_role(&roles.vectorized) {
-        // Short rows take long only if there are many of them, whatever the other hints say.
-        let short_rows = [3, 2, 4].map(|count| Version::exactly(size, count));
-        let all = [Version::up_to(size, SHORT, SHORT / 2)].into_iter().chain(short_rows);
-        versions.extend(all.map(|mut version| {
-            version
-                .values
-                .extend(hinted_up_to(MAX_LOW_HINT).map(|(other, _)| (other.name.clone(), value(other, None))));
-            version
-        }));
+        let mut short_rows = vec![Version::up_to(size, SHORT, SHORT / 2)];
+        short_rows.extend([3, 2, 4].map(|count| Version::exactly(size, count)));
+        for mut version in short_rows {
+            // Short rows take long only if there are many of them, whatever the other hints say.
+            version.values.extend(hinted_up_to(MAX_LOW_HINT).map(|(other, _)| unhinted(other)));
+            versions.push(version);
+        }
     }
     versions
 }
 
+/// The entry of [`Version::values`] that takes a size's hint away.
+fn unhinted(size: &NamedSize) -> (Arc<str>, Index) {
+    (size.name.clone(), with_hint(size, None))
+}
+
 /// The size, with another hint.
-fn value(size: &NamedSize, hint: Option<Int>) -> Index {
+fn with_hint(size: &NamedSize, hint: Option<Int>) -> Index {
     Atom::Size(NamedSize { name: size.name.clone(), hint }).into()
 }
 
@@ -191,14 +192,14 @@ impl Roles {
 
 impl Version {
     fn exactly(size: &NamedSize, count: Int) -> Self {
-        let excess = value(size, None) - count;
+        let excess = with_hint(size, None) - count;
         Self { condition: excess.and(-&excess), values: vec![(size.name.clone(), count.into())], turn: count }
     }
 
     /// The size is written as its minimum with `most`, which tells the rules and the prover of its limit.
     fn up_to(size: &NamedSize, most: Int, hint: Int) -> Self {
-        let bounded = value(size, Some(hint)).lesser(most);
-        Self { condition: -value(size, None) + most, values: vec![(size.name.clone(), bounded)], turn: most }
+        let bounded = with_hint(size, Some(hint)).lesser(most);
+        Self { condition: -with_hint(size, None) + most, values: vec![(size.name.clone(), bounded)], turn: most }
     }
 
     fn and(self, other: Self) -> Self {
@@ -240,13 +241,12 @@ fn binds_no_more(version: &Program, base: &Program) -> bool {
 }
 
 /// One program that runs the first of the `others` whose formula is 1, or else the base.
-fn merged(mut base: Program, others: Vec<(Formula, Program)>) -> Program {
+fn merged(base: Program, others: Vec<(Formula, Program)>) -> Program {
     if others.is_empty() {
         return base;
     }
     let mut program = Program { kernels: Vec::new(), is_taken: Vec::new(), call: Default::default(), ..base.clone() };
     program.bind.launches = add_launches(&mut program, &base, &base.bind.launches, &Formula::Constant(1));
-    base.bind.launches.clear();
 
     let mut none_so_far = Vec::new();
     for (holds, version) in others.into_iter().chain([(Formula::Constant(1), base)]) {

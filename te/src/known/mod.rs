@@ -10,7 +10,6 @@
 
 mod value;
 
-use crate::op::Op;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -21,6 +20,7 @@ pub use value::Known;
 
 use crate::code::{Code, Kind};
 use crate::index::{Facts, Index, Int};
+use crate::op::Op;
 use crate::stage::{Body, Form, Read, Stage};
 use crate::{Size, Tensor};
 

@@ -7,9 +7,10 @@
 //! A replacement has the shape and dtype of the tensor that it replaces, and is one of these:
 //!
 //! - a tensor that comes earlier in the graph;
-//! - a new tensor that reads other new ones, and old ones that do not depend on the replaced one. [`compute_dyn`](crate::compute_dyn) makes one from a
-//!   formula, in which `Reducer::over_shape` writes a reduction of any rank. `Stage::remade` makes one that is like an
-//!   old stage, with each body mapped, and `Stage::with_inputs_mapped` makes one that reads other tensors.
+//! - a new tensor that reads other new ones, and old ones that do not depend on the replaced one.
+//!   [`compute_dyn`](crate::compute_dyn) makes one from a formula, in which `Reducer::over_shape` writes a reduction of
+//!   any rank. `Stage::remade` makes one that is like an old stage, with each body mapped, and
+//!   `Stage::with_inputs_mapped` makes one that reads other tensors.
 //!
 //! The base of an update, a recurrence's private copies and an assignment are never replaced, since they are changed in place.
 //!

@@ -32,7 +32,7 @@ fn attention_lltm_and_softmax_are_one_launch() {
 }
 
 #[test]
-fn attention_with_masks_and_grouped_heads_is_one_launch() {
+fn attention_with_masks_and_grouped_heads_stays_fused() {
     let inputs = "input q: f32[2, 8, 512, 64], k: f32[2, 2, 512, 64], sees: bool[512, 512], bias: f32[2, 1, 1, 512]";
     // Before it skips hidden keys, causal attention looks for infinities among the values.
     for (options, launches) in [("causal=true", 2), ("sees", 1), ("bias", 1)] {

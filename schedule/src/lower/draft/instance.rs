@@ -2,7 +2,6 @@
 //!
 //! This file only describes an instance. `loops` builds its statements.
 
-use super::relevance::Relevance;
 use tenweft_abi::Result;
 use tenweft_te::ir::{Body, Code, Combiner, Form, Index, Kind, Product, Read, Stage, Var};
 
@@ -10,6 +9,7 @@ use super::gpu::teamwork;
 use super::levels::{Level, Levels};
 use super::nest::LoopNest;
 use super::region::{Span, Tail};
+use super::relevance::Relevance;
 use super::{Draft, Site};
 use crate::Scope;
 use crate::lower::ir::{Access, LoopKind, Teamwork};

@@ -7,7 +7,6 @@
 //!     the loops of the root, over the block
 //! ```
 
-use crate::estimate::limit;
 use std::ops::Range;
 
 use tenweft_abi::Result;
@@ -17,6 +16,7 @@ use super::blocks::{self, Cut};
 use super::own_rows::OwnRows;
 use super::product::PackingLoops;
 use super::{Cluster, Context, Member, SERIAL_WORK, elementwise, product_blocks, reduction};
+use crate::estimate::limit;
 use crate::rules::steps::reorder;
 use crate::{Loop, Schedule};
 

@@ -4,12 +4,12 @@
 //! The masked factor is the same in all hidden terms of a result, so the sum keeps one such term. For the other factor, a
 //! small stage finds how far its infinities and NaNs reach.
 
-use crate::expr::ExprKind;
 use rustc_hash::FxHashMap;
 use tenweft_abi::{DType, Result, Scalar};
 
 use super::conditions::mask_of_select;
 use crate::code::Kind;
+use crate::expr::ExprKind;
 use crate::index::{Facts, Index, Var};
 use crate::op::Op;
 use crate::product::{Factor, Product};

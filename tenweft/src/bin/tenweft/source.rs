@@ -1,6 +1,5 @@
 //! What a job runs: a `.te` program or an ONNX model. Either gives a [`Graph`], and takes arrays by name.
 
-use crate::arguments::Job;
 use std::path::Path;
 
 use tenweft::prelude::*;
@@ -9,6 +8,7 @@ use tenweft_abi::plan::identifier;
 use tenweft_abi::{count, ensure};
 use tenweft_onnx::Example;
 
+use crate::arguments::Job;
 use crate::inputs::Inputs;
 
 pub enum Source {

@@ -36,8 +36,9 @@ fn flags(target: &Target) -> Vec<String> {
     // Left to itself the compiler would fuse `a * b + c` in one copy of an expression and not in another.
     let common = "-std=gnu11 -O2 -ffp-contract=off -fwrapv -fno-strict-aliasing -fno-math-errno -fno-tree-vectorize -w";
     let mut flags: Vec<&str> = common.split_whitespace().collect();
-    flags.extend(target.instructions().features().filter_map(CpuFeature::compiler_flag));
-    if target.instructions().has(CpuFeature::Avx512F) {
+    let instructions = target.instructions().in_source();
+    flags.extend(instructions.features().filter_map(CpuFeature::compiler_flag));
+    if instructions.has(CpuFeature::Avx512F) {
         flags.push("-mprefer-vector-width=512");
     }
     flags.into_iter().map(String::from).collect()

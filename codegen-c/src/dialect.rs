@@ -109,7 +109,7 @@ impl Dialect {
             kernels.push(describe(program, number, place.unit, span, target));
         }
         Plan {
-            target: target.to_string(),
+            target: needed_target(program, target).to_string(),
             constants: graph.constant_values().cloned().collect(),
             signature: graph.signature(),
             units,
@@ -129,6 +129,12 @@ impl Dialect {
 }
 
 /// What the runtime needs to know to launch a kernel.
+/// The least target that runs the program's source. So an exported library asks for no instruction that it does not use.
+fn needed_target(program: &Program, target: &Target) -> Target {
+    let needed = target.instructions().needed();
+    target.clone().with_instructions(if program.has_dots() { needed } else { needed.without_dots() })
+}
+
 fn describe(program: &Program, number: usize, unit: usize, span: Range<usize>, target: &Target) -> plan::Kernel {
     let (kernel, graph) = (&program.kernels[number], &program.graph);
     let if_taken = |amount: Formula| match &program.is_taken[number] {

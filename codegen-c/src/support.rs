@@ -32,6 +32,8 @@ pub static C_TEMPLATES: Templates = Templates::new(&[
     include_str!("support/shuffles.h"),
     include_str!("support/arithmetic.h"),
     include_str!("support/casts.h"),
+    include_str!("support/dots.h"),
+    include_str!("support/tiles.h"),
     include_str!("support/functions.h"),
     include_str!("support/functions_f64.h"),
 ]);
@@ -154,6 +156,7 @@ impl Support<'_> {
 
     fn holds(self, condition: &str, ty: Type) -> bool {
         let fits_register = |ty: Type| (NARROWEST_REGISTER_BYTES..=self.target.vector_bytes()).contains(&ty.bytes());
+        let has = |feature: CpuFeature| self.target.instructions().in_source().has(feature);
         match condition {
             "vector" => ty.is_vector(),
             "scalar" => !ty.is_vector(),
@@ -164,11 +167,19 @@ impl Support<'_> {
             "float" => matches!(ty.dtype, DType::F32 | DType::F64),
             "integer" => !ty.dtype.is_float(),
             "unsigned" => ty.dtype.is_unsigned(),
-            "x86" => self.target.instructions().has(CpuFeature::Avx2),
+            "x86" => has(CpuFeature::Avx2),
+            "avx2" => has(CpuFeature::Avx2) && !has(CpuFeature::Avx512F),
+            "avx512" => has(CpuFeature::Avx512F),
+            "avx-vnni" => has(CpuFeature::AvxVnni),
+            "avx512-vnni" => has(CpuFeature::Avx512Vnni),
+            "avx512-bf16" => has(CpuFeature::Avx512Bf16),
+            "amx" => has(CpuFeature::Amx),
+            "neon" => has(CpuFeature::Neon),
+            "neon-dot" => has(CpuFeature::NeonDot),
             "register" => fits_register(ty),
             "short" => ty.bytes() < NARROWEST_REGISTER_BYTES,
             "f32-register" => fits_register(ty.with_dtype(DType::F32)),
-            _ => condition == ty.dtype.name() || condition == self.target.instructions().name(),
+            _ => condition == ty.dtype.name(),
         }
     }
 
@@ -182,6 +193,8 @@ impl Support<'_> {
             ("$NAME", wanted.name.to_owned()),
             // This is the first word of the name, such as the `max` of `max_atomically`.
             ("$VERB", wanted.name.split('_').next().unwrap_or_default().to_owned()),
+            // This is the last word, such as the `bf16` of `multiply_bf16`.
+            ("$KIND", wanted.name.rsplit('_').next().unwrap_or_default().to_owned()),
             ("$MATH_", math_names.prefix.to_owned()),
             ("$BITS", (8 * lane_bytes).to_string()),
             ("$BYTES", lane_bytes.to_string()),

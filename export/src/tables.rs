@@ -77,7 +77,11 @@ impl Printer {
         self.define("MAX_GPU_PARAMETERS", MAX_GPU_PARAMETERS);
         self.define_flag("NEEDS_AVX2", instructions.has(CpuFeature::Avx2));
         self.define_flag("NEEDS_AVX512", instructions.has(CpuFeature::Avx512F));
+        self.define_flag("NEEDS_AVX_VNNI", instructions.has(CpuFeature::AvxVnni));
+        self.define_flag("NEEDS_AVX512_VNNI", instructions.has(CpuFeature::Avx512Vnni));
+        self.define_flag("NEEDS_AVX512_BF16", instructions.has(CpuFeature::Avx512Bf16));
         self.define_flag("NEEDS_NEON", instructions.has(CpuFeature::Neon));
+        self.define_flag("NEEDS_NEON_DOT", instructions.has(CpuFeature::NeonDot));
     }
 
     fn add_signature(&mut self, signature: &Signature) {

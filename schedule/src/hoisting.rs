@@ -111,7 +111,7 @@ fn enlarged_stages(schedule: &Schedule, order: &[StageId], origins: &[Origin]) -
     for &id in from_params.iter().rev() {
         let scheduled = &schedule[id];
         let allowed = param_bytes[id.0].saturating_add(param_bytes[id.0] / PADDING_SHARE).max(NEGLIGIBLE_BYTES);
-        let is_larger = param_bytes[id.0] > 0 && bytes(&scheduled.tensor) > allowed;
+        let is_larger = param_bytes[id.0] > 0 && !scheduled.stage().is_layout && bytes(&scheduled.tensor) > allowed;
         let runs_in_call = |consumer: &StageId| origins[consumer.0] == Origin::Call || is_enlarged[consumer.0];
         is_enlarged[id.0] = is_larger && (scheduled.is_output || scheduled.consumers.iter().any(runs_in_call));
     }

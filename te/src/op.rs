@@ -7,7 +7,7 @@ use num_traits::Float;
 use tenweft_abi::plan::{floor_div, floor_mod};
 use tenweft_abi::{DType, Scalar};
 
-/// An operation on values. All of its operands have the same dtype, apart from the condition of `Select`.
+/// An operation on values. All of its operands have the same dtype, apart from those of `Select` and `Dot`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum Op {
@@ -64,6 +64,10 @@ pub enum Op {
     Bitcast,
     /// The upper half of the 64-bit product of two `u32` values.
     MulHigh,
+    /// The third operand, plus the products of the parts of two `u32` words. Only rewrites for CPUs make it.
+    Dot(tenweft_abi::Dot),
+    /// The second and the fourth byte of a `u32`, as the two halves of a word.
+    OddBytes,
 }
 
 use Op::*;
@@ -72,7 +76,10 @@ use Scalar::{Int, Large};
 impl Op {
     /// The name of the operation, in lower case.
     pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
+        match self {
+            Dot(dot) => format!("dot_{}", dot.name()),
+            _ => format!("{self:?}").to_lowercase(),
+        }
     }
 
     /// Whether the result is `bool` whatever the operands are.
@@ -106,6 +113,7 @@ impl Op {
                 Scalar::Float((a.to_f64() as f32).mul_add(b.to_f64() as f32, c.to_f64() as f32).into())
             }
             (Fma, &[a, b, c]) => Scalar::Float(a.to_f64().mul_add(b.to_f64(), c.to_f64())),
+            (Dot(dot), &[a, b, sum]) => dot.apply(a.to_i64() as u32, b.to_i64() as u32, sum),
             (Not, &[a]) if dtype == DType::Bool => (!a.is_true()).into(),
             (_, &[a @ (Int(_) | Large(_)), b @ (Int(_) | Large(_))]) if self.is_comparison() => {
                 self.compare(a.to_i128(), b.to_i128()).into()
@@ -142,6 +150,7 @@ impl Op {
             Add => a.wrapping_add(b),
             Sub => a.wrapping_sub(b),
             Mul => a.wrapping_mul(b),
+            OddBytes => a >> 8 & 0x00ff_00ff,
             MulHigh => (a * b) >> 32,
             FloorDiv => floor_div(a, b),
             FloorMod => floor_mod(a, b),

@@ -85,6 +85,7 @@ fn resized_tensor(
     let control = stage.control.as_ref().map(new_body);
     let mut copy = Stage::with_control(&stage.name, &shape, stage.dtypes.clone(), form, control, None);
     copy.relevant = resize_all(&stage.relevant);
+    copy.is_layout = stage.is_layout;
     copy.axis_names.clone_from(&stage.axis_names);
     Some(copy.into())
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ndarray::{ArrayBase, Data, Dimension};
-use tenweft_abi::{DType, Element, Error, Result, Target};
+use tenweft_abi::{DType, Element, Error, Precision, Result, Target};
 use tenweft_runtime::{Location, NdArray, Toolchain, files};
 use tenweft_te::{IntoShape, Size};
 
@@ -60,6 +60,11 @@ impl Device {
         &self.target
     }
 
+    /// The same device, on which [`compile`](crate::compile) may give up that much accuracy in products. Arrays serve both.
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { target: self.target.with_precision(precision), ..self }
+    }
+
     /// Copies an array of any layout to this device.
     pub fn upload<S: Data<Elem: Element>, D: Dimension>(&self, array: &ArrayBase<S, D>) -> Result<NdArray> {
         self.location.upload(array)
@@ -75,10 +80,10 @@ impl Device {
         NdArray::zeros(&sizes, dtype, self.location)
     }
 
-    /// Loads the named arrays of a `.npz` or `.safetensors` file, or of the shards that a `.safetensors.index.json`
+    /// Loads the named arrays of a `.npz`, `.safetensors` or `.gguf` file, or of the shards that a `.safetensors.index.json`
     /// lists. The one array of a `.npy` file is named after the file.
     ///
-    /// On the host, the arrays of a `.npy` or `.safetensors` file of 16 MiB or more are mapped, and take memory only as
+    /// On the host, the arrays of a `.npy`, `.safetensors` or `.gguf` file of 16 MiB or more are mapped, and take memory only as
     /// they are read. The arrays keep their values if the file is then changed or deleted.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Vec<(String, NdArray)>> {
         self.location.load(path)

@@ -20,6 +20,7 @@ mod constant;
 mod device;
 pub mod dist;
 mod evaluator;
+pub mod gguf;
 mod gradient_check;
 mod keys;
 mod module;
@@ -33,7 +34,7 @@ pub use device::Device;
 pub use gradient_check::{GradientCheck, check_gradients};
 pub use module::Module;
 pub use program::{Program, Supplied};
-pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result, Target};
+pub use tenweft_abi::{DType, Element, Error, ErrorKind, Precision, Result, Target};
 pub use tenweft_runtime::{NdArray, Port, Profile, set_flush_subnormals};
 #[doc(hidden)]
 pub use tenweft_schedule::{pass_names, print_after};
@@ -73,7 +74,7 @@ pub mod schedule {
 pub mod prelude {
     pub use crate::schedule::{Binding, Schedule, Scope};
     pub use crate::{
-        DType, Device, Error, Expr, Module, NdArray, Program, Result, Size, Target, Tensor, Tuning, build, compile,
-        lower, schedule, te, topi, tune,
+        DType, Device, Error, Expr, Module, NdArray, Precision, Program, Result, Size, Target, Tensor, Tuning, build,
+        compile, lower, schedule, te, topi, tune,
     };
 }

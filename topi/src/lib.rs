@@ -10,6 +10,7 @@
 mod adaptive_pooling;
 mod attention;
 mod bitcast;
+mod block_formats;
 mod contraction;
 mod convolution;
 mod creation;
@@ -29,6 +30,7 @@ mod padding;
 mod philox;
 mod pooling;
 mod product_dtype;
+mod quantization;
 mod random;
 mod real_functions;
 mod rearranging;
@@ -52,6 +54,7 @@ pub mod operators {
     pub use crate::adaptive_pooling::*;
     pub use crate::attention::*;
     pub use crate::bitcast::*;
+    pub use crate::block_formats::*;
     pub use crate::contraction::*;
     pub use crate::convolution::*;
     pub use crate::creation::*;
@@ -68,6 +71,7 @@ pub mod operators {
     pub use crate::normalization::*;
     pub use crate::padding::*;
     pub use crate::pooling::*;
+    pub use crate::quantization::*;
     pub use crate::random::*;
     pub use crate::rearranging::*;
     pub use crate::reduction::*;

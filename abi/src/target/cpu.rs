@@ -4,11 +4,14 @@
 //! `cpu:` in a target stand for usual sets. Exported modules and tuning records hold those names, so a released name must keep
 //! its meaning.
 //!
+//! Each named set has a *twin*, whose name ends in `-plain`. A twin gets the same schedules, but its source has plain C in place of
+//! every instruction. So any machine can test them all.
+//!
 //! A new feature needs a variant of [`CpuFeature`], a place in `CpuFeature::ALL`, an arm in each of that type's methods, and a row
 //! in `NAMED_SETS` for a set that has it.
 
 /// An extension that a CPU may have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CpuFeature {
     /// 32 vector registers of 512 bits, with masks.
     Avx512F,
@@ -26,22 +29,34 @@ pub enum CpuFeature {
     F16c,
     /// AArch64's 32 vector registers of 128 bits.
     Neon,
+    /// Sums of products of bytes and of `i16`, in AVX2's vectors.
+    AvxVnni,
+    /// The same in AVX-512's vectors.
+    Avx512Vnni,
+    /// Sums of products of `bf16`.
+    Avx512Bf16,
+    /// Products of tiles of bytes and of `bf16`. A kernel asks the system for them, and uses vectors if it is refused.
+    Amx,
+    /// Sums of products of bytes on AArch64.
+    NeonDot,
 }
 
 use CpuFeature::*;
 
 impl CpuFeature {
-    const ALL: [Self; 8] = [Avx512F, Avx512Dq, Avx512Bw, Avx512Vl, Avx2, Fma, F16c, Neon];
+    const ALL: [Self; 13] =
+        [Avx512F, Avx512Dq, Avx512Bw, Avx512Vl, Avx2, Fma, F16c, Neon, AvxVnni, Avx512Vnni, Avx512Bf16, Amx, NeonDot];
 
     /// The architecture that has the feature, as `std::env::consts::ARCH` names it.
     fn architecture(self) -> &'static str {
         match self {
             Avx512F | Avx512Dq | Avx512Bw | Avx512Vl | Avx2 | Fma | F16c => "x86_64",
-            Neon => "aarch64",
+            AvxVnni | Avx512Vnni | Avx512Bf16 | Amx => "x86_64",
+            Neon | NeonDot => "aarch64",
         }
     }
 
-    /// The flag that lets gcc and clang use the feature, unless they use it anyway.
+    /// The flag that lets gcc and clang use the feature, unless they use it anyway or only see it in inline assembly.
     pub fn compiler_flag(self) -> Option<&'static str> {
         match self {
             Avx512F => Some("-mavx512f"),
@@ -51,12 +66,14 @@ impl CpuFeature {
             Avx2 => Some("-mavx2"),
             Fma => Some("-mfma"),
             F16c => Some("-mf16c"),
-            Neon => None,
+            NeonDot => Some("-march=armv8.2-a+dotprod"),
+            Neon | AvxVnni | Avx512Vnni | Avx512Bf16 | Amx => None,
         }
     }
 
     #[cfg(target_arch = "x86_64")]
     fn is_present(self) -> bool {
+        let extended = || raw_cpuid::CpuId::new().get_extended_feature_info();
         match self {
             Avx512F => is_x86_feature_detected!("avx512f"),
             Avx512Dq => is_x86_feature_detected!("avx512dq"),
@@ -65,13 +82,23 @@ impl CpuFeature {
             Avx2 => is_x86_feature_detected!("avx2"),
             Fma => is_x86_feature_detected!("fma"),
             F16c => is_x86_feature_detected!("f16c"),
-            Neon => false,
+            Avx512Vnni => is_x86_feature_detected!("avx512vnni"),
+            Avx512Bf16 => is_x86_feature_detected!("avx512bf16"),
+            // Stable Rust does not detect these two.
+            AvxVnni => extended().is_some_and(|features| features.has_avx_vnni()),
+            Amx => extended().is_some_and(|features| features.has_amx_bf16() && features.has_amx_int8()),
+            Neon | NeonDot => false,
         }
     }
 
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
     fn is_present(self) -> bool {
-        self == Neon && cfg!(target_arch = "aarch64")
+        self == Neon || (self == NeonDot && std::arch::is_aarch64_feature_detected!("dotprod"))
+    }
+
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    fn is_present(self) -> bool {
+        false
     }
 }
 
@@ -80,7 +107,12 @@ impl CpuFeature {
 pub struct InstructionSet {
     /// One bit for each [`CpuFeature`].
     bits: u32,
+    /// Whether this is the twin, whose source uses none of the features.
+    is_plain: bool,
 }
+
+/// The end of a twin's name.
+const PLAIN_SUFFIX: &str = "-plain";
 
 /// A set of features that targets can name.
 struct NamedSet {
@@ -92,13 +124,14 @@ struct NamedSet {
 }
 
 /// Each set comes before those that it contains, so the first that a machine runs is the best.
-const NAMED_SETS: [NamedSet; 4] = [
-    NamedSet {
-        name: "avx512",
-        levels: &["x86-64-v4"],
-        set: InstructionSet::of(&[Avx512F, Avx512Dq, Avx512Bw, Avx512Vl, Avx2, Fma, F16c]),
-    },
-    NamedSet { name: "avx2", levels: &["x86-64-v3"], set: InstructionSet::of(&[Avx2, Fma, F16c]) },
+const NAMED_SETS: [NamedSet; 9] = [
+    NamedSet { name: "amx", levels: &[], set: InstructionSet::AVX512.with(&[Avx512Vnni, Avx512Bf16, Amx]) },
+    NamedSet { name: "avx512-bf16", levels: &[], set: InstructionSet::AVX512.with(&[Avx512Vnni, Avx512Bf16]) },
+    NamedSet { name: "avx512-vnni", levels: &[], set: InstructionSet::AVX512.with(&[Avx512Vnni]) },
+    NamedSet { name: "avx512", levels: &["x86-64-v4"], set: InstructionSet::AVX512 },
+    NamedSet { name: "avx-vnni", levels: &[], set: InstructionSet::AVX2.with(&[AvxVnni]) },
+    NamedSet { name: "avx2", levels: &["x86-64-v3"], set: InstructionSet::AVX2 },
+    NamedSet { name: "neon-dot", levels: &[], set: InstructionSet::of(&[Neon, NeonDot]) },
     NamedSet { name: "neon", levels: &[], set: InstructionSet::of(&[Neon]) },
     NamedSet { name: "portable", levels: &["x86-64", "x86-64-v1", "x86-64-v2"], set: InstructionSet::PORTABLE },
 ];
@@ -106,6 +139,8 @@ const NAMED_SETS: [NamedSet; 4] = [
 impl InstructionSet {
     /// No features: whatever the C compiler makes of 128-bit vectors.
     pub(super) const PORTABLE: Self = Self::of(&[]);
+    const AVX2: Self = Self::of(&[Avx2, Fma, F16c]);
+    const AVX512: Self = Self::AVX2.with(&[Avx512F, Avx512Dq, Avx512Bw, Avx512Vl]);
 
     const fn of(features: &[CpuFeature]) -> Self {
         let mut bits = 0;
@@ -114,10 +149,33 @@ impl InstructionSet {
             bits |= 1 << features[position] as u32;
             position += 1;
         }
-        Self { bits }
+        Self { bits, is_plain: false }
     }
 
-    /// Whether code may use `feature`.
+    const fn with(self, features: &[CpuFeature]) -> Self {
+        Self { bits: self.bits | Self::of(features).bits, ..self }
+    }
+
+    fn without(self, features: &[CpuFeature]) -> Self {
+        Self { bits: self.bits & !Self::of(features).bits, ..self }
+    }
+
+    /// The set without the features that only multiply narrow numbers.
+    pub fn without_dots(self) -> Self {
+        self.without(&[AvxVnni, Avx512Vnni, Avx512Bf16, Amx, NeonDot])
+    }
+
+    /// The features that generated source may use. A twin has none.
+    pub fn in_source(self) -> Self {
+        if self.is_plain { Self::PORTABLE } else { self }
+    }
+
+    /// The features without which generated source cannot run.
+    pub fn needed(self) -> Self {
+        self.in_source().without(&[Amx])
+    }
+
+    /// Whether schedules may count on `feature`.
     pub fn has(self, feature: CpuFeature) -> bool {
         self.bits & Self::of(&[feature]).bits != 0
     }
@@ -129,17 +187,19 @@ impl InstructionSet {
 
     /// The architecture that the features belong to, as `std::env::consts::ARCH` names it. `None` if any will do.
     pub fn architecture(self) -> Option<&'static str> {
-        self.features().next().map(CpuFeature::architecture)
+        self.in_source().features().next().map(CpuFeature::architecture)
     }
 
     /// Whether this machine has all of the features.
     pub fn is_present(self) -> bool {
-        self.features().all(CpuFeature::is_present)
+        self.in_source().features().all(CpuFeature::is_present)
     }
 
     /// The name that follows `cpu:` in a target.
-    pub fn name(self) -> &'static str {
-        NAMED_SETS.iter().find(|named| named.set == self).expect("every set comes from `NAMED_SETS`").name
+    pub fn name(self) -> String {
+        let named =
+            NAMED_SETS.iter().find(|named| named.set.bits == self.bits).expect("every set comes from `NAMED_SETS`");
+        format!("{}{}", named.name, if self.is_plain { PLAIN_SUFFIX } else { "" })
     }
 
     /// The names of all sets, best first.
@@ -152,7 +212,9 @@ impl InstructionSet {
         if name == "native" {
             return Some(Self::native());
         }
-        NAMED_SETS.iter().find(|named| named.name == name || named.levels.contains(&name)).map(|named| named.set)
+        let (name, is_plain) = name.strip_suffix(PLAIN_SUFFIX).map_or((name, false), |name| (name, true));
+        let named = NAMED_SETS.iter().find(|named| named.name == name || named.levels.contains(&name))?;
+        Some(Self { is_plain, ..named.set })
     }
 
     /// The best named set that this machine runs.
@@ -177,7 +239,7 @@ impl InstructionSet {
 
 impl std::fmt::Debug for InstructionSet {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_set().entries(self.features()).finish()
+        f.write_str(&self.name())
     }
 }
 

@@ -1,20 +1,25 @@
 //! What code is generated for.
 //!
 //! A [`Target`] holds every fact about a device that a schedule or generated source may depend on: a CPU's features (`cpu`), a
-//! GPU's limits (`gpu`), and the matrix instructions of either (`matrix`). Exported modules and tuning records hold a target's
+//! GPU's limits (`gpu`), its matrix instructions (`matrix`), and a CPU's instructions for narrow numbers (`dot`).
+//! Exported modules and tuning records hold a target's
 //! printed name, so every name that was ever printed must still parse.
 
 mod cpu;
+mod dot;
 mod gpu;
 mod matrix;
+mod precision;
 
 use std::fmt;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
 pub use cpu::{CpuFeature, InstructionSet};
+pub use dot::{Dot, DotInstruction};
 pub use gpu::Limits;
 pub use matrix::{MatrixExtents, MatrixInstruction, MatrixTemplate, MatrixTile, TileLayout};
+pub use precision::Precision;
 
 use crate::{DType, Error, list};
 
@@ -53,6 +58,7 @@ pub struct Target {
     l2_bytes: usize,
     /// A CPU has the default, in which everything is 0.
     limits: Limits,
+    precision: Precision,
 }
 
 impl Target {
@@ -69,6 +75,16 @@ impl Target {
     /// The number of a CPU's vector registers. It says nothing of a GPU.
     pub fn vector_registers(&self) -> usize {
         self.instructions.vector_registers()
+    }
+
+    /// How much accuracy the default schedules may give up in products. It is no part of the target's name.
+    pub fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    /// The same target with another [`precision`](Self::precision).
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 }
 
@@ -97,6 +113,11 @@ impl Target {
         self.instructions
     }
 
+    /// The same target with other [`instructions`](Self::instructions).
+    pub fn with_instructions(self, instructions: InstructionSet) -> Self {
+        Self { instructions, ..self }
+    }
+
     /// How many tasks run side by side: a CPU's threads, or a GPU's multiprocessors.
     pub fn threads(&self) -> usize {
         self.threads
@@ -109,7 +130,14 @@ impl Target {
 
     /// A GPU with these facts.
     pub fn gpu(backend: Backend, multiprocessors: usize, limits: Limits) -> Self {
-        Self { backend, instructions: InstructionSet::PORTABLE, threads: multiprocessors.max(1), l2_bytes: 0, limits }
+        Self {
+            backend,
+            instructions: InstructionSet::PORTABLE,
+            threads: multiprocessors.max(1),
+            l2_bytes: 0,
+            limits,
+            precision: Precision::Exact,
+        }
     }
 
     /// This GPU, restricted to what the target `named` allows. `None` if this GPU cannot run source for `named`.
@@ -205,6 +233,7 @@ static HOST: LazyLock<Target> = LazyLock::new(|| Target {
     threads: std::thread::available_parallelism().map_or(1, usize::from),
     l2_bytes: host_l2_kibibytes().unwrap_or(DEFAULT_L2_KIBIBYTES).clamp(MIN_L2_KIBIBYTES, MAX_L2_KIBIBYTES) * 1024,
     limits: Limits::default(),
+    precision: Precision::Exact,
 });
 
 fn host_l2_kibibytes() -> Option<usize> {

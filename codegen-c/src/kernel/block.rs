@@ -230,7 +230,7 @@ impl BlockPrinter<'_, '_> {
             let statement = match self.teamwork {
                 Teamwork::Shuffle(distance) => syntax.store(&element, &format!("shuffle({value}, {distance})")),
                 Teamwork::Atomic(reducer) => syntax.combine(reducer, &element, &value),
-                Teamwork::None | Teamwork::Matrix(_) => syntax.store(&element, &value),
+                Teamwork::None | Teamwork::Matrix(_) | Teamwork::Tile(_) => syntax.store(&element, &value),
             };
             self.for_each_lane(&self.out.indices.guarded(&store.checks, statement));
         }

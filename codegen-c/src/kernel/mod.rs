@@ -18,6 +18,7 @@ mod names;
 mod operation;
 mod pattern;
 mod statement;
+mod tiles;
 mod wide_masks;
 
 use std::fmt::Write;

@@ -1,9 +1,9 @@
 //! Prints statements.
 
 use tenweft_abi::{DType, list};
-use tenweft_schedule::ir::{Allocate, BufferId, Fence, For, If, Place, Stmt, Transpose, VectorArray};
+use tenweft_schedule::ir::{Allocate, BufferId, Fence, For, If, Place, Stmt, TileProduct, Transpose, VectorArray};
 
-use super::{Printer, block, lanes, matrix};
+use super::{Printer, block, lanes, matrix, tiles};
 use crate::types::Type;
 
 pub(super) fn print_body(printer: &mut Printer<'_>, body: &[Stmt]) {
@@ -58,7 +58,10 @@ fn print_stmt(printer: &mut Printer<'_>, stmt: &Stmt, is_alone: bool) {
         Stmt::Allocate(allocate) if is_alone => print_scope(printer, allocate),
         Stmt::Allocate(allocate) => printer.braces("", |printer| print_scope(printer, allocate)),
         Stmt::Block(block) if is_gpu => lanes::print(printer, block),
-        Stmt::Block(block) => block::print(printer, block, &[]),
+        Stmt::Block(block) => match TileProduct::of(block) {
+            Some(product) => tiles::print(printer, &product),
+            None => block::print(printer, block, &[]),
+        },
         Stmt::Define { var, from, is_usually_zero } => {
             let mut value = printer.syntax.load(&printer.element(*from, &0.into(), None));
             if *is_usually_zero && !is_gpu {

@@ -16,6 +16,8 @@
 #error "CC must be a cross-compiler for the target's architecture"
 #elif NEEDS_AVX2
 #include <cpuid.h>
+#elif NEEDS_NEON_DOT
+#include <sys/auxv.h>
 #endif
 
 // What a device keeps from `enter` to `leave`.
@@ -30,8 +32,14 @@ static bool has_instructions(void) {
     unsigned eax, ebx, ecx, edx;
     if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || (ecx & basic) != basic) return false;
     if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || (ebx & wide) != wide) return false;
+    if (NEEDS_AVX512_VNNI && !(ecx & bit_AVX512VNNI)) return false;
+    // Older compilers have no names for these two bits.
+    const unsigned later = NEEDS_AVX_VNNI << 4 | NEEDS_AVX512_BF16 << 5;
+    if (later && (eax < 1 || !__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) || (eax & later) != later)) return false;
     __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
     return (eax & saved) == saved;
+#elif NEEDS_NEON_DOT
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #else
     return true;
 #endif

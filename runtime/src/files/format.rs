@@ -7,7 +7,7 @@ use std::path::Path;
 use tenweft_abi::{DType, Result, bail, ensure};
 
 use super::stored::{Entry, io_error};
-use super::{numpy, numpy_archive, safetensors};
+use super::{gguf, numpy, numpy_archive, safetensors};
 use crate::array::NdArray;
 
 /// A kind of array file.
@@ -17,6 +17,7 @@ pub enum Format {
     Npy,
     Npz,
     Safetensors,
+    Gguf,
 }
 
 impl Format {
@@ -27,12 +28,14 @@ impl Format {
             Some("npy") => Ok(Self::Npy),
             Some("npz") => Ok(Self::Npz),
             Some("safetensors") => Ok(Self::Safetensors),
-            _ => bail!("{}: the extension must be .npy, .npz or .safetensors", path.display()),
+            Some("gguf") => Ok(Self::Gguf),
+            _ => bail!("{}: the extension must be .npy, .npz or .safetensors, or .gguf to read", path.display()),
         }
     }
 
     /// Whether a file of this format can hold arrays of these dtypes.
     pub fn check(self, dtypes: &[DType]) -> Result<()> {
+        ensure!(self != Self::Gguf, ".gguf files are only read; use .safetensors");
         ensure!(self != Self::Npy || dtypes.len() == 1, "a .npy file holds one array, not {}; use .npz", dtypes.len());
         ensure!(self == Self::Safetensors || !dtypes.contains(&DType::BF16), "NumPy has no bf16; use .safetensors");
         Ok(())
@@ -46,6 +49,7 @@ impl Format {
             "it is a Git LFS pointer; `git lfs pull` fetches the file"
         );
         ensure!(self == Self::Npy || !start.starts_with(numpy::MAGIC), "it is a .npy file with another extension");
+        ensure!(self == Self::Gguf || !start.starts_with(gguf::MAGIC), "it is a .gguf file with another extension");
         ensure!(
             self == Self::Npz || !start.starts_with(b"PK\x03\x04"),
             "it is a zip archive, as a .npz file or PyTorch's own is, with another extension"
@@ -67,9 +71,15 @@ impl Format {
         Ok(entries)
     }
 
-    fn read_headers(self, path: &Path) -> Result<Vec<Entry>> {
+    /// Opens a file, unless its first bytes show that it is not of this format.
+    pub(super) fn reader(self, path: &Path) -> Result<BufReader<File>> {
         let mut reader = BufReader::new(File::open(path).map_err(io_error)?);
         self.check_start(reader.fill_buf().map_err(io_error)?)?;
+        Ok(reader)
+    }
+
+    fn read_headers(self, path: &Path) -> Result<Vec<Entry>> {
+        let reader = self.reader(path)?;
         match self {
             Self::Npy => {
                 let name = path.file_stem().unwrap_or_default().to_string_lossy();
@@ -77,6 +87,7 @@ impl Format {
             }
             Self::Npz => numpy_archive::open(reader),
             Self::Safetensors => safetensors::open(reader),
+            Self::Gguf => Ok(gguf::Gguf::read(reader)?.entries()),
         }
     }
 
@@ -89,6 +100,7 @@ impl Format {
             }
             Self::Npz => numpy_archive::write(writer, arrays),
             Self::Safetensors => safetensors::write(writer, arrays),
+            Self::Gguf => unreachable!("`check` refuses this format"),
         }
     }
 }

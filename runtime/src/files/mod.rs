@@ -1,6 +1,8 @@
-//! Array files: `.npy`, `.npz` and `.safetensors`. Opening a file reads only its headers.
+//! Array files: `.npy`, `.npz`, `.safetensors` and `.gguf`. Opening a file reads only its headers.
 
+mod contents;
 mod format;
+mod gguf;
 mod leased;
 mod numpy;
 mod numpy_archive;
@@ -15,6 +17,7 @@ use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
 pub use format::Format;
+pub use gguf::{Gguf, Value as GgufValue};
 pub use raw::RawFile;
 use stored::io_error;
 pub use stored::{Entry, Stored};
@@ -24,10 +27,10 @@ use crate::array::NdArray;
 use crate::device::Location;
 
 impl Location {
-    /// The named arrays of a `.npz` or `.safetensors` file, or of the shards that a `.safetensors.index.json` lists. That
+    /// The named arrays of a `.npz`, `.safetensors` or `.gguf` file, or of the shards that a `.safetensors.index.json` lists. That
     /// of a `.npy` file is named after the file.
     ///
-    /// On the host, the arrays of a `.npy` or `.safetensors` file of 16 MiB or more are mapped, and take memory only as
+    /// On the host, the arrays of a `.npy`, `.safetensors` or `.gguf` file of 16 MiB or more are mapped, and take memory only as
     /// they are read. They keep their values if the file is then changed or deleted.
     pub fn load(self, path: impl AsRef<Path>) -> Result<Vec<(String, NdArray)>> {
         let mut arrays = Vec::new();

@@ -2,15 +2,13 @@
 
 use std::cmp::Reverse;
 use std::fs::File;
-use std::io::{BufReader, Read, Write};
-use std::ops::Range;
-use std::sync::Arc;
+use std::io::{BufReader, Write};
 
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
-use tenweft_abi::{DType, Error, HostArray, Result, byte_count, ensure, list};
+use tenweft_abi::{DType, Error, Result, byte_count, ensure, list};
 
-use super::leased::{ArrayFile, is_worth_mapping};
+use super::contents::Contents;
 use super::stored::{Entry, Stored, io_error};
 use crate::array::NdArray;
 
@@ -33,41 +31,8 @@ const DTYPES: [(DType, Dtype); 13] = [
     (DType::F64, Dtype::F64),
 ];
 
-/// All bytes of a file.
-#[derive(Clone)]
-enum Contents {
-    Mapped(ArrayFile),
-    Read(Arc<Vec<u8>>),
-}
-
-impl Contents {
-    fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Mapped(file) => file.bytes(),
-            Self::Read(bytes) => bytes,
-        }
-    }
-
-    fn array(&self, place: Range<usize>, shape: &[usize], dtype: DType) -> Result<NdArray> {
-        match self {
-            Self::Mapped(file) => file.array(place, shape, dtype),
-            Self::Read(bytes) => {
-                let mut array = HostArray::zeros(shape, dtype)?;
-                array.bytes_mut().copy_from_slice(&bytes[place]);
-                Ok(NdArray::from_host(array))
-            }
-        }
-    }
-}
-
-pub(super) fn open(mut reader: BufReader<File>) -> Result<Vec<Entry>> {
-    let contents = if is_worth_mapping(reader.get_ref()) {
-        Contents::Mapped(ArrayFile::new(reader.into_inner())?)
-    } else {
-        let mut bytes = Vec::new();
-        reader.read_to_end(&mut bytes).map_err(io_error)?;
-        Contents::Read(Arc::new(bytes))
-    };
+pub(super) fn open(reader: BufReader<File>) -> Result<Vec<Entry>> {
+    let contents = Contents::of(reader)?;
     let (header_bytes, header) = SafeTensors::read_metadata(contents.bytes())
         .map_err(|error| Error::invalid(format!("not a whole .safetensors file: {error}")))?;
     let data_start = LENGTH_BYTES + header_bytes;

@@ -20,7 +20,7 @@ mod plan;
 use std::fmt;
 
 pub(crate) use draft::lane_count;
-use ir::{Kernel, Maturity};
+use ir::{Kernel, Maturity, Stmt, Teamwork};
 use passes::{Pass, Targets, check_matrices, cpu, shared_memory, specialize};
 use tenweft_abi::plan::{Formula, Phase, Preparation};
 use tenweft_abi::{Error, Result, Target, list};
@@ -70,6 +70,16 @@ pub struct Program {
     pub preparations: Vec<Preparation>,
     /// What runs on each call.
     pub call: Phase,
+}
+
+impl Program {
+    /// Whether a kernel multiplies narrow numbers in the way of a CPU's instructions.
+    pub fn has_dots(&self) -> bool {
+        self.kernels
+            .iter()
+            .flat_map(|kernel| Stmt::blocks(&kernel.body))
+            .any(|block| block.code.dot_count() > 0 || matches!(block.teamwork, Teamwork::Tile(_)))
+    }
 }
 
 /// Makes the loops that `schedule` describes. `inputs` are in the order that calls give them in.

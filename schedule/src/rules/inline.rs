@@ -120,7 +120,11 @@ impl Inliner<'_> {
 
     fn should_inline(&self, schedule: &Schedule, id: StageId, written_out: Option<&Body>) -> bool {
         let stage = schedule[id].stage();
-        if schedule[id].is_output || schedule[id].is_pinned || (written_out.is_none() && !is_elementwise(stage)) {
+        if schedule[id].is_output
+            || schedule[id].is_pinned
+            || stage.is_layout
+            || (written_out.is_none() && !is_elementwise(stage))
+        {
             return false;
         }
         let must_recompute = self.recomputed.contains(&id) && self.is_read_few_times(schedule, id);

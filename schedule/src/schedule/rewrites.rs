@@ -18,7 +18,7 @@ pub struct RewrittenGraph {
 impl RewrittenGraph {
     /// The graph of `outputs` after all passes for the target, which is where the default rules start.
     pub fn new(outputs: &[Tensor], target: &Target) -> Result<Self> {
-        Self::after(outputs, PASSES.iter().filter(|pass| pass.is_for_gpus || !target.is_gpu()))
+        Self::after(outputs, PASSES.iter().filter(|pass| (pass.is_for)(target)))
     }
 
     pub(crate) fn after<'a>(outputs: &[Tensor], passes: impl IntoIterator<Item = &'a Pass>) -> Result<Self> {

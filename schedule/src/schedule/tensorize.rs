@@ -3,7 +3,7 @@
 //! A schedule knows no target, so the primitive checks only what every instruction needs. `lower` then finds the instruction in
 //! the target's table, and checks the extents and the layouts against that row.
 
-use tenweft_abi::{Error, MatrixInstruction, Result, ensure};
+use tenweft_abi::{Dot, Error, MatrixInstruction, Result, ensure};
 use tenweft_te::ir::Product;
 
 use super::{Binding, Loop, LoopId, Mode, Schedule, StageId};
@@ -13,9 +13,22 @@ pub(crate) fn suits_matrix_instruction(product: &Product<'_>) -> bool {
     product.is_dense() && product.cast_dtypes().is_some_and(|[left, right]| MatrixInstruction::exists_for(left, right))
 }
 
+/// Whether a CPU's dots take the product's factors, or its term is a dot already.
+fn suits_dot(product: &Product<'_>) -> bool {
+    let takes_factors = product.cast_dtypes().is_some_and(|[left, right]| Dot::of(left, right).is_some());
+    product.is_dense() && (takes_factors || product.dot().is_some())
+}
+
 impl Schedule {
-    /// Makes a loop and the two inside it, over the rows, columns and depth of a sum of `f16` or `bf16` products, one
-    /// instruction of a GPU's tensor cores. All threads along x run it together, so warps are bound to y or z.
+    /// Makes a loop and the two inside it, over the rows, columns and depth of a sum of products of narrow numbers, one
+    /// matrix instruction.
+    ///
+    /// **On a CPU** the factors are `bf16` summed in `f32`, or `i16` or bytes summed in `i32`; two `u8` do not go together. The
+    /// loops may have any extents up to 4,096, and tails. They run on AMX's tiles, or else on the best vectors that the CPU has. Four
+    /// bytes along the depth make a word, and the depth must be whole words. The left operand and the result lie along their rows.
+    /// The right operand lies as `[depth / n][columns][depth % n]`, with `n` elements in a word, which a cache can arrange.
+    ///
+    /// **On a GPU** the factors are `f16` or `bf16`, for its tensor cores. All threads along x run it together, so warps are bound to y or z.
     ///
     /// | extents | threads along x | instruction | operands |
     /// |---|---|---|---|
@@ -30,7 +43,7 @@ impl Schedule {
             let id = rows.stage;
             ensure!(
                 schedule.can_tensorize(id),
-                "`{}` is not a sum of products of two `f16` or two `bf16` tensors",
+                "`{}` is not a sum of products of two `f16`, two `bf16` or two `i16` tensors, or of `i8` by bytes",
                 schedule[id].name
             );
             let loops = schedule[id].nest.order[position..].to_vec();
@@ -51,11 +64,12 @@ impl Schedule {
     fn can_tensorize(&self, id: StageId) -> bool {
         let stage = self[id].stage();
         let Some(as_defined) = Product::of(stage) else { return false };
-        if suits_matrix_instruction(&as_defined) {
+        let suits = |product: &Product<'_>| suits_matrix_instruction(product) || suits_dot(product);
+        if suits(&as_defined) {
             return true;
         }
         let resolved = self.resolved(id);
-        Product::with_body(stage, &resolved[0]).is_some_and(|product| suits_matrix_instruction(&product))
+        Product::with_body(stage, &resolved[0]).is_some_and(|product| suits(&product))
     }
 
     /// Checks what must stay true of a stage's tensorized loops, whatever primitives follow.

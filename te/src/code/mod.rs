@@ -136,6 +136,11 @@ impl<R: Clone + Eq + Hash> Code<R> {
         self.nodes.iter().map(cost).sum()
     }
 
+    /// How many of the operations are [`Op::Dot`].
+    pub fn dot_count(&self) -> usize {
+        self.nodes.iter().filter(|node| matches!(node.kind, Kind::Apply(Op::Dot(_), _))).count()
+    }
+
     /// For each value, how often it is an operand or a result.
     pub fn use_counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.nodes.len()];

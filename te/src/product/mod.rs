@@ -21,7 +21,7 @@ mod tests;
 use std::borrow::Cow;
 
 pub use factors::Factor;
-use tenweft_abi::DType;
+use tenweft_abi::{DType, Dot};
 
 use crate::Tensor;
 use crate::code::Kind;
@@ -230,6 +230,12 @@ impl<'a> Product<'a> {
             return None;
         }
         Factor::pair(self.body, self.body.results[0])
+    }
+
+    /// The dot, if the reduction is a sum, and its term is one dot of two stored words.
+    pub fn dot(&self) -> Option<Dot> {
+        let Kind::Apply(Op::Dot(dot), _) = self.body.nodes[self.body.results[0].0].kind else { return None };
+        (self.combiner.is_sum() && self.body.cost() == Op::Dot(dot).cost()).then_some(dot)
     }
 
     /// The dtypes in which the two [`factors`](Self::factors) are stored, if one cast decodes each.

@@ -30,7 +30,7 @@ const MIN_AXES_OF_PLACES: usize = 2;
 type Channels = FxHashMap<Tensor, usize>;
 
 pub(super) fn find_replacements(graph: &Dataflow) -> Result<Replacements> {
-    let weights = weights(graph);
+    let weights = graph.weights();
     let filters: Channels =
         graph.stages.iter().filter_map(|tensor| Some((tensor.clone(), filter_axis(tensor, &weights)?))).collect();
     let moved = worth_moving(graph, &filters, movable(graph, &filters));
@@ -50,19 +50,6 @@ pub(super) fn find_replacements(graph: &Dataflow) -> Result<Replacements> {
         replacements.insert(tensor.clone(), view);
     }
     Ok(replacements)
-}
-
-/// The tensors that are made from params and constants alone.
-fn weights(graph: &Dataflow) -> FxHashSet<&Tensor> {
-    let mut weights = FxHashSet::default();
-    for tensor in &graph.stages {
-        let stage = tensor.stage();
-        let is_computed_once = stage.has_loops() && stage.inputs.iter().all(|input| weights.contains(input));
-        if is_computed_once || matches!(stage.form, Form::Param(_)) {
-            weights.insert(tensor);
-        }
-    }
-    weights
 }
 
 /// Whether the stage is one tensor of its own formula, with no index from data.

@@ -10,12 +10,13 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::{DType, Result, Scalar};
 
+use super::formulas::{cheap_body, placed, written_out};
 use super::{Dataflow, Replacements, replace_stage};
 use crate::code::{Builder, Kind, Node, Value};
 use crate::graph::Graph;
 use crate::index::{Facts, Index, Var};
 use crate::op::Op;
-use crate::stage::{Body, Form, Read, Stage};
+use crate::stage::{Body, Form, Read};
 use crate::{Size, Tensor};
 
 /// A smaller array costs little to store in any dtype.
@@ -24,10 +25,6 @@ const MIN_SOURCE_BYTES: usize = 64 << 10;
 const MIN_REPEATED_BYTES: usize = 16 << 20;
 /// Tied weights have two readers, and three with a gradient. The steps of a recurrence do better to share one decoding.
 const MAX_READERS: usize = 3;
-/// The most nodes of a formula. Unpacking nibbles with a scale and a minimum for each block takes about half as many.
-const MAX_NODES: usize = 64;
-/// The most stages in a row that a formula is made of.
-const MAX_DEPTH: usize = 16;
 
 /// What a tensor that is given, or a cheap formula, is made from.
 #[derive(Clone, Copy)]
@@ -95,14 +92,6 @@ fn find_origins(graph: &Dataflow) -> FxHashMap<Tensor, Origin> {
     origins
 }
 
-/// The body of an element-wise stage that reads no padding, looks nothing up, and calls no costly function.
-fn cheap_body(stage: &Stage) -> Option<&Body> {
-    let Form::Map(body) = &stage.form else { return None };
-    let is_plain = stage.stored_inputs.is_empty() && !stage.is_read_by_host();
-    let has_padding = body.reads().any(|read| !read.checks.is_empty());
-    (is_plain && !has_padding && body.cost() < Op::Exp.cost()).then_some(body)
-}
-
 /// `None` if the tensor has a run-time size.
 fn byte_count(tensor: &Tensor) -> Option<usize> {
     let shape: Vec<usize> = tensor.shape().iter().map(Size::as_usize).collect::<Option<_>>()?;
@@ -139,43 +128,6 @@ fn private_copy(tensor: &Tensor, is_decoded: impl Fn(&Tensor) -> bool) -> Tensor
         copies.insert(original, copy.into());
     }
     copies[tensor].clone()
-}
-
-/// A decoded tensor's element in terms of given arrays, or `None` if that formula is long.
-fn formula_of(decoded: &Tensor) -> Option<Body> {
-    let mut formula = cheap_body(decoded.stage())?.clone();
-    for _ in 0..MAX_DEPTH {
-        if formula.nodes.len() > MAX_NODES {
-            return None;
-        }
-        if formula.reads().all(|read| read.tensor.stage().is_given()) {
-            return Some(formula);
-        }
-        formula = with_reads_expanded(&formula);
-    }
-    None
-}
-
-/// The body with each read of a cheap stage replaced by that stage's body.
-fn with_reads_expanded(body: &Body) -> Body {
-    let mut builder = Builder::default();
-    let results = builder.splice(body, |builder, leaf| match &leaf.kind {
-        Kind::Read(read) => match cheap_body(read.tensor.stage()) {
-            Some(inner) => builder.splice(inner, |builder, leaf| builder.push(leaf.dtype, placed(leaf, read)))[0],
-            None => builder.push(leaf.dtype, leaf.kind.clone()),
-        },
-        other => builder.push(leaf.dtype, other.clone()),
-    });
-    builder.finish(results)
-}
-
-/// A leaf of a formula that has no checks, when the formula computes the element that `element` reads.
-fn placed(leaf: &Node<Read>, element: &Read) -> Kind<Read> {
-    let place = |index: &Index| index.at(&element.indices);
-    leaf.kind.map_leaf(place, |read| {
-        let indices = read.indices.iter().map(place).collect();
-        Kind::Read(Read { tensor: read.tensor.clone(), indices, checks: element.checks.clone() })
-    })
 }
 
 /// The body with each lookup in a decoded tensor replaced by that tensor's formula, where that can be done.
@@ -220,7 +172,7 @@ struct DataAxis {
 /// Adds the element of a decoded table that lies `offset` past `start`. `None` unless the formula uses each axis from data
 /// only to step evenly through its arrays.
 fn move_lookup(builder: &mut Builder<Read>, start: &Read, offset: Value) -> Option<Value> {
-    let formula = formula_of(&start.tensor)?;
+    let formula = written_out(cheap_body(start.tensor.stage())?, |_| true)?;
     let axes = data_axes(start);
     if formula.index_values().any(|index| axes.iter().any(|axis| index.uses(axis.var))) {
         return None;

@@ -15,7 +15,8 @@
 //! The base of an update, a recurrence's private copies and an assignment are never replaced, since they are changed in place.
 //!
 //! A pass must give the same bits as the graph as written, apart from the order of float sums and the order in which
-//! an `einsum` takes its operands. It need not care for the checks that a call makes: checks on run-time sizes are carried
+//! an `einsum` takes its operands. Only a [`Precision`] permits more, and dots of `bf16` flush subnormals.
+//! A pass need not care for the checks that a call makes: checks on run-time sizes are carried
 //! over, and a pass that would lose an input, a param, a collective or a check of indices is left out.
 //!
 //! `cargo run -- show PROGRAM --emit graph` prints the nodes that a pass will see. Arithmetic on `f16` and `bf16` is done in
@@ -60,19 +61,24 @@ mod channels_last;
 mod decode;
 pub(crate) mod extremes;
 mod fold;
+mod formulas;
 mod masks;
 mod merge;
+mod narrow;
 mod rebuild;
 mod reorder;
 mod repeated;
 mod unread_rows;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenweft_abi::Result;
+use tenweft_abi::{Dot, Precision, Result, Target};
 
 use crate::Tensor;
 use crate::graph::Graph;
 use crate::stage::Form;
+use narrow::IntegerDots::{self, Halves, MixedBytes, SignedBytes};
+pub use narrow::PANEL_WIDTH;
+use narrow::{activations, decoded, integers, words};
 
 /// Every pass, in the order in which the default rules run them.
 ///
@@ -80,25 +86,79 @@ use crate::stage::Form;
 /// new name.
 pub const PASSES: &[Pass] = &[
     // This pass comes first, since a rebuilt graph no longer says which stages are partial products.
-    Pass { name: "reorder_products", is_for_gpus: true, find_replacements: reorder::find_replacements },
-    Pass { name: "drop_unread_rows", is_for_gpus: true, find_replacements: unread_rows::find_replacements },
-    Pass { name: "merge_equal_stages", is_for_gpus: true, find_replacements: merge::find_replacements },
-    Pass { name: "fold_constants", is_for_gpus: true, find_replacements: fold::find_replacements },
-    Pass { name: "decode_where_read", is_for_gpus: true, find_replacements: decode::find_replacements },
-    Pass { name: "put_channels_last", is_for_gpus: true, find_replacements: channels_last::find_replacements },
-    Pass { name: "find_extremes_first", is_for_gpus: false, find_replacements: extremes::find_replacements },
-    Pass { name: "compute_by_blocks", is_for_gpus: false, find_replacements: blocks::find_replacements },
-    Pass { name: "copy_repeated_operands", is_for_gpus: true, find_replacements: repeated::find_replacements },
+    Pass { name: "reorder_products", is_for: any_target, find_replacements: reorder::find_replacements },
+    Pass { name: "drop_unread_rows", is_for: any_target, find_replacements: unread_rows::find_replacements },
+    Pass { name: "merge_equal_stages", is_for: any_target, find_replacements: merge::find_replacements },
+    Pass { name: "fold_constants", is_for: any_target, find_replacements: fold::find_replacements },
+    Pass { name: "decode_where_read", is_for: any_target, find_replacements: decode::find_replacements },
+    Pass { name: "put_channels_last", is_for: any_target, find_replacements: channels_last::find_replacements },
+    Pass { name: "find_extremes_first", is_for: cpus, find_replacements: extremes::find_replacements },
+    Pass { name: "compute_by_blocks", is_for: cpus, find_replacements: blocks::find_replacements },
+    // A trace is replayed without a target, so each kind of instructions has passes of its own.
+    Pass {
+        name: "quantize_for_halves",
+        is_for: |target| may_quantize(target, Halves),
+        find_replacements: |graph| Ok(activations::quantize(graph, Halves)),
+    },
+    Pass {
+        name: "quantize_for_mixed_bytes",
+        is_for: |target| may_quantize(target, MixedBytes),
+        find_replacements: |graph| Ok(activations::quantize(graph, MixedBytes)),
+    },
+    Pass {
+        name: "quantize_for_signed_bytes",
+        is_for: |target| may_quantize(target, SignedBytes),
+        find_replacements: |graph| Ok(activations::quantize(graph, SignedBytes)),
+    },
+    Pass { name: "pack_quantized_weights", is_for: cpus, find_replacements: |graph| Ok(decoded::pack_weights(graph)) },
+    Pass {
+        name: "multiply_halves",
+        is_for: |target| Halves.suit(target),
+        find_replacements: |graph| Ok(integers::multiply(graph, Halves)),
+    },
+    Pass {
+        name: "multiply_mixed_bytes",
+        is_for: |target| MixedBytes.suit(target),
+        find_replacements: |graph| Ok(integers::multiply(graph, MixedBytes)),
+    },
+    Pass {
+        name: "multiply_signed_bytes",
+        is_for: |target| SignedBytes.suit(target),
+        find_replacements: |graph| Ok(integers::multiply(graph, SignedBytes)),
+    },
+    Pass {
+        name: "multiply_bf16_pairs",
+        is_for: |target| target.has_vector_dot(Dot::Bf16),
+        find_replacements: |graph| Ok(words::pair_bf16(graph)),
+    },
+    Pass {
+        name: "round_to_bf16_pairs",
+        is_for: |target| target.has_vector_dot(Dot::Bf16) && target.precision() == Precision::Bf16,
+        find_replacements: |graph| Ok(words::round_to_bf16(graph)),
+    },
+    Pass { name: "copy_repeated_operands", is_for: any_target, find_replacements: repeated::find_replacements },
     // This pass comes last, since a further reader of a stage might need the elements that it lets a kernel skip.
-    Pass { name: "skip_masked_work", is_for_gpus: false, find_replacements: masks::find_replacements },
+    Pass { name: "skip_masked_work", is_for: cpus, find_replacements: masks::find_replacements },
 ];
+
+fn any_target(_: &Target) -> bool {
+    true
+}
+
+fn cpus(target: &Target) -> bool {
+    !target.is_gpu()
+}
+
+fn may_quantize(target: &Target, dots: IntegerDots) -> bool {
+    target.precision() == Precision::Int8 && dots.suit(target)
+}
 
 /// One rewrite.
 pub struct Pass {
     /// The name in traces.
     pub name: &'static str,
-    /// Whether the default rules run the pass for GPUs as well as for CPUs.
-    pub is_for_gpus: bool,
+    /// Whether the default rules run the pass for a target.
+    pub is_for: fn(&Target) -> bool,
     find_replacements: fn(&Dataflow) -> Result<Replacements>,
 }
 
@@ -125,6 +185,19 @@ impl Dataflow {
     /// The graph that computes `outputs`.
     pub fn new(outputs: Vec<Tensor>) -> Self {
         Self { stages: Graph::stages_of(&outputs), outputs }
+    }
+
+    /// The tensors that are made from params and constants alone.
+    fn weights(&self) -> FxHashSet<&Tensor> {
+        let mut weights = FxHashSet::default();
+        for tensor in &self.stages {
+            let stage = tensor.stage();
+            let is_computed_once = stage.has_loops() && stage.inputs.iter().all(|input| weights.contains(input));
+            if is_computed_once || matches!(stage.form, Form::Param(_)) {
+                weights.insert(tensor);
+            }
+        }
+        weights
     }
 
     /// The tensors whose arrays are changed in place. Each belongs to one update or recurrence, and no other stage reads it.

@@ -74,6 +74,9 @@ pub struct Stage {
     pub within: Option<RecurrenceId>,
     /// Whether the stage is a copy that only a recurrence reads, and whose array lowering lays out in its own way.
     pub is_private: bool,
+    /// Whether a rewrite made the stage for a product to read as it lies. The rules never inline it, and `bind` may store it
+    /// even if it is larger than the params that it is made from.
+    pub is_layout: bool,
     /// Whether the stage is an input that gives the run-time size of its name.
     pub is_size: bool,
     /// Set for an assignment: the input whose array the stage's tensor may take.
@@ -137,6 +140,7 @@ impl Stage {
             id,
             within,
             is_private: false,
+            is_layout: false,
             is_size: false,
             assigns: None,
             origin: id,

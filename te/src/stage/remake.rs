@@ -43,6 +43,7 @@ impl Stage {
         let mut stage = Stage::with_control(&self.name, &self.shape, self.dtypes.clone(), form, control, assertion);
         stage.within = stage.within.max(self.within);
         stage.is_private = self.is_private;
+        stage.is_layout = self.is_layout;
         stage.relevant.clone_from(&self.relevant);
         stage.measures.clone_from(&self.measures);
         stage.axis_names = self.axis_names.clone();

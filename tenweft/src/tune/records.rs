@@ -40,7 +40,9 @@ impl Records {
             // The thread count is left out, since it must not change a result's bits.
             _ => processor_model(),
         };
-        let hardware = format!("{device}, {model}");
+        // The model tells which instructions for narrow numbers there are, and stored records have none in their names.
+        let target = device.target();
+        let hardware = format!("{}, {model}", target.clone().with_instructions(target.instructions().without_dots()));
         Ok(Self { path: folder.join(identifier(&hardware) + ".txt"), hardware })
     }
 

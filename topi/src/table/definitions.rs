@@ -127,6 +127,11 @@ definitions! {
     einsum(equation: String, operands: Variadic) => einsum(&equation, operands.0);
     sparse_matmul(values: Tensor, columns: Tensor, row_starts: Tensor, dense: Tensor);
 
+    quantize(x: Tensor, bits: usize = 8, block: Option<usize> = None, axis: isize = -1);
+    dequantize(integers: Tensor, scales: Tensor, zero_point: Option<Tensor> = None) =>
+        dequantize(integers, scales, zero_point.as_ref());
+    dequantize_blocks(bytes: Tensor, format: String) => dequantize_blocks(bytes, format.parse()?);
+
     resize(
         x: Tensor, size: Option<Vec<Size>> = None, scale_factor: Option<Vec<f64>> = None,
         mode: Interpolation = Interpolation::Nearest, align_corners: bool = false,

@@ -125,6 +125,7 @@ impl<'a> Blocks<'a> {
         let old = self.load(builder, &destination.accesses);
         let last = builder.node(new[0]).clone();
         let mut combined = match &last.kind {
+            Kind::Apply(Op::Dot(_), _) => vec![dots_added_to(builder, &term, old[0])],
             Kind::Apply(Op::Mul, factors) if instance.sums_products => {
                 vec![builder.apply(Op::Fma, last.dtype, &[factors[0], factors[1], old[0]])]
             }
@@ -164,6 +165,25 @@ impl<'a> Blocks<'a> {
 /// Adds `code` to `builder` as it is, and returns its results.
 fn splice(builder: &mut Builder<Access>, code: &Code<Access>) -> Vec<Value> {
     builder.splice(code, |builder, leaf| builder.push(leaf.dtype, leaf.kind.clone()))
+}
+
+/// Adds `term`, which is a chain of dots that starts from 0, with `sum` in place of that 0.
+fn dots_added_to(builder: &mut Builder<Access>, term: &Code<Access>, sum: Value) -> Value {
+    let mut first = term.results[0];
+    let sum_before = |dot: Value| term.nodes[dot.0].operands()[2];
+    while matches!(term.nodes[sum_before(first).0].kind, Kind::Apply(Op::Dot(_), _)) {
+        first = sum_before(first);
+    }
+    let mut values: Vec<Value> = Vec::new();
+    for (position, node) in term.nodes.iter().enumerate() {
+        values.push(match &node.kind {
+            Kind::Apply(op, words) if position == first.0 => {
+                builder.apply(*op, node.dtype, &[values[words[0].0], values[words[1].0], sum])
+            }
+            _ => builder.copy(node, &values, |builder, leaf| builder.push(leaf.dtype, leaf.kind.clone())),
+        });
+    }
+    values[term.results[0].0]
 }
 
 /// Whether each factor of `product` is a load that moves along with `lane`, and so gets a mask in a tail.

@@ -209,7 +209,14 @@ impl LevelBuilder<'_> {
             }
             Mode::Parallel => self.add_grid_level(id, level, 0),
             Mode::Bound(binding) => self.add_grid_level(id, level, 3 - binding.axis()),
-            Mode::Tensorized => self.add_level(id, "", level),
+            Mode::Tensorized if self.target.is_gpu() => self.add_level(id, "", level),
+            // Even a loop of one iteration gets a variable, by which the instruction's axes are told apart.
+            Mode::Tensorized => {
+                let var = self.vars.add(&self.scheduled.nest[id].name, limit.clone());
+                let kind = crate::estimate::limit(limit).map_or(LoopKind::Serial, LoopKind::Tensorized);
+                self.result.levels.push(Level { var: Some(var), kind: Some(kind), ..level });
+                var.into()
+            }
             Mode::Unrolled | Mode::Vectorized => {
                 let kind = as_count(limit).map_or(LoopKind::Serial, LoopKind::Unrolled);
                 self.add_level(id, "", Level { kind: Some(kind), ..level })

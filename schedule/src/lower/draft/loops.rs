@@ -17,7 +17,7 @@ use super::gpu::Prefetch;
 use super::instance::{Control, Instance};
 use super::nest::{LoopNest, Tested};
 use super::{Draft, Site, accumulate, attach, relevance, speculate};
-use crate::lower::ir::{Access, Block, Stmt, Sync};
+use crate::lower::ir::{Access, Block, LoopKind, Stmt, Sync};
 
 /// A place in an instance's nest: just outside the level at `position`.
 #[derive(Clone, Copy)]
@@ -83,7 +83,8 @@ fn must_start(cursor: Cursor<'_>, destination: &Destination) -> bool {
     let is_fragment = cursor.instance.teamwork.matrix().is_some() && destination.is_accumulator();
     // A thread that is past a tail skips what is inside this level, and must still have a partial result.
     let may_skip = cursor.position + 1 == nest.converged && nest.has_reducing_threads();
-    repeats || is_fragment || may_skip
+    let is_tensorized = level.is_some_and(|level| matches!(level.kind, Some(LoopKind::Tensorized(_))));
+    repeats || is_fragment || is_tensorized || may_skip
 }
 
 /// Sets all elements of `destination` that the loops from `cursor` on compute to the identity.

@@ -32,7 +32,7 @@ pub struct Access {
     pub checks: Vec<Index>,
 }
 
-/// How a GPU's threads run a block together.
+/// How a GPU's threads, or the parts of a CPU's matrix instruction, run a block together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Teamwork {
     /// Each thread runs the block for itself.
@@ -44,6 +44,8 @@ pub enum Teamwork {
     /// A team of threads runs the block's row, column and depth loops as one instruction.
     /// See [`MatrixStep`](super::MatrixStep).
     Matrix(MatrixLoops),
+    /// A CPU runs the block for all values of these rows, columns and depth at once. See [`TileProduct`](super::TileProduct).
+    Tile([Axis; 3]),
 }
 
 /// The three loops that a matrix instruction stands for.

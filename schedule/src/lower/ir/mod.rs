@@ -18,6 +18,7 @@ mod mask;
 mod matrix;
 mod print;
 mod stmt;
+mod tiles;
 mod verify;
 
 use std::collections::BTreeSet;
@@ -33,6 +34,7 @@ use tenweft_abi::DType;
 use tenweft_abi::plan::Binding;
 pub use tenweft_te::Reducer;
 use tenweft_te::ir::{Facts, Index, Var};
+pub use tiles::{TileProduct, WordMatrix};
 pub(crate) use verify::{Maturity, assert_valid};
 
 /// A function that is run once for each task. Tasks are independent, so a CPU's threads or a GPU's blocks share them out.

@@ -112,6 +112,7 @@ impl Printer<'_> {
         match kind {
             LoopKind::Serial => {}
             LoopKind::Unrolled(_) => heading += ", unrolled",
+            LoopKind::Tensorized(_) => heading += ", tensorized",
             LoopKind::Lanes(count) => heading += &format!(", as {count} lanes"),
         }
         if *is_rare {
@@ -185,6 +186,12 @@ impl Printer<'_> {
             (Teamwork::None, Some(lanes)) => format!("  for {} in {} lanes", self.var(lanes.var), lanes.count),
             (Teamwork::Shuffle(distance), _) => format!("  from thread ^ {distance}"),
             (Teamwork::Atomic(reducer), _) => format!("  {} atomically", reducer.verb()),
+            (Teamwork::Tile(axes), _) => {
+                format!(
+                    "  as a matrix of {}",
+                    list(axes.map(|axis| format!("{} in {}", self.var(axis.var), axis.count)))
+                )
+            }
             (Teamwork::Matrix(matrix), _) => {
                 let axes = list(matrix.axes().map(|axis| format!("{} in {}", self.var(axis.var), axis.count)));
                 format!("  by {}, as a matrix of {axes}", matrix.instruction.name)

@@ -53,6 +53,8 @@ pub enum LoopKind {
     Unrolled(usize),
     /// The iterations are the lanes of one vector of this length.
     Lanes(usize),
+    /// The iterations are rows, columns or depth of a CPU's matrix instruction. There are at most this many.
+    Tensorized(usize),
 }
 
 /// Runs `then` if `condition` is at least 0, and else `otherwise`.

@@ -170,6 +170,11 @@ impl Verifier<'_> {
                     self.define(axis.var)?;
                 }
             }
+            Teamwork::Tile(axes) => {
+                for axis in axes {
+                    self.define(axis.var)?;
+                }
+            }
             Teamwork::Shuffle(_) => ensure!(!self.diverges, "only some threads may reach a shuffle"),
             Teamwork::None | Teamwork::Atomic(_) => {}
         }
@@ -288,6 +293,7 @@ fn is_well_typed(op: Op, operands: &[DType], result: DType) -> bool {
         (Op::Cast, _) => operands.len() == 1,
         (Op::Bitcast, &[from]) => from.unsigned() == result || from == result.unsigned(),
         (Op::Select, _) => operands == [DType::Bool, result, result],
+        (Op::Dot(dot), _) => operands == [DType::U32, DType::U32, result] && result == dot.sum_dtype(),
         (Op::Sloped, _) | (_, []) => false,
         (_, [a, b]) if op.is_comparison() => a == b && result == DType::Bool,
         _ => !op.is_comparison() && operands.iter().all(|&operand| operand == result),

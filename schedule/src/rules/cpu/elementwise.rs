@@ -174,7 +174,8 @@ pub(super) fn apply(schedule: &mut Schedule, member: &Member, nest: &MemberLoops
     }
 
     match period(schedule, member) {
-        Some(period) if period >= lanes => {
+        // The words of a layout are gathered from places that lie too far apart for a pattern.
+        Some(period) if period >= lanes || schedule[member.id].stage().is_layout => {
             let (_, within_period) = schedule.split(row, period)?;
             return schedule.vectorize(within_period);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use tenweft::{Result, Target};
+use tenweft::{Precision, Result, Target};
 
 /// Compiles tensor programs into fused native kernels, and runs them.
 #[derive(Parser)]
@@ -125,7 +125,7 @@ pub enum Command {
 pub struct Job {
     /// A .te program or a .onnx model. It comes before -i, which takes all paths after it
     pub program: PathBuf,
-    /// NAME=file.npy, NAME=7 for a size, or a .npz, .safetensors or .safetensors.index.json file that supplies every name it holds
+    /// NAME=file.npy, NAME=7 for a size, or a .npz, .gguf, .safetensors or .safetensors.index.json file that supplies every name it holds
     #[arg(short, long = "input", value_name = "INPUT", num_args = 1..)]
     pub inputs: Vec<OsString>,
     /// Fix a dimension of an ONNX model's inputs, by its name
@@ -137,6 +137,9 @@ pub struct Job {
     /// cpu (or cpu:avx2 and the like), cuda or nvptx (or cuda:1, cuda:sm_80), opencl, metal, vulkan, rocm, or reference for the evaluator
     #[arg(long, default_value = "cpu", value_parser = known_target)]
     pub target: String,
+    /// exact; or let products of f32 round their operands: bf16, or int8 beside quantized weights
+    #[arg(long, default_value = "exact")]
+    pub precision: Precision,
     /// Use this trace, as `show --emit schedule` prints it, in place of the default schedule
     #[arg(long, value_name = "FILE")]
     pub schedule: Option<PathBuf>,

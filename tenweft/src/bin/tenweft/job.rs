@@ -30,10 +30,14 @@ impl Job {
         Ok((source.graph(&mut inputs, self, weights)?, inputs))
     }
 
+    pub fn device(&self) -> Result<Device> {
+        Ok(Device::open(&self.target)?.with_precision(self.precision))
+    }
+
     /// The job's target. If the device is here, this is the device's target, so that `show` prints what `run` runs.
     pub fn target(&self) -> Result<Target> {
-        let named: Target = self.target.parse()?;
-        Ok(match Device::open(&self.target) {
+        let named = self.target.parse::<Target>()?.with_precision(self.precision);
+        Ok(match self.device() {
             Ok(device) => device.target().clone(),
             Err(_) if named.is_gpu() => named,
             Err(_) => named.with_threads(tenweft_runtime::thread_count()),
@@ -49,7 +53,7 @@ impl Job {
 
     /// The schedule of the job's trace, or else the schedule that `compile` would choose. The device need not be here.
     pub fn schedule(&self, graph: &Graph) -> Result<Schedule> {
-        match (self.replayed(graph)?, Device::open(&self.target)) {
+        match (self.replayed(graph)?, self.device()) {
             (Some(schedule), _) => Ok(schedule),
             (None, Ok(device)) => schedule::tuned(graph.outputs(), &device),
             (None, Err(_)) => schedule::auto(graph.outputs(), &self.target()?),
@@ -60,7 +64,7 @@ impl Job {
     pub fn prepare_call(&self, graph: &Graph, mut supplied: Inputs) -> Result<Call> {
         let inputs = supplied.take(graph.inputs())?;
         let params = supplied.take(graph.params())?;
-        let device = Device::open(&self.target)?;
+        let device = self.device()?;
         let module = while_compiling(|| match self.replayed(graph)? {
             Some(schedule) => build(&schedule, graph.inputs(), &device),
             None => compile(graph.inputs(), graph.outputs(), &device),

@@ -10,7 +10,7 @@ use crate::arguments::Job;
 /// Tunes the job's program, and gives a line that says what was gained.
 pub fn run(job: &Job, trials: usize, time_limit: Option<Duration>) -> Result<String> {
     let (graph, mut inputs) = job.read()?;
-    let device = Device::open(&job.target)?;
+    let device = job.device()?;
     let mut tuning = Tuning::new().trials(trials).time(time_limit.unwrap_or(Duration::MAX));
     let arguments = [graph.inputs(), graph.params()].concat();
     for (name, array) in inputs.take(&arguments)? {

@@ -12,6 +12,7 @@
 //! ```
 
 mod interleave;
+mod tiles;
 mod versions;
 
 use tenweft_abi::{Result, Scalar, Target};
@@ -85,6 +86,7 @@ impl Context<'_> {
                     LoopKind::Lanes(count) => {
                         self.guarded(&end - 1, &|context| context.vectorize(for_loop, &end, count))
                     }
+                    LoopKind::Tensorized(_) => self.tensorize(for_loop),
                     LoopKind::Unrolled(count) if versions::size(stmt) <= MAX_UNROLLED_SIZE => {
                         self.unroll(for_loop, &end, count)
                     }

@@ -5,8 +5,10 @@
 use std::fmt;
 
 use rustc_hash::FxHashSet;
+use tenweft_abi::Dot;
 use tenweft_te::ir::{Body, Form, Index, Kind, Product, Read, Reuse, Stage};
 
+use super::panels;
 use crate::Schedule;
 use crate::estimate::{elements, estimate, is_in_step, is_run_time, only_dimension, product_of, stride, var};
 use crate::lower::lane_count;
@@ -56,6 +58,8 @@ pub(super) struct Demand {
     pub operands: Vec<Operand>,
     /// The vector instructions for each term, which is 1 for a multiply-add.
     pub instructions: usize,
+    /// The vector registers that a term needs beside its operands and its sum.
+    pub temporaries: usize,
     /// The elements in a vector.
     pub lanes: usize,
     /// The vector registers for each of the reduction's results.
@@ -209,9 +213,14 @@ impl Demand {
         // Lowering cuts the loops where a condition on indices changes, which removes the condition and its select.
         let conditions = term.nodes.iter().filter(|node| matches!(node.kind, Kind::Holds(_))).count();
         let term_cost = term.cost().saturating_sub(2 * conditions);
-        let is_multiply_add = product.combiner().is_sum() && term_cost == 1 && stage.dtypes[0].is_float();
-        let registers =
-            if term_cost > MAX_TERM_COST { COSTLY_TERM_REGISTERS } else { context.target.vector_registers() };
+        let is_multiply_add =
+            product.dot().is_some() || (product.combiner().is_sum() && term_cost == 1 && stage.dtypes[0].is_float());
+        let reads_panels = product.operands().iter().any(|read| panels::column_axis(read).is_some());
+        let registers = if term_cost > MAX_TERM_COST && !reads_panels {
+            COSTLY_TERM_REGISTERS
+        } else {
+            context.target.vector_registers()
+        };
 
         let operand = |position| Operand::of(schedule, context, stage, product, position);
         Self {
@@ -222,6 +231,12 @@ impl Demand {
             reduced: product.reduced_axes(),
             operands: (0..product.operands().len()).map(operand).collect(),
             instructions: if is_multiply_add { 1 } else { term_cost + product.combiner().code.cost() },
+            temporaries: match product.dot() {
+                // AVX2 multiplies in one instruction, and adds in another.
+                Some(Dot::I16) => 2,
+                _ if is_multiply_add => 1,
+                _ => TEMPORARY_REGISTERS,
+            },
             lanes: lane_count(term, &Vec::from_iter(0..product.extents().len()), context.target.vector_bytes()),
             registers: registers / stage.dtypes.len(),
             is_in_step: stage.within.is_some(),
@@ -311,7 +326,7 @@ impl Demand {
     /// Whether the tile has registers enough. A single vector always has.
     pub fn fits(&self, tile: &Tile) -> bool {
         let accumulators = self.accumulators(tile, &tile.sizes);
-        let mut needed = accumulators + if self.instructions == 1 { 1 } else { TEMPORARY_REGISTERS };
+        let mut needed = accumulators + self.temporaries;
         for operand in &self.operands {
             if operand.side(tile) == Side::Right && !operand.is_alternative {
                 // A right operand's values are held while each row uses them. Values that are used once pass through one register.

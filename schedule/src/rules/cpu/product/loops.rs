@@ -12,7 +12,7 @@
 use tenweft_abi::Result;
 use tenweft_te::ir::{Index, Int};
 
-use super::{PackingLoops, TiledProduct};
+use super::{PackingLoops, TiledProduct, panels};
 use crate::estimate::{estimate, is_run_time, product_of};
 use crate::rules::cpu::Context;
 use crate::rules::cpu::kernel::MemberLoops;
@@ -77,7 +77,7 @@ impl TiledProduct {
                 within_tile.push(over_tiles[axis].split_off(schedule, self.tile.sizes[axis])?);
             }
         }
-        let depth = self.split_depth(schedule, context, over_tiles.split_off(rank))?;
+        let mut depth = self.split_depth(schedule, context, over_tiles.split_off(rank))?;
 
         let each_panel = over_tiles[self.tile.column].handle;
         let mut order: Vec<Loop> = batch.iter().map(|&axis| over_tiles[axis].handle).collect();
@@ -86,14 +86,21 @@ impl TiledProduct {
         let each_depth_block = order[order.len() - 1];
         order.extend(rows.iter().map(|&axis| over_tiles[axis].handle));
         let each_tile = order[order.len() - 1];
+        if self.is_tensorized {
+            within_tile.extend(depth.tree.leaf.pop());
+        }
         reorder(schedule, &[&order[..], &depth.tree.leaf, &depth.unrolled, &within_tile].concat())?;
 
         add_accumulators(schedule, &self.accumulator_loops(&depth, each_panel, each_tile))?;
-        if let Some(lanes) = within_tile.pop() {
-            schedule.vectorize(lanes)?;
+        if self.is_tensorized {
+            schedule.tensorize(within_tile[0])?;
+        } else {
+            if let Some(lanes) = within_tile.pop() {
+                schedule.vectorize(lanes)?;
+            }
+            unroll_all(schedule, &depth.unrolled)?;
+            unroll_all(schedule, &within_tile)?;
         }
-        unroll_all(schedule, &depth.unrolled)?;
-        unroll_all(schedule, &within_tile)?;
 
         self.pack_panels(schedule, context, packing_loops, each_panel, each_depth_block)?;
         self.pack_left_operands(schedule, context, packing_loops, each_tile)
@@ -142,7 +149,8 @@ impl TiledProduct {
     /// The terms in a block of the depth.
     fn block_terms(&self, context: &Context<'_>) -> usize {
         let step_bytes = self.tile.width() * context.target.vector_bytes() / self.demand.lanes;
-        let panel_bytes = if self.has_windows { WINDOW_PANEL_BYTES } else { context.target.l2_bytes() / 2 };
+        let panel_bytes =
+            if self.has_windows && !self.is_tensorized { WINDOW_PANEL_BYTES } else { context.target.l2_bytes() / 2 };
         let terms = (panel_bytes / step_bytes).clamp(FAN_IN, MAX_BLOCK_TERMS);
         context.picker.pick(self.id, "depth", terms, [512, 256, MAX_BLOCK_TERMS])
     }
@@ -156,6 +164,9 @@ impl TiledProduct {
     ) -> Result<UnrolledDepth> {
         let has_constant_depth = !reduced.iter().any(|sized| is_run_time(&sized.extent));
         let terms = product_of(reduced.iter().map(|sized| estimate(&sized.extent)));
+        if self.is_tensorized || self.reads.iter().any(|read| panels::column_axis(read).is_some()) {
+            return Ok(UnrolledDepth { loops: Vec::new(), terms: 1 });
+        }
         if has_constant_depth && terms <= MAX_UNROLLED_TERMS {
             return Ok(UnrolledDepth { loops: handles(&std::mem::take(reduced)), terms: 1 });
         }

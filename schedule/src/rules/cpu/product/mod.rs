@@ -10,12 +10,15 @@
 //! vectorized one, so which axes are rows and columns is known only once a tile is chosen.
 //!
 //! [`demand`] describes a product by numbers alone, [`search`] ranks its tiles by the [`cost_model`], [`loops`] applies the chosen
-//! tile, and [`packing`] copies the operands into the order in which the tile reads them.
+//! tile, and [`packing`] copies the operands into the order in which the tile reads them. Two kinds of product need no search:
+//! those that decode [`panels`], and those for a [`matrix_unit`].
 
 mod cost_model;
 mod demand;
 mod loops;
+mod matrix_unit;
 mod packing;
+mod panels;
 mod search;
 
 use tenweft_te::Tensor;
@@ -37,6 +40,8 @@ pub(super) struct TiledProduct {
     pub tile: Tile,
     /// Whether several results read each element of an operand at different terms, as a convolution's do its image.
     pub has_windows: bool,
+    /// Whether the tile and the innermost loop of the depth are one matrix instruction.
+    is_tensorized: bool,
     demand: Demand,
     /// The read of each of the demand's operands.
     reads: Vec<Read>,
@@ -77,7 +82,13 @@ impl TiledProduct {
 
         let term = product.term();
         let demand = Demand::of(schedule, context, stage, &product, &term);
-        let tiles = context.rankings.best_tiles(&demand);
+        let matrix_tile = matrix_unit::tile(&product, &demand, context.target);
+        let is_tensorized = matrix_tile.is_some();
+        let tiles = match (matrix_tile, product.operands().iter().find_map(|read| panels::column_axis(read))) {
+            (Some(tile), _) => [tile].into(),
+            (None, Some(column)) => panels::tiles(&demand, column).into(),
+            (None, None) => context.rankings.best_tiles(&demand),
+        };
         let (best, others) = tiles.split_first()?;
         // Rows that are summed against one vector are fused with their neighbours as any other rows are.
         if best.is_along_depth() && axes_with_reuse.len() == 1 {
@@ -89,6 +100,7 @@ impl TiledProduct {
             has_windows: product.operands().iter().any(|read| product.has_window(read) && overlaps(read, &demand)),
             reads: product.operands().iter().map(|&read| read.clone()).collect(),
             seams: seams(&term, demand.extents.len() - 1),
+            is_tensorized,
             demand,
         })
     }
@@ -114,8 +126,11 @@ impl TiledProduct {
         batch_axes.retain(|&axis| axis != self.tile.column && !rows.contains(&axis));
 
         let mut bytes: usize = 0;
-        for (operand, read) in self.demand.operands.iter().zip(&self.reads) {
-            if operand.side(&self.tile) == side {
+        for (position, (operand, read)) in self.demand.operands.iter().zip(&self.reads).enumerate() {
+            // A long term reads each layout several times.
+            let is_counted =
+                read.tensor.stage().is_layout && self.reads[..position].iter().any(|other| other.tensor == read.tensor);
+            if operand.side(&self.tile) == side && !is_counted {
                 let moving = batch_axes.iter().filter(|&&axis| operand.motions[axis].reuse == Reuse::None);
                 let batches = product_of(moving.map(|&axis| self.demand.extents[axis]));
                 bytes = bytes.saturating_add((operand.elements / batches).saturating_mul(read.tensor.dtype().bytes()));

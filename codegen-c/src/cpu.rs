@@ -41,5 +41,9 @@ fn flags(target: &Target) -> Vec<String> {
     if instructions.has(CpuFeature::Avx512F) {
         flags.push("-mprefer-vector-width=512");
     }
+    if instructions != target.instructions() {
+        // A twin is for tests, and its wide vectors would keep the optimizer busy for longer than a test runs.
+        flags.push("-O0");
+    }
     flags.into_iter().map(String::from).collect()
 }

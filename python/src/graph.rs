@@ -85,9 +85,10 @@ impl Graph {
         })
     }
 
-    fn compile(&self, py: Python<'_>, device: &str) -> PyResult<Module> {
+    #[pyo3(signature = (device, precision = "exact"))]
+    fn compile(&self, py: Python<'_>, device: &str, precision: &str) -> PyResult<Module> {
         detached_with_warnings(py, || {
-            let device = Device::open(device)?;
+            let device = Device::open(device)?.with_precision(precision.parse()?);
             Module::new(&compile(&self.inputs, &self.outputs, &device)?, &device)
         })
     }

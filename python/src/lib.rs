@@ -9,7 +9,7 @@ mod warnings;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use tenweft::ErrorKind;
+use tenweft::{ErrorKind, Precision};
 
 pyo3::import_exception!(tenweft._errors, Error);
 pyo3::import_exception!(tenweft._errors, InvalidError);
@@ -43,6 +43,11 @@ fn identifier(stored: &str) -> String {
 }
 
 #[pyfunction]
+fn check_precision(name: &str) -> PyResult<()> {
+    name.parse::<Precision>().map(drop).map_err(exception)
+}
+
+#[pyfunction]
 fn add_nvrtc_folders(folders: Vec<PathBuf>) {
     tenweft_runtime::add_nvrtc_folders(folders);
 }
@@ -56,5 +61,5 @@ mod _native {
     #[pymodule_export]
     use crate::onnx::Model;
     #[pymodule_export]
-    use crate::{add_nvrtc_folders, identifier};
+    use crate::{add_nvrtc_folders, check_precision, identifier};
 }

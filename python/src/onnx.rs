@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use tenweft::{Device, NdArray, Result, onnx};
+use tenweft::{Device, NdArray, Precision, Result, onnx};
 use tenweft_runtime::Location;
 
 use crate::module::Module;
@@ -18,6 +18,7 @@ const KEPT_BUILDS: usize = 8;
 pub struct Model {
     model: onnx::Model,
     options: onnx::Options,
+    precision: Precision,
     builds: Mutex<Vec<Build>>,
 }
 
@@ -36,10 +37,11 @@ impl Build {
 #[pymethods]
 impl Model {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf, sizes: Vec<(String, usize)>) -> PyResult<Self> {
+    fn new(py: Python<'_>, path: PathBuf, sizes: Vec<(String, usize)>, precision: &str) -> PyResult<Self> {
+        let precision = precision.parse().map_err(exception)?;
         let options = sizes.iter().fold(onnx::Options::new(), |options, (name, size)| options.size(name, *size));
         let model = detached_with_warnings(py, || onnx::Model::load(path))?;
-        Ok(Self { model, options, builds: Mutex::default() })
+        Ok(Self { model, options, precision, builds: Mutex::default() })
     }
 
     fn inputs(&self) -> Vec<(&str, Option<&'static str>)> {
@@ -70,7 +72,7 @@ impl Model {
             options = options.example(name, array)?;
         }
         let graph = self.model.graph_with(&options)?;
-        let build = Build { module: graph.compile(&Device::open("cpu")?)?, graph };
+        let build = Build { module: graph.compile(&Device::open("cpu")?.with_precision(self.precision))?, graph };
         let module = Module::on(&build.module, Location::Host)?;
         // Inputs that not even their own build suits are wrong, which the call will say.
         if build.suits(inputs) {

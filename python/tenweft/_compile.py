@@ -11,19 +11,21 @@ from tenweft._onnx import Model
 
 
 @overload
-def compile(text: str) -> Function: ...
+def compile(text: str, *, precision: str = "exact") -> Function: ...
 @overload
-def compile(text: os.PathLike[str], *, sizes: Mapping[str, int] | None = None) -> Model: ...
+def compile(text: os.PathLike[str], *, sizes: Mapping[str, int] | None = None, precision: str = "exact") -> Model: ...
 @overload
-def compile(text: str, *, sizes: Mapping[str, int]) -> Model: ...
-def compile(text: str | os.PathLike[str], *, sizes: Mapping[str, int] | None = None) -> Function | Model:
+def compile(text: str, *, sizes: Mapping[str, int], precision: str = "exact") -> Model: ...
+def compile(text: str | os.PathLike[str], *, sizes: Mapping[str, int] | None = None, precision: str = "exact") -> Function | Model:
     """A function of NumPy arrays that runs this program on the CPU, or the ONNX model at this path.
 
     Kernels are built at the first call, and again for each new dtype or shape that a program does not declare. One build of
     a model serves all sizes that the model leaves open, and `sizes` fixes some of those by name.
+
+    The `precision` "bf16" or "int8" lets products of `f32` round their operands, where that is faster.
     """
     if isinstance(text, os.PathLike) or (text.lower().endswith(".onnx") and "\n" not in text and "#" not in text):
-        return Model(text, sizes)
+        return Model(text, sizes, precision)
     if sizes is not None:
         raise TypeError("`sizes` is for ONNX models; a program declares its own sizes")
-    return Function(text)
+    return Function(text, precision)

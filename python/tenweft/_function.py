@@ -43,10 +43,12 @@ class Function:
     It gives an array, or a tuple of them if it has several outputs. Any number of threads may call it at once.
     """
 
-    def __init__(self, text: str) -> None:
-        self._prepare(text, {})
+    def __init__(self, text: str, precision: str = "exact") -> None:
+        self._prepare(text, {}, precision)
 
-    def _prepare(self, text: str, values: dict[str, _native.Param]) -> None:
+    def _prepare(self, text: str, values: dict[str, _native.Param], precision: str) -> None:
+        _native.check_precision(precision)
+        self._precision = precision
         self._text, self._values, self._program = text, values, _native.Program(text)
         given = self._program.given()
         self._params = [name for name, is_param, _ in given if is_param]
@@ -81,7 +83,7 @@ class Function:
             raise InvalidError(f"no array was given for any param ({', '.join(wanted)})")
         copies = {name: _native.Param(capsule(array)) for name, array in zip(found, self._arrays(found))}
         bound = object.__new__(Function)
-        bound._prepare(self._text, self._values | copies)
+        bound._prepare(self._text, self._values | copies, self._precision)
         return bound
 
     def _is_param(self, name: str) -> bool:
@@ -111,7 +113,7 @@ class Function:
 
     def _build(self, types: tuple[Type | None, ...]) -> _native.Module:
         params = [(name, self._declared.undeclared(name, param.dtype, param.shape)) for name, param in self._values.items()]
-        module = self._program.graph(list(zip(self._inputs, types)), params).compile("cpu")
+        module = self._program.graph(list(zip(self._inputs, types)), params).compile("cpu", self._precision)
         module = module.bind(list(self._values.items()))
         with self._building:
             self._builds[types] = module
@@ -119,12 +121,13 @@ class Function:
                 del self._builds[next(iter(self._builds))]
         return module
 
-    def __getstate__(self) -> tuple[str, dict[str, Array]]:
-        return self._text, {name: _as_array(param) for name, param in self._values.items()}
+    def __getstate__(self) -> tuple[str, dict[str, Array], str]:
+        return self._text, {name: _as_array(param) for name, param in self._values.items()}, self._precision
 
-    def __setstate__(self, state: tuple[str, dict[str, Array]]) -> None:
-        text, arrays = state
-        self._prepare(text, {name: _native.Param(capsule(array)) for name, array in arrays.items()})
+    def __setstate__(self, state: tuple[str, dict[str, Array]] | tuple[str, dict[str, Array], str]) -> None:
+        # The pickles of earlier releases have no precision.
+        precision = state[2] if len(state) == 3 else "exact"
+        self._prepare(state[0], {name: _native.Param(capsule(array)) for name, array in state[1].items()}, precision)
 
     def __repr__(self) -> str:
         return f"<tenweft.Function({', '.join(self._inputs)})>"

@@ -19,10 +19,11 @@ class Model:
     It gives an array, or a tuple of them if it has several outputs. Any number of threads may call it at once.
     """
 
-    def __init__(self, path: str | os.PathLike[str], sizes: Mapping[str, int] | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], sizes: Mapping[str, int] | None = None, precision: str = "exact") -> None:
+        self._precision = precision
         self._path = os.path.abspath(path)
         self._sizes = dict(sizes or {})
-        self._model = _native.Model(os.fspath(path), list(self._sizes.items()))
+        self._model = _native.Model(os.fspath(path), list(self._sizes.items()), precision)
         self._dtypes = dict(self._model.inputs())
         self._by_spelling = {_native.identifier(name): name for name in self._dtypes}
 
@@ -51,8 +52,8 @@ class Model:
             value = np.asarray(value, declared if is_exact else None)
         return prepared(name, value)
 
-    def __reduce__(self) -> tuple[type[Model], tuple[str, dict[str, int]]]:
-        return Model, (self._path, self._sizes)
+    def __reduce__(self) -> tuple[type[Model], tuple[str, dict[str, int], str]]:
+        return Model, (self._path, self._sizes, self._precision)
 
     def __repr__(self) -> str:
         return f"<tenweft.Model({', '.join(self.inputs)})>"

@@ -178,3 +178,24 @@ def test_a_loop_takes_any_length():
         xs = floats(length, 3)
         weights = np.tril(0.5 ** np.subtract.outer(np.arange(length), np.arange(length)))
         np.testing.assert_allclose(decay(xs), weights @ xs, atol=1e-5)
+
+
+def test_a_precision_is_checked_and_is_kept_by_bind_and_pickle():
+    with pytest.raises(tenweft.InvalidError, match="`int4` is not a precision"):
+        tenweft.compile("y = x", precision="int4")
+    text = "param q, s; y = dense(x, dequantize(q, s))"
+    weights = {"q": np.ones((64, 64), np.int8), "s": np.ones((64, 1), np.float32)}
+    x = np.tile(np.float32([1, 0.3]), (8, 32))
+    exact = tenweft.compile(text).bind(weights)(x)
+    rounding = tenweft.compile(text, precision="int8").bind(weights)
+    np.testing.assert_allclose(exact, 41.6, rtol=1e-6)
+    np.testing.assert_allclose(rounding(x), 41.6, rtol=1e-3)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(rounding))(x), rounding(x))
+    if "avx2" in Path("/proc/cpuinfo").read_text():
+        np.testing.assert_allclose(rounding(x), 32 + 32 * 38 / 127, rtol=1e-6)
+
+
+def test_a_pickle_without_a_precision_still_loads():
+    function = object.__new__(tenweft.Function)
+    function.__setstate__(("y = x + 1", {}))
+    assert function(np.float32(1)) == 2

@@ -218,7 +218,7 @@ impl Version {
         if resized.stages.iter().all(|tensor| points(tensor.stage()) < MIN_POINTS) {
             return None;
         }
-        let lowered = RewrittenGraph::after(&resized.outputs, [])
+        let lowered = RewrittenGraph::as_written(&resized.outputs)
             .and_then(|graph| auto_from(&graph, target, choices))
             .and_then(|schedule| lower_graph(&schedule, resized, target));
         // The base serves these sizes too, so only tests should stop here.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tenweft_abi::plan::{ArrayType, Unit};
 use tenweft_abi::{Backend, DType, Plan, Result, Target};
@@ -102,22 +103,23 @@ pub fn build(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>
         return compile_slices(&graph.inputs, &graph.outputs, device);
     }
     let target = device.target();
-    let plan = find_or_make_plan(&graph, Scheduling::Primitives(schedule.trace()), target, || {
-        lower(schedule, &graph.inputs, target)
-    })?;
+    let cached = cached_plan(&graph, Scheduling::Primitives(schedule.trace()), target);
+    let plan = find_or_make_plan(&cached, &graph, || lower(schedule, &graph.inputs, target))?;
     Module::compiled(plan, toolchain)
 }
 
+fn cached_plan(graph: &Graph, scheduling: Scheduling<'_>, target: &Target) -> CachedPlan {
+    CachedPlan::new(keys::of_plan(graph, scheduling, target).bytes())
+}
+
+fn read_plan(cached: &CachedPlan, graph: &Graph) -> Option<Plan> {
+    Some(Plan { constants: graph.constant_values().cloned().collect(), ..cached.read()? })
+}
+
 /// The graph's plan from the cache, or else the plan of what `lower` gives, which is then stored there.
-fn find_or_make_plan(
-    graph: &Graph,
-    scheduling: Scheduling<'_>,
-    target: &Target,
-    lower: impl FnOnce() -> Result<Lowered>,
-) -> Result<Plan> {
-    let cached = CachedPlan::new(keys::of_plan(graph, scheduling, target).bytes());
-    if let Some(plan) = cached.read() {
-        return Ok(Plan { constants: graph.constant_values().cloned().collect(), ..plan });
+fn find_or_make_plan(cached: &CachedPlan, graph: &Graph, lower: impl FnOnce() -> Result<Lowered>) -> Result<Plan> {
+    if let Some(plan) = read_plan(cached, graph) {
+        return Ok(plan);
     }
     let plan = lower()?.plan();
     cached.store(&plan);
@@ -142,10 +144,19 @@ fn compile_slices(inputs: &[Tensor], outputs: &[Tensor], device: &Device) -> Res
     // The evaluator is the oracle for the rewrites and the rules, so it goes through neither.
     let Some(toolchain) = device.toolchain() else { return build(&Schedule::new(outputs)?, inputs, device) };
     let target = device.target();
+    let choices = Records::found(device);
+    let written = Graph::new(inputs, RewrittenGraph::as_written(outputs)?.outputs())?;
+    let as_written = cached_plan(&written, Scheduling::RewritesAndRules(&choices), target);
+    if let Some(plan) = read_plan(&as_written, &written) {
+        return Module::compiled(plan, toolchain);
+    }
+
     let rewritten = RewrittenGraph::new(outputs, target)?;
     let graph = Graph::new(inputs, rewritten.outputs())?;
-    let choices = Records::found(device);
-    let plan = find_or_make_plan(&graph, Scheduling::Rules(&choices), target, || {
+    // Where rewrites have folded or merged constants, the plan depends on their values, which no key holds.
+    let has_same_constants = graph.constant_values().map(Arc::as_ptr).eq(written.constant_values().map(Arc::as_ptr));
+    let cached = if has_same_constants { as_written } else { cached_plan(&graph, Scheduling::Rules(&choices), target) };
+    let plan = find_or_make_plan(&cached, &graph, || {
         Ok(Lowered { program: lower_with_versions(&rewritten, inputs, target, &choices)?, target: target.clone() })
     })?;
     Module::compiled(plan, toolchain)

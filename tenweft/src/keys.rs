@@ -14,6 +14,8 @@ const BUILD_ID: &str = env!("TENWEFT_BUILD_ID");
 pub(crate) enum Scheduling<'a> {
     /// By the default rules, with the tuner's choices.
     Rules(&'a Choices),
+    /// The same, after the rewrites, which a plan that is found under such a key saves too.
+    RewritesAndRules(&'a Choices),
     /// By the primitives of a trace.
     Primitives(&'a Trace),
 }
@@ -23,6 +25,7 @@ pub(crate) fn of_plan(graph: &Graph, scheduling: Scheduling<'_>, target: &Target
     (BUILD_ID, format!("{target:?}")).hash(&mut key);
     match scheduling {
         Scheduling::Rules(choices) => ("rules", choices).hash(&mut key),
+        Scheduling::RewritesAndRules(choices) => ("rewrites and rules", choices).hash(&mut key),
         Scheduling::Primitives(trace) => ("primitives", trace.to_string()).hash(&mut key),
     }
     key

@@ -24,6 +24,7 @@ pub use process::{in_own_process, report, setting, status_bytes};
 #[doc = include_str!("../../docs/deploy.md")]
 #[doc = include_str!("../../docs/distributed.md")]
 #[doc = include_str!("../../docs/gpu.md")]
+#[doc = include_str!("../../docs/narrow.md")]
 #[doc = include_str!("../../docs/onnx.md")]
 #[doc = include_str!("../../docs/operators.md")]
 #[doc = include_str!("../../docs/recurrences.md")]

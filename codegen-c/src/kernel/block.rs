@@ -33,14 +33,14 @@ pub(super) fn print(printer: &mut Printer<'_>, block: &Block, held: &[Held]) {
     if let Some(lanes) = block.lanes {
         lanes.declare(&mut printer.indices.facts);
     }
-    BlockPrinter { out: printer, lanes: block.lanes, teamwork: block.teamwork, held }.block(block);
+    BlockPrinter { out: printer, block, lanes: block.lanes, held }.block(block);
     printer.indices.facts = outer_facts;
 }
 
 struct BlockPrinter<'a, 'b> {
     out: &'a mut Printer<'b>,
+    block: &'a Block,
     lanes: Option<Axis>,
-    teamwork: Teamwork,
     held: &'a [Held],
 }
 
@@ -165,6 +165,11 @@ impl BlockPrinter<'_, '_> {
             return self.or_zero(&uniform, format!("load{suffix}_{ty}({address}{range})"), ty);
         }
         if offset.is_none()
+            && let Some(part) = self.load_part_of_words(load, ty)
+        {
+            return part;
+        }
+        if offset.is_none()
             && let Some(shuffled) = self.load_shuffled(load, ty).or_else(|| self.load_pattern(load, ty))
         {
             return shuffled;
@@ -172,6 +177,26 @@ impl BlockPrinter<'_, '_> {
         let element = self.out.syntax.load(&self.element(load, &plus_offset));
         let element = self.or_zero(&load.checks, element, ty.element());
         self.by_lane(ty, element.text)
+    }
+
+    /// Loads narrow lanes that lie a word apart, by loading those words. The block must read the words' other parts too, or they
+    /// might lie outside the buffer.
+    fn load_part_of_words(&mut self, load: &Access, ty: Type) -> Option<Expression> {
+        let lane = self.lanes?.var;
+        let parts = (DType::U32.bytes() / ty.dtype.bytes()) as i128;
+        if parts < 2 || !load.checks.is_empty() || !load.offset().stride(lane)?.is(parts) {
+            return None;
+        }
+        let is_read = |distance: i128| {
+            let neighbour = Access { indices: vec![load.offset() + distance], ..load.clone() };
+            self.block.direct_loads().any(|other| *other == neighbour)
+        };
+        let part = (0..parts).find(|&part| is_read(-part) && is_read(parts - 1 - part))?;
+        let start = self.out.indices.print(&(load.offset().with(lane, 0) - part));
+        let words = ty.with_dtype(DType::U32);
+        let text = format!("(load_{words}({}, {start}) >> {})", self.out.buffers[load.buffer.0], part * 32 / parts);
+        let unsigned = operation::resize(self.out.support, &Expression { text, ty: words }, ty.dtype.unsigned());
+        Some(Expression { text: format!("(({ty}){unsigned})"), ty })
     }
 
     /// Loads lanes that run backwards, or that are every other element, if the dialect has a routine for that.
@@ -227,7 +252,7 @@ impl BlockPrinter<'_, '_> {
         } else {
             let value = self.lane_of(&value).text;
             let element = self.element(store, "");
-            let statement = match self.teamwork {
+            let statement = match self.block.teamwork {
                 Teamwork::Shuffle(distance) => syntax.store(&element, &format!("shuffle({value}, {distance})")),
                 Teamwork::Atomic(reducer) => syntax.combine(reducer, &element, &value),
                 Teamwork::None | Teamwork::Matrix(_) | Teamwork::Tile(_) => syntax.store(&element, &value),

@@ -87,7 +87,7 @@ pub(super) fn resize(support: Support<'_>, integers: &Expression, dtype: DType) 
     if from < to && support.has("extend", result) {
         let letter = |bytes: usize| ["b", "w", "d", "q"][bytes.ilog2() as usize];
         let fill = if source.dtype.is_unsigned() { "zx" } else { "sx" };
-        return format!("extend_{result}(padded_{source}({}), {fill}{}{})", integers.text, letter(from), letter(to));
+        return format!("extend_{result}({}, padded_{source}, {fill}{}{})", integers.text, letter(from), letter(to));
     }
     if from.max(to) > 2 * from.min(to) {
         let between = if from.min(to) == 1 { DType::I16 } else { DType::I32 };

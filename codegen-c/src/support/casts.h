@@ -32,7 +32,17 @@ INLINE i64x$LANES saturate_wide_$V($V x) {
 
 //> extend: integer vector x86 register
 // `how` names the two widths, and whether the sign is copied. gcc would extend each half by itself.
-#define extend_$V(x, how) ({ $V wide; __asm__("vpmov" #how " %1, %0" : "=v"(wide) : "v"(x)); wide; })
+// On AMD's processors the instruction takes less than half as long from memory, but clang would store `x` just to allow that.
+#ifdef __clang__
+#define extend_$V(x, padded, how) ({ $V wide; __asm__("vpmov" #how " %1, %0" : "=v"(wide) : "v"(padded(x))); wide; })
+#else
+#define extend_$V(x, padded, how) ({ \
+    __auto_type narrow = (x); \
+    $V wide; \
+    if (sizeof narrow >= 8) __asm__("vpmov" #how " %1, %0" : "=v"(wide) : "vm"(narrow)); \
+    else __asm__("vpmov" #how " %1, %0" : "=v"(wide) : "v"(padded(narrow))); \
+    wide; })
+#endif
 
 //> low_halves: integer vector x86 short
 // The low half of each lane of `wide`.
@@ -110,7 +120,7 @@ INLINE f32 widen_$V($V x) {
 }
 
 //> widen: bf16 vector x86 f32-register
-INLINE $F widen_$V($V x) { return ($F)(extend_$M(padded_$V(x), zxwd) << 16); }
+INLINE $F widen_$V($V x) { return ($F)(extend_$M(x, padded_$V, zxwd) << 16); }
 
 //> widen: bf16 vector
 INLINE $F widen_$V($V x) { return ($F)(__builtin_convertvector(x, u32x$LANES) << 16); }

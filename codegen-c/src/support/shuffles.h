@@ -47,7 +47,7 @@ INLINE $V load_rows_$V(const $T *buffer, i64 offset, i64 stride, i64 first, i64 
     return row >= first && row < end ? load_$V(buffer, offset + row * stride) : ($V){0};
 }
 
-//> load_rows: vector x8
+//> load_rows: vector x8 x86
 INLINE $V load_rows_$V(const $T *buffer, i64 offset, i64 stride, i64 first, i64 end, i64 row) {
     $V rows;
     $Tx4 low = load_rows_$Tx4(buffer, offset, stride, first, end, row);
@@ -56,13 +56,20 @@ INLINE $V load_rows_$V(const $T *buffer, i64 offset, i64 stride, i64 first, i64 
     return rows;
 }
 
-//> load_rows: vector x16
+//> load_rows: vector x16 x86
 INLINE $V load_rows_$V(const $T *buffer, i64 offset, i64 stride, i64 first, i64 end, i64 row) {
     $V rows;
     $Tx8 low = load_rows_$Tx8(buffer, offset, stride, first, end, row);
     $Tx8 high = load_rows_$Tx8(buffer, offset, stride, first, end, row + 8);
     __asm__("vinsertf32x8 $1, %2, %g1, %0" : "=v"(rows) : "v"(low), "v"(high));
     return rows;
+}
+
+//> load_rows: vector
+INLINE $V load_rows_$V(const $T *buffer, i64 offset, i64 stride, i64 first, i64 end, i64 row) {
+    union { $V whole; $Tx4 parts[$LANES / 4]; } rows;
+    for (int part = 0; part < $LANES / 4; part++) rows.parts[part] = load_rows_$Tx4(buffer, offset, stride, first, end, row + 4 * part);
+    return rows.whole;
 }
 
 //> load_columns: f32|i32 vector register

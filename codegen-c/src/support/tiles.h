@@ -118,6 +118,7 @@ static __thread struct { TileShapes shapes; u32x16 rows[8][16]; } twin_tiles;
 
 //> shape_tiles: vector
 static void shape_tiles_$V(const TileShapes *wanted) {
+    if (!may_use_tiles_$V()) __builtin_trap();
     for (int tile = 0; tile < 8; tile++) {
         int rows = wanted->rows[tile], bytes = wanted->bytes[tile];
         if (wanted->palette != 1 || rows > 16 || bytes > 64 || (rows == 0) != (bytes == 0)) __builtin_trap();

@@ -1,9 +1,10 @@
 //! Declares the main graph's inputs and initializers, and gives each dimension a number or a run-time size.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenweft_abi::{Error, Result, bail, ensure};
+use tenweft_abi::{DType, Error, Result, bail, ensure};
 use tenweft_te::ir::Knowledge;
 use tenweft_te::{Size, Tensor, param, placeholder, var, var_with_hint};
+use tenweft_topi::operators as topi;
 
 use super::shapes::Shapes;
 use super::{Example, Options, Value, constant_of};
@@ -105,7 +106,11 @@ fn declare_input(input: &Declaration, example: Option<&Example>, dimensions: &mu
     Ok(tensor)
 }
 
-/// Small integers and single numbers are constants, since shapes are made of those. All else is a param.
+/// The greatest magnitude of a weight with a [reduced range](has_reduced_range).
+const REDUCED_RANGE: i32 = 64;
+
+/// Small integers and single numbers are constants, since shapes are made of those. So is a weight whose range the graph is built
+/// for. All else is a param.
 fn declare_initializer(name: &str, array: &StoredArray, options: &Options, shapes: &mut Shapes) -> Result<Value> {
     let (dtype, shape) = array.data()?.array_type();
     let mut array = array.clone();
@@ -115,6 +120,10 @@ fn declare_initializer(name: &str, array: &StoredArray, options: &Options, shape
     }
     let tensor = param(name, shape, dtype)?;
     let is_small = Knowledge::is_small(&tensor);
+    if !is_small && has_reduced_range(&array) {
+        // The clip changes no value of the constant. It tells the compiler their range.
+        return topi::clip(constant_of(name, &array)?.tensor()?, -REDUCED_RANGE, REDUCED_RANGE).map(Value::Tensor);
+    }
     if options.has_constant_weights || (is_small && (!dtype.is_float() || shape.is_empty())) {
         return constant_of(name, &array);
     }
@@ -122,6 +131,14 @@ fn declare_initializer(name: &str, array: &StoredArray, options: &Options, shape
         shapes.add_param_values(&tensor, array.data()?.read()?);
     }
     Value::of_stored(&array, tensor)
+}
+
+/// Whether the array is `i8` that take only 7 bits, as those of ONNX Runtime's option `reduce_range` do. AVX2 multiplies such
+/// integers faster, since their products cannot saturate.
+fn has_reduced_range(array: &StoredArray) -> bool {
+    let Some(Data::Inline(values)) = &array.data else { return false };
+    let is_reduced = |byte: &u8| (-REDUCED_RANGE..=REDUCED_RANGE).contains(&byte.cast_signed().into());
+    values.dtype() == DType::I8 && values.bytes().iter().all(is_reduced)
 }
 
 /// The sizes of the inputs so far.

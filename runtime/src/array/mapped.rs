@@ -7,6 +7,9 @@ use tenweft_abi::{DType, HostArray, Result};
 
 use crate::system::mapping::Mapping;
 
+/// Linux maps at least this much around each page that is touched.
+const SMALL_BYTES: usize = 64 << 10;
+
 /// A row-major array in a leased file, aligned to its elements.
 pub(super) struct Mapped {
     pub dtype: DType,
@@ -19,6 +22,10 @@ impl Mapped {
     /// The elements as stored.
     pub fn bytes(&self) -> &[u8] {
         &self.mapping.bytes()[self.place.clone()]
+    }
+
+    pub fn is_small(&self) -> bool {
+        self.place.len() < SMALL_BYTES
     }
 
     pub fn copy(&self) -> Result<HostArray> {

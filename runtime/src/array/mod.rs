@@ -187,6 +187,11 @@ impl NdArray {
         }
     }
 
+    /// Whether the array is mapped, and so small that a copy takes less memory than the pages that reading it would map.
+    pub(crate) fn is_small_and_mapped(&self) -> bool {
+        matches!(&self.0, Elements::Mapped(array) if array.is_small())
+    }
+
     /// If the array is mapped, lets the system take back the memory that reading it took.
     pub(crate) fn release_pages(&self) {
         if let Elements::Mapped(array) = &self.0 {

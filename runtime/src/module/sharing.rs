@@ -82,7 +82,9 @@ impl Kept {
     /// The values of `array` at `location`, in memory that nothing can change.
     pub fn of(array: &NdArray, location: Location) -> Result<Self> {
         let made = match array.share() {
-            Some(shared) if array.location() == location => Made::unshared(vec![shared]),
+            Some(shared) if array.location() == location && !array.is_small_and_mapped() => {
+                Made::unshared(vec![shared])
+            }
             _ => Made::find_or("a copy".to_owned(), &[array], location, || Ok(vec![array.to_device(location)?]))?,
         };
         Ok(Self::new(made, 0))

@@ -12,6 +12,9 @@ use tenweft_abi::{DType, Error, HostArray, Result};
 /// A copy gives the file's pages back after each part of this size, so that the array takes memory only once.
 const COPIED_BYTES: usize = 2 << 20;
 
+/// Touching a page may map its neighbours too, up to this much, so those are given back with it.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
 /// A whole file, mapped for reading.
 pub struct Mapping {
     file: File,
@@ -48,6 +51,8 @@ impl Mapping {
 
     /// Lets the system take back the memory of these bytes. They are read again if they are touched again.
     pub(crate) fn release(&self, bytes: Range<usize>) {
+        let bytes = bytes.start / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
+            ..bytes.end.next_multiple_of(HUGE_PAGE_BYTES).min(self.memory.len());
         // SAFETY: the mapping is shared and never written, so dropping its pages changes no byte.
         let _ = unsafe { self.memory.unchecked_advise_range(UncheckedAdvice::DontNeed, bytes.start, bytes.len()) };
     }

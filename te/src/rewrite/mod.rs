@@ -78,7 +78,7 @@ use crate::graph::Graph;
 use crate::stage::Form;
 use narrow::IntegerDots::{self, Halves, MixedBytes, SignedBytes};
 pub use narrow::PANEL_WIDTH;
-use narrow::{activations, decoded, integers, words};
+use narrow::{activations, decoded, integers, widen, words};
 
 /// Every pass, in the order in which the default rules run them.
 ///
@@ -136,6 +136,7 @@ pub const PASSES: &[Pass] = &[
         is_for: |target| target.has_vector_dot(Dot::Bf16) && target.precision() == Precision::Bf16,
         find_replacements: |graph| Ok(words::round_to_bf16(graph)),
     },
+    Pass { name: "widen_reused_operands", is_for: cpus, find_replacements: |graph| Ok(widen::widen_operands(graph)) },
     Pass { name: "copy_repeated_operands", is_for: any_target, find_replacements: repeated::find_replacements },
     // This pass comes last, since a further reader of a stage might need the elements that it lets a kernel skip.
     Pass { name: "skip_masked_work", is_for: cpus, find_replacements: masks::find_replacements },

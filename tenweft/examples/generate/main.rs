@@ -90,9 +90,6 @@ fn generate(options: &Options) -> Outcome<()> {
         if ids.len() == options.tokens as usize {
             break;
         }
-        if ids.len() == 1 {
-            model.prepare_for_single_tokens()?;
-        }
         let (next, time) = timed(|| model.read(&[latest]))?;
         ids.push(next);
         writing_time += time;
@@ -134,4 +131,32 @@ fn usual_precision(file: &File) -> Precision {
 fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, Duration)> {
     let start = Instant::now();
     Ok((work()?, start.elapsed()))
+}
+
+#[cfg(test)]
+mod tests {
+    use tenweft::gguf::Value;
+
+    use super::*;
+
+    /// The file has random weights, and what llama.cpp makes of a prompt. `tests/checks/fixtures/gguf_fixtures.py` wrote it.
+    #[test]
+    fn a_tiny_model_gives_the_tokens_that_llama_cpp_gives() -> Outcome<()> {
+        let file = File::open(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/generate/tiny.gguf"))?;
+        let as_values = |ids: &[i64]| Vec::from_iter(ids.iter().map(|&id| Value::Integer(id.into())));
+        let tokenizer = Tokenizer::new(&file)?;
+        let text = file.text("test.prompt")?;
+        let prompt = tokenizer.encode(&text)?;
+        assert_eq!(as_values(&prompt), file.list("test.prompt_ids")?);
+        assert_eq!(prompt.iter().flat_map(|&id| tokenizer.decode(id)).collect::<Vec<u8>>(), text.as_bytes());
+
+        let mut model = Model::new(&file, 64, Device::open("cpu")?.with_precision(usual_precision(&file)))?;
+        model.read(&prompt[..5])?;
+        let mut ids = vec![model.read(&prompt[5..])?];
+        while ids.len() < 8 {
+            ids.push(model.read(&ids[ids.len() - 1..])?);
+        }
+        assert_eq!(as_values(&ids), file.list("test.next_ids")?);
+        Ok(())
+    }
 }

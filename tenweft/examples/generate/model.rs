@@ -21,8 +21,6 @@ struct Llama<'a> {
     group: usize,
     head_width: usize,
     epsilon: f64,
-    /// The tokens that the cache has room for.
-    capacity: usize,
 }
 
 /// What all layers need to know of the tokens that are being read.
@@ -43,7 +41,7 @@ struct Ports {
 }
 
 impl<'a> Llama<'a> {
-    fn new(file: &'a File, capacity: usize) -> Outcome<Self> {
+    fn new(file: &'a File) -> Outcome<Self> {
         let architecture = file.text("general.architecture")?;
         if architecture != "llama" || file.size("llama.expert_count").is_ok_and(|experts| experts > 0) {
             return Err(
@@ -62,11 +60,11 @@ impl<'a> Llama<'a> {
         }
         let epsilon = file.float("llama.attention.layer_norm_rms_epsilon")?;
         let layers = file.size("llama.block_count")?;
-        Ok(Self { file, layers, cache_heads, group: heads / cache_heads, head_width, epsilon, capacity })
+        Ok(Self { file, layers, cache_heads, group: heads / cache_heads, head_width, epsilon })
     }
 
-    fn cache_shape(&self) -> [usize; 4] {
-        [self.cache_heads, 1, self.capacity, self.head_width]
+    fn cache_shape(&self, capacity: impl Into<Size>) -> [Size; 4] {
+        [self.cache_heads.into(), 1.into(), capacity.into(), self.head_width.into()]
     }
 
     /// A module that reads `count` tokens. Its outputs are the next token, and then the caches.
@@ -85,7 +83,7 @@ impl<'a> Llama<'a> {
         let head = if self.has("output.weight") { self.file.tensor("output.weight")? } else { embedding };
         let logits = topi::dense(self.normalize(&last, "output_norm")?, head, None)?;
         ports.outputs.insert(0, topi::argmax(logits, 0, false)?);
-        compile(&ports.inputs, &ports.outputs, device)?.bind(self.file.arrays())
+        compile(&ports.inputs, &ports.outputs, device)
     }
 
     fn has(&self, name: &str) -> bool {
@@ -151,7 +149,7 @@ impl<'a> Llama<'a> {
 
     /// Writes `new` into a cache, in place. Gives all that the cache then holds.
     fn remember(&self, new: &Tensor, name: &str, positions: &Positions, ports: &mut Ports) -> Result<Tensor> {
-        let cache = te::placeholder(name, self.cache_shape(), CACHE_DTYPE)?;
+        let cache = te::placeholder(name, self.cache_shape(te::var("capacity")), CACHE_DTYPE)?;
         let filled = topi::slice_scatter(&cache, new.cast(CACHE_DTYPE)?, 2, &positions.past)?;
         ports.outputs.push(te::assign(&cache, &filled)?);
         ports.inputs.push(cache);
@@ -174,42 +172,37 @@ impl Positions {
 }
 
 /// A compiled model, with its caches.
-pub struct Model<'a> {
-    llama: Llama<'a>,
+pub struct Model {
     device: Device,
     for_prompts: Module,
-    for_one_token: Option<Module>,
+    for_one_token: Module,
     /// The next token, and then the caches.
     outputs: Vec<NdArray>,
     past: usize,
 }
 
-impl<'a> Model<'a> {
+impl Model {
     /// A model that has room for `capacity` tokens.
-    pub fn new(file: &'a File, capacity: usize, device: Device) -> Outcome<Self> {
-        let llama = Llama::new(file, capacity)?;
+    pub fn new(file: &File, capacity: usize, device: Device) -> Outcome<Self> {
+        let llama = Llama::new(file)?;
         let for_prompts = llama.compile(te::var_with_hint("count", PROMPT_PART), &device)?;
+        let for_one_token = llama.compile(1.into(), &device)?;
+        // The two modules share one packed copy of the weights, which takes the memory that compiling has freed.
+        let (for_prompts, for_one_token) = (for_prompts.bind(file.arrays())?, for_one_token.bind(file.arrays())?);
+
         let mut outputs = vec![device.zeros((), DType::I64)?];
         for _ in 0..2 * llama.layers {
-            outputs.push(device.zeros(llama.cache_shape(), CACHE_DTYPE)?);
+            outputs.push(device.zeros(llama.cache_shape(capacity), CACHE_DTYPE)?);
         }
-        Ok(Self { llama, device, for_prompts, for_one_token: None, outputs, past: 0 })
-    }
-
-    /// Compiles a module that is faster for single tokens. It shares its weights with the other.
-    pub fn prepare_for_single_tokens(&mut self) -> Result<()> {
-        self.for_one_token = Some(self.llama.compile(1.into(), &self.device)?);
-        Ok(())
+        Ok(Self { device, for_prompts, for_one_token, outputs, past: 0 })
     }
 
     /// Reads at least one token, and gives the likeliest next token.
     pub fn read(&mut self, ids: &[i64]) -> Result<i64> {
         for part in ids.chunks(PROMPT_PART) {
-            let module = self.for_one_token.as_ref().filter(|_| part.len() == 1).unwrap_or(&self.for_prompts);
-            module.run_in_place(
-                [NdArray::size(self.past)?, self.device.upload(&ArrayView1::from(part))?],
-                &mut self.outputs,
-            )?;
+            let module = if part.len() == 1 { &self.for_one_token } else { &self.for_prompts };
+            let inputs = [NdArray::size(self.past)?, self.device.upload(&ArrayView1::from(part))?];
+            module.run_in_place(inputs, &mut self.outputs)?;
             self.past += part.len();
         }
         self.outputs[0].item()

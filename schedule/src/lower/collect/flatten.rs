@@ -226,10 +226,10 @@ impl Flatten<'_> {
     fn add_buffer(&mut self, id: BufferId, place: Place, base: Index) -> BufferId {
         let buffer = &self.draft.buffers[id];
         let target = self.draft.target;
-        let reads_global_cache = buffer.tensor.is_none() && matches!(place, Place::Argument { written: false, .. });
-        let streamed = reads_global_cache
-            && !target.is_gpu()
-            && self.bytes(id).as_constant().is_some_and(|bytes| bytes >= target.l2_bytes() as Int / 2);
+        let is_large = self.bytes(id).as_constant().is_some_and(|bytes| bytes >= target.l2_bytes() as Int / 2);
+        // A model's packed weights come from memory even if each is small.
+        let is_packed = buffer.tensor.as_ref().map_or(is_large, |tensor| tensor.stage().is_layout);
+        let streamed = is_packed && matches!(place, Place::Argument { written: false, .. }) && !target.is_gpu();
         self.buffers.push(Buffer {
             padded: buffer.padded,
             prefetched: buffer.prefetched,

@@ -20,7 +20,7 @@ use super::levels::FullLoop;
 use super::loops::{self, Cursor};
 use super::symbols::{accesses_at, buffers_of};
 use crate::Scope;
-use crate::lower::ir::{Access, Axis, LoopKind, Stmt};
+use crate::lower::ir::{Access, Axis, LoopKind, Stmt, TileProduct};
 
 /// The loops from `cursor` on, into a new accumulator, and then the accumulator's write-back to `outer`.
 pub(super) fn build(draft: &mut Draft<'_>, cursor: Cursor<'_>, scope: Scope, outer: &Destination) -> Result<Vec<Stmt>> {
@@ -61,6 +61,13 @@ pub(super) fn new_tile(draft: &mut Draft<'_>, cursor: Cursor<'_>, scope: Scope, 
     let accesses = draft.buffers.add_like(&outer.accesses, "tile", &dimensions, &draft.vars);
     for access in &accesses {
         draft.buffers[access.buffer].is_shared = scope == Scope::Shared && draft.target.is_gpu();
+        if instance.nest.is_tensorized_for_cpu()
+            && let Some(columns) = draft.buffers[access.buffer].shape.last_mut()
+        {
+            // The rows of such a tile are cleared and written back in whole vectors.
+            let lanes = draft.target.vector_bytes() / TileProduct::WORD_BYTES;
+            *columns = columns.ceil_div(lanes) * lanes;
+        }
     }
     Destination { accesses, started: false, depth: outer.depth + 1, partials }
 }

@@ -70,6 +70,11 @@ impl LoopNest {
         self.lanes().is_some() && self.levels.last().is_some_and(|level| level.reduces)
     }
 
+    /// Whether the last three levels are a matrix instruction of a CPU.
+    pub fn is_tensorized_for_cpu(&self) -> bool {
+        self.levels.last().is_some_and(|level| matches!(level.kind, Some(LoopKind::Tensorized(_))))
+    }
+
     /// The threads that share a loop of the reduction.
     pub fn reducing_threads(&self) -> impl Iterator<Item = Var> {
         self.levels.iter().filter(|level| level.reduces).filter_map(|level| level.thread)

@@ -32,6 +32,9 @@ pub struct WordMatrix {
 }
 
 impl TileProduct {
+    /// The size of a word, and of a sum.
+    pub const WORD_BYTES: usize = 4;
+
     /// `None` if the block is not tensorized for a CPU, or if its matrices do not lie as the instructions need them.
     pub fn of(block: &Block) -> Option<Self> {
         let Teamwork::Tile(axes @ [rows, columns, depth]) = block.teamwork else { return None };
@@ -39,12 +42,18 @@ impl TileProduct {
         let (dot, [left, right]) = term(&block.code, sums, columns.var)?;
         let parts = if block.code.dot_count() > 0 { 1 } else { dot.parts() };
 
-        // The tails are the only checks on the sums.
-        let tail = |axis: Axis| {
-            Mask::of(&Vec::from_iter(sums.checks.iter().filter(|check| check.uses(axis.var)).cloned()), axis)
+        // Each check on the sums must be the tail of one axis.
+        let uses_one_axis = |check: &Index| axes.iter().filter(|axis| check.uses(axis.var)).count() == 1;
+        let extent = |axis: Axis| {
+            let mask = Mask::of(&sums.checks, axis)?;
+            (mask.first.is(0) && sums.checks.iter().all(uses_one_axis)).then_some(mask.end)
         };
-        let [row_count, column_count, length] = [tail(rows)?.end, tail(columns)?.end, tail(depth)?.end];
-        let words = length.exact_div(&parts.into())?;
+        let [row_count, column_count, length] = [extent(rows)?, extent(columns)?, extent(depth)?];
+        // The length is the least of some options, each of which must be whole words.
+        if !length.conjuncts().iter().all(|option| option.floor_mod(parts).is(0)) {
+            return None;
+        }
+        let words = length.floor_div(parts);
 
         // The depth becomes the number of a word, and the part of that word.
         let (word, part) = (Var(u64::MAX), Var(u64::MAX - 1));

@@ -30,7 +30,7 @@ const MOST: Int = 127;
 pub(in crate::rewrite) fn quantize(graph: &Dataflow, dots: IntegerDots) -> Replacements {
     replace_products(graph, |workshop, pair| {
         let matrix = Matrix::of(pair).filter(|_| pair.dtype() == DType::F32)?;
-        let weight = Format::of(workshop, &matrix)?.store(&mut workshop.stages, &matrix);
+        let weight = Format::of(workshop, &matrix)?.store_in_quads(&mut workshop.stages, &matrix);
         multiply(&mut workshop.stages, pair, &matrix, &weight, dots)
     })
 }
@@ -42,7 +42,7 @@ fn multiply(
     weight: &PackedWeight,
     dots: IntegerDots,
 ) -> Option<Tensor> {
-    let levels = &weight.levels;
+    let levels = weight.quads.as_ref()?;
     let method = Method::for_bytes(dots, levels.most);
     let least_level = weight.format.facts[weight.format.levels.0].range.least + method.bias(levels.most);
     // A block's sum must fit in an `i32`.

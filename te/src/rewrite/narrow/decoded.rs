@@ -5,11 +5,12 @@
 
 use tenweft_abi::DType;
 
+use super::casts::without_narrow_casts;
 use super::format::{Format, PackedWeight};
 use super::operand::{Pair, replaced};
 use super::panels::{GROUP, Matrix};
-use super::replace_products;
-use super::stages::{Stages, code};
+use super::stages::code;
+use super::{Workshop, replace_products};
 use crate::Tensor;
 use crate::code::Kind;
 use crate::index::Index;
@@ -24,16 +25,16 @@ const CHAINS: usize = 2;
 pub(in crate::rewrite) fn pack_weights(graph: &Dataflow) -> Replacements {
     replace_products(graph, |workshop, pair| {
         let matrix = Matrix::of(pair).filter(|_| pair.dtype() == DType::F32)?;
-        let weight = Format::of(workshop, &matrix)?.store(&mut workshop.stages, &matrix);
+        let weight = Format::of(workshop, &matrix)?.store_for_decoding(&mut workshop.stages, &matrix);
         let has_few_rows = pair.uses_of(matrix.weight) <= FEW_ROWS && matrix.weight.length().floor_mod(GROUP).is(0);
         let rewrite = if has_few_rows { decode_in_term } else { decode_in_stage };
-        Some(rewrite(&mut workshop.stages, pair, &matrix, &weight))
+        Some(rewrite(workshop, pair, &matrix, &weight))
     })
 }
 
-fn decode_in_term(stages: &mut Stages, pair: &Pair<'_>, matrix: &Matrix<'_>, weight: &PackedWeight) -> Tensor {
+fn decode_in_term(workshop: &mut Workshop<'_>, pair: &Pair<'_>, matrix: &Matrix<'_>, weight: &PackedWeight) -> Tensor {
     let input = matrix.input;
-    let stored_input = stages.map(&input.name, input.extents.clone(), input.formula.clone());
+    let stored_input = workshop.stages.map(&input.name, input.extents.clone(), input.formula.clone());
     let term = code(|builder| {
         let mut chains = [None; CHAINS];
         for number in 0..GROUP {
@@ -53,10 +54,11 @@ fn decode_in_term(stages: &mut Stages, pair: &Pair<'_>, matrix: &Matrix<'_>, wei
             .reduce(|first, second| builder.binary(Op::Add, first, second))
             .expect("a group has elements")
     });
-    pair.with_term(matrix.group_count(), &term)
+    let extents = replaced(&pair.tensor.stage().extents(), pair.depth, matrix.group_count());
+    pair.with_term(matrix.group_count(), &without_narrow_casts(&term, &workshop.ranges, &extents))
 }
 
-fn decode_in_stage(stages: &mut Stages, pair: &Pair<'_>, matrix: &Matrix<'_>, weight: &PackedWeight) -> Tensor {
+fn decode_in_stage(workshop: &mut Workshop<'_>, pair: &Pair<'_>, matrix: &Matrix<'_>, weight: &PackedWeight) -> Tensor {
     // The columns come last, as they do in a panel.
     let in_order = |items: &[Index]| {
         [matrix.batch(items), vec![items[matrix.weight.depth].clone(), items[matrix.column].clone()]].concat()
@@ -71,7 +73,8 @@ fn decode_in_stage(stages: &mut Stages, pair: &Pair<'_>, matrix: &Matrix<'_>, we
     {
         element = element.of_value(source[0]);
     }
-    let decoded = stages.map(&matrix.weight.name, shape, element);
+    let element = without_narrow_casts(&element, &workshop.ranges, &shape);
+    let decoded = workshop.stages.map(&matrix.weight.name, shape, element);
     let term = code(|builder| {
         let left = builder.formula_at(&matrix.input.formula, &matrix.input.indices);
         let stored = builder.element(&decoded, in_order(&matrix.weight.indices));

@@ -64,24 +64,41 @@ impl Format {
             cut(&formula, &facts).into_iter().partition(|value| facts[value.0].period < QUAD);
         let [levels] = each_element[..] else { return None };
         let are_levels = formula.nodes[levels.0].dtype.is_integer() && facts[levels.0].range.bits() <= MAX_LEVEL_BITS;
-        (are_levels && facts[formula.results[0].0].bits <= MAX_BITS).then_some(Self { formula, facts, levels, scales })
+        let bits: f64 = scales.iter().chain([&levels]).map(|value| facts[value.0].bits).sum();
+        (are_levels && bits <= MAX_BITS).then_some(Self { formula, facts, levels, scales })
     }
 
-    pub fn store(self, stages: &mut Stages, matrix: &Matrix<'_>) -> PackedWeight {
-        let mut scales = FxHashMap::default();
-        for &scale in &self.scales {
-            let narrowed = self.formula.of_value(scale).followed_by(|builder, value| {
-                builder.cast(value, stored_dtype(&self.formula.nodes[scale.0], self.facts[scale.0].range))
-            });
-            scales.insert(scale, matrix.store_scales(stages, &narrowed, self.facts[scale.0].period));
-        }
+    /// Stores the weight for dots, with its levels in quads.
+    pub fn store_in_quads(self, stages: &mut Stages, matrix: &Matrix<'_>) -> PackedWeight {
         let range = self.facts[self.levels.0].range;
         let from_zero = self.formula.of_value(self.levels).followed_by(|builder, value| {
             let wide = builder.cast(value, DType::U32);
             builder.with_number(Op::Sub, wide, range.least)
         });
-        let levels = Levels::store(stages, matrix, &from_zero, range.span(), QuadOrder { block: self.block() });
-        PackedWeight { format: self, levels, scales }
+        let quads = Levels::store(stages, matrix, &from_zero, range.span(), QuadOrder { block: self.block() });
+        let whole_values = self.store_whole(stages, matrix, &self.scales);
+        PackedWeight { format: self, quads: Some(quads), whole_values }
+    }
+
+    /// Stores the weight to be decoded element by element. Levels that fill a byte stay bytes, which one load widens.
+    pub fn store_for_decoding(self, stages: &mut Stages, matrix: &Matrix<'_>) -> PackedWeight {
+        let range = self.facts[self.levels.0].range;
+        if Levels::stored_bits(range.bits()) < MAX_LEVEL_BITS || !(range.fits(DType::I8) || range.fits(DType::U8)) {
+            return self.store_in_quads(stages, matrix);
+        }
+        let whole_values = self.store_whole(stages, matrix, &[&self.scales[..], &[self.levels]].concat());
+        PackedWeight { format: self, quads: None, whole_values }
+    }
+
+    fn store_whole(&self, stages: &mut Stages, matrix: &Matrix<'_>, values: &[Value]) -> FxHashMap<Value, Tensor> {
+        let mut panels = FxHashMap::default();
+        for &value in values {
+            let NodeFacts { period, range, .. } = self.facts[value.0];
+            let dtype = stored_dtype(&self.formula.nodes[value.0], range);
+            let narrowed = self.formula.of_value(value).followed_by(|builder, value| builder.cast(value, dtype));
+            panels.insert(value, matrix.store_values(stages, &narrowed, period));
+        }
+        panels
     }
 
     /// The elements over which no scale changes, up to a group.
@@ -171,8 +188,9 @@ impl Periods {
 /// A weight whose narrow values are in panels.
 pub(super) struct PackedWeight {
     pub format: Format,
-    pub levels: Levels,
-    scales: FxHashMap<Value, Tensor>,
+    pub quads: Option<Levels>,
+    /// The panels of the values that are not in quads.
+    whole_values: FxHashMap<Value, Tensor>,
 }
 
 impl PackedWeight {
@@ -182,13 +200,13 @@ impl PackedWeight {
         let place = |index: &Index| index.at(own_axes);
         let mut values: Vec<Value> = Vec::new();
         for (position, node) in formula.nodes.iter().enumerate() {
-            let stored = if Value(position) == *levels {
-                let from_zero = self.levels.add_level(builder, matrix, own_axes);
+            let stored = if let Some(quads) = self.quads.as_ref().filter(|_| Value(position) == *levels) {
+                let from_zero = quads.add_level(builder, matrix, own_axes);
                 let wide = builder.cast(from_zero, if node.dtype.bytes() > 4 { node.dtype } else { DType::I32 });
                 Some(builder.with_number(Op::Add, wide, facts[position].range.least))
             } else {
                 let line = own_axes[matrix.weight.depth].floor_div(facts[position].period);
-                self.scales.get(&Value(position)).map(|panels| matrix.load(builder, panels, own_axes, line))
+                self.whole_values.get(&Value(position)).map(|panels| matrix.load(builder, panels, own_axes, line))
             };
             values.push(match stored {
                 Some(stored) => builder.cast(stored, node.dtype),

@@ -8,12 +8,14 @@
 //! | of `bf16`, or of integers | one dot of two words | [`words`], [`integers`] |
 //! | with quantized weights | the weight's own formula, on a packed copy of what it reads | [`decoded`] |
 //! | the same, under [`Precision::Int8`](tenweft_abi::Precision) | dots of bytes, scaled after each block | [`activations`] |
+//! | any other, of narrow numbers | a product of wide copies | [`widen`] |
 //!
 //! No pass knows a weight format. [`format`] finds the integers and the scales in a weight's formula, from their [`ranges`] and
 //! from how they move along the depth. [`panels`] then stores them in one layout, whichever layout they came in.
 
 pub(super) mod activations;
 mod affine;
+mod casts;
 pub(super) mod decoded;
 mod format;
 pub(super) mod integers;
@@ -22,6 +24,7 @@ mod panels;
 mod quads;
 mod ranges;
 mod stages;
+pub(super) mod widen;
 pub(super) mod words;
 
 use rustc_hash::FxHashSet;

@@ -111,6 +111,11 @@ impl<'a> Pair<'a> {
         })
     }
 
+    /// The product with another term.
+    pub fn with_same_axes(&self, term: Body) -> Tensor {
+        self.tensor.stage().remade(|_| term.clone(), Tensor::clone).into()
+    }
+
     /// A stage with the product's name, shape and checks.
     pub fn replacement(&self, form: Form) -> Tensor {
         let old = self.tensor.stage();

@@ -103,9 +103,11 @@ impl<'a> Matrix<'a> {
     }
 
     /// Panels with a line for each `period` elements of the depth, over which `formula` does not change.
-    pub fn store_scales(&self, stages: &mut Stages, formula: &Body, period: usize) -> Tensor {
+    pub fn store_values(&self, stages: &mut Stages, formula: &Body, period: usize) -> Tensor {
         let lines = (self.group_count() * GROUP).ceil_div(period);
-        self.store(stages, "scales", lines, |column, line| column.add(formula, line * period))
+        self.store(stages, if period < QUAD { "levels" } else { "scales" }, lines, |column, line| {
+            column.add(formula, line * period)
+        })
     }
 }
 

@@ -33,11 +33,12 @@ pub(super) enum Method {
 impl Method {
     /// The fastest way to multiply levels of up to `most` by `i8`.
     pub fn for_bytes(dots: IntegerDots, most: Int) -> Self {
+        // The greatest magnitude comes of -128, and so is that of a negative sum.
         let most_of_quad = 2 * most.max(1) * -Int::from(i8::MIN);
         match dots {
             IntegerDots::MixedBytes => Self::Bytes(Dot::U8I8),
             IntegerDots::SignedBytes => Self::Bytes(Dot::I8I8),
-            IntegerDots::Halves => match Int::from(i16::MAX) / most_of_quad {
+            IntegerDots::Halves => match -Int::from(i16::MIN) / most_of_quad {
                 0 => Self::Pairs,
                 quads => Self::Halves { quads: quads as usize },
             },

@@ -17,6 +17,8 @@ use tenweft_te::ir::{Index, Int, Op, Var};
 use crate::lower::ir::{Access, Block, BufferId, For, Kernel, Stmt};
 
 const CACHE_LINE_BYTES: Int = 64;
+/// How many bytes ahead a stream is fetched. It covers the latency of memory, and the start of each new page.
+const STREAMING_DISTANCE: Int = 2048;
 /// The next task's rows are fetched only if they take at most one part in this many of L2.
 const ROWS_SHARE_OF_L2: Int = 8;
 
@@ -82,6 +84,11 @@ impl<'a> InnerLoop<'a> {
         self.kernel.buffer(access.buffer).is_argument()
     }
 
+    /// The loads of vectors from packed operands.
+    fn streamed_loads(&self) -> impl Iterator<Item = &'a Access> {
+        self.loads().filter(|load| self.kernel.buffer(load.buffer).streamed && load.offset().uses(self.lane))
+    }
+
     /// The loads of whole vectors from arguments, which move on with each of the loops.
     fn walking_loads(&self) -> impl Iterator<Item = &'a Access> {
         self.loads().filter(|load| {
@@ -108,13 +115,16 @@ impl<'a> InnerLoop<'a> {
 /// From the inside out, some loops walk the current panel, and then some use it again for other rows. The next panel's
 /// fetches are spread evenly over the iterations of all those loops.
 fn next_panel(inner: &InnerLoop<'_>) -> Option<Vec<Stmt>> {
-    let load = inner.loads().find(|load| inner.kernel.buffer(load.buffer).streamed)?;
+    let load = inner.streamed_loads().next()?;
     let offset = load.offset().with(inner.lane, 0);
     let inside_out: Vec<Var> = inner.loops.iter().rev().map(|for_loop| for_loop.var).collect();
     let walking = inside_out.iter().take_while(|&&var| offset.uses(var)).count();
     let reusing = inside_out[walking..].iter().take_while(|&&var| !offset.uses(var)).count();
-    if walking == 0 || reusing == 0 {
+    if walking == 0 {
         return None;
+    }
+    if reusing == 0 {
+        return Some(lines_ahead(inner));
     }
     let counts: Vec<Int> = inner.iteration_counts().into_iter().rev().take(walking + reusing).collect::<Option<_>>()?;
     let panel_length = offset.stride(inside_out[walking - 1])?.as_constant()? * counts[walking - 1];
@@ -129,6 +139,23 @@ fn next_panel(inner: &InnerLoop<'_>) -> Option<Vec<Stmt>> {
     }
     let ahead = panel_start + panel_length + iteration * Index::from(panel_length).ceil_div(iterations);
     Some(vec![Stmt::Fetch { buffer: load.buffer, offset: ahead }])
+}
+
+/// Where each panel is used once, as by one row, fetches each line of the packed operands a little before it is read.
+fn lines_ahead(inner: &InnerLoop<'_>) -> Vec<Stmt> {
+    let mut lines: Vec<(BufferId, Index)> = Vec::new();
+    for load in inner.streamed_loads() {
+        let element_bytes = inner.kernel.buffer(load.buffer).dtype.bytes() as Int;
+        let ahead = load.offset().with(inner.lane, 0) + STREAMING_DISTANCE / element_bytes;
+        let is_same_line = |(buffer, offset): &(BufferId, Index)| {
+            let distance = (&ahead - offset).as_constant().filter(|_| *buffer == load.buffer);
+            distance.is_some_and(|distance| distance.abs() * element_bytes < CACHE_LINE_BYTES)
+        };
+        if !lines.iter().any(is_same_line) {
+            lines.push((load.buffer, ahead));
+        }
+    }
+    lines.into_iter().map(|(buffer, offset)| Stmt::Fetch { buffer, offset }).collect()
 }
 
 /// In the second pass over a task's rows of a large array, as in a softmax, fetches the next task's rows and the lines that this

@@ -8,9 +8,6 @@ use tenweft_te::ir::Index;
 use super::Context;
 use crate::lower::ir::{Axis, Block, For, LoopKind, Stmt, Teamwork, TileProduct};
 
-/// The bytes of a sum.
-const SUM_BYTES: usize = 4;
-
 impl Context<'_> {
     /// `rows` is the outermost tensorized loop.
     pub(super) fn tensorize(&self, rows: &For) -> Vec<Stmt> {
@@ -30,7 +27,16 @@ impl Context<'_> {
                 self.serially(rows, vec![inner])
             }
             (&[rows, columns], [Stmt::Block(block)]) => self.serially(rows, self.in_vectors(columns, block)),
-            _ => self.serially(rows, rows.body.clone()),
+            // An instruction cannot test a condition that is no tail.
+            _ => {
+                let mut body = rows.body.clone();
+                Stmt::walk_mut(&mut body, &mut |stmt| {
+                    if let Stmt::For(inner) = stmt {
+                        inner.kind = LoopKind::Serial;
+                    }
+                });
+                self.serially(rows, body)
+            }
         }
     }
 
@@ -40,7 +46,7 @@ impl Context<'_> {
 
     /// Loops over lanes that together are the loop over the `columns`.
     fn in_vectors(&self, columns: &For, block: &Block) -> Vec<Stmt> {
-        let lanes = self.target.vector_bytes() / SUM_BYTES;
+        let lanes = self.target.vector_bytes() / TileProduct::WORD_BYTES;
         let vector = |first: usize| {
             let shifted = |var| (var == columns.var).then(|| Index::from(var) + first);
             let body = Stmt::substituted(&[Stmt::Block(block.clone())], &shifted);

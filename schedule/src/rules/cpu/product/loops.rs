@@ -12,8 +12,8 @@
 use tenweft_abi::Result;
 use tenweft_te::ir::{Index, Int};
 
-use super::{PackingLoops, TiledProduct, panels};
-use crate::estimate::{estimate, is_run_time, product_of};
+use super::{PackingLoops, TiledProduct, matrix_unit, panels};
+use crate::estimate::{estimate, is_run_time, limit, product_of};
 use crate::rules::cpu::Context;
 use crate::rules::cpu::kernel::MemberLoops;
 use crate::rules::steps::{
@@ -46,7 +46,7 @@ struct DepthLoops {
     unrolled: Vec<Loop>,
 }
 
-/// The innermost reduced loops, which are written out.
+/// The innermost reduced loops, which are written out, or which a matrix instruction runs.
 struct UnrolledDepth {
     loops: Vec<Loop>,
     /// The terms that each iteration of the remaining reduced loops stands for.
@@ -87,7 +87,7 @@ impl TiledProduct {
         order.extend(rows.iter().map(|&axis| over_tiles[axis].handle));
         let each_tile = order[order.len() - 1];
         if self.is_tensorized {
-            within_tile.extend(depth.tree.leaf.pop());
+            within_tile.append(&mut depth.unrolled);
         }
         reorder(schedule, &[&order[..], &depth.tree.leaf, &depth.unrolled, &within_tile].concat())?;
 
@@ -128,7 +128,7 @@ impl TiledProduct {
     ) -> Result<DepthLoops> {
         let block_terms = self.block_terms(context);
         let unrolled = self.split_off_unrolled(schedule, context, &mut reduced)?;
-        let block_steps = block_terms / unrolled.terms;
+        let block_steps = (block_terms / unrolled.terms).max(1);
         let shape = TreeShape {
             leaf: block_steps,
             fan_in: if self.demand.has_run_time_depth() { WIDE_FAN_IN } else { FAN_IN },
@@ -164,7 +164,10 @@ impl TiledProduct {
     ) -> Result<UnrolledDepth> {
         let has_constant_depth = !reduced.iter().any(|sized| is_run_time(&sized.extent));
         let terms = product_of(reduced.iter().map(|sized| estimate(&sized.extent)));
-        if self.is_tensorized || self.reads.iter().any(|read| panels::column_axis(read).is_some()) {
+        if self.is_tensorized {
+            return split_off_instruction(schedule, reduced);
+        }
+        if self.reads.iter().any(|read| panels::column_axis(read).is_some()) {
             return Ok(UnrolledDepth { loops: Vec::new(), terms: 1 });
         }
         if has_constant_depth && terms <= MAX_UNROLLED_TERMS {
@@ -202,6 +205,13 @@ impl TiledProduct {
     fn seams_are_multiples_of(&self, factor: usize) -> bool {
         self.seams.iter().all(|seam| seam.as_constant().is_some_and(|place| place % factor as Int == 0))
     }
+}
+
+/// Takes the depth of a matrix instruction from the innermost of the `reduced` loops.
+fn split_off_instruction(schedule: &mut Schedule, reduced: &mut [SizedLoop]) -> Result<UnrolledDepth> {
+    let innermost = reduced.last_mut().expect("a product has a depth");
+    let terms = limit(&innermost.extent).unwrap_or(usize::MAX).clamp(1, matrix_unit::DEPTH);
+    Ok(UnrolledDepth { loops: vec![innermost.split_off(schedule, terms)?], terms })
 }
 
 /// Cuts the loops of a block of the depth into runs of up to `most_steps` iterations. The leaf of the result is one run.

@@ -86,7 +86,7 @@ impl TiledProduct {
         let is_tensorized = matrix_tile.is_some();
         let tiles = match (matrix_tile, product.operands().iter().find_map(|read| panels::column_axis(read))) {
             (Some(tile), _) => [tile].into(),
-            (None, Some(column)) => panels::tiles(&demand, column).into(),
+            (None, Some(column)) => panels::tiles(&demand, column, stage.dtypes[0].is_float()).into(),
             (None, None) => context.rankings.best_tiles(&demand),
         };
         let (best, others) = tiles.split_first()?;

@@ -12,8 +12,8 @@ use super::demand::{Demand, Tile};
 const DECODING_REGISTERS: usize = 4;
 /// The most rows in a tile. Each is another copy of a long term, and another tail.
 const MAX_ROWS: usize = 6;
-/// One row takes at least this many vectors, whose sums do not wait for each other.
-const MIN_SUMS: usize = 2;
+/// A row usually takes this many vectors, whose sums do not wait for each other.
+const VECTORS: usize = 2;
 
 /// The axis of the product along which `read` walks the columns of panels, if it does.
 pub(super) fn column_axis(read: &Read) -> Option<usize> {
@@ -22,8 +22,8 @@ pub(super) fn column_axis(read: &Read) -> Option<usize> {
     Some(column.as_var().filter(|_| is_panel)?.0 as usize)
 }
 
-/// The tiles whose vectors lie along `column`, the best first.
-pub(super) fn tiles(demand: &Demand, column: usize) -> Vec<Tile> {
+/// The tiles whose vectors lie along `column`, the best first. A term `is_scaled` if it sums floats.
+pub(super) fn tiles(demand: &Demand, column: usize, is_scaled: bool) -> Vec<Tile> {
     let is_row = |&axis: &usize| {
         let mut weights = demand.operands.iter().filter(|operand| operand.motions[column].reuse != Reuse::WholeAxis);
         weights.all(|weight| weight.motions[axis].reuse == Reuse::WholeAxis)
@@ -37,18 +37,17 @@ pub(super) fn tiles(demand: &Demand, column: usize) -> Vec<Tile> {
         }
         Tile { sizes, vector: column, column }
     };
-    if let Ok(v) = std::env::var("TILE") {
-        let (r, w) = v.split_once(',').unwrap();
-        return vec![tile(r.parse().unwrap(), w.parse().unwrap())];
+    let width = VECTORS * demand.lanes;
+    let rows = ((demand.registers - DECODING_REGISTERS) / (VECTORS + 1)).min(MAX_ROWS);
+    let mut tiles =
+        vec![tile(rows, width), tile(2 * rows, demand.lanes), tile(rows + 1, width), tile(rows / 2, 2 * width)];
+    match row.map_or(1, |row| demand.extents[row]) {
+        // One row walks whole lines of a panel, since nothing keeps their other parts in the cache.
+        1 => tiles.insert(0, tile(1, width.max(PANEL_WIDTH))),
+        // A term that scales its blocks has two registers for each sum. If those do not fit, one vector leaves more for them.
+        count if count >= 2 * rows && is_scaled && 2 * rows * VECTORS >= demand.registers => tiles.swap(0, 1),
+        _ => {}
     }
-    let width = PANEL_WIDTH.max(MIN_SUMS * demand.lanes);
-    let rows = ((demand.registers - DECODING_REGISTERS) / (width / demand.lanes + 1)).clamp(1, MAX_ROWS);
-    let mut tiles = vec![
-        tile(rows, width),
-        tile(rows + 1, width),
-        tile(rows.div_ceil(2), 2 * width),
-        tile(rows.div_ceil(2), width),
-    ];
     tiles.dedup();
     tiles
 }

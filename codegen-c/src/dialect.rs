@@ -128,13 +128,13 @@ impl Dialect {
     }
 }
 
-/// What the runtime needs to know to launch a kernel.
 /// The least target that runs the program's source. So an exported library asks for no instruction that it does not use.
 fn needed_target(program: &Program, target: &Target) -> Target {
     let needed = target.instructions().needed();
     target.clone().with_instructions(if program.has_dots() { needed } else { needed.without_dots() })
 }
 
+/// What the runtime needs to know to launch a kernel.
 fn describe(program: &Program, number: usize, unit: usize, span: Range<usize>, target: &Target) -> plan::Kernel {
     let (kernel, graph) = (&program.kernels[number], &program.graph);
     let if_taken = |amount: Formula| match &program.is_taken[number] {

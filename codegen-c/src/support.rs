@@ -34,6 +34,8 @@ pub static C_TEMPLATES: Templates = Templates::new(&[
     include_str!("support/casts.h"),
     include_str!("support/dots.h"),
     include_str!("support/tiles.h"),
+    include_str!("support/amx.h"),
+    include_str!("support/amx_twin.h"),
     include_str!("support/functions.h"),
     include_str!("support/functions_f64.h"),
 ]);

@@ -153,7 +153,7 @@ fn compile_slices(inputs: &[Tensor], outputs: &[Tensor], device: &Device) -> Res
 
     let rewritten = RewrittenGraph::new(outputs, target)?;
     let graph = Graph::new(inputs, rewritten.outputs())?;
-    // Where rewrites have folded or merged constants, the plan depends on their values, which no key holds.
+    // Where rewrites have folded constants, the plan depends on their values, which no key holds.
     let has_same_constants = graph.constant_values().map(Arc::as_ptr).eq(written.constant_values().map(Arc::as_ptr));
     let cached = if has_same_constants { as_written } else { cached_plan(&graph, Scheduling::Rules(&choices), target) };
     let plan = find_or_make_plan(&cached, &graph, || {

@@ -16,8 +16,8 @@ use std::path::{Path, PathBuf};
 
 use tenweft_abi::{Error, Result};
 use tenweft_runtime::NdArray;
-use tenweft_runtime::files::Gguf;
 pub use tenweft_runtime::files::GgufValue as Value;
+use tenweft_runtime::files::{Gguf, open_gguf};
 use tenweft_te::{Tensor, param};
 use tenweft_topi::operators::{BlockFormat, dequantize_blocks};
 
@@ -38,7 +38,7 @@ impl File {
     /// Reads a file's header, and checks that all of its tensors are there.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let header = Gguf::open(path)?;
+        let header = open_gguf(path)?;
         let mut weights = BTreeMap::new();
         for (name, stored) in header.entries() {
             let weight = stored.and_then(|stored| Weight::new(&name, stored.load()?, header.block_format(&name)));

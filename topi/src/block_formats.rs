@@ -82,9 +82,9 @@ fn q4_k(block: &Block<'_>, i: &Expr) -> Expr {
     let part = i.floor_div(32);
     // The first 4 parts have a byte each. The others have a nibble, and the 2 bits that those bytes have left.
     let six_bits = |first_byte: usize, nibble: usize| {
-        let own = &part % 4 + first_byte;
-        let late = block.field(own.clone(), 6.into(), 2) << 4 | block.field(&part % 4 + 12, (4 * nibble).into(), 4);
-        float(block.field(own, 0.into(), 6).when(part.less(4), late))
+        let place = &part % 4 + first_byte;
+        let late = block.field(place.clone(), 6.into(), 2) << 4 | block.field(&part % 4 + 12, (4 * nibble).into(), 4);
+        float(block.field(place, 0.into(), 6).when(part.less(4), late))
     };
     let level = block.field(i.floor_div(64) * 32 + i % 32 + 16, &part % 2 * 4, 4);
     block.half(0) * six_bits(4, 0) * float(level) - block.half(2) * six_bits(8, 1)

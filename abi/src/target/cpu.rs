@@ -66,8 +66,7 @@ impl CpuFeature {
             Avx2 => Some("-mavx2"),
             Fma => Some("-mfma"),
             F16c => Some("-mf16c"),
-            NeonDot => Some("-march=armv8.2-a+dotprod"),
-            Neon | AvxVnni | Avx512Vnni | Avx512Bf16 | Amx => None,
+            Neon | AvxVnni | Avx512Vnni | Avx512Bf16 | Amx | NeonDot => None,
         }
     }
 

@@ -1,4 +1,4 @@
-//! Prints the tensorized loops of a CPU's kernel, as a call of a routine in `support/tiles.h`.
+//! Prints the tensorized loops of a CPU's kernel, as a call of a routine in `support/tiles.h` or `support/amx.h`.
 
 use tenweft_abi::list;
 use tenweft_schedule::ir::{TileProduct, WordMatrix};

@@ -1,6 +1,14 @@
 // Sums of the products of two words' parts, as `Dot` in abi/src/target/dot.rs defines them. The last template of each is its
 // twin in plain C.
 
+//> KNOWS_AMX_AND_AVX_VNNI
+// Assemblers learnt both in the year of these compilers. With older ones, kernels do without.
+#if !defined KNOWS_AMX_AND_AVX_VNNI && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define KNOWS_AMX_AND_AVX_VNNI 1
+#elif !defined KNOWS_AMX_AND_AVX_VNNI
+#define KNOWS_AMX_AND_AVX_VNNI 0
+#endif
+
 //> dot_bf16: f32 vector avx512-bf16 register
 INLINE $V dot_bf16_$V($U a, $U b, $V sum) {
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -25,6 +33,7 @@ INLINE $V dot_i16_$V($U a, $U b, $V sum) {
 
 //> dot_i16: i32 vector avx-vnni register
 INLINE $V dot_i16_$V($U a, $U b, $V sum) {
+    if (!KNOWS_AMX_AND_AVX_VNNI) return add_i16_$V(a, b, sum);
     __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 }
@@ -33,8 +42,8 @@ INLINE $V dot_i16_$V($U a, $U b, $V sum) {
 // The compiler would otherwise move all additions of a chain to its end, and keep every product until then.
 #define KEEP_SUM(sum) __asm__("" : "+v"(sum))
 
-//> dot_i16: i32 vector x86 register
-INLINE $V dot_i16_$V($U a, $U b, $V sum) {
+//> dot_i16 add_i16: i32 vector x86 register
+INLINE $V $NAME_$V($U a, $U b, $V sum) {
     $V products;
     __asm__("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(a), "v"(b));
     sum += products;
@@ -61,13 +70,14 @@ INLINE $V dot_u8i8_$V($U a, $U b, $V sum) {
 
 //> dot_u8i8: i32 vector avx-vnni register
 INLINE $V dot_u8i8_$V($U a, $U b, $V sum) {
+    if (!KNOWS_AMX_AND_AVX_VNNI) return add_u8i8_$V(a, b, sum);
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 }
 
-//> dot_u8i8: i32 vector x86 register
+//> dot_u8i8 add_u8i8: i32 vector x86 register
 // `vpmaddubsw` would saturate, so the bytes are multiplied as halves.
-INLINE $V dot_u8i8_$V($U a, $U b, $V sum) {
+INLINE $V $NAME_$V($U a, $U b, $V sum) {
     typedef i16 halves __attribute__((vector_size(sizeof a)));
     sum = dot_i16_$V(a & 0x00ff00ff, ($U)((halves)(b << 8) >> 8), sum);
     return dot_i16_$V(a >> 8 & 0x00ff00ff, ($U)((halves)b >> 8), sum);
@@ -91,7 +101,12 @@ static __attribute__((noinline)) $V dot_u8i8_$V($U a, $U b, $V sum) {
 
 //> dot_i8i8: i32 vector neon-dot register
 INLINE $V dot_i8i8_$V($U a, $U b, $V sum) {
+    // A flag would let the compiler itself use later instructions, in kernels that claim to need none.
+#ifndef __ARM_FEATURE_DOTPROD
+    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+#else
     __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+#endif
     return sum;
 }
 

@@ -46,6 +46,11 @@ pub fn open(path: &Path) -> Result<Vec<Entry>> {
     if shards::is_index(path) { shards::open(path) } else { Format::of(path)?.open(path) }
 }
 
+/// Reads the header of a GGUF file, whatever its extension is.
+pub fn open_gguf(path: &Path) -> Result<Gguf> {
+    Format::Gguf.reader(path).and_then(Gguf::read).map_err(|error| error.context(path.display()))
+}
+
 /// Writes the arrays, one at a time. A failure leaves an existing file as it was.
 pub fn save(path: &Path, arrays: &[(&str, &NdArray)]) -> Result<()> {
     let format = Format::of(path)?;

@@ -46,6 +46,11 @@ struct Options {
 fn main() -> ExitCode {
     match generate(&Options::parse()) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
             eprintln!("error: {error}");
             ExitCode::FAILURE
@@ -63,10 +68,13 @@ fn generate(options: &Options) -> Outcome<()> {
     };
     let capacity = prompt.len() + options.tokens as usize;
     let context = file.size("llama.context_length").unwrap_or(usize::MAX);
-    if prompt.is_empty() || capacity > context {
+    if prompt.is_empty() {
+        return Err("the prompt is empty".into());
+    }
+    if capacity > context {
+        let (old, new) = (prompt.len(), options.tokens);
         return Err(format!(
-            "the prompt has {} tokens; it needs at least 1, and with the new ones at most {context}",
-            prompt.len()
+            "the model has room for {context} tokens, and not for the prompt's {old} and the {new} of --tokens"
         )
         .into());
     }

@@ -48,11 +48,18 @@ impl<'a> Llama<'a> {
                 format!("the architecture is `{architecture}`, and only `llama` without experts is supported").into()
             );
         }
-        if let Some(scaling) = file.text("llama.rope.scaling.type").ok().filter(|scaling| scaling != "none") {
-            return Err(format!("the model scales its positions by `{scaling}`, which is not supported").into());
+        let scaling = file.text("llama.rope.scaling.type").ok();
+        let has_factor = ["llama.rope.scaling.factor", "llama.rope.scale_linear"]
+            .iter()
+            .any(|key| file.float(key).is_ok_and(|factor| factor != 0.0 && factor != 1.0));
+        if scaling.map_or(has_factor, |scaling| scaling != "none") {
+            return Err("the model scales its positions, which is not supported".into());
         }
-        let heads = file.size("llama.attention.head_count")?.max(1);
-        let cache_heads = file.size("llama.attention.head_count_kv").unwrap_or(heads).max(1);
+        let heads = file.size("llama.attention.head_count")?;
+        let cache_heads = file.size("llama.attention.head_count_kv").unwrap_or(heads);
+        if heads == 0 || !heads.is_multiple_of(cache_heads) {
+            return Err(format!("the model's {heads} heads cannot share {cache_heads} heads of keys evenly").into());
+        }
         let head_width =
             file.size("llama.attention.key_length").unwrap_or(file.size("llama.embedding_length")? / heads);
         if file.size("llama.rope.dimension_count").is_ok_and(|rotated| rotated != head_width) {

@@ -10,9 +10,8 @@ use tenweft::gguf::{File, Value};
 
 use crate::Outcome;
 
-/// The types of token that stand for themselves in a prompt, such as `<|im_start|>`.
-const CONTROL: Value = Value::Integer(3);
-const USER_DEFINED: Value = Value::Integer(4);
+/// The types of token that stand for themselves in a prompt, such as `<|im_start|>`: unknown, control and user-defined.
+const SPECIAL_TYPES: [Value; 3] = [Value::Integer(2), Value::Integer(3), Value::Integer(4)];
 
 /// Matches a word. No token spans two words.
 const GPT2_WORD: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
@@ -46,10 +45,16 @@ impl Tokenizer {
             file.list(key)?.into_iter().map(text).collect()
         };
         let pieces = texts("tokenizer.ggml.tokens")?;
+        if file.tensor("token_embd.weight")?.shape().first() != Some(&pieces.len().into()) {
+            return Err(format!(
+                "the vocabulary has {} tokens, and `token_embd.weight` has not as many rows",
+                pieces.len()
+            )
+            .into());
+        }
         let ids: HashMap<String, i64> = pieces.iter().cloned().zip(0..).collect();
         let types = (0..pieces.len() as i64).zip(file.list("tokenizer.ggml.token_type").unwrap_or_default());
-        let is_special =
-            |(id, kind): &(i64, Value)| [CONTROL, USER_DEFINED].contains(kind) && !pieces[*id as usize].is_empty();
+        let is_special = |(id, kind): &(i64, Value)| SPECIAL_TYPES.contains(kind) && !pieces[*id as usize].is_empty();
         let special = types.filter(is_special).map(|(id, _)| id).collect();
 
         let splitting = file.text("tokenizer.ggml.pre").unwrap_or_default();
@@ -62,7 +67,7 @@ impl Tokenizer {
                     "llama-bpe" => &[LLAMA3_WORD],
                     other => {
                         return Err(format!(
-                            "the tokenizer splits words as `{other}`, which is not supported; use --ids"
+                            "the tokenizer splits words as `{other}`, which is not supported; use --ids and --json"
                         )
                         .into());
                     }
@@ -73,11 +78,16 @@ impl Tokenizer {
                 let merges = texts("tokenizer.ggml.merges")?;
                 let ranks = merges.iter().enumerate().filter_map(|(rank, merge)| Some((pair(merge)?, rank))).collect();
                 Kind::Gpt2 {
-                    splitters: patterns.iter().map(|pattern| Regex::new(pattern)).collect::<Result<_, _>>()?,
+                    splitters: patterns
+                        .iter()
+                        .map(|pattern| Regex::new(pattern).map_err(Box::new))
+                        .collect::<Result<_, _>>()?,
                     ranks,
                 }
             }
-            other => return Err(format!("the tokenizer is `{other}`, which is not supported; use --ids").into()),
+            other => {
+                return Err(format!("the tokenizer is `{other}`, which is not supported; use --ids and --json").into());
+            }
         };
         let usually_adds_first = matches!(kind, Kind::SentencePiece { .. }) || splitting == "llama-bpe";
         let adds_first =

@@ -29,8 +29,8 @@ fn bind_makes_no_param_larger_and_keeps_only_what_calls_read() -> Result<()> {
             ("w", cpu().upload(&Array2::<f32>::ones((1024, 2048)))?),
             ("s", floats(&[1], &[0.5])),
         ];
-        // A narrow weight is shared as it is, and a scaled weight is kept only in its packed form.
-        for (weight, most_mebibytes) in [("cast(q, f32) * s", 0), ("concatenate([q, q, q], 0) * s", 0), ("w * s", 8)] {
+        // A weight is kept only in its packed form, in which it is as narrow as it was. One that is repeated is shared as it is.
+        for (weight, most_mebibytes) in [("cast(q, f32) * s", 8), ("concatenate([q, q, q], 0) * s", 0), ("w * s", 8)] {
             let declarations = "input x: f32[B, 2048]; param q: i8[4096, 2048], w: f32[1024, 2048], s: f32[1]";
             let module = compiled(&format!("{declarations}; y = dense(x, {weight})"), &cpu())?;
             let (bound, mebibytes) = growth(|| module.bind(arrays.iter().map(|(name, array)| (name, array))))?;

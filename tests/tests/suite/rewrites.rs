@@ -179,13 +179,14 @@ fn formulas_and_costly_or_inexact_constants_are_not_folded() {
     }
 }
 
-/// The stages that are stored whole and have as many elements as the weights.
+/// The stages of floats that are stored whole and have as many elements as the weights.
 fn stored_weights(problem: &Problem, elements: usize) -> usize {
     let schedule = problem.auto(&cpu());
     let roots = schedule.to_string();
     let is_stored = |tensor: &&Tensor| {
         let size: usize = tensor.shape().iter().map(|size| size.as_usize().unwrap_or(1000)).product();
         size >= elements
+            && tensor.dtype().is_float()
             && roots.lines().any(|line| line.starts_with("compute") && line.ends_with(&tensor.declaration()))
     };
     schedule.stages().iter().filter(is_stored).count()

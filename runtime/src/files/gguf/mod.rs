@@ -7,13 +7,11 @@ mod values;
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::BufReader;
-use std::path::Path;
 
 use tenweft_abi::{BlockFormat, DType, Error, Result, bail, byte_count, ensure, list};
 use values::Cursor;
 pub use values::Value;
 
-use super::Format;
 use super::contents::Contents;
 use super::stored::{Entry, Stored};
 
@@ -48,11 +46,6 @@ struct TensorHeader {
 }
 
 impl Gguf {
-    /// Errors start with the path.
-    pub fn open(path: &Path) -> Result<Self> {
-        Format::Gguf.reader(path).and_then(Self::read).map_err(|error| error.context(path.display()))
-    }
-
     pub(super) fn read(reader: BufReader<File>) -> Result<Self> {
         let contents = Contents::of(reader)?;
         let all_bytes = contents.bytes();

@@ -11,11 +11,12 @@
 use tenweft_abi::DType;
 
 use super::affine::Affine;
+use super::code::code;
 use super::format::{Format, PackedWeight};
 use super::operand::{Operand, Pair, replaced};
 use super::panels::{GROUP, Matrix, QUAD, within};
 use super::quads::{Method, Quads};
-use super::stages::{Stages, code};
+use super::stages::Stages;
 use super::{IntegerDots, replace_products};
 use crate::Tensor;
 use crate::code::{Builder, Value};
@@ -110,8 +111,12 @@ impl<'a> RoundedInput<'a> {
         let shape = shape_of(operand, GROUP);
 
         let magnitude = code(|builder| {
-            let element =
-                operand.add_element(builder, &others, Index::axis(rank - 1) * GROUP + Index::axis(rank), GROUP);
+            let element = operand.add_element(
+                builder,
+                &others,
+                Index::axis(rank - 1) * GROUP + Index::axis(rank),
+                &operand.padded_length(GROUP),
+            );
             builder.apply(Op::Abs, DType::F32, &[element])
         });
         let peaks = stages.reduction(&format!("{name}_peak"), shape.clone(), vec![GROUP.into()], Op::Max, magnitude);
@@ -167,7 +172,9 @@ impl<'a> RoundedInput<'a> {
     fn sums(&self, stages: &mut Stages) -> Tensor {
         let rank = self.operand.extents.len();
         let position = Index::axis(rank - 1) * self.block + Index::axis(rank);
-        let term = code(|builder| self.integers.add_element(builder, &Index::axes(rank - 1), position, GROUP));
+        let term = code(|builder| {
+            self.integers.add_element(builder, &Index::axes(rank - 1), position, &self.integers.padded_length(GROUP))
+        });
         stages.reduction(
             &format!("{}_sum", self.operand.name),
             shape_of(self.operand, self.block),
@@ -180,5 +187,5 @@ impl<'a> RoundedInput<'a> {
 
 /// The shape of a tensor with one element for each `run` elements of the operand's padded depth.
 fn shape_of(operand: &Operand, run: usize) -> Vec<Index> {
-    [operand.without_depth(&operand.extents), vec![operand.length().ceil_div(GROUP) * (GROUP / run)]].concat()
+    [operand.without_depth(&operand.extents), vec![operand.padded_length(GROUP).floor_div(run)]].concat()
 }

@@ -35,8 +35,11 @@ pub(super) fn without_narrow_casts(body: &Body, ranges: &Ranges, extents: &[Inde
 
         let rounded = source.filter(|source| body.nodes[source.0].dtype == DType::BF16).and_then(source_of_cast);
         values.push(match (integer, rounded) {
-            (Some(integer), _) => builder.cast(values[integer.0], node.dtype),
-            (None, Some(wide)) if body.nodes[wide.0].dtype == DType::F32 => {
+            // A cast from a float to an integer saturates, and one between integers wraps.
+            (Some(integer), _) if node.dtype.is_float() || kept.is_some() => {
+                builder.cast(values[integer.0], node.dtype)
+            }
+            (None, Some(wide)) if body.nodes[wide.0].dtype == DType::F32 && node.dtype == DType::F32 => {
                 let is_short = |factor: &Value| {
                     integers[factor.0].is_some()
                         || source_of_cast(*factor).is_some_and(|source| body.nodes[source.0].dtype == DType::BF16)

@@ -6,10 +6,10 @@
 use tenweft_abi::DType;
 
 use super::casts::without_narrow_casts;
+use super::code::code;
 use super::format::{Format, PackedWeight};
 use super::operand::{Pair, replaced};
 use super::panels::{GROUP, Matrix};
-use super::stages::code;
 use super::{Workshop, replace_products};
 use crate::Tensor;
 use crate::code::Kind;

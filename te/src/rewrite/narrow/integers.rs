@@ -9,11 +9,12 @@
 
 use tenweft_abi::{DType, Dot};
 
+use super::code::code;
 use super::operand::{Operand, Pair};
 use super::panels::{GROUP, Levels, MAX_LEVEL_BITS, Matrix, QUAD, QuadOrder};
 use super::quads::{Method, Quads};
 use super::ranges::Range;
-use super::stages::{Stages, code};
+use super::stages::Stages;
 use super::{IntegerDots, Workshop, replace_products, words};
 use crate::Tensor;
 use crate::code::{Builder, Kind, Value};

@@ -172,6 +172,11 @@ impl Operand {
         &self.extents[self.depth]
     }
 
+    /// The length, rounded up to whole runs of so many elements.
+    pub fn padded_length(&self, run: usize) -> Index {
+        self.length().ceil_div(run) * run
+    }
+
     pub fn moves_with(&self, axis: usize) -> bool {
         self.indices.iter().any(|index| index.uses(Var(axis as u64)))
     }
@@ -183,9 +188,9 @@ impl Operand {
 
     /// Adds the element at `position` along the depth, where the other own axes are `others`.
     ///
-    /// The position lies within whole runs of `run` elements, and past the end of the depth the element is 0.
-    pub fn add_element(&self, builder: &mut Builder<Read>, others: &[Index], position: Index, run: usize) -> Value {
-        let guard = if self.length().floor_mod(run).is(0) { None } else { Some(self.length() - 1 - &position) };
+    /// The position is less than `end`, and past the end of the depth the element is 0.
+    pub fn add_element(&self, builder: &mut Builder<Read>, others: &[Index], position: Index, end: &Index) -> Value {
+        let guard = if end == self.length() { None } else { Some(self.length() - 1 - &position) };
         let mut indices = others.to_vec();
         indices.insert(self.depth, position);
         builder.formula_or_zero(&self.formula, &indices, guard)

@@ -9,8 +9,9 @@
 
 use tenweft_abi::DType;
 
+use super::code::code;
 use super::operand::{Operand, Pair, replaced};
-use super::stages::{Stages, code};
+use super::stages::Stages;
 use crate::Tensor;
 use crate::code::{Builder, Kind, Value};
 use crate::index::{Index, Int};

@@ -3,9 +3,10 @@
 use tenweft_abi::{DType, Dot};
 
 use super::IntegerDots;
+use super::code::code;
 use super::operand::Operand;
 use super::panels::{GROUP, Levels, Matrix, QUAD};
-use super::stages::{Stages, code};
+use super::stages::Stages;
 use crate::Tensor;
 use crate::code::{Builder, Value};
 use crate::index::{Index, Int};
@@ -81,7 +82,12 @@ impl<'a> Quads<'a> {
         let to_word = if method == Method::Pairs { word * levels.order.quarter() } else { 0.into() };
         let body = code(|builder| {
             let part = |byte: usize| {
-                integers.add_element(builder, &others, levels.order.position(&quad, byte) + &to_word, GROUP)
+                integers.add_element(
+                    builder,
+                    &others,
+                    levels.order.position(&quad, byte) + &to_word,
+                    &integers.padded_length(GROUP),
+                )
             };
             let parts: Vec<Value> = (0..QUAD).step_by(method.words()).map(part).collect();
             builder.word(&parts)

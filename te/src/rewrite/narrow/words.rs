@@ -8,18 +8,23 @@
 
 use tenweft_abi::{DType, Dot};
 
+use super::code::code;
 use super::operand::{Operand, Pair};
 use super::replace_products;
-use super::stages::{Stages, code};
+use super::stages::Stages;
 use crate::Tensor;
 use crate::code::{Kind, Value};
-use crate::index::Index;
+use crate::index::{Index, Int};
 use crate::op::Op;
 use crate::rewrite::{Dataflow, Replacements};
 use crate::stage::Read;
 
 /// Gathering an element into a word costs about as much as this many terms gain.
 const MIN_USES: f64 = 8.0;
+/// The words in a cache line.
+const LINE_WORDS: Int = 16;
+/// Rows that lie a multiple of this many lines apart fall into 4 of L1's 64 sets, or fewer.
+const CROWDING_LINES: Int = 16;
 
 /// Multiplies in words where both operands are `bf16`.
 pub(in crate::rewrite) fn pair_bf16(graph: &Dataflow) -> Replacements {
@@ -72,16 +77,30 @@ fn words_of(stages: &mut Stages, pair: &Pair<'_>, operand: &Operand, parts: usiz
     let gives_vectors = !operand.is_weight && operand.indices.last() == last_axis.as_ref();
     let place = if gives_vectors { operand.depth } else { operand.extents.len() - 1 };
 
+    let words = operand.length().ceil_div(parts);
+    let is_row = !operand.is_weight && !gives_vectors;
+    let stored_words = words.as_constant().filter(|_| is_row).map_or(words, |words| padded_row(words).into());
+
     let mut others = Index::axes(operand.extents.len());
     let word = others.remove(place);
     let body = code(|builder| {
-        let part = |number: usize| operand.add_element(builder, &others, &word * parts + number, parts);
+        let part =
+            |number: usize| operand.add_element(builder, &others, &word * parts + number, &(&stored_words * parts));
         let parts: Vec<Value> = (0..parts).map(part).collect();
         builder.word(&parts)
     });
     let mut shape = operand.without_depth(&operand.extents);
-    shape.insert(place, operand.length().ceil_div(parts));
+    shape.insert(place, stored_words);
     let mut indices = operand.without_depth(&operand.indices);
     indices.insert(place, Index::axis(pair.depth));
     Read::unchecked(stages.map(&format!("{}_words", operand.name), shape, body), indices)
+}
+
+/// The words that are stored for a row of so many. Rows are then whole cache lines, and do not crowd into a few sets of a cache.
+fn padded_row(words: Int) -> Int {
+    if words <= LINE_WORDS {
+        return words;
+    }
+    let lines = (words + LINE_WORDS - 1) / LINE_WORDS;
+    LINE_WORDS * if lines % CROWDING_LINES == 0 { lines + 1 } else { lines }
 }

@@ -49,6 +49,10 @@ fn both_compilers_assemble_the_instructions_of_x86() -> Result<()> {
         fs::write(folder.path().join("kernels.c"), &unit.source).unwrap();
         for compiler in ["cc", "clang"].into_iter().filter(|compiler| can_run(compiler)) {
             succeed(Command::new(compiler).current_dir(&folder).args(&unit.flags).args(["-c", "kernels.c"]));
+            let as_if_old = ["-DKNOWS_AMX_AND_AVX_VNNI=0", "-S", "-o-", "kernels.c"];
+            let assembly = succeed(Command::new(compiler).current_dir(&folder).args(&unit.flags).args(as_if_old));
+            let assembly = String::from_utf8(assembly).unwrap();
+            assert!(["tmm", "tilecfg", "{vex}"].iter().all(|later| !assembly.contains(later)), "{name} by {compiler}");
         }
     }
     Ok(())

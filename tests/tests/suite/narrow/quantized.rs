@@ -57,6 +57,7 @@ fn whole_steps(row: usize, k: usize) -> f64 {
 #[test]
 fn every_weight_keeps_its_bits_with_few_rows_and_with_many() {
     let others = [
+        "param q: u8[37, 256], s: f32[37, 1]; w = cast(cast(cast(cast(q & 15, i32) - 8, f32), u8), f32) * s",
         "param q: i8[37, 256], s: bf16[37, 1]; w = cast(q, bf16) * s",
         "param q: u8[37, 256], s: f32[37, 8]; w = cast(dequantize(q & 15, s), bf16)",
         "param q: i8[37, 256], s: f32[256]; w = cast(q, f32) * abs(cast(q, f32)) * s",

@@ -7,7 +7,8 @@ use super::demand::{Demand, Operand, Tile};
 
 /// Two of the unit's tiles. With two of each operand and four of sums, all eight are in use.
 const ROWS: usize = 32;
-/// The words along the depth that one use of the unit takes. The rows of the left operand then stay in L1 for all columns.
+/// The words along the depth that one use of the unit takes. Loading and storing the sums then costs an eighth of what
+/// loading the operands does.
 pub(super) const DEPTH: usize = 256;
 /// With fewer rows, columns or words, the unit would idle, and vectors are as fast.
 const MIN_EXTENT: usize = 8;

@@ -14,7 +14,7 @@ use tenweft_te::ir::{Index, Kind, Node, Op};
 
 use super::operation::{self, Expression};
 use super::pattern::Pattern;
-use super::{Printer, wide_masks};
+use super::{Printer, round_trips, wide_masks};
 use crate::syntax::Element;
 use crate::types::Type;
 
@@ -67,17 +67,28 @@ impl BlockPrinter<'_, '_> {
         }
         let mut values = Vec::new();
         let mut masks = Vec::new();
-        for (node, uses) in block.code.nodes.iter().zip(use_counts) {
-            let value = wide_masks::select(node, &values, &masks).unwrap_or_else(|| self.node(node, &values));
+        let rounded_sources = round_trips::rounded_sources(&block.code);
+        for ((node, uses), rounded) in block.code.nodes.iter().zip(use_counts).zip(rounded_sources) {
+            let value = wide_masks::select(node, &values, &masks)
+                .or_else(|| self.rounded_in_place(&values[rounded?.0]))
+                .unwrap_or_else(|| self.node(node, &values));
             let mask = wide_masks::mask(node, &values, &masks);
-            let needs_name =
-                (uses > 1 || value.text.len() > MAX_EXPRESSION_CHARS) && !matches!(node.kind, Kind::Constant(_));
+            // The dots of a tile's sums take turns, and a nested expression would put them off.
+            let keeps_its_turn = matches!(node.kind, Kind::Apply(Op::Dot(_), _)) && block.stores.len() > 1;
+            let needs_name = (uses > 1 || keeps_its_turn || value.text.len() > MAX_EXPRESSION_CHARS)
+                && !matches!(node.kind, Kind::Constant(_));
             values.push(if needs_name { self.named(value) } else { value });
             masks.push(mask.map(|mask| if needs_name { self.named(mask) } else { mask }));
         }
         for (store, result) in block.stores.iter().zip(&block.code.results) {
             self.store(store, &values[result.0]);
         }
+    }
+
+    /// The nearest `bf16`, as an `f32`, if the dialect has a routine for that.
+    fn rounded_in_place(&self, wide: &Expression) -> Option<Expression> {
+        let Expression { text, ty } = wide;
+        self.out.support.has("as_bf16", *ty).then(|| Expression { text: format!("as_bf16_{ty}({text})"), ty: *ty })
     }
 
     fn node(&mut self, node: &Node<Access>, earlier: &[Expression]) -> Expression {
@@ -89,6 +100,11 @@ impl BlockPrinter<'_, '_> {
             Kind::Holds(condition) => self.holds(condition),
             Kind::Read(load) => self.load_value(load, node.dtype, None),
             Kind::Lookup(load, offset) => self.load_value(load, node.dtype, Some(&earlier[offset.0])),
+            Kind::Apply(Op::Cast, source)
+                if node.dtype == DType::F32 && earlier[source[0].0].ty.dtype == DType::F32 =>
+            {
+                earlier[source[0].0].clone()
+            }
             Kind::Apply(op, operands) => {
                 let operands: Vec<Expression> = operands.iter().map(|operand| earlier[operand.0].clone()).collect();
                 self.apply(*op, node.dtype, &operands)

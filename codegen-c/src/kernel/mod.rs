@@ -17,6 +17,7 @@ mod matrix;
 mod names;
 mod operation;
 mod pattern;
+mod round_trips;
 mod statement;
 mod tiles;
 mod wide_masks;

@@ -132,6 +132,13 @@ INLINE $M round_to_bf16_$V($V x) {
     return select_$M(x != x, splat_$M(0x7fc0), ($M)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
 }
 
+//> as_bf16: f32 vector
+// The nearest bf16, as an f32.
+INLINE $V as_bf16_$V($V x) {
+    $U bits = ($U)x;
+    return select_$V(x != x, ($V)splat_$U(0x7fc00000), ($V)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000));
+}
+
 //> narrow: bf16 vector x86 x4
 INLINE $V narrow_$V($F x) { return ($V)low_halves_$U((u8x16)round_to_bf16_$F(x)); }
 

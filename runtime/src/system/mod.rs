@@ -16,3 +16,12 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
+
+/// Gives the memory that the process has freed back to the system. glibc would keep it, in pieces too small for large arrays.
+pub(crate) fn release_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: the call takes the allocator's own locks, and touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

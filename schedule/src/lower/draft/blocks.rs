@@ -7,7 +7,7 @@
 //! ```
 
 use tenweft_abi::{DType, Target};
-use tenweft_te::ir::{Builder, Code, Index, Kind, Op, Value, Var};
+use tenweft_te::ir::{Builder, Code, Index, Kind, Node, Op, Value, Var};
 
 use super::Draft;
 use super::instance::Instance;
@@ -121,13 +121,14 @@ impl<'a> Blocks<'a> {
         // A guarded product is still one multiply-add, whose result is dropped where a guard fails.
         let (guards, term) =
             if instance.sums_products { instance.code.split_guards() } else { (Vec::new(), instance.code.clone()) };
-        let new = splice(builder, &term);
+        let ends_in_dot = matches!(term.nodes[term.results[0].0].kind, Kind::Apply(Op::Dot(_), _));
+        // A chain of dots is added once its start is known, so that its nodes keep their order.
+        let new = if ends_in_dot { Vec::new() } else { splice(builder, &term) };
         let old = self.load(builder, &destination.accesses);
-        let last = builder.node(new[0]).clone();
-        let mut combined = match &last.kind {
-            Kind::Apply(Op::Dot(_), _) => vec![dots_added_to(builder, &term, old[0])],
-            Kind::Apply(Op::Mul, factors) if instance.sums_products => {
-                vec![builder.apply(Op::Fma, last.dtype, &[factors[0], factors[1], old[0]])]
+        let mut combined = match new.first().map(|&value| builder.node(value).clone()) {
+            None => vec![dots_added_to(builder, &term, old[0])],
+            Some(Node { dtype, kind: Kind::Apply(Op::Mul, factors) }) if instance.sums_products => {
+                vec![builder.apply(Op::Fma, dtype, &[factors[0], factors[1], old[0]])]
             }
             _ => self.combine(builder, &old, &new),
         };

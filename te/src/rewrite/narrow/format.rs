@@ -65,7 +65,7 @@ impl Format {
         let [levels] = each_element[..] else { return None };
         let are_levels = formula.nodes[levels.0].dtype.is_integer() && facts[levels.0].range.bits() <= MAX_LEVEL_BITS;
         let bits: f64 = scales.iter().chain([&levels]).map(|value| facts[value.0].bits).sum();
-        (are_levels && bits <= MAX_BITS).then_some(Self { formula, facts, levels, scales })
+        (are_levels && bits <= MAX_BITS && !matrix.would_grow(bits)).then_some(Self { formula, facts, levels, scales })
     }
 
     /// Stores the weight for dots, with its levels in quads.

@@ -122,8 +122,8 @@ fn multiply_quads(workshop: &mut Workshop<'_>, pair: &Pair<'_>, dots: IntegerDot
     let matrix = Matrix::of(pair)?;
     let bytes = Range::of(DType::U8);
     let weight = Split::with_span(workshop, pair, matrix.weight, bytes)?.starting_at(bytes);
-    let has_whole_bytes = Levels::stored_bits(weight.range.bits()) == MAX_LEVEL_BITS;
-    if has_whole_bytes && dots != IntegerDots::Halves {
+    let bits = Levels::stored_bits(weight.range.bits());
+    if (bits == MAX_LEVEL_BITS && dots != IntegerDots::Halves) || matrix.would_grow(bits as f64) {
         return None;
     }
     let method = Method::for_bytes(dots, weight.range.most);

@@ -10,10 +10,11 @@
 use tenweft_abi::DType;
 
 use super::code::code;
-use super::operand::{Operand, Pair, replaced};
+use super::operand::{Operand, Pair, expected_volume, replaced};
 use super::stages::Stages;
 use crate::Tensor;
 use crate::code::{Builder, Kind, Value};
+use crate::graph::Graph;
 use crate::index::{Index, Int};
 use crate::op::Op;
 use crate::stage::{Body, Read};
@@ -26,6 +27,10 @@ pub(super) const GROUP: usize = 32;
 pub(super) const QUAD: usize = 4;
 /// The most bits of a level.
 pub(super) const MAX_LEVEL_BITS: usize = 8;
+/// Five ternary weights in a byte become four in a byte, which is the most that a usual format grows.
+const MAX_GROWTH: f64 = 1.3;
+/// Panels of this size may be kept whatever they are made from.
+const NEGLIGIBLE_BYTES: f64 = 65_536.0;
 /// A word with 1 in each byte.
 const EACH_BYTE: Int = 0x0101_0101;
 
@@ -69,6 +74,15 @@ impl<'a> Matrix<'a> {
             axes.insert(own_axis, index.clone());
         }
         axes
+    }
+
+    /// Whether so many `bits` for each element take much more than the params that the weight is made from, as for a repeated one.
+    pub fn would_grow(&self, bits: f64) -> bool {
+        let sources: Vec<Tensor> = self.weight.formula.reads().map(|read| read.tensor.clone()).collect();
+        let params = Graph::stages_of(&sources).into_iter().filter(|tensor| tensor.stage().is_given());
+        let given_bytes: f64 =
+            params.map(|param| expected_volume(&param.extents()) * param.dtype().bytes() as f64).sum();
+        expected_volume(&self.weight.extents) * bits / 8.0 > (given_bytes * MAX_GROWTH).max(NEGLIGIBLE_BYTES)
     }
 
     /// The groups along the depth. The last may have padding.

@@ -83,11 +83,19 @@ fn are_long_terms(blocks: &[&Block]) -> bool {
 
 /// For each node, the turn in which it is computed. A turn ends once each of the block's sums has had one more product.
 fn turns(block: &Block) -> Vec<usize> {
+    let nodes = &block.code.nodes;
+    // Halves that a dot widens at once would only take a register while they waited for their turn.
+    let mut is_widened = vec![false; nodes.len()];
+    for node in nodes {
+        if let Kind::Apply(Op::Dot(_), operands) = &node.kind {
+            is_widened[operands[0].0] = true;
+        }
+    }
     let mut products = 0;
     let mut turns = Vec::new();
-    for node in &block.code.nodes {
+    for (node, is_widened) in nodes.iter().zip(is_widened) {
         turns.push(products / block.stores.len());
-        if matches!(node.kind, Kind::Apply(Op::Fma | Op::Dot(_), _)) {
+        if matches!(node.kind, Kind::Apply(Op::Fma | Op::Dot(_), _)) && !is_widened {
             products += 1;
         }
     }

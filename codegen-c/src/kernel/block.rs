@@ -174,6 +174,15 @@ impl BlockPrinter<'_, '_> {
         {
             return Expression { text, ty };
         }
+        if let Some(places) = offset.filter(|offset| offset.ty.dtype == DType::U32)
+            && self.out.support.has("look_up", ty)
+        {
+            let start = self.out.indices.print(load.offset());
+            return Expression {
+                text: format!("look_up_{ty}(&{}[{start}], {})", self.out.buffers[load.buffer.0], places.text),
+                ty,
+            };
+        }
         let plus_offset = offset.map(|offset| format!(" + {}", self.lane_of(offset).text)).unwrap_or_default();
         if gathered_lanes.is_none()
             && let Some(Contiguous { address, suffix, range, uniform }) = self.contiguous(load, &plus_offset)

@@ -28,6 +28,23 @@ INLINE $V load_span_$V(const $T *buffer, i64 offset, i64 count, i64 number) {
     return count >= $LANES ? load_$V(buffer, offset) : count > 0 ? load_part_$V(buffer, offset, 0, count) : ($V){0};
 }
 
+//> look_up: f32 vector x8 x86
+// The elements at these places, in a table of 16.
+INLINE $V look_up_$V(const $T *table, $U places) {
+    $V low, high;
+    __asm__("vpermps %2, %1, %0" : "=x"(low) : "x"(places), "x"(load_$V(table, 0)));
+    __asm__("vpermps %2, %1, %0" : "=x"(high) : "x"(places), "x"(load_$V(table, 8)));
+    __asm__("vblendvps %3, %2, %1, %0" : "=x"(low) : "x"(low), "x"(high), "x"(places << 28));
+    return low;
+}
+
+//> look_up: f32 vector x16 x86
+INLINE $V look_up_$V(const $T *table, $U places) {
+    $V found;
+    __asm__("vpermps %2, %1, %0" : "=v"(found) : "v"(places), "v"(load_$V(table, 0)));
+    return found;
+}
+
 //> transpose: vector
 // Each 128 bits of the four vectors are a matrix of their own.
 INLINE void transpose_$V($V *a, $V *b, $V *c, $V *d) {

@@ -10,7 +10,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::{DType, Result, Scalar};
 
-use super::formulas::{cheap_body, placed, written_out};
+use super::formulas::{cheap_body, has_cheap_body, placed, written_out};
 use super::{Dataflow, Replacements, replace_stage};
 use crate::code::{Builder, Kind, Node, Value};
 use crate::graph::Graph;
@@ -172,7 +172,7 @@ struct DataAxis {
 /// Adds the element of a decoded table that lies `offset` past `start`. `None` unless the formula uses each axis from data
 /// only to step evenly through its arrays.
 fn move_lookup(builder: &mut Builder<Read>, start: &Read, offset: Value) -> Option<Value> {
-    let formula = written_out(cheap_body(start.tensor.stage())?, |_| true)?;
+    let formula = written_out(cheap_body(start.tensor.stage())?, has_cheap_body)?;
     let axes = data_axes(start);
     if formula.index_values().any(|index| axes.iter().any(|axis| index.uses(axis.var))) {
         return None;

@@ -15,20 +15,32 @@ const MAX_DEPTH: usize = 16;
 pub(super) fn cheap_body(stage: &Stage) -> Option<&Body> {
     let Form::Map(body) = &stage.form else { return None };
     let is_plain = stage.stored_inputs.is_empty() && !stage.is_read_by_host() && !stage.is_layout;
+    (is_plain && is_cheap(body)).then_some(body)
+}
+
+/// Whether the code is short, reads no padding, and calls no costly function.
+pub(super) fn is_cheap(body: &Body) -> bool {
     let has_padding = body.reads().any(|read| !read.checks.is_empty());
     let is_costly =
         |node: &Node<Read>| matches!(node.kind, Kind::Apply(op, _) if op.is_real_function() || op == Op::Pow);
-    (is_plain && !has_padding && body.nodes.len() <= MAX_NODES && !body.nodes.iter().any(is_costly)).then_some(body)
+    !has_padding && body.nodes.len() <= MAX_NODES && !body.nodes.iter().any(is_costly)
 }
 
-/// `body` with the bodies of cheap, chosen tensors in place of their reads, and so on in those. `None` if that formula is long.
+pub(super) fn has_cheap_body(tensor: &Tensor) -> bool {
+    cheap_body(tensor.stage()).is_some()
+}
+
+/// `body` with the bodies of the chosen maps in place of their reads, and so on in those. `None` if that formula is long.
+///
+/// A chosen map must be [cheap](is_cheap). A table that data indexes stays as it is.
 pub(super) fn written_out(body: &Body, is_chosen: impl Fn(&Tensor) -> bool) -> Option<Body> {
-    let is_expanded = |read: &Read| is_chosen(&read.tensor) && cheap_body(read.tensor.stage()).is_some();
     let mut formula = body.clone();
     for _ in 0..MAX_DEPTH {
         if formula.nodes.len() > MAX_NODES {
             return None;
         }
+        let tables: Vec<&Read> = formula.lookups().collect();
+        let is_expanded = |read: &Read| is_chosen(&read.tensor) && !tables.contains(&read);
         if !formula.reads().any(is_expanded) {
             return Some(formula);
         }

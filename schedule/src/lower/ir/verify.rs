@@ -212,7 +212,9 @@ impl Verifier<'_> {
                 node.dtype == DType::Bool
             }
             Kind::Read(load) => self.buffer(load.buffer)? == node.dtype,
-            Kind::Lookup(load, _) => self.buffer(load.buffer)? == node.dtype && operands == [DType::I64],
+            Kind::Lookup(load, _) => {
+                self.buffer(load.buffer)? == node.dtype && matches!(operands[..], [DType::I64 | DType::U32])
+            }
             Kind::Apply(op, _) => is_well_typed(*op, &operands, node.dtype),
         };
         ensure!(agrees, "{:?} of {operands:?} cannot give {}", node.kind, node.dtype);

@@ -12,14 +12,16 @@ use rustc_hash::FxHashMap;
 use tenweft_abi::DType;
 
 use super::Workshop;
+use super::operand::Operand;
 use super::panels::{GROUP, Levels, MAX_LEVEL_BITS, Matrix, QUAD, QuadOrder};
 use super::ranges::Range;
 use super::stages::Stages;
+use super::tables::{reads_tables, with_whole_tables};
 use crate::Tensor;
 use crate::code::{Builder, Kind, Node, Value};
 use crate::index::{Facts, Index, Var};
 use crate::op::Op;
-use crate::rewrite::formulas::written_out;
+use crate::rewrite::formulas::{has_cheap_body, written_out};
 use crate::stage::{Body, Read};
 
 /// The longest period that is looked for. A value of a longer period is stored this often.
@@ -55,7 +57,9 @@ pub(super) struct NodeFacts {
 impl Format {
     /// `None` unless the weight is made from integers of up to 8 bits, and from values that whole quads share.
     pub fn of(workshop: &mut Workshop<'_>, matrix: &Matrix<'_>) -> Option<Self> {
-        let formula = written_out(&matrix.weight.formula, |_| true)?;
+        let Operand { formula: original, extents, .. } = matrix.weight;
+        let formula = written_out(original, |tensor| has_cheap_body(tensor) || reads_tables(tensor))?;
+        let formula = with_whole_tables(&formula, original, extents, &workshop.ranges, &mut workshop.stages)?;
         if formula.reads().any(|read| !read.checks.is_empty()) {
             return None;
         }

@@ -20,7 +20,7 @@ use crate::Tensor;
 use crate::code::{Builder, Kind, Value};
 use crate::index::Index;
 use crate::op::Op;
-use crate::rewrite::formulas::written_out;
+use crate::rewrite::formulas::{has_cheap_body, written_out};
 use crate::rewrite::{Dataflow, Replacements};
 use crate::stage::{Body, Form, Read};
 
@@ -58,8 +58,9 @@ impl<'a> Split<'a> {
             (range.span() <= room.span()).then(|| Self { whole, small: whole.with_formula(small), range, offset })
         };
         let is_wide = |tensor: &Tensor| tensor.dtype().is_integer() && tensor.dtype().bytes() > 1;
-        let formula = written_out(&whole.formula, |tensor| whole.is_weight || is_wide(tensor))
-            .unwrap_or_else(|| whole.formula.clone());
+        let formula =
+            written_out(&whole.formula, |tensor| has_cheap_body(tensor) && (whole.is_weight || is_wide(tensor)))
+                .unwrap_or_else(|| whole.formula.clone());
         split(formula.clone(), None).or_else(|| {
             let (small, offset) = without_zero_point(pair, whole, &formula)?;
             split(small, Some(offset))

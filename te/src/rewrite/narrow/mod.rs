@@ -25,6 +25,7 @@ mod panels;
 mod quads;
 mod ranges;
 mod stages;
+mod tables;
 pub(super) mod widen;
 pub(super) mod words;
 

@@ -21,7 +21,7 @@ pub(super) struct Range {
 }
 
 impl Range {
-    /// All values of an integer dtype. For any other dtype the range means nothing.
+    /// All values of `bool` or of an integer dtype. For a float the range means nothing.
     pub fn of(dtype: DType) -> Self {
         let (least, most) = if dtype.is_integer() { dtype.integer_range() } else { (0, 1) };
         Self { least: least.into(), most: most.into() }
@@ -61,7 +61,11 @@ pub(super) fn unwrapped(op: Op, operands: &[Range]) -> Option<Range> {
     match (op, operands) {
         (Op::Cast, &[a]) => Some(a),
         (Op::Neg, &[a]) => Some(Range { least: -a.most, most: -a.least }),
+        (Op::Select, &[Range { most: 0, .. }, _, other]) => Some(other),
+        (Op::Select, &[Range { least: 1, .. }, taken, _]) => Some(taken),
         (Op::Select, &[_, a, b]) => Some(a.union(b)),
+        (Op::Lt, &[a, b]) => a.at_corners(b, |a, b| Some((a < b).into())),
+        (Op::Le, &[a, b]) => a.at_corners(b, |a, b| Some((a <= b).into())),
         (Op::Add, &[a, b]) => a.at_corners(b, Int::checked_add),
         (Op::Sub, &[a, b]) => a.at_corners(b, Int::checked_sub),
         (Op::Mul, &[a, b]) => a.at_corners(b, Int::checked_mul),
@@ -114,7 +118,7 @@ impl Ranges {
         let mut ranges: Vec<Range> = Vec::new();
         for node in &formula.nodes {
             let known = match &node.kind {
-                _ if !node.dtype.is_integer() => None,
+                _ if node.dtype.is_float() => None,
                 Kind::Constant(value) => Some(Range { least: value.to_i128(), most: value.to_i128() }),
                 Kind::Index(index) => bounds(index).filter(|range| range.least <= range.most),
                 Kind::Read(read) if read.checks.is_empty() => self.0.get(&read.tensor).copied(),
@@ -150,6 +154,8 @@ mod tests {
             Op::Add,
             Op::Sub,
             Op::Mul,
+            Op::Lt,
+            Op::Le,
             Op::Max,
             Op::Min,
             Op::Shl,

@@ -57,6 +57,8 @@ fn whole_steps(row: usize, k: usize) -> f64 {
 #[test]
 fn every_weight_keeps_its_bits_with_few_rows_and_with_many() {
     let others = [
+        "param q: u8[37, 128], s: f32[37, 4], t: f32[16]; w[N, K] = t[q[N, K // 2] >> cast(K % 2 * 4, u8) & 15] * s[N, K // 64] where K in 256",
+        "param q: u8[37, 256], t: bf16[5]; w = take(t * 3, q % 5)",
         "param q: u8[37, 256], s: f32[37, 1]; w = cast(cast(cast(cast(q & 15, i32) - 8, f32), u8), f32) * s",
         "param q: i8[37, 256], s: bf16[37, 1]; w = cast(q, bf16) * s",
         "param q: u8[37, 256], s: f32[37, 8]; w = cast(dequantize(q & 15, s), bf16)",
@@ -82,6 +84,15 @@ fn eight_bits_lose_nothing_of_inputs_that_fit_them() {
             assert!(source.contains("dot_"), "{device}: {format}");
         }
     });
+}
+
+#[test]
+fn a_level_outside_its_table_still_fails() {
+    let text = "param q, t; y = dense(x, take(t, q & 15))";
+    let levels = filled(&[64, 256], DType::U8, |position| Scalar::Int(if position == 777 { 12 } else { 3 }));
+    let arrays = [("x", floats(&[1, 256], &[1.0])), ("q", levels), ("t", floats(&[12], &[1.0]))];
+    let error = run_program(text, &arrays, &cpu()).unwrap_err().to_string();
+    assert!(error.contains("12"), "{error}");
 }
 
 #[test]

@@ -20,10 +20,19 @@ impl CachedPlan {
         Some(plan)
     }
 
-    /// If the cache cannot be written, the plan is made again the next time.
-    pub fn store(&self, plan: &Plan) {
-        if let Ok(bytes) = serde_json::to_vec(plan) {
-            self.0.store(&bytes);
+    /// Stores the plan and gives it back. If the cache cannot be written, the plan is made again the next time.
+    pub fn store(&self, plan: Plan) -> Plan {
+        let Ok(bytes) = serde_json::to_vec(&plan) else { return plan };
+        // Formulas may nest more deeply than the reader allows.
+        if serde_json::from_slice::<Plan>(&bytes).is_err() {
+            return plan;
         }
+        self.0.store(&bytes);
+
+        // A new plan lies scattered among what lowering has freed, and would keep all those pages in use. A copy lies
+        // together only if the original is freed first.
+        let constants = plan.constants.clone();
+        drop(plan);
+        Plan { constants, ..serde_json::from_slice(&bytes).expect("these bytes were read above") }
     }
 }

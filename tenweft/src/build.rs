@@ -104,8 +104,11 @@ pub fn build(schedule: &Schedule, inputs: impl IntoIterator<Item: AsRef<Tensor>>
     }
     let target = device.target();
     let cached = cached_plan(&graph, Scheduling::Primitives(schedule.trace()), target);
-    let plan = find_or_make_plan(&cached, &graph, || lower(schedule, &graph.inputs, target))?;
-    Module::compiled(plan, toolchain)
+    if let Some(plan) = read_plan(&cached, &graph) {
+        return Module::compiled(plan, toolchain);
+    }
+    let plan = lower(schedule, &graph.inputs, target)?.plan();
+    Module::compiled(cached.store(plan), toolchain)
 }
 
 fn cached_plan(graph: &Graph, scheduling: Scheduling<'_>, target: &Target) -> CachedPlan {
@@ -114,16 +117,6 @@ fn cached_plan(graph: &Graph, scheduling: Scheduling<'_>, target: &Target) -> Ca
 
 fn read_plan(cached: &CachedPlan, graph: &Graph) -> Option<Plan> {
     Some(Plan { constants: graph.constant_values().cloned().collect(), ..cached.read()? })
-}
-
-/// The graph's plan from the cache, or else the plan of what `lower` gives, which is then stored there.
-fn find_or_make_plan(cached: &CachedPlan, graph: &Graph, lower: impl FnOnce() -> Result<Lowered>) -> Result<Plan> {
-    if let Some(plan) = read_plan(cached, graph) {
-        return Ok(plan);
-    }
-    let plan = lower()?.plan();
-    cached.store(&plan);
-    Ok(plan)
 }
 
 /// [`auto`](crate::schedule::auto), with what [`tune`](crate::tune) has recorded for this device. [`compile`] uses it.
@@ -156,10 +149,13 @@ fn compile_slices(inputs: &[Tensor], outputs: &[Tensor], device: &Device) -> Res
     // Where rewrites have folded constants, the plan depends on their values, which no key holds.
     let has_same_constants = graph.constant_values().map(Arc::as_ptr).eq(written.constant_values().map(Arc::as_ptr));
     let cached = if has_same_constants { as_written } else { cached_plan(&graph, Scheduling::Rules(&choices), target) };
-    let plan = find_or_make_plan(&cached, &graph, || {
-        Ok(Lowered { program: lower_with_versions(&rewritten, inputs, target, &choices)?, target: target.clone() })
-    })?;
-    Module::compiled(plan, toolchain)
+    if let Some(plan) = read_plan(&cached, &graph) {
+        return Module::compiled(plan, toolchain);
+    }
+    let program = lower_with_versions(&rewritten, inputs, target, &choices)?;
+    let plan = Lowered { program, target: target.clone() }.plan();
+    drop((graph, rewritten));
+    Module::compiled(cached.store(plan), toolchain)
 }
 
 /// The dtypes and shapes of the `outputs` of a call whose `inputs` have these `types`. Nothing is compiled.

@@ -8,7 +8,7 @@ use tenweft::topi::AttentionOptions;
 use crate::Outcome;
 
 /// A long prompt is read in parts of this many tokens, which bounds the memory for their scores.
-const PROMPT_PART: usize = 256;
+const PROMPT_PART: usize = 128;
 /// Reading the cache takes much of each step's time, so it is narrow.
 const CACHE_DTYPE: DType = DType::F16;
 

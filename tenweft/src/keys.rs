@@ -14,7 +14,7 @@ const BUILD_ID: &str = env!("TENWEFT_BUILD_ID");
 pub(crate) enum Scheduling<'a> {
     /// By the default rules, with the tuner's choices.
     Rules(&'a Choices),
-    /// The same, after the rewrites, which a plan that is found under such a key saves too.
+    /// By the rewrites and then the default rules. The key is of the graph as written, so finding its plan saves the rewrites too.
     RewritesAndRules(&'a Choices),
     /// By the primitives of a trace.
     Primitives(&'a Trace),

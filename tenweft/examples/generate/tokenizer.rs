@@ -130,12 +130,7 @@ impl Tokenizer {
     fn join_pairs(&self, word: &str) -> Vec<String> {
         let mut parts: Vec<String> = word.chars().map(String::from).collect();
         let mut costs: Vec<Option<f64>> = parts.windows(2).map(|pair| self.cost(&pair[0], &pair[1])).collect();
-        while let Some((best, _)) = costs
-            .iter()
-            .enumerate()
-            .filter_map(|(place, cost)| Some((place, (*cost)?)))
-            .min_by(|a, b| a.1.total_cmp(&b.1))
-        {
+        while let Some(best) = cheapest(&costs) {
             let right = parts.remove(best + 1);
             parts[best] += &right;
             costs.remove(best);
@@ -170,6 +165,12 @@ impl Tokenizer {
             (Kind::SentencePiece { .. }, None) => piece.replace('▁', " ").into_bytes(),
         }
     }
+}
+
+/// The first place that has the least cost, if any place has a cost.
+fn cheapest(costs: &[Option<f64>]) -> Option<usize> {
+    let known = costs.iter().enumerate().filter_map(|(place, cost)| Some((place, (*cost)?)));
+    known.min_by(|(_, first), (_, second)| first.total_cmp(second)).map(|(place, _)| place)
 }
 
 /// Cuts each of the `words` before and after each match.

@@ -76,20 +76,13 @@ fn multiply(
         let Affine { scale, shift } = Affine::of(&weight.format, &mut builder, &values)?;
         let step = input.add(&mut builder, &input.steps, group.clone());
         let factor = scale.map_or(step, |scale| builder.binary(Op::Mul, scale, step));
-        add_product(&mut builder, &mut total, sum, factor);
+        builder.add_product(&mut total, sum, factor);
         if let Some(shift) = shift {
             let input_sum = input.add(&mut builder, &input.real_sums(stages), block);
-            add_product(&mut builder, &mut total, shift, input_sum);
+            builder.add_product(&mut total, shift, input_sum);
         }
     }
     Some(pair.with_term(matrix.group_count(), &builder.finish(vec![total?])))
-}
-
-fn add_product(builder: &mut Builder<Read>, total: &mut Option<Value>, first: Value, second: Value) {
-    *total = Some(match *total {
-        Some(total) => builder.apply(Op::Fma, DType::F32, &[first, second, total]),
-        None => builder.binary(Op::Mul, first, second),
-    });
 }
 
 /// An operand that is rounded to 8 bits. Its tensors have the operand's axes without the depth, and then one axis along the depth.

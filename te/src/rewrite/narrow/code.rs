@@ -40,6 +40,14 @@ impl Builder<Read> {
         *so_far = Some(so_far.map_or(next, |so_far| self.binary(op, so_far, next)));
     }
 
+    /// Adds the product of two `f32` to `total`, or starts the total with it.
+    pub(super) fn add_product(&mut self, total: &mut Option<Value>, first: Value, second: Value) {
+        *total = Some(match *total {
+            Some(total) => self.apply(Op::Fma, DType::F32, &[first, second, total]),
+            None => self.binary(Op::Mul, first, second),
+        });
+    }
+
     pub(super) fn element(&mut self, tensor: &Tensor, indices: Vec<Index>) -> Value {
         self.push_read(Read::unchecked(tensor.clone(), indices))
     }
@@ -92,6 +100,14 @@ impl Body {
             let value = builder.splice_placed(self, &Index::clone, &[])[0];
             step(builder, value)
         })
+    }
+
+    /// The `bf16` value that this code's result is a cast of, if it is one.
+    pub(super) fn bf16_source(&self) -> Option<Value> {
+        match &self.nodes[self.results[0].0].kind {
+            Kind::Apply(Op::Cast, source) if self.nodes[source[0].0].dtype == DType::BF16 => Some(source[0]),
+            _ => None,
+        }
     }
 
     pub(super) fn uses_axis(&self, axis: usize) -> bool {

@@ -12,7 +12,6 @@ use super::operand::{Pair, replaced};
 use super::panels::{GROUP, Matrix};
 use super::{Workshop, replace_products};
 use crate::Tensor;
-use crate::code::Kind;
 use crate::index::Index;
 use crate::op::Op;
 use crate::rewrite::{Dataflow, Replacements};
@@ -42,11 +41,7 @@ fn decode_in_term(workshop: &mut Workshop<'_>, pair: &Pair<'_>, matrix: &Matrix<
             let left = builder.element(&stored_input, replaced(&input.indices, input.depth, depth.clone()));
             let right =
                 weight.add_element(builder, matrix, &replaced(&matrix.weight.indices, matrix.weight.depth, depth));
-            let chain = &mut chains[number % CHAINS];
-            *chain = Some(match *chain {
-                Some(sum) => builder.apply(Op::Fma, DType::F32, &[left, right, sum]),
-                None => builder.binary(Op::Mul, left, right),
-            });
+            builder.add_product(&mut chains[number % CHAINS], left, right);
         }
         chains
             .into_iter()
@@ -68,10 +63,8 @@ fn decode_in_stage(workshop: &mut Workshop<'_>, pair: &Pair<'_>, matrix: &Matrix
     let [batch @ .., depth, column] = &axes[..] else { unreachable!("a matrix has a depth and columns") };
     let mut element = code(|builder| weight.add_element(builder, matrix, &matrix.own_axes(batch, column, depth)));
     // A weight of `bf16` stays that, for the instructions that multiply it.
-    if let Kind::Apply(Op::Cast, source) = &element.nodes[element.results[0].0].kind
-        && element.nodes[source[0].0].dtype == DType::BF16
-    {
-        element = element.of_value(source[0]);
+    if let Some(source) = element.bf16_source() {
+        element = element.of_value(source);
     }
     let element = without_narrow_casts(&element, &workshop.ranges, &shape);
     let decoded = workshop.stages.map(&matrix.weight.name, shape, element);

@@ -22,7 +22,8 @@ pub(super) fn reads_tables(tensor: &Tensor) -> bool {
     let stage = tensor.stage();
     let Form::Map(body) = &stage.form else { return false };
     let is_table = |read: &Read| {
-        let is_short = matches!(&read.tensor.extents()[..], [length] if length.as_constant().is_some_and(|length| (1..=TABLE_LENGTH).contains(&length)));
+        let [length] = &read.tensor.extents()[..] else { return false };
+        let is_short = length.as_constant().is_some_and(|length| (1..=TABLE_LENGTH).contains(&length));
         is_short && read.indices[0].is(0) && read.tensor.dtype().arithmetic() == DType::F32
     };
     is_cheap(body) && !stage.is_read_by_host() && body.lookups().next().is_some() && body.lookups().all(is_table)

@@ -13,7 +13,7 @@ use super::operand::{Operand, Pair};
 use super::replace_products;
 use super::stages::Stages;
 use crate::Tensor;
-use crate::code::{Kind, Value};
+use crate::code::Value;
 use crate::index::{Index, Int};
 use crate::op::Op;
 use crate::rewrite::{Dataflow, Replacements};
@@ -39,8 +39,7 @@ pub(in crate::rewrite) fn round_to_bf16(graph: &Dataflow) -> Replacements {
 }
 
 fn is_bf16(operand: &Operand) -> bool {
-    let nodes = &operand.formula.nodes;
-    matches!(&nodes[operand.formula.results[0].0].kind, Kind::Apply(Op::Cast, source) if nodes[source[0].0].dtype == DType::BF16)
+    operand.formula.bf16_source().is_some()
 }
 
 fn multiply_as_bf16(stages: &mut Stages, pair: &Pair<'_>) -> Option<Tensor> {

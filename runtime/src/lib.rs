@@ -70,7 +70,7 @@ pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use {
     array::host_copy,
-    backends::cpu::{CCompiler, is_in_c_library},
+    backends::cpu::{CCompiler, OpenMp, is_in_c_library},
     backends::cuda::{Cuda, CudaVersion, Image, Nvrtc, add_nvrtc_folders, compiler_of},
     backends::rocm::Hiprtc,
     compile::{Binary, Compiler, compile_all},

@@ -1,5 +1,7 @@
 //! Elements in memory that something else owns, such as PyTorch.
 
+use std::sync::Arc;
+
 use tenweft_abi::plan::GPU_ARRAY_ALIGNMENT;
 use tenweft_abi::{DType, HostArray, Result, ensure};
 
@@ -12,13 +14,16 @@ pub(super) struct Foreign {
     pub shape: Vec<usize>,
     pub address: usize,
     pub location: Location,
+    /// Set if the owner has promised that the elements stay as they are. Its address then stands for their values.
+    pub steady_values: Option<Arc<()>>,
 }
 
 impl Foreign {
     /// Checks that kernels can use the elements where they are.
     pub fn check(&self) -> Result<()> {
         let alignment = match self.location {
-            Location::Host => self.dtype.bytes(),
+            // Weights that PyTorch maps from a file may start at any byte, and no kernel for a CPU assumes an alignment.
+            Location::Host => 1,
             Location::Gpu(gpu) => {
                 ensure!(gpu.dlpack_device().is_some(), "{} cannot share arrays", self.location);
                 GPU_ARRAY_ALIGNMENT

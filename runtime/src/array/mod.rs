@@ -172,7 +172,7 @@ impl NdArray {
     /// The same memory, if it stays where it is and nothing outside tenweft can change it.
     pub(crate) fn share(&self) -> Option<Self> {
         match self.0 {
-            Elements::Foreign(_) | Elements::Number(_) => None,
+            Elements::Foreign(Foreign { steady_values: None, .. }) | Elements::Number(_) => None,
             _ => Some(Self(self.0.clone())),
         }
     }
@@ -183,7 +183,8 @@ impl NdArray {
             Elements::Host(array) => Some(Arc::<HostArray>::downgrade(array)),
             Elements::Mapped(array) => Some(Arc::<Mapped>::downgrade(array)),
             Elements::Gpu(array) => Some(Arc::<OnGpu>::downgrade(array)),
-            Elements::Foreign(_) | Elements::Number(_) => None,
+            Elements::Foreign(array) => Some(Arc::<()>::downgrade(array.steady_values.as_ref()?)),
+            Elements::Number(_) => None,
         }
     }
 
@@ -226,9 +227,20 @@ impl NdArray {
     /// While the array lives, `address` must be that of a row-major array of this type at `location`. Nothing else may
     /// write to the elements during a call that uses them, nor read them during a call that fills them.
     pub unsafe fn foreign(address: usize, shape: Vec<usize>, dtype: DType, location: Location) -> Result<Self> {
-        let array = Foreign { dtype, shape, address, location };
+        let array = Foreign { dtype, shape, address, location, steady_values: None };
         array.check()?;
         Ok(Self(Elements::Foreign(array)))
+    }
+
+    /// A [foreign](Self::foreign) array that modules bind as they do their own arrays: with no copy, and sharing its packed forms.
+    ///
+    /// # Safety
+    /// A module that is bound to the array must not be called after the elements have changed, or have been freed.
+    pub unsafe fn into_steady(mut self) -> Self {
+        if let Elements::Foreign(array) = &mut self.0 {
+            array.steady_values = Some(Arc::default());
+        }
+        self
     }
 
     pub fn zeros(shape: &[usize], dtype: DType, location: Location) -> Result<Self> {

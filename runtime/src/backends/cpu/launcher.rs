@@ -1,12 +1,13 @@
 //! Runs a batch on the CPU: each launch's tasks on the team, and the next launch when those are done.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 use tenweft_abi::Result;
 
 use super::library::{Function, Library};
-use super::team;
+use super::openmp::with_threads;
 use crate::device::{Batch, Kernels, Launcher, Repetition, SizedLaunch};
 use crate::threads::thread_count;
 
@@ -56,19 +57,22 @@ impl Launcher for CpuLauncher {
 
     unsafe fn run(&mut self, batch: &Batch<'_>) -> Result<()> {
         let Batch { sizes, scratch, .. } = *batch;
-        for launch in batch.launches {
-            let function = self.loaded.functions[launch.kernel];
-            let buffers = &batch.addresses[launch.arguments.clone()];
-            let seat_bytes = seat_bytes(launch);
-            team::run(launch.tasks, &|tasks, seat| {
-                let seat_scratch = std::ptr::with_exposed_provenance_mut(scratch + seat * seat_bytes);
-                for task in tasks {
-                    // SAFETY: the compiler proved the kernel's accesses in bounds for these sizes, tasks write
-                    // different elements, and the seat's scratch is used by nobody else.
-                    unsafe { function(buffers.as_ptr().cast(), sizes.as_ptr(), task as i64, seat_scratch) };
-                }
-            });
-        }
+        let most_tasks = batch.launches.iter().map(|launch| launch.tasks).max().unwrap_or(0);
+        with_threads(most_tasks, &|run| {
+            for launch in batch.launches {
+                let function = self.loaded.functions[launch.kernel];
+                let buffers = &batch.addresses[launch.arguments.clone()];
+                let seat_bytes = seat_bytes(launch);
+                run(launch.tasks, &|tasks, seat| {
+                    let seat_scratch = std::ptr::with_exposed_provenance_mut(scratch + seat * seat_bytes);
+                    for task in tasks {
+                        // SAFETY: the compiler proved the kernel's accesses in bounds for these sizes, tasks write
+                        // different elements, and the seat's scratch is used by nobody else.
+                        unsafe { function(buffers.as_ptr().cast(), sizes.as_ptr(), task as i64, seat_scratch) };
+                    }
+                });
+            }
+        });
         Ok(())
     }
 
@@ -78,7 +82,7 @@ impl Launcher for CpuLauncher {
 
     unsafe fn repeat_tasks(&mut self, batch: &Batch<'_>, repetition: &Repetition<'_>) {
         let seat_bytes = batch.launches.iter().map(seat_bytes).max().unwrap_or(0);
-        team::run(batch.launches[0].tasks, &|tasks, seat| {
+        let take_steps = |tasks: Range<usize>, seat: usize| {
             let scratch = std::ptr::with_exposed_provenance_mut(batch.scratch + seat * seat_bytes);
             let mut addresses = SmallVec::<[usize; INLINE_ADDRESSES]>::from_slice(batch.addresses);
             for task in tasks {
@@ -95,6 +99,8 @@ impl Launcher for CpuLauncher {
                     }
                 }
             }
-        });
+        };
+        let tasks = batch.launches[0].tasks;
+        with_threads(tasks, &|run| run(tasks, &take_steps));
     }
 }

@@ -4,6 +4,7 @@ mod compiler;
 mod float_mode;
 mod launcher;
 mod library;
+mod openmp;
 mod programs;
 mod share;
 mod team;
@@ -17,6 +18,7 @@ pub use float_mode::set_flush_subnormals;
 use launcher::CpuKernels;
 use library::Library;
 pub use library::is_in_c_library;
+pub use openmp::OpenMp;
 use tenweft_abi::plan::Kernel;
 use tenweft_abi::{Error, Result, Target, count};
 

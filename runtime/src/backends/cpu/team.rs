@@ -26,7 +26,7 @@ const LOOKS_PER_READING: usize = 64;
 const LOOKS_PER_YIELD: usize = 4096;
 
 /// Runs some tasks, on the seat with this number.
-type Work<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
+pub(super) type Work<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
 
 /// The team of this process. It is null until the first parallel launch, and again in a forked child. No team is freed.
 static TEAM: AtomicPtr<Team> = AtomicPtr::new(ptr::null_mut());
@@ -36,31 +36,25 @@ static TEAM: AtomicPtr<Team> = AtomicPtr::new(ptr::null_mut());
 /// No two calls of `work` run at once with the same seat. A seat is below both `tasks` and [`thread_count`].
 /// `work` must not panic, and must leave arithmetic on floats to the kernels.
 pub(super) fn run(tasks: usize, work: &Work<'_>) {
-    if tasks == 0 {
-        return;
-    }
-    // SAFETY: `work` neither panics nor computes with floats.
-    let work_alone = || unsafe { FloatMode::of_kernels().during(|| work(0..tasks, 0)) };
-    if tasks == 1 || thread_count() == 1 {
-        return work_alone();
+    if tasks <= 1 || thread_count() == 1 {
+        return run_alone(tasks, work);
     }
     let team = Team::of_this_process();
     if team.is_taken.swap(true, Acquire) {
         // Another caller has the team, so this caller works alone.
-        return work_alone();
+        return run_alone(tasks, work);
     }
-    let seats = team.seats.len().min(tasks).min(team.workers.threads_for_caller());
-    // SAFETY: the team is ours, and this function returns only when all units are finished.
-    let units = unsafe { team.deal(tasks, seats, work) };
-    for seat in 1..seats {
-        team.fill(seat);
-    }
-    team.work(0);
-    while !spin_until(LOOKS_PER_YIELD, || team.finished.load(Acquire) == units) {
-        // The thread that we wait for may need this core.
-        std::thread::yield_now();
-    }
+    // SAFETY: the team is ours.
+    unsafe { team.launch(tasks, team.workers.threads_for_caller(), work, |seat| team.fill(seat)) };
     team.is_taken.store(false, Release);
+}
+
+/// Like [`run`], on the calling thread alone.
+pub(super) fn run_alone(tasks: usize, work: &Work<'_>) {
+    if tasks > 0 {
+        // SAFETY: `work` neither panics nor computes with floats.
+        unsafe { FloatMode::of_kernels().during(|| work(0..tasks, 0)) };
+    }
 }
 
 /// Whether `is_ready` held at one of so many `looks`.
@@ -103,7 +97,7 @@ struct Job {
     float_mode: FloatMode,
 }
 
-struct Team {
+pub(super) struct Team {
     workers: Workers,
     /// The caller has the first seat.
     seats: Vec<CacheLine<Seat>>,
@@ -118,7 +112,7 @@ struct Team {
 unsafe impl Sync for Team {}
 
 impl Team {
-    fn new(seats: usize) -> Self {
+    pub fn new(seats: usize) -> Self {
         let job = Job { work: &|_, _| {}, tasks: 0, tasks_per_unit: 1, float_mode: FloatMode::default() };
         Self {
             workers: Workers::default(),
@@ -145,6 +139,24 @@ impl Team {
         }
         // SAFETY: the pointer is not null now, and no team that it has pointed to is ever freed.
         unsafe { &*TEAM.load(Acquire) }
+    }
+
+    /// Like [`run`], on up to so many `threads`. `invite` is told of each seat that has tasks and is not the caller's.
+    ///
+    /// # Safety
+    /// No other thread may launch on this team meanwhile.
+    pub unsafe fn launch(&self, tasks: usize, threads: usize, work: &Work<'_>, invite: impl Fn(usize)) {
+        let seats = self.seats.len().min(tasks).min(threads);
+        // SAFETY: the team is the caller's, and this function returns only when all units are finished.
+        let units = unsafe { self.deal(tasks, seats, work) };
+        for seat in 1..seats {
+            invite(seat);
+        }
+        self.work(0);
+        while !spin_until(LOOKS_PER_YIELD, || self.finished.load(Acquire) == units) {
+            // The thread that we wait for may need this core.
+            std::thread::yield_now();
+        }
     }
 
     /// Shares the tasks out among the first `seats` seats, and gives the number of units.
@@ -208,6 +220,18 @@ impl Team {
             }
         }
         is_filled.store(false, Relaxed);
+    }
+
+    /// Works in the seat, which no other thread may have, until `is_over` is set.
+    pub fn serve_until(&self, seat: usize, is_over: &AtomicBool) {
+        let share = &self.seats[seat].share;
+        while !is_over.load(Acquire) {
+            if spin_until(LOOKS_PER_YIELD, || !share.is_empty() || is_over.load(Relaxed)) {
+                self.work(seat);
+            } else {
+                std::thread::yield_now();
+            }
+        }
     }
 }
 

@@ -40,16 +40,30 @@ struct Versioned {
 /// # Safety
 /// The capsule must outlive the result, and the promises of [`NdArray::foreign`] about other users must hold.
 pub unsafe fn view(capsule: &Bound<'_, PyCapsule>, location: Location) -> Result<NdArray> {
+    // SAFETY: the caller's promises are passed on.
+    unsafe { view_in_order(capsule, location, &[]) }
+}
+
+/// Like [`view`], for the array with its axes in this `order`. An empty order leaves the axes as they are.
+///
+/// # Safety
+/// As for [`view`].
+pub unsafe fn view_in_order(capsule: &Bound<'_, PyCapsule>, location: Location, order: &[usize]) -> Result<NdArray> {
     let tensor = tensor_in(capsule)?;
     if !tensor.is_at(location) {
         return Err(Error::invalid(format!("it is not on {location}")));
     }
     let dtype = tensor.dtype().ok_or_else(|| Error::invalid("its dtype is not one of tenweft's"))?;
+    let rank = tensor.rank as usize;
+    let can_reorder = order.len() == rank && order.iter().all(|&axis| axis < rank) && !tensor.strides.is_null();
+    if !order.is_empty() && !can_reorder {
+        return Err(Error::invalid("its axes are not in the expected order"));
+    }
     // SAFETY: the shape has an element for each axis.
-    let shape = unsafe { tensor.per_axis(tensor.shape) };
+    let shape = unsafe { tensor.per_axis(tensor.shape, order) };
     if !tensor.strides.is_null() {
         // SAFETY: the strides, if there are any, have an element for each axis.
-        let strides = unsafe { tensor.per_axis(tensor.strides) };
+        let strides = unsafe { tensor.per_axis(tensor.strides, order) };
         if !is_row_major(&shape, &strides) {
             return Err(Error::invalid("it is not contiguous"));
         }
@@ -97,10 +111,11 @@ impl Tensor {
     }
 
     /// # Safety
-    /// `list` must have an element for each axis.
-    unsafe fn per_axis(&self, list: *const i64) -> Vec<usize> {
+    /// `list` must have an element for each axis, and `order` must be empty or have an axis for each axis.
+    unsafe fn per_axis(&self, list: *const i64, order: &[usize]) -> Vec<usize> {
+        let axes = (0..self.rank as usize).map(|position| order.get(position).copied().unwrap_or(position));
         // SAFETY: the caller's promise.
-        (0..self.rank as usize).map(|axis| unsafe { *list.add(axis) } as usize).collect()
+        axes.map(|axis| unsafe { *list.add(axis) } as usize).collect()
     }
 }
 

@@ -7,14 +7,16 @@ use pyo3::prelude::*;
 use tenweft::Supplied;
 use tenweft::prelude::*;
 use tenweft_abi::plan;
+use tenweft_te::ir::{self, Product, Reuse};
 
-use crate::detached_with_warnings;
+use crate::builder::{self, Extent};
 use crate::module::Module;
+use crate::{detached_with_warnings, exception, symbolic};
 
 /// The name of an array's dtype, and its shape.
 type ArrayType = (String, Vec<usize>);
 /// An array's name and type. The type is left out if the program declares all of it.
-type NamedArray = (String, Option<ArrayType>);
+type NamedArray<S> = (String, Option<(String, Vec<S>)>);
 
 #[pyclass(frozen)]
 pub struct Program(tenweft::Program);
@@ -44,9 +46,21 @@ impl Program {
         self.0.lists_outputs()
     }
 
-    fn graph(&self, py: Python<'_>, inputs: Vec<NamedArray>, params: Vec<NamedArray>) -> PyResult<Graph> {
-        detached_with_warnings(py, || Graph::new(&self.0, &inputs, &params))
+    fn graph(
+        &self,
+        py: Python<'_>,
+        inputs: Vec<NamedArray<Extent>>,
+        params: Vec<NamedArray<Extent>>,
+    ) -> PyResult<Graph> {
+        let inputs = with_sizes(inputs);
+        let params = with_sizes(params);
+        detached_with_warnings(py, || Graph::of_program(&self.0, &inputs, &params))
     }
+}
+
+fn with_sizes(arrays: Vec<NamedArray<Extent>>) -> Vec<NamedArray<Size>> {
+    let convert = |(dtype, shape)| (dtype, builder::sizes(shape));
+    arrays.into_iter().map(|(name, array_type)| (name, array_type.map(convert))).collect()
 }
 
 /// The names of the arrays whose shapes the program declares.
@@ -70,6 +84,46 @@ pub struct Graph {
 
 #[pymethods]
 impl Graph {
+    #[new]
+    fn new(inputs: Vec<builder::Tensor>, outputs: Vec<builder::Tensor>) -> Self {
+        let outputs: Vec<Tensor> = outputs.into_iter().map(|output| output.0).collect();
+        let names = outputs.iter().map(|output| output.name().to_owned()).collect();
+        Self { inputs: inputs.into_iter().map(|input| input.0).collect(), outputs, names }
+    }
+
+    fn has_matrix_product(&self) -> bool {
+        let is_matrix_product = |product: Product<'_>| {
+            product.sums_products() && product.operands().len() == 2 && product.best_reuse() != Reuse::None
+        };
+        ir::Graph::stages_of(&self.outputs)
+            .iter()
+            .any(|tensor| Product::of(tensor.stage()).is_some_and(is_matrix_product))
+    }
+
+    fn symbolic_output_types<'py>(
+        &self,
+        shapes: Vec<Vec<Bound<'py, PyAny>>>,
+        minimum: &Bound<'py, PyAny>,
+    ) -> PyResult<Vec<(&'static str, Vec<Bound<'py, PyAny>>)>> {
+        let signature = ir::Graph::new(&self.inputs, &self.outputs).map_err(exception)?.signature();
+        symbolic::output_types(&signature, &shapes, minimum)
+    }
+
+    #[pyo3(signature = (device, precision = "exact"))]
+    fn schedule(&self, py: Python<'_>, device: &str, precision: &str) -> PyResult<String> {
+        detached_with_warnings(py, || {
+            Ok(schedule::tuned(&self.outputs, &open(device, precision)?)?.trace().to_string())
+        })
+    }
+
+    #[pyo3(signature = (device, precision = "exact"))]
+    fn source(&self, py: Python<'_>, device: &str, precision: &str) -> PyResult<String> {
+        detached_with_warnings(py, || {
+            let device = open(device, precision)?;
+            Ok(lower(&schedule::tuned(&self.outputs, &device)?, &self.inputs, device.target())?.source())
+        })
+    }
+
     fn gradient(&self, py: Python<'_>, wanted: Vec<usize>, seeded: Vec<usize>) -> PyResult<Self> {
         detached_with_warnings(py, || self.backward(&pick(&self.inputs, &wanted)?, &pick(&self.outputs, &seeded)?))
     }
@@ -88,7 +142,7 @@ impl Graph {
     #[pyo3(signature = (device, precision = "exact"))]
     fn compile(&self, py: Python<'_>, device: &str, precision: &str) -> PyResult<Module> {
         detached_with_warnings(py, || {
-            let device = Device::open(device)?.with_precision(precision.parse()?);
+            let device = open(device, precision)?;
             Module::new(&compile(&self.inputs, &self.outputs, &device)?, &device)
         })
     }
@@ -121,7 +175,11 @@ impl Graph {
 
 impl Graph {
     /// The program's graph for these arrays. Its inputs are in the order of `inputs`.
-    fn new(program: &tenweft::Program, inputs: &[NamedArray], params: &[NamedArray]) -> Result<Self> {
+    fn of_program(
+        program: &tenweft::Program,
+        inputs: &[NamedArray<Size>],
+        params: &[NamedArray<Size>],
+    ) -> Result<Self> {
         // A tensor in place of an array with a declared shape would fix the run-time sizes, so only its dtype is supplied.
         let has_shape = declared_shapes(program);
         let mut supplied = Vec::new();
@@ -187,6 +245,10 @@ impl Graph {
         }
         tuning
     }
+}
+
+fn open(device: &str, precision: &str) -> Result<Device> {
+    Ok(Device::open(device)?.with_precision(precision.parse()?))
 }
 
 fn parse_dtype(array_name: &str, dtype: &str) -> Result<DType> {

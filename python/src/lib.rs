@@ -1,9 +1,12 @@
 //! `tenweft._native`. `python/tenweft/_native.pyi` says what each function takes and gives.
 
+mod builder;
 mod dlpack;
 mod graph;
 mod module;
 mod onnx;
+mod symbolic;
+mod torch;
 mod warnings;
 
 use std::path::PathBuf;
@@ -55,11 +58,15 @@ fn add_nvrtc_folders(folders: Vec<PathBuf>) {
 #[pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::builder::{Expr, Tensor, call, compute, named, placeholder, reduce, scatter, size_placeholder, var};
+    #[pymodule_export]
     use crate::graph::{Graph, Program};
     #[pymodule_export]
     use crate::module::{Module, Param};
     #[pymodule_export]
     use crate::onnx::Model;
+    #[pymodule_export]
+    use crate::torch::{TorchCall, share_openmp};
     #[pymodule_export]
     use crate::{add_nvrtc_folders, check_precision, identifier};
 }

@@ -1,5 +1,7 @@
 //! Calls a module on the arrays of another library.
 
+use std::time::Duration;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCapsule};
 use tenweft::{Device, Error, NdArray, Result};
@@ -9,7 +11,7 @@ use crate::{detached, dlpack, exception};
 
 type Capsule<'py> = Bound<'py, PyCapsule>;
 
-/// A copy of a param on the host. Modules that are bound to the same copy share it, and its packed forms.
+/// A param on the host. Modules that are bound to the same one share it, and its packed forms.
 #[pyclass(frozen)]
 pub struct Param(NdArray);
 
@@ -20,6 +22,13 @@ impl Param {
         // SAFETY: the capsule outlives the view, which is only copied.
         let view = unsafe { dlpack::view(capsule, Location::Host) };
         view.and_then(|view| view.to_device(Location::Host)).map(Self).map_err(exception)
+    }
+
+    #[staticmethod]
+    fn lent(capsule: &Capsule<'_>, order: Vec<usize>) -> PyResult<Self> {
+        // SAFETY: before each call of a module that is bound to it, the package checks that the array is as it was.
+        unsafe { dlpack::view_in_order(capsule, Location::Host, &order).map(|view| Self(view.into_steady())) }
+            .map_err(exception)
     }
 
     #[getter]
@@ -51,6 +60,10 @@ impl Module {
     pub fn on(module: &tenweft::Module, location: Location) -> Result<Self> {
         let module = module.runtime().ok_or_else(|| Error::invalid("the evaluator cannot be used from Python"))?;
         Ok(Self { module: module.clone(), location })
+    }
+
+    pub fn runtime(&self) -> &tenweft_runtime::Module {
+        &self.module
     }
 
     /// The result must not outlive the method that was given the capsule.
@@ -94,6 +107,11 @@ impl Module {
     fn bind(&self, py: Python<'_>, params: Vec<(String, Py<Param>)>) -> PyResult<Self> {
         let arrays = params.iter().map(|(name, param)| (name, &param.get().0));
         Ok(Self { module: detached(py, || self.module.bind(arrays))?, location: self.location })
+    }
+
+    fn profile(&self, py: Python<'_>, capsules: Vec<Capsule<'_>>, duration: Duration) -> PyResult<String> {
+        let inputs = self.view_inputs(&capsules)?;
+        detached(py, || Ok(self.module.profile(&Vec::from_iter(&inputs), duration)?.to_string()))
     }
 
     /// `allocate(dtype, shape)` must give a new array of the other library, and a capsule of that array.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from tenweft._errors import InvalidError
 
 Array = NDArray[Any]
+_Argument = TypeVar("_Argument")
 
 DTYPES = {
     "bool": "?",
@@ -57,10 +58,10 @@ def allocate(dtype: str, shape: list[int]) -> tuple[Array, object]:
     return array, array.__dlpack__()
 
 
-def in_order(names: tuple[str, ...], arrays: tuple[ArrayLike, ...], named: dict[str, ArrayLike]) -> tuple[ArrayLike, ...]:
+def in_order(names: tuple[str, ...], arrays: tuple[_Argument, ...], named: dict[str, _Argument]) -> tuple[_Argument, ...]:
     """The arguments of a call, in the order of `names`."""
     rest = names[len(arrays) :]
-    if len(arrays) > len(names) or named.keys() != set(rest):
+    if len(arrays) > len(names) or set(named) != set(rest):
         got = ", ".join([f"{len(arrays)} by position", *named])
         raise TypeError(f"expected the inputs ({', '.join(names)}), but got {got}")
     return (*arrays, *(named[name] for name in rest))

@@ -6,17 +6,18 @@ traced graph holds only a recipe, and may be run when no `CustomOp` of its progr
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from tenweft import _native
 from tenweft._errors import InvalidError
-from tenweft._function import Declarations, Type
-from tenweft._kernels import Kernels, type_of
+from tenweft._kernels import Kernels, dtype_of, type_of
+from tenweft._patterns import Declarations, Pattern, Patterns, Type, Variable, native_types, sizes_of, with_sizes
 from tenweft._recipes import Source, Step
 
 # The most builds of one program, and the most programs that are kept for traced graphs alone.
@@ -38,19 +39,63 @@ def _keep(cache: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
     return value
 
 
+def _graph(program: _native.Program, names: tuple[str, ...], pattern: Pattern, steps: tuple[Step, ...] = ()) -> _native.Graph:
+    graph = program.graph(list(zip(names, native_types(pattern))), [])
+    for step in steps:
+        graph = graph.gradient(step.wanted, step.seeded)
+    return graph
+
+
 class Builds:
-    """All builds of one program: for each gradient, device, and type of its undeclared inputs."""
+    """All builds of one program: for each gradient, device, and pattern of its undeclared inputs."""
 
     def __init__(self, source: Source) -> None:
         self._names = source.names
-        self._program = _native.Program(source.text)
-        self._declared = Declarations(self._program)
-        if missing := sorted(self._declared.has_shape - set(self._names)):
+        program = _native.Program(source.text)
+        self.declared = Declarations(program)
+        if missing := sorted(self.declared.has_shape - set(self._names)):
             raise InvalidError(f"the program declares `{missing[0]}`, which is not in input_orders")
-        self._by_types: dict[Hashable, Kernels] = {}
+        # A method here would make a cycle, and so keep the builds after their last operator is gone.
+        self._graph = functools.partial(_graph, program, self._names)
+        self._patterns = Patterns(self._graph)
+        self._by_pattern: dict[Hashable, Kernels] = {}
         self._by_call: dict[Hashable, Kernels] = {}
 
-    def types(self, inputs: Sequence[torch.Tensor]) -> list[Type]:
+    def for_examples(self, steps: tuple[Step, ...], types: Sequence[Type], device: torch.device) -> Kernels:
+        """An operator's own example inputs keep a build with fixed sizes, which it may tune."""
+        return self._for_pattern(steps, self._patterns.remember(self._fixed(types)), device)
+
+    def for_call(self, steps: tuple[Step, ...], inputs: Sequence[torch.Tensor]) -> Kernels:
+        # One lookup finds what an earlier call like this one checked.
+        key = (steps, *[(tensor.dtype, tensor.shape, tensor.device, tensor.layout) for tensor in inputs])
+        if kernels := self._by_call.get(key):
+            return kernels
+        types = self._types(inputs)[: len(self._names)]
+        try:
+            kernels = self._for_pattern(steps, self._patterns.choose(self._fixed(types), types), inputs[0].device)
+        except InvalidError:
+            # Some gradients need fixed sizes. If the inputs are wrong instead, this fails again.
+            kernels = self._for_pattern(steps, self._fixed(types), inputs[0].device)
+        return _keep(self._by_call, key, kernels)
+
+    def output_types(self, steps: tuple[Step, ...], inputs: Sequence[torch.Tensor]) -> Sequence[tuple[str, Sequence[Any]]]:
+        """For a tracer, whose sizes may be symbolic. They stay so, unless the program needs them as numbers."""
+        shapes = [list(tensor.shape) for tensor in inputs]
+        if any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
+            try:
+                return self._symbolic_graph(steps, inputs).symbolic_output_types(shapes, torch.sym_min)
+            except InvalidError:
+                pass
+        types = self._types(inputs)
+        return self._graph(self._fixed(types), steps).output_types(types)
+
+    def _symbolic_graph(self, steps: tuple[Step, ...], inputs: Sequence[torch.Tensor]) -> _native.Graph:
+        pattern = self._fixed([(dtype_of(name, tensor), tensor.shape) for name, tensor in zip(self._names, inputs)])
+        sizes: list[Any] = sizes_of(pattern)
+        named = [Variable(f"size.{size}", 0) if isinstance(size, torch.SymInt) else size for size in sizes]
+        return self._graph(with_sizes(pattern, named), steps)
+
+    def _types(self, inputs: Sequence[torch.Tensor]) -> list[Type]:
         """Also checks that all are on one device."""
         device = inputs[0].device
         types = []
@@ -61,22 +106,12 @@ class Builds:
                 raise InvalidError(f"`{name}` is on {tensor.device}, and `{self._names[0]}` is on {device}")
         return types
 
-    def for_types(self, steps: tuple[Step, ...], types: Sequence[Type], device: torch.device) -> Kernels:
-        inputs = tuple((name, self._declared.undeclared(name, *given)) for name, given in zip(self._names, types))
-        key = (steps, inputs, device)
-        if kernels := self._by_types.get(key):
-            return kernels
-        graph = self._program.graph(inputs, [])
-        for step in steps:
-            graph = graph.gradient(step.wanted, step.seeded)
-        return _keep(self._by_types, key, Kernels(graph, device))
+    def _fixed(self, types: Sequence[Type]) -> Pattern:
+        return tuple(self.declared.undeclared(name, *given) for name, given in zip(self._names, types))
 
-    def for_call(self, steps: tuple[Step, ...], inputs: Sequence[torch.Tensor]) -> Kernels:
-        # One lookup finds what an earlier call like this one checked.
-        key = (steps, *[(tensor.dtype, tensor.shape, tensor.device, tensor.layout) for tensor in inputs])
-        if kernels := self._by_call.get(key):
-            return kernels
-        return _keep(self._by_call, key, self.for_types(steps, self.types(inputs), inputs[0].device))
+    def _for_pattern(self, steps: tuple[Step, ...], pattern: Pattern, device: torch.device) -> Kernels:
+        key = (steps, pattern, device)
+        return self._by_pattern.get(key) or _keep(self._by_pattern, key, Kernels(self._graph(pattern, steps), device))
 
 
 def hold(source: Source) -> Builds:

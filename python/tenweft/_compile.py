@@ -19,7 +19,7 @@ def compile(text: str, *, sizes: Mapping[str, int], precision: str = "exact") ->
 def compile(text: str | os.PathLike[str], *, sizes: Mapping[str, int] | None = None, precision: str = "exact") -> Function | Model:
     """A function of NumPy arrays that runs this program on the CPU, or the ONNX model at this path.
 
-    Kernels are built at the first call, and again for each new dtype or shape that a program does not declare. One build of
+    Kernels are built at the first call, and again for each new dtype. A size that changes becomes a run-time size. One build of
     a model serves all sizes that the model leaves open, and `sizes` fixes some of those by name.
 
     The `precision` "bf16" or "int8" lets products of `f32` round their operands, where that is faster.

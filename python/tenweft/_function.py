@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import datetime
+import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,29 +14,23 @@ from numpy.typing import ArrayLike
 from tenweft import _native
 from tenweft._arrays import DTYPE_NAMES, DTYPES, Array, allocate, capsule, in_order, prepared
 from tenweft._errors import InvalidError
-
-Type = tuple[str, tuple[int, ...]]
+from tenweft._patterns import Declarations, Pattern, Patterns, native_types
 
 # The latest builds stay loaded: fewer if there are params, which builds may pack in different ways.
 _BUILDS, _BOUND_BUILDS = 256, 8
+# The pattern of each of the latest shapes is remembered.
+_REMEMBERED_SHAPES = 1024
+PROFILE_TIME = datetime.timedelta(seconds=0.3)
 
 
 def _as_array(param: _native.Param) -> Array:
     return np.frombuffer(param.to_bytes(), DTYPES[param.dtype]).reshape(param.shape)
 
 
-class Declarations:
-    """What a program says of the types of its arrays."""
-
-    def __init__(self, program: _native.Program) -> None:
-        self.dtypes = {name: dtype for name, _, dtype in program.given() if dtype}
-        self.has_shape = set(program.declared_shapes())
-
-    def undeclared(self, name: str, dtype: str, shape: Sequence[int]) -> Type | None:
-        """The part of an array's type that a build depends on. A declared shape is left empty."""
-        if name in self.dtypes:
-            return None
-        return dtype, () if name in self.has_shape else tuple(shape)
+def _graph(
+    program: _native.Program, inputs: tuple[str, ...], params: list[tuple[str, Any]], pattern: Pattern
+) -> _native.Graph:
+    return program.graph(list(zip(inputs, native_types(pattern))), params)
 
 
 class Function:
@@ -55,7 +51,12 @@ class Function:
         self._group_prefixes = tuple(f"{group}_" for group in self._program.groups())
         self._declared = Declarations(self._program)
         self._inputs = tuple(name for name, _, _ in given if name not in values)
-        self._builds: dict[tuple[Type | None, ...], _native.Module] = {}
+        params = [(name, self._declared.undeclared(name, param.dtype, param.shape)) for name, param in values.items()]
+        # A method here would make a cycle, and so keep the builds' memory after the function is gone.
+        self._graph = functools.partial(_graph, self._program, self._inputs, params)
+        self._patterns = Patterns(self._graph)
+        self._chosen: dict[Pattern, Pattern] = {}
+        self._builds: dict[Pattern, _native.Module] = {}
         self._building = threading.Lock()
 
     @property
@@ -90,12 +91,35 @@ class Function:
         return name in self._params or (name.startswith(self._group_prefixes) and name not in self._inputs)
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
+        inputs, pattern = self._arguments(arrays, named)
+        outputs = self._module(pattern).run(list(map(capsule, inputs)), allocate, 0)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def source(self, /, *arrays: ArrayLike, **named: ArrayLike) -> str:
+        """The generated C of a call with these arguments."""
+        return self._graph(self._arguments(arrays, named)[1]).source("cpu", self._precision)
+
+    def schedule(self, /, *arrays: ArrayLike, **named: ArrayLike) -> str:
+        """The schedule of a call with these arguments, as a trace of primitives."""
+        return self._graph(self._arguments(arrays, named)[1]).schedule("cpu", self._precision)
+
+    def profile(self, /, *arrays: ArrayLike, **named: ArrayLike) -> str:
+        """A table of the time that each kernel takes in a call with these arguments."""
+        inputs, pattern = self._arguments(arrays, named)
+        return self._module(pattern).profile(list(map(capsule, inputs)), PROFILE_TIME)
+
+    def _arguments(self, arrays: tuple[ArrayLike, ...], named: dict[str, ArrayLike]) -> tuple[list[Array], Pattern]:
+        """The arrays of a call in order, and the pattern of the build that serves them."""
         if named or len(arrays) != len(self._inputs):
             arrays = in_order(self._inputs, arrays, named)
         inputs = self._arrays(dict(zip(self._inputs, arrays)))
-        types = tuple(map(self._type, self._inputs, inputs))
-        outputs = (self._builds.get(types) or self._build(types)).run(list(map(capsule, inputs)), allocate, 0)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        types = [(DTYPE_NAMES[array.dtype], array.shape) for array in inputs]
+        fixed = tuple(self._declared.undeclared(name, *given) for name, given in zip(self._inputs, types))
+        pattern = self._chosen.get(fixed)
+        if pattern is None:
+            pattern = self._patterns.choose(fixed, types)
+            self._keep(self._chosen, fixed, pattern, _REMEMBERED_SHAPES)
+        return inputs, pattern
 
     def _arrays(self, values: Mapping[str, ArrayLike]) -> list[Array]:
         """A Python number takes its input's declared dtype, or else as in NumPy that of the arrays beside it."""
@@ -108,18 +132,19 @@ class Function:
                 arrays[name] = prepared(name, np.asarray(value, np.result_type(*beside, value)))
         return [arrays[name] for name in values]
 
-    def _type(self, name: str, array: Array) -> Type | None:
-        return self._declared.undeclared(name, DTYPE_NAMES[array.dtype], array.shape)
-
-    def _build(self, types: tuple[Type | None, ...]) -> _native.Module:
-        params = [(name, self._declared.undeclared(name, param.dtype, param.shape)) for name, param in self._values.items()]
-        module = self._program.graph(list(zip(self._inputs, types)), params).compile("cpu", self._precision)
-        module = module.bind(list(self._values.items()))
-        with self._building:
-            self._builds[types] = module
-            if len(self._builds) > (_BOUND_BUILDS if self._values else _BUILDS):
-                del self._builds[next(iter(self._builds))]
+    def _module(self, pattern: Pattern) -> _native.Module:
+        module = self._builds.get(pattern)
+        if module is None:
+            module = self._graph(pattern).compile("cpu", self._precision).bind(list(self._values.items()))
+            self._keep(self._builds, pattern, module, _BOUND_BUILDS if self._values else _BUILDS)
         return module
+
+    def _keep(self, cache: dict[Pattern, Any], key: Pattern, value: object, most: int) -> None:
+        """The oldest entry makes room."""
+        with self._building:
+            cache[key] = value
+            if len(cache) > most:
+                del cache[next(iter(cache))]
 
     def __getstate__(self) -> tuple[str, dict[str, Array], str]:
         return self._text, {name: _as_array(param) for name, param in self._values.items()}, self._precision

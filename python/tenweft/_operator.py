@@ -12,15 +12,24 @@ from torch.autograd import forward_ad
 
 from tenweft import _builds
 from tenweft._derivatives import Differentiable
-from tenweft._kernels import DTYPES
 from tenweft._recipes import Recipe, Step, decode
+from tenweft._tensors import DTYPES
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def _compute(inputs: list[torch.Tensor], recipe: str) -> list[torch.Tensor]:
     decoded = decode(recipe)
-    if decoded.skips_zero_seeds:
-        return _compute_without_zero_seeds(inputs, decoded)
-    return _builds.find(decoded.source).for_call(decoded.steps, inputs).run(inputs)
+    if torch._C._autograd._profiler_enabled():
+        with torch.profiler.record_function(f"tenweft::{decoded.name}{'_backward' * len(decoded.steps)}"):
+            return _run(inputs, decoded)
+    return _run(inputs, decoded)
+
+
+def _run(inputs: list[torch.Tensor], recipe: Recipe) -> list[torch.Tensor]:
+    if recipe.skips_zero_seeds:
+        return _compute_without_zero_seeds(inputs, recipe)
+    return _builds.find(recipe.source).for_call(recipe.steps, inputs).run(inputs)
 
 
 def _compute_without_zero_seeds(inputs: list[torch.Tensor], recipe: Recipe) -> list[torch.Tensor]:
@@ -34,10 +43,8 @@ def _compute_without_zero_seeds(inputs: list[torch.Tensor], recipe: Recipe) -> l
 
 
 def _without_values(inputs: list[torch.Tensor], recipe: str) -> list[torch.Tensor]:
-    source, steps, _ = decode(recipe)
-    builds = _builds.find(source)
-    types = builds.types(inputs)
-    outputs = builds.for_types(steps, types, inputs[0].device).graph.output_types(types)
+    decoded = decode(recipe)
+    outputs = _builds.find(decoded.source).output_types(decoded.steps, inputs)
     return [inputs[0].new_empty(shape, dtype=DTYPES[dtype]) for dtype, shape in outputs]
 
 
@@ -102,16 +109,16 @@ def _needs_dispatcher(inputs: Sequence[torch.Tensor]) -> bool:
     if torch._C._len_torch_dispatch_stack() or torch.overrides.has_torch_function(inputs):
         return True
     for tensor in inputs:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
             return True
         # A transform's wrapper may outlive the transform, and has no memory of its own.
-        if tensor.layout == torch.strided and not torch._C._has_storage(tensor):
+        if not torch._C._has_storage(tensor) and tensor.layout == torch.strided:
             return True
     return False
 
 
 def _is_differentiated(inputs: Sequence[torch.Tensor]) -> bool:
-    return forward_ad._current_level >= 0 or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs))
+    return forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs))
 
 
 def apply(inputs: list[torch.Tensor], recipe: str) -> Sequence[torch.Tensor]:

@@ -35,25 +35,27 @@ class Recipe(NamedTuple):
     steps: tuple[Step, ...] = ()
     # Whether a seed of the last step that holds only zeros stands for an output that was not used.
     skips_zero_seeds: bool = False
+    # What PyTorch's profiler calls the program. The recipes of earlier releases end before this, or before the flag.
+    name: str = "run"
 
 
 @functools.lru_cache(_REMEMBERED)
 def encode(recipe: Recipe) -> str:
-    flags = [True] if recipe.skips_zero_seeds else []
-    return json.dumps([*recipe.source, recipe.steps, *flags])
+    return json.dumps([*recipe.source, recipe.steps, recipe.skips_zero_seeds, recipe.name])
 
 
 @functools.lru_cache(_REMEMBERED)
 def decode(recipe: str) -> Recipe:
-    text, names, steps, *flags = json.loads(recipe)
+    text, names, steps, *rest = json.loads(recipe)
     steps = tuple(Step(tuple(wanted), tuple(seeded)) for wanted, seeded in steps)
-    return Recipe(Source(text, tuple(names)), steps, *flags)
+    return Recipe(Source(text, tuple(names)), steps, *rest)
 
 
 def recipe_of(text: str, names: Sequence[str]) -> str:
     return encode(Recipe(Source(text, tuple(names))))
 
 
+@functools.lru_cache(_REMEMBERED)
 def differentiated(recipe: str, step: Step, skips_zero_seeds: bool = False) -> str:
-    source, steps, _ = decode(recipe)
-    return encode(Recipe(source, (*steps, step), skips_zero_seeds))
+    source, steps, _, name = decode(recipe)
+    return encode(Recipe(source, (*steps, step), skips_zero_seeds, name))

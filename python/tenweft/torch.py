@@ -10,10 +10,13 @@ from typing import Any
 import torch
 
 from tenweft import _builds, _native, _nvrtc
+from tenweft._arguments import Argument, autocast, with_numbers_as_tensors
+from tenweft._arrays import in_order
 from tenweft._errors import InvalidError, UnavailableError
-from tenweft._kernels import DTYPES, Kernels, check_is_tensor, type_of
+from tenweft._kernels import Kernels, type_of
 from tenweft._operator import apply
-from tenweft._recipes import decode, recipe_of
+from tenweft._recipes import Step, decode, encode, recipe_of
+from tenweft._tensors import DTYPES
 
 __all__ = ["CustomOp"]
 
@@ -25,36 +28,48 @@ def _show(progress: str) -> None:
         print(f"\r\x1b[K{progress}", end="", file=sys.stderr, flush=True)
 
 
+def _positions_of_floats(types: Sequence[tuple[str, Sequence[int]]]) -> tuple[int, ...]:
+    return tuple(position for position, (dtype, _) in enumerate(types) if DTYPES[dtype].is_floating_point)
+
+
 class CustomOp(torch.nn.Module):
     """An operator that runs the program `ir`. It gives a tensor, or a tuple of them if it has several outputs.
 
-    `input_orders` has the inputs in the order that calls give them in. Only their dtypes and shapes are used, and a
-    call with others gets a build of its own. `extra_outputs` names results to give beside the last statement's.
-    `device` is where `tune` and `emit` work, by default that of the inputs. A call runs where its tensors are.
+    `input_orders` has the inputs in the order that calls give them in. Only their dtypes and shapes are used. A call
+    may have others, and a size that changes becomes a run-time size. `extra_outputs` names results to give beside the last
+    statement's. `device` is where `tune` and `emit` work, by default that of the inputs. A call runs where its tensors are.
+    `name` is the operator's name in PyTorch's profiler, by default that of its last output.
 
     Operators of one program share their builds, which are dropped with the last of them.
     """
 
+    _recipe: str
+
     def __init__(
         self,
         ir: str,
-        input_orders: Mapping[str, torch.Tensor],
+        input_orders: Mapping[str, Argument],
         extra_outputs: Sequence[str] = (),
         device: torch.device | str | int | None = None,
+        *,
+        name: str | None = None,
     ) -> None:
         super().__init__()
         self._names = tuple(input_orders)
-        self._types = list(map(type_of, self._names, input_orders.values()))
-        places = [tensor.device for tensor in input_orders.values() if not tensor.is_meta]
+        places = [value.device for value in input_orders.values() if isinstance(value, torch.Tensor) and not value.is_meta]
         chosen = torch.device(device) if device is not None else places[0] if places else torch.device("cpu")
         if chosen.type == "cuda" and not torch.cuda.is_available():
             raise UnavailableError("PyTorch sees no CUDA device")
         # `cuda` alone is the current one.
         self._device = torch.empty(0, device=chosen).device
         self._use_recipe(recipe_of(ir, self._names))
+        self._types = list(map(type_of, self._names, self._tensors(tuple(input_orders.values()))))
         if extra_outputs:
             self._add_outputs(ir, [extra_outputs] if isinstance(extra_outputs, str) else list(extra_outputs))
-        self._outputs = self._declared_kernels().graph.output_types(self._types)
+        graph = self._declared_kernels().graph
+        self._outputs = graph.output_types(self._types)
+        self._has_matrix_product = graph.has_matrix_product()
+        self._recipe = encode(decode(self._recipe)._replace(name=name or graph.names[-1]))
 
     def _add_outputs(self, ir: str, names: list[str]) -> None:
         if wrong := [name for name in names if not name.isidentifier()]:
@@ -67,6 +82,7 @@ class CustomOp(torch.nn.Module):
     def _use_recipe(self, recipe: str) -> None:
         self._recipe = recipe
         self._builds = _builds.hold(decode(recipe).source)
+        self._declared_dtypes = [DTYPES.get(self._builds.declared.dtypes.get(name, "")) for name in self._names]
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -75,9 +91,11 @@ class CustomOp(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._use_recipe(self._recipe)
+        self._has_matrix_product = self._declared_kernels().graph.has_matrix_product()
 
-    def _declared_kernels(self) -> Kernels:
-        return self._builds.for_types((), self._types, self._device)
+    def _declared_kernels(self, gradient: bool = False) -> Kernels:
+        steps = (Step(_positions_of_floats(self._types), _positions_of_floats(self._outputs)),) if gradient else ()
+        return self._builds.for_examples(steps, self._types, self._device)
 
     def tune(self, step: int = 100, use_cache: bool = False, timeout: float | None = None) -> CustomOp:
         """Tries up to `step` other schedules, for up to `timeout` seconds, and records the gains for later runs.
@@ -91,7 +109,7 @@ class CustomOp(torch.nn.Module):
         seconds = timeout if timeout is not None and timeout > 0 else math.inf
         try:
             with kernels.current():
-                kernels.module = kernels.graph.tune(str(self._device), shapes, step, bool(use_cache), seconds, _show)
+                kernels.use(kernels.graph.tune(str(self._device), shapes, step, bool(use_cache), seconds, _show))
         finally:
             _show("")
         return self
@@ -108,13 +126,33 @@ class CustomOp(torch.nn.Module):
         dtype, shape = self._outputs[index]
         return torch.empty(shape, dtype=DTYPES[dtype], device="meta")
 
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        if len(inputs) != len(self._names):
-            raise TypeError(f"expected {len(self._names)} inputs ({', '.join(self._names)}), but got {len(inputs)}")
-        for name, tensor in zip(self._names, inputs):
-            check_is_tensor(name, tensor)
-        outputs = apply(list(inputs), self._recipe) if inputs else self._declared_kernels().run([])
+    def source(self, gradient: bool = False) -> str:
+        """The generated source for the example inputs, or that of the `gradient` of all floats."""
+        return self._declared_kernels(gradient).graph.source(str(self._device))
+
+    def schedule(self, gradient: bool = False) -> str:
+        """The schedule of that source, as a trace of primitives."""
+        return self._declared_kernels(gradient).graph.schedule(str(self._device))
+
+    def profile(self, /, *arguments: Argument, **named: Argument) -> str:
+        """A table of the time that each kernel takes in a call with these arguments."""
+        inputs = self._tensors(in_order(self._names, arguments, named))
+        return (self._builds.for_call((), inputs) if inputs else self._declared_kernels()).profile(inputs)
+
+    def forward(self, *arguments: Argument, **named: Argument) -> Any:
+        if named or len(arguments) != len(self._names):
+            arguments = in_order(self._names, arguments, named)
+        if torch._C._is_any_autocast_enabled():
+            arguments = autocast(arguments, self._declared_dtypes, self._has_matrix_product)
+        inputs = self._tensors(arguments)
+        outputs = apply(inputs, self._recipe) if inputs else self._declared_kernels().run([])
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _tensors(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+        for argument in arguments:
+            if not isinstance(argument, torch.Tensor):
+                return with_numbers_as_tensors(self._names, arguments, self._declared_dtypes, self._device)
+        return list(arguments)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}: {dtype}{list(shape)}" for name, (dtype, shape) in zip(self._names, self._types))

@@ -1,0 +1,154 @@
+//! Calls a module on PyTorch's CPU tensors, with as few calls into Python as that takes.
+
+use std::ffi::c_void;
+use std::time::Duration;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyInt, PyTuple};
+use tenweft::{DType, Error, NdArray};
+use tenweft_runtime::{Location, OpenMp};
+
+use crate::module::Module;
+use crate::{detached, dlpack, exception};
+
+type Object<'py> = Bound<'py, PyAny>;
+/// A tensor's axes, from the outermost in memory to the innermost. It is empty for a row-major tensor.
+type Order = Vec<usize>;
+
+/// A module that takes and gives tensors. Each of its arrays is a tensor with the axes in the order of memory.
+#[pyclass(frozen)]
+pub struct TorchCall {
+    module: tenweft_runtime::Module,
+    input_orders: Vec<Order>,
+    output_orders: Vec<Order>,
+    /// PyTorch's dtype of each output.
+    output_dtypes: Vec<Py<PyAny>>,
+    torch: Functions,
+}
+
+/// The attributes that the helper of a [`TorchCall`] has.
+#[derive(FromPyObject)]
+struct Functions {
+    to_dlpack: Py<PyAny>,
+    empty_strided: Py<PyAny>,
+    dense_copy: Py<PyAny>,
+    dtypes: Py<PyAny>,
+}
+
+#[pymethods]
+impl TorchCall {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        module: &Module,
+        torch: Functions,
+        input_orders: Vec<Order>,
+        output_orders: Vec<Order>,
+    ) -> PyResult<Self> {
+        let module = module.runtime().clone();
+        let mut output_dtypes = Vec::new();
+        for port in &module.signature().outputs {
+            output_dtypes.push(torch.dtypes.bind(py).get_item(port.dtype.name())?.unbind());
+        }
+        Ok(Self { module, input_orders, output_orders, output_dtypes, torch })
+    }
+
+    fn __call__<'py>(&self, py: Python<'py>, tensors: Vec<Object<'py>>) -> PyResult<Vec<Object<'py>>> {
+        let (inputs, _capsules) = self.view_inputs(&tensors)?;
+        let sizes = tenweft_runtime::with_references(&inputs, |inputs| self.module.sizes(inputs)).map_err(exception)?;
+        let types = self.module.signature().allocate_outputs(&sizes, |shape, dtype| Ok((shape.to_vec(), dtype)));
+        let mut results = Vec::with_capacity(self.output_dtypes.len());
+        let mut outputs = Vec::with_capacity(self.output_dtypes.len());
+        for (position, (shape, dtype)) in types.map_err(exception)?.into_iter().enumerate() {
+            let (tensor, array) = self.allocate(py, position, shape, dtype)?;
+            results.push(tensor);
+            outputs.push(array);
+        }
+        detached(py, || self.module.run_into(&inputs, &mut outputs))?;
+        Ok(results)
+    }
+
+    fn profile(&self, py: Python<'_>, tensors: Vec<Object<'_>>, duration: Duration) -> PyResult<String> {
+        let (inputs, _capsules) = self.view_inputs(&tensors)?;
+        detached(py, || Ok(self.module.profile(&Vec::from_iter(&inputs), duration)?.to_string()))
+    }
+}
+
+impl TorchCall {
+    /// The arrays are valid for as long as the capsules beside them live.
+    fn view_inputs<'py>(&self, tensors: &[Object<'py>]) -> PyResult<(Vec<NdArray>, Vec<Object<'py>>)> {
+        let mut inputs = Vec::with_capacity(tensors.len());
+        let mut capsules = Vec::with_capacity(tensors.len());
+        for (position, tensor) in tensors.iter().enumerate() {
+            if tensor.is_instance_of::<PyInt>() {
+                inputs.push(NdArray::size(tensor.extract()?).map_err(exception)?);
+                continue;
+            }
+            let order = self.input_orders.get(position).map_or(&[][..], Vec::as_slice);
+            let (array, capsule) = match self.view(tensor, order) {
+                Ok(viewed) => viewed,
+                Err(_) => self.view(&self.torch.dense_copy.bind(tensor.py()).call1((tensor, order))?, &[])?,
+            };
+            inputs.push(array);
+            capsules.push(capsule);
+        }
+        Ok((inputs, capsules))
+    }
+
+    /// An error unless kernels can read the tensor where it lies.
+    fn view<'py>(&self, tensor: &Object<'py>, order: &[usize]) -> PyResult<(NdArray, Object<'py>)> {
+        let py = tensor.py();
+        // DLPack does not tell that a view stands for the negated elements.
+        if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Err(exception(Error::invalid("it is a negated view")));
+        }
+        let capsule = self.torch.to_dlpack.bind(py).call1((tensor,))?;
+        // SAFETY: the capsule is given out beside the view. A thread that writes to an input during the call has the race
+        // that it would have with PyTorch's operators.
+        let array = unsafe { dlpack::view_in_order(capsule.cast::<PyCapsule>()?, Location::Host, order) };
+        Ok((array.map_err(exception)?, capsule))
+    }
+
+    /// A new tensor for the output at `position`, and the array of `shape` that is valid while the tensor lives.
+    fn allocate<'py>(
+        &self,
+        py: Python<'py>,
+        position: usize,
+        shape: Vec<usize>,
+        dtype: DType,
+    ) -> PyResult<(Object<'py>, NdArray)> {
+        let order = self.output_orders.get(position).map_or(&[][..], Vec::as_slice);
+        let mut sizes = vec![0; shape.len()];
+        let mut strides = vec![0; shape.len()];
+        let mut stride = 1_usize;
+        for (place, &size) in shape.iter().enumerate().rev() {
+            let axis = order.get(place).copied().unwrap_or(place);
+            sizes[axis] = size;
+            strides[axis] = stride;
+            stride = stride.saturating_mul(size.max(1));
+        }
+        let arguments = (PyTuple::new(py, sizes)?, PyTuple::new(py, strides)?, &self.output_dtypes[position]);
+        let tensor = self.torch.empty_strided.bind(py).call1(arguments)?;
+        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        // SAFETY: the tensor is new, has these elements without gaps, and is given out beside the array.
+        let array = unsafe { NdArray::foreign(address, shape, dtype, Location::Host) };
+        Ok((tensor, array.map_err(exception)?))
+    }
+}
+
+/// Takes the addresses of the functions that the fields of [`OpenMp`] name.
+#[pyfunction]
+pub fn share_openmp(parallel: usize, max_threads: usize, thread_number: usize) {
+    let function = std::ptr::with_exposed_provenance::<c_void>;
+    // SAFETY: the package has found these functions by name in a library that PyTorch has loaded for good.
+    #[allow(clippy::missing_transmute_annotations)]
+    unsafe {
+        OpenMp {
+            parallel: std::mem::transmute(function(parallel)),
+            max_threads: std::mem::transmute(function(max_threads)),
+            thread_number: std::mem::transmute(function(thread_number)),
+        }
+        .share_threads();
+    }
+}

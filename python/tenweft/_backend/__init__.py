@@ -1,0 +1,92 @@
+"""The backend of `torch.compile(model, backend="tenweft")`.
+
+AOTAutograd traces a forward and a backward graph of ATen operators, with the `decompositions` applied. For each graph:
+
+1. `splitting` lowers the nodes, by the table in `operators`, into as few `regions` as it can. The rest stay with PyTorch.
+2. `linking` writes the graph that calls the regions and those other operators.
+3. A region compiles at its first call (`running`), and packs the `weights` that do not change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as aot_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from tenweft import _native
+from tenweft._backend.decompositions import decompositions
+from tenweft._backend.linking import link
+from tenweft._backend.log import log
+from tenweft._backend.regions import Settings
+from tenweft._backend.splitting import split
+from tenweft._errors import InvalidError
+
+_OPTIONS = {"precision": "exact"}
+
+
+def compile_graph(
+    module: fx.GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """The entry point. Each `mode` of `torch.compile` stands for options of Inductor, and so changes nothing here."""
+    if unknown := sorted(set(options or ()) - set(_OPTIONS)):
+        raise InvalidError(f"tenweft has no option `{unknown[0]}`; it takes {', '.join(_OPTIONS)}")
+    compiler = _Compiler(examples, {**_OPTIONS, **(options or {})}["precision"])
+    trace = aot_autograd(
+        inference_compiler=compiler.inference,
+        fw_compiler=compiler.forward,
+        bw_compiler=compiler.compile,
+        decompositions=decompositions(),
+        partition_fn=_partition,
+    )
+    return trace(module, examples)
+
+
+def _partition(*arguments: Any, **keywords: Any) -> Any:
+    """A view costs a kernel nothing, while a saved view costs a call, and a copy if it has gaps."""
+    with aot_config.patch(recompute_views=True):
+        return min_cut_rematerialization_partition(*arguments, **keywords)
+
+
+class _Compiler:
+    """Compiles the graphs that AOTAutograd makes of one graph of Dynamo."""
+
+    def __init__(self, examples: Sequence[Any], precision: str) -> None:
+        _native.check_precision(precision)
+        self._is_weight = [isinstance(example, torch.nn.Parameter) for example in examples]
+        self._is_trained = [getattr(example, "requires_grad", False) for example in examples]
+        self._settings = Settings(precision)
+
+    def inference(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        self._is_trained = [False] * len(self._is_trained)
+        return self.forward(module, examples)
+
+    def forward(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        """The backward graph has the same names for the weights that it is given."""
+        names = [node.name for node in module.graph.nodes if node.op == "placeholder"]
+        # The inputs differ from Dynamo's if some alias each other, or wrap other tensors.
+        if len(names) == len(self._is_weight):
+            for name, is_weight, is_trained in zip(names, self._is_weight, self._is_trained):
+                if is_weight:
+                    self._settings.weights.add(name)
+                if is_trained:
+                    self._settings.trained.add(name)
+        return self.compile(module, examples)
+
+    def compile(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        linked = link(module, split(module, self._settings)).forward
+
+        def run(arguments: list[Any]) -> Any:
+            try:
+                return linked(*arguments)
+            except InvalidError as error:
+                # For a bad index, say, PyTorch's own operators raise the exception that the caller expects.
+                log.warning("the whole graph runs in PyTorch for this call: %s", error)
+            return module(*arguments)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run

@@ -20,7 +20,7 @@ _SAME_NAMES = """
 _OTHER_NAMES = {
     "neg": "negative",
     "mul.Tensor mul.Scalar": "multiply",
-    "div.Tensor div.Scalar": "divide",
+    "div.Tensor div.Scalar true_divide.Tensor": "divide",
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": "floor_mod",
     "fmod.Tensor fmod.Scalar": "fmod",
     "bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor": "bitwise_and",

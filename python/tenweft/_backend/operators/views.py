@@ -128,6 +128,17 @@ def select_scatter(result: Result, x: Tensor, part: Tensor, axis: int, position:
     return compute(result.shape, element)
 
 
+@lowers("diagonal_scatter")
+def diagonal_scatter(result: Result, x: Tensor, part: Tensor, offset: int, rows: int, columns: int) -> Tensor:
+    def element(index: Index) -> Any:
+        others = [position for axis, position in enumerate(index) if axis not in (rows % x.rank, columns % x.rank)]
+        along = index[rows] - max(-offset, 0)
+        is_in_part = topi.equal(index[columns] - index[rows], offset) & (along >= 0) & (along < part.shape[-1])
+        return topi.where(is_in_part, topi.cast(part[[*others, along]], x.dtype), x[index])
+
+    return compute(result.shape, element)
+
+
 @lowers("cat")
 def concatenate(result: Result, parts: list[Tensor], axis: int) -> Any:
     """PyTorch ignores an empty vector, whatever the rank of the other parts."""

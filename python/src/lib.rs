@@ -5,6 +5,7 @@ mod dlpack;
 mod graph;
 mod module;
 mod onnx;
+mod shortcuts;
 mod symbolic;
 mod torch;
 mod warnings;
@@ -65,6 +66,8 @@ mod _native {
     use crate::module::{Module, Param};
     #[pymodule_export]
     use crate::onnx::Model;
+    #[pymodule_export]
+    use crate::shortcuts::Shortcuts;
     #[pymodule_export]
     use crate::torch::{TorchCall, share_openmp};
     #[pymodule_export]

@@ -29,11 +29,27 @@ pub struct TorchCall {
 
 /// The attributes that the helper of a [`TorchCall`] has.
 #[derive(FromPyObject)]
-struct Functions {
+pub struct Functions {
     to_dlpack: Py<PyAny>,
     empty_strided: Py<PyAny>,
     dense_copy: Py<PyAny>,
     dtypes: Py<PyAny>,
+}
+
+impl Functions {
+    /// An error unless kernels can read the tensor where it lies.
+    pub fn view<'py>(&self, tensor: &Object<'py>, order: &[usize]) -> PyResult<(NdArray, Object<'py>)> {
+        let py = tensor.py();
+        // DLPack does not tell that a view stands for the negated elements.
+        if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Err(exception(Error::invalid("it is a negated view")));
+        }
+        let capsule = self.to_dlpack.bind(py).call1((tensor,))?;
+        // SAFETY: the capsule is given out beside the view. A thread that writes to an input during the call has the race
+        // that it would have with PyTorch's operators.
+        let array = unsafe { dlpack::view_in_order(capsule.cast::<PyCapsule>()?, Location::Host, order) };
+        Ok((array.map_err(exception)?, capsule))
+    }
 }
 
 #[pymethods]
@@ -56,17 +72,7 @@ impl TorchCall {
 
     fn __call__<'py>(&self, py: Python<'py>, tensors: Vec<Object<'py>>) -> PyResult<Vec<Object<'py>>> {
         let (inputs, _capsules) = self.view_inputs(&tensors)?;
-        let sizes = tenweft_runtime::with_references(&inputs, |inputs| self.module.sizes(inputs)).map_err(exception)?;
-        let types = self.module.signature().allocate_outputs(&sizes, |shape, dtype| Ok((shape.to_vec(), dtype)));
-        let mut results = Vec::with_capacity(self.output_dtypes.len());
-        let mut outputs = Vec::with_capacity(self.output_dtypes.len());
-        for (position, (shape, dtype)) in types.map_err(exception)?.into_iter().enumerate() {
-            let (tensor, array) = self.allocate(py, position, shape, dtype)?;
-            results.push(tensor);
-            outputs.push(array);
-        }
-        detached(py, || self.module.run_into(&inputs, &mut outputs))?;
-        Ok(results)
+        self.run(py, &inputs)
     }
 
     fn profile(&self, py: Python<'_>, tensors: Vec<Object<'_>>, duration: Duration) -> PyResult<String> {
@@ -76,6 +82,25 @@ impl TorchCall {
 }
 
 impl TorchCall {
+    /// Gives new tensors with the outputs for these arrays.
+    pub fn run<'py>(&self, py: Python<'py>, inputs: &[NdArray]) -> PyResult<Vec<Object<'py>>> {
+        let sizes = tenweft_runtime::with_references(inputs, |inputs| self.module.sizes(inputs)).map_err(exception)?;
+        let types = self.module.signature().allocate_outputs(&sizes, |shape, dtype| Ok((shape.to_vec(), dtype)));
+        let mut results = Vec::with_capacity(self.output_dtypes.len());
+        let mut outputs = Vec::with_capacity(self.output_dtypes.len());
+        for (position, (shape, dtype)) in types.map_err(exception)?.into_iter().enumerate() {
+            let (tensor, array) = self.allocate(py, position, shape, dtype)?;
+            results.push(tensor);
+            outputs.push(array);
+        }
+        detached(py, || self.module.run_into(inputs, &mut outputs))?;
+        Ok(results)
+    }
+
+    pub fn input_dtype(&self, position: usize) -> DType {
+        self.module.signature().inputs[position].dtype
+    }
+
     /// The arrays are valid for as long as the capsules beside them live.
     fn view_inputs<'py>(&self, tensors: &[Object<'py>]) -> PyResult<(Vec<NdArray>, Vec<Object<'py>>)> {
         let mut inputs = Vec::with_capacity(tensors.len());
@@ -86,28 +111,14 @@ impl TorchCall {
                 continue;
             }
             let order = self.input_orders.get(position).map_or(&[][..], Vec::as_slice);
-            let (array, capsule) = match self.view(tensor, order) {
+            let (array, capsule) = match self.torch.view(tensor, order) {
                 Ok(viewed) => viewed,
-                Err(_) => self.view(&self.torch.dense_copy.bind(tensor.py()).call1((tensor, order))?, &[])?,
+                Err(_) => self.torch.view(&self.torch.dense_copy.bind(tensor.py()).call1((tensor, order))?, &[])?,
             };
             inputs.push(array);
             capsules.push(capsule);
         }
         Ok((inputs, capsules))
-    }
-
-    /// An error unless kernels can read the tensor where it lies.
-    fn view<'py>(&self, tensor: &Object<'py>, order: &[usize]) -> PyResult<(NdArray, Object<'py>)> {
-        let py = tensor.py();
-        // DLPack does not tell that a view stands for the negated elements.
-        if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
-            return Err(exception(Error::invalid("it is a negated view")));
-        }
-        let capsule = self.torch.to_dlpack.bind(py).call1((tensor,))?;
-        // SAFETY: the capsule is given out beside the view. A thread that writes to an input during the call has the race
-        // that it would have with PyTorch's operators.
-        let array = unsafe { dlpack::view_in_order(capsule.cast::<PyCapsule>()?, Location::Host, order) };
-        Ok((array.map_err(exception)?, capsule))
     }
 
     /// A new tensor for the output at `position`, and the array of `shape` that is valid while the tensor lives.

@@ -43,7 +43,7 @@ def with_numbers_as_tensors(
     tensors = []
     for name, argument, declared in zip(names, arguments, declared_dtypes):
         if not isinstance(argument, torch.Tensor):
-            dtype = _dtype_of_number(name, argument, declared, float_dtype or torch.get_default_dtype())
+            dtype = _dtype_of_number(name, argument, declared, float_dtype or torch.float32)
             # Unlike `torch.tensor`, this lets a tracer keep a number that changes symbolic.
             argument = torch.scalar_tensor(argument, dtype=dtype, device=device)
         tensors.append(argument)

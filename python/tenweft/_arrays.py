@@ -61,7 +61,8 @@ def allocate(dtype: str, shape: list[int]) -> tuple[Array, object]:
 def in_order(names: tuple[str, ...], arrays: tuple[_Argument, ...], named: dict[str, _Argument]) -> tuple[_Argument, ...]:
     """The arguments of a call, in the order of `names`."""
     rest = names[len(arrays) :]
-    if len(arrays) > len(names) or set(named) != set(rest):
+    later = [named[name] for name in rest if name in named]
+    if len(arrays) > len(names) or not len(later) == len(rest) == len(named):
         got = ", ".join([f"{len(arrays)} by position", *named])
         raise TypeError(f"expected the inputs ({', '.join(names)}), but got {got}")
-    return (*arrays, *(named[name] for name in rest))
+    return (*arrays, *later)

@@ -19,6 +19,7 @@ from tenweft._errors import InvalidError
 from tenweft._kernels import Kernels, dtype_of, type_of
 from tenweft._patterns import Declarations, Pattern, Patterns, Type, Variable, native_types, sizes_of, with_sizes
 from tenweft._recipes import Source, Step
+from tenweft._tensors import PLAIN_CLASSES, new_shortcuts
 
 # The most builds of one program, and the most programs that are kept for traced graphs alone.
 _MOST_KEPT = 1024
@@ -60,6 +61,7 @@ class Builds:
         self._patterns = Patterns(self._graph)
         self._by_pattern: dict[Hashable, Kernels] = {}
         self._by_call: dict[Hashable, Kernels] = {}
+        self.shortcuts = new_shortcuts()
 
     def for_examples(self, steps: tuple[Step, ...], types: Sequence[Type], device: torch.device) -> Kernels:
         """An operator's own example inputs keep a build with fixed sizes, which it may tune."""
@@ -77,6 +79,13 @@ class Builds:
             # Some gradients need fixed sizes. If the inputs are wrong instead, this fails again.
             kernels = self._for_pattern(steps, self._fixed(types), inputs[0].device)
         return _keep(self._by_call, key, kernels)
+
+    def add_shortcut(self, arguments: Sequence[object], inputs: Sequence[torch.Tensor]) -> None:
+        """Lets later calls like this one skip the lookups. `inputs` are the `arguments`, with numbers made tensors."""
+        if all(type(tensor) in PLAIN_CLASSES and tensor.is_cpu and tensor.is_contiguous() for tensor in inputs):
+            call = self.for_call((), inputs).run
+            assert isinstance(call, _native.TorchCall), "a call on the CPU is native"
+            self.shortcuts.add(arguments, call)
 
     def output_types(self, steps: tuple[Step, ...], inputs: Sequence[torch.Tensor]) -> Sequence[tuple[str, Sequence[Any]]]:
         """For a tracer, whose sizes may be symbolic. They stay so, unless the program needs them as numbers."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import _C
 from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
@@ -13,14 +14,12 @@ from torch.autograd import forward_ad
 from tenweft import _builds
 from tenweft._derivatives import Differentiable
 from tenweft._recipes import Recipe, Step, decode
-from tenweft._tensors import DTYPES
-
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+from tenweft._tensors import DTYPES, PLAIN_CLASSES
 
 
 def _compute(inputs: list[torch.Tensor], recipe: str) -> list[torch.Tensor]:
     decoded = decode(recipe)
-    if torch._C._autograd._profiler_enabled():
+    if _C._autograd._profiler_enabled():
         with torch.profiler.record_function(f"tenweft::{decoded.name}{'_backward' * len(decoded.steps)}"):
             return _run(inputs, decoded)
     return _run(inputs, decoded)
@@ -51,16 +50,16 @@ def _without_values(inputs: list[torch.Tensor], recipe: str) -> list[torch.Tenso
 def _with_autograd(keys: torch.DispatchKeySet, inputs: list[torch.Tensor], recipe: str) -> list[torch.Tensor]:
     """The rule that `torch.library` would register knows only the backward pass, and drops tangents in silence."""
     records_backward = torch.is_grad_enabled()
-    records_forward = torch._C._is_fwd_grad_enabled()
+    records_forward = _C._is_fwd_grad_enabled()
 
     def below_autograd(inputs: list[torch.Tensor], recipe: str) -> Any:
         # Autograd turns both modes off while it computes, but outer `torch.func` transforms need them as they were.
         with (
             torch.set_grad_enabled(records_backward),
             forward_ad._set_fwd_grad_enabled(records_forward),
-            torch._C._AutoDispatchBelowAutograd(),
+            _C._AutoDispatchBelowAutograd(),
         ):
-            return _operator.redispatch(keys & torch._C._after_autograd_keyset, inputs, recipe)
+            return _operator.redispatch(keys & _C._after_autograd_keyset, inputs, recipe)
 
     with enable_single_level_autograd_function():
         return Differentiable.record(below_autograd, _operator, recipe, inputs)
@@ -102,29 +101,40 @@ _library = _register()
 _operator = torch.ops.tenweft.run.default
 
 
-def _needs_dispatcher(inputs: Sequence[torch.Tensor]) -> bool:
-    """Whether a tracer, a transform, a mode or a subclass of tensors must see the call."""
-    if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
-        return True
-    if torch._C._len_torch_dispatch_stack() or torch.overrides.has_torch_function(inputs):
-        return True
+def _is_traced() -> bool:
+    """Whether a tracer, a transform or a mode must see every call."""
+    return bool(
+        torch.compiler.is_compiling()
+        or _C._get_tracing_state()
+        or _C._are_functorch_transforms_active()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+    )
+
+
+def _have_own_dispatch(inputs: Sequence[torch.Tensor]) -> bool:
     for tensor in inputs:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
+        if type(tensor) not in PLAIN_CLASSES or tensor.is_meta:
             return True
         # A transform's wrapper may outlive the transform, and has no memory of its own.
-        if not torch._C._has_storage(tensor) and tensor.layout == torch.strided:
+        if not _C._has_storage(tensor) and tensor.layout == torch.strided:
             return True
     return False
 
 
-def _is_differentiated(inputs: Sequence[torch.Tensor]) -> bool:
-    return forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs))
+def _is_differentiated(inputs: Sequence[object]) -> bool:
+    return forward_ad._current_level >= 0 or (torch.is_grad_enabled() and _C._any_requires_grad(*inputs))
+
+
+def is_plain_call(arguments: Sequence[object]) -> bool:
+    """Whether a call on plain tensors has nothing to do but run its kernels."""
+    return not (_is_traced() or _is_differentiated(arguments) or _C._is_any_autocast_enabled() or _C._autograd._profiler_enabled())
 
 
 def apply(inputs: list[torch.Tensor], recipe: str) -> Sequence[torch.Tensor]:
     """There must be an input, which says where it runs. Where it can, it saves the dispatcher's time."""
     outputs: Sequence[torch.Tensor]
-    if torch.compiler.is_compiling() or _needs_dispatcher(inputs):
+    if _is_traced() or _have_own_dispatch(inputs):
         outputs = _operator(inputs, recipe)
     elif _is_differentiated(inputs):
         outputs = Differentiable.record(_compute, apply, recipe, inputs)

@@ -28,6 +28,8 @@ DTYPES = {
     "f64": torch.float64,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# Any subclass of these must see the operators that are called on it.
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 # A tensor's axes, from the outermost in memory to the innermost. It is empty for a row-major tensor.
 Order = tuple[int, ...]
@@ -50,6 +52,10 @@ def callable_on_cpu(
 ) -> _native.TorchCall:
     """The module as a function from a list of tensors to a list of new tensors. Its arrays have their axes in these orders."""
     return _native.TorchCall(module, _HELPER, input_orders, output_orders)
+
+
+def new_shortcuts() -> _native.Shortcuts:
+    return _native.Shortcuts(_HELPER, PLAIN_CLASSES)
 
 
 def _share_threads() -> None:

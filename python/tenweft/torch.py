@@ -14,7 +14,7 @@ from tenweft._arguments import Argument, autocast, with_numbers_as_tensors
 from tenweft._arrays import in_order
 from tenweft._errors import InvalidError, UnavailableError
 from tenweft._kernels import Kernels, type_of
-from tenweft._operator import apply
+from tenweft._operator import apply, is_plain_call
 from tenweft._recipes import Step, decode, encode, recipe_of
 from tenweft._tensors import DTYPES
 
@@ -110,6 +110,7 @@ class CustomOp(torch.nn.Module):
         try:
             with kernels.current():
                 kernels.use(kernels.graph.tune(str(self._device), shapes, step, bool(use_cache), seconds, _show))
+            self._builds.shortcuts.clear()
         finally:
             _show("")
         return self
@@ -142,11 +143,20 @@ class CustomOp(torch.nn.Module):
     def forward(self, *arguments: Argument, **named: Argument) -> Any:
         if named or len(arguments) != len(self._names):
             arguments = in_order(self._names, arguments, named)
+        is_plain = is_plain_call(arguments)
+        outputs = (is_plain and self._builds.shortcuts.run(arguments)) or self._call(arguments, is_plain)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _call(self, arguments: tuple[Argument, ...], is_plain: bool) -> Sequence[torch.Tensor]:
+        if not arguments:
+            return self._declared_kernels().run([])
         if torch._C._is_any_autocast_enabled():
             arguments = autocast(arguments, self._declared_dtypes, self._has_matrix_product)
         inputs = self._tensors(arguments)
-        outputs = apply(inputs, self._recipe) if inputs else self._declared_kernels().run([])
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        outputs = apply(inputs, self._recipe)
+        if is_plain:
+            self._builds.add_shortcut(arguments, inputs)
+        return outputs
 
     def _tensors(self, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
         for argument in arguments:

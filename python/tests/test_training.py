@@ -131,6 +131,11 @@ def test_calls_take_numbers_and_keywords(forbid_compiling):
             assert_close(call(x, shift=shift, scale=scale), x * scale + shift, atol=0, rtol=1e-14)
     with pytest.raises(tenweft.InvalidError, match=r"`shift` must be i32\[\]"):
         op(x, 0.5, 1.5)
+    with torch.no_grad():
+        for scale, shift in [(0.1, 2), (0.7, -3)]:
+            assert_close(op(x, scale, shift), x * scale + shift, atol=0, rtol=1e-14)
+        with pytest.raises(RuntimeError, match="overflow"):
+            op(x, 0.5, 1 << 40)
     with pytest.raises(TypeError, match="x, scale, shift"):
         op(x, 0.5, offset=1)
 

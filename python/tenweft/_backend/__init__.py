@@ -10,7 +10,7 @@ AOTAutograd traces a forward and a backward graph of ATen operators, with the `d
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -24,6 +24,7 @@ from tenweft._backend.linking import link
 from tenweft._backend.log import log
 from tenweft._backend.regions import Settings
 from tenweft._backend.splitting import split
+from tenweft._backend.weights import can_be_watched
 from tenweft._errors import InvalidError
 
 _OPTIONS = {"precision": "exact"}
@@ -52,30 +53,44 @@ def _partition(*arguments: Any, **keywords: Any) -> Any:
         return min_cut_rematerialization_partition(*arguments, **keywords)
 
 
+class _Parameter(NamedTuple):
+    """What is kept of a model's parameter. The parameter itself must be free to go with its model."""
+
+    can_be_watched: bool
+    is_trained: bool
+
+    @classmethod
+    def of(cls, example: object) -> _Parameter | None:
+        if type(example) is not torch.nn.Parameter or example.layout != torch.strided:
+            return None
+        return cls(can_be_watched(example.untyped_storage()), example.requires_grad)
+
+
 class _Compiler:
     """Compiles the graphs that AOTAutograd makes of one graph of Dynamo."""
 
     def __init__(self, examples: Sequence[Any], precision: str) -> None:
         _native.check_precision(precision)
-        self._is_weight = [isinstance(example, torch.nn.Parameter) for example in examples]
-        self._is_trained = [getattr(example, "requires_grad", False) for example in examples]
+        self._parameters = [_Parameter.of(example) for example in examples]
         self._settings = Settings(precision)
 
     def inference(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
-        self._is_trained = [False] * len(self._is_trained)
-        return self.forward(module, examples)
+        for name, parameter in self._named_parameters(module):
+            self._settings.weights[name] = parameter.can_be_watched
+        return self.compile(module, examples)
 
     def forward(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
         """The backward graph has the same names for the weights that it is given."""
+        for name, parameter in self._named_parameters(module):
+            self._settings.weights[name] = parameter.can_be_watched and not parameter.is_trained
+        return self.compile(module, examples)
+
+    def _named_parameters(self, module: fx.GraphModule) -> list[tuple[str, _Parameter]]:
         names = [node.name for node in module.graph.nodes if node.op == "placeholder"]
         # The inputs differ from Dynamo's if some alias each other, or wrap other tensors.
-        if len(names) == len(self._is_weight):
-            for name, is_weight, is_trained in zip(names, self._is_weight, self._is_trained):
-                if is_weight:
-                    self._settings.weights.add(name)
-                if is_trained:
-                    self._settings.trained.add(name)
-        return self.compile(module, examples)
+        if len(names) != len(self._parameters):
+            return []
+        return [(name, parameter) for name, parameter in zip(names, self._parameters) if parameter]
 
     def compile(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
         linked = link(module, split(module, self._settings)).forward

@@ -37,17 +37,15 @@ def link(module: fx.GraphModule, split: Steps) -> fx.GraphModule:
 
 def _needed_outside_regions(split: Steps, results: fx.Node) -> set[fx.Node]:
     """The nodes whose values must exist as PyTorch's, since something other than their own region reads them."""
-    regions = {node: step for step in split.steps if isinstance(step, Region) for node in step.members}
-    pending = [results, *(step for step in split.steps if isinstance(step, fx.Node))]
-    needed = set(pending)
-    while pending:
-        node = pending.pop()
-        if node in regions:
-            operands = list(regions[node].inputs_of([node])[0])
-        else:
-            operands = [] if _follows_from_symbols(node, split.symbols) else node.all_input_nodes
-        pending += [operand for operand in operands if operand not in needed]
-        needed.update(operands)
+    members = {node for step in split.steps if isinstance(step, Region) for node in step.members}
+    needed: set[fx.Node] = set()
+    for step in reversed([*split.steps, results]):
+        pending = list(step.inputs_of(list(step.members & needed))[0]) if isinstance(step, Region) else [step]
+        while pending:
+            node = pending.pop()
+            if node not in needed and node not in members and not _follows_from_symbols(node, split.symbols):
+                pending += node.all_input_nodes
+            needed.add(node)
     return needed
 
 

@@ -27,9 +27,8 @@ class Settings:
     """What holds for all regions of a forward graph and its backward graph."""
 
     precision: str
-    # The names of the inputs that are a model's parameters, and of those that get gradients.
-    weights: set[str] = dataclasses.field(default_factory=set)
-    trained: set[str] = dataclasses.field(default_factory=set)
+    # The names of the inputs that are a model's parameters, each with whether it is expected to keep its values.
+    weights: dict[str, bool] = dataclasses.field(default_factory=dict)
 
 
 class Input(NamedTuple):
@@ -100,7 +99,8 @@ class Region:
         first = next((tensor for tensor in examples if tensor is not None), None)
         if first is None:
             raise Unsupported("it gives no tensor")
-        value = LOWERINGS[str(node.target)](Result(node, _dtype_of(first), self._symbols.shape(first)), *arguments)
+        result = Result(node, _dtype_of(first), self._symbols.shape(first), self._symbols)
+        value = LOWERINGS[str(node.target)](result, *arguments)
         values = [self._conformed(*pair) for pair in zip(value if is_list else [value], examples, strict=True)]
         return values if is_list else values[0]
 
@@ -134,8 +134,10 @@ class Region:
         shape = self._symbols.shape(example)
         # A vector has only one layout, so nothing is gained by packing it.
         is_weight = node.name in self.settings.weights and example.ndim > 1 and not symbols_of(example)
-        placeholder = _native.placeholder(node.name, [shape[axis] for axis in order] or shape, dtype, is_weight)
-        may_be_packed = is_weight and node.name not in self.settings.trained
+        may_be_packed = is_weight and self.settings.weights[node.name]
+        # A filter that changes is still a param, since the compiler finds the channels of images by their filters.
+        is_param = may_be_packed or (is_weight and example.ndim > 2)
+        placeholder = _native.placeholder(node.name, [shape[axis] for axis in order] or shape, dtype, is_param)
         self._inputs[node] = Input(placeholder, order, node.name if may_be_packed else None)
         return from_memory_order(placeholder, order)
 

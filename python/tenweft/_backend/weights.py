@@ -46,6 +46,11 @@ _watches: weakref.WeakKeyDictionary[torch.UntypedStorage, _Watch] = weakref.Weak
 _lock = threading.Lock()
 
 
+def can_be_watched(storage: torch.UntypedStorage) -> bool:
+    """NumPy, a mapped file or another process can write to any other memory without PyTorch's knowledge."""
+    return storage.resizable() and not storage.is_shared()
+
+
 def steady_weight(tensor: torch.Tensor, view: View) -> Weight | None:
     """The same object for as long as the tensor has the same values, or None if the tensor should not be packed."""
     storage = tensor.untyped_storage()
@@ -64,8 +69,7 @@ def steady_weight(tensor: torch.Tensor, view: View) -> Weight | None:
 def _note_change(watch: _Watch, storage: torch.UntypedStorage) -> bool:
     """Forgets the storage's values, and says whether to pack the new ones."""
     watch.weights.clear()
-    # NumPy, a mapped file or another process can write to such memory without PyTorch's knowledge.
-    if not storage.resizable() or storage.is_shared():
+    if not can_be_watched(storage):
         return False
     if watch.calls_to_skip > 0:
         watch.calls_to_skip -= 1

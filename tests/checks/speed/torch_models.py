@@ -115,6 +115,12 @@ class DecoderBlock(nn.Module):
         return x + self.down(F.silu(gate) * value)
 
 
+def _attention(x: torch.Tensor) -> torch.Tensor:
+    """Attention as many models write it out."""
+    q, k, v = x.unflatten(-1, (3, 6, 32)).permute(2, 0, 3, 1, 4)
+    return ((q @ k.transpose(-2, -1) / 32**0.5).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
 def _formula(function: Callable[[torch.Tensor], torch.Tensor], *shape: int) -> Callable[[], Made]:
     return lambda: (Formula(function, shape[-1]), (torch.randn(shape),))
 
@@ -133,6 +139,7 @@ OTHERS: dict[str, Callable[[], Made]] = {
     "gelu-chain": _formula(lambda x: F.gelu(x) * torch.sigmoid(x + 1) - x.abs().clamp(max=2), 1024, 1024),
     "loss": _formula(lambda x: F.cross_entropy(x, torch.arange(len(x))), 512, 2000),
     "distances": _formula(lambda x: (x[:, None] - x[None]).square().sum(-1).neg().exp(), 256, 32),
+    "attention": _formula(_attention, 4, 197, 576),
     "residual-block": lambda: (Residual(*_conv(64, 64, 3, nn.ReLU), *_conv(64, 64, 3, nn.Identity)), (torch.randn(8, 64, 28, 28),)),
     "mobile-block": lambda: (
         Residual(*_conv(32, 192, 1, nn.ReLU6), *_conv(192, 192, 3, nn.ReLU6, groups=192), *_conv(192, 32, 1, nn.Identity)),

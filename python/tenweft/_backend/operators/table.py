@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import fx
 
-from tenweft._backend.sizes import Unsupported
+from tenweft._backend.sizes import Symbols, Unsupported
 from tenweft._backend.te import Size, Tensor, topi
 
 _Lowering = TypeVar("_Lowering", bound=Callable[..., Any])
@@ -26,6 +26,7 @@ class Result(NamedTuple):
     node: fx.Node
     dtype: str
     shape: list[Size]
+    symbols: Symbols
 
     def is_used(self, position: int) -> bool:
         """Whether the graph reads that one of the operator's tensors."""

@@ -122,6 +122,11 @@ impl Tensor {
         self.0.rank()
     }
 
+    #[getter]
+    fn is_input(&self) -> bool {
+        self.0.stage().is_given()
+    }
+
     fn __getitem__(&self, indices: Vec<Element>) -> PyResult<Expr> {
         checked(self.0.at(exprs(indices)))
     }

@@ -9,6 +9,9 @@ use tenweft_runtime::Location;
 
 use crate::{detached, dlpack, exception};
 
+/// The calls of a profile take about this long together.
+pub const PROFILE_TIME: Duration = Duration::from_millis(300);
+
 type Capsule<'py> = Bound<'py, PyCapsule>;
 
 /// A param on the host. Modules that are bound to the same one share it, and its packed forms.
@@ -109,9 +112,9 @@ impl Module {
         Ok(Self { module: detached(py, || self.module.bind(arrays))?, location: self.location })
     }
 
-    fn profile(&self, py: Python<'_>, capsules: Vec<Capsule<'_>>, duration: Duration) -> PyResult<String> {
+    fn profile(&self, py: Python<'_>, capsules: Vec<Capsule<'_>>) -> PyResult<String> {
         let inputs = self.view_inputs(&capsules)?;
-        detached(py, || Ok(self.module.profile(&Vec::from_iter(&inputs), duration)?.to_string()))
+        detached(py, || Ok(self.module.profile(&Vec::from_iter(&inputs), PROFILE_TIME)?.to_string()))
     }
 
     /// `allocate(dtype, shape)` must give a new array of the other library, and a capsule of that array.

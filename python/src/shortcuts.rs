@@ -72,8 +72,8 @@ impl Shortcuts {
         self.calls().clear();
     }
 
-    fn run<'py>(&self, py: Python<'py>, arguments: Vec<Object<'py>>) -> PyResult<Option<Vec<Object<'py>>>> {
-        let Some(arguments) = self.read(&arguments) else { return Ok(None) };
+    fn run<'py>(&self, py: Python<'py>, objects: Vec<Object<'py>>) -> PyResult<Option<Vec<Object<'py>>>> {
+        let Some(arguments) = self.read(&objects) else { return Ok(None) };
         let kinds: Vec<Kind> = arguments.iter().map(Argument::kind).collect();
         let Some(call) = self.calls().get(&kinds).map(|call| call.clone_ref(py)) else { return Ok(None) };
         let mut inputs = Vec::with_capacity(arguments.len());
@@ -96,7 +96,7 @@ impl Shortcuts {
                 }
             }
         }
-        call.get().run(py, &inputs).map(Some)
+        call.get().run(py, &objects, inputs).map(Some)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Calls a module on PyTorch's CPU tensors, with as few calls into Python as that takes.
 
 use std::ffi::c_void;
-use std::time::Duration;
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -9,7 +8,7 @@ use pyo3::types::{PyCapsule, PyInt, PyTuple};
 use tenweft::{DType, Error, NdArray};
 use tenweft_runtime::{Location, OpenMp};
 
-use crate::module::Module;
+use crate::module::{Module, PROFILE_TIME};
 use crate::{detached, dlpack, exception};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -24,6 +23,8 @@ pub struct TorchCall {
     output_orders: Vec<Order>,
     /// PyTorch's dtype of each output.
     output_dtypes: Vec<Py<PyAny>>,
+    /// For each output, the input that it changes in place.
+    states: Vec<Option<usize>>,
     torch: Functions,
 }
 
@@ -61,39 +62,62 @@ impl TorchCall {
         torch: Functions,
         input_orders: Vec<Order>,
         output_orders: Vec<Order>,
+        is_in_place: bool,
     ) -> PyResult<Self> {
         let module = module.runtime().clone();
         let mut output_dtypes = Vec::new();
         for port in &module.signature().outputs {
             output_dtypes.push(torch.dtypes.bind(py).get_item(port.dtype.name())?.unbind());
         }
-        Ok(Self { module, input_orders, output_orders, output_dtypes, torch })
+        let mut states = vec![None; output_dtypes.len()];
+        if is_in_place {
+            for assignment in &module.signature().assignments {
+                states[assignment.output] = Some(assignment.input);
+            }
+        }
+        Ok(Self { module, input_orders, output_orders, output_dtypes, states, torch })
     }
 
     fn __call__<'py>(&self, py: Python<'py>, tensors: Vec<Object<'py>>) -> PyResult<Vec<Object<'py>>> {
         let (inputs, _capsules) = self.view_inputs(&tensors)?;
-        self.run(py, &inputs)
+        self.run(py, &tensors, inputs)
     }
 
-    fn profile(&self, py: Python<'_>, tensors: Vec<Object<'_>>, duration: Duration) -> PyResult<String> {
+    fn profile(&self, py: Python<'_>, tensors: Vec<Object<'_>>) -> PyResult<String> {
         let (inputs, _capsules) = self.view_inputs(&tensors)?;
-        detached(py, || Ok(self.module.profile(&Vec::from_iter(&inputs), duration)?.to_string()))
+        detached(py, || Ok(self.module.profile(&Vec::from_iter(&inputs), PROFILE_TIME)?.to_string()))
     }
 }
 
 impl TorchCall {
-    /// Gives new tensors with the outputs for these arrays.
-    pub fn run<'py>(&self, py: Python<'py>, inputs: &[NdArray]) -> PyResult<Vec<Object<'py>>> {
-        let sizes = tenweft_runtime::with_references(inputs, |inputs| self.module.sizes(inputs)).map_err(exception)?;
+    /// Gives the outputs' tensors. `inputs` are the arrays of the `tensors`.
+    pub fn run<'py>(
+        &self,
+        py: Python<'py>,
+        tensors: &[Object<'py>],
+        inputs: Vec<NdArray>,
+    ) -> PyResult<Vec<Object<'py>>> {
+        let sizes = tenweft_runtime::with_references(&inputs, |inputs| self.module.sizes(inputs)).map_err(exception)?;
         let types = self.module.signature().allocate_outputs(&sizes, |shape, dtype| Ok((shape.to_vec(), dtype)));
+        let mut inputs: Vec<Option<NdArray>> = inputs.into_iter().map(Some).collect();
         let mut results = Vec::with_capacity(self.output_dtypes.len());
         let mut outputs = Vec::with_capacity(self.output_dtypes.len());
         for (position, (shape, dtype)) in types.map_err(exception)?.into_iter().enumerate() {
-            let (tensor, array) = self.allocate(py, position, shape, dtype)?;
-            results.push(tensor);
-            outputs.push(array);
+            if let Some(state) = self.states[position] {
+                results.push(tensors[state].clone());
+                outputs.extend(inputs[state].take());
+            } else {
+                let (tensor, array) = self.allocate(py, position, shape, dtype)?;
+                results.push(tensor);
+                outputs.push(array);
+            }
         }
-        detached(py, || self.module.run_into(inputs, &mut outputs))?;
+        let others = inputs.iter().flatten();
+        if self.states.iter().any(Option::is_some) {
+            detached(py, || self.module.run_in_place(others, &mut outputs))?;
+        } else {
+            detached(py, || self.module.run_into(others, &mut outputs))?;
+        }
         Ok(results)
     }
 
@@ -113,6 +137,8 @@ impl TorchCall {
             let order = self.input_orders.get(position).map_or(&[][..], Vec::as_slice);
             let (array, capsule) = match self.torch.view(tensor, order) {
                 Ok(viewed) => viewed,
+                // A change to a copy would be lost.
+                Err(error) if self.states.contains(&Some(position)) => return Err(error),
                 Err(_) => self.torch.view(&self.torch.dense_copy.bind(tensor.py()).call1((tensor, order))?, &[])?,
             };
             inputs.push(array);

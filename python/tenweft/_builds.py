@@ -10,34 +10,21 @@ import functools
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from tenweft import _native
+from tenweft._caches import keep
 from tenweft._errors import InvalidError
 from tenweft._kernels import Kernels, dtype_of, type_of
 from tenweft._patterns import Declarations, Pattern, Patterns, Type, Variable, native_types, sizes_of, with_sizes
 from tenweft._recipes import Source, Step
 from tenweft._tensors import PLAIN_CLASSES, new_shortcuts
 
-# The most builds of one program, and the most programs that are kept for traced graphs alone.
-_MOST_KEPT = 1024
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
-
 _lock = threading.RLock()
 _held: weakref.WeakValueDictionary[Source, Builds] = weakref.WeakValueDictionary()
 _traced_only: dict[Source, Builds] = {}
-
-
-def _keep(cache: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
-    """Gives what the cache then has for `key`. The oldest entry makes room."""
-    with _lock:
-        value = cache.setdefault(key, value)
-        if len(cache) > _MOST_KEPT:
-            del cache[next(iter(cache))]
-    return value
 
 
 def _graph(program: _native.Program, names: tuple[str, ...], pattern: Pattern, steps: tuple[Step, ...] = ()) -> _native.Graph:
@@ -65,7 +52,13 @@ class Builds:
 
     def for_examples(self, steps: tuple[Step, ...], types: Sequence[Type], device: torch.device) -> Kernels:
         """An operator's own example inputs keep a build with fixed sizes, which it may tune."""
-        return self._for_pattern(steps, self._patterns.remember(self._fixed(types)), device)
+        fixed = self._fixed(types)
+        if fixed not in self._patterns:
+            # Calls of these types may have had a build with run-time sizes so far.
+            self._patterns.remember(fixed)
+            self._by_call = {}
+            self.shortcuts.clear()
+        return self._for_pattern(steps, fixed, device)
 
     def for_call(self, steps: tuple[Step, ...], inputs: Sequence[torch.Tensor]) -> Kernels:
         # One lookup finds what an earlier call like this one checked.
@@ -78,7 +71,7 @@ class Builds:
         except InvalidError:
             # Some gradients need fixed sizes. If the inputs are wrong instead, this fails again.
             kernels = self._for_pattern(steps, self._fixed(types), inputs[0].device)
-        return _keep(self._by_call, key, kernels)
+        return keep(self._by_call, key, kernels)
 
     def add_shortcut(self, arguments: Sequence[object], inputs: Sequence[torch.Tensor]) -> None:
         """Lets later calls like this one skip the lookups. `inputs` are the `arguments`, with numbers made tensors."""
@@ -120,7 +113,7 @@ class Builds:
 
     def _for_pattern(self, steps: tuple[Step, ...], pattern: Pattern, device: torch.device) -> Kernels:
         key = (steps, pattern, device)
-        return self._by_pattern.get(key) or _keep(self._by_pattern, key, Kernels(self._graph(pattern, steps), device))
+        return self._by_pattern.get(key) or keep(self._by_pattern, key, Kernels(self._graph(pattern, steps), device))
 
 
 def hold(source: Source) -> Builds:
@@ -137,4 +130,4 @@ def is_held(source: Source) -> bool:
 
 def find(source: Source) -> Builds:
     """The program's builds. If nothing holds them, they are kept for the traced graph that must be asking."""
-    return _held.get(source) or _traced_only.get(source) or _keep(_traced_only, source, Builds(source))
+    return _held.get(source) or _traced_only.get(source) or keep(_traced_only, source, Builds(source))

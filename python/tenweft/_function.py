@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import datetime
 import functools
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,14 +11,12 @@ from numpy.typing import ArrayLike
 
 from tenweft import _native
 from tenweft._arrays import DTYPE_NAMES, DTYPES, Array, allocate, capsule, in_order, prepared
+from tenweft._caches import keep
 from tenweft._errors import InvalidError
 from tenweft._patterns import Declarations, Pattern, Patterns, native_types
 
 # The latest builds stay loaded: fewer if there are params, which builds may pack in different ways.
 _BUILDS, _BOUND_BUILDS = 256, 8
-# The pattern of each of the latest shapes is remembered.
-_REMEMBERED_SHAPES = 1024
-PROFILE_TIME = datetime.timedelta(seconds=0.3)
 
 
 def _as_array(param: _native.Param) -> Array:
@@ -57,7 +53,6 @@ class Function:
         self._patterns = Patterns(self._graph)
         self._chosen: dict[Pattern, Pattern] = {}
         self._builds: dict[Pattern, _native.Module] = {}
-        self._building = threading.Lock()
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -106,7 +101,7 @@ class Function:
     def profile(self, /, *arrays: ArrayLike, **named: ArrayLike) -> str:
         """A table of the time that each kernel takes in a call with these arguments."""
         inputs, pattern = self._arguments(arrays, named)
-        return self._module(pattern).profile(list(map(capsule, inputs)), PROFILE_TIME)
+        return self._module(pattern).profile(list(map(capsule, inputs)))
 
     def _arguments(self, arrays: tuple[ArrayLike, ...], named: dict[str, ArrayLike]) -> tuple[list[Array], Pattern]:
         """The arrays of a call in order, and the pattern of the build that serves them."""
@@ -118,7 +113,7 @@ class Function:
         pattern = self._chosen.get(fixed)
         if pattern is None:
             pattern = self._patterns.choose(fixed, types)
-            self._keep(self._chosen, fixed, pattern, _REMEMBERED_SHAPES)
+            keep(self._chosen, fixed, pattern)
         return inputs, pattern
 
     def _arrays(self, values: Mapping[str, ArrayLike]) -> list[Array]:
@@ -136,15 +131,8 @@ class Function:
         module = self._builds.get(pattern)
         if module is None:
             module = self._graph(pattern).compile("cpu", self._precision).bind(list(self._values.items()))
-            self._keep(self._builds, pattern, module, _BOUND_BUILDS if self._values else _BUILDS)
+            keep(self._builds, pattern, module, _BOUND_BUILDS if self._values else _BUILDS)
         return module
-
-    def _keep(self, cache: dict[Pattern, Any], key: Pattern, value: object, most: int) -> None:
-        """The oldest entry makes room."""
-        with self._building:
-            cache[key] = value
-            if len(cache) > most:
-                del cache[next(iter(cache))]
 
     def __getstate__(self) -> tuple[str, dict[str, Array], str]:
         return self._text, {name: _as_array(param) for name, param in self._values.items()}, self._precision

@@ -11,7 +11,6 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined, unused-ig
 
 from tenweft import _native
 from tenweft._errors import InvalidError, UnavailableError
-from tenweft._function import PROFILE_TIME
 from tenweft._patterns import Type
 from tenweft._tensors import DTYPE_NAMES, DTYPES, callable_on_cpu, dense_copy
 
@@ -60,7 +59,7 @@ class Kernels:
             capsules = [to_dlpack(dense_copy(tensor)) for tensor in inputs]
             if self.device.type == "cuda":
                 torch.cuda.synchronize()
-            return self.module.profile(capsules, PROFILE_TIME)
+            return self.module.profile(capsules)
 
     def current(self) -> contextlib.AbstractContextManager[None]:
         """Afterwards the thread has the GPU that it had before."""

@@ -1,5 +1,4 @@
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,13 +14,14 @@ def identifier(stored: str) -> str: ...
 def check_precision(name: str) -> None: ...
 def add_nvrtc_folders(folders: Sequence[Path]) -> None: ...
 
-# Takes the addresses of `GOMP_parallel`, `omp_get_max_threads` and `omp_get_thread_num`, in a library that stays loaded.
+# Takes the addresses of `GOMP_parallel`, a function like `omp_get_max_threads`, and `omp_get_thread_num`, in a library that stays loaded.
 def share_openmp(parallel: int, max_threads: int, thread_number: int) -> None: ...
 
 class Tensor:
     dtype: str
     shape: list[_Size]
     rank: int
+    is_input: bool
     def __getitem__(self, index: Sequence[_Element]) -> Expr: ...
     # The same tensor with its sizes written in this way. Each call checks what cannot be proven equal.
     def restated(self, shape: Sequence[_Size]) -> Tensor: ...
@@ -129,17 +129,22 @@ class Module:
     def run(
         self, capsules: Sequence[object], allocate: Callable[[str, list[int]], tuple[_Array, object]], stream: int
     ) -> list[_Array]: ...
-    def profile(self, capsules: Sequence[object], duration: timedelta) -> str: ...
+    def profile(self, capsules: Sequence[object]) -> str: ...
 
 # A module on PyTorch's CPU tensors. An order has a tensor's axes as they lie in memory, and is empty if that is row-major.
 class TorchCall:
     # `torch` has the attributes `to_dlpack`, `empty_strided`, `dense_copy` and `dtypes`.
     def __init__(
-        self, module: Module, torch: object, input_orders: Sequence[Sequence[int]], output_orders: Sequence[Sequence[int]]
+        self,
+        module: Module,
+        torch: object,
+        input_orders: Sequence[Sequence[int]],
+        output_orders: Sequence[Sequence[int]],
+        is_in_place: bool,
     ) -> None: ...
-    # An input that gives a size is an `int`.
+    # An input that gives a size is an `int`. In place, an output that is assigned to an input is that input's own tensor.
     def __call__(self, tensors: Sequence[Any]) -> list[Any]: ...
-    def profile(self, tensors: Sequence[Any], duration: timedelta) -> str: ...
+    def profile(self, tensors: Sequence[Any]) -> str: ...
 
 # The calls that have served contiguous CPU tensors of the `plain_classes`, and numbers, by the types of those arguments.
 class Shortcuts:

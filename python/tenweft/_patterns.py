@@ -68,6 +68,9 @@ class Patterns:
         self._graph_of = graph_of
         self._known: dict[Pattern, None] = {}
 
+    def __contains__(self, pattern: Pattern) -> bool:
+        return pattern in self._known
+
     def remember(self, pattern: Pattern) -> Pattern:
         """From now on, a call of just these types gets this pattern."""
         self._known = dict.fromkeys([*self._known, pattern][-_MOST_PATTERNS:])

@@ -47,11 +47,14 @@ def dense_copy(tensor: torch.Tensor, order: Sequence[int] = ()) -> torch.Tensor:
 _HELPER = SimpleNamespace(to_dlpack=to_dlpack, empty_strided=_empty_strided_cpu, dense_copy=dense_copy, dtypes=DTYPES)
 
 
-def callable_on_cpu(
-    module: _native.Module, input_orders: Sequence[Order] = (), output_orders: Sequence[Order] = ()
-) -> _native.TorchCall:
-    """The module as a function from a list of tensors to a list of new tensors. Its arrays have their axes in these orders."""
-    return _native.TorchCall(module, _HELPER, input_orders, output_orders)
+def callable_on_cpu(module: _native.Module) -> _native.TorchCall:
+    """The module as a function from a list of tensors to a list of new tensors."""
+    return _native.TorchCall(module, _HELPER, [], [], False)
+
+
+def callable_in_place(module: _native.Module, input_orders: Sequence[Order], output_orders: Sequence[Order]) -> _native.TorchCall:
+    """Like `callable_on_cpu`, but an assignment changes its input. The module's arrays have their axes in these orders."""
+    return _native.TorchCall(module, _HELPER, input_orders, output_orders, True)
 
 
 def new_shortcuts() -> _native.Shortcuts:
@@ -62,7 +65,8 @@ def _share_threads() -> None:
     """Has kernels run on the threads of PyTorch's OpenMP library. A PyTorch without one has no threads that spin."""
     # A library's handle also finds the functions of the libraries that it is linked to.
     library = ctypes.CDLL(torch._C.__file__)
-    names = ("GOMP_parallel", "omp_get_max_threads", "omp_get_thread_num")
+    # The second is `at::get_num_threads`. Unlike OpenMP's own function, it applies `torch.set_num_threads` in a new thread too.
+    names = ("GOMP_parallel", "_ZN2at15get_num_threadsEv", "omp_get_thread_num")
     if torch.backends.openmp.is_available() and all(hasattr(library, name) for name in names):  # type: ignore[no-untyped-call]
         _native.share_openmp(*(ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in names))
 

@@ -55,6 +55,8 @@ class CustomOp(torch.nn.Module):
         name: str | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(input_orders, Mapping):
+            raise TypeError(f"input_orders must map names to example inputs, and is a {type(input_orders).__name__}")
         self._names = tuple(input_orders)
         places = [value.device for value in input_orders.values() if isinstance(value, torch.Tensor) and not value.is_meta]
         chosen = torch.device(device) if device is not None else places[0] if places else torch.device("cpu")
@@ -144,7 +146,9 @@ class CustomOp(torch.nn.Module):
         if named or len(arguments) != len(self._names):
             arguments = in_order(self._names, arguments, named)
         is_plain = is_plain_call(arguments)
-        outputs = (is_plain and self._builds.shortcuts.run(arguments)) or self._call(arguments, is_plain)
+        outputs: Sequence[torch.Tensor] | None = self._builds.shortcuts.run(arguments) if is_plain else None
+        if outputs is None:
+            outputs = self._call(arguments, is_plain)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _call(self, arguments: tuple[Argument, ...], is_plain: bool) -> Sequence[torch.Tensor]:

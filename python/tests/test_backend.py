@@ -176,6 +176,73 @@ def test_mutations_reach_the_inputs():
     assert_close(twins, arguments)
 
 
+def decode(cache, row, position):
+    cache.index_copy_(1, position, row)
+    cache[:, 0] = row[:, 0] * 2
+    cache[1:, 5:7] += 1
+    return (cache @ row.transpose(1, 2)).softmax(1)
+
+
+def swap(a, b, _):
+    old = a.clone()
+    a.copy_(b.sum(1, keepdim=True) + a.flip(1))
+    b.copy_(old[:, :1])
+    return old
+
+
+def read_old_values_in_pytorch(a, b, _):
+    doubled = a * 2
+    late = torch.fft.fft(doubled).real + torch.cumsum(a, 1).median()
+    a.copy_(doubled)
+    b.fill_(3)
+    return late
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("function", [decode, swap, read_old_values_in_pytorch])
+def test_every_read_sees_an_input_as_eager_mode_does(function, is_transposed, fallbacks):
+    cache = torch.randn(2, 4, 9).transpose(1, 2) if is_transposed else torch.randn(2, 9, 4)
+    arguments = cache, torch.randn(2, 1, 4), torch.tensor([3])
+    twins, call = copy.deepcopy(arguments), compiled(function)
+    for _ in range(2):
+        version = twins[0]._version
+        assert_close((call(*twins), twins), (function(*arguments), arguments))
+        assert twins[0]._version > version
+    assert bool(fallbacks()) == (function is read_old_values_in_pytorch)
+
+
+def test_a_compiled_optimizer_steps_as_eager_mode_does():
+    model = MODELS["mlp"][0]()
+    twin, x = copy.deepcopy(model), torch.randn(7, 20)
+    for module, is_compiled in [(model, False), (twin, True)]:
+        optimizer = torch.optim.AdamW(module.parameters(), lr=0.01)
+        step = torch.compile(optimizer.step, backend="tenweft") if is_compiled else optimizer.step
+        for _ in range(3):
+            optimizer.zero_grad()
+            module(x).square().mean().backward()
+            step()
+    assert_close(twin.state_dict(), model.state_dict())
+
+
+def test_norms_of_images_of_any_size():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.InstanceNorm2d(8))
+    image = torch.randn(2, 3, 12, 20)
+    for axis in (2, 3):
+        torch._dynamo.mark_dynamic(image, axis)
+    call = compiled(model)
+    with torch.no_grad():
+        check(model, image, call=call)
+        check(model, torch.randn(2, 3, 7, 33), call=call)
+
+
+def test_what_eager_mode_refuses_is_refused(fallbacks):
+    with pytest.raises((IndexError, RuntimeError)):
+        compiled(lambda x, index: x.index_add(0, index, x[:1]))(torch.ones(3), torch.tensor([-1]))
+    with pytest.raises(RuntimeError, match="dtype"):
+        compiled(nn.Linear(3, 3))(torch.ones(2, 3, dtype=torch.float64))
+    assert len(fallbacks()) == 2
+
+
 def test_an_operator_that_is_lacking_runs_in_pytorch_and_is_logged(fallbacks):
     check(lambda x: (torch.lgamma(x.exp() + 1).t() * x.t()).sum(0) + torch.fft.rfft(x).abs().sum(), floats(4, 6))
     messages = fallbacks()
@@ -204,7 +271,7 @@ def test_a_bad_index_raises_what_eager_raises(index, fallbacks):
 
 def test_random_numbers_are_eagers():
     def noisy(x):
-        return F.dropout(x.t() + torch.randn(6, 4), 0.3) * torch.rand_like(x.t()) + F.dropout(x.t(), 0.3)
+        return F.dropout(x.t() + torch.randn(6, 4), 0.3) * torch.rand_like(x.t()) + F.dropout(x.t(), 0.3) + x.t().bernoulli(0.5)
 
     x = torch.randn(4, 6)
     results = []
@@ -227,6 +294,10 @@ def test_promotion_is_pytorchs():
         return small * scalar, small / 2, small + flags, small > 2.5, (small * 1.5).to(torch.uint8), flags.sum(), small // -2
 
     check(mixed, torch.arange(-4, 5, dtype=torch.int8), torch.tensor(100), torch.arange(9) % 2 == 0)
+
+
+def test_an_operand_of_rank_0_is_not_rounded_to_half_precision():
+    check(lambda x, scale: (x * scale, (x * scale).sum() / scale), torch.full((9,), 0.01).half(), torch.tensor(65536.0))
 
 
 def test_a_wrong_option_is_named():

@@ -165,3 +165,10 @@ def test_the_source_the_schedule_and_a_profile_can_be_shown():
         assert schedule.startswith("tenweft-trace") and "vectorize" in schedule
         assert profile.startswith("kernel") and "totals" in profile
     assert "d_x" in op.source(gradient=True)
+
+
+def test_an_operators_example_sizes_get_their_own_build(forbid_compiling):
+    short = CustomOp("y = x * 31", {"x": torch.ones(4)})
+    short(torch.ones(8))
+    long = CustomOp("y = x * 31", {"x": torch.ones(8)})
+    assert long._builds.for_call((), [torch.ones(8)]) is long._declared_kernels()

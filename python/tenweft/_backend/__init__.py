@@ -20,9 +20,11 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from tenweft import _native
 from tenweft._backend.decompositions import decompositions
+from tenweft._backend.dropout import draw_as_eager_mode
 from tenweft._backend.linking import link
 from tenweft._backend.log import log
-from tenweft._backend.regions import Settings
+from tenweft._backend.regions import Settings, is_assignment
+from tenweft._backend.sizes import Unsupported
 from tenweft._backend.splitting import split
 from tenweft._backend.weights import can_be_watched
 from tenweft._errors import InvalidError
@@ -43,6 +45,7 @@ def compile_graph(
         bw_compiler=compiler.compile,
         decompositions=decompositions(),
         partition_fn=_partition,
+        keep_inference_input_mutations=True,
     )
     return trace(module, examples)
 
@@ -86,22 +89,36 @@ class _Compiler:
         return self.compile(module, examples)
 
     def _named_parameters(self, module: fx.GraphModule) -> list[tuple[str, _Parameter]]:
-        names = [node.name for node in module.graph.nodes if node.op == "placeholder"]
+        """Those that the graph itself changes are left out."""
+        inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
         # The inputs differ from Dynamo's if some alias each other, or wrap other tensors.
-        if len(names) != len(self._parameters):
+        if len(inputs) != len(self._parameters):
             return []
-        return [(name, parameter) for name, parameter in zip(names, self._parameters) if parameter]
+        changed = {node.args[0] for node in module.graph.nodes if is_assignment(node)}
+        return [(node.name, parameter) for node, parameter in zip(inputs, self._parameters) if parameter and node not in changed]
 
     def compile(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
-        linked = link(module, split(module, self._settings)).forward
+        linked = link(module, split(module, self._settings))
+        draw_as_eager_mode(linked)
+        return _Call(module, linked)
 
-        def run(arguments: list[Any]) -> Any:
-            try:
-                return linked(*arguments)
-            except InvalidError as error:
-                # For a bad index, say, PyTorch's own operators raise the exception that the caller expects.
-                log.warning("the whole graph runs in PyTorch for this call: %s", error)
-            return module(*arguments)
 
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+class _Call:
+    """Runs a linked graph. What tenweft refuses only now is left to the graph as PyTorch traced it."""
+
+    def __init__(self, traced: fx.GraphModule, linked: fx.GraphModule) -> None:
+        # AOTAutograd then passes the arguments as one list.
+        self._boxed_call = True
+        self._traced = traced
+        self._run = linked.forward
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        try:
+            return self._run(*arguments)
+        except Unsupported as reason:
+            log.warning("the whole graph runs in PyTorch: %s", reason)
+            self._run = self._traced
+        except InvalidError as error:
+            # For a bad index, say, PyTorch's own operators raise the exception that the caller expects.
+            log.warning("the whole graph runs in PyTorch for this call: %s", error)
+        return self._traced(*arguments)

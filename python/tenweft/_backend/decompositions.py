@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch._decomp import core_aten_decompositions, get_decompositions
 
+from tenweft._backend.dropout import dropout
 from tenweft._backend.operators import LOWERINGS
 
 aten: Any = torch.ops.aten
@@ -20,7 +21,7 @@ Tensor = torch.Tensor
 _ALSO_DECOMPOSED = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training batch_norm_backward native_batch_norm
-    native_group_norm native_layer_norm addmv dist linalg_vector_norm std_mean grid_sampler_2d upsample_bicubic2d
+    native_group_norm native_layer_norm addmv dist linalg_vector_norm std_mean bucketize upsample_bicubic2d
     upsample_bilinear2d upsample_linear1d upsample_trilinear3d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d narrow_copy permute_copy unbind_copy view_copy
     new_empty_strided
@@ -37,21 +38,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         is_random = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
         if str(operator) not in LOWERINGS and not is_random:
             table[operator] = formula
-    table[aten.native_dropout.default] = _dropout
+    table[aten.native_dropout.default] = dropout
     table[aten._scaled_dot_product_flash_attention_for_cpu_backward.default] = _attention_backward
     table[aten._native_multi_head_attention.default] = _multi_head_attention
     table[aten._transformer_encoder_layer_fwd.default] = _encoder_layer
     return table
-
-
-def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
-    """The mask is drawn as eager mode draws it. It does not wait for `x`, so that it splits no region."""
-    if x.device.type != "cpu" or train is False:
-        return NotImplemented
-    if p == 1:
-        return x * 0, torch.zeros_like(x, dtype=torch.bool)
-    mask = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
-    return x * (mask.to(x.dtype) * (1 / (1 - p))), mask
 
 
 @torch.library.custom_op("tenweft::attention_backward", mutates_args=())

@@ -12,8 +12,8 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from tenweft import _native
-from tenweft._backend.layouts import order_of, to_memory_order
-from tenweft._backend.regions import NUMBER_DTYPES, Input, Region
+from tenweft._backend.layouts import order_of
+from tenweft._backend.regions import NUMBER_DTYPES, Input, Region, is_assignment
 from tenweft._backend.running import Runner
 from tenweft._backend.sizes import SYMBOLIC, Symbols
 from tenweft._backend.splitting import Steps, is_read_of_metadata
@@ -38,7 +38,7 @@ def link(module: fx.GraphModule, split: Steps) -> fx.GraphModule:
 def _needed_outside_regions(split: Steps, results: fx.Node) -> set[fx.Node]:
     """The nodes whose values must exist as PyTorch's, since something other than their own region reads them."""
     members = {node for step in split.steps if isinstance(step, Region) for node in step.members}
-    needed: set[fx.Node] = set()
+    needed = set(filter(is_assignment, members))
     for step in reversed([*split.steps, results]):
         pending = list(step.inputs_of(list(step.members & needed))[0]) if isinstance(step, Region) else [step]
         while pending:
@@ -56,11 +56,6 @@ def _follows_from_symbols(node: fx.Node, symbols: Symbols) -> bool:
     return symbols.know(node.meta["val"]) and all(source.node is not node for source in symbols.sources.values())
 
 
-def _draw_bernoulli(like: torch.Tensor, p: float, generator: torch.Generator | None = None) -> torch.Tensor:
-    """Eager mode's dropout draws in place. Tracing turns that into an operator that takes a transposed tensor in another order."""
-    return torch.empty_like(like).bernoulli_(p, generator=generator).contiguous()
-
-
 class _Linker:
     def __init__(self, split: Steps, results: fx.Node) -> None:
         self.graph = fx.Graph()
@@ -75,8 +70,6 @@ class _Linker:
                 self._copies[node] = self._evaluate(node.meta["val"])
             else:
                 self._copies[node] = self.graph.node_copy(node, self.copy)
-                if node.target is torch.ops.aten.bernoulli.p:
-                    self._copies[node].target = _draw_bernoulli
         return self._copies[node]
 
     def call(self, region: Region, outputs: list[fx.Node]) -> None:
@@ -85,7 +78,7 @@ class _Linker:
         arrays, symbols = region.inputs_of(outputs)
         inputs = [*arrays.values(), *(Input(_native.size_placeholder(symbol.name), ()) for symbol in symbols)]
         orders = [order_of(node.meta["val"]) for node in outputs]
-        tensors = [to_memory_order(region.value(node), order) for node, order in zip(outputs, orders)]
+        tensors = [region.output(node) for node in outputs]
         runner = Runner(inputs, tensors, orders, region.settings.precision)
 
         def run_region(arguments: list[Any]) -> list[torch.Tensor]:

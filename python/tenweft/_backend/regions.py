@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from tenweft import _native
-from tenweft._backend.layouts import from_memory_order, order_of
+from tenweft._backend.layouts import from_memory_order, order_of, to_memory_order
 from tenweft._backend.operators import LOWERINGS, Result
 from tenweft._backend.sizes import SYMBOLIC, Symbols, Unsupported, symbols_of
 from tenweft._backend.te import Tensor, topi
@@ -38,6 +38,11 @@ class Input(NamedTuple):
     order: Order
     # The name to bind it by, if it is a weight that may be packed.
     weight_name: str | None = None
+
+
+def is_assignment(node: fx.Node) -> bool:
+    """AOTAutograd leaves one mutation in a graph for each input that the model changes: a copy of the last value into it."""
+    return node.target is torch.ops.aten.copy_.default
 
 
 class Region:
@@ -69,6 +74,14 @@ class Region:
             else:
                 self._values[node] = self._declare(node, example)
         return self._values[node]
+
+    def output(self, node: fx.Node) -> Tensor:
+        """A member's value as a kernel writes it."""
+        if not is_assignment(node):
+            return to_memory_order(self.value(node), order_of(node.meta["val"]))
+        state = self._inputs[node.all_input_nodes[0]]
+        assigned: Tensor = topi.assign(state.placeholder, to_memory_order(self.value(node), state.order))
+        return assigned
 
     def inputs_of(self, outputs: list[fx.Node]) -> tuple[dict[fx.Node, Input], list[sympy.Symbol]]:
         """The arrays and the sizes that these members are computed from."""

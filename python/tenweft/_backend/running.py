@@ -12,10 +12,11 @@ import torch
 from tenweft import _native
 from tenweft._backend.log import log
 from tenweft._backend.regions import Input
+from tenweft._backend.sizes import Unsupported
 from tenweft._backend.te import Tensor
-from tenweft._backend.weights import Weight, steady_weight
-from tenweft._function import PROFILE_TIME
-from tenweft._tensors import Order, callable_on_cpu
+from tenweft._backend.weights import View, Weight, steady_weight
+from tenweft._errors import InvalidError
+from tenweft._tensors import Order, callable_in_place
 
 
 class _Binding(NamedTuple):
@@ -34,9 +35,9 @@ class Runner:
         self._outputs = outputs
         self._output_orders = output_orders
         self._precision = precision
-        # For each input that may be packed: its position, and all but the address that says how kernels see it.
+        # The position of each input that may be packed, and how kernels see that input.
         self._packable = [
-            (position, (placeholder.dtype, tuple(placeholder.shape), order))
+            (position, View(placeholder.dtype, tuple(placeholder.shape), order))
             for position, (placeholder, order, weight_name) in enumerate(inputs)
             if weight_name
         ]
@@ -58,9 +59,10 @@ class Runner:
         if is_new:
             self._modules[tuple(positions)] = self._compile(positions)
         module = self._modules[tuple(positions)].bind(params)
-        call = callable_on_cpu(module, [self._inputs[position].order for position in positions], self._output_orders)
+        input_orders = [self._inputs[position].order for position in positions]
+        call = callable_in_place(module, input_orders, self._output_orders)
         if is_new and log.isEnabledFor(logging.DEBUG):
-            log.debug("%s", call.profile([arguments[position] for position in positions], PROFILE_TIME))
+            log.debug("%s", call.profile([arguments[position] for position in positions]))
 
         bindings = self._bindings
         watchers = [weakref.ref(weight, lambda _: bindings.pop(key, None)) for weight in packed.values()]
@@ -72,4 +74,7 @@ class Runner:
         packed = len(self._inputs) - len(positions)
         log.info("compiling a region with %d of its %d fixed weights packed", packed, len(self._packable))
         graph = _native.Graph([self._inputs[position].placeholder for position in positions], self._outputs)
-        return graph.compile("cpu", self._precision)
+        try:
+            return graph.compile("cpu", self._precision)
+        except InvalidError as error:
+            raise Unsupported(str(error)) from error

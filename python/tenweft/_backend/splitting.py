@@ -15,7 +15,7 @@ from torch import fx
 from tenweft._backend.layouts import fills_storage
 from tenweft._backend.log import log
 from tenweft._backend.operators import LOWERINGS
-from tenweft._backend.regions import Region, Settings
+from tenweft._backend.regions import Region, Settings, is_assignment
 from tenweft._backend.sizes import SYMBOLIC, Symbols, Unsupported, symbols_of
 
 # These cost as little as a view does, though their schemas do not say so.
@@ -52,7 +52,7 @@ def _is_fallback(node: fx.Node) -> bool:
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     gives_tensors = isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
     is_ours = _schema_name(node).startswith("tenweft::")
-    return gives_tensors and not is_random and not is_ours and node.target is not operator.getitem
+    return gives_tensors and not (is_random or is_ours or is_assignment(node) or node.target is operator.getitem)
 
 
 class _Splitter:
@@ -69,7 +69,9 @@ class _Splitter:
         self._bases: dict[fx.Node, set[fx.Node]] = {}
         self._region = Region(settings, self.symbols, self._repeated)
         # PyTorch's operators that come after the open region, in order.
-        self._waiting: dict[fx.Node, None] = {}
+        self._waiting: list[fx.Node] = []
+        # What only a later region can read: the results of those operators, and whatever has been assigned to.
+        self._late: set[fx.Node] = set()
 
     def take(self, node: fx.Node) -> None:
         if node.op == "output":
@@ -98,10 +100,14 @@ class _Splitter:
         example = node.meta["val"]
         if self._reads_storage and isinstance(example, torch.Tensor) and not fills_storage(example):
             raise Unsupported("its result has gaps, which `as_strided` could read")
-        if not bases.isdisjoint(self._waiting):
+        if is_assignment(node) and (self._waiting or node.all_input_nodes[0].op != "placeholder" or not fills_storage(example)):
+            raise Unsupported("it cannot be done in place")
+        if not bases.isdisjoint(self._late):
             self._close_region()
         self._region.lower(node)
         self._region.members.add(node)
+        if is_assignment(node):
+            self._late |= {node, node.all_input_nodes[0]}
 
     def _lower_item(self, node: fx.Node) -> None:
         """An item of a list goes where the list is."""
@@ -117,10 +123,15 @@ class _Splitter:
 
     def _leave_to_pytorch(self, node: fx.Node, reason: str) -> None:
         """PyTorch's operators keep their order, on which random numbers and side effects depend."""
-        if self._waiting or not self._bases_of(node).isdisjoint(self._region.members):
-            self._waiting[node] = None
+        bases = self._bases_of(node)
+        is_mutation = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+        if self._late or is_mutation or not bases.isdisjoint(self._region.members):
+            self._waiting.append(node)
+            self._late.add(node)
         else:
             self.steps.append(node)
+        if is_mutation:
+            self._late |= bases
         self.symbols.learn_from(node)
         if _is_fallback(node):
             self.fallbacks.setdefault(str(node.target), reason)
@@ -128,7 +139,8 @@ class _Splitter:
     def _close_region(self) -> None:
         self.steps += [self._region, *self._waiting]
         self._region = Region(self._settings, self.symbols, self._repeated)
-        self._waiting = {}
+        self._waiting = []
+        self._late = set()
 
     def _repeat(self, node: fx.Node, bases: set[fx.Node]) -> None:
         self._repeated.add(node)

@@ -8,21 +8,30 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
-from torch._C import _is_cow_tensor  # type: ignore[attr-defined]
+from torch._C import _data_address, _is_cow_tensor  # type: ignore[attr-defined]
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 from tenweft import _native
 from tenweft._tensors import Order
 
-# Packing a weight costs several calls' reading of it. So one that changed before this many calls in a row is left as it is,
-_MOST_CHANGES_IN_A_ROW = 3
-# for this many calls.
-_CALLS_WITHOUT_PACKING = 256
+# Packing a weight costs as much as a few uses save, so a change after fewer uses than this comes too early.
+_USES_THAT_PAY = 8
+# A weight is left unpacked after more early changes than this in a row.
+_MOST_EARLY_CHANGES = 3
+# After this many uses of such a weight, packing it is tried again.
+_USES_WITHOUT_PACKING = 256
 
-# How kernels see a weight: its dtype, its shape in the order of memory, and that order.
-View = tuple[str, tuple[object, ...], Order]
+
+class View(NamedTuple):
+    """How kernels see a weight. The shape is in the order of memory."""
+
+    dtype: str
+    shape: tuple[object, ...]
+    order: Order
 
 
 class Weight:
@@ -36,10 +45,10 @@ class _Watch:
     """What is known of one storage. All graphs share it, so that none mistakes another's new mark for its own old one."""
 
     def __init__(self) -> None:
-        # By a tensor's offset in the storage, and its view.
-        self.weights: dict[tuple[int, View], Weight] = {}
-        self.changes_in_a_row = 0
-        self.calls_to_skip = 0
+        self.weights: dict[Hashable, Weight] = {}
+        self.uses_since_change = 0
+        self.early_changes = 0
+        self.uses_to_skip = 0
 
 
 _watches: weakref.WeakKeyDictionary[torch.UntypedStorage, _Watch] = weakref.WeakKeyDictionary()
@@ -54,16 +63,21 @@ def can_be_watched(storage: torch.UntypedStorage) -> bool:
 def steady_weight(tensor: torch.Tensor, view: View) -> Weight | None:
     """The same object for as long as the tensor has the same values, or None if the tensor should not be packed."""
     storage = tensor.untyped_storage()
-    key = (int(tensor.storage_offset()), view)
     with _lock:
         watch = _watches.get(storage) or _watches.setdefault(storage, _Watch())
         if _is_cow_tensor(tensor):
-            watch.changes_in_a_row = 0
-            if weight := watch.weights.get(key):
+            watch.uses_since_change += 1
+            if weight := watch.weights.get(_key(tensor, view)):
                 return weight
         elif not _note_change(watch, storage):
             return None
-        return _start_watching(watch, tensor, key)
+        return _start_watching(watch, tensor, view)
+
+
+def _key(tensor: torch.Tensor, view: View) -> Hashable:
+    """Tells the tensors of one storage apart. The version and the address matter only if something else has set the mark."""
+    version = None if tensor.is_inference() else tensor._version
+    return view, tensor.storage_offset(), tensor.stride(), version, _data_address(tensor)
 
 
 def _note_change(watch: _Watch, storage: torch.UntypedStorage) -> bool:
@@ -71,23 +85,24 @@ def _note_change(watch: _Watch, storage: torch.UntypedStorage) -> bool:
     watch.weights.clear()
     if not can_be_watched(storage):
         return False
-    if watch.calls_to_skip > 0:
-        watch.calls_to_skip -= 1
+    if watch.uses_to_skip > 0:
+        watch.uses_to_skip -= 1
         return False
-    watch.changes_in_a_row += 1
-    if watch.changes_in_a_row > _MOST_CHANGES_IN_A_ROW:
-        watch.changes_in_a_row = 0
-        watch.calls_to_skip = _CALLS_WITHOUT_PACKING
-    return watch.calls_to_skip == 0
+    watch.early_changes = watch.early_changes + 1 if watch.uses_since_change < _USES_THAT_PAY else 0
+    watch.uses_since_change = 0
+    if watch.early_changes > _MOST_EARLY_CHANGES:
+        watch.early_changes = 0
+        watch.uses_to_skip = _USES_WITHOUT_PACKING
+    return watch.uses_to_skip == 0
 
 
-def _start_watching(watch: _Watch, tensor: torch.Tensor, key: tuple[int, View]) -> Weight | None:
+def _start_watching(watch: _Watch, tensor: torch.Tensor, view: View) -> Weight | None:
     try:
         # Lending the tensor takes the mark off, so the mark is set afterwards.
-        weight = Weight(tensor, key[1][2])
+        weight = Weight(tensor, view.order)
         torch._lazy_clone(tensor.detach())
     except (RuntimeError, ValueError):
         # The tensor has gaps, or its allocator knows no copy-on-write.
         return None
-    watch.weights[key] = weight
+    watch.weights[_key(tensor, view)] = weight
     return weight

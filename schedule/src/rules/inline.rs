@@ -183,10 +183,34 @@ impl Inliner<'_> {
         })
     }
 
+    /// Whether a reader has merged axes of run-time sizes, and would have to take them apart again for each element.
+    ///
+    /// That is so where a norm sums over the pixels of an image to which a bias was added by channel.
+    fn would_divide_by_sizes(&self, schedule: &Schedule, id: StageId) -> bool {
+        let tensor = &schedule[id].tensor;
+        let reads: Vec<&Read> = tensor.stage().form.bodies().into_iter().flat_map(Body::reads).collect();
+        self.fusion.uses(id).iter().any(|place| {
+            let Some(innermost) = schedule[place.host].stage().extents().iter().rposition(|extent| !extent.is(1))
+            else {
+                return false;
+            };
+            let divides = |indices: &[Index], tensor: &Tensor| {
+                Index::offset(indices, &tensor.extents()).divides_by_size(var(innermost))
+            };
+            let divides_if_inlined = |read: &&Read| {
+                let inlined: Vec<Index> = read.indices.iter().map(|index| index.at(&place.indices)).collect();
+                divides(&inlined, &read.tensor)
+            };
+            place.indices.iter().any(|index| index.divides_by_size(var(innermost)))
+                && !divides(&place.indices, tensor)
+                && reads.iter().any(divides_if_inlined)
+        })
+    }
+
     /// Whether computing the stage at each use costs less than storing it.
     fn pays_to_inline(&self, schedule: &Schedule, id: StageId) -> bool {
         let stage = schedule[id].stage();
-        if !is_elementwise(stage) {
+        if !is_elementwise(stage) || (!self.target.is_gpu() && self.would_divide_by_sizes(schedule, id)) {
             return false;
         }
         if arithmetic_cost(stage) == 0 {

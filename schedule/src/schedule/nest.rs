@@ -275,6 +275,13 @@ impl Nest {
                         conditions.push(&extents[parent.0] - 1 - &values[parent.0]);
                     }
                 }
+                // The prover could not tell that a quotient by a run-time extent is 0.
+                Relation::Fuse { outer, inner, fused }
+                    if extents[outer.0].is(1) && extents[inner.0].as_constant().is_none() =>
+                {
+                    values[outer.0] = 0.into();
+                    values[inner.0] = values[fused.0].clone();
+                }
                 Relation::Fuse { outer, inner, fused } => {
                     values[outer.0] = values[fused.0].floor_div(&extents[inner.0]);
                     values[inner.0] = values[fused.0].floor_mod(&extents[inner.0]);

@@ -12,7 +12,7 @@
 
 use tenweft_abi::plan::{floor_div, floor_mod};
 
-use super::{Atom, Index, Int, Term};
+use super::{Atom, Index, Int, Term, Var};
 
 pub(super) fn gcd(a: Int, b: Int) -> Int {
     if b == 0 { a.saturating_abs() } else { gcd(b, floor_mod(a, b)) }
@@ -139,15 +139,32 @@ impl Index {
             // Once a remainder is written with quotients, those cancel if the index has the other half.
             let Some(with_quotients) = without_remainder(remainder) else { continue };
             let expanded = self.map_atoms(|atom| (atom == remainder).then(|| with_quotients.clone()));
-            if expanded.division_count() < self.division_count() {
+            // A dividend that has divisions of its own brings them out, so their count may stay although a pair has gone.
+            let cancels_pair = self.has_quotient_of(remainder) && !expanded.has_quotient_of(remainder);
+            if cancels_pair || expanded.division_count() < self.division_count() {
                 return expanded.recombined();
             }
         }
         self
     }
 
+    fn has_quotient_of(&self, remainder: &Atom) -> bool {
+        let Atom::Mod(dividend, divisor) = remainder else { return false };
+        self.outer_atoms().any(|atom| matches!(atom, Atom::Div(a, b) if a == dividend && b == divisor))
+    }
+
     fn division_count(&self) -> usize {
         self.outer_atoms().filter(|atom| matches!(atom, Atom::Div(..) | Atom::Mod(..))).count()
+    }
+
+    /// Whether the index divides something that depends on `var` by a run-time size, which takes a processor tens of cycles.
+    pub fn divides_by_size(&self, var: Var) -> bool {
+        self.any_atom(&mut |atom| match atom {
+            Atom::Div(dividend, divisor) | Atom::Mod(dividend, divisor) => {
+                dividend.uses(var) && divisor.as_constant().is_none()
+            }
+            _ => false,
+        })
     }
 
     /// The divisors in the index that have run-time sizes and no variables.

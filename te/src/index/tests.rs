@@ -157,3 +157,16 @@ fn rows_that_are_fused_from_the_inside_out_are_contiguous() {
     let indices = [flat.floor_div(10), within_row.floor_div(5), within_row.floor_mod(5)];
     assert_eq!(Index::offset(&indices, &[7.into(), 2.into(), 5.into()]), flat);
 }
+
+#[test]
+fn merged_axes_of_run_time_sizes_stay_contiguous_when_a_loop_over_them_is_fused() {
+    let [height, width] = [Index::size("height"), Index::size("width")];
+    let pixels = &height * &width;
+    let fused = Index::axis(0);
+    // A reshape reads at this position, if its channels and its pixels are walked by one loop.
+    let position = fused.floor_div(&pixels) * &pixels + fused.floor_mod(&pixels);
+    let shape = [4.into(), height, width];
+    let row = position.floor_div(&shape[2]);
+    let indices = [row.floor_div(&shape[1]), row.floor_mod(&shape[1]), position.floor_mod(&shape[2])];
+    assert_eq!(Index::offset(&indices, &shape), fused);
+}

@@ -25,6 +25,8 @@ from tenweft._backend.operators import LOWERINGS
 
 # The values of these are undefined.
 UNDEFINED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided", "resize_", "resize_as_"}
+# PyTorch does not say in which order these give equal elements.
+UNSTABLE = {"topk", "sort", "msort"}
 # PyTorch's wrappers of random operators set this seed, but a traced graph does not hold that call.
 SEED_OF_WRAPPERS = 42
 # The relative and the absolute tolerance. Those of 16 bits are two units in the last place.
@@ -48,8 +50,9 @@ class Observer(logging.Handler):
 
     def noting(self, name: str, lowering: Callable[..., Any]) -> Callable[..., Any]:
         def noted(*arguments: Any) -> Any:
+            value = lowering(*arguments)
             self.rows.add(name)
-            return lowering(*arguments)
+            return value
 
         return noted
 
@@ -69,7 +72,8 @@ def values_and_gradients(function: Callable[..., Any], tensors: Sequence[torch.T
     if not outputs or not inputs:
         return results
     torch.manual_seed(0)
-    seeds = [torch.randn(output.shape, dtype=torch.float64).to(output.dtype) for output in outputs]
+    # Every dtype holds these seeds exactly.
+    seeds = [(torch.randint(-64, 64, output.shape) / 32).to(output.dtype) for output in outputs]
     gradients = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
     return results + [torch.zeros_like(tensor) if gradient is None else gradient for tensor, gradient in zip(inputs, gradients)]
 
@@ -79,9 +83,23 @@ def difference(got: Sequence[Any], want: Sequence[Any]) -> str | None:
         for result, expected in zip(got, want, strict=True):
             relative, absolute = TOLERANCES.get(getattr(expected, "dtype", None), (0, 0))
             torch.testing.assert_close(result, expected, rtol=relative, atol=absolute, equal_nan=True)
-    except AssertionError as error:
-        return " ".join(str(error).split())
+    except AssertionError as mismatch:
+        return " ".join(str(mismatch).split())
     return None
+
+
+def error(result: torch.Tensor, exact: torch.Tensor) -> float:
+    return torch.dist(result.detach().double(), exact.detach().double()).item()
+
+
+def has_ties(x: torch.Tensor) -> bool:
+    return x.unique().numel() < x.numel()
+
+
+def strides(results: Sequence[Any]) -> list[list[int]]:
+    """Only the strides of axes with several elements mean anything."""
+    tensors = [result for result in results if isinstance(result, torch.Tensor) and result.layout == torch.strided]
+    return [[stride for size, stride in zip(x.shape, x.stride()) if size > 1] for x in tensors if x.numel() and x.grad_fn]
 
 
 def check_sample(operator: Any, sample: Any, observer: Observer, dynamic: bool) -> tuple[str, str]:
@@ -97,10 +115,12 @@ def check_sample(operator: Any, sample: Any, observer: Observer, dynamic: bool) 
         first, arguments, keywords = pytree.tree_unflatten(filled, structure)
         return operation(first, *arguments, **keywords)
 
-    def run(backend: str | None) -> list[Any]:
+    def run(backend: str | None, widens: bool = False) -> list[Any]:
         torch.compiler.reset()
         # Some operators change their inputs, as a batch norm does its statistics.
         tensors = [leaves[place] if leaves[place].requires_grad else leaves[place].clone() for place in places]
+        if widens:
+            tensors = [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
         if backend is None:
             return values_and_gradients(function, tensors) + tensors
         # The tracer would not follow every one of the tests' wrappers.
@@ -116,16 +136,24 @@ def check_sample(operator: Any, sample: Any, observer: Observer, dynamic: bool) 
     try:
         got = run("tenweft")
         problem = difference(got, want)
-    except Exception as error:  # noqa: BLE001
-        problem = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    except Exception as raised:  # noqa: BLE001
+        problem = f"{type(raised).__name__}: {' '.join(str(raised).split())[:300]}"
     if problem is None:
         if observer.fallbacks:
             return "right, with help from PyTorch", observer.fallbacks[0]
-        return ("right", "") if observer.rows else ("right, with nothing to compile", "")
+        if not observer.rows:
+            return "right, with nothing to compile", ""
+        return "right", "" if strides(got or []) == strides(want) else "but with other strides"
+    if got is not None and operator.name in UNSTABLE and has_ties(sample.input) and not difference(got[:1], want[:1]):
+        return "right, but for the order of equal elements", ""
+    if got is not None and getattr(sample.input, "dtype", None) in (torch.float16, torch.bfloat16):
+        exact = run(None, widens=True)
+        if all(error(ours, true) <= error(eager, true) or not difference([ours], [eager]) for ours, eager, true in zip(got, want, exact)):
+            return "nearer to the float64 result than eager mode is", problem
     try:
         traced = run("aot_eager")
     except Exception:  # noqa: BLE001
-        return "PyTorch cannot trace it", ""
+        return ("PyTorch cannot trace it", "") if got is None else ("WRONG", problem)
     if got is not None and difference(traced, want) and not difference(got, traced):
         return "as PyTorch's own trace, which differs from eager mode", problem
     return "WRONG", problem
@@ -172,7 +200,7 @@ def main() -> None:
                     break
     print(f"{len(tally.operators)} operators;", ", ".join(f"{outcome}: {count}" for outcome, count in tally.outcomes.items()))
     print(f"{len(tally.rows)} of {len(LOWERINGS)} rows were reached, and not these:", *sorted(set(LOWERINGS) - tally.rows))
-    sys.exit(1 if tally.outcomes["WRONG"] else 0)
+    sys.exit(1 if tally.outcomes["WRONG"] or not tally.outcomes["right"] else 0)
 
 
 if __name__ == "__main__":

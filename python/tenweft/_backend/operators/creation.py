@@ -50,6 +50,6 @@ def convert(result: Result, x: Tensor, *options: object) -> Any:
     return x
 
 
-@lowers("copy fill.Tensor")
+@lowers("copy copy_ fill.Tensor")
 def copy(result: Result, destination: Tensor, source: Tensor, *options: object) -> Any:
     return topi.broadcast_to(convert(result, source), result.shape)

@@ -19,8 +19,6 @@ _SAME_NAMES = """
 """
 _OTHER_NAMES = {
     "neg": "negative",
-    "mul.Tensor mul.Scalar": "multiply",
-    "div.Tensor div.Scalar true_divide.Tensor": "divide",
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": "floor_mod",
     "fmod.Tensor fmod.Scalar": "fmod",
     "bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor": "bitwise_and",
@@ -80,24 +78,39 @@ def scaled(x: Any, factor: Element) -> Any:
     return x if not isinstance(factor, Expr) and factor == 1 else topi.multiply(x, factor)
 
 
+def _unrounded(operand: Operand) -> Operand:
+    """PyTorch's arithmetic takes a second operand of rank 0 as a number. So a loss scale of 65,536 does not overflow `f16`."""
+    return operand[[]] if isinstance(operand, Tensor) and operand.rank == 0 else operand
+
+
+@lowers("mul.Tensor mul.Scalar")
+def multiply(result: Result, a: Operand, b: Operand) -> Tensor:
+    return mapped(result, topi.multiply, a, _unrounded(b))
+
+
 @lowers("add.Tensor add.Scalar")
 def add(result: Result, a: Operand, b: Operand, alpha: Element) -> Tensor:
-    return mapped(result, lambda a, b, alpha: topi.add(a, scaled(b, alpha)), a, b, alpha)
+    return mapped(result, lambda a, b, alpha: topi.add(a, scaled(b, alpha)), a, _unrounded(b), alpha)
 
 
 @lowers("sub.Tensor sub.Scalar")
 def subtract(result: Result, a: Operand, b: Operand, alpha: Element) -> Tensor:
-    return mapped(result, lambda a, b, alpha: topi.subtract(a, scaled(b, alpha)), a, b, alpha)
+    return mapped(result, lambda a, b, alpha: topi.subtract(a, scaled(b, alpha)), a, _unrounded(b), alpha)
 
 
-@lowers("div.Tensor_mode div.Scalar_mode")
-def divide(result: Result, a: Operand, b: Operand, rounding: str | None) -> Tensor:
+@lowers("fma", namespace="prims")
+def multiply_add(result: Result, a: Operand, b: Operand, c: Operand) -> Tensor:
+    return mapped(result, lambda a, b, c: topi.add(topi.multiply(a, b), c), a, b, c)
+
+
+@lowers("div.Tensor div.Scalar true_divide.Tensor div.Tensor_mode div.Scalar_mode")
+def divide(result: Result, a: Operand, b: Operand, rounding: str | None = None) -> Tensor:
     def truncated(a: Expr, b: Expr) -> Any:
         if is_float(result.dtype):
             return topi.trunc(topi.cast(topi.divide(a, b), result.dtype))
         return topi.floor_divide(a - topi.fmod(a, b), b)
 
-    return mapped(result, {None: topi.divide, "floor": topi.floor_divide, "trunc": truncated}[rounding], a, b)
+    return mapped(result, {None: topi.divide, "floor": topi.floor_divide, "trunc": truncated}[rounding], a, _unrounded(b))
 
 
 @lowers("pow.Tensor_Scalar")
@@ -113,6 +126,24 @@ def power(result: Result, x: Tensor, exponent: Element) -> Tensor:
 def sign(result: Result, x: Tensor) -> Tensor:
     """In PyTorch the sign of NaN is 0."""
     return mapped(result, lambda x: topi.where(topi.isnan(x), False, topi.sign(x)), x)
+
+
+def _has_sign_bit(x: Any, dtype: str) -> Any:
+    bits = topi.bitcast(topi.cast(x, "f64"), "i64") if is_float(dtype) else x
+    return topi.less(bits, 0)
+
+
+@lowers("signbit")
+def sign_bit(result: Result, x: Tensor) -> Tensor:
+    return mapped(result, lambda element: _has_sign_bit(element, x.dtype), x, dtype=x.dtype)
+
+
+@lowers("copysign.Tensor copysign.Scalar")
+def copy_sign(result: Result, x: Tensor, sign: Operand) -> Tensor:
+    def formula(x: Expr, sign: Element) -> Any:
+        return topi.where(_has_sign_bit(sign, result.dtype), topi.negative(topi.abs(x)), topi.abs(x))
+
+    return mapped(result, formula, x, sign)
 
 
 @lowers("fmax")

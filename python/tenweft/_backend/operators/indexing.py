@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tenweft._backend.operators.elementwise import scaled
 from tenweft._backend.operators.table import Result, lowers, require, with_an_axis
-from tenweft._backend.te import Index, Operand, Size, Tensor, broadcast, compute, is_one, scatter, topi
+from tenweft._backend.te import Element, Index, Operand, Size, Tensor, broadcast, compute, gradients, is_one, replaced, scatter, topi
 
 Subscripts = list[Tensor | None]
 
@@ -37,6 +38,56 @@ def embedding_backward(result: Result, seed: Tensor, indices: Tensor, rows: Size
 def index_select(result: Result, x: Tensor, axis: int, indices: Tensor) -> Any:
     x = with_an_axis(x)
     return topi.take(x, _not_negative(with_an_axis(indices), x.shape[axis]), axis)
+
+
+def _into_slices(x: Tensor, axis: int, indices: Tensor, source: Tensor, how: str | None) -> Tensor:
+    """Writes or adds each slice of `source` to the slice of `x` that its index names."""
+    x, source = with_an_axis(x), with_an_axis(source)
+    positions = _not_negative(with_an_axis(indices), x.shape[axis])
+    return scatter("slices", x, source.shape, lambda index: (replaced(index, axis, positions[[index[axis]]]), source[index]), how)
+
+
+@lowers("index_add")
+def index_add(result: Result, x: Tensor, axis: int, indices: Tensor, source: Tensor, alpha: Element) -> Tensor:
+    return _into_slices(x, axis, indices, scaled(source, alpha), "sum")
+
+
+@lowers("index_copy")
+def index_copy(result: Result, x: Tensor, axis: int, indices: Tensor, source: Tensor) -> Tensor:
+    return _into_slices(x, axis, indices, source, None)
+
+
+def _sampled(x: Tensor, grid: Tensor, mode: int, padding: int, aligns_corners: bool) -> Any:
+    return topi.grid_sample(x, grid, ["linear", "nearest", "cubic"][mode], ["zeros", "border", "reflection"][padding], aligns_corners)
+
+
+@lowers("grid_sampler_2d grid_sampler_3d")
+def grid_sample(result: Result, x: Tensor, grid: Tensor, *options: Any) -> Any:
+    return _sampled(x, grid, *options)
+
+
+@lowers("grid_sampler_2d_backward grid_sampler_3d_backward")
+def grid_sample_backward(result: Result, seed: Tensor, x: Tensor, grid: Tensor, *options: Any) -> list[Tensor]:
+    return gradients(lambda x, grid: _sampled(x, grid, *options[:-1]), [x, grid], seed)
+
+
+@lowers("take")
+def take(result: Result, x: Tensor, indices: Tensor) -> Any:
+    return topi.take(topi.reshape(x, [-1]), indices, 0)
+
+
+@lowers("put")
+def put(result: Result, x: Tensor, indices: Tensor, values: Tensor, accumulates: bool) -> Any:
+    flat, indices, values = (topi.reshape(tensor, [-1]) for tensor in (x, indices, values))
+    return topi.reshape((topi.scatter_add if accumulates else topi.scatter)(flat, 0, indices, values), result.shape)
+
+
+@lowers("masked_scatter")
+def masked_scatter(result: Result, x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    flat, mask = (topi.reshape(topi.broadcast_to(tensor, result.shape), [-1]) for tensor in (x, mask))
+    counts, source = topi.cumsum(mask, 0), topi.reshape(source, [-1])
+    filled = compute(flat.shape, lambda index: topi.where(mask[index], source[[counts[index] - 1]], flat[index]))
+    return topi.reshape(filled, result.shape)
 
 
 @lowers("gather")

@@ -23,6 +23,7 @@ def _unmerged_batch(result: Result) -> list[Size] | None:
 
 def _product(result: Result, a: Tensor, b: Tensor, dtype: str) -> Any:
     """With its batch as its readers have it, a product can share their kernel, as the products of attention do."""
+    require(a.dtype == b.dtype, "its operands' dtypes differ")
     if batch := _unmerged_batch(result):
         a, b = (topi.reshape(operand, [*batch, *operand.shape[1:]]) for operand in (a, b))
         return topi.reshape(topi.matmul(a, b, out_dtype=dtype), result.shape)

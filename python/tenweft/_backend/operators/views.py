@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from tenweft._backend.layouts import fills_storage, order_of, to_memory_order
+from tenweft._backend.layouts import fills_storage, from_memory_order, order_of, to_memory_order
 from tenweft._backend.operators.table import Result, lowers, require, with_an_axis
 from tenweft._backend.sizes import typical
-from tenweft._backend.te import Element, Index, Size, Tensor, adjoint, compute, replaced, topi
+from tenweft._backend.te import Element, Index, Size, Tensor, adjoint, compute, replaced, scatter, topi
 
 # An end of a slice that no axis reaches.
 _FAR_END = 1 << 62
@@ -47,12 +47,16 @@ def transpose(result: Result, x: Tensor, first: int = 0, second: int = -1) -> An
 
 @lowers("slice.Tensor")
 def sliced(result: Result, x: Tensor, axis: int, start: Size | None, end: Size | None, step: Size) -> Any:
+    if not start and step == 1 and (end is None or (isinstance(end, int) and end >= _FAR_END)):
+        return x
     return topi.strided_slice(x, [start or 0], [_FAR_END if end is None else end], [step], [axis])
 
 
 def _from_start(position: Size, size: Size) -> Any:
     """A position that must be in range, and may count from the end."""
-    return position % size if not isinstance(position, int) else position + size if position < 0 else position
+    if not isinstance(position, int):
+        return position % size
+    return position + size if position < 0 else position
 
 
 @lowers("select.int")
@@ -92,22 +96,42 @@ def unfold(result: Result, x: Tensor, axis: int, size: int, step: int) -> Tensor
     return compute(result.shape, lambda index: x[replaced(index[:-1], axis, index[axis] * step + index[-1])])
 
 
-@lowers("as_strided")
-def as_strided(result: Result, x: Tensor, shape: object, strides: list[Size], offset: Size | None) -> Tensor:
-    """An offset counts from the start of the storage, and an input may start elsewhere in each call."""
+def _storage(result: Result, x: Tensor, offset: Size | None) -> Any:
+    """The first operand as a vector. An offset counts from the start of its storage, where an input may not start in each call."""
     example = result.example(0)
     is_computed = result.node.all_input_nodes[0].op == "call_function" and not example._is_view()
-    require(fills_storage(example) and (offset is None or is_computed), "it may read outside its operand")
-    flat = topi.reshape(to_memory_order(x, order_of(example)), [-1])
-    return compute(result.shape, lambda index: flat[[sum(map(topi.multiply, index, strides), offset or 0)]])
+    require(fills_storage(example) and (offset is None or is_computed), "it may reach outside its operand")
+    return topi.reshape(to_memory_order(x, order_of(example)), [-1])
+
+
+def _place(index: Index, strides: list[Size], offset: Size | None) -> Index:
+    return [sum(map(topi.multiply, index, strides), offset or 0)]
+
+
+@lowers("as_strided")
+def as_strided(result: Result, x: Tensor, shape: object, strides: list[Size], offset: Size | None) -> Tensor:
+    storage = _storage(result, x, offset)
+    return compute(result.shape, lambda index: storage[_place(index, strides, offset)])
+
+
+@lowers("as_strided_scatter")
+def as_strided_scatter(result: Result, x: Tensor, part: Tensor, shape: object, strides: list[Size], offset: Size | None) -> Any:
+    changed = scatter("storage", _storage(result, x, offset), part.shape, lambda index: (_place(index, strides, offset), part[index]), None)
+    order = order_of(result.example(0))
+    return from_memory_order(topi.reshape(changed, to_memory_order(x, order).shape), order)
 
 
 @lowers("slice_scatter")
-def slice_scatter(result: Result, x: Tensor, part: Tensor, axis: int, start: Size | None, end: object, step: Size) -> Tensor:
+def slice_scatter(result: Result, x: Tensor, part: Tensor, axis: int, start: Size | None, end: object, step: Size) -> Any:
     size, first = x.shape[axis], start or 0
     # PyTorch has guarded the sign of a symbolic start.
     if (first if isinstance(first, int) else typical([result.example(3)])[0]) < 0:
         first = topi.maximum(first + size, 0)
+    if part.shape[axis] == size:
+        return part
+    # An update of an input may run in place. Any other is a formula, which fuses with its readers.
+    if x.is_input and step == 1 and part.shape[axis] != 0:
+        return topi.slice_scatter(x, topi.cast(part, x.dtype), axis, first)
 
     def element(index: Index) -> Any:
         offset = index[axis] - first
@@ -118,8 +142,10 @@ def slice_scatter(result: Result, x: Tensor, part: Tensor, axis: int, start: Siz
 
 
 @lowers("select_scatter")
-def select_scatter(result: Result, x: Tensor, part: Tensor, axis: int, position: Size) -> Tensor:
+def select_scatter(result: Result, x: Tensor, part: Tensor, axis: int, position: Size) -> Any:
     axis %= x.rank
+    if x.is_input:
+        return topi.slice_scatter(x, topi.expand_dims(topi.cast(part, x.dtype), axis), axis, _from_start(position, x.shape[axis]))
 
     def element(index: Index) -> Any:
         is_in_part = topi.equal(index[axis], _from_start(position, x.shape[axis]))

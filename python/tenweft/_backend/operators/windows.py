@@ -26,6 +26,7 @@ def convolution(
     output_padding: list[int],
     groups: int,
 ) -> Any:
+    require(x.dtype == weight.dtype, "its operands' dtypes differ")
     rank = weight.rank - 2
     window = {"stride": stride, "padding": padding, "dilation": dilation}
     if is_transposed:

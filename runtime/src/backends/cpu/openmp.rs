@@ -16,7 +16,7 @@ use crate::threads::thread_count;
 pub struct OpenMp {
     /// `GOMP_parallel`, which takes the region, its argument, a number of threads or 0 for the default, and flags.
     pub parallel: unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint),
-    /// `omp_get_max_threads`.
+    /// `omp_get_max_threads`, or the host program's own function for that number.
     pub max_threads: unsafe extern "C" fn() -> c_int,
     /// `omp_get_thread_num`.
     pub thread_number: unsafe extern "C" fn() -> c_int,
@@ -52,7 +52,16 @@ type Run<'a> = dyn Fn(usize, &Work<'_>) + 'a;
 
 /// Calls `launches` on this thread, with the means to run each launch. `most_tasks` are those of the largest launch.
 pub(super) fn with_threads(most_tasks: usize, launches: &dyn Fn(&Run<'_>)) {
-    let Some(openmp) = SHARED.get().filter(|_| !IS_FORKED.load(Acquire)) else { return launches(&team::run) };
+    match SHARED.get() {
+        Some(openmp) if !IS_FORKED.load(Acquire) => in_region(openmp, most_tasks, launches),
+        _ => launches(&team::run),
+    }
+}
+
+fn in_region(openmp: &OpenMp, most_tasks: usize, launches: &dyn Fn(&Run<'_>)) {
+    if most_tasks <= 1 {
+        return launches(&team::run_alone);
+    }
     // SAFETY: any thread may ask this of OpenMP.
     let threads = thread_count().min(most_tasks).min(unsafe { (openmp.max_threads)() } as usize);
     if threads <= 1 {
@@ -94,5 +103,64 @@ unsafe extern "C" fn enter(region: *mut c_void) {
         region.is_over.store(true, Release);
     } else if seat < region.threads {
         region.team.serve_until(seat, &region.is_over);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::io::Write;
+    use std::sync::Mutex;
+
+    use super::*;
+
+    /// One more than a launch of two tasks has seats for.
+    const THREADS: c_int = 3;
+
+    thread_local!(static NUMBER: Cell<c_int> = const { Cell::new(0) });
+
+    unsafe extern "C" fn parallel(region: unsafe extern "C" fn(*mut c_void), data: *mut c_void, _: c_uint, _: c_uint) {
+        let data = data.expose_provenance();
+        let enter_as = move |number| {
+            NUMBER.set(number);
+            // SAFETY: the data outlives the scope.
+            unsafe { region(std::ptr::with_exposed_provenance_mut(data)) };
+        };
+        std::thread::scope(|scope| {
+            for number in 1..THREADS {
+                scope.spawn(move || enter_as(number));
+            }
+            enter_as(0);
+        });
+    }
+
+    extern "C" fn max_threads() -> c_int {
+        THREADS
+    }
+
+    extern "C" fn thread_number() -> c_int {
+        NUMBER.get()
+    }
+
+    #[test]
+    fn each_launch_of_a_region_runs_on_the_librarys_threads() {
+        if thread_count() == 1 {
+            return std::io::stderr().write_all(b"an OpenMP region: skipped, with one thread\n").unwrap();
+        }
+        in_region(&OpenMp { parallel, max_threads, thread_number }, 2, &|run| {
+            for _ in 0..20 {
+                let arrived = Mutex::new(Vec::new());
+                // Neither task ends before both have begun, which takes two threads.
+                run(2, &|_, seat| {
+                    arrived.lock().unwrap().push((seat, thread_number()));
+                    while arrived.lock().unwrap().len() < 2 {
+                        std::thread::yield_now();
+                    }
+                });
+                let mut arrived = arrived.into_inner().unwrap();
+                arrived.sort_unstable();
+                assert_eq!(arrived, [(0, 0), (1, 1)]);
+            }
+        });
     }
 }

@@ -5,7 +5,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use tenweft::{DType, Error, Result, Size, te};
-use tenweft_te::ir::{Axis, define, define_scatter};
+use tenweft_te::ir::{Axis, Form, define, define_scatter};
 use tenweft_te::{IndexVar, Reducer};
 use tenweft_topi::table::{Argument, Operator};
 
@@ -123,8 +123,8 @@ impl Tensor {
     }
 
     #[getter]
-    fn is_input(&self) -> bool {
-        self.0.stage().is_given()
+    fn is_input_or_update(&self) -> bool {
+        self.0.stage().is_given() || matches!(self.0.stage().form, Form::Update { .. })
     }
 
     fn __getitem__(&self, indices: Vec<Element>) -> PyResult<Expr> {

@@ -21,7 +21,8 @@ class Tensor:
     dtype: str
     shape: list[_Size]
     rank: int
-    is_input: bool
+    # Whether the tensor is given, or is the result of a scatter.
+    is_input_or_update: bool
     def __getitem__(self, index: Sequence[_Element]) -> Expr: ...
     # The same tensor with its sizes written in this way. Each call checks what cannot be proven equal.
     def restated(self, shape: Sequence[_Size]) -> Tensor: ...

@@ -134,6 +134,15 @@ def test_dynamic_shapes_compile_once(monkeypatch):
         check(model, floats(7, 31, 4), -9, call=call)
 
 
+def test_many_dynamic_axes_that_were_traced_short():
+    def pool(x):
+        return F.avg_pool3d(x, 2)
+
+    call = compiled(pool, dynamic=True)
+    for shape in [(2, 3, 3, 4, 4), (4, 9, 9, 20, 20)]:
+        check(pool, torch.randn(shape), call=call)
+
+
 def test_a_float_that_changes():
     def scaled(x, factor):
         return x * factor + factor / 3

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tenweft._backend.operators.table import Result, lowers
-from tenweft._backend.te import Element, Size, Tensor, compute, is_float, topi
+from tenweft._backend.te import Element, Size, Tensor, compute, is_float, is_one, topi
 
 
 def _filled(result: Result, value: Element) -> Tensor:
@@ -52,4 +52,7 @@ def convert(result: Result, x: Tensor, *options: object) -> Any:
 
 @lowers("copy copy_ fill.Tensor")
 def copy(result: Result, destination: Tensor, source: Tensor, *options: object) -> Any:
-    return topi.broadcast_to(convert(result, source), result.shape)
+    """A source that needs no broadcasting is passed on as it is, so that an update of an input stays in place."""
+    converted = convert(result, source)
+    is_whole = list(map(is_one, source.shape)) == list(map(is_one, result.shape))
+    return converted if is_whole else topi.broadcast_to(converted, result.shape)

@@ -130,7 +130,7 @@ def slice_scatter(result: Result, x: Tensor, part: Tensor, axis: int, start: Siz
     if part.shape[axis] == size:
         return part
     # An update of an input may run in place. Any other is a formula, which fuses with its readers.
-    if x.is_input and step == 1 and part.shape[axis] != 0:
+    if x.is_input_or_update and step == 1 and part.shape[axis] != 0:
         return topi.slice_scatter(x, topi.cast(part, x.dtype), axis, first)
 
     def element(index: Index) -> Any:
@@ -144,7 +144,7 @@ def slice_scatter(result: Result, x: Tensor, part: Tensor, axis: int, start: Siz
 @lowers("select_scatter")
 def select_scatter(result: Result, x: Tensor, part: Tensor, axis: int, position: Size) -> Any:
     axis %= x.rank
-    if x.is_input:
+    if x.is_input_or_update:
         return topi.slice_scatter(x, topi.expand_dims(topi.cast(part, x.dtype), axis), axis, _from_start(position, x.shape[axis]))
 
     def element(index: Index) -> Any:

@@ -139,14 +139,18 @@ fn block_points(cluster: &Cluster, context: &Context<'_>, points: usize, has_hal
 /// Cuts the `shared` loops, so that a block has about `room` times the points of one grain along every loop.
 fn fill(shared: &[usize], extents: &[Index], grains: &[usize], mut room: usize) -> Vec<Cut> {
     let mut cuts = Vec::new();
+    // A block may be longer than a run-time extent is expected to be. Its members' buffers grow with that along every axis,
+    // so all axes share one allowance.
+    let mut spare = room.max(1);
     for &axis in shared.iter().rev() {
         let grains_in_axis = estimate(&extents[axis]).div_ceil(grains[axis]).max(1);
         let grains_in_block = if room >= grains_in_axis && !is_run_time(&extents[axis]) {
             grains_in_axis
         } else {
             // A power of two leaves the members' short vectors whole.
-            1 << room.max(1).ilog2()
+            1 << room.clamp(1, spare.saturating_mul(grains_in_axis.next_power_of_two())).ilog2()
         };
+        spare = (spare / (grains_in_block / grains_in_axis).max(1)).max(1);
         room /= grains_in_block.min(grains_in_axis);
         cuts.push(Cut { axis, task: grains_in_block * grains[axis], block: None });
     }

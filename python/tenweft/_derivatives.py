@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
+from torch.autograd.function import _SingleLevelFunction
 
 from tenweft import _builds
 from tenweft._recipes import Step, decode, differentiated
@@ -18,7 +19,7 @@ Runner = Callable[[list[torch.Tensor], str], Sequence[torch.Tensor]]
 _OTHER_ARGUMENTS = 3
 
 
-class Differentiable(torch.autograd.Function):
+class Differentiable(_SingleLevelFunction):
     """A call that autograd records. Its derivatives are calls too, and so can be differentiated again."""
 
     @classmethod
@@ -28,7 +29,12 @@ class Differentiable(torch.autograd.Function):
         The dispatcher calls the operator again for the next level. `Function.apply` would take over all levels, which it
         cannot do from inside the dispatcher.
         """
-        return list(super(torch.autograd.Function, cls).apply(compute, call, recipe, *inputs))  # type: ignore[misc]
+        return list(cls.apply(compute, call, recipe, *inputs))  # type: ignore[attr-defined, unused-ignore]
+
+    @staticmethod
+    def _compiled_autograd_key(ctx: Any) -> tuple[int]:
+        """Compiled autograd tells functions apart by this, which `torch.autograd.Function` would have defined."""
+        return (ctx._autograd_function_id,)
 
     @staticmethod
     def forward(ctx: Any, compute: Runner, call: Runner, recipe: str, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:

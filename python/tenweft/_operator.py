@@ -123,7 +123,11 @@ def _have_own_dispatch(inputs: Sequence[torch.Tensor]) -> bool:
 
 
 def _is_differentiated(inputs: Sequence[object]) -> bool:
-    return forward_ad._current_level >= 0 or (torch.is_grad_enabled() and _C._any_requires_grad(*inputs))
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if getattr(tensor, "requires_grad", False):
+                return True
+    return forward_ad._current_level >= 0
 
 
 def is_plain_call(arguments: Sequence[object]) -> bool:

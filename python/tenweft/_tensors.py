@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined, unused-ignore]
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 from tenweft import _native
@@ -44,7 +43,9 @@ def dense_copy(tensor: torch.Tensor, order: Sequence[int] = ()) -> torch.Tensor:
     return ordered.resolve_neg().clone(memory_format=torch.contiguous_format)
 
 
-_HELPER = SimpleNamespace(to_dlpack=to_dlpack, empty_strided=_empty_strided_cpu, dense_copy=dense_copy, dtypes=DTYPES)
+# Inductor allocates with this function too. It takes half the time of `torch.empty_strided`.
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined, unused-ignore]
+_HELPER = SimpleNamespace(to_dlpack=to_dlpack, empty_strided=_empty_strided, dense_copy=dense_copy, dtypes=DTYPES)
 
 
 def callable_on_cpu(module: _native.Module) -> _native.TorchCall:

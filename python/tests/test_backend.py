@@ -14,6 +14,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import tenweft
+from tenweft import _native
+from tenweft._backend.running import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -296,6 +298,24 @@ def test_autocast_gives_bf16_products():
         got, want = compiled(model)(x), model(x)
     assert got.dtype == torch.bfloat16
     assert_close(*([y, *torch.autograd.grad(y.sum(), [x, model[0].weight])] for y in (got, want)), rtol=0.02, atol=0.02)
+
+
+def test_autocast_reaches_the_matrix_instructions(monkeypatch):
+    """The twin of AMX has the same schedule, and runs anywhere."""
+    schedules = []
+
+    def compile_for_twin(runner, positions):
+        graph = _native.Graph([runner._inputs[position].placeholder for position in positions], runner._outputs)
+        schedules.append(graph.schedule("cpu:amx-plain"))
+        return graph.compile("cpu:amx-plain")
+
+    monkeypatch.setattr(Runner, "_compile", compile_for_twin)
+    layer, x = nn.Linear(64, 64), floats(64, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        got, want = compiled(layer)(x), layer(x)
+    seed = torch.randn_like(want)
+    assert_close(*([y, *torch.autograd.grad(y, [x, layer.weight], seed)] for y in (got, want)), rtol=0.02, atol=0.02)
+    assert [schedule.count("tensorize") for schedule in schedules] == [1, 2]
 
 
 def test_promotion_is_pytorchs():

@@ -83,7 +83,7 @@ def test_tracers_record_the_operator_and_its_gradient():
     for traced in [
         make_fx(lambda x, w, b: op(x, w, b))(x, w, b),
         torch.export.export(op, (x, w, b)).module(),
-        torch.jit.trace(op, (x, w, b)),
+        *([torch.jit.trace(op, (x, w, b))] if hasattr(torch.jit, "trace") else []),
         torch.compile(op, backend="aot_eager", fullgraph=True),
     ]:
         got = traced(other, w, b)

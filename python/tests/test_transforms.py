@@ -15,6 +15,7 @@ from tenweft.torch import CustomOp
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 X = torch.tensor([1.0, 2.0, 3.0])
 TANGENT = torch.tensor([1.0, -1.0, 0.5])
+HAS_JIT = hasattr(torch.jit, "trace")
 CUBE = CustomOp("y = x * x * x", {"x": X})
 
 
@@ -102,7 +103,8 @@ def test_a_transform_is_right_inside_compile(transform, backend):
 @pytest.mark.parametrize("transform", ["jvp", "duals", "grad"])
 def test_a_transform_of_a_traced_graph_is_right(transform):
     want = TRANSFORMS[transform](cube)(X)
-    for traced in [make_fx(CUBE)(X), torch.export.export(CUBE, (X,)).module(), torch.jit.trace(CUBE, (X,))]:
+    scripted = [torch.jit.trace(CUBE, (X,))] if HAS_JIT else []
+    for traced in [make_fx(CUBE)(X), torch.export.export(CUBE, (X,)).module(), *scripted]:
         assert_close(TRANSFORMS[transform](traced)(X), want)
     assert_close(make_fx(TRANSFORMS[transform](CUBE))(X)(X), want)
 
@@ -139,6 +141,8 @@ UNUSED_OUTPUT = {
 
 @pytest.mark.parametrize("way", UNUSED_OUTPUT)
 def test_an_unused_output_passes_no_gradient(way):
+    if way == "jit" and not HAS_JIT:
+        pytest.skip("this PyTorch has no torch.jit.trace")
     x = torch.tensor([0.0, 1.0], requires_grad=True)
     op = CustomOp("n = sqrt(x); y = x * x", {"x": x}, extra_outputs=["n"])
     UNUSED_OUTPUT[way](op, x).sum().backward()

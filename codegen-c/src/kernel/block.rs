@@ -201,7 +201,9 @@ impl BlockPrinter<'_, '_> {
         }
         let element = self.out.syntax.load(&self.element(load, &plus_offset));
         let element = self.or_zero(&load.checks, element, ty.element());
-        self.by_lane(ty, element.text)
+        // Beside a division by a run-time size, unrolling saves nothing, and many such divisions keep gcc busy for minutes.
+        let divides = self.lanes.is_some_and(|lanes| load.offset().divides_by_size(lanes.var));
+        self.fill_lanes(ty, element.text, !divides)
     }
 
     /// Loads narrow lanes that lie a word apart, by loading those words. The block must read the words' other parts too, or they
@@ -382,12 +384,18 @@ impl BlockPrinter<'_, '_> {
 
     /// Makes a value of type `ty` from a scalar expression, which for a vector may use the lane.
     fn by_lane(&mut self, ty: Type, element: String) -> Expression {
+        self.fill_lanes(ty, element, true)
+    }
+
+    fn fill_lanes(&mut self, ty: Type, element: String, is_unrolled: bool) -> Expression {
         match self.lanes {
             Some(lanes) if ty.is_vector() => {
                 let name = self.out.temporary();
                 self.out.line(&format!("{ty} {name};"));
                 // In a loop the lanes would go through the stack, where the load of the vector waits for all their stores.
-                self.out.line(&format!("#pragma GCC unroll {}", lanes.count));
+                if is_unrolled {
+                    self.out.line(&format!("#pragma GCC unroll {}", lanes.count));
+                }
                 self.for_each_lane(&format!("{name}[{}] = {element};", self.out.indices.var(lanes.var)));
                 Expression { text: name, ty }
             }

@@ -24,7 +24,7 @@ from tenweft._backend.dropout import draw_as_eager_mode
 from tenweft._backend.linking import link
 from tenweft._backend.log import log
 from tenweft._backend.regions import Settings, is_assignment
-from tenweft._backend.sizes import Unsupported
+from tenweft._backend.sizes import Unsupported, fix_filters
 from tenweft._backend.splitting import split
 from tenweft._backend.weights import can_be_watched
 from tenweft._errors import InvalidError
@@ -98,6 +98,7 @@ class _Compiler:
         return [(node.name, parameter) for node, parameter in zip(inputs, self._parameters) if parameter and node not in changed]
 
     def compile(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        fix_filters(module.graph)
         linked = link(module, split(module, self._settings))
         draw_as_eager_mode(linked)
         return _Call(module, linked)

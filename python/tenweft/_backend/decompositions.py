@@ -21,7 +21,7 @@ Tensor = torch.Tensor
 _ALSO_DECOMPOSED = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training batch_norm_backward native_batch_norm
-    native_group_norm native_layer_norm addmv dist linalg_vector_norm std_mean bucketize upsample_bicubic2d
+    native_group_norm native_layer_norm addmv dist linalg_vector_norm std_mean upsample_bicubic2d
     upsample_bilinear2d upsample_linear1d upsample_trilinear3d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d narrow_copy permute_copy unbind_copy view_copy
     new_empty_strided
@@ -45,7 +45,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return table
 
 
-@torch.library.custom_op("tenweft::attention_backward", mutates_args=())
+@torch.library.custom_op(
+    "tenweft::attention_backward",
+    mutates_args=(),
+    schema="(Tensor seed, Tensor q, Tensor k, Tensor v, bool causal, Tensor? mask, float? scale) -> (Tensor, Tensor, Tensor)",
+)
 def attention_backward(
     seed: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Turns PyTorch's symbolic integers into run-time sizes.
 
-Nothing here compares symbolic integers, since each comparison would add a guard, and so narrow the sizes that a graph serves.
+Symbolic integers are never compared, since each comparison would add a guard, and so narrow the sizes that a graph serves.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from tenweft import _native
 from tenweft._backend.te import Size, topi
@@ -61,6 +62,19 @@ def symbols_of(value: object) -> set[sympy.Symbol]:
     if isinstance(value, list | tuple):
         return set().union(*map(symbols_of, value))
     return set()
+
+
+def fix_filters(graph: fx.Graph) -> None:
+    """Guards the shape of each convolution's filter and window, so that they are fixed, as they are for any `nn.Conv2d`.
+
+    Kernels for a filter of any size would be slow, and would take minutes to compile.
+    """
+    for node in graph.nodes:
+        if node.target is torch.ops.aten.convolution.default:
+            _, weight, _, *window = fx.node.map_arg(node.args, lambda operand: operand.meta["val"])
+            for number in pytree.tree_leaves([list(weight.shape), window]):
+                if isinstance(number, torch.SymInt) and number.node.hint is not None:
+                    int(number)
 
 
 class Source(NamedTuple):

@@ -8,6 +8,8 @@
 //! A stage is inlined if its readers have room for it, and computing it again costs less than storing it. A stage that is stored
 //! joins a [group](super::groups) if it can. Going backward means that all uses of a stage are known when its turn comes.
 
+use std::ops::Range;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
@@ -189,22 +191,24 @@ impl Inliner<'_> {
     fn would_divide_by_sizes(&self, schedule: &Schedule, id: StageId) -> bool {
         let tensor = &schedule[id].tensor;
         let reads: Vec<&Read> = tensor.stage().form.bodies().into_iter().flat_map(Body::reads).collect();
-        self.fusion.uses(id).iter().any(|place| {
-            let Some(innermost) = schedule[place.host].stage().extents().iter().rposition(|extent| !extent.is(1))
-            else {
-                return false;
-            };
-            let divides = |indices: &[Index], tensor: &Tensor| {
-                Index::offset(indices, &tensor.extents()).divides_by_size(var(innermost))
-            };
-            let divides_if_inlined = |read: &&Read| {
-                let inlined: Vec<Index> = read.indices.iter().map(|index| index.at(&place.indices)).collect();
-                divides(&inlined, &read.tensor)
-            };
-            place.indices.iter().any(|index| index.divides_by_size(var(innermost)))
-                && !divides(&place.indices, tensor)
-                && reads.iter().any(divides_if_inlined)
-        })
+        for place in self.fusion.uses(id) {
+            for axis in innermost_axes(schedule[place.host].stage()) {
+                if !place.indices.iter().any(|index| index.divides_by_size(var(axis))) {
+                    continue;
+                }
+                let divides = |indices: &[Index], tensor: &Tensor| {
+                    Index::offset(indices, &tensor.extents()).divides_by_size(var(axis))
+                };
+                let divides_if_inlined = |read: &&Read| {
+                    let inlined: Vec<Index> = read.indices.iter().map(|index| index.at(&place.indices)).collect();
+                    divides(&inlined, &read.tensor)
+                };
+                if !divides(&place.indices, tensor) && reads.iter().any(divides_if_inlined) {
+                    return true;
+                }
+            }
+        }
+        false
     }
 
     /// Whether computing the stage at each use costs less than storing it.
@@ -253,6 +257,13 @@ fn would_divide(host: &Stage, view: &Tensor, place: &[Index], read: &Read) -> bo
     };
     let inlined: Vec<Index> = read.indices.iter().map(|index| index.at(place)).collect();
     walks_evenly(place, view) && !walks_evenly(&inlined, &read.tensor)
+}
+
+/// The last spatial axis and the last reduced axis that have several iterations. A kernel's vectors lie along one of them.
+fn innermost_axes(stage: &Stage) -> impl Iterator<Item = usize> {
+    let extents = stage.extents();
+    let last_of = |mut axes: Range<usize>| axes.rfind(|&axis| !extents[axis].is(1));
+    [last_of(0..stage.spatial_rank()), last_of(stage.spatial_rank()..extents.len())].into_iter().flatten()
 }
 
 /// The code that a reader gets if the stage is inlined.

@@ -7,7 +7,20 @@ from typing import Any
 
 from tenweft._backend.operators.elementwise import scaled
 from tenweft._backend.operators.table import Result, lowers, require, with_an_axis
-from tenweft._backend.te import Element, Index, Operand, Size, Tensor, broadcast, compute, gradients, is_one, replaced, scatter, topi
+from tenweft._backend.te import (
+    Element,
+    Index,
+    Operand,
+    Size,
+    Tensor,
+    broadcast,
+    compute,
+    gradients,
+    is_one,
+    replaced,
+    scatter,
+    topi,
+)
 
 Subscripts = list[Tensor | None]
 

@@ -104,7 +104,7 @@ impl Graph {
         &self,
         shapes: Vec<Vec<Bound<'py, PyAny>>>,
         minimum: &Bound<'py, PyAny>,
-    ) -> PyResult<Vec<(&'static str, Vec<Bound<'py, PyAny>>)>> {
+    ) -> PyResult<Vec<symbolic::ArrayType<'py>>> {
         let signature = ir::Graph::new(&self.inputs, &self.outputs).map_err(exception)?.signature();
         symbolic::output_types(&signature, &shapes, minimum)
     }

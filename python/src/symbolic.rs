@@ -7,13 +7,15 @@ use tenweft_abi::plan::{Formula, Signature};
 use crate::exception;
 
 type Number<'py> = Bound<'py, PyAny>;
+/// The name of a dtype, and a shape.
+pub type ArrayType<'py> = (&'static str, Vec<Number<'py>>);
 
 /// The dtype and the shape of each output, for inputs of these `shapes`. The call itself checks that the shapes suit.
 pub fn output_types<'py>(
     signature: &Signature,
     shapes: &[Vec<Number<'py>>],
     minimum: &Bound<'py, PyAny>,
-) -> PyResult<Vec<(&'static str, Vec<Number<'py>>)>> {
+) -> PyResult<Vec<ArrayType<'py>>> {
     let mut sizes = Sizes { signature, values: vec![None; signature.sizes.len()], minimum };
     for (port, shape) in signature.inputs.iter().zip(shapes) {
         for (formula, size) in port.shape.iter().zip(shape) {

@@ -209,8 +209,14 @@ def read_old_values_in_pytorch(a, b, _):
     return late
 
 
+def read_a_view_that_pytorch_takes(a, b, _):
+    shifted = a.as_strided((72,), (1,), 0).flip(0).view(a.shape)
+    a.add_(shifted)
+    return b + 1
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
-@pytest.mark.parametrize("function", [decode, swap, read_old_values_in_pytorch])
+@pytest.mark.parametrize("function", [decode, swap, read_old_values_in_pytorch, read_a_view_that_pytorch_takes])
 def test_every_read_sees_an_input_as_eager_mode_does(function, is_transposed, fallbacks):
     cache = torch.randn(2, 4, 9).transpose(1, 2) if is_transposed else torch.randn(2, 9, 4)
     arguments = cache, torch.randn(2, 1, 4), torch.tensor([3])
@@ -219,7 +225,7 @@ def test_every_read_sees_an_input_as_eager_mode_does(function, is_transposed, fa
         version = twins[0]._version
         assert_close((call(*twins), twins), (function(*arguments), arguments))
         assert twins[0]._version > version
-    assert bool(fallbacks()) == (function is read_old_values_in_pytorch)
+    assert bool(fallbacks()) == ("pytorch" in function.__name__)
 
 
 def test_a_compiled_optimizer_steps_as_eager_mode_does():

@@ -31,7 +31,7 @@ class Steps(NamedTuple):
 
 
 def split(module: fx.GraphModule, settings: Settings) -> Steps:
-    splitter = _Splitter(module, settings)
+    splitter = _Splitter(settings)
     for node in module.graph.nodes:
         splitter.take(node)
     for name, reason in splitter.fallbacks.items():
@@ -49,21 +49,34 @@ def _schema_name(node: fx.Node) -> str:
 
 def _is_fallback(node: fx.Node) -> bool:
     """Whether the node is work that a kernel might have done. Random numbers are PyTorch's to draw, so that seeds hold."""
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and str(node.target) not in LOWERINGS
     gives_tensors = isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
     is_ours = _schema_name(node).startswith("tenweft::")
     return gives_tensors and not (is_random or is_ours or is_assignment(node) or node.target is operator.getitem)
 
 
+def _is_view(node: fx.Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
+
+
+def _is_read_by_strides(node: fx.Node) -> bool:
+    """Whether `as_strided` or its like sees the node's memory, directly or through views."""
+    for user in node.users:
+        if _schema_name(user).startswith("aten::as_strided") or (_is_view(user) and _is_read_by_strides(user)):
+            return True
+    return False
+
+
 class _Splitter:
     """Keeps one region open, for as long as no node of it would need a result that PyTorch computes from that region."""
 
-    def __init__(self, module: fx.GraphModule, settings: Settings) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.steps: list[Region | fx.Node] = []
         self.symbols = Symbols()
         self.fallbacks: dict[str, str] = {}
         self._settings = settings
-        self._reads_storage = any(_schema_name(node).startswith("aten::as_strided") for node in module.graph.nodes)
+        # The nodes of which PyTorch takes a view. A region would take that view for an array of its own.
+        self._aliased: set[fx.Node] = set()
         self._repeated: set[fx.Node] = set()
         # For each repeated node, the other nodes that it is made from.
         self._bases: dict[fx.Node, set[fx.Node]] = {}
@@ -94,13 +107,13 @@ class _Splitter:
         if str(node.target) not in LOWERINGS:
             raise Unsupported("tenweft lacks it")
         bases = self._bases_of(node)
-        if getattr(node.target, "is_view", False) or _schema_name(node) in _AS_CHEAP_AS_VIEWS:
+        if _is_view(node) or _schema_name(node) in _AS_CHEAP_AS_VIEWS:
             self._region.lower(node)
             return self._repeat(node, bases)
         example = node.meta["val"]
-        if self._reads_storage and isinstance(example, torch.Tensor) and not fills_storage(example):
+        if isinstance(example, torch.Tensor) and _is_read_by_strides(node) and not fills_storage(example):
             raise Unsupported("its result has gaps, which `as_strided` could read")
-        if is_assignment(node) and (self._waiting or node.all_input_nodes[0].op != "placeholder" or not fills_storage(example)):
+        if is_assignment(node) and not self._can_change_in_place(node.all_input_nodes[0]):
             raise Unsupported("it cannot be done in place")
         if not bases.isdisjoint(self._late):
             self._close_region()
@@ -108,6 +121,11 @@ class _Splitter:
         self._region.members.add(node)
         if is_assignment(node):
             self._late |= {node, node.all_input_nodes[0]}
+
+    def _can_change_in_place(self, state: fx.Node) -> bool:
+        """An operator that waits for the region may still need the old values."""
+        is_plain_input = state.op == "placeholder" and fills_storage(state.meta["val"])
+        return is_plain_input and state not in self._aliased and not self._waiting
 
     def _lower_item(self, node: fx.Node) -> None:
         """An item of a list goes where the list is."""
@@ -132,6 +150,8 @@ class _Splitter:
             self.steps.append(node)
         if is_mutation:
             self._late |= bases
+        if _is_view(node):
+            self._aliased |= bases
         self.symbols.learn_from(node)
         if _is_fallback(node):
             self.fallbacks.setdefault(str(node.target), reason)

@@ -56,6 +56,15 @@ def _follows_from_symbols(node: fx.Node, symbols: Symbols) -> bool:
     return symbols.know(node.meta["val"]) and all(source.node is not node for source in symbols.sources.values())
 
 
+def _transposed_twice(node: fx.Node) -> fx.Node | None:
+    """The computed matrix that the node transposes back, as every gradient of a `Linear` does, if nothing else reads it."""
+    for _ in range(2):
+        if node.target is not torch.ops.aten.t.default or len(node.all_input_nodes[0].users) > 1:
+            return None
+        node = node.all_input_nodes[0]
+    return node if node.op == "call_function" else None
+
+
 class _Linker:
     def __init__(self, split: Steps, results: fx.Node) -> None:
         self.graph = fx.Graph()
@@ -68,6 +77,8 @@ class _Linker:
         if node not in self._copies:
             if _follows_from_symbols(node, self._symbols):
                 self._copies[node] = self._evaluate(node.meta["val"])
+            elif original := _transposed_twice(node):
+                self._copies[node] = self.copy(original)
             else:
                 self._copies[node] = self.graph.node_copy(node, self.copy)
         return self._copies[node]

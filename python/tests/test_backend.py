@@ -335,6 +335,29 @@ def test_an_operand_of_rank_0_is_not_rounded_to_half_precision():
     check(lambda x, scale: (x * scale, (x * scale).sum() / scale), torch.full((9,), 0.01).half(), torch.tensor(65536.0))
 
 
+def test_the_overloads_that_pytorchs_samples_do_not_reach():
+    aten, prims = torch.ops.aten, torch.ops.prims
+
+    def overloads(n, x):
+        small, at = n.abs() % 5, n.abs() % 4
+        bits = [getattr(aten, f"bitwise_{name}") for name in ("and", "or", "xor")]
+        shifts = [aten.bitwise_left_shift, aten.bitwise_right_shift]
+        return [
+            *(result for op in bits for result in (op.Tensor(n, small), op.Scalar(n, 6), op.Scalar_Tensor(6, n))),
+            *(result for op in shifts for result in (op.Tensor(n, small), op.Tensor_Scalar(n, 2))),
+            *(n << 2, n << small, n >> 2, n >> small),
+            *(aten.copysign.Scalar(x, -1.0), aten.fmod.Scalar(x, 0.3), aten.remainder.Scalar_Tensor(7, small + 1)),
+            *(aten.div.Scalar_mode(n, 3, rounding_mode=mode) for mode in ("trunc", "floor")),
+            *(x.scatter(1, at.long(), source, reduce=how) for source, how in [(x, "add"), (2.0, "multiply")]),
+            *(aten.fill.Tensor(x, x.sum()), x.view(torch.int16) + 1, x.masked_scatter(n > 0, -x)),
+            *(prims.convert_element_type(x, torch.int32), torch._int_mm(n.to(torch.int8), n.t().to(torch.int8))),
+            prims.iota(5, start=2, step=3, dtype=torch.int64, device=x.device, requires_grad=False),
+            torch.as_strided_scatter(x * 2, x[:2, :2], (2, 2), (4, 2), 1),
+        ]
+
+    check(overloads, torch.randint(-50, 50, (3, 4), dtype=torch.int32), 3 * torch.randn(3, 4))
+
+
 def test_a_wrong_option_is_named():
     with pytest.raises(Exception, match="tenweft has no option `fast`; it takes precision"):
         compiled(torch.exp, options={"fast": True})(torch.ones(2))

@@ -62,7 +62,9 @@ def in_order(names: tuple[str, ...], arrays: tuple[_Argument, ...], named: dict[
     """The arguments of a call, in the order of `names`."""
     rest = names[len(arrays) :]
     later = [named[name] for name in rest if name in named]
-    if len(arrays) > len(names) or not len(later) == len(rest) == len(named):
+    is_missing = len(later) < len(rest)
+    is_extra = len(arrays) > len(names) or len(named) > len(later)
+    if is_missing or is_extra:
         got = ", ".join([f"{len(arrays)} by position", *named])
         raise TypeError(f"expected the inputs ({', '.join(names)}), but got {got}")
     return (*arrays, *later)

@@ -66,11 +66,12 @@ class Builds:
         if kernels := self._by_call.get(key):
             return kernels
         types = self._types(inputs)[: len(self._names)]
+        fixed = self._fixed(types)
         try:
-            kernels = self._for_pattern(steps, self._patterns.choose(self._fixed(types), types), inputs[0].device)
+            kernels = self._for_pattern(steps, self._patterns.choose(fixed, types), inputs[0].device)
         except InvalidError:
             # Some gradients need fixed sizes. If the inputs are wrong instead, this fails again.
-            kernels = self._for_pattern(steps, self._fixed(types), inputs[0].device)
+            kernels = self._for_pattern(steps, fixed, inputs[0].device)
         return keep(self._by_call, key, kernels)
 
     def add_shortcut(self, arguments: Sequence[object], inputs: Sequence[torch.Tensor]) -> None:

@@ -59,6 +59,7 @@ def attention_backward(
     return backward(seed, q, k, v, *results, 0.0, causal, attn_mask=mask, scale=scale)  # type: ignore[no-any-return]
 
 
+# The body calls only PyTorch's operators, so it serves for fake tensors too.
 attention_backward.register_fake(attention_backward._init_fn)
 
 

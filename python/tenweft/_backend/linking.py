@@ -40,7 +40,11 @@ def _needed_outside_regions(split: Steps, results: fx.Node) -> set[fx.Node]:
     members = {node for step in split.steps if isinstance(step, Region) for node in step.members}
     needed = set(filter(is_assignment, members))
     for step in reversed([*split.steps, results]):
-        pending = list(step.inputs_of(list(step.members & needed))[0]) if isinstance(step, Region) else [step]
+        if isinstance(step, Region):
+            arrays, _ = step.inputs_of(list(step.members & needed))
+            pending = list(arrays)
+        else:
+            pending = [step]
         while pending:
             node = pending.pop()
             if node not in needed and node not in members and not _follows_from_symbols(node, split.symbols):
@@ -92,6 +96,7 @@ class _Linker:
         tensors = [region.output(node) for node in outputs]
         runner = Runner(inputs, tensors, orders, region.settings.precision)
 
+        # FX needs a plain function to name in the code that it writes.
         def run_region(arguments: list[Any]) -> list[torch.Tensor]:
             return runner.run(arguments)
 

@@ -74,6 +74,7 @@ def fix_filters(graph: fx.Graph) -> None:
             _, weight, _, *window = fx.node.map_arg(node.args, lambda operand: operand.meta["val"])
             for number in pytree.tree_leaves([list(weight.shape), window]):
                 if isinstance(number, torch.SymInt) and number.node.hint is not None:
+                    # Asking for the value is what adds the guard.
                     int(number)
 
 

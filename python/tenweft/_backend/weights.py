@@ -56,7 +56,7 @@ _lock = threading.Lock()
 
 
 def can_be_watched(storage: torch.UntypedStorage) -> bool:
-    """NumPy, a mapped file or another process can write to any other memory without PyTorch's knowledge."""
+    """Whether only PyTorch can write to the storage. It cannot resize memory that NumPy or a mapped file shares."""
     return storage.resizable() and not storage.is_shared()
 
 

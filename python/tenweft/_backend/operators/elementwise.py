@@ -30,12 +30,14 @@ _OTHER_NAMES = {
     "pow.Scalar pow.Tensor_Tensor": "power",
 }
 _COMPARISONS = {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
+# Only the kind of a symbolic number decides a promotion, and asking for its value would add a guard.
+_STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 # These give `bool`, and take their operands as they are.
 _TESTS = "isinf isnan logical_and logical_not logical_or logical_xor"
 
 
 def _promoted(operand: Operand | None, index: list[Any], dtype: str) -> Element | None:
-    """A size keeps the precision of the arithmetic, as a number does."""
+    """The operand's element at `index`, as `dtype`. An `Expr` is not rounded to 16 bits, just as a number is not."""
     if isinstance(operand, Tensor):
         element: Expr = broadcast(operand, index)
         return element if operand.dtype == dtype else topi.cast(element, dtype)
@@ -55,9 +57,9 @@ def _add_row(names: str, formula: Formula) -> None:
 def _add_comparison(name: str, formula: Formula) -> None:
     @lowers(f"{name}.Tensor {name}.Scalar")
     def compare(result: Result, a: Tensor, b: Operand) -> Tensor:
-        # Only the kind of a symbolic number matters, and asking for its value would add a guard.
-        other = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(result.example(1)), result.example(1))
-        return mapped(result, formula, a, b, dtype=DTYPE_NAMES[torch.result_type(result.example(0), other)])
+        other = result.example(1)
+        common = torch.result_type(result.example(0), _STAND_INS.get(type(other), other))
+        return mapped(result, formula, a, b, dtype=DTYPE_NAMES[common])
 
 
 def _add_test(name: str, formula: Formula) -> None:

@@ -57,7 +57,11 @@ def _into_slices(x: Tensor, axis: int, indices: Tensor, source: Tensor, how: str
     """Writes or adds each slice of `source` to the slice of `x` that its index names."""
     x, source = with_an_axis(x), with_an_axis(source)
     positions = _not_negative(with_an_axis(indices), x.shape[axis])
-    return scatter("slices", x, source.shape, lambda index: (replaced(index, axis, positions[[index[axis]]]), source[index]), how)
+
+    def change(index: Index) -> tuple[Index, Element]:
+        return replaced(index, axis, positions[[index[axis]]]), source[index]
+
+    return scatter("slices", x, source.shape, change, how)
 
 
 @lowers("index_add")
@@ -92,7 +96,8 @@ def take(result: Result, x: Tensor, indices: Tensor) -> Any:
 @lowers("put")
 def put(result: Result, x: Tensor, indices: Tensor, values: Tensor, accumulates: bool) -> Any:
     flat, indices, values = (topi.reshape(tensor, [-1]) for tensor in (x, indices, values))
-    return topi.reshape((topi.scatter_add if accumulates else topi.scatter)(flat, 0, indices, values), result.shape)
+    write = topi.scatter_add if accumulates else topi.scatter
+    return topi.reshape(write(flat, 0, indices, values), result.shape)
 
 
 @lowers("masked_scatter")

@@ -63,7 +63,8 @@ def any_true(result: Result, x: Tensor, axes: Axes = None, keeps_axes: bool = Fa
 def variance_and_mean(result: Result, x: Tensor, axes: Axes, correction: float | None, keeps_axes: bool) -> list[Tensor]:
     """This takes two passes in the dtype of the arithmetic. `topi.var` takes them in `f64`, which would slow every norm."""
     x = with_an_axis(topi.cast(x, arithmetic(x.dtype)))
-    count: Any = math.prod(x.shape[axis] for axis in axes) if isinstance(axes, list) and axes else math.prod(x.shape)
+    reduced = axes if isinstance(axes, list) and axes else range(x.rank)
+    count: Any = math.prod(x.shape[axis] for axis in reduced)
     mean = _along(topi.mean, x, axes, True)
     squares = _along(topi.sum, topi.square(topi.subtract(x, mean)), axes, keeps_axes)
     divisor = topi.maximum(topi.cast(count, x.dtype) - (1 if correction is None else correction), 0)

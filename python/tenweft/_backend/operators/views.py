@@ -42,7 +42,9 @@ def permute(result: Result, x: Tensor, axes: list[int]) -> Any:
 @lowers("t transpose.int")
 def transpose(result: Result, x: Tensor, first: int = 0, second: int = -1) -> Any:
     x = with_an_axis(x)
-    return topi.transpose(x, replaced(replaced(range(x.rank), first, second), second, first))
+    axes = list(range(x.rank))
+    axes[first], axes[second] = axes[second], axes[first]
+    return topi.transpose(x, axes)
 
 
 @lowers("slice.Tensor")
@@ -116,7 +118,10 @@ def as_strided(result: Result, x: Tensor, shape: object, strides: list[Size], of
 
 @lowers("as_strided_scatter")
 def as_strided_scatter(result: Result, x: Tensor, part: Tensor, shape: object, strides: list[Size], offset: Size | None) -> Any:
-    changed = scatter("storage", _storage(result, x, offset), part.shape, lambda index: (_place(index, strides, offset), part[index]), None)
+    def change(index: Index) -> tuple[Index, Element]:
+        return _place(index, strides, offset), part[index]
+
+    changed = scatter("storage", _storage(result, x, offset), part.shape, change, None)
     order = order_of(result.example(0))
     return from_memory_order(topi.reshape(changed, to_memory_order(x, order).shape), order)
 
@@ -125,7 +130,8 @@ def as_strided_scatter(result: Result, x: Tensor, part: Tensor, shape: object, s
 def slice_scatter(result: Result, x: Tensor, part: Tensor, axis: int, start: Size | None, end: object, step: Size) -> Any:
     size, first = x.shape[axis], start or 0
     # PyTorch has guarded the sign of a symbolic start.
-    if (first if isinstance(first, int) else typical([result.example(3)])[0]) < 0:
+    traced_first = first if isinstance(first, int) else typical([result.example(3)])[0]
+    if traced_first < 0:
         first = topi.maximum(first + size, 0)
     if part.shape[axis] == size:
         return part

@@ -201,7 +201,11 @@ impl Support<'_> {
             ("$BITS", (8 * lane_bytes).to_string()),
             ("$BYTES", lane_bytes.to_string()),
             ("$LANES", lanes.to_string()),
-            ("$BEYOND", (lanes + 1).to_string()),
+            // These number the operands of an `asm` statement that come after one for each lane.
+            ("$PAST1", (lanes + 1).to_string()),
+            ("$PAST2", (lanes + 2).to_string()),
+            ("$PAST3", (lanes + 3).to_string()),
+            ("$PAST4", (lanes + 4).to_string()),
             ("$ALIGNMENT", ty.bytes().min(NARROWEST_REGISTER_BYTES).to_string()),
             ("$V", ty.to_string()),
             // This is the type of one element, as the language calls it.

@@ -9,9 +9,12 @@ use crate::{COMMON_TEMPLATES, MATH_NAMES, THREADS, kernel_opening};
 
 static TEMPLATES: Templates = Templates::new(&[
     include_str!("support/atomics.h"),
+    include_str!("support/bulk_copies.h"),
+    include_str!("support/functions.h"),
     include_str!("support/halves.h"),
     include_str!("support/threads.h"),
-    include_str!("support/tensor_cores.h"),
+    include_str!("support/mma.h"),
+    include_str!("support/wgmma.h"),
 ]);
 
 /// The dialect of NVIDIA's GPUs.

@@ -11,7 +11,7 @@ use tenweft_abi::{DType, Scalar};
 use crate::code::{Builder, Code, Kind, Value};
 use crate::index::Index;
 use crate::op::Op;
-use crate::stage::{Body, Form, Stage};
+use crate::stage::{Body, Form, Read, Stage};
 
 impl<R: Clone + Eq + std::hash::Hash> Code<R> {
     /// The guards around the code's only result, each of which must be at least 0, and the code of the value inside.
@@ -87,6 +87,22 @@ impl Stage {
         }
         guards.retain(|guard| !padding_guards.contains(guard));
         Some(unguarded.guarded(&guards))
+    }
+
+    /// `body` as a bare product, if the stage sums it, and it has guards that fail only where both factors leave their tensors.
+    ///
+    /// `rfactor` makes such guards for a last part that is short. A kernel that reads zeros outside the tensors needs none.
+    pub fn without_bounds_guards(&self, body: &Body) -> Option<Body> {
+        let (guards, product) = body.split_guards();
+        let is_sum = matches!(&self.form, Form::Reduce { combiner, .. } if combiner.is_sum());
+        let is_bounded_alike = |read: &Read| {
+            let is_inside = Index::inside(&read.indices, &read.tensor.extents());
+            guards.iter().chain(&read.checks).all(|condition| is_inside.contains(condition))
+        };
+        if guards.is_empty() || !is_sum || !product.multiplies_two_elements() || !product.reads().all(is_bounded_alike) {
+            return None;
+        }
+        Some(product.map_reads(&mut |read| Read::unchecked(read.tensor.clone(), read.indices.clone())))
     }
 }
 

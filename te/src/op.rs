@@ -68,6 +68,12 @@ pub enum Op {
     Dot(tenweft_abi::Dot),
     /// The second and the fourth byte of a `u32`, as the two halves of a word.
     OddBytes,
+    /// The nearest `f32` that has 10 bits after the point, with ties away from 0. Only rewrites for CUDA make it.
+    Tf32,
+    /// `Exp`, with a relative error that may grow with the operand's magnitude. Only lowering for CUDA makes it.
+    QuickExp,
+    /// `Max`, which may give either of two zeros. Only lowering for CUDA makes it.
+    QuickMax,
 }
 
 use Op::*;
@@ -171,7 +177,7 @@ impl Op {
         match self {
             Neg => -a,
             Abs => a.abs(),
-            Exp => a.exp(),
+            Exp | QuickExp => a.exp(),
             Expm1 => a.exp_m1(),
             Log => a.ln(),
             Log1p => a.ln_1p(),
@@ -188,6 +194,7 @@ impl Op {
             Ceil => a.ceil(),
             Round => a.round_ties_even(),
             Trunc => a.trunc(),
+            Tf32 => round_to_tf32(a as f32).into(),
             Add => a + b,
             Sub => a - b,
             Mul => a * b,
@@ -195,12 +202,21 @@ impl Op {
             FloorDiv => float_floor_div(a, b),
             FloorMod => float_floor_mod(a, b),
             Pow => a.powf(b),
-            Max if b > a || b.is_nan() => b,
+            Max | QuickMax if b > a || b.is_nan() => b,
             Min if b < a || b.is_nan() => b,
-            Max | Min => a,
+            Max | QuickMax | Min => a,
             _ => unreachable!("{self:?} is not defined on floats"),
         }
     }
+}
+
+fn round_to_tf32(value: f32) -> f32 {
+    const DROPPED_BITS: u32 = 13;
+    if value.is_nan() {
+        return value;
+    }
+    let half_step = 1 << (DROPPED_BITS - 1);
+    f32::from_bits((value.to_bits() + half_step) >> DROPPED_BITS << DROPPED_BITS)
 }
 
 /// `base` to the power `exponent`, wrapped. A negative exponent gives 0, unless the base is 1 or -1.

@@ -16,7 +16,7 @@ namespace {
 // A GPU gives each thread up to 512 KiB.
 constexpr size_t STACK_BYTES = 640 << 10;
 
-enum class State { AtShuffle, AtBarrier, Done };
+enum class State { Ready, AtShuffle, AtGather, AtBarrier, AtPhase, Done };
 
 struct Fiber {
     char *stack;
@@ -24,10 +24,14 @@ struct Fiber {
     // Its context is in the middle of a launch that failed, or was never made.
     bool needs_start = true;
     State state;
-    // The line of its barrier, or the distance of its shuffle.
-    int detail;
+    // The line of its barrier, the distance of its shuffle, or the site of its gather.
+    intptr_t detail;
     unsigned long long offered, received;
+    Offer offer;
 } fibers[MAX_THREADS];
+
+// The offers of the running warp's latest gather.
+std::array<Offer, WARP> gathered;
 
 jmp_buf scheduler;
 unsigned current;
@@ -72,30 +76,51 @@ bool agree(std::span<Fiber> threads) {
     return std::ranges::all_of(threads, [&](Fiber &fiber) { return fiber.state == threads[0].state && fiber.detail == threads[0].detail; });
 }
 
-// Runs a warp through its shuffles, to a barrier or its end. Gives what is wrong, if anything.
+// Lets a warp go on, whose threads all wait for each other. Gives what is wrong, if anything.
+const char *exchange(std::span<Fiber> warp) {
+    if (!agree(warp)) return "only some threads of a warp reach a shuffle or a matrix instruction";
+    if (warp[0].state == State::AtGather) {
+        if (warp.size() != WARP) return "a matrix instruction needs a whole warp";
+        std::ranges::transform(warp, gathered.begin(), &Fiber::offer);
+    } else {
+        for (size_t lane = 0; lane < warp.size(); lane++) {
+            const size_t other = lane ^ warp[0].detail;
+            if (other >= warp.size()) return "a shuffle reads a thread that does not exist";
+            warp[lane].received = warp[other].offered;
+        }
+    }
+    for (Fiber &fiber : warp) fiber.state = State::Ready;
+    return nullptr;
+}
+
+// Runs a warp through its shuffles and gathers, as far as it gets without other warps. Gives what is wrong, if anything.
 const char *run_warp(unsigned first, unsigned count) {
+    const auto awaits_warp = [](Fiber &fiber) { return fiber.state == State::AtShuffle || fiber.state == State::AtGather; };
+    const auto awaits_phase = [](Fiber &fiber) { return fiber.state == State::AtPhase; };
     for (const std::span<Fiber> warp(&fibers[first], count);;) {
         for (unsigned lane = 0; lane < count; lane++) {
-            resume(first + lane);
+            if (warp[lane].state == State::Ready) resume(first + lane);
             if (*complaint) return complaint;
         }
-        if (std::ranges::none_of(warp, [](Fiber &fiber) { return fiber.state == State::AtShuffle; })) return nullptr;
-        if (!agree(warp)) return "only some threads of a warp reach a shuffle";
-        for (unsigned lane = 0; lane < count; lane++) {
-            if ((lane ^ warp[0].detail) >= count) return "a shuffle reads a thread that does not exist";
-            warp[lane].received = warp[lane ^ warp[0].detail].offered;
-        }
+        if (std::ranges::any_of(warp, [](Fiber &fiber) { return fiber.state == State::Ready; })) continue;
+        if (std::ranges::none_of(warp, awaits_warp) || std::ranges::any_of(warp, awaits_phase)) return nullptr;
+        if (const char *wrong = exchange(warp)) return wrong;
     }
 }
 
 const char *run_block(unsigned threads) {
-    for (;; pass_barrier()) {
+    const std::span<Fiber> all(fibers, threads);
+    for (Fiber &fiber : all) fiber.state = State::Ready;
+    for (;;) {
         for (unsigned first = 0; first < threads; first += kernel->warp) {
             if (const char *wrong = run_warp(first, std::min(kernel->warp, threads - first))) return wrong;
         }
-        const std::span<Fiber> all(fibers, threads);
+        if (std::ranges::any_of(all, [](Fiber &fiber) { return fiber.state == State::Ready; })) continue;
         if (std::ranges::all_of(all, [](Fiber &fiber) { return fiber.state == State::Done; })) return nullptr;
+        if (std::ranges::any_of(all, [](Fiber &fiber) { return fiber.state == State::AtPhase; })) return "a thread waits for a phase that never ends";
         if (!agree(all)) return "only some threads of a block reach a barrier";
+        pass_barrier();
+        for (Fiber &fiber : all) fiber.state = State::Ready;
     }
 }
 
@@ -103,6 +128,7 @@ const char *run_block(unsigned threads) {
 
 std::string run_grid(const Kernel &launched, const unsigned long long *words, Dim grid, Dim block, size_t shared_bytes) {
     kernel = &launched, parameters = words, block_size = block, *complaint = 0;
+    begin_launch();
     // Last first, so that nothing can come to rely on their order.
     for (uint64_t left = uint64_t{grid.x} * grid.y * grid.z; left-- > 0;) {
         block_position = {unsigned(left % grid.x), unsigned(left / grid.x % grid.y), unsigned(left / grid.x / grid.y)};
@@ -133,6 +159,22 @@ unsigned long long shuffle(unsigned long long bits, int distance) {
     wait(State::AtShuffle);
     return fibers[current].received;
 }
+
+const std::array<Offer, WARP> &gather(const void *site, const Offer &own) {
+    fibers[current].offer = own, fibers[current].detail = reinterpret_cast<intptr_t>(site);
+    wait(State::AtGather);
+    return gathered;
+}
+
+void await_wakening() { wait(State::AtPhase); }
+
+void wake_all() {
+    for (Fiber &fiber : std::span(fibers, block_size.x * block_size.y * block_size.z)) {
+        if (fiber.state == State::AtPhase) fiber.state = State::Ready;
+    }
+}
+
+void synchronize_warp() { gather(nullptr, {}); }
 
 void fault(const char *format, ...) {
     const int length = std::snprintf(complaint, sizeof complaint, "thread %u ", current);

@@ -19,7 +19,9 @@ struct Kernel {
 
 [[gnu::const]] Dim thread_index(), block_index();
 void barrier(int line);
+void synchronize_warp();
 unsigned long long shuffle(unsigned long long bits, int distance);
+void touch_atomically(const void *address, unsigned long bytes);
 // `parsed` is where the site keeps its instruction from one run to the next.
 void execute(void **parsed, const char *text, const Operand *operands);
 
@@ -59,6 +61,7 @@ extern "C" char shared[];
 #define threadIdx sim::thread_index()
 #define blockIdx sim::block_index()
 #define __syncthreads() sim::barrier(__LINE__)
+#define __syncwarp sim::synchronize_warp
 #define __int_as_float(x) __builtin_bit_cast(float, (int)(x))
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, (float)(x))
@@ -86,12 +89,16 @@ template <class T> T __shfl_xor(T value, int distance) {
     return sim::Bits<T>{sim::shuffle(sim::in(value).bits, distance)}.value;
 }
 
-template <class T, class U> void atomicAdd(T *to, U value) { *to += value; }
+template <class T, class U> [[gnu::no_sanitize_thread]] void atomicAdd(T *to, U value) {
+    sim::touch_atomically(to, sizeof *to);
+    *to += value;
+}
 #if __CUDA_ARCH__ && __CUDA_ARCH__ < 600
 void atomicAdd(double *to, double value) = delete;
 #endif
 
-template <class T> T atomicCAS(T *to, T expected, T value) {
+template <class T> [[gnu::no_sanitize_thread]] T atomicCAS(T *to, T expected, T value) {
+    sim::touch_atomically(to, sizeof *to);
     const T seen = *to;
     if (seen == expected) *to = value;
     return seen;

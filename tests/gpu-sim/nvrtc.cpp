@@ -138,7 +138,8 @@ int nvrtcCompileProgram(Program *program, int count, const char **options) {
     // The sanitizers only put in the calls. libcuda.so answers them, in place of their own libraries.
     const bool is_compiled = succeeds(
         {"g++", "-std=c++20", "-Og", "-w", "-pipe", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", "-fno-exceptions",
-         "-fsanitize=thread,alignment,bounds", "--param=tsan-instrument-func-entry-exit=0", "-shared", "-fPIC", "-nostdlib",
+         "-fsanitize=thread,alignment,bounds", "--param=tsan-instrument-func-entry-exit=0", "--param=tsan-distinguish-volatile=1",
+         "-shared", "-fPIC", "-nostdlib",
          "-D__CUDA_ARCH__=" + std::to_string(10 * std::stoi(architecture)), "-include", std::string(home) + "/kernel.h",
          work + "/kernels.cpp", "-o", work + "/kernels.so", std::string(home) + "/libcuda.so", "-lm", "-lgcc", "-lc"},
         work + "/log");

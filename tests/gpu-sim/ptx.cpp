@@ -1,37 +1,11 @@
-// Interprets the inline PTX of kernels, by the PTX manual. What the manual lets finish late finishes as late as it may.
-#include <array>
-#include <bit>
-#include <cstring>
-#include <deque>
-#include <functional>
-#include <vector>
+// Parses the inline PTX of kernels, and interprets it by the PTX manual.
+#include "ptx.h"
 
-#include "machine.h"
+#include <bit>
+#include <cmath>
+#include <cstring>
 
 namespace sim {
-namespace {
-
-struct Instruction;
-
-// An instruction with the values of its operands.
-struct Call {
-    const Instruction &instruction;
-    const Operand *operands;
-
-    // `position` counts the instruction's operands, of which a list in braces is one.
-    const Operand &operand(size_t position, size_t element = 0) const;
-    uint64_t bits(size_t position, size_t element = 0) const;
-    template <class T> T &result(size_t position, size_t element = 0) const { return *static_cast<T *>(operand(position, element).place); }
-    size_t length(size_t position) const;
-    bool has(const char *modifier) const;
-};
-
-struct Instruction {
-    std::string opcode;
-    void (*run)(const Call &);
-    // Each is `%n` as n, or the number n as -1 - n.
-    std::vector<std::vector<long>> operands;
-};
 
 const Operand &Call::operand(size_t position, size_t element) const { return operands[instruction.operands.at(position).at(element)]; }
 size_t Call::length(size_t position) const { return instruction.operands.at(position).size(); }
@@ -42,42 +16,20 @@ uint64_t Call::bits(size_t position, size_t element) const {
     return operand < 0 ? -1 - operand : operands[operand].bits;
 }
 
-// Work that was started, in the groups that commits make.
-struct Queue {
-    std::deque<std::vector<std::function<void()>>> groups{1};
-
-    void start(std::function<void()> finish) { groups.back().push_back(std::move(finish)); }
-    void commit() { groups.emplace_back(); }
-    void wait(size_t left) {
-        for (; groups.size() - 1 > left; groups.pop_front()) {
-            for (auto &finish : groups.front()) finish();
-        }
-    }
-};
-
-using Matrix = std::array<std::array<float, 16>, 16>;
-
-struct Thread {
-    Queue copies, products;
-    // A fragment's first register holds the number of its load, which no kernel can make use of.
-    std::deque<std::pair<std::string, Matrix>> fragments;
-    uint32_t loads = 0;
-    bool is_fenced = false;
-} threads[MAX_THREADS];
-
-constexpr size_t REMEMBERED_FRAGMENTS = 256;
-
-Thread &current_thread() { return threads[thread_number()]; }
+Thread &current_thread() {
+    static Thread threads[MAX_THREADS];
+    return threads[thread_number()];
+}
 
 float widen(uint16_t bits, bool is_bf16) {
     return is_bf16 ? std::bit_cast<float>(uint32_t{bits} << 16) : float(std::bit_cast<_Float16>(bits));
 }
 
-float half_at(size_t offset, bool is_bf16) { return widen(*reinterpret_cast<uint16_t *>(shared + offset), is_bf16); }
-
 void require_aligned(uint64_t value, size_t unit, const char *what) {
     if (value % unit != 0) fault("makes a misaligned access: %s is %lu, and must be a multiple of %zu", what, value, unit);
 }
+
+namespace {
 
 void convert(const Call &call) {
     if (call.has("cvt.f32.f16")) return void(call.result<float>(0) = widen(call.bits(1), false));
@@ -94,7 +46,7 @@ void copy_ahead(const Call &call) {
     std::array<char, 16> data{};
     if (const char *from = reinterpret_cast<char *>(call.bits(1)); present > 0) {
         require_aligned(call.bits(1), bytes, "the source of cp.async");
-        if (!is_on_device(from, present)) fault("reads %zu bytes outside every allocation", present);
+        touch_device(from, present, false, thread_number());
         std::memcpy(data.data(), from, present);
     }
     touch_shared(to, bytes, true, thread_number());
@@ -105,114 +57,60 @@ void copy_ahead(const Call &call) {
     });
 }
 
-// Each row or column must start on a multiple of the bytes of a thread's part of the fragment.
-void check_tile(size_t start, size_t stride_bytes, size_t registers) {
-    require_aligned(start, 4 * registers, "the address of a wmma tile");
-    require_aligned(stride_bytes, 4 * registers, "the stride of a wmma tile");
+float float_operand(const Call &call, size_t position) { return std::bit_cast<float>(uint32_t(call.bits(position))); }
+
+void max_or_nan(const Call &call) {
+    const float a = float_operand(call, 1), b = float_operand(call, 2);
+    call.result<float>(0) = std::isunordered(a, b) ? NAN : std::max(a, b);
 }
 
-void load_fragment(const Call &call) {
-    const size_t start = call.bits(1), stride = 2 * call.bits(2);
-    const bool is_bf16 = call.has(".bf16"), is_row_major = call.has(".row");
-    if (call.length(0) != (is_bf16 ? 4u : 8u)) fault("loads a fragment into %zu registers", call.length(0));
-    check_tile(start, stride, call.length(0));
-    Matrix matrix;
-    for (size_t major = 0; major < 16; major++) {
-        if (major == thread_number() % WARP) touch_shared(start + major * stride, 32, false, TEAM);
-        for (size_t minor = 0; minor < 16; minor++) {
-            (is_row_major ? matrix[major][minor] : matrix[minor][major]) = half_at((start + major * stride + 2 * minor) % MAX_SHARED_BYTES, is_bf16);
-        }
-    }
-    current_thread().fragments.emplace_front(std::string(call.has("load.a") ? "a" : "b") + (is_row_major ? ".row" : ".col"), matrix);
-    if (current_thread().fragments.size() > REMEMBERED_FRAGMENTS) current_thread().fragments.pop_back();
-    call.result<uint32_t>(0) = ++current_thread().loads;
+void round_to_tf32(const Call &call) {
+    const uint32_t bits = call.bits(1);
+    const float wide = std::bit_cast<float>(bits);
+    call.result<uint32_t>(0) = wide != wide ? 0x7fffe000 : (bits + 0x1000) & 0xffffe000;
 }
 
-// Which element of a 16 x 16 accumulator a register holds. The manual does not say, so any mapping will do.
-std::pair<size_t, size_t> element_of(size_t number) { return {thread_number() % 16, number * 2 + thread_number() % WARP / 16}; }
-
-void multiply_fragments(const Call &call) {
-    const auto &a = current_thread().fragments.at(current_thread().loads - uint32_t(call.bits(1))), &b = current_thread().fragments.at(current_thread().loads - uint32_t(call.bits(2)));
-    if (a.first[0] != 'a' || b.first[0] != 'b' || !call.has((a.first.substr(1) + b.first.substr(1)).c_str())) {
-        fault("multiplies fragments that were loaded as %s and %s", a.first.c_str(), b.first.c_str());
-    }
-    for (size_t number = 0; number < 8; number++) {
-        const auto [row, column] = element_of(number);
-        float sum = call.result<float>(3, number);
-        for (size_t k = 0; k < 16; k++) sum += a.second[row][k] * b.second[k][column];
-        call.result<float>(0, number) = sum;
-    }
-}
-
-void store_fragment(const Call &call) {
-    const size_t start = call.bits(0), stride = 4 * call.bits(2);
-    check_tile(start, stride, 8);
-    for (size_t number = 0; number < 8; number++) {
-        const auto [row, column] = element_of(number);
-        const uint32_t bits = call.bits(1, number);
-        std::memcpy(touch_shared(start + (call.has(".row") ? row * stride + 4 * column : column * stride + 4 * row), 4, true, thread_number()), &bits, 4);
-    }
-}
-
-// Where a descriptor with the 128-byte swizzle has the element at `outer`, a row of A or a column of B, and depth `k`.
-size_t described(uint64_t descriptor, bool is_transposed, size_t outer, size_t k) {
-    const size_t start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4, stride = (descriptor >> 32 & 0x3fff) << 4;
-    const size_t plain = is_transposed ? start + outer / 64 * leading + outer % 64 * 2 + k / 8 * stride + k % 8 * 128
-                                       : start + outer / 8 * stride + outer % 8 * 128 + 2 * k;
-    return (plain ^ (plain >> 3 & 0x70)) % MAX_SHARED_BYTES;
-}
-
-void multiply_in_warpgroup(const Call &call) {
-    const size_t columns = std::atoi(std::strstr(call.instruction.opcode.c_str(), "m64n") + 4), thread = thread_number() % 128;
-    const uint64_t a = call.bits(1), b = call.bits(2);
-    const bool is_bf16 = call.has(".bf16"), transposes_a = call.bits(6), transposes_b = call.bits(7);
-    if (call.length(0) != columns / 2 || a >> 62 != 1 || b >> 62 != 1) fault("gives wgmma operands that are not simulated");
-    if (!current_thread().is_fenced) fault("starts wgmma without wgmma.fence");
-    for (uint64_t descriptor : {a, b}) require_aligned((descriptor & 0x3fff) >> 3 << 7, 1024, "the first row of a swizzled tile");
-    const auto touch = [=] {
-        for (size_t outer = thread; outer < 64 + columns; outer += 128) {
-            for (size_t k = 0; k < 16; k++) {
-                touch_shared(outer < 64 ? described(a, transposes_a, outer, k) : described(b, transposes_b, outer - 64, k), 2, false, TEAM);
-            }
-        }
-    };
-    touch();
-    std::vector<float *> results;
-    for (size_t number = 0; number < columns / 2; number++) results.push_back(&call.result<float>(0, number));
-    current_thread().products.start([=] {
-        touch();
-        for (size_t number = 0; number < results.size(); number++) {
-            const size_t row = thread / 32 * 16 + thread % 32 / 4 + number / 2 % 2 * 8, column = number / 4 * 8 + thread % 4 * 2 + number % 2;
-            for (size_t k = 0; k < 16; k++) {
-                *results[number] += half_at(described(a, transposes_a, row, k), is_bf16) * half_at(described(b, transposes_b, column, k), is_bf16);
-            }
-        }
-    });
+// No thread of a warp goes on before all of them have waited.
+void await_products(const Call &call) {
+    current_thread().products.wait(call.bits(0));
+    synchronize_warp();
 }
 
 // By the start of the opcode.
 constexpr std::pair<const char *, void (*)(const Call &)> INSTRUCTIONS[] = {
+    {"cvt.rna.tf32.f32", round_to_tf32},
     {"cvt.", convert},
+    {"ex2.approx.ftz.f32", [](const Call &call) { call.result<float>(0) = std::exp2(float_operand(call, 1)); }},
+    {"max.NaN.f32", max_or_nan},
+    {"mov.b32", [](const Call &call) { call.result<uint32_t>(0) = call.bits(1, 0) | call.bits(1, 1) << 16; }},
     {"cp.async.commit_group", [](const Call &) { current_thread().copies.commit(); }},
     {"cp.async.wait_group", [](const Call &call) { current_thread().copies.wait(call.bits(0)); }},
     {"cp.async.c", copy_ahead},
-    {"wmma.load.", load_fragment},
-    {"wmma.mma.", multiply_fragments},
-    {"wmma.store.", store_fragment},
+    {"ldmatrix.sync.aligned.m8n8.", load_matrices},
+    {"mma.sync.aligned.", multiply_in_warp},
+    {"mbarrier.init.", start_barrier},
+    {"mbarrier.arrive.", arrive},
+    {"mbarrier.try_wait.parity.", await_phase},
+    {"tensormap.replace.tile.", set_in_map},
+    {"tensormap.cp_fenceproxy.", publish_map},
+    {"fence.proxy.tensormap::generic.acquire", acquire_map},
+    {"cp.async.bulk.tensor.3d.", fetch_tile},
     {"fence.proxy.async", [](const Call &) {}},
     {"wgmma.fence", [](const Call &) { current_thread().is_fenced = true; }},
     {"wgmma.commit_group", [](const Call &) { current_thread().products.commit(); }},
-    {"wgmma.wait_group", [](const Call &call) { current_thread().products.wait(call.bits(0)); }},
+    {"wgmma.wait_group", await_products},
     {"wgmma.mma_async", multiply_in_warpgroup},
 };
 
+// Of a scope that declares a predicate, only the instruction that sets the predicate is parsed.
 Instruction *parse(const char *text) {
+    if (*text == '{') text = std::strchr(text, ';') + 2;
     auto *instruction = new Instruction{std::string(text, std::strcspn(text, " ;")), nullptr, {}};
     for (const auto &[start, run] : INSTRUCTIONS) {
         if (!instruction->run && instruction->opcode.starts_with(start)) instruction->run = run;
     }
     bool is_in_list = false;
-    for (const char *at = text + instruction->opcode.size(); *at;) {
+    for (const char *at = text + instruction->opcode.size(); *at != ';';) {
         if (*at == '%' || std::isdigit(*at)) {
             if (!is_in_list) instruction->operands.emplace_back();
             const bool is_register = *at == '%';
@@ -232,7 +130,6 @@ Instruction *parse(const char *text) {
 void begin_thread() {
     Thread &thread = current_thread();
     for (Queue *queue : {&thread.copies, &thread.products}) queue->groups.resize(1), queue->groups[0].clear();
-    thread.fragments.clear();
     thread.is_fenced = false;
 }
 

@@ -31,7 +31,7 @@ pub use signature::{ArrayType, Assignment, Check, Port, Shaped, Signature, Sizes
 
 use crate::HostArray;
 
-/// Every array on a GPU starts on a multiple of this many bytes, as `wmma` needs. Kernels rely on that.
+/// Every array on a GPU starts on a multiple of this many bytes. Kernels rely on that.
 pub const GPU_ARRAY_ALIGNMENT: usize = 32;
 
 /// The most 64-bit parameters that a kernel is passed directly. Every CUDA driver takes 4 KiB of parameters.

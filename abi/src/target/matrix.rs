@@ -20,6 +20,8 @@ use crate::DType;
 pub struct MatrixInstruction {
     /// No other row has this name.
     pub name: &'static str,
+    /// The types in the instruction's PTX name, for [`MatrixTemplate`]'s `{types}`.
+    pub types: &'static str,
     /// Whether a target has the instruction.
     pub is_on: fn(&Target) -> bool,
     /// The rows of the fragment and of the left operand.
@@ -54,7 +56,7 @@ pub struct MatrixExtents {
 /// What an instruction needs of an operand or a result in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MatrixTile {
-    /// The dtype of the elements.
+    /// The dtype of the elements. An operand of `f32` is rounded to TF32.
     pub dtype: DType,
     /// Where the elements lie.
     pub layout: TileLayout,
@@ -86,18 +88,19 @@ pub enum TileLayout {
 ///
 /// | placeholder | stands for | in |
 /// |---|---|---|
-/// | `{fragment}`, `{length}` | the address of a thread's elements of the fragment, and their number | `clear`, `multiply`, `store` |
+/// | `{fragment}`, `{length}` | the address of a thread's elements of the fragment, and their number | `clear`, `settle`, `multiply`, `store` |
 /// | `{address}`, `{stride}` | a tile's first element, and the distance between its lines or panels | `load`, `operand`, `store` |
-/// | `{order}` | `row` for a row-major tile, and else `col` | `load`, `operand`, `store` |
-/// | `{dtype}` | the dtype of the tile, or in `multiply` of the left operand | `load`, `operand`, `multiply`, `store` |
-/// | `{side}`, `{registers}` | `a` for the left operand and `b` for the right, and a new identifier | `load`, `operand` |
-/// | `{left}`, `{right}`, `{left_order}`, `{right_order}` | each `operand`, and its order | `multiply` |
-/// | `{left_transposed}`, `{right_transposed}` | 0 if the operand's depth is contiguous, and else 1 | `multiply` |
-/// | `{columns}` | the fragment's columns | `multiply` |
+/// | `{transposed}` | 0 if an operand's depth or a result's row is contiguous, and else 1 | `load`, `operand`, `store` |
+/// | `{dtype}` | the dtype of the tile, or elsewhere of the fragment | all |
+/// | `{is_right}`, `{registers}` | 0 for the left operand and 1 for the right, and a new identifier | `load`, `operand` |
+/// | `{left}`, `{right}`, `{left_transposed}`, `{right_transposed}` | each `operand`, and its `{transposed}` | `multiply` |
+/// | `{columns}`, `{depth}`, `{types}` | the instruction's shape, and [its types](MatrixInstruction::types) | `multiply` |
 #[derive(Clone, Copy, Debug)]
 pub struct MatrixTemplate {
     /// The statement that sets a fragment to 0.
     pub clear: &'static str,
+    /// The statement that keeps the compiler from moving a thread's own use of a fragment across it.
+    pub settle: &'static str,
     /// The statement that goes before products which follow each other, if they need one.
     pub begin: Option<&'static str>,
     /// The statement that brings an operand into registers, unless the instruction reads memory itself.
@@ -106,61 +109,87 @@ pub struct MatrixTemplate {
     pub operand: &'static str,
     /// The statement that adds a product to a fragment.
     pub multiply: &'static str,
+    /// The statement that stands for `load` if the left operand is *held*: if it is in registers, and laid out as a fragment.
+    pub load_held: &'static str,
+    /// The statement that stands for `multiply` then. Its `{left}` is the `{registers}` of `load_held`.
+    pub multiply_held: &'static str,
     /// The statement that stores a fragment.
     pub store: &'static str,
 }
 
 /// Every instruction of every target. The layouts are those of the PTX manual.
-static TABLE: [MatrixInstruction; 4] = [
-    wmma("wmma.f16", DType::F16, 16),
-    wmma("wmma.bf16", DType::BF16, 8),
-    wgmma("wgmma.f16", DType::F16),
-    wgmma("wgmma.bf16", DType::BF16),
+static TABLE: [MatrixInstruction; 9] = [
+    mma("mma.f16", [DType::F16, DType::F16], "f32.f16.f16.f32"),
+    mma("mma.bf16", [DType::BF16, DType::BF16], "f32.bf16.bf16.f32"),
+    mma("mma.tf32", [DType::F32, DType::F32], "f32.tf32.tf32.f32"),
+    mma("mma.i8.i8", [DType::I8, DType::I8], "s32.s8.s8.s32"),
+    mma("mma.i8.u8", [DType::I8, DType::U8], "s32.s8.u8.s32"),
+    mma("mma.u8.i8", [DType::U8, DType::I8], "s32.u8.s8.s32"),
+    mma("mma.u8.u8", [DType::U8, DType::U8], "s32.u8.u8.s32"),
+    wgmma("wgmma.f16", DType::F16, "f32.f16.f16"),
+    wgmma("wgmma.bf16", DType::BF16, "f32.bf16.bf16"),
 ];
 
-/// A warp's product, from `sm_80` on. A tile's lines start on multiples of a thread's part of it, which is `alignment` elements
-/// of an operand and 8 of the result.
-const fn wmma(name: &'static str, dtype: DType, alignment: usize) -> MatrixInstruction {
-    let operand =
-        MatrixTile { dtype, layout: TileLayout::Strided { alignment, least_stride: 16, may_be_column_major: true } };
+/// `ldmatrix` reads lines of this many bytes, which must be aligned.
+const LDMATRIX_LINE_BYTES: usize = 16;
+
+/// A warp's product, from `sm_80` on. It is two of PTX's `mma.sync` side by side, or four for TF32.
+const fn mma(name: &'static str, [left, right]: [DType; 2], types: &'static str) -> MatrixInstruction {
+    let element_bytes = match left {
+        DType::I8 | DType::U8 => 1,
+        DType::F16 | DType::BF16 => 2,
+        _ => 4,
+    };
+    let is_of_bytes = element_bytes == 1;
+    let layout =
+        TileLayout::Strided { alignment: LDMATRIX_LINE_BYTES / element_bytes, least_stride: 16, may_be_column_major: true };
+    let multiply = match left {
+        DType::F32 => "mma_twice({types}, ({fragment}), {left}, {right});",
+        _ => "mma_{dtype}(m16n8k{depth}.row.col.{types}, ({fragment}), {left}, {right});",
+    };
     MatrixInstruction {
         name,
+        types,
         is_on: |target| matches!(target.backend(), Backend::Cuda(80..)),
         rows: MatrixExtents::only(16),
         columns: MatrixExtents::only(16),
-        depth: MatrixExtents::only(16),
-        left: operand,
-        right: operand,
+        depth: MatrixExtents::only(if is_of_bytes { 32 } else { 16 }),
+        left: MatrixTile { dtype: left, layout },
+        right: MatrixTile { dtype: right, layout },
+        // Each thread stores pairs of neighbours in a row.
         result: MatrixTile {
-            dtype: DType::F32,
-            layout: TileLayout::Strided { alignment: 8, least_stride: 16, may_be_column_major: true },
+            dtype: if is_of_bytes { DType::I32 } else { DType::F32 },
+            layout: TileLayout::Strided { alignment: 2, least_stride: 16, may_be_column_major: true },
         },
         team: 32,
         is_asynchronous: false,
         template: MatrixTemplate {
-            clear: "clear_f32x{length}({fragment});",
+            clear: "clear_{dtype}x{length}({fragment});",
+            settle: "settle_{dtype}x{length}({fragment});",
             begin: None,
-            load: Some("load_wmma_{dtype}({side}, {order}, {registers}, {address}, {stride});"),
-            operand: "{registers}",
-            multiply: "wmma_{dtype}({left_order}, {right_order}, ({fragment}), {left}, {right});",
-            store: "store_wmma({order}, {address}, {stride}, {fragment});",
+            load: Some("const auto {registers} = load_operand_{dtype}<{is_right}, {transposed}>({address}, {stride});"),
+            operand: "{registers}.lanes",
+            multiply,
+            load_held: "const auto {registers} = held_operand_{dtype}({address});",
+            multiply_held: multiply,
+            store: "store_fragment_{dtype}x{length}<{transposed}>({address}, {stride}, {fragment});",
         },
     }
 }
 
 /// The product of a warpgroup, which is four warps. Only `sm_90` has it: later architectures dropped it.
-const fn wgmma(name: &'static str, dtype: DType) -> MatrixInstruction {
+const fn wgmma(name: &'static str, dtype: DType, types: &'static str) -> MatrixInstruction {
     // A line of a panel has 128 bytes, which is the span of the swizzle.
     let operand = MatrixTile { dtype, layout: TileLayout::SwizzledPanels { width: 64, period: 8 } };
     MatrixInstruction {
         name,
+        types,
         is_on: |target| target.backend() == Backend::Cuda(90),
         rows: MatrixExtents::only(64),
         columns: MatrixExtents { step: 8, most: 256 },
         depth: MatrixExtents::only(16),
         left: operand,
         right: operand,
-        // Each thread stores pairs of neighbours in a row.
         result: MatrixTile {
             dtype: DType::F32,
             layout: TileLayout::Strided { alignment: 2, least_stride: 16, may_be_column_major: false },
@@ -169,11 +198,14 @@ const fn wgmma(name: &'static str, dtype: DType) -> MatrixInstruction {
         is_asynchronous: true,
         template: MatrixTemplate {
             clear: "clear_f32x{length}({fragment});",
+            settle: "settle_f32x{length}({fragment});",
             begin: Some("begin_products();"),
             load: None,
             operand: "describe({address}, {stride})",
-            multiply: "wgmma_f32x{length}(m64n{columns}k16.f32.{dtype}.{dtype}, {left_transposed}, {right_transposed}, \
+            multiply: "wgmma_f32x{length}(m64n{columns}k16.{types}, {left_transposed}, {right_transposed}, \
                        ({fragment}), {left}, {right});",
+            load_held: "const auto {registers} = held_operand_{dtype}({address});",
+            multiply_held: "wgmma_held_f32x{length}(m64n{columns}k16.{types}, {right_transposed}, ({fragment}), {left}, {right});",
             store: "store_wgmma_f32x{length}({address}, {stride}, {fragment});",
         },
     }
@@ -188,9 +220,9 @@ impl Target {
 }
 
 impl MatrixInstruction {
-    /// Whether an instruction of some target multiplies operands of these dtypes.
-    pub fn exists_for(left: DType, right: DType) -> bool {
-        TABLE.iter().any(|instruction| instruction.multiplies(left, right))
+    /// Whether an instruction of some target sums products of operands of these dtypes, in the dtype `sum`.
+    pub fn exists_for(left: DType, right: DType, sum: DType) -> bool {
+        TABLE.iter().any(|instruction| instruction.multiplies(left, right) && instruction.result.dtype == sum)
     }
 
     /// Whether one instruction can cover loops of these extents.
@@ -249,9 +281,10 @@ mod tests {
 
     #[test]
     fn each_target_has_its_own_instructions() {
-        assert_eq!(names("cuda:sm_90"), ["wmma.f16", "wmma.bf16", "wgmma.f16", "wgmma.bf16"]);
+        let of_warps = ["mma.f16", "mma.bf16", "mma.tf32", "mma.i8.i8", "mma.i8.u8", "mma.u8.i8", "mma.u8.u8"];
+        assert_eq!(names("cuda:sm_90"), [&of_warps[..], &["wgmma.f16", "wgmma.bf16"]].concat());
         for target in ["cuda:sm_80", "cuda:sm_120"] {
-            assert_eq!(names(target), ["wmma.f16", "wmma.bf16"]);
+            assert_eq!(names(target), of_warps);
         }
         for target in ["cuda:sm_75", "rocm", "vulkan", "cpu"] {
             assert!(names(target).is_empty());

@@ -18,14 +18,17 @@ pub enum Precision {
     Bf16,
     /// A product with quantized weights may round its other operand to 8 bits, with a scale for each 32 elements.
     Int8,
+    /// A product may round its operands to TF32, which has the digits of `f16` and the range of `f32`. It still sums in `f32`.
+    Tf32,
 }
 
 impl Precision {
-    const ALL: [Self; 3] = [Self::Exact, Self::Bf16, Self::Int8];
+    const ALL: [Self; 4] = [Self::Exact, Self::Tf32, Self::Bf16, Self::Int8];
 
     fn name(self) -> &'static str {
         match self {
             Self::Exact => "exact",
+            Self::Tf32 => "tf32",
             Self::Bf16 => "bf16",
             Self::Int8 => "int8",
         }

@@ -282,7 +282,10 @@ impl BlockPrinter<'_, '_> {
             let statement = match self.block.teamwork {
                 Teamwork::Shuffle(distance) => syntax.store(&element, &format!("shuffle({value}, {distance})")),
                 Teamwork::Atomic(reducer) => syntax.combine(reducer, &element, &value),
-                Teamwork::None | Teamwork::Matrix(_) | Teamwork::Tile(_) => syntax.store(&element, &value),
+                Teamwork::Colliding if self.out.support.has("store_colliding", element.ty) => {
+                    format!("store_colliding_{}(&{}, {value});", element.ty, syntax.load(&element))
+                }
+                Teamwork::None | Teamwork::Colliding | Teamwork::Matrix(_) | Teamwork::Tile(_) => syntax.store(&element, &value),
             };
             self.for_each_lane(&self.out.indices.guarded(&store.checks, statement));
         }

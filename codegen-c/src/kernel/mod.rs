@@ -110,6 +110,7 @@ impl<'a> Printer<'a> {
         let mut used: FxHashSet<BufferId> = FxHashSet::default();
         Stmt::walk(&self.kernel.body, &mut |stmt| match stmt {
             Stmt::Block(block) => used.extend(block.accesses().map(|access| access.buffer)),
+            Stmt::Call(call) => used.extend(call.accesses().map(|access| access.buffer)),
             Stmt::Transpose(transpose) => _ = used.insert(transpose.buffer),
             _ => {}
         });

@@ -1,7 +1,7 @@
 //! Prints statements.
 
 use tenweft_abi::{DType, list};
-use tenweft_schedule::ir::{Allocate, BufferId, Fence, For, If, Place, Stmt, TileProduct, Transpose, VectorArray};
+use tenweft_schedule::ir::{Access, Allocate, BufferId, Fence, For, If, LoopKind, Place, Stmt, TileProduct, Transpose, VectorArray};
 
 use super::{Printer, block, lanes, matrix, tiles};
 use crate::types::Type;
@@ -45,7 +45,10 @@ fn name_vectors(printer: &mut Printer<'_>, run: &[Stmt]) {
 fn print_stmt(printer: &mut Printer<'_>, stmt: &Stmt, is_alone: bool) {
     let is_gpu = printer.support.dialect.gpu.is_some();
     match stmt {
-        Stmt::For(For { var, start, end, body, .. }) => {
+        Stmt::For(For { var, start, end, kind, body, .. }) => {
+            if let LoopKind::Registers(_) = kind {
+                printer.line("#pragma unroll");
+            }
             printer.for_loop(*var, start, end, |printer| print_body(printer, body))
         }
         Stmt::If(If { condition, then, otherwise, .. }) => {
@@ -74,6 +77,11 @@ fn print_stmt(printer: &mut Printer<'_>, stmt: &Stmt, is_alone: bool) {
             if let Some(line) = (gpu.sync)(gpu, *sync, printer.kernel) {
                 printer.line(&line);
             }
+        }
+        Stmt::Call(call) => {
+            let address = |access: &Access| format!("&{}[{}]", printer.buffers[access.buffer.0], printer.indices.print(access.offset()));
+            let numbers = call.numbers.iter().map(|number| printer.indices.print(number));
+            printer.line(&format!("{}({});", call.routine, list(call.accesses().map(address).chain(numbers))));
         }
         Stmt::Fetch { buffer, offset } => {
             printer.line(&format!("fetch({}, {});", printer.buffers[buffer.0], printer.indices.print(offset)));

@@ -45,3 +45,7 @@ template <class A, class B> INLINE auto greatest(A a, B b) { return a > b ? a + 
 
 //> add_atomically: i64|u64
 #define add_atomically_$V(to, x) atomicAdd((u64 *)(to), (u64)(x))
+
+//> store_colliding: scalar
+// Plain stores to one element would be a data race, and volatile ones are not.
+#define store_colliding_$V(to, x) (*(volatile $V *)(to) = (x))

@@ -1,4 +1,4 @@
-// CUDA's instructions for f16 and bf16.
+// CUDA's instructions for narrow floats.
 
 //> narrow: bf16
 INLINE $V narrow_$V(f32 x) {
@@ -23,4 +23,11 @@ INLINE $V narrow_$V(f32 x) {
     $V narrow;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow) : "f"(x));
     return narrow;
+}
+
+//> tf32: f32
+INLINE f32 tf32_$V(f32 x) {
+    unsigned bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    return float_of_bits(bits);
 }

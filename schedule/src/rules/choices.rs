@@ -67,7 +67,7 @@ impl<'a> Picker<'a> {
     pub fn new(schedule: &Schedule, fusion: &Fusion, choices: &'a Choices) -> Self {
         let mut stages = Vec::new();
         for id in schedule.ids() {
-            if schedule[id].stage().has_loops() && schedule[id].placement == Placement::Root {
+            if schedule[id].stage().has_loops() && matches!(schedule[id].placement, Placement::Root | Placement::At(..)) {
                 let work = fusion.work(schedule, id).saturating_mul(estimate(&schedule.repeats(id)));
                 stages.push(TunedStage { key: key(schedule, fusion, id), work });
             } else {
@@ -75,6 +75,11 @@ impl<'a> Picker<'a> {
             }
         }
         Self { choices: Some(choices), stages, decisions: RefCell::default() }
+    }
+
+    /// Whether anything but a default can be picked.
+    pub fn is_tuning(&self) -> bool {
+        self.choices.is_some()
     }
 
     /// `default`, unless one of the `others` was chosen for the parameter `name` of the stage `id`.

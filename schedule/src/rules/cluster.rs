@@ -117,7 +117,8 @@ pub(super) fn choose<T: Policy>(
     // The position of each placed stage's cluster.
     let mut homes: FxHashMap<StageId, usize> = FxHashMap::default();
     for id in schedule.ids_in_order().into_iter().rev() {
-        if schedule[id].placement != Placement::Root || !schedule[id].stage().has_loops() {
+        let has_kernel_already = schedule.team_kernel(id).is_some();
+        if schedule[id].placement != Placement::Root || !schedule[id].stage().has_loops() || has_kernel_already {
             continue;
         }
         let work = fusion.work(schedule, id);

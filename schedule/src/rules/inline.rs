@@ -19,7 +19,7 @@ use super::fusion::{Fusion, MAX_BODY_COST, Use, arithmetic_cost, cost_with_loads
 use super::groups;
 use crate::Schedule;
 use crate::estimate::{elements, points, var};
-use crate::schedule::StageId;
+use crate::schedule::{Placement, StageId};
 
 /// About what storing a value and loading it again costs, in instructions.
 const STORE_COST: usize = 4;
@@ -90,18 +90,26 @@ impl Inliner<'_> {
     /// Inlines or stores one stage, whose readers are all placed.
     fn place(&mut self, schedule: &mut Schedule, id: StageId) -> Result<()> {
         let tensor = schedule[id].tensor.clone();
+        // The stages of a stream's kernel have their places already.
+        let is_inlined_already = schedule[id].placement == Placement::Inline;
+        if schedule[id].placement.host().is_some() || !schedule[id].attached.is_empty() {
+            self.note_own_loops(schedule, id, id);
+            return Ok(());
+        }
         let mut guard_depth = self.guard_depths[id.0];
         if has_guards(tensor.stage()) {
             guard_depth += 1;
         }
         // A short reduction that must be recomputed is inlined with its terms written out.
         let written_out = if self.recomputed.contains(&id) { schedule[id].stage().written_out() } else { None };
-        if guard_depth > MAX_GUARD_DEPTH || !self.should_inline(schedule, id, written_out.as_ref()) {
-            self.store(schedule, id);
-            return Ok(());
+        if !is_inlined_already {
+            if guard_depth > MAX_GUARD_DEPTH || !self.should_inline(schedule, id, written_out.as_ref()) {
+                let host = groups::join(schedule, &self.fusion, id).unwrap_or(id);
+                self.note_own_loops(schedule, id, host);
+                return Ok(());
+            }
+            schedule.compute_inline(&tensor)?;
         }
-
-        schedule.compute_inline(&tensor)?;
         for input in &tensor.stage().inputs {
             let depth = &mut self.guard_depths[schedule.id_of(input).0];
             *depth = guard_depth.max(*depth);
@@ -114,8 +122,8 @@ impl Inliner<'_> {
         Ok(())
     }
 
-    fn store(&mut self, schedule: &mut Schedule, id: StageId) {
-        let host = groups::join(schedule, &self.fusion, id).unwrap_or(id);
+    /// Notes that the loops of `host` compute each element of the stage `id` once.
+    fn note_own_loops(&mut self, schedule: &Schedule, id: StageId, host: StageId) {
         let stage = schedule[id].stage();
         self.fusion.note_computed(schedule, id, &stage.form.bodies(), &Use { host, indices: identity_indices(stage) });
     }

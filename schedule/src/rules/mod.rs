@@ -54,6 +54,7 @@ fn apply_with(
     let mut start = graph.plain_schedule()?;
     if target.is_gpu() {
         gpu::split_long_reductions(&mut start, target, level)?;
+        gpu::attach_streams(&mut start)?;
     } else {
         expansions::reduce_by_rows(&mut start)?;
         cpu::split_long_reductions(&mut start)?;
@@ -101,7 +102,9 @@ pub fn gemm(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target) ->
     apply(outputs, target, Level::Gemm)
 }
 
-/// [`gemm`], and fuses a product with the stages that feed it where that saves memory traffic, as attention needs. On a GPU it is [`gemm`].
+/// [`gemm`], and fuses a product with the stages that feed it where that saves memory traffic, as attention needs.
+///
+/// On a GPU it is [`gemm`], since a rewrite does that for every rule there.
 pub fn auto(outputs: impl IntoIterator<Item: AsRef<Tensor>>, target: &Target) -> Result<Schedule> {
     apply(outputs, target, Level::Auto)
 }

@@ -1,7 +1,7 @@
 //! A schedule describes each stage's loops, and where the stage is computed. Only `lower` makes the loops.
 //!
 //! `stage` and `nest` hold that description. The primitives that change it are in `loops`, `placement`, `cache`,
-//! `storage`, `rfactor` and `tensorize`. `legality` says what must hold afterwards, and `trace` records each primitive.
+//! `storage`, `rfactor`, `tensorize` and `teams`. `legality` says what must hold afterwards, and `trace` records each primitive.
 
 mod cache;
 mod handles;
@@ -21,6 +21,7 @@ mod rewrites;
 mod rfactor;
 mod stage;
 mod storage;
+mod teams;
 mod tensorize;
 mod trace;
 mod words;

@@ -78,6 +78,9 @@ impl Schedule {
             }
             _ => writeln!(f)?,
         }
+        if let Some(teams) = stage.teams {
+            writeln!(f, "{:indent$}  {teams}", "")?;
+        }
         for (position, &loop_id) in stage.nest.order.iter().enumerate() {
             let info = &stage.nest[loop_id];
             if position > 0 {

@@ -99,6 +99,7 @@ impl<'a> Replay<'a> {
             ("bind", [word, binding]) => self.schedule.bind(self.find_loop(word)?, binding.parse()?)?,
             ("tensorize", [rows]) => self.schedule.tensorize(self.find_loop(rows)?)?,
             ("rfactor", [factored]) => new_stage = Some(self.schedule.rfactor(self.find_loop(factored)?)?),
+            ("rfactor_first", [factored]) => new_stage = Some(self.schedule.rfactor_first(self.find_loop(factored)?)?),
             ("compute_inline", [stage]) => self.schedule.compute_inline(self.find_tensor(stage)?)?,
             ("compute_at", [stage, at]) => self.schedule.compute_at(self.find_tensor(stage)?, self.find_loop(at)?)?,
             ("compute_root", [stage]) => self.schedule.compute_root(self.find_tensor(stage)?)?,
@@ -121,6 +122,14 @@ impl<'a> Replay<'a> {
             ("double_buffer", [cache]) => self.schedule.double_buffer(self.find_tensor(cache)?)?,
             ("multi_buffer", [cache, slots]) => {
                 self.schedule.multi_buffer(self.find_tensor(cache)?, parse_number(slots)?)?;
+            }
+            ("stream", [stage, teams, rows, terms]) => {
+                let stage = self.find_tensor(stage)?;
+                self.schedule.stream(stage, parse_number(teams)?, parse_number(rows)?, parse_number(terms)?)?;
+            }
+            ("pipeline", [stage, teams, columns, slots]) => {
+                let stage = self.find_tensor(stage)?;
+                self.schedule.pipeline(stage, parse_number(teams)?, parse_number(columns)?, parse_number(slots)?)?;
             }
             (other, _) => unreachable!("`{other}` has a usage, and is not replayed"),
         }

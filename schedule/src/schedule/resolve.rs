@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tenweft_abi::DType;
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Body, Builder, Facts, Form, Index, Kind, Node, Op, Piece, Read, Stage, Value, Var};
+use tenweft_te::ir::{Body, Builder, Facts, Form, Index, Kind, Node, Op, Piece, Read, Stage, Value};
 
 use super::{Placement, Schedule, StageId};
 
@@ -45,10 +45,7 @@ impl Schedule {
     pub(crate) fn resolved(&self, id: StageId) -> Vec<Body> {
         let stage = self[id].stage();
         let extents = stage.extents();
-        let mut facts = Facts::default();
-        for (axis, extent) in (0..).zip(&extents) {
-            facts.declare(Var(axis), &0.into(), extent);
-        }
+        let facts = Facts::of_axes(&extents);
 
         let mut resolved = Vec::new();
         for leader_body in stage.form.bodies() {
@@ -63,6 +60,16 @@ impl Schedule {
             resolved.push(expansion.builder.finish(results));
         }
         resolved
+    }
+
+    /// Other code over the axes of the stage `id`, as that stage would run it. It may use one more axis.
+    pub(crate) fn resolve(&self, id: StageId, code: &Body) -> Body {
+        let extents = self[id].stage().extents();
+        let facts = Facts::of_axes(&extents);
+        let mut expansion = Expansion::new(self, id, &facts);
+        let element = Read { tensor: self[id].tensor.clone(), indices: Index::axes(extents.len() + 1), checks: Vec::new() };
+        let results = expansion.expand(Cow::Borrowed(code), element);
+        expansion.builder.finish(results)
     }
 }
 
@@ -166,7 +173,7 @@ fn as_map(stage: &Stage) -> Cow<'_, Body> {
 
 /// A concatenation as one body. Lowering cuts the loops where the selects' conditions change, so no select is left.
 fn chain_of_selects(axis: usize, pieces: &[Piece], dtype: DType) -> Body {
-    let position = Index::from(Var(axis as u64));
+    let position = Index::axis(axis);
     let mut builder = Builder::default();
     let mut later_pieces: Option<Value> = None;
     for (number, piece) in pieces.iter().enumerate().rev() {

@@ -17,9 +17,19 @@ impl Schedule {
     ///   for ki: y += x[ko * 4 + ki]  for ko: y += partial[ko]
     /// ```
     pub fn rfactor(&mut self, factored: Loop) -> Result<Tensor> {
-        self.primitive("rfactor", |schedule| {
+        self.factor("rfactor", factored, false)
+    }
+
+    /// [`Self::rfactor`], with the loop for `factored` as the new stage's first. Each part's results then lie side by side.
+    pub fn rfactor_first(&mut self, factored: Loop) -> Result<Tensor> {
+        self.factor("rfactor_first", factored, true)
+    }
+
+    fn factor(&mut self, primitive: &'static str, factored: Loop, is_first: bool) -> Result<Tensor> {
+        self.primitive(primitive, |schedule| {
             let loops = schedule.reduction_loops_to_factor(factored)?;
-            let (partial, total) = schedule.factored_definitions(factored.stage, &loops)?;
+            let position = if is_first { 0 } else { schedule[factored.stage].tensor.rank() };
+            let (partial, total) = schedule.factored_definitions(factored.stage, &loops, position)?;
             schedule.insert_partial(factored, &partial, total)?;
             let line = format!("{} -> {}", schedule.loop_name(factored), schedule.tensor_name(&partial));
             Ok((partial, line))
@@ -44,7 +54,9 @@ impl Schedule {
     }
 
     /// The stage of partial results, whose further axes are `loops`, and the stage that combines those results.
-    fn factored_definitions(&self, id: StageId, loops: &[LoopId]) -> Result<(Tensor, Tensor)> {
+    ///
+    /// The first of `loops` becomes the axis at `position`.
+    fn factored_definitions(&self, id: StageId, loops: &[LoopId], position: usize) -> Result<(Tensor, Tensor)> {
         let stage = &self[id];
         let rank = stage.tensor.rank();
         let axis_extents = stage.stage().extents();
@@ -56,14 +68,16 @@ impl Schedule {
             new_axes.push((stage.nest[loop_id].name.clone(), loop_extents[loop_id.0].clone()));
             loop_values[loop_id.0] = Var(axis).into();
         }
+        loop_values[loops[0].0] = Index::axis(position);
         // The spatial loops are all at 0 here, so the tails that use a variable are those of the reduction.
         let mut tails = stage.nest.derive_axes(&mut loop_values, &loop_extents);
         tails.retain(|tail| !tail.vars().is_empty());
 
         // The first loops of a nest are the stage's axes.
-        let mut old_axes = Index::axes(rank);
+        let mut old_axes = Index::axes(rank + 1);
+        old_axes.remove(position);
         old_axes.extend_from_slice(&loop_values[rank..axis_extents.len()]);
-        factor_reduction(stage.stage(), &format!("{}_partial", stage.name), &new_axes, &old_axes, &tails)
+        factor_reduction(stage.stage(), &format!("{}_partial", stage.name), &new_axes, position, &old_axes, &tails)
     }
 
     /// Puts `partial` between the factored stage and its producers, and redefines the factored stage as `total`.

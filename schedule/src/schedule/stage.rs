@@ -4,6 +4,7 @@ use tenweft_te::Tensor;
 use tenweft_te::ir::{Form, Stage};
 
 use super::{Alignment, LoopId, Nest, Position, Scope};
+use crate::teams::TeamKernel;
 
 /// A position in a schedule's list of stages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -69,6 +70,8 @@ pub(crate) struct Scheduled {
     pub alignment: Option<Alignment>,
     /// For how many iterations of its loop a cache has room.
     pub slots: usize,
+    /// Set by `stream` and by `pipeline`.
+    pub teams: Option<TeamKernel>,
 }
 
 /// A fresh buffer in which the results of each iteration of a loop gather.
@@ -103,6 +106,7 @@ impl Scheduled {
             scope: None,
             alignment: None,
             slots: 1,
+            teams: None,
         }
     }
 

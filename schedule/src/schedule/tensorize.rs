@@ -10,7 +10,8 @@ use super::{Binding, Loop, LoopId, Mode, Schedule, StageId};
 
 /// Whether `product` is a dense sum of products whose factors are stored in dtypes that some matrix instruction takes.
 pub(crate) fn suits_matrix_instruction(product: &Product<'_>) -> bool {
-    product.is_dense() && product.cast_dtypes().is_some_and(|[left, right]| MatrixInstruction::exists_for(left, right))
+    let Some([left, right]) = product.cast_dtypes() else { return false };
+    product.is_dense() && MatrixInstruction::exists_for(left, right, product.dtype())
 }
 
 /// Whether a CPU's dots take the product's factors, or its term is a dot already.
@@ -28,12 +29,13 @@ impl Schedule {
     /// bytes along the depth make a word, and the depth must be whole words. The left operand and the result lie along their rows.
     /// The right operand lies as `[depth / n][columns][depth % n]`, with `n` elements in a word, which a cache can arrange.
     ///
-    /// **On a GPU** the factors are `f16` or `bf16`, for its tensor cores. All threads along x run it together, so warps are bound to y or z.
+    /// **On a GPU** the instruction is one of its tensor cores'. All threads along x run it together, so warps are bound to y or z.
     ///
-    /// | extents | threads along x | instruction | operands |
-    /// |---|---|---|---|
-    /// | 16, 16, 16 | 32 | `wmma`, from `sm_80` on | rows of a multiple of 8 `bf16` or 16 `f16` |
-    /// | 64, a multiple of 8 up to 256, 16 | 128 | `wgmma`, on `sm_90` | rows of 64, in panels one after another |
+    /// | factors | extents | threads along x | instruction | operands |
+    /// |---|---|---|---|---|
+    /// | `f16`, `bf16` or TF32 | 16, 16, 16 | 32 | `mma.sync`, from `sm_80` on | rows of a multiple of 16 bytes |
+    /// | `i8` or `u8`, summed in `i32` | 16, 16, 32 | 32 | the same | the same |
+    /// | `f16` or `bf16` | 64, a multiple of 8 up to 256, 16 | 128 | `wgmma`, on `sm_90` | rows of 64, in panels one after another |
     ///
     /// The stage needs one local [`cache_write`](Self::cache_write), and must read both operands through shared caches at its
     /// own loops. `lower` checks that, and the table.
@@ -43,7 +45,7 @@ impl Schedule {
             let id = rows.stage;
             ensure!(
                 schedule.can_tensorize(id),
-                "`{}` is not a sum of products of two `f16`, two `bf16` or two `i16` tensors, or of `i8` by bytes",
+                "`{}` is not a sum of products of two `f16`, two `bf16` or two `i16` tensors, or of bytes in `i32`",
                 schedule[id].name
             );
             let loops = schedule[id].nest.order[position..].to_vec();
@@ -68,8 +70,9 @@ impl Schedule {
         if suits(&as_defined) {
             return true;
         }
-        let resolved = self.resolved(id);
-        Product::with_body(stage, &resolved[0]).is_some_and(|product| suits(&product))
+        let resolved = self.resolved(id).swap_remove(0);
+        let other_forms = [stage.without_bounds_guards(stage.form.bodies()[0]), Some(resolved)];
+        other_forms.iter().flatten().any(|body| Product::with_body(stage, body).is_some_and(|product| suits(&product)))
     }
 
     /// Checks what must stay true of a stage's tensorized loops, whatever primitives follow.

@@ -15,11 +15,12 @@ use tenweft_abi::{Error, Result, Source, count, ensure, list};
 
 /// The first word of a printed trace. The version of the format follows it.
 const MARK: &str = "tenweft-trace";
-/// Version 2 added the step `rewrite`. A trace without that step is printed as version 1, which every release reads.
+/// A trace without [`SECOND_VERSION_STEPS`] is printed as version 1, which every release reads.
 const VERSIONS: [&str; 2] = ["1", "2"];
+const SECOND_VERSION_STEPS: [&str; 4] = ["rewrite", "rfactor_first", "stream", "pipeline"];
 
 /// Each primitive with what it takes and gives. `...` stands for one or more.
-const USAGES: [&str; 20] = [
+const USAGES: [&str; 23] = [
     "rewrite PASS",
     "split LOOP FACTOR -> OUTER INNER",
     "tile LOOP LOOP FACTOR FACTOR -> OUTER OUTER INNER INNER",
@@ -31,6 +32,7 @@ const USAGES: [&str; 20] = [
     "bind LOOP BINDING",
     "tensorize LOOP",
     "rfactor LOOP -> STAGE",
+    "rfactor_first LOOP -> STAGE",
     "compute_inline STAGE",
     "compute_at STAGE LOOP",
     "compute_root STAGE",
@@ -40,6 +42,8 @@ const USAGES: [&str; 20] = [
     "storage_align LOOP FACTOR OFFSET",
     "double_buffer STAGE",
     "multi_buffer STAGE SLOTS",
+    "stream STAGE TEAMS ROWS TERMS",
+    "pipeline STAGE TEAMS COLUMNS SLOTS",
 ];
 
 /// The primitives that made a schedule, one on each line. A trace prints, parses, and [replays](super::Schedule::replay).
@@ -62,8 +66,7 @@ impl Trace {
 
     /// The trace of a plain schedule, of a graph that these passes have rewritten.
     pub(super) fn starting_with(passes: &[&str]) -> Result<Self> {
-        let version = if passes.is_empty() { VERSIONS[0] } else { VERSIONS[1] };
-        let mut trace = Self(Source::new("trace", &format!("{MARK} {version}\n"))?);
+        let mut trace = Self(Source::new("trace", &heading(VERSIONS[0]))?);
         for pass in passes {
             trace.push(&format!("rewrite {pass}"));
         }
@@ -75,6 +78,12 @@ impl Trace {
     }
 
     pub(super) fn push(&mut self, line: &str) {
+        if SECOND_VERSION_STEPS.contains(&primitive_in(line))
+            && let Some(steps) = self.0.text().strip_prefix(&heading(VERSIONS[0]))
+            && let Ok(source) = Source::new("trace", &(heading(VERSIONS[1]) + steps))
+        {
+            self.0 = source;
+        }
         self.0.push_line(line);
     }
 
@@ -147,7 +156,7 @@ impl<'a> Step<'a> {
         let roles = self.usage().arguments;
         let is_name = move |position: usize| {
             let role = roles[position.min(roles.len() - 1)];
-            !matches!(role, "PASS" | "FACTOR" | "BINDING" | "SCOPE" | "OFFSET" | "SLOTS")
+            !matches!(role, "PASS" | "FACTOR" | "BINDING" | "SCOPE" | "OFFSET" | "SLOTS" | "TEAMS" | "ROWS" | "TERMS" | "COLUMNS")
         };
         self.arguments.iter().enumerate().filter(move |&(position, _)| is_name(position)).map(|(_, word)| *word)
     }
@@ -173,6 +182,10 @@ impl<'a> Step<'a> {
         let given = format!("{} and {}", count(self.arguments.len(), "argument"), count(self.results.len(), "result"));
         Err(Error::invalid(format!("`{primitive}` cannot have {given}")).help(format!("write `{usage}`")))
     }
+}
+
+fn heading(version: &str) -> String {
+    format!("{MARK} {version}\n")
 }
 
 fn primitive_in(usage: &str) -> &str {

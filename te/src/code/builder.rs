@@ -211,7 +211,7 @@ impl<R: Clone + Eq + Hash> Builder<R> {
     }
 
     /// Adds a call of `function`, such as a combiner, whose reads are positions in `arguments`. Gives its results.
-    pub(crate) fn call(&mut self, function: &Code<usize>, arguments: &[Value]) -> Vec<Value> {
+    pub fn call(&mut self, function: &Code<usize>, arguments: &[Value]) -> Vec<Value> {
         self.splice(function, |builder, leaf| match leaf.kind {
             Kind::Read(position) => arguments[position],
             _ => builder.push(leaf.dtype, leaf.kind.map_leaf(Clone::clone, |_| unreachable!("the leaf is not a read"))),

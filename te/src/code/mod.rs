@@ -124,7 +124,7 @@ impl<R: Clone + Eq + Hash> Code<R> {
     }
 
     /// The dtype of the first result.
-    pub(crate) fn dtype(&self) -> DType {
+    pub fn dtype(&self) -> DType {
         self.nodes[self.results[0].0].dtype
     }
 
@@ -163,6 +163,11 @@ impl<R: Clone + Eq + Hash> Code<R> {
     pub(crate) fn part(&self, results: Range<usize>) -> Self {
         // Mapping drops the nodes that have become dead.
         Self { nodes: self.nodes.clone(), results: self.results[results].to_vec() }.map(Kind::clone)
+    }
+
+    /// The code of one of this code's values.
+    pub fn of_value(&self, value: Value) -> Self {
+        Self { nodes: self.nodes[..=value.0].to_vec(), results: vec![value] }.map(Kind::clone)
     }
 
     /// Whether the code states any derivative, with [`Op::Sloped`].

@@ -40,7 +40,7 @@ pub(super) struct Priority {
 
 impl Facts {
     /// The facts inside the loops of a stage, where each `Var(n)` goes from 0 up to the `n`th of `extents`.
-    pub(crate) fn of_axes(extents: &[Index]) -> Self {
+    pub fn of_axes(extents: &[Index]) -> Self {
         let mut facts = Self::default();
         for (axis, extent) in extents.iter().enumerate() {
             facts.declare(Var(axis as u64), &Index::default(), extent);

@@ -10,7 +10,7 @@ use crate::op::Op;
 pub enum Factor<'a, R> {
     /// An element, as it is stored.
     Stored(&'a R),
-    /// An element that is cast once, as an `f16` is before it is multiplied in `f32`.
+    /// An element that is cast once, as an `f16` is before it is multiplied in `f32`. An `f32` that is rounded to TF32 counts too.
     Cast {
         /// The stored element.
         read: &'a R,
@@ -44,7 +44,7 @@ impl<'a, R> Factor<'a, R> {
         if let Kind::Read(read) = kind {
             return Self::Stored(read);
         }
-        if let Kind::Apply(Op::Cast, operands) = kind {
+        if let Kind::Apply(Op::Cast | Op::Tf32, operands) = kind {
             let source = &code.nodes[operands[0].0];
             if let Kind::Read(read) = &source.kind {
                 return Self::Cast { read, from: source.dtype };
@@ -66,10 +66,10 @@ impl<R> Code<R> {
     /// Whether the code multiplies two elements, perhaps after casting them, and does nothing else.
     ///
     /// Casts keep a 0, so such a product has a factor of 0 wherever one of the elements is 0.
-    pub(crate) fn multiplies_two_elements(&self) -> bool {
+    pub fn multiplies_two_elements(&self) -> bool {
         let Some((last, factors)) = self.nodes.split_last() else { return false };
         matches!(last.kind, Kind::Apply(Op::Mul, _))
-            && factors.iter().all(|node| matches!(node.kind, Kind::Read(_) | Kind::Apply(Op::Cast, _)))
+            && factors.iter().all(|node| matches!(node.kind, Kind::Read(_) | Kind::Apply(Op::Cast | Op::Tf32, _)))
     }
 }
 

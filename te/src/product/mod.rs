@@ -135,6 +135,11 @@ impl<'a> Product<'a> {
             && self.body.lookups().all(|lookup| lookup.tensor != operand.tensor)
     }
 
+    /// The dtype of the first result.
+    pub fn dtype(&self) -> DType {
+        self.stage.dtypes[0]
+    }
+
     /// How the terms are combined.
     pub fn combiner(&self) -> &'a Combiner {
         self.combiner

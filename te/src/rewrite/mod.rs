@@ -16,6 +16,7 @@
 //!
 //! A pass must give the same bits as the graph as written, apart from the order of float sums and the order in which
 //! an `einsum` takes its operands. Only a [`Precision`] permits more, and dots of `bf16` flush subnormals.
+//! `stream_products` may also move a rounding to 16 bits, as the language's rules say.
 //! A pass need not care for the checks that a call makes: checks on run-time sizes are carried
 //! over, and a pass that would lose an input, a param, a collective or a check of indices is left out.
 //!
@@ -58,6 +59,7 @@
 
 mod blocks;
 mod channels_last;
+mod code;
 mod decode;
 pub(crate) mod extremes;
 mod fold;
@@ -68,10 +70,13 @@ mod narrow;
 mod rebuild;
 mod reorder;
 mod repeated;
+mod rounding;
+mod scans;
+mod streams;
 mod unread_rows;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenweft_abi::{Dot, Precision, Result, Target};
+use tenweft_abi::{DType, Dot, Precision, Result, Target};
 
 use crate::Tensor;
 use crate::graph::Graph;
@@ -137,7 +142,24 @@ pub const PASSES: &[Pass] = &[
         find_replacements: |graph| Ok(words::round_to_bf16(graph)),
     },
     Pass { name: "widen_reused_operands", is_for: cpus, find_replacements: |graph| Ok(widen::widen_operands(graph)) },
+    Pass {
+        name: "round_to_tf32",
+        is_for: |target| target.has_matrix_instructions() && target.precision() == Precision::Tf32,
+        find_replacements: |graph| rounding::round_products(graph, DType::F32),
+    },
+    Pass {
+        name: "round_to_bf16",
+        is_for: |target| target.has_matrix_instructions() && target.precision() == Precision::Bf16,
+        find_replacements: |graph| rounding::round_products(graph, DType::BF16),
+    },
+    Pass {
+        name: "multiply_bytes",
+        is_for: Target::has_matrix_instructions,
+        find_replacements: |graph| Ok(integers::multiply_bytes(graph)),
+    },
     Pass { name: "copy_repeated_operands", is_for: any_target, find_replacements: repeated::find_replacements },
+    Pass { name: "stream_products", is_for: Target::has_matrix_instructions, find_replacements: streams::find_replacements },
+    Pass { name: "scan_by_levels", is_for: Target::is_gpu, find_replacements: scans::find_replacements },
     // This pass comes last, since a further reader of a stage might need the elements that it lets a kernel skip.
     Pass { name: "skip_masked_work", is_for: cpus, find_replacements: masks::find_replacements },
 ];
@@ -208,6 +230,25 @@ impl Dataflow {
             _ => (tensor.stage().is_private || tensor.stage().assigns.is_some()).then_some(tensor),
         });
         bases.collect()
+    }
+}
+
+/// The stages that read each stage.
+struct Readers<'a>(FxHashMap<u64, Vec<&'a Tensor>>);
+
+impl<'a> Readers<'a> {
+    fn of(graph: &'a Dataflow) -> Self {
+        let mut readers: FxHashMap<u64, Vec<&Tensor>> = FxHashMap::default();
+        for tensor in &graph.stages {
+            for input in &tensor.stage().inputs {
+                readers.entry(input.stage().id).or_default().push(tensor);
+            }
+        }
+        Self(readers)
+    }
+
+    fn of_tensor(&self, tensor: &Tensor) -> &[&'a Tensor] {
+        self.0.get(&tensor.stage().id).map_or(&[], Vec::as_slice)
     }
 }
 

@@ -42,7 +42,7 @@ impl Description {
             description.add_definition(stage, |input| positions[&input.stage().id]);
             let first_position = *positions.entry(stage.id).or_insert(position);
             (first_position, &stage.name, &stage.axis_names, &stage.requirements).hash(&mut description);
-            (stage.is_partial_product, stage.is_layout).hash(&mut description);
+            (stage.is_partial_product, stage.is_layout, stage.is_transient).hash(&mut description);
             stage.extents().iter().map(Index::hint).collect::<Vec<_>>().hash(&mut description);
             stage.within.map(|id| recurrences.insert_full(id).0).hash(&mut description);
         }

@@ -21,19 +21,22 @@ use crate::{Size, Tensor};
 /// Gives a stage of partial results called `name`, and a stage that combines them into what `stage` computes.
 ///
 /// `new_axes` are the names and extents of the axes that replace those which `stage` reduces. The first new axis
-/// becomes the last axis of the partial results' shape. `old_axes` has each axis of `stage` in terms of the partial
+/// goes into the partial results' shape at `position`. `old_axes` has each axis of `stage` in terms of the partial
 /// stage's axes, and must reach every point exactly once where all `conditions` hold.
 pub fn factor_reduction(
     stage: &Stage,
     name: &str,
     new_axes: &[(String, Index)],
+    position: usize,
     old_axes: &[Index],
     conditions: &[Index],
 ) -> Result<(Tensor, Tensor)> {
     let Form::Reduce { body, combiner, .. } = &stage.form else { bail!("`{}` is not a reduction", stage.name) };
     let mut extents: Vec<Index> = new_axes.iter().map(|(_, extent)| extent.clone()).collect();
     let factored_extent = extents.remove(0);
-    let shape = valid_shape(&[&stage.shape[..], &[Size::from(&factored_extent)]].concat(), DType::F64)?;
+    let mut shape = stage.shape.clone();
+    shape.insert(position, Size::from(&factored_extent));
+    let shape = valid_shape(&shape, DType::F64)?;
 
     let body = partial_term(stage, body, combiner, old_axes, conditions);
     let mut partial =
@@ -43,12 +46,15 @@ pub fn factor_reduction(
     partial.relevant = conditions.iter().filter(cuts_off_terms).cloned().collect();
     partial.axis_names = (0..stage.shape.len()).map(|axis| stage.axis_name(axis)).collect();
     partial.axis_names.extend(new_axes.iter().map(|(name, _)| name.clone()));
+    partial.axis_names[position..shape.len()].rotate_right(1);
     let partial = Tensor::from(partial);
+    let mut element = Index::axes(shape.len());
+    element[position..].rotate_right(1);
 
     let mut builder = Builder::default();
     let mut partial_results = Vec::new();
     for tensor in partial.siblings() {
-        partial_results.push(builder.push_read(Read::unchecked(tensor, Index::axes(shape.len()))));
+        partial_results.push(builder.push_read(Read::unchecked(tensor, element.clone())));
     }
     let body = builder.finish(partial_results);
     let form = Form::Reduce { extents: vec![factored_extent], body, combiner: combiner.clone() };

@@ -141,6 +141,17 @@ impl Combiner {
         Self { code: builder.finish(vec![result]), identity: vec![identity] }
     }
 
+    /// The combiner that adds tuples of so many `f32`, element by element.
+    pub(crate) fn of_sums(count: usize) -> Self {
+        let mut builder = Builder::default();
+        let mut sums = Vec::new();
+        for position in 0..count {
+            let arguments = [position, count + position].map(|argument| builder.push(DType::F32, Kind::Read(argument)));
+            sums.push(builder.apply(Op::Add, DType::F32, &arguments));
+        }
+        Self { code: builder.finish(sums), identity: vec![Scalar::Float(0.0); count] }
+    }
+
     /// Whether the combiner adds two values and does nothing else.
     pub fn is_sum(&self) -> bool {
         self.op() == Some(Op::Add)

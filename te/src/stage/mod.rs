@@ -77,6 +77,8 @@ pub struct Stage {
     /// Whether a rewrite made the stage for a product to read as it lies. The rules never inline it, and `bind` may store it
     /// even if it is larger than the params that it is made from.
     pub is_layout: bool,
+    /// Whether a rewrite made the stage, which is a product, for its one reader to [stream](crate::ir::Stream).
+    pub is_transient: bool,
     /// Whether the stage is an input that gives the run-time size of its name.
     pub is_size: bool,
     /// Set for an assignment: the input whose array the stage's tensor may take.
@@ -141,6 +143,7 @@ impl Stage {
             within,
             is_private: false,
             is_layout: false,
+            is_transient: false,
             is_size: false,
             assigns: None,
             origin: id,

@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use crate::Tensor;
 use crate::code::{Builder, Code, Kind, Value};
-use crate::index::Index;
+use crate::index::{Facts, Index, Var};
 
 /// Code over a stage's axes: first the axes of its shape, then the axes that it reduces.
 pub type Body = Code<Read>;
@@ -68,6 +68,17 @@ impl Body {
     /// Every index in the code: the indices and checks of its reads, and then the indices that are values.
     pub(crate) fn indices(&self) -> impl Iterator<Item = &Index> {
         self.reads().flat_map(|read| read.indices.iter().chain(&read.checks)).chain(self.index_values())
+    }
+
+    /// Whether any of the code's indices uses the stage's axis number `axis`.
+    pub fn uses_axis(&self, axis: usize) -> bool {
+        self.indices().any(|index| index.uses(Var(axis as u64)))
+    }
+
+    /// The same code where its axes are `axes`, with its indices simplified by `facts`.
+    pub(crate) fn at(&self, axes: &[Index], facts: &Facts) -> Self {
+        let place = |index: &Index| facts.simplify(&index.at(axes));
+        self.map(|leaf| leaf.map_leaf(place, |read| Kind::Read(read.map_indices(&place))))
     }
 
     /// Whether the code has neither stated derivatives nor reads of aliases.

@@ -44,6 +44,7 @@ impl Stage {
         stage.within = stage.within.max(self.within);
         stage.is_private = self.is_private;
         stage.is_layout = self.is_layout;
+        stage.is_transient = self.is_transient;
         stage.relevant.clone_from(&self.relevant);
         stage.measures.clone_from(&self.measures);
         stage.axis_names = self.axis_names.clone();

@@ -61,6 +61,16 @@ fn element_wise_stages() {
 }
 
 #[test]
+fn long_scans() {
+    check(&[
+        ("input x: f32[4099]; y = cumsum(x, 0)", "_totals"),
+        ("input x: i32[257, 3]; y = cumsum(x, 0)", "_totals"),
+        ("input x: f32[2, N]; y = cumsum(x, 1)", "_totals"),
+        ("input x: f32[300]; y = grad(sum(cumsum(x, 0) * x), [x])", "_totals"),
+    ]);
+}
+
+#[test]
 fn reductions() {
     check(&[
         ("input x: f32[9, 1003]; y = softmax(x)", "shuffle"),
@@ -103,10 +113,13 @@ fn tensor_cores() {
         ("input a: f16[130, 72], b: f16[140, 72], c: f16[140]; y = relu(dense(a, b, c))", "wgmma"),
         ("input a: bf16[70, 66], b: bf16[70, 67]; y = matmul(a, b, transpose_a=true)", "wgmma"),
         ("input a: bf16[M, K], b: bf16[K, N]; y = a @ b", "wgmma"),
-        ("input a: f16[2, 40, 40]; y = a @ a", "wmma_f16"),
+        ("input a: f16[2, 40, 40]; y = a @ a", "load_operand_f16"),
         ("input a: bf16[70, 64], b: bf16[64, 75]; y[I, J] += a[I, L].cast(f32) * b[L, J].cast(f32)", "staged"),
-        ("input a: bf16[16, 4096], b: bf16[4096, 20]; y = a @ b", "wmma_bf16"),
-        (&models::convolution("bf16", 1, 20, 18), "wmma_bf16"),
+        ("input a: bf16[16, 4096], b: bf16[4096, 20]; y = a @ b", "load_operand_bf16"),
+        ("input a: u8[40, 70], b: i8[70, 50]; y = matmul(a, b, out_dtype=i32)", "s32.u8.s8.s32"),
+        ("input a: i8[33, K], b: u8[20, K]; y[I, J] += b[J, L].cast(i32) * a[I, L].cast(i32)", "s32.s8.u8.s32"),
+        ("input a: i8[64, 32]; y = matmul(a, a, transpose_a=true, out_dtype=i32)", "s32.s8.s8.s32"),
+        (&models::convolution("bf16", 1, 20, 18), "load_operand_bf16"),
     ]);
 }
 

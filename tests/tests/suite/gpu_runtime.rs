@@ -156,8 +156,8 @@ fn complaint(text: &str, target: &str, edit: impl Fn(&str) -> String) -> Result<
     plan.units[0].source = edited;
     let (_, toolchain) = Toolchain::open(target)?;
     let module = tenweft_runtime::Module::new(plan, &toolchain.unwrap())?;
-    module.run(&problem.inputs_on(&device).iter().collect::<Vec<_>>())?;
-    Ok(device.synchronize().unwrap_err().to_string())
+    let outcome = module.run(&problem.inputs_on(&device).iter().collect::<Vec<_>>()).and_then(|_| device.synchronize());
+    Ok(outcome.unwrap_err().to_string())
 }
 
 #[test]
@@ -169,6 +169,7 @@ fn the_simulator_catches_what_a_gpu_might_get_away_with() -> Result<()> {
     let half = "input a: f16[16, 16]; y = a @ a";
     let scale = "input x: f32[2048]; y = x * 2";
     let total = "input x: f32[1000]; y = sum(x)";
+    let scatter = "input x: f32[300], i: u8[300]; y = full([256], 1.0); y[i[I]] +=. x[I]";
     let faults = [
         (product, "__syncthreads();", "", "a barrier is missing"),
         (product, "await_copies<1>();", "", "before the copy to it is waited for"),
@@ -177,7 +178,13 @@ fn the_simulator_catches_what_a_gpu_might_get_away_with() -> Result<()> {
         (scale, "&y_[", "&y_[4 + ", "writes"),
         (scale, "&x_[", "&x_[-4 + ", "outside every allocation"),
         (scale, "&x_[", "&x_[1 + ", "misaligned"),
-        (half, "a0, &a_shared_[", "a0, &a_shared_[8 + ", "the address of a wmma tile"),
+        (half, "<0, 0>(&a_shared_[", "<0, 0>(&a_shared_[4 + ", "the address of a line of ldmatrix"),
+        // Two blocks write the same elements, and then two threads of one block.
+        (scale, "task = blockIdx.x", "task = 0", "of an array in global memory"),
+        (scale, "= threadIdx.x", "= threadIdx.x / 2", "of an array in global memory"),
+        // A block reads what another block writes.
+        (scale, "&x_[", "&y_[1024 ^ ", "of an array in global memory"),
+        (scatter, "add_atomically_f32(&y", "[](f32 *to, f32 x) { *to += x; }(&y", "of an array in global memory"),
     ];
     for (text, old, new, expected) in faults {
         let complaint = complaint(text, "cuda:sm_80", |source| source.replace(old, new))?;

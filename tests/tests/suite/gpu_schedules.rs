@@ -88,7 +88,7 @@ fn a_target_refuses_what_it_lacks() -> Result<()> {
 }
 
 /// This trace gives a warp to each 16 x 32 part of a block's 32 x 32 tile.
-const WMMA: &str = "tile c.i c.j 32 32 -> by bx i j
+const MMA: &str = "tile c.i c.j 32 32 -> by bx i j
     tile i j 16 16 -> warp column rows columns
     split c.k 16 -> ko depth
     reorder by bx warp ko column rows columns depth
@@ -115,8 +115,8 @@ fn half_product(depth: &str) -> Problem {
 #[test]
 fn tensor_cores_by_hand() -> Result<()> {
     let problem = half_product("");
-    let s = Schedule::replay(problem.graph.outputs(), &WMMA.parse()?)?;
-    assert_eq!(lower(&s, problem.graph.inputs(), &target())?.source().matches(" wmma_bf16(row").count(), 2);
+    let s = Schedule::replay(problem.graph.outputs(), &MMA.parse()?)?;
+    assert_eq!(lower(&s, problem.graph.inputs(), &target())?.source().matches(" mma_f32(m16n8k16").count(), 2);
     for device in present("tensor cores", &["cuda"]).iter().filter(|device| device.target().has_matrix_instructions()) {
         assert_eq!(problem.fault(&s, device, 1e-5), None);
     }
@@ -142,7 +142,7 @@ fn the_rules_keep_a_term_with_an_addend_off_tensor_cores() -> Result<()> {
 fn what_tensor_cores_cannot_do_is_refused() -> Result<()> {
     let refusal = |depth: &str, [old, new]: [&str; 2], target: &str| -> Result<String> {
         let graph = half_product(depth).graph;
-        let s = Schedule::replay(graph.outputs(), &WMMA.replace(old, new).parse()?);
+        let s = Schedule::replay(graph.outputs(), &MMA.replace(old, new).parse()?);
         let error = s.and_then(|s| lower(&s, graph.inputs(), &target.parse()?)).unwrap_err();
         Ok(error
             .to_string()
@@ -239,8 +239,8 @@ fn random_half_product() -> impl Strategy<Value = (String, [usize; 3])> {
     })
 }
 
-/// A trace that uses `wmma`, with any numbers of warps, of fragments for each, and of slots.
-fn random_wmma_trace() -> impl Strategy<Value = String> {
+/// A trace that uses `mma.sync`, with any numbers of warps, of fragments for each, and of slots.
+fn random_mma_trace() -> impl Strategy<Value = String> {
     (1..=2, 1..=2, 1..=2, 1..=3).prop_map(|(warps, columns, steps, slots)| {
         let mut trace = format!(
             "tile c.i c.j {} {} -> by bx i j
@@ -275,7 +275,7 @@ fn random_ones_on_tensor_cores_are_right() {
     let primitives = select(vec!["split", "unroll", "reorder", "vectorize", "bind threads"]);
     let steps = prop::collection::vec((primitives, any::<[u16; 4]>()), 0..4);
     let lowered = Cell::new(0);
-    let strategy = (random_half_product(), random_wmma_trace(), steps);
+    let strategy = (random_half_product(), random_mma_trace(), steps);
     let result = TestRunner::new(config).run(&strategy, |((text, [m, k, n]), trace, steps)| {
         let problem = Problem::new(&text, &[("M", m), ("K", k), ("N", n)]);
         let mut s = Schedule::replay(problem.graph.outputs(), &trace.parse().unwrap()).unwrap();
@@ -284,7 +284,7 @@ fn random_ones_on_tensor_cores_are_right() {
         }
         // A later step may have turned the product into something that tensor cores cannot do.
         let Ok(program) = lower(&s, problem.graph.inputs(), &target()) else { return Ok(()) };
-        prop_assert!(program.source().contains(" wmma_"));
+        prop_assert!(program.source().contains(" mma_f32("));
         lowered.set(lowered.get() + 1);
         for device in devices.iter().filter(|device| device.target().has_matrix_instructions()) {
             prop_assert_eq!(problem.fault(&s, device, 1e-5), None, "{}\n{}", text, s.trace());

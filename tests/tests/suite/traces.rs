@@ -63,7 +63,7 @@ fn traces_of_each_version_replay() -> Result<()> {
 
     let graph = Program::parse("input a: bf16[64, 64], b: bf16[64, 64]; c = a @ b")?.graph()?;
     let s = Schedule::replay(graph.outputs(), &include_str!("fixtures/gpu-v1.trace").parse()?)?;
-    assert!(lower(&s, graph.inputs(), &"cuda:sm_80".parse()?)?.source().contains("wmma.mma"));
+    assert!(lower(&s, graph.inputs(), &"cuda:sm_80".parse()?)?.source().contains("mma.sync"));
     Ok(())
 }
 

@@ -18,7 +18,7 @@ use tenweft_te::ir::{Facts, Index, Int, Term, Var};
 use super::launch::aligned_bytes;
 use crate::lower::draft::{Draft, DraftKernel};
 use crate::lower::ir::{
-    Access, Allocate, Axis, Block, Buffer, BufferId, For, GridAxis, If, Kernel, Place, Stmt, Teamwork,
+    Access, Allocate, Axis, Block, Buffer, BufferId, Call, For, GridAxis, If, Kernel, Place, Stmt, Teamwork,
 };
 use crate::schedule::StageId;
 
@@ -57,10 +57,16 @@ pub(super) enum Source {
 }
 
 pub(super) fn run(draft: &Draft<'_>, nest: &DraftKernel) -> FlatKernel {
-    let stores = Stmt::blocks(&nest.body).into_iter().flat_map(|block| &block.stores);
+    let mut written = FxHashSet::default();
+    Stmt::walk(&nest.body, &mut |stmt| match stmt {
+        Stmt::Block(Block { stores, .. }) | Stmt::Call(Call { written: stores, .. }) => {
+            written.extend(stores.iter().map(|store| store.buffer));
+        }
+        _ => {}
+    });
     let mut pass = Flatten {
         draft,
-        written: stores.map(|store| store.buffer).collect(),
+        written,
         vars: IndexSet::new(),
         owners: IndexSet::new(),
         bases: IndexMap::new(),
@@ -124,17 +130,25 @@ impl Flatten<'_> {
                 Stmt::Define { var: self.declare(var), from: self.buffer_id(from), is_usually_zero }
             }
             Stmt::Sync(sync) => Stmt::Sync(*sync),
+            Stmt::Call(call) => {
+                self.add_arguments(call.accesses());
+                Stmt::Call(call.map(|index| self.index(index), |access| self.access(access)))
+            }
             _ => unreachable!("a draft has none of the statements that the passes for CPUs make"),
         }
     }
 
-    fn block(&mut self, block: &Block) -> Block {
-        for access in block.accesses() {
-            // A buffer that the kernel did not allocate is an argument.
+    /// A buffer that the kernel did not allocate is an argument.
+    fn add_arguments<'a>(&mut self, accesses: impl Iterator<Item = &'a Access>) {
+        for access in accesses {
             if !self.bases.contains_key(&access.buffer) {
                 self.add_argument(access);
             }
         }
+    }
+
+    fn block(&mut self, block: &Block) -> Block {
+        self.add_arguments(block.accesses());
         let mut teamwork = block.teamwork;
         if let Teamwork::Matrix(matrix) = &mut teamwork {
             for axis in [&mut matrix.rows, &mut matrix.columns, &mut matrix.depth] {

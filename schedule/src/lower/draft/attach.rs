@@ -133,7 +133,7 @@ impl<'a> Producer<'a> {
         let zero_padded;
         let (region, bodies) = match whole_tile {
             Some(region) => {
-                zero_padded = [zero_outside(&self.bodies[0], &self.shape)];
+                zero_padded = [zero_unless(&self.bodies[0], &Index::inside(&Index::axes(self.shape.len()), &self.shape))];
                 (region, &zero_padded[..])
             }
             None => (footprint.region(&self.shape, &site.facts, draft.target), &self.bodies[..]),
@@ -215,10 +215,9 @@ impl Provision<'_> {
     }
 }
 
-/// A map's body that may also run outside its `shape`, and gives 0 there.
-fn zero_outside(body: &Body, shape: &[Index]) -> Body {
-    let is_inside = Index::inside(&Index::axes(shape.len()), shape);
-    let checked = |read: &Read| Kind::Read(Read { checks: [&read.checks[..], &is_inside].concat(), ..read.clone() });
+/// A map's body that may also run where one of the `conditions` fails, and gives 0 there.
+pub(super) fn zero_unless(body: &Body, conditions: &[Index]) -> Body {
+    let checked = |read: &Read| Kind::Read(Read { checks: [&read.checks[..], conditions].concat(), ..read.clone() });
     let mut builder = Builder::default();
     let results =
         builder.splice(body, |builder, leaf| builder.push(leaf.dtype, leaf.kind.map_leaf(Index::clone, checked)));
@@ -228,8 +227,8 @@ fn zero_outside(body: &Body, shape: &[Index]) -> Body {
     let is_plain_copy = body.nodes.len() == 1 && body.reads().next().is_some();
     if !is_plain_copy {
         let dtype = builder.node(value).dtype;
-        for condition in is_inside {
-            let holds = builder.push(DType::Bool, Kind::Holds(condition));
+        for condition in conditions {
+            let holds = builder.push(DType::Bool, Kind::Holds(condition.clone()));
             let zero = builder.push(dtype, Kind::Constant(Scalar::Int(0)));
             value = builder.apply(Op::Select, dtype, &[holds, value, zero]);
         }

@@ -90,7 +90,10 @@ impl<'a> Instance<'a> {
         let stage = scheduled.stage();
         let Iteration { nest, axes, split_tails } = Iteration::new(draft, site, id, region, body);
 
-        let code = place(draft, body, &axes);
+        // Whole tiles have zeros outside their tensors, which take the place of guards.
+        let is_unguarded = draft.target.is_gpu() && teamwork::computes_whole_tiles(draft.schedule, id, body);
+        let bare_product = if is_unguarded { stage.without_bounds_guards(body) } else { None };
+        let code = place(draft, bare_product.as_ref().unwrap_or(body), &axes);
         // A control is computed outside some loops, where the proofs that those loops made possible may not hold.
         let control = stage.control.as_ref().map(|control| place(draft, &control.checked_everywhere(), &axes));
         let mut code_without_guards = None;
@@ -130,14 +133,14 @@ impl<'a> Instance<'a> {
             control: None,
             relevance,
             combiner,
-            sums_products: sums_products(stage),
+            sums_products: sums_products(stage) || bare_product.is_some(),
             accumulators,
-            is_unguarded: false,
+            is_unguarded,
             teamwork: Teamwork::None,
             fits_buffer,
         };
         if draft.target.is_gpu() {
-            teamwork::arrange(draft, site.threads, &mut instance, body)?;
+            teamwork::arrange(draft, site.threads, &mut instance)?;
         }
         instance.inform_producers(draft, site, split_tails);
         if let Some(control) = control {
@@ -231,7 +234,7 @@ impl Iteration {
 }
 
 /// Rewrites `body` for these values of its axes, with loads of whole tensors in place of its reads.
-fn place(draft: &mut Draft<'_>, body: &Body, axes: &[Index]) -> Code<Access> {
+pub(super) fn place(draft: &mut Draft<'_>, body: &Body, axes: &[Index]) -> Code<Access> {
     let mut load = |read: &Read| {
         Kind::Read(Access {
             buffer: draft.buffers.whole(draft.schedule, &read.tensor),

@@ -111,6 +111,10 @@ pub(super) fn draft_root<'a>(
         fills: Vec::new(),
         readers: Readers::default(),
     };
+    if let Some((reduction, kernel)) = schedule.team_kernel(root) {
+        let kernel = gpu::teams::build(&mut draft, root, reduction, kernel)?;
+        return Ok((draft, vec![kernel]));
+    }
     let site = Site { facts: Facts::default(), threads: Threads::of_root(schedule, root, target, &mut draft.vars)? };
 
     let stage = schedule[root].stage();

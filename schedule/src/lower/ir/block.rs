@@ -39,6 +39,8 @@ pub enum Teamwork {
     None,
     /// With this mask, thread `t` of a warp stores the values of thread `t ^ mask`.
     Shuffle(usize),
+    /// Several threads may store to one element, which then gets any one of their values.
+    Colliding,
     /// Each thread combines its values with what is in memory, and no other thread comes between.
     Atomic(Reducer),
     /// A team of threads runs the block's row, column and depth loops as one instruction.
@@ -56,6 +58,8 @@ pub struct MatrixLoops {
     pub rows: Axis,
     pub columns: Axis,
     pub depth: Axis,
+    /// The left operand is in the team's registers, laid out as a fragment is.
+    pub holds_left: bool,
 }
 
 impl Block {

@@ -1,15 +1,19 @@
 //! Reads a finished matrix block as one step of a matrix instruction, and checks its tiles against the instruction's layouts.
 //!
-//! With `i`, `j` and `k` as the rows, columns and depth, the three kinds of step are:
+//! With `i`, `j` and `k` as the rows, columns and depth, the kinds of step are:
 //!
 //! ```text
 //! tile[16 * i + j] = 0                                                      clear
 //! tile[16 * i + j] = fma(a[40 * i + k], b[24 * k + j], tile[16 * i + j])    multiply: both row-major, strides 40 and 24
 //! c[16 * i + j] = tile[16 * i + j]                                          store
+//! tile[16 * i + j] = tile[16 * i + j]                                       settle
 //! ```
+//!
+//! A buffer of fragments is shared out among a team's threads. An ordinary block may touch it too, and then counts only the
+//! elements that its own thread holds.
 
 use tenweft_abi::{MatrixInstruction, TileLayout};
-use tenweft_te::ir::{Factor, Index, Int, Kind};
+use tenweft_te::ir::{Factor, Index, Int, Kind, Op};
 
 use super::{Access, Axis, Block, BufferId, MatrixLoops};
 
@@ -33,10 +37,14 @@ pub struct MatrixStep {
 pub enum Operation {
     /// Sets the fragment to 0.
     Clear,
+    /// Changes nothing. It parts an asynchronous product from the threads' own use of the fragment.
+    Settle,
     /// Adds a product to the fragment.
     Multiply {
         /// The tile of rows by depth.
         left: Tile,
+        /// Whether that tile is a fragment. Its start then counts a thread's own elements.
+        holds_left: bool,
         /// The tile of depth by columns.
         right: Tile,
     },
@@ -65,6 +73,7 @@ impl MatrixStep {
         let store = &block.stores[0];
         let (fragment, operation) = match &block.code.nodes[block.code.results[0].0].kind {
             Kind::Constant(_) => (store, Operation::Clear),
+            Kind::Read(fragment) if fragment == store => (store, Operation::Settle),
             Kind::Read(fragment) => {
                 let destination = TileAccess { access: store, down: rows, across: columns };
                 (fragment, Operation::Store(destination.tile(instruction.result.layout, loops.depth)?))
@@ -83,20 +92,27 @@ impl MatrixStep {
 }
 
 fn multiplication(block: &Block, loops: MatrixLoops) -> Option<Operation> {
-    let MatrixLoops { instruction, rows, columns, depth } = loops;
-    let mut factors = Factor::cast_pair(&block.code, block.code.results[0])?;
+    let MatrixLoops { instruction, rows, columns, depth, holds_left } = loops;
+    // Integers have no multiply-add, so their step is a sum that ends in the product.
+    let product = match &block.code.nodes[block.code.results[0].0].kind {
+        Kind::Apply(Op::Add, operands) => operands[1],
+        _ => block.code.results[0],
+    };
+    let mut factors = Factor::cast_pair(&block.code, product)?;
     factors.sort_by_key(|(load, _)| load.offset().uses(columns.var));
     let [(left, left_dtype), (right, right_dtype)] = factors;
-    if !instruction.multiplies(left_dtype, right_dtype) {
+    let sum_dtype = block.code.nodes[block.code.results[0].0].dtype;
+    if !instruction.multiplies(left_dtype, right_dtype) || sum_dtype != instruction.result.dtype {
         return None;
     }
-    let left = TileAccess { access: left, down: rows, across: depth }.tile(instruction.left.layout, depth)?;
+    let left = TileAccess { access: left, down: rows, across: depth };
+    let left = if holds_left { left.held(instruction.team) } else { left.tile(instruction.left.layout, depth)? };
     let right = TileAccess { access: right, down: depth, across: columns }.tile(instruction.right.layout, depth)?;
     // Each factor may use only its own two axes.
     if left.start.uses(columns.var) || right.start.uses(rows.var) {
         return None;
     }
-    Some(Operation::Multiply { left, right })
+    Some(Operation::Multiply { left, holds_left, right })
 }
 
 /// An access that covers a matrix as two variables run.
@@ -131,6 +147,11 @@ impl TileAccess<'_> {
             }
             TileLayout::SwizzledPanels { width, period } => self.in_panels(width, period, depth),
         }
+    }
+
+    /// The matrix as a fragment that so many threads hold.
+    fn held(&self, team: usize) -> Tile {
+        Tile { buffer: self.access.buffer, start: self.start().floor_div(team), is_row_major: true, stride: 0 }
     }
 
     fn strided(&self) -> Option<Tile> {

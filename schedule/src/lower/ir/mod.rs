@@ -29,7 +29,7 @@ pub use block::{Access, Block, MatrixLoops, Teamwork};
 pub use mask::Mask;
 pub use matrix::{MatrixStep, Operation, Tile};
 pub(crate) use print::listing;
-pub use stmt::{Allocate, Fence, For, If, LoopKind, Stmt, Sync, Transpose, VectorArray};
+pub use stmt::{Allocate, Call, Fence, For, If, LoopKind, Stmt, Sync, Transpose, VectorArray};
 use tenweft_abi::DType;
 use tenweft_abi::plan::Binding;
 pub use tenweft_te::Reducer;

@@ -96,6 +96,11 @@ impl Printer<'_> {
             Stmt::Sync(Sync::CommitCopies) => self.line("commit copies"),
             Stmt::Sync(Sync::AwaitCopies(left)) => self.line(&format!("await copies but {left}")),
             Stmt::Sync(Sync::AwaitProducts(left)) => self.line(&format!("await products but {left}")),
+            Stmt::Call(call) => {
+                let addresses = call.accesses().map(|access| self.access(access));
+                let numbers = call.numbers.iter().map(|number| self.index(number));
+                self.line(&format!("{}({})", call.routine, list(addresses.chain(numbers))));
+            }
             Stmt::Fetch { buffer, offset } => {
                 self.line(&format!("fetch {}[{}]", self.buffer(*buffer), self.index(offset)))
             }
@@ -111,7 +116,7 @@ impl Printer<'_> {
         let mut heading = format!("for {} in {}..{}", self.var(*var), self.index(start), self.index(end));
         match kind {
             LoopKind::Serial => {}
-            LoopKind::Unrolled(_) => heading += ", unrolled",
+            LoopKind::Unrolled(_) | LoopKind::Registers(_) => heading += ", unrolled",
             LoopKind::Tensorized(_) => heading += ", tensorized",
             LoopKind::Lanes(count) => heading += &format!(", as {count} lanes"),
         }
@@ -185,6 +190,7 @@ impl Printer<'_> {
             (Teamwork::None, None) => String::new(),
             (Teamwork::None, Some(lanes)) => format!("  for {} in {} lanes", self.var(lanes.var), lanes.count),
             (Teamwork::Shuffle(distance), _) => format!("  from thread ^ {distance}"),
+            (Teamwork::Colliding, _) => "  whichever thread is last".to_owned(),
             (Teamwork::Atomic(reducer), _) => format!("  {} atomically", reducer.verb()),
             (Teamwork::Tile(axes), _) => {
                 format!(

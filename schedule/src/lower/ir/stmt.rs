@@ -20,6 +20,7 @@ pub enum Stmt {
         is_usually_zero: bool,
     },
     Sync(Sync),
+    Call(Call),
     /// Asks for the cache line at an offset, which may lie outside the buffer. Nothing waits for the line.
     Fetch {
         buffer: BufferId,
@@ -44,13 +45,15 @@ pub struct For {
     pub body: Vec<Stmt>,
 }
 
-/// How a loop runs. The pass `specialize` leaves only serial loops.
+/// How a loop runs. The pass `specialize` leaves only serial loops, and those over registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum LoopKind {
     /// The iterations run in order.
     Serial,
     /// The iterations are written out. There are at most this many.
     Unrolled(usize),
+    /// There are this many iterations, which touch different registers. So the GPU's compiler must write them out.
+    Registers(usize),
     /// The iterations are the lanes of one vector of this length.
     Lanes(usize),
     /// The iterations are rows, columns or depth of a CPU's matrix instruction. There are at most this many.
@@ -86,6 +89,36 @@ pub struct VectorArray {
     pub buffer: BufferId,
     pub lanes: usize,
     pub length: usize,
+}
+
+/// Calls one of the dialect's support routines, for what no block can express. Its arguments are the addresses, and then the numbers.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Call {
+    /// The routine's name.
+    pub routine: &'static str,
+    /// The first elements of what the routine may write.
+    pub written: Vec<Access>,
+    /// The first elements of what it only reads.
+    pub read: Vec<Access>,
+    /// The other arguments.
+    pub numbers: Vec<Index>,
+}
+
+impl Call {
+    /// The addresses, in the order of the arguments.
+    pub fn accesses(&self) -> impl Iterator<Item = &Access> {
+        self.written.iter().chain(&self.read)
+    }
+
+    /// The call with its numbers mapped by `index`, and its addresses by `access`.
+    pub(crate) fn map(&self, index: impl Fn(&Index) -> Index, access: impl Fn(&Access) -> Access) -> Self {
+        Self {
+            routine: self.routine,
+            written: self.written.iter().map(&access).collect(),
+            read: self.read.iter().map(&access).collect(),
+            numbers: self.numbers.iter().map(index).collect(),
+        }
+    }
 }
 
 /// What a GPU's thread waits for.
@@ -177,6 +210,7 @@ impl Stmt {
             }
             Self::If(If { condition, .. }) => *condition = substitute(condition),
             Self::Block(block) => *block = block.map(substitute, |access| access.map(substitute)),
+            Self::Call(call) => *call = call.map(substitute, |access| access.map(substitute)),
             Self::Allocate(_) | Self::Define { .. } | Self::Sync(_) => {}
             _ => unreachable!("a draft has none of the statements that the passes for CPUs make"),
         });
@@ -258,6 +292,7 @@ impl Stmt {
                 indices.extend(block.code.index_values());
                 indices.extend(block.accesses().flat_map(Access::indices_and_checks));
             }
+            Self::Call(call) => indices.extend(call.accesses().flat_map(Access::indices_and_checks).chain(&call.numbers)),
             Self::Fetch { offset, .. } => indices.push(offset),
             Self::Transpose(transpose) => {
                 indices.extend([&transpose.start, &transpose.stride, &transpose.mask.first, &transpose.mask.end]);

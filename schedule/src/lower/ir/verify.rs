@@ -22,7 +22,7 @@ pub(crate) enum Maturity {
     Flat,
     /// Each shared buffer lies within the kernel's shared memory.
     Placed,
-    /// All loops are serial.
+    /// All loops are serial, or over registers.
     Specialized,
 }
 
@@ -106,6 +106,15 @@ impl Verifier<'_> {
                 ensure!(*sync != Sync::Barrier || !self.diverges, "only some threads may reach a barrier");
                 Ok(())
             }
+            Stmt::Call(call) => {
+                for access in &call.written {
+                    self.written(access.buffer)?;
+                }
+                for access in &call.read {
+                    self.buffer(access.buffer)?;
+                }
+                call.accesses().flat_map(Access::indices_and_checks).chain(&call.numbers).try_for_each(|index| self.index(index))
+            }
             Stmt::Fetch { buffer, offset } => {
                 self.buffer(*buffer)?;
                 self.index(offset)
@@ -131,7 +140,8 @@ impl Verifier<'_> {
     }
 
     fn for_loop(&mut self, for_loop: &For) -> Result<()> {
-        ensure!(for_loop.kind == LoopKind::Serial || !self.is_specialized(), "a loop is not serial after `specialize`");
+        let is_final = matches!(for_loop.kind, LoopKind::Serial | LoopKind::Registers(_));
+        ensure!(is_final || !self.is_specialized(), "a loop is not serial after `specialize`");
         if let LoopKind::Lanes(_) = for_loop.kind {
             let mut body = &for_loop.body[..];
             while let [Stmt::If(guard)] = body {
@@ -176,7 +186,7 @@ impl Verifier<'_> {
                 }
             }
             Teamwork::Shuffle(_) => ensure!(!self.diverges, "only some threads may reach a shuffle"),
-            Teamwork::None | Teamwork::Atomic(_) => {}
+            Teamwork::None | Teamwork::Colliding | Teamwork::Atomic(_) => {}
         }
 
         let nodes = &block.code.nodes;

@@ -2,12 +2,13 @@
 //!
 //! [`policy`] says which stages share a kernel. A kernel is then one of three kinds: [`product`]s with their epilogue, a
 //! [`transpose`], or [`rows`], which covers reductions of rows with what follows them, and every other element-wise stage.
-//! [`long_axis`] runs before inlining, since it adds stages.
+//! [`long_axis`] runs before inlining, since it adds stages. A [`stream`] is a fourth kind of kernel, whose stages a rewrite has chosen.
 
 mod long_axis;
 mod policy;
 mod product;
 mod rows;
+mod stream;
 mod threads;
 mod transpose;
 
@@ -20,6 +21,7 @@ use crate::Schedule;
 pub(super) use long_axis::split_long_reductions;
 use policy::GpuPolicy;
 use product::{TiledProduct, TilingRankings};
+pub(super) use stream::attach_streams;
 use transpose::Transpose;
 
 type Cluster = cluster::Cluster<TiledProduct>;
@@ -33,6 +35,7 @@ pub(super) fn apply(
     target: &Target,
     level: Level,
 ) -> Result<()> {
+    stream::apply(schedule, picker, target)?;
     let mut rankings = TilingRankings::new(target);
     let policy = GpuPolicy { schedule, fusion, target };
     for cluster in cluster::choose(schedule, fusion, &policy, picker, level) {

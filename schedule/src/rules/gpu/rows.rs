@@ -12,7 +12,8 @@
 use tenweft_abi::{Result, Target};
 use tenweft_te::ir::{Body, Dependence, Form, Index};
 
-use super::threads::{WARP, aligned_lanes, bind_off, make_grid, most_threads, split_off, usual_threads, widest_lanes};
+use super::threads::{bind_off, make_grid, most_threads, split_off, usual_threads};
+use crate::gpu_facts::{WARP, aligned_lanes, widest_lanes};
 use super::{Cluster, Member};
 use crate::estimate::{elements, estimate, is_contiguous, points, product_of};
 use crate::rules::steps::{ReductionNest, SizedLoop, accumulate, fuse, handles, reorder};

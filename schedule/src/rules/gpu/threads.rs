@@ -1,7 +1,6 @@
 //! Runs of primitives that share loops out among a GPU's blocks and threads.
 
 use tenweft_abi::{Result, Target};
-use tenweft_te::ir::Index;
 
 use crate::rules::steps::{fuse, reorder};
 use crate::{Binding, Loop, Schedule};
@@ -11,11 +10,6 @@ use crate::{Binding, Loop, Schedule};
 const USUAL_BLOCK_THREADS: usize = 256;
 /// The most threads that the rules give a block.
 const MAX_BLOCK_THREADS: usize = 1024;
-pub(super) const WARP: usize = 32;
-/// The widest load or store.
-pub(super) const VECTOR_BYTES: usize = 16;
-/// The most lanes in a vector, whatever its dtype.
-const MAX_LANES: usize = 8;
 
 /// The threads of a block along each of its axes.
 #[derive(Clone, Copy)]
@@ -47,20 +41,6 @@ pub(super) fn most_threads(target: &Target) -> usize {
 /// The threads of a block, where nothing speaks for more.
 pub(super) fn usual_threads(target: &Target) -> usize {
     USUAL_BLOCK_THREADS.min(most_threads(target))
-}
-
-/// The most elements in a vector.
-pub(super) fn widest_lanes(element_bytes: usize) -> usize {
-    (VECTOR_BYTES / element_bytes).min(MAX_LANES)
-}
-
-/// The most elements in a vector, such that every row of `row_length` elements starts on a vector. A run-time length sets no limit.
-pub(super) fn aligned_lanes(element_bytes: usize, row_length: &Index) -> usize {
-    let widest = widest_lanes(element_bytes);
-    match row_length.as_constant() {
-        Some(length) => 1 << length.trailing_zeros().min(widest.ilog2()),
-        None => widest,
-    }
 }
 
 /// Splits `count` iterations off a loop, if that is more than 1. `outer` becomes the outer part, and the inner part is returned.

@@ -10,7 +10,8 @@ use tenweft_te::Tensor;
 use tenweft_te::ir::{Form, Index};
 
 use super::Cluster;
-use super::threads::{BlockShape, WARP, make_grid, spread, usual_threads};
+use super::threads::{BlockShape, make_grid, spread, usual_threads};
+use crate::gpu_facts::{WARP};
 use crate::estimate::{elements, estimate, parallel_axes, var};
 use crate::{Schedule, Scope};
 

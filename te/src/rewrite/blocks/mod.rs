@@ -18,12 +18,12 @@ mod region;
 use rustc_hash::FxHashSet;
 use tenweft_abi::Result;
 
-use super::{Dataflow, Replacements};
+use super::{Dataflow, Readers, Replacements};
 use crate::Tensor;
 use crate::contraction_order::ASSUMED_SIZE;
 use crate::index::{Index, Int};
 use loops::Cut;
-use region::{Readers, Region};
+use region::Region;
 
 /// A smaller stage is stored whole, which is faster than computing it twice.
 const HUGE_BYTES: f64 = (64 << 20) as f64;

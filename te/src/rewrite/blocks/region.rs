@@ -6,30 +6,11 @@ use super::{HUGE_BYTES, bytes, elements};
 use crate::Tensor;
 use crate::index::{Index, Var};
 use crate::product::{Product, Reuse};
-use crate::rewrite::Dataflow;
+use crate::rewrite::{Dataflow, Readers};
 use crate::stage::{Form, Read, Stage};
 
 /// The huge stages have this many times the elements of each tensor whose rows enter or leave them.
 const MIN_RATIO: f64 = 16.0;
-
-/// The stages that read each stage.
-pub(super) struct Readers<'a>(FxHashMap<u64, Vec<&'a Tensor>>);
-
-impl<'a> Readers<'a> {
-    pub fn of(graph: &'a Dataflow) -> Self {
-        let mut readers: FxHashMap<u64, Vec<&Tensor>> = FxHashMap::default();
-        for tensor in &graph.stages {
-            for input in &tensor.stage().inputs {
-                readers.entry(input.stage().id).or_default().push(tensor);
-            }
-        }
-        Self(readers)
-    }
-
-    fn of_tensor(&self, tensor: &Tensor) -> &[&'a Tensor] {
-        self.0.get(&tensor.stage().id).map_or(&[], Vec::as_slice)
-    }
-}
 
 pub(super) struct Region {
     /// The number of rows.

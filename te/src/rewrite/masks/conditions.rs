@@ -34,7 +34,7 @@ enum Positional {
 
 /// The bodies of a graph's maps and dense reductions.
 #[derive(Default)]
-pub(super) struct Bodies {
+pub(in crate::rewrite) struct Bodies {
     changed: FxHashMap<u64, Body>,
     has_masks: bool,
 }
@@ -59,7 +59,7 @@ impl Bodies {
 }
 
 /// Rewrites each select by a mask, so that it takes its first side where some conditions all hold.
-pub(super) fn bodies_with_plain_masks(graph: &Dataflow) -> Bodies {
+pub(in crate::rewrite) fn bodies_with_plain_masks(graph: &Dataflow) -> Bodies {
     let mut bodies = Bodies::default();
     let mut of_stages: FxHashMap<u64, Positional> = FxHashMap::default();
     for stage in graph.stages.iter().map(|tensor| tensor.stage()) {

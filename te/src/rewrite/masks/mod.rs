@@ -9,7 +9,7 @@
 //! The pass finds such conditions ([`conditions`]), follows them forward to the sums whose terms vanish ([`vanishing`]), and
 //! back to the results that no reader needs ([`needed`]). It notes both in [`Stage::relevant`], for lowering to shorten loops.
 
-mod conditions;
+pub(super) mod conditions;
 mod needed;
 mod vanishing;
 

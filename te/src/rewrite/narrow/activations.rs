@@ -11,7 +11,7 @@
 use tenweft_abi::DType;
 
 use super::affine::Affine;
-use super::code::code;
+use crate::rewrite::code::code;
 use super::format::{Format, PackedWeight};
 use super::operand::{Operand, Pair, replaced};
 use super::panels::{GROUP, Matrix, QUAD, within};

@@ -6,7 +6,7 @@
 use tenweft_abi::DType;
 
 use super::casts::without_narrow_casts;
-use super::code::code;
+use crate::rewrite::code::code;
 use super::format::{Format, PackedWeight};
 use super::operand::{Pair, replaced};
 use super::panels::{GROUP, Matrix};

@@ -1,4 +1,4 @@
-//! The passes that multiply small integers by dots. They are exact.
+//! The passes that multiply small integers by dots, or on tensor cores. They are exact.
 //!
 //! An operand may not fit a dot's parts as it is: it has the wrong sign, or a zero point. It is then split into what is multiplied
 //! and an *offset* that is the same for all terms. With the offsets `p` of `a` and `q` of `b`, over `K` terms:
@@ -9,7 +9,7 @@
 
 use tenweft_abi::{DType, Dot};
 
-use super::code::code;
+use crate::rewrite::code::code;
 use super::operand::{Operand, Pair};
 use super::panels::{GROUP, Levels, MAX_LEVEL_BITS, Matrix, QUAD, QuadOrder};
 use super::quads::{Method, Quads};
@@ -20,9 +20,13 @@ use crate::Tensor;
 use crate::code::{Builder, Kind, Value};
 use crate::index::Index;
 use crate::op::Op;
+use crate::product::Product;
 use crate::rewrite::formulas::{has_cheap_body, written_out};
 use crate::rewrite::{Dataflow, Replacements};
 use crate::stage::{Body, Form, Read};
+
+/// A fragment of a tensor core uses each element this many times.
+const MIN_FRAGMENT_USES: f64 = 16.0;
 
 pub(in crate::rewrite) fn multiply(graph: &Dataflow, dots: IntegerDots) -> Replacements {
     replace_products(graph, |workshop, pair| {
@@ -30,6 +34,32 @@ pub(in crate::rewrite) fn multiply(graph: &Dataflow, dots: IntegerDots) -> Repla
             return None;
         }
         multiply_quads(workshop, pair, dots).or_else(|| multiply_words(workshop, pair, dots))
+    })
+}
+
+/// Gives each product of small integers two tensors of bytes, as tensor cores need.
+pub(in crate::rewrite) fn multiply_bytes(graph: &Dataflow) -> Replacements {
+    replace_products(graph, |workshop, pair| {
+        let is_reused = |operand: &Operand| pair.uses_of(operand) >= MIN_FRAGMENT_USES;
+        let has_bytes = Product::of(pair.tensor.stage())?.cast_dtypes().is_some_and(|dtypes| dtypes.map(DType::bytes) == [1, 1]);
+        if pair.dtype() != DType::I32 || has_bytes || !pair.operands.iter().all(is_reused) {
+            return None;
+        }
+        let fitted = |operand| {
+            let fit = |dtype: DType| Some((dtype, Split::to_fit(workshop, pair, operand, dtype)?));
+            [DType::I8, DType::U8].into_iter().filter_map(fit).min_by_key(|(_, split)| split.offset.as_ref().map(Body::cost))
+        };
+        let operands = [fitted(&pair.operands[0])?, fitted(&pair.operands[1])?];
+        let term = code(|builder| {
+            let [first, second] = operands.each_ref().map(|(dtype, Split { small, .. })| {
+                let body = small.formula.followed_by(|builder, value| builder.cast(value, *dtype));
+                let bytes = workshop.stages.map(&format!("{}_bytes", small.name), small.extents.clone(), body);
+                let byte = builder.element(&bytes, small.indices.clone());
+                builder.cast(byte, DType::I32)
+            });
+            builder.binary(Op::Mul, first, second)
+        });
+        Some(with_offsets(&mut workshop.stages, pair, &pair.with_same_axes(term), &operands.map(|(_, split)| split)))
     })
 }
 

@@ -16,7 +16,6 @@
 pub(super) mod activations;
 mod affine;
 mod casts;
-mod code;
 pub(super) mod decoded;
 mod format;
 pub(super) mod integers;

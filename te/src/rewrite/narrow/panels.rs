@@ -9,7 +9,7 @@
 
 use tenweft_abi::DType;
 
-use super::code::code;
+use crate::rewrite::code::code;
 use super::operand::{Operand, Pair, expected_volume, replaced};
 use super::stages::Stages;
 use crate::Tensor;

@@ -3,7 +3,7 @@
 use tenweft_abi::{DType, Dot};
 
 use super::IntegerDots;
-use super::code::code;
+use crate::rewrite::code::code;
 use super::operand::Operand;
 use super::panels::{GROUP, Levels, Matrix, QUAD};
 use super::stages::Stages;

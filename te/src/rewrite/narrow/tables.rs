@@ -4,7 +4,7 @@
 
 use tenweft_abi::DType;
 
-use super::code::code;
+use crate::rewrite::code::code;
 use super::ranges::Ranges;
 use super::stages::Stages;
 use crate::Tensor;

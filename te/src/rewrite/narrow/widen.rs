@@ -3,7 +3,7 @@
 //! A tile would otherwise convert each element again for each of its uses, and takes longer for a scalar than for its products.
 //! Weights stay narrow: a tile widens whole vectors of those, once for all of its rows.
 
-use super::code::code;
+use crate::rewrite::code::code;
 use super::operand::Operand;
 use super::replace_products;
 use crate::code::Kind;

@@ -8,7 +8,7 @@
 
 use tenweft_abi::{DType, Dot};
 
-use super::code::code;
+use crate::rewrite::code::code;
 use super::operand::{Operand, Pair};
 use super::replace_products;
 use super::stages::Stages;

@@ -1,5 +1,5 @@
 //! Tensorized instances. Their last three levels are one matrix instruction, and their accumulator is made of *fragments*:
-//! matrices that the threads along x hold between them, in an order that the hardware does not tell.
+//! matrices that the threads along x hold between them.
 
 use tenweft_abi::{Error, Result, Target, bail, ensure};
 use tenweft_te::ir::{Factor, Index, Var};
@@ -21,7 +21,7 @@ pub(super) fn tensorize(instance: &mut Instance<'_>, threads: Threads, target: &
     let Some(matrix) = choose_instruction(instance, levels, target) else {
         let extents: Vec<&Index> = levels.iter().map(|level| &level.limit).collect();
         let error = Error::invalid(format!("{target} has no instruction for loops of {extents:?}"));
-        return Err(error.help("use [16, 16, 16], or on sm_90 [64, N, 16] with N a multiple of 8 up to 256"));
+        return Err(error.help("use [16, 16, 16], for bytes [16, 16, 32], or on sm_90 [64, N, 16] with N a multiple of 8 up to 256"));
     };
 
     let team = matrix.instruction.team;
@@ -56,11 +56,14 @@ fn choose_instruction(instance: &Instance<'_>, levels: &[Level], target: &Target
     let rows = axis(&levels[0])?;
     let columns = axis(&levels[1])?;
     let depth = axis(&levels[2])?;
-    let factors = Factor::cast_pair(&instance.code, instance.code.results[0]);
+    let mut factors = Factor::cast_pair(&instance.code, instance.code.results[0]);
+    if let Some(factors) = &mut factors {
+        factors.sort_by_key(|(load, _)| load.indices.iter().any(|index| index.uses(columns.var)));
+    }
     let mut same_shape = None;
     for instruction in target.matrix_instructions() {
         if instruction.has_shape(rows.count, columns.count, depth.count) {
-            let matrix = MatrixLoops { instruction, rows, columns, depth };
+            let matrix = MatrixLoops { instruction, rows, columns, depth, holds_left: false };
             if factors.is_some_and(|[(_, left), (_, right)]| instruction.multiplies(left, right)) {
                 return Some(matrix);
             }

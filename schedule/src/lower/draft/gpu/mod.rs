@@ -5,6 +5,7 @@ mod bindings;
 pub(super) mod combine_threads;
 pub(super) mod fragments;
 mod prefetch;
+pub(super) mod teams;
 pub(super) mod teamwork;
 mod threads;
 

@@ -48,7 +48,12 @@ impl Prefetch {
         // Products may run into the next iteration if a slot can be spared for them, and no cache is overwritten meanwhile.
         let all_are_rings = attached.iter().all(|&id| draft.schedule[id].slots > 1);
         let lag = if instance.is_asynchronous() && slots > 2 && all_are_rings { 1 } else { 0 };
-        Some(Self { var, slots, lag, buffers: Vec::new(), fill: Vec::new() })
+        Some(Self { lag, ..Self::with_slots(var, slots) })
+    }
+
+    /// For a loop whose iterations are done with their slots when they end.
+    pub fn with_slots(var: Var, slots: usize) -> Self {
+        Self { var, slots, lag: 0, buffers: Vec::new(), fill: Vec::new() }
     }
 
     /// Takes over a cache. Caches come with consumers first, so each fill goes before the earlier ones.

@@ -3,7 +3,7 @@
 
 use tenweft_abi::{Result, Scalar};
 use tenweft_te::Reducer;
-use tenweft_te::ir::{Body, Builder, Code, Dependence, Index, Kind, Op};
+use tenweft_te::ir::{Body, Builder, Code, Combiner, Dependence, Index, Kind};
 
 use super::{Threads, fragments};
 use crate::lower::draft::Draft;
@@ -13,12 +13,10 @@ use crate::lower::ir::{Access, BufferId, Teamwork};
 use crate::schedule::{LoopId, Placement, Scheduled, StageId};
 use crate::{Schedule, Scope};
 
-/// `body` is the instance's code, over the stage's axes.
 pub(in crate::lower::draft) fn arrange(
     draft: &mut Draft<'_>,
     threads: Threads,
     instance: &mut Instance<'_>,
-    body: &Body,
 ) -> Result<()> {
     let schedule = draft.schedule;
     let id = instance.stage;
@@ -28,10 +26,7 @@ pub(in crate::lower::draft) fn arrange(
         instance.nest.conditions.extend(idle_conditions(scheduled, threads));
     }
 
-    instance.is_unguarded = !instance.accumulators.is_empty()
-        && scheduled.stage().control.is_none()
-        && reads_only_own_tiles(schedule, id, body);
-    if instance.is_unguarded && instance.sums_products {
+    if instance.is_unguarded && instance.combiner.is_some_and(Combiner::is_sum) {
         instance.nest.harmless = harmless_conditions(instance, &draft.buffers);
     }
 
@@ -49,6 +44,8 @@ pub(in crate::lower::draft) fn arrange(
     {
         instance.code = only_the_term(&instance.code, draft.buffers.whole(schedule, base), reducer);
         instance.teamwork = Teamwork::Atomic(reducer);
+    } else if collides {
+        instance.teamwork = Teamwork::Colliding;
     }
 
     if scheduled.nest.tensorized().is_some() {
@@ -75,9 +72,9 @@ fn idle_conditions(scheduled: &Scheduled, threads: Threads) -> Vec<Index> {
     conditions
 }
 
-/// Whether all that `body` reads is in shared caches at the loops of the stage `id` itself.
-fn reads_only_own_tiles(schedule: &Schedule, id: StageId, body: &Body) -> bool {
-    body.reads().all(|read| {
+/// Whether the stage `id` gathers its results in an accumulator, and all that its `body` reads is in shared caches at its own loops.
+pub(in crate::lower::draft) fn computes_whole_tiles(schedule: &Schedule, id: StageId, body: &Body) -> bool {
+    !schedule[id].accumulators.is_empty() && schedule[id].stage().control.is_none() && body.reads().all(|read| {
         let source = &schedule[schedule.id_of(&read.tensor)];
         source.scope == Some(Scope::Shared) && matches!(source.placement, Placement::At(host, _) if host == id)
     })
@@ -85,8 +82,7 @@ fn reads_only_own_tiles(schedule: &Schedule, id: StageId, body: &Body) -> bool {
 
 /// The conditions that fail just where all factors of a plain product leave their tensors. The caches hold zeros there.
 fn harmless_conditions(instance: &Instance<'_>, buffers: &Buffers) -> Vec<Index> {
-    let mut factors = instance.code.nodes.iter().rev().skip(1);
-    if !factors.all(|node| matches!(node.kind, Kind::Read(_) | Kind::Apply(Op::Cast, _))) {
+    if !instance.code.multiplies_two_elements() {
         return Vec::new();
     }
     let mut harmless = instance.nest.conditions.clone();

@@ -25,7 +25,7 @@ const MAX_UNROLLED_SIZE: usize = 4096;
 
 pub(crate) fn run(kernel: &mut Kernel, target: &Target) -> Result<()> {
     let context =
-        Context { buffers: &kernel.buffers, target, facts: kernel.facts(), unrolled: Vec::new(), chosen: Vec::new() };
+        Context { buffers: &kernel.buffers, target, facts: kernel.facts(), unrolled: Vec::new(), is_unrolled: false, chosen: Vec::new() };
     kernel.body = context.body(&kernel.body);
     Ok(())
 }
@@ -38,6 +38,8 @@ struct Context<'a> {
     facts: Facts,
     /// The variable of each enclosing unrolled loop, and its value in this iteration.
     unrolled: Vec<(Var, usize)>,
+    /// Whether an enclosing loop is written out, here or by a GPU's compiler.
+    is_unrolled: bool,
     /// The conditions that the enclosing versions were made for.
     chosen: Vec<Index>,
 }
@@ -61,7 +63,7 @@ impl Context<'_> {
     /// Specializes `stmt`, once for each outcome of the conditions that are worth versions.
     fn versioned(&self, stmt: &Stmt) -> Vec<Stmt> {
         // Versions inside an unrolled loop would be made again for each iteration.
-        if !self.unrolled.is_empty() {
+        if self.is_unrolled {
             return self.stmt(stmt);
         }
         let Some(condition) = versions::choose(stmt, &self.facts, &self.chosen) else { return self.stmt(stmt) };
@@ -87,6 +89,7 @@ impl Context<'_> {
                         self.guarded(&end - 1, &|context| context.vectorize(for_loop, &end, count))
                     }
                     LoopKind::Tensorized(_) => self.tensorize(for_loop),
+                    LoopKind::Registers(count) => self.over_registers(for_loop, &end, count),
                     LoopKind::Unrolled(count) if versions::size(stmt) <= MAX_UNROLLED_SIZE => {
                         self.unroll(for_loop, &end, count)
                     }
@@ -104,6 +107,10 @@ impl Context<'_> {
                 if body.is_empty() { body } else { vec![Stmt::allocate(allocate.buffers.clone(), body)] }
             }
             Stmt::Block(block) => vec![Stmt::Block(self.scalar_block(block))],
+            Stmt::Call(call) => {
+                let simplify = |index: &Index| self.facts.simplify(&self.in_this_iteration(index));
+                vec![Stmt::Call(call.map(simplify, |access| access.map(simplify)))]
+            }
             _ => vec![stmt.clone()],
         }
     }
@@ -126,11 +133,21 @@ impl Context<'_> {
     fn unroll(&self, for_loop: &For, end: &Index, count: usize) -> Vec<Stmt> {
         let mut iterations = Vec::new();
         for value in 0..count {
-            let mut context = self.clone();
+            let mut context = Self { is_unrolled: true, ..self.clone() };
             context.unrolled.push((for_loop.var, value));
             iterations.extend(context.guarded(end - 1 - value, &|context| context.body(&for_loop.body)));
         }
         if self.target.is_gpu() { iterations } else { interleave::join(iterations) }
+    }
+
+    /// Keeps the loop whole, and its body in one version, since each version would be written out for each iteration.
+    fn over_registers(&self, for_loop: &For, end: &Index, count: usize) -> Vec<Stmt> {
+        if count == 1 {
+            return self.unroll(for_loop, end, count);
+        }
+        let inside = Self { is_unrolled: true, ..self.with_facts(self.facts.within(for_loop.var, end)) };
+        let body = inside.body(&for_loop.body);
+        if body.is_empty() { body } else { vec![Stmt::For(For::new(for_loop.var, end.clone(), for_loop.kind, body))] }
     }
 
     /// A serial loop, or several if all that `body` does is to choose by the loop's variable.

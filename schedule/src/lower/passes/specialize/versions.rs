@@ -21,7 +21,7 @@ const MIN_HIDDEN_COST: usize = 16;
 pub(super) fn choose(stmt: &Stmt, facts: &Facts, chosen: &[Index]) -> Option<Index> {
     // A statement that holds several stages gets no versions, so that one stage's tails do not copy the others.
     let blocks = stmt.inner_blocks();
-    if blocks.iter().any(|block| block.owner != blocks[0].owner) || stmt.needs_convergence() {
+    if blocks.iter().any(|block| block.owner != blocks[0].owner) || stmt.needs_convergence() || walks_registers(stmt) {
         return None;
     }
     if chosen.len() >= MAX_CONDITIONS
@@ -41,6 +41,10 @@ pub(super) fn choose(stmt: &Stmt, facts: &Facts, chosen: &[Index]) -> Option<Ind
         }
     }
     None
+}
+
+fn walks_registers(stmt: &Stmt) -> bool {
+    matches!(stmt, Stmt::For(For { kind: LoopKind::Registers(_), .. })) || stmt.bodies().flatten().any(walks_registers)
 }
 
 /// The number of values in a statement, once its loops are unrolled.

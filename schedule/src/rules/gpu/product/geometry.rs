@@ -76,6 +76,8 @@ pub(in crate::rules::gpu) struct Geometry {
     pub term_cost: usize,
     /// Whether its terms are bare products of two unguarded operands, in dtypes that some matrix instruction takes.
     has_matrix_terms: bool,
+    /// Whether it is a sum of floats, and each term is the bare product of two elements.
+    sums_floats: bool,
 }
 
 /// A read that moves with the reduction.
@@ -129,6 +131,10 @@ impl Geometry {
             has_matrix_terms: suits_matrix_instruction(product)
                 && reads.len() == 2
                 && reads.iter().all(|read| read.checks.is_empty()),
+            sums_floats: product.dtype().is_float()
+                && product.factors().is_some()
+                && product.term().multiplies_two_elements()
+                && reads.iter().all(|read| read.checks.is_empty()),
         })
     }
 
@@ -142,6 +148,18 @@ impl Geometry {
     /// The dtype of the first operand on a side. Each side has at least one operand.
     fn dtype_on(&self, side: Side) -> DType {
         self.operands.iter().find(|operand| operand.side == side).unwrap_or(&self.operands[0]).dtype
+    }
+
+    /// Whether a last part of the depth that is short needs no guards, since a tile has zeros where it leaves the operands.
+    pub fn has_harmless_short_part(&self) -> bool {
+        self.sums_floats && self.operands.iter().all(|operand| self.reads_whole_depth(operand))
+    }
+
+    /// Whether the depth runs along all of one of the operand's dimensions.
+    pub fn reads_whole_depth(&self, operand: &Operand) -> bool {
+        self.depth_dimension(operand).is_some_and(|dimension| {
+            operand.indices[dimension] == var(self.depth).into() && operand.shape[dimension] == self.extents[self.depth]
+        })
     }
 
     pub fn window_points(&self) -> usize {

@@ -8,10 +8,12 @@
 //!
 //! [`geometry`] describes a product without naming its tensors. [`tiling`] fits each row of the table in [`shapes`] to the kernel,
 //! and ranks the results. [`tile`] is one product under one tiling. [`loops`] gives that its loops, and [`operand`] its caches.
+//! The tuner may take a [`pipeline`] instead.
 
 mod geometry;
 mod loops;
 mod operand;
+mod pipeline;
 mod shapes;
 mod tile;
 mod tiling;
@@ -21,7 +23,8 @@ use tenweft_te::Tensor;
 use tenweft_te::ir::Product;
 
 use super::policy::instance_count;
-use super::threads::{aligned_lanes, make_grid, spread};
+use super::threads::{make_grid, spread};
+use crate::gpu_facts::{aligned_lanes};
 use super::{Cluster, Member};
 use crate::estimate::product_of;
 use crate::rules::choices::Picker;
@@ -32,7 +35,7 @@ use crate::{Loop, Schedule};
 use geometry::BySide;
 pub(super) use geometry::Geometry;
 use tile::ProductTile;
-pub(super) use tiling::TilingRankings;
+pub(super) use tiling::{PartTimes, TilingRankings};
 use tiling::{Demand, PlacedProduct, Tiling};
 
 /// A reduction that is tiled as a product.
@@ -49,7 +52,9 @@ impl TiledProduct {
     /// This looks at the stage as it is defined, since a shared cache computes whatever is inlined into an operand.
     pub fn of(schedule: &Schedule, id: StageId, target: &Target) -> Option<Self> {
         let stage = schedule[id].stage();
-        let product = Product::of(stage)?;
+        let term = stage.form.bodies().into_iter().next()?;
+        let bare_term = stage.without_bounds_guards(term);
+        let product = Product::with_body(stage, bare_term.as_ref().unwrap_or(term))?;
         let geometry = Geometry::of(stage, &product)?;
         if !tiling::is_possible(&geometry, target) {
             return None;
@@ -74,6 +79,9 @@ pub(super) fn apply(
     rankings: &mut TilingRankings<'_>,
 ) -> Result<()> {
     let target = rankings.target();
+    if pipeline::apply_if_picked(schedule, cluster, picker, target)? {
+        return Ok(());
+    }
     let root = schedule[cluster.root().id].tensor.clone();
     let products: Vec<&TiledProduct> = cluster.members.iter().filter_map(|member| member.product.as_ref()).collect();
     let demand = demand(cluster, fusion, &root);

@@ -10,12 +10,15 @@ use tenweft_te::ir::Index;
 use super::geometry::Operand;
 use super::tile::ProductTile;
 use crate::estimate::{is_contiguous, product_of, var};
-use crate::rules::gpu::threads::{VECTOR_BYTES, aligned_lanes, spread};
+use crate::rules::gpu::threads::{spread};
+use crate::gpu_facts::{VECTOR_BYTES, aligned_lanes};
 use crate::rules::steps::reorder;
 use crate::{Loop, Schedule, Scope};
 
 /// The bound keeps a tile's width from overflowing.
 const MAX_COUNTED_STEP: u128 = 1 << 30;
+/// A warp reads at least this many elements of a line along the depth at once, beside as many of the next lines.
+const FRAGMENT_LINE_ELEMENTS: usize = 8;
 
 pub(super) struct Cache<'a> {
     pub tile: &'a ProductTile<'a>,
@@ -75,7 +78,7 @@ impl Cache<'_> {
             let unit = self.vector_elements();
             match self.tile.layout_of(self.operand) {
                 Some(TileLayout::SwizzledPanels { .. }) => elements,
-                Some(TileLayout::Strided { .. }) => elements / width * (width + 2 * unit),
+                Some(TileLayout::Strided { .. }) => elements / width * (width + 2 * unit.max(FRAGMENT_LINE_ELEMENTS)),
                 None => elements / width * (width.next_multiple_of(2 * unit) + unit),
             }
         };
@@ -169,6 +172,9 @@ impl Cache<'_> {
         let walks_columns = dimensions.contiguous != minor || dimensions.depth == minor;
         match self.tile.layout_of(self.operand) {
             Some(TileLayout::SwizzledPanels { width, .. }) => RowStride { factor: width, offset: 0 },
+            Some(TileLayout::Strided { alignment, .. }) if dimensions.depth == minor => {
+                RowStride::odd_multiple_of(alignment.max(FRAGMENT_LINE_ELEMENTS))
+            }
             Some(TileLayout::Strided { alignment, .. }) => RowStride::odd_multiple_of(alignment),
             None if walks_columns => RowStride::odd_multiple_of(self.vector_elements()),
             None => RowStride { factor: self.vector_elements(), offset: 0 },

@@ -17,15 +17,19 @@ pub(super) struct Shape {
     pub workers: BySide<usize>,
     /// The fragments of each worker.
     pub repeats: BySide<usize>,
-    /// The depth of the operands' tiles. For an instruction that reads panels, it must be a panel's width.
+    /// The depth of the operands' tiles. For an instruction, tiles have the bytes of that many elements of 16 bits. If the
+    /// instruction reads panels, this must be a panel's width.
     pub depth: usize,
     /// How many threads share that depth out.
     pub depth_threads: usize,
     /// For how many iterations the operands' tiles have room.
     pub slots: usize,
-    /// Its TFLOP/s at 4096³ on an H200. Only the ratios matter.
+    /// Its TFLOP/s at 4096³ on an H200. Fragments of 16 x 16 were timed with `wmma`.
     pub rate: usize,
 }
+
+/// The multiprocessors of the GPU on which the rates were measured.
+pub(super) const RATED_MULTIPROCESSORS: usize = 132;
 
 const fn by(rows: usize, columns: usize) -> BySide<usize> {
     BySide { rows, columns }

@@ -56,10 +56,11 @@ impl<'a> ProductTile<'a> {
             sizes[axis] = estimate(&geometry.extents[axis]);
         }
         // The shape's depth counts the points of the window too.
-        let whole_depth = estimate(&geometry.extents[geometry.depth]).clamp(1, shape.depth);
+        let usual_depth = instruction.map_or(shape.depth, |instruction| shape.depth * 2 / instruction.left.dtype.bytes());
+        let whole_depth = estimate(&geometry.extents[geometry.depth]).clamp(1, usual_depth);
         let least_depth = instruction.map_or(shape.depth_threads, |instruction| instruction.depth.step);
         sizes[geometry.depth] =
-            (shape.depth / geometry.window_points()).min(whole_depth).next_power_of_two().max(least_depth);
+            (usual_depth / geometry.window_points()).min(whole_depth).next_power_of_two().max(least_depth);
         Self { geometry, tiling, instruction, cuts, sizes }
     }
 
@@ -128,11 +129,8 @@ impl<'a> ProductTile<'a> {
     /// zeros only past the end of its tensor.
     fn has_harmless_tail(&self, operand: &Operand) -> bool {
         let geometry = self.geometry;
-        let Some(dimension) = geometry.depth_dimension(operand) else { return false };
-        let depth = &geometry.extents[geometry.depth];
-        let reads_whole_dimension =
-            operand.indices[dimension] == var(geometry.depth).into() && operand.shape[dimension] == *depth;
-        reads_whole_dimension || depth.floor_mod(self.depth()).is(0)
+        let has_whole_tiles = geometry.extents[geometry.depth].floor_mod(self.depth()).is(0);
+        geometry.reads_whole_depth(operand) || (has_whole_tiles && geometry.depth_dimension(operand).is_some())
     }
 
     /// Whether exactly one of the operand's indices moves with the innermost axis of its side, and that index grows.

@@ -9,7 +9,7 @@ use tenweft_abi::Target;
 use tenweft_te::ir::Index;
 
 use super::geometry::{BySide, Geometry, Side};
-use super::shapes::{SHAPES, SMALLEST_SHAPE, Shape};
+use super::shapes::{RATED_MULTIPROCESSORS, SHAPES, SMALLEST_SHAPE, Shape};
 use super::tile::{ProductTile, instruction_for};
 use crate::estimate::{estimate, is_run_time, product_of};
 use crate::rules::gpu::threads::BlockShape;
@@ -155,6 +155,37 @@ impl<'a> TilingRankings<'a> {
     }
 }
 
+/// Predicts the time of a product whose depth is split into parts, each of which has blocks of its own.
+pub(in crate::rules::gpu) struct PartTimes<'a> {
+    target: &'a Target,
+    demand: Demand,
+    tilings: Vec<Tiling>,
+}
+
+impl<'a> PartTimes<'a> {
+    pub fn of(geometry: &Geometry, target: &'a Target) -> Self {
+        let demand = Demand {
+            extents: geometry.extents[..geometry.rank].to_vec(),
+            sides: geometry.sides.clone(),
+            products: vec![PlacedProduct { geometry: geometry.clone(), root_axes: (0..geometry.rank).map(Some).collect() }],
+            result_tiles: 0,
+        };
+        let candidates = SHAPES.iter().filter_map(|&shape| demand.candidate(shape, target));
+        let tilings = candidates.filter(|candidate| !candidate.is_unportable).map(|candidate| candidate.tiling).collect();
+        Self { target, demand, tilings }
+    }
+
+    /// The time of the best tiling for so many `parts` of this `depth` each.
+    pub fn microseconds(&self, parts: usize, depth: usize) -> f64 {
+        let geometry = &self.demand.products[0].geometry;
+        let other_axes = (geometry.rank..geometry.extents.len()).filter(|&axis| axis != geometry.depth);
+        let terms = depth as f64 * product_of(other_axes.map(|axis| estimate(&geometry.extents[axis]))) as f64;
+        let least = self.tilings.iter().map(|tiling| self.demand.time(tiling, parts, self.target)).min();
+        let operations_per_result = 2.0 * terms * RATED_MULTIPROCESSORS as f64;
+        least.map_or(0.0, |time| time as f64 / TIME_SCALE as f64 * operations_per_result / 1e6)
+    }
+}
+
 /// A tiling that suits the GPU.
 struct Candidate {
     tiling: Tiling,
@@ -190,7 +221,7 @@ impl Demand {
         if shared_bytes > target.limits().shared_bytes || !tiling.block.is_allowed_on(target) {
             return None;
         }
-        let time = self.time(&tiling, target);
+        let time = self.time(&tiling, 1, target);
         Some(Candidate { tiling, is_unportable: shared_bytes > target.portable_shared_bytes(), time })
     }
 
@@ -209,11 +240,11 @@ impl Demand {
         }
     }
 
-    /// The time until the last wave of blocks finishes, in no particular unit.
-    fn time(&self, tiling: &Tiling, target: &Target) -> usize {
+    /// The time until the last wave of blocks finishes, if the depth has so many `parts`. It is for one term, in units of its own.
+    fn time(&self, tiling: &Tiling, parts: usize, target: &Target) -> usize {
         let blocks_along =
             self.extents.iter().zip(&tiling.cuts).map(|(extent, cut)| estimate(extent).div_ceil(cut.size()));
-        let waves = product_of(blocks_along).max(1).div_ceil(target.threads());
+        let waves = product_of(blocks_along.chain([parts])).max(1).div_ceil(target.threads());
         // A tile that a short axis has cut down is no faster for it, so this is the shape's full area.
         let area = tiling.shape.length(Side::Rows) * tiling.shape.length(Side::Columns);
         waves.saturating_mul(area * TIME_SCALE / tiling.shape.rate)

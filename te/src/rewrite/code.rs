@@ -1,10 +1,10 @@
-//! Short ways to write the code of these passes. Their reads are in bounds by construction, so nothing is proven again.
+//! Short ways to write the code of passes. Their reads are in bounds by construction, so nothing is proven again.
 
 use tenweft_abi::{DType, Scalar};
 
 use crate::Tensor;
 use crate::code::{Builder, Kind, Value};
-use crate::index::{Index, Int, Var};
+use crate::index::{Index, Int};
 use crate::op::Op;
 use crate::stage::{Body, Read};
 
@@ -85,11 +85,6 @@ impl Builder<Read> {
 }
 
 impl Body {
-    /// The code of one of this code's values.
-    pub(super) fn of_value(&self, value: Value) -> Body {
-        Self { nodes: self.nodes[..=value.0].to_vec(), results: vec![value] }.map(Kind::clone)
-    }
-
     /// This code, with `op` and `number` applied to its result.
     pub(super) fn with_number(&self, op: Op, number: Int) -> Body {
         self.followed_by(|builder, value| builder.with_number(op, value, number))
@@ -108,9 +103,5 @@ impl Body {
             Kind::Apply(Op::Cast, source) if self.nodes[source[0].0].dtype == DType::BF16 => Some(source[0]),
             _ => None,
         }
-    }
-
-    pub(super) fn uses_axis(&self, axis: usize) -> bool {
-        self.indices().any(|index| index.uses(Var(axis as u64)))
     }
 }

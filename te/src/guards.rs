@@ -99,7 +99,8 @@ impl Stage {
             let is_inside = Index::inside(&read.indices, &read.tensor.extents());
             guards.iter().chain(&read.checks).all(|condition| is_inside.contains(condition))
         };
-        if guards.is_empty() || !is_sum || !product.multiplies_two_elements() || !product.reads().all(is_bounded_alike) {
+        if guards.is_empty() || !is_sum || !product.multiplies_two_elements() || !product.reads().all(is_bounded_alike)
+        {
             return None;
         }
         Some(product.map_reads(&mut |read| Read::unchecked(read.tensor.clone(), read.indices.clone())))

@@ -8,6 +8,7 @@ mod compare;
 pub mod conformance;
 mod devices;
 pub mod fuzz;
+pub mod gpu_workloads;
 pub mod models;
 mod problem;
 mod process;

@@ -32,6 +32,22 @@ pub fn lstm(batch: usize, steps: usize, features: usize, hidden: usize) -> Strin
     text
 }
 
+/// An LSTM as a loop over the steps of `xs`, which gives each step's hidden state.
+pub fn lstm_loop(steps: usize, batch: usize, features: usize, hidden: usize) -> String {
+    format!(
+        "input xs: f32[{steps}, {batch}, {features}]; param w: f32[4 * {hidden}, {features}], u: f32[4 * {hidden}, {hidden}]
+        def step(h, c, x) {{
+            gate_in, gate_forget, candidate, gate_out = split((dense(x, w) + dense(h, u)) * 0.1, 4, axis=1)
+            c = c * sigmoid(gate_forget) + tanh(candidate) * sigmoid(gate_in)
+            h = tanh(c) * sigmoid(gate_out)
+            return h, c, h
+        }}
+        zeros = full([{batch}, {hidden}], 0.0)
+        last_h, last_c, hs = recur(step, [zeros, zeros], [xs])
+        output hs"
+    )
+}
+
 /// Scaled dot-product attention.
 pub fn attention(heads: usize, length: usize, width: usize) -> String {
     let shape = format!("f32[1, {heads}, {length}, {width}]");

@@ -141,8 +141,11 @@ const fn mma(name: &'static str, [left, right]: [DType; 2], types: &'static str)
         _ => 4,
     };
     let is_of_bytes = element_bytes == 1;
-    let layout =
-        TileLayout::Strided { alignment: LDMATRIX_LINE_BYTES / element_bytes, least_stride: 16, may_be_column_major: true };
+    let layout = TileLayout::Strided {
+        alignment: LDMATRIX_LINE_BYTES / element_bytes,
+        least_stride: 16,
+        may_be_column_major: true,
+    };
     let multiply = match left {
         DType::F32 => "mma_twice({types}, ({fragment}), {left}, {right});",
         _ => "mma_{dtype}(m16n8k{depth}.row.col.{types}, ({fragment}), {left}, {right});",

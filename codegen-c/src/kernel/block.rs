@@ -285,7 +285,9 @@ impl BlockPrinter<'_, '_> {
                 Teamwork::Colliding if self.out.support.has("store_colliding", element.ty) => {
                     format!("store_colliding_{}(&{}, {value});", element.ty, syntax.load(&element))
                 }
-                Teamwork::None | Teamwork::Colliding | Teamwork::Matrix(_) | Teamwork::Tile(_) => syntax.store(&element, &value),
+                Teamwork::None | Teamwork::Colliding | Teamwork::Matrix(_) | Teamwork::Tile(_) => {
+                    syntax.store(&element, &value)
+                }
             };
             self.for_each_lane(&self.out.indices.guarded(&store.checks, statement));
         }

@@ -68,7 +68,8 @@ impl<'a> MatrixPrinter<'a, '_> {
                 {
                     self.out.line(begin);
                 }
-                let left_operand = if *holds_left { self.held_operand(step, left) } else { self.operand(step, Side::Left, left) };
+                let left_operand =
+                    if *holds_left { self.held_operand(step, left) } else { self.operand(step, Side::Left, left) };
                 placeholders.extend([
                     ("left", left_operand),
                     ("right", self.operand(step, Side::Right, right)),

@@ -1,7 +1,9 @@
 //! Prints statements.
 
 use tenweft_abi::{DType, list};
-use tenweft_schedule::ir::{Access, Allocate, BufferId, Fence, For, If, LoopKind, Place, Stmt, TileProduct, Transpose, VectorArray};
+use tenweft_schedule::ir::{
+    Access, Allocate, BufferId, Fence, For, If, LoopKind, Place, Stmt, TileProduct, Transpose, VectorArray,
+};
 
 use super::{Printer, block, lanes, matrix, tiles};
 use crate::types::Type;
@@ -79,7 +81,9 @@ fn print_stmt(printer: &mut Printer<'_>, stmt: &Stmt, is_alone: bool) {
             }
         }
         Stmt::Call(call) => {
-            let address = |access: &Access| format!("&{}[{}]", printer.buffers[access.buffer.0], printer.indices.print(access.offset()));
+            let address = |access: &Access| {
+                format!("&{}[{}]", printer.buffers[access.buffer.0], printer.indices.print(access.offset()))
+            };
             let numbers = call.numbers.iter().map(|number| printer.indices.print(number));
             printer.line(&format!("{}({});", call.routine, list(call.accesses().map(address).chain(numbers))));
         }

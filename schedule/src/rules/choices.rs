@@ -67,7 +67,8 @@ impl<'a> Picker<'a> {
     pub fn new(schedule: &Schedule, fusion: &Fusion, choices: &'a Choices) -> Self {
         let mut stages = Vec::new();
         for id in schedule.ids() {
-            if schedule[id].stage().has_loops() && matches!(schedule[id].placement, Placement::Root | Placement::At(..)) {
+            if schedule[id].stage().has_loops() && matches!(schedule[id].placement, Placement::Root | Placement::At(..))
+            {
                 let work = fusion.work(schedule, id).saturating_mul(estimate(&schedule.repeats(id)));
                 stages.push(TunedStage { key: key(schedule, fusion, id), work });
             } else {

@@ -67,7 +67,8 @@ impl Schedule {
         let extents = self[id].stage().extents();
         let facts = Facts::of_axes(&extents);
         let mut expansion = Expansion::new(self, id, &facts);
-        let element = Read { tensor: self[id].tensor.clone(), indices: Index::axes(extents.len() + 1), checks: Vec::new() };
+        let element =
+            Read { tensor: self[id].tensor.clone(), indices: Index::axes(extents.len() + 1), checks: Vec::new() };
         let results = expansion.expand(Cow::Borrowed(code), element);
         expansion.builder.finish(results)
     }

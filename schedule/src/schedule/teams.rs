@@ -43,7 +43,10 @@ impl Schedule {
         self.primitive("pipeline", |schedule| {
             let id = schedule.computed(stage.as_ref())?;
             ensure!((1..=2).contains(&teams), "a block can have 1 or 2 teams, not {teams}");
-            ensure!([64, 128, 192, 256].contains(&columns), "a tile can have 64, 128, 192 or 256 columns, not {columns}");
+            ensure!(
+                [64, 128, 192, 256].contains(&columns),
+                "a tile can have 64, 128, 192 or 256 columns, not {columns}"
+            );
             ensure!((2..=8).contains(&slots), "there can be 2 to 8 slots, not {slots}");
             schedule.edit(id).teams = Some(TeamKernel::Pipeline(PipelineTile { teams, columns, slots }));
             Ok(((), format!("{} {teams} {columns} {slots}", schedule[id].name)))

@@ -156,7 +156,10 @@ impl<'a> Step<'a> {
         let roles = self.usage().arguments;
         let is_name = move |position: usize| {
             let role = roles[position.min(roles.len() - 1)];
-            !matches!(role, "PASS" | "FACTOR" | "BINDING" | "SCOPE" | "OFFSET" | "SLOTS" | "TEAMS" | "ROWS" | "TERMS" | "COLUMNS")
+            !matches!(
+                role,
+                "PASS" | "FACTOR" | "BINDING" | "SCOPE" | "OFFSET" | "SLOTS" | "TEAMS" | "ROWS" | "TERMS" | "COLUMNS"
+            )
         };
         self.arguments.iter().enumerate().filter(move |&(position, _)| is_name(position)).map(|(_, word)| *word)
     }

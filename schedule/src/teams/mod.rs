@@ -16,8 +16,8 @@ pub(crate) use spread::Spread;
 pub(crate) use stream::{STREAM_SLOTS, StreamLayout, StreamTile};
 use tenweft_te::ir::{Body, Index, Stage};
 
-use crate::schedule::StageId;
 use crate::Schedule;
+use crate::schedule::StageId;
 
 /// How teams compute a reduction.
 #[derive(Clone, Copy, Hash)]
@@ -29,8 +29,12 @@ pub(crate) enum TeamKernel {
 impl fmt::Display for TeamKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Stream(StreamTile { teams, rows, terms }) => write!(f, "streamed by {teams} teams of {rows} rows, {terms} terms at a time"),
-            Self::Pipeline(PipelineTile { teams, columns, slots }) => write!(f, "pipelined by {teams} teams, in tiles of {columns} columns with {slots} slots"),
+            Self::Stream(StreamTile { teams, rows, terms }) => {
+                write!(f, "streamed by {teams} teams of {rows} rows, {terms} terms at a time")
+            }
+            Self::Pipeline(PipelineTile { teams, columns, slots }) => {
+                write!(f, "pipelined by {teams} teams, in tiles of {columns} columns with {slots} slots")
+            }
         }
     }
 }

@@ -64,29 +64,41 @@ impl Pipeline {
     pub fn new(schedule: &Schedule, id: StageId, tile: PipelineTile, target: &Target) -> Result<Self> {
         let stage = schedule[id].stage();
         let bodies = schedule.resolved(id);
-        let factors = Product::with_body(stage, &bodies[0]).filter(Product::is_dense).and_then(|product| product.factors());
-        let Some([Factor::Cast { read: first, from: dtype }, Factor::Cast { read: second, from: other_dtype }]) = factors else {
+        let factors =
+            Product::with_body(stage, &bodies[0]).filter(Product::is_dense).and_then(|product| product.factors());
+        let Some([Factor::Cast { read: first, from: dtype }, Factor::Cast { read: second, from: other_dtype }]) =
+            factors
+        else {
             bail!("it is not a sum of products of two stored tensors of 16 bits")
         };
-        let is_of_warpgroup = |instruction: &&MatrixInstruction| instruction.team == tile.spread().threads && instruction.multiplies(dtype, other_dtype);
+        let is_of_warpgroup = |instruction: &&MatrixInstruction| {
+            instruction.team == tile.spread().threads && instruction.multiplies(dtype, other_dtype)
+        };
         let Some(instruction) = target.matrix_instructions().find(is_of_warpgroup) else {
             bail!("it needs sm_90, and two `f16` or two `bf16` factors")
         };
         let extents = stage.extents();
         let depth = stage.shape.len();
-        let has_fixed_depth = extents.len() == depth + 1 && extents[depth].as_constant().is_some_and(|extent| extent > 0);
+        let has_fixed_depth =
+            extents.len() == depth + 1 && extents[depth].as_constant().is_some_and(|extent| extent > 0);
         ensure!(has_fixed_depth, "it must reduce one axis, whose extent is fixed");
 
         let mut operands = [PipelineOperand::new(first, dtype, depth)?, PipelineOperand::new(second, dtype, depth)?];
         operands.sort_by_key(|operand| operand.axis);
         let [left, right] = &mut operands;
-        ensure!(!left.read.moves_with(right.axis) && !right.read.moves_with(left.axis), "it needs both rows and columns");
+        ensure!(
+            !left.read.moves_with(right.axis) && !right.read.moves_with(left.axis),
+            "it needs both rows and columns"
+        );
         left.shape.lines = tile.block_rows();
         right.shape.lines = tile.columns;
 
         let shared_bytes = (left.shape.bytes() + right.shape.bytes()) * tile.slots + OTHER_SHARED_BYTES;
         let available = target.limits().shared_bytes;
-        ensure!(shared_bytes <= available, "it needs {shared_bytes} bytes of shared memory, and a block has {available}");
+        ensure!(
+            shared_bytes <= available,
+            "it needs {shared_bytes} bytes of shared memory, and a block has {available}"
+        );
         Ok(Self { instruction, operands, extents })
     }
 }
@@ -105,7 +117,10 @@ impl PipelineOperand {
         let Some(axis) = axis else { bail!("`{name}` is not read as a plain matrix") };
 
         let row_bytes = &read.tensor.extents()[leading.len() + 1] * dtype.bytes();
-        ensure!(row_bytes.floor_mod(ROW_ALIGNMENT_BYTES).is(0), "a row of `{name}` must have a multiple of {ROW_ALIGNMENT_BYTES} bytes");
+        ensure!(
+            row_bytes.floor_mod(ROW_ALIGNMENT_BYTES).is(0),
+            "a row of `{name}` must have a multiple of {ROW_ALIGNMENT_BYTES} bytes"
+        );
         let shape = TileShape { dtype, lines: 0, features: PANEL_WIDTH, is_transposed, has_panels: true };
         Ok(Self { read: read.clone(), axis: axis.0 as usize, shape })
     }

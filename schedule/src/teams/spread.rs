@@ -73,7 +73,9 @@ impl Spread {
     /// The team's row that is the `own_row` of its `thread`.
     pub fn row(self, thread: &Index, own_row: &Index) -> Index {
         let warp_rows = self.rows * WARP / self.threads;
-        thread.floor_div(WARP) * warp_rows + own_row * (WARP / self.row_threads) + thread.floor_mod(WARP).floor_div(self.row_threads)
+        thread.floor_div(WARP) * warp_rows
+            + own_row * (WARP / self.row_threads)
+            + thread.floor_mod(WARP).floor_div(self.row_threads)
     }
 
     /// The column at which a run of the `thread` starts.

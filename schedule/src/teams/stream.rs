@@ -52,19 +52,30 @@ pub(crate) struct StreamLayout<'a> {
 
 impl<'a> StreamLayout<'a> {
     /// `stream` is that of the stage `id`. It is an error if the target lacks what the tile needs, apart from memory.
-    pub fn new(schedule: &Schedule, id: StageId, stream: &'a Stream<'a>, tile: StreamTile, target: &'a Target) -> Result<Self> {
+    pub fn new(
+        schedule: &Schedule,
+        id: StageId,
+        stream: &'a Stream<'a>,
+        tile: StreamTile,
+        target: &'a Target,
+    ) -> Result<Self> {
         ensure!(target.has_matrix_instructions(), "it needs a CUDA GPU from sm_80 on, and the target is {target}");
         let spread = tile.spread();
         let mut layout = Self { stream, tile, target, operands: Vec::new() };
         if spread.is_warpgroup() {
-            let has_instructions = stream.factor_digits().into_iter().all(|digits| layout.instruction(digits).is_some());
+            let has_instructions =
+                stream.factor_digits().into_iter().all(|digits| layout.instruction(digits).is_some());
             ensure!(has_instructions, "teams of 64 rows need sm_90, and products of two `f16` or two `bf16`");
         }
 
         let feature_axis = stream.extents.len();
         for operand in &stream.operands {
             let element = schedule.resolve(id, &operand.element);
-            let (lines, line_axis) = if operand.moves_with_terms { (tile.terms, Some(stream.terms)) } else { (tile.block_rows(), stream.rows) };
+            let (lines, line_axis) = if operand.moves_with_terms {
+                (tile.terms, Some(stream.terms))
+            } else {
+                (tile.block_rows(), stream.rows)
+            };
             let lies_along = |axis: usize| element.reads().any(|read| is_contiguous(read, axis));
             let may_transpose = lines >= MIN_TRANSPOSED_LINES && !spread.is_warpgroup();
             let shape = TileShape {
@@ -100,7 +111,13 @@ impl<'a> StreamLayout<'a> {
 
     /// The tile through which a block's weights reach the threads that need them, where no instruction takes them from registers.
     pub fn weights_shape(&self, dtype: DType) -> TileShape {
-        TileShape { dtype, lines: self.tile.block_rows(), features: self.tile.terms, is_transposed: false, has_panels: false }
+        TileShape {
+            dtype,
+            lines: self.tile.block_rows(),
+            features: self.tile.terms,
+            is_transposed: false,
+            has_panels: false,
+        }
     }
 
     pub fn shared_bytes(&self) -> usize {

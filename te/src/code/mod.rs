@@ -44,7 +44,7 @@ pub enum Kind<R> {
     Read(R),
     /// The element that lies an `i64` number of elements past a read's element, in row-major order.
     ///
-    /// A rewrite for CPUs may give a `u32` instead. That is less than 16, and 16 elements of `f32` follow the read's.
+    /// A rewrite may give a `u32` instead. That is less than 16, and 16 elements of `f32` follow the read's.
     Lookup(R, Value),
     /// An operation on earlier values.
     Apply(Op, Vec<Value>),

@@ -115,7 +115,11 @@ pub const PASSES: &[Pass] = &[
         is_for: |target| may_quantize(target, SignedBytes),
         find_replacements: |graph| Ok(activations::quantize(graph, SignedBytes)),
     },
-    Pass { name: "pack_quantized_weights", is_for: cpus, find_replacements: |graph| Ok(decoded::pack_weights(graph)) },
+    Pass {
+        name: "pack_quantized_weights",
+        is_for: |target| cpus(target) || target.has_matrix_instructions(),
+        find_replacements: |graph| Ok(decoded::pack_weights(graph)),
+    },
     Pass {
         name: "multiply_halves",
         is_for: |target| Halves.suit(target),
@@ -158,7 +162,11 @@ pub const PASSES: &[Pass] = &[
         find_replacements: |graph| Ok(integers::multiply_bytes(graph)),
     },
     Pass { name: "copy_repeated_operands", is_for: any_target, find_replacements: repeated::find_replacements },
-    Pass { name: "stream_products", is_for: Target::has_matrix_instructions, find_replacements: streams::find_replacements },
+    Pass {
+        name: "stream_products",
+        is_for: Target::has_matrix_instructions,
+        find_replacements: streams::find_replacements,
+    },
     Pass { name: "scan_by_levels", is_for: Target::is_gpu, find_replacements: scans::find_replacements },
     // This pass comes last, since a further reader of a stage might need the elements that it lets a kernel skip.
     Pass { name: "skip_masked_work", is_for: cpus, find_replacements: masks::find_replacements },

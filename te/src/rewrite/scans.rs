@@ -60,9 +60,7 @@ impl<'a> Scan<'a> {
         let element = Index::axes(stage.shape.len());
         let mut previous = element.clone();
         previous[axis] = &previous[axis] - 1;
-        let reads_base_at = |value: Value, indices: &[Index]| {
-            matches!(&body.nodes[value.0].kind, Kind::Read(read) if read.tensor == *base && read.indices == indices)
-        };
+        let reads_base_at = |value: Value, indices: &[Index]| matches!(&body.nodes[value.0].kind, Kind::Read(read) if read.tensor == *base && read.indices == indices);
         let is_scan = *target == element
             && stage.extents() == base.extents()
             && stage.control.is_none()

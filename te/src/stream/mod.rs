@@ -172,7 +172,9 @@ impl<'a> Stream<'a> {
 
         let is_row_axis = |&axis: &usize| {
             let mut shared = stream.operands.iter().filter(|operand| operand.moves_with_terms);
-            Some(axis) != stream.width && !stream.extents[axis].is(1) && shared.all(|operand| !operand.element.uses_axis(axis))
+            Some(axis) != stream.width
+                && !stream.extents[axis].is(1)
+                && shared.all(|operand| !operand.element.uses_axis(axis))
         };
         stream.rows = longest((0..rank).filter(is_row_axis), &stream.extents);
         stream.fits().then_some(stream)
@@ -190,7 +192,8 @@ impl<'a> Stream<'a> {
 
     /// The digits of the two factors of each product, inner or outer.
     pub fn factor_digits(&self) -> Vec<[Digits; 2]> {
-        let mut all: Vec<[Digits; 2]> = self.inner_products.iter().map(|inner| [inner.left.digits, inner.right.digits]).collect();
+        let mut all: Vec<[Digits; 2]> =
+            self.inner_products.iter().map(|inner| [inner.left.digits, inner.right.digits]).collect();
         for result in &self.results {
             if let StreamResult::Product { digits, right, .. } = result {
                 all.push([*digits, right.digits]);
@@ -208,17 +211,22 @@ impl<'a> Stream<'a> {
         let mut sides = factors.map(|factor| {
             let (digits, stored) = Digits::of(stage.form.bodies()[0], factor);
             let mut builder = Builder::default();
-            let element = builder.splice_placed(&stage.form.bodies()[0].of_value(stored), &|index| index.at(&axes), &read.checks);
+            let element =
+                builder.splice_placed(&stage.form.bodies()[0].of_value(stored), &|index| index.at(&axes), &read.checks);
             (digits, builder.finish(element))
         });
         // The read's checks may use any axis, so the sides are told apart by where their elements are.
         let moves_with = |element: &Body, axis: usize| {
-            element.reads().any(|read| read.moves_with(axis)) || element.index_values().any(|index| index.uses(Var(axis as u64)))
+            element.reads().any(|read| read.moves_with(axis))
+                || element.index_values().any(|index| index.uses(Var(axis as u64)))
         };
         sides.sort_by_key(|(_, element)| moves_with(element, self.terms));
         let [(left_digits, left), (right_digits, right)] = sides;
         let left = left.map_reads(&mut |element| {
-            let checks = element.checks.iter().filter(|check| !read.checks.contains(check) || !check.uses(Var(self.terms as u64)));
+            let checks = element
+                .checks
+                .iter()
+                .filter(|check| !read.checks.contains(check) || !check.uses(Var(self.terms as u64)));
             Read { checks: checks.cloned().collect(), ..element.clone() }
         });
         let left = self.add_operand(&left, features, left_digits, false);

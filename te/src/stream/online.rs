@@ -44,7 +44,8 @@ pub(crate) fn find_exponential(body: &Body, exponent: Value) -> Option<Value> {
 pub(crate) fn combiner(sums: usize) -> Combiner {
     let length = 1 + sums;
     let mut builder = Builder::default();
-    let arguments: Vec<Value> = (0..2 * length).map(|position| builder.push(DType::F32, Kind::Read(position))).collect();
+    let arguments: Vec<Value> =
+        (0..2 * length).map(|position| builder.push(DType::F32, Kind::Read(position))).collect();
     let (first, second) = arguments.split_at(length);
 
     let peak = builder.apply(Op::Max, DType::F32, &[first[0], second[0]]);

@@ -5,6 +5,7 @@ use std::process::Command;
 use rayon::prelude::*;
 use tenweft::prelude::*;
 use tenweft_runtime::{Image, Nvrtc};
+use tenweft_tests::gpu_workloads::{self, Workload};
 use tenweft_tests::{conformance, is_required, models, report};
 
 use crate::gpu_schedules::matmul;
@@ -79,6 +80,47 @@ fn disassemble(cubin: &[u8]) -> Option<String> {
         .map(|output| String::from_utf8(output.stdout).unwrap())
 }
 
+/// Whether the assembler's report has kernels, none of which uses the stack, or has had its `wgmma` made to wait.
+fn is_clean(log: &str) -> bool {
+    let frames: Vec<&str> = log.lines().filter(|line| line.contains("spill")).collect();
+    let has_no_stack = |line: &&str| line.contains(" 0 bytes stack frame, 0 bytes spill stores");
+    !frames.is_empty() && frames.iter().all(has_no_stack) && !log.contains("Performance Loss")
+}
+
+#[test]
+fn no_benchmark_spills_on_any_architecture() {
+    if !has_nvrtc() {
+        return;
+    }
+    let architectures = ["cuda:sm_80", "cuda:sm_86", "cuda:sm_90", "cuda:sm_120"];
+    let mut cases = Vec::new();
+    let workloads = gpu_workloads::all();
+    for (number, workload) in workloads.iter().enumerate() {
+        for (turn, target) in architectures.into_iter().enumerate() {
+            // CI takes the architectures in turns, which shift from shape to shape. `ALL_TARGETS` makes it take all four.
+            let is_due =
+                (number + number / 8) % architectures.len() == turn || std::env::var_os("ALL_TARGETS").is_some();
+            let is_wanted = if workload.choice.is_some() { target == "cuda:sm_90" } else { is_due };
+            if is_wanted {
+                cases.push((workload, target));
+            }
+        }
+    }
+    let fault = |&(workload, target): &(&Workload, &str)| {
+        let graph = Program::parse(&workload.program).unwrap().graph().unwrap();
+        let target = target.parse().unwrap();
+        let schedule = match workload.schedule(graph.outputs(), &target) {
+            // A product whose depth is split is offered no pipeline.
+            Err(error) if error.is_unavailable() && workload.name.starts_with("gemm") => return None,
+            schedule => schedule.unwrap(),
+        };
+        let (_, log) =
+            assemble(&schedule, graph.inputs(), &target).unwrap_or_else(|error| panic!("{}: {error}", workload.name));
+        (!is_clean(&log)).then(|| format!("{} for {target}:\n{log}", workload.name))
+    };
+    assert_eq!(cases.par_iter().filter_map(fault).collect::<Vec<_>>().join("\n"), "");
+}
+
 #[test]
 fn kernels_spill_nothing_and_have_the_instructions_that_they_should() {
     let product =
@@ -91,6 +133,11 @@ fn kernels_spill_nothing_and_have_the_instructions_that_they_should() {
         (product("f32", ["M", "K", "N"]), ["FFMA"; 2]),
         (product("bf16", ["4096"; 3]), ["HMMA.16816.F32.BF16", "HGMMA.64x256x16.F32.BF16"]),
         (product("f16", ["M", "K", "N"]), ["HMMA.16816.F32", "HGMMA"]),
+        (
+            "input a: i8[512, 512]; y = matmul(a, a, transpose_b=true, out_dtype=i32)".to_owned(),
+            ["IMMA.16832.S8.S8"; 2],
+        ),
+        ("input q: bf16[8, 512, 64]; y = attention(q, q, q)".to_owned(), ["LDSM.16.MT88.4"; 2]),
         (models::lltm("64", 784, 128), ["FFMA"; 2]),
         ("input x: f32[1024, 1024]; y = sigmoid(x)".to_owned(), ["STG.E.128"; 2]),
         ("input x: f32[1024, 1024]; y = softmax(x)".to_owned(), ["SHFL.BFLY"; 2]),
@@ -101,9 +148,7 @@ fn kernels_spill_nothing_and_have_the_instructions_that_they_should() {
     programs.par_iter().for_each(|(text, instructions)| {
         for (target, instruction) in TARGETS.into_iter().zip(instructions) {
             let (cubin, log) = assemble_auto(&Program::parse(text).unwrap().graph().unwrap(), target).unwrap();
-            let frames: Vec<&str> = log.lines().filter(|line| line.contains("spill")).collect();
-            let is_clean = |line: &&str| line.contains(" 0 bytes stack frame, 0 bytes spill stores");
-            assert!(!frames.is_empty() && frames.iter().all(is_clean), "{target}: {text}\n{log}");
+            assert!(is_clean(&log), "{target}: {text}\n{log}");
             assert!(
                 disassemble(&cubin).is_none_or(|code| code.contains(instruction)),
                 "no {instruction} for {target}: {text}"

@@ -17,7 +17,13 @@ fn gpus_with_tensor_cores() -> Vec<Device> {
 
 #[test]
 fn the_depth_is_split_where_blocks_are_too_few() -> Result<()> {
-    let shapes = [([64, 4096, 4096], true), ([128, 65536, 128], true), ([256, 50257, 256], true), ([1024; 3], false), ([4096; 3], false)];
+    let shapes = [
+        ([64, 4096, 4096], true),
+        ([128, 65536, 128], true),
+        ([256, 50257, 256], true),
+        ([1024; 3], false),
+        ([4096; 3], false),
+    ];
     for ([m, k, n], is_split) in shapes {
         let graph = Program::parse(&format!("input a: bf16[{m}, {k}], b: bf16[{k}, {n}]; y = a @ b"))?.graph()?;
         let trace = schedule::auto(graph.outputs(), &"cuda:sm_90".parse()?)?.trace().to_string();
@@ -48,7 +54,8 @@ fn a_precision_puts_f32_on_tensor_cores() -> Result<()> {
         models::attention(1, 40, 16),
     ];
     // The least error shows that the factors really were rounded.
-    let precisions = [(Precision::Tf32, "f32.tf32.tf32.f32", 1e-5, 4e-3), (Precision::Bf16, "f32.bf16.bf16.f32", 1e-4, 3e-2)];
+    let precisions =
+        [(Precision::Tf32, "f32.tf32.tf32.f32", 1e-5, 4e-3), (Precision::Bf16, "f32.bf16.bf16.f32", 1e-4, 3e-2)];
     let exact: Target = "cuda:sm_80".parse()?;
     programs.par_iter().for_each(|text| {
         let problem = Problem::new(text, &[]);
@@ -95,7 +102,10 @@ fn pipelines_are_right() {
         ("input a: bf16[130, 328], b: bf16[328, 264]; y = a @ b", "2x256x4"),
         ("input a: f16[M, 72], b: f16[70, 72], c: f16[70]; y = relu(dense(a, b, c))", "2x128x6"),
         // This has more tiles than a GPU has multiprocessors.
-        ("input a: bf16[140, 24, 16], b: bf16[24, 16]; y[N, I, J] += a[N, L, I].cast(f32) * b[L, J].cast(f32)", "1x64x8"),
+        (
+            "input a: bf16[140, 24, 16], b: bf16[24, 16]; y[N, I, J] += a[N, L, I].cast(f32) * b[L, J].cast(f32)",
+            "1x64x8",
+        ),
     ];
     let mut devices = gpus("pipelines", &["cuda"]);
     devices.retain(|device| device.target().is_architecture_specific());
@@ -119,7 +129,9 @@ fn what_a_pipeline_cannot_do_is_refused() -> Result<()> {
         ("f32[64, 64]", "2 256 4", "cuda:sm_90", "two stored tensors of 16 bits"),
     ];
     for (declaration, tile, target, expected) in refusals {
-        let graph = Program::parse(&format!("input a: {declaration}; y[I, J] += a[I, L].cast(f32) * a[L, J].cast(f32)"))?.graph()?;
+        let graph =
+            Program::parse(&format!("input a: {declaration}; y[I, J] += a[I, L].cast(f32) * a[L, J].cast(f32)"))?
+                .graph()?;
         let schedule = Schedule::replay(graph.outputs(), &format!("pipeline y {tile}").parse()?);
         let error = schedule.and_then(|schedule| lower(&schedule, graph.inputs(), &target.parse()?)).unwrap_err();
         assert!(error.to_string().contains(expected), "{declaration}: {error}");

@@ -45,7 +45,8 @@ fn check(programs: &[(String, usize)]) {
         let problem = problem(text);
         let schedule = schedule::auto(problem.graph.outputs(), &target()).unwrap();
         lower(&schedule, problem.graph.inputs(), &target()).unwrap();
-        let mut faults = devices.iter().filter_map(|device| problem.fault(&problem.auto(device), device, tolerance(text)));
+        let mut faults =
+            devices.iter().filter_map(|device| problem.fault(&problem.auto(device), device, tolerance(text)));
         let fault = match stream_count(&schedule) {
             count if count == *streams => faults.next()?,
             count => format!("has {count} streams, not {streams}"),
@@ -76,10 +77,14 @@ fn the_gradient_of_long_attention_stores_no_scores() -> Result<()> {
         let text = with_gradients(heads(dtype, ["1, 2", "8192", "8192", "64"]) + "y = attention(q, k, v, causal=true)");
         let graph = Program::parse(&text)?.graph()?;
         let schedule = schedule::auto(graph.outputs(), &target())?;
-        let kernels: Vec<String> = schedule.to_string().lines().filter(|line| line.starts_with("compute")).map(String::from).collect();
+        let kernels: Vec<String> =
+            schedule.to_string().lines().filter(|line| line.starts_with("compute")).map(String::from).collect();
         assert!(kernels.iter().all(|kernel| !kernel.contains("8192, 8192")), "{kernels:?}");
         // The threads multiply for themselves only in `f32`.
-        assert_eq!(lower(&schedule, graph.inputs(), &target())?.source().contains("for (i32 step_2 = 0; step_2 < 16;"), dtype == "f32");
+        assert_eq!(
+            lower(&schedule, graph.inputs(), &target())?.source().contains("for (i32 step_2 = 0; step_2 < 16;"),
+            dtype == "f32"
+        );
     }
     Ok(())
 }
@@ -102,7 +107,12 @@ fn attention_with_any_mask_or_bias() {
         // The keys are stored transposed, several heads share them, and the values have another width.
         ("input q: bf16[4, 20, 16], k: bf16[1, 16, 72], v: bf16[1, 72, 40]; y = softmax(q @ k) @ v".to_owned(), 1),
         (heads("f32", ["1", "9", "40", "6"]) + scores + "y = exp(s - logsumexp(s, 2, true)) @ v", 1),
-        (heads("f32", ["1", "9", "40", "6"]) + scores + "input keep: bool[9, 40]; y = where(keep, softmax(s) * 2, 0.0) @ v", 1),
+        (
+            heads("f32", ["1", "9", "40", "6"])
+                + scores
+                + "input keep: bool[9, 40]; y = where(keep, softmax(s) * 2, 0.0) @ v",
+            1,
+        ),
     ]);
 }
 
@@ -150,7 +160,11 @@ fn other_reductions_of_large_products_are_streams_too() {
 #[test]
 fn scores_that_are_needed_anyway_or_cost_much_are_stored() {
     let weights = "w = softmax(matmul(q, k, transpose_b=true)); y = w @ v; output y, w";
-    let texts = [heads("f32", ["1", "40", "40", "8"]) + weights, models::attention(1, 40, 300), models::mlp(64, &[100, 64, 10])];
+    let texts = [
+        heads("f32", ["1", "40", "40", "8"]) + weights,
+        models::attention(1, 40, 300),
+        models::mlp(64, &[100, 64, 10]),
+    ];
     for text in texts {
         assert_eq!(stream_count(&schedule::auto(problem(&text).graph.outputs(), &target()).unwrap()), 0, "{text}");
     }
@@ -186,18 +200,23 @@ fn every_tile_that_the_tuner_may_take_is_right() {
         let (parameter, decision) = decisions.iter().find(|(parameter, _)| parameter.name == "stream").unwrap();
         assert_eq!(decision.options.contains(&"2x64x128".to_owned()), device.target().is_architecture_specific());
         // CI takes every third tile, and those of warpgroups.
-        let is_due = |number: usize, option: &str| number.is_multiple_of(3) || option.contains("x64x") || std::env::var_os("ALL_TARGETS").is_some();
-        decision.options.par_iter().enumerate().filter(|(number, option)| is_due(*number, option)).for_each(|(_, option)| {
-            let (tuned, _) = schedule(&Choices::from([(parameter.clone(), option.clone())]));
-            let replayed = Schedule::replay(problem.graph.outputs(), tuned.trace()).unwrap();
-            assert_eq!(problem.fault(&replayed, &device, 2e-2), None, "{option}");
-        });
+        let is_due = |number: usize, option: &str| {
+            number.is_multiple_of(3) || option.contains("x64x") || std::env::var_os("ALL_TARGETS").is_some()
+        };
+        decision.options.par_iter().enumerate().filter(|(number, option)| is_due(*number, option)).for_each(
+            |(_, option)| {
+                let (tuned, _) = schedule(&Choices::from([(parameter.clone(), option.clone())]));
+                let replayed = Schedule::replay(problem.graph.outputs(), tuned.trace()).unwrap();
+                assert_eq!(problem.fault(&replayed, &device, 2e-2), None, "{option}");
+            },
+        );
     }
 }
 
 #[test]
 fn a_stream_without_its_primitive_runs_anywhere() -> Result<()> {
-    let problem = problem(&with_gradients(heads("f32", ["1", "33", "40", "4"]) + "y = attention(q, k, v, causal=true)"));
+    let problem =
+        problem(&with_gradients(heads("f32", ["1", "33", "40", "4"]) + "y = attention(q, k, v, causal=true)"));
     let schedule = Schedule::replay(problem.graph.outputs(), &"rewrite stream_products".parse()?)?;
     assert!(schedule.to_string().contains("_stream"));
     assert_eq!(problem.fault(&schedule, &tenweft_tests::cpu(), 1e-4), None);

@@ -149,7 +149,12 @@ impl Outliner<'_> {
                 producers.iter().map(|producer| self.stages.iter().position(|stage| stage == producer)).collect();
             self.add((positions, scheduled.accumulator_at(at).map(|accumulator| discriminant(&accumulator.scope))));
         }
-        self.add((scheduled.scope.as_ref().map(discriminant), scheduled.slots, scheduled.teams, scheduled.alignment.is_some()));
+        self.add((
+            scheduled.scope.as_ref().map(discriminant),
+            scheduled.slots,
+            scheduled.teams,
+            scheduled.alignment.is_some(),
+        ));
         if let Some(alignment) = &scheduled.alignment {
             alignment.nest.hash_without_names(&mut self.description);
             self.add((alignment.padded, alignment.factor, alignment.offset));

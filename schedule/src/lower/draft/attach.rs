@@ -133,7 +133,8 @@ impl<'a> Producer<'a> {
         let zero_padded;
         let (region, bodies) = match whole_tile {
             Some(region) => {
-                zero_padded = [zero_unless(&self.bodies[0], &Index::inside(&Index::axes(self.shape.len()), &self.shape))];
+                zero_padded =
+                    [zero_unless(&self.bodies[0], &Index::inside(&Index::axes(self.shape.len()), &self.shape))];
                 (region, &zero_padded[..])
             }
             None => (footprint.region(&self.shape, &site.facts, draft.target), &self.bodies[..]),

@@ -292,7 +292,9 @@ impl Stmt {
                 indices.extend(block.code.index_values());
                 indices.extend(block.accesses().flat_map(Access::indices_and_checks));
             }
-            Self::Call(call) => indices.extend(call.accesses().flat_map(Access::indices_and_checks).chain(&call.numbers)),
+            Self::Call(call) => {
+                indices.extend(call.accesses().flat_map(Access::indices_and_checks).chain(&call.numbers))
+            }
             Self::Fetch { offset, .. } => indices.push(offset),
             Self::Transpose(transpose) => {
                 indices.extend([&transpose.start, &transpose.stride, &transpose.mask.first, &transpose.mask.end]);

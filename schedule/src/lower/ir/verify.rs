@@ -113,7 +113,10 @@ impl Verifier<'_> {
                 for access in &call.read {
                     self.buffer(access.buffer)?;
                 }
-                call.accesses().flat_map(Access::indices_and_checks).chain(&call.numbers).try_for_each(|index| self.index(index))
+                call.accesses()
+                    .flat_map(Access::indices_and_checks)
+                    .chain(&call.numbers)
+                    .try_for_each(|index| self.index(index))
             }
             Stmt::Fetch { buffer, offset } => {
                 self.buffer(*buffer)?;

@@ -10,11 +10,11 @@ use tenweft_te::Tensor;
 use tenweft_te::ir::{Form, Index, Stream};
 
 use super::product::{Geometry, PartTimes, TiledProduct};
-use super::stream;
 use super::rows::MemoryWalk;
-use crate::gpu_facts::{WARP};
+use super::stream;
 use crate::Schedule;
 use crate::estimate::{elements, estimate, is_run_time, product_of};
+use crate::gpu_facts::WARP;
 use crate::rules::Level;
 use crate::rules::expansions::FACTORED_RANK_LIMIT;
 use crate::rules::steps::fuse;
@@ -62,7 +62,9 @@ pub(in crate::rules) fn split_long_reductions(schedule: &mut Schedule, target: &
         // A block that keeps a tile of results stores it best if each part's results lie side by side.
         let (tiled_loop, part_length) = match (Stream::of(stage), product) {
             (Some(stream), _) => (Some(loops[stream.terms]), stream::part_length(schedule, id, &stream, target)),
-            (_, Some(TiledProduct { geometry, .. })) => (Some(loops[geometry.depth]), product_part_length(&geometry, tensor, target)),
+            (_, Some(TiledProduct { geometry, .. })) => {
+                (Some(loops[geometry.depth]), product_part_length(&geometry, tensor, target))
+            }
             _ => (None, row_part_length(schedule, id, extents, target)),
         };
         let Some(part_length) = part_length else { continue };

@@ -13,9 +13,9 @@ use tenweft_abi::{Result, Target};
 use tenweft_te::ir::{Body, Dependence, Form, Index};
 
 use super::threads::{bind_off, make_grid, most_threads, split_off, usual_threads};
-use crate::gpu_facts::{WARP, aligned_lanes, widest_lanes};
 use super::{Cluster, Member};
 use crate::estimate::{elements, estimate, is_contiguous, points, product_of};
+use crate::gpu_facts::{WARP, aligned_lanes, widest_lanes};
 use crate::rules::steps::{ReductionNest, SizedLoop, accumulate, fuse, handles, reorder};
 use crate::schedule::StageId;
 use crate::{Binding, Loop, Schedule};

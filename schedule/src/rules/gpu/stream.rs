@@ -57,7 +57,8 @@ pub(super) fn part_length(schedule: &Schedule, id: StageId, stream: &Stream<'_>,
     let extent = &stream.extents[stream.terms];
     let parts = BLOCKS_PER_MULTIPROCESSOR * target.threads() / blocks;
     let length = estimate(extent).div_ceil(parts).max(1).next_multiple_of(PART_TERMS);
-    let is_worth_a_launch = if is_run_time(extent) { row_count(stream) < BUSY_BLOCK_ROWS } else { estimate(extent) > 2 * length };
+    let is_worth_a_launch =
+        if is_run_time(extent) { row_count(stream) < BUSY_BLOCK_ROWS } else { estimate(extent) > 2 * length };
     is_worth_a_launch.then_some(length)
 }
 
@@ -89,11 +90,20 @@ fn epilogue(schedule: &Schedule, mut id: StageId) -> Vec<StageId> {
         let scheduled = &schedule[id];
         let Some((&reader_id, others)) = scheduled.consumers.split_first() else { return chain };
         let reader = &schedule[reader_id];
-        let can_move = !scheduled.is_output && scheduled.reason_to_stand_alone().is_none() && others.iter().all(|&other| other == reader_id);
+        let can_move = !scheduled.is_output
+            && scheduled.reason_to_stand_alone().is_none()
+            && others.iter().all(|&other| other == reader_id);
         // A stage that reads two streams is the root of the first one's kernel.
-        let is_free = reader.placement == Placement::Root && reader.attached.is_empty() && reader.updated_by.is_none() && reader.reason_to_stand_alone().is_none();
+        let is_free = reader.placement == Placement::Root
+            && reader.attached.is_empty()
+            && reader.updated_by.is_none()
+            && reader.reason_to_stand_alone().is_none();
         let Form::Map(body) = &reader.stage().form else { return chain };
-        if !can_move || !is_free || schedule.within(id) != schedule.within(reader_id) || epilogue_axes(schedule, id, reader.stage(), body).is_none() {
+        if !can_move
+            || !is_free
+            || schedule.within(id) != schedule.within(reader_id)
+            || epilogue_axes(schedule, id, reader.stage(), body).is_none()
+        {
             return chain;
         }
         chain.push(reader_id);
@@ -113,7 +123,8 @@ pub(super) fn apply(schedule: &mut Schedule, picker: &Picker<'_>, target: &Targe
         let default = layouts.iter().find(suits).map_or(SMALLEST_TILE, |layout| layout.tile);
         // Warpgroups are likeliest to be faster, so they are offered first.
         layouts.sort_by_key(|layout| !layout.tile.spread().is_warpgroup());
-        let StreamTile { teams, rows, terms } = picker.pick(id, "stream", default, layouts.iter().map(|layout| layout.tile));
+        let StreamTile { teams, rows, terms } =
+            picker.pick(id, "stream", default, layouts.iter().map(|layout| layout.tile));
         schedule.stream(schedule[id].tensor.clone(), teams, rows, terms)?;
     }
     Ok(())
@@ -126,7 +137,8 @@ fn suits(schedule: &Schedule, id: StageId, layout: &StreamLayout<'_>, target: &T
     let uses_instructions = stream.factor_digits().into_iter().any(|digits| layout.instruction(digits).is_some());
     // An instruction costs the same for fewer rows.
     let rows = row_count(stream).next_power_of_two().max(if uses_instructions { SMALLEST_TILE.rows } else { 1 });
-    let fills_gpu = tile.block_rows() <= BUSY_BLOCK_ROWS || block_count(schedule, id, stream, tile.block_rows()) >= target.threads();
+    let fills_gpu = tile.block_rows() <= BUSY_BLOCK_ROWS
+        || block_count(schedule, id, stream, tile.block_rows()) >= target.threads();
 
     !spread.is_warpgroup()
         && layout.shared_bytes() <= target.portable_shared_bytes()

@@ -11,8 +11,8 @@ use tenweft_te::ir::{Form, Index};
 
 use super::Cluster;
 use super::threads::{BlockShape, make_grid, spread, usual_threads};
-use crate::gpu_facts::{WARP};
 use crate::estimate::{elements, estimate, parallel_axes, var};
+use crate::gpu_facts::WARP;
 use crate::{Schedule, Scope};
 
 /// The side of a tile. Each thread then has 16 elements in flight. Both ways, a warp's access is within a row.

@@ -11,7 +11,6 @@
 use tenweft_abi::DType;
 
 use super::affine::Affine;
-use crate::rewrite::code::code;
 use super::format::{Format, PackedWeight};
 use super::operand::{Operand, Pair, replaced};
 use super::panels::{GROUP, Matrix, QUAD, within};
@@ -22,6 +21,7 @@ use crate::Tensor;
 use crate::code::{Builder, Value};
 use crate::index::{Index, Int};
 use crate::op::Op;
+use crate::rewrite::code::code;
 use crate::rewrite::{Dataflow, Replacements};
 use crate::stage::Read;
 

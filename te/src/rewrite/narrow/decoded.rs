@@ -6,7 +6,6 @@
 use tenweft_abi::DType;
 
 use super::casts::without_narrow_casts;
-use crate::rewrite::code::code;
 use super::format::{Format, PackedWeight};
 use super::operand::{Pair, replaced};
 use super::panels::{GROUP, Matrix};
@@ -14,6 +13,7 @@ use super::{Workshop, replace_products};
 use crate::Tensor;
 use crate::index::Index;
 use crate::op::Op;
+use crate::rewrite::code::code;
 use crate::rewrite::{Dataflow, Replacements};
 
 /// The rows whose sums fit in registers beside a decoded vector.

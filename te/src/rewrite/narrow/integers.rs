@@ -9,7 +9,6 @@
 
 use tenweft_abi::{DType, Dot};
 
-use crate::rewrite::code::code;
 use super::operand::{Operand, Pair};
 use super::panels::{GROUP, Levels, MAX_LEVEL_BITS, Matrix, QUAD, QuadOrder};
 use super::quads::{Method, Quads};
@@ -21,6 +20,7 @@ use crate::code::{Builder, Kind, Value};
 use crate::index::Index;
 use crate::op::Op;
 use crate::product::Product;
+use crate::rewrite::code::code;
 use crate::rewrite::formulas::{has_cheap_body, written_out};
 use crate::rewrite::{Dataflow, Replacements};
 use crate::stage::{Body, Form, Read};
@@ -41,13 +41,17 @@ pub(in crate::rewrite) fn multiply(graph: &Dataflow, dots: IntegerDots) -> Repla
 pub(in crate::rewrite) fn multiply_bytes(graph: &Dataflow) -> Replacements {
     replace_products(graph, |workshop, pair| {
         let is_reused = |operand: &Operand| pair.uses_of(operand) >= MIN_FRAGMENT_USES;
-        let has_bytes = Product::of(pair.tensor.stage())?.cast_dtypes().is_some_and(|dtypes| dtypes.map(DType::bytes) == [1, 1]);
+        let has_bytes =
+            Product::of(pair.tensor.stage())?.cast_dtypes().is_some_and(|dtypes| dtypes.map(DType::bytes) == [1, 1]);
         if pair.dtype() != DType::I32 || has_bytes || !pair.operands.iter().all(is_reused) {
             return None;
         }
         let fitted = |operand| {
             let fit = |dtype: DType| Some((dtype, Split::to_fit(workshop, pair, operand, dtype)?));
-            [DType::I8, DType::U8].into_iter().filter_map(fit).min_by_key(|(_, split)| split.offset.as_ref().map(Body::cost))
+            [DType::I8, DType::U8]
+                .into_iter()
+                .filter_map(fit)
+                .min_by_key(|(_, split)| split.offset.as_ref().map(Body::cost))
         };
         let operands = [fitted(&pair.operands[0])?, fitted(&pair.operands[1])?];
         let term = code(|builder| {

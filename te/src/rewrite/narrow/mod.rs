@@ -1,4 +1,4 @@
-//! The passes that fit products of narrow numbers to a CPU.
+//! The passes that fit products of narrow numbers to a CPU. A CUDA GPU takes [`decoded`], and bytes from [`integers`].
 //!
 //! A CPU multiplies narrow numbers in *words* of 32 bits, by one of the [`Dot`]s. These passes give a product operands that are
 //! tensors of words, and a term that is made of dots. The rules then tile it like any other product.

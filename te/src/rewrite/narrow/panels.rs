@@ -9,7 +9,6 @@
 
 use tenweft_abi::DType;
 
-use crate::rewrite::code::code;
 use super::operand::{Operand, Pair, expected_volume, replaced};
 use super::stages::Stages;
 use crate::Tensor;
@@ -17,6 +16,7 @@ use crate::code::{Builder, Kind, Value};
 use crate::graph::Graph;
 use crate::index::{Index, Int};
 use crate::op::Op;
+use crate::rewrite::code::code;
 use crate::stage::{Body, Read};
 
 /// The columns of a panel, whose lines of words are then cache lines.

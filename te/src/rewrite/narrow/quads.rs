@@ -3,7 +3,6 @@
 use tenweft_abi::{DType, Dot};
 
 use super::IntegerDots;
-use crate::rewrite::code::code;
 use super::operand::Operand;
 use super::panels::{GROUP, Levels, Matrix, QUAD};
 use super::stages::Stages;
@@ -11,6 +10,7 @@ use crate::Tensor;
 use crate::code::{Builder, Value};
 use crate::index::{Index, Int};
 use crate::op::Op;
+use crate::rewrite::code::code;
 use crate::stage::Read;
 
 /// The bytes of a word that are the low bytes of its halves.

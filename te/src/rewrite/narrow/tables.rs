@@ -4,13 +4,13 @@
 
 use tenweft_abi::DType;
 
-use crate::rewrite::code::code;
 use super::ranges::Ranges;
 use super::stages::Stages;
 use crate::Tensor;
 use crate::code::{Builder, Kind, Value};
 use crate::graph::Graph;
 use crate::index::{Index, Int};
+use crate::rewrite::code::code;
 use crate::rewrite::formulas::is_cheap;
 use crate::stage::{Body, Form, Read};
 

@@ -3,11 +3,11 @@
 //! A tile would otherwise convert each element again for each of its uses, and takes longer for a scalar than for its products.
 //! Weights stay narrow: a tile widens whole vectors of those, once for all of its rows.
 
-use crate::rewrite::code::code;
 use super::operand::Operand;
 use super::replace_products;
 use crate::code::Kind;
 use crate::op::Op;
+use crate::rewrite::code::code;
 use crate::rewrite::{Dataflow, Replacements};
 
 /// The copy pays from so many uses of each element on.

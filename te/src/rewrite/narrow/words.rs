@@ -8,7 +8,6 @@
 
 use tenweft_abi::{DType, Dot};
 
-use crate::rewrite::code::code;
 use super::operand::{Operand, Pair};
 use super::replace_products;
 use super::stages::Stages;
@@ -16,6 +15,7 @@ use crate::Tensor;
 use crate::code::Value;
 use crate::index::{Index, Int};
 use crate::op::Op;
+use crate::rewrite::code::code;
 use crate::rewrite::{Dataflow, Replacements};
 use crate::stage::Read;
 

@@ -66,7 +66,8 @@ impl Factored {
         let body = &term.body;
         let mut builder = Builder::default();
         let exponent = builder.splice_placed(exponent, &Index::clone, &[])[0];
-        let mut factorer = Factorer { body, builder, exponent, roles: Vec::new(), copies: Vec::new(), moves: Vec::new() };
+        let mut factorer =
+            Factorer { body, builder, exponent, roles: Vec::new(), copies: Vec::new(), moves: Vec::new() };
         let is_reduced = |var: Var| var.0 as usize > term.width;
         for (position, node) in body.nodes.iter().enumerate() {
             let moves = match &node.kind {
@@ -88,7 +89,9 @@ impl Factored {
     /// The code of the sum as it was written, from reads of the online stream's `peak` and `sum`.
     pub fn finish(&self, peak: &Read, sum: &Read, reduced_extents: &[Index]) -> Body {
         code(|builder| {
-            let late = |builder: &mut Builder<Read>, value: Value| builder.splice_placed(&self.original.of_value(value), &Index::clone, &[])[0];
+            let late = |builder: &mut Builder<Read>, value: Value| {
+                builder.splice_placed(&self.original.of_value(value), &Index::clone, &[])[0]
+            };
             let mut exponent = builder.push_read(peak.clone());
             for &(op, shift) in &self.steps.shifts {
                 let shift = late(builder, shift);
@@ -121,7 +124,8 @@ impl Factored {
 impl Factorer<'_> {
     /// `None` if the node mixes late values with the terms in any other way than the roles allow.
     fn add(&mut self, node: &Node<Read>, moves: bool, reads_late: bool) -> Option<()> {
-        let is_early = !reads_late && node.operands().iter().all(|operand| matches!(self.roles[operand.0], Role::Early));
+        let is_early =
+            !reads_late && node.operands().iter().all(|operand| matches!(self.roles[operand.0], Role::Early));
         let (role, copy) = if is_early || !moves {
             (if is_early { Role::Early } else { Role::Late }, self.builder.copy_unchanged(node, &self.copies))
         } else {
@@ -139,7 +143,8 @@ impl Factorer<'_> {
         let op = *op;
         let roles: Vec<Role> = operands.iter().map(|operand| self.roles[operand.0].clone()).collect();
         let copies: Vec<Value> = operands.iter().map(|operand| self.copies[operand.0]).collect();
-        let is_zero = |position: usize| self.body.nodes[operands[position].0].kind == Kind::Constant(Scalar::Float(0.0));
+        let is_zero =
+            |position: usize| self.body.nodes[operands[position].0].kind == Kind::Constant(Scalar::Float(0.0));
         // This is the position of the operand that is not late, where there are two.
         let main = usize::from(matches!(roles[0], Role::Late));
 
@@ -147,29 +152,38 @@ impl Factorer<'_> {
             (Op::Add | Op::Sub, [Role::Early, Role::Late]) | (Op::Add, [Role::Late, Role::Early]) => {
                 self.shifted(copies[main], Steps::default(), (op, operands[1 - main]))
             }
-            (Op::Add | Op::Sub, [Role::Shifted(steps), Role::Late]) => self.shifted(copies[0], steps.clone(), (op, operands[1])),
+            (Op::Add | Op::Sub, [Role::Shifted(steps), Role::Late]) => {
+                self.shifted(copies[0], steps.clone(), (op, operands[1]))
+            }
             (Op::Fma, [Role::Early, Role::Early, Role::Late]) => {
                 let product = self.builder.apply(Op::Mul, node.dtype, &copies[..2]);
                 self.shifted(product, Steps::default(), (Op::Add, operands[2]))
             }
-            (Op::Exp, [Role::Shifted(steps)]) => {
-                Some((Role::Proportional(steps.clone()), online::exponential(&mut self.builder, self.exponent, self.exponent)))
-            }
-            (Op::Mul | Op::Div, [Role::Proportional(steps), Role::Late]) | (Op::Mul, [Role::Late, Role::Proportional(steps)])
+            (Op::Exp, [Role::Shifted(steps)]) => Some((
+                Role::Proportional(steps.clone()),
+                online::exponential(&mut self.builder, self.exponent, self.exponent),
+            )),
+            (Op::Mul | Op::Div, [Role::Proportional(steps), Role::Late])
+            | (Op::Mul, [Role::Late, Role::Proportional(steps)])
                 if node.dtype == DType::F32 =>
             {
                 let mut steps = steps.clone();
                 steps.scales.push((op, operands[1 - main]));
                 Some((Role::Proportional(steps), copies[main]))
             }
-            (Op::Select, [Role::Late, Role::Proportional(steps), _]) if is_zero(2) => Some((with_condition(steps, operands[0], true), copies[1])),
-            (Op::Select, [Role::Late, _, Role::Proportional(steps)]) if is_zero(1) => Some((with_condition(steps, operands[0], false), copies[2])),
+            (Op::Select, [Role::Late, Role::Proportional(steps), _]) if is_zero(2) => {
+                Some((with_condition(steps, operands[0], true), copies[1]))
+            }
+            (Op::Select, [Role::Late, _, Role::Proportional(steps)]) if is_zero(1) => {
+                Some((with_condition(steps, operands[0], false), copies[2]))
+            }
             (Op::Select, [Role::Early, Role::Proportional(steps), _]) if is_zero(2) => Some(self.kept(node, steps)),
             (Op::Select, [Role::Early, _, Role::Proportional(steps)]) if is_zero(1) => Some(self.kept(node, steps)),
-            (Op::Cast | Op::Tf32 | Op::Neg, [Role::Proportional(steps)]) if node.dtype.is_float() => Some(self.kept(node, steps)),
-            (Op::Mul | Op::Div, [Role::Proportional(steps), Role::Early]) | (Op::Mul, [Role::Early, Role::Proportional(steps)]) => {
+            (Op::Cast | Op::Tf32 | Op::Neg, [Role::Proportional(steps)]) if node.dtype.is_float() => {
                 Some(self.kept(node, steps))
             }
+            (Op::Mul | Op::Div, [Role::Proportional(steps), Role::Early])
+            | (Op::Mul, [Role::Early, Role::Proportional(steps)]) => Some(self.kept(node, steps)),
             _ => None,
         }
     }

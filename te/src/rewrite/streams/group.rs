@@ -89,7 +89,10 @@ impl<'a> Grouping<'a> {
 
     /// Whether an outer product has joined a maximum, which saves several launches.
     pub fn has_online_product(&self) -> bool {
-        self.groups.iter().flat_map(|group| &group.members).any(|member| member.factored.is_some() && member.has_width())
+        self.groups
+            .iter()
+            .flat_map(|group| &group.members)
+            .any(|member| member.factored.is_some() && member.has_width())
     }
 
     fn group(&self, members: Vec<Member>, sinks: Sinks, stream: Tensor) -> Group {
@@ -192,7 +195,12 @@ impl<'a> Grouping<'a> {
                 let term = &member.term;
                 for tensor in term.sink.siblings() {
                     let body = self.finish(group, member, &finished);
-                    let mut stage = Stage::new(tensor.name(), tensor.shape(), vec![tensor.dtype()], Form::Map(body.at(&term.place, &Facts::default())));
+                    let mut stage = Stage::new(
+                        tensor.name(),
+                        tensor.shape(),
+                        vec![tensor.dtype()],
+                        Form::Map(body.at(&term.place, &Facts::default())),
+                    );
                     stage.within = stage.within.max(tensor.stage().within);
                     replacements.insert(tensor.clone(), stage.into());
                     finished.push((Read::unchecked(tensor, term.element.clone()), body));
@@ -212,7 +220,8 @@ impl<'a> Grouping<'a> {
 
         let body = factored.finish(&result(0), &own_result, member.term.reduced_extents());
         let facts = Facts::of_axes(&group.stream.extents());
-        let body = expand(self.context, body.clone(), &facts, &|read| self.behind(read) & group.sinks != 0).unwrap_or(body);
+        let body =
+            expand(self.context, body.clone(), &facts, &|read| self.behind(read) & group.sinks != 0).unwrap_or(body);
         let mut builder = Builder::default();
         let results = builder.splice(&body, |builder, leaf| {
             match finished.iter().find(|(element, _)| leaf.read() == Some(element)) {

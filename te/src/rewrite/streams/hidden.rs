@@ -25,7 +25,8 @@ pub(super) fn relevant(body: &Body, combiner: &Combiner, rank: usize) -> Vec<Ind
             for node in &body.nodes {
                 known.push(if known.len() == position { Some(outcome.into()) } else { value_of(node, &known) });
             }
-            if body.results.iter().zip(&combiner.identity).all(|(result, &identity)| known[result.0] == Some(identity)) {
+            if body.results.iter().zip(&combiner.identity).all(|(result, &identity)| known[result.0] == Some(identity))
+            {
                 conditions.push(if outcome { condition.complement() } else { condition.clone() });
             }
         }
@@ -46,7 +47,11 @@ fn value_of(node: &Node<Read>, earlier: &[Option<Scalar>]) -> Option<Scalar> {
     let has = |value: Scalar| operands.contains(&Some(value));
     match (op, &operands[..]) {
         (Op::Select, &[Some(condition), taken, other]) => {
-            if condition.is_true() { taken } else { other }
+            if condition.is_true() {
+                taken
+            } else {
+                other
+            }
         }
         (Op::Select, &[_, taken, other]) if taken == other => taken,
         (Op::And, _) if has(false.into()) => Some(false.into()),

@@ -59,7 +59,8 @@ impl Context<'_> {
 
 pub(super) fn find_replacements(graph: &Dataflow) -> Result<Replacements> {
     let mut replacements = Replacements::default();
-    let mut products: Vec<&Tensor> = graph.stages.iter().filter(|tensor| inner_factors(tensor.stage()).is_some()).collect();
+    let mut products: Vec<&Tensor> =
+        graph.stages.iter().filter(|tensor| inner_factors(tensor.stage()).is_some()).collect();
     if products.is_empty() {
         return Ok(replacements);
     }

@@ -40,7 +40,8 @@ impl Term {
         let extents = stage.extents();
         let facts = Facts::of_axes(&extents);
         // Broadcasting reads an axis of one iteration at 0.
-        let axes: Vec<Index> = (0..extents.len()).map(|axis| if extents[axis].is(1) { 0.into() } else { Index::axis(axis) }).collect();
+        let axes: Vec<Index> =
+            (0..extents.len()).map(|axis| if extents[axis].is(1) { 0.into() } else { Index::axis(axis) }).collect();
         let body = context.masks.of(stage)?.at(&axes, &facts);
         let body = expand(context, body, &facts, &|read| region.maps.contains(&read.tensor))?;
         let product = only(body.reads().filter(|read| read.tensor == region.product))?.clone();
@@ -58,13 +59,16 @@ impl Term {
                 && !widths.iter().any(|&axis| read.moves_with(axis))
         };
         let body = expand(context, body, &facts, &is_as_large)?;
-        let is_other_product = |read: &&Read| **read != product && is_as_large(read) && context.can_be_inner(&read.tensor);
-        let products: Vec<Read> = [&product].into_iter().chain(body.reads().filter(is_other_product)).cloned().collect();
+        let is_other_product =
+            |read: &&Read| **read != product && is_as_large(read) && context.can_be_inner(&read.tensor);
+        let products: Vec<Read> =
+            [&product].into_iter().chain(body.reads().filter(is_other_product)).cloned().collect();
 
         moving.sort_by_key(|&axis| product.indices.iter().position(|index| index.uses(Var(axis as u64))));
         let width = moving.len();
         let reduced = (sink.rank()..extents.len()).filter(|&axis| !extents[axis].is(1));
-        let frame: Vec<Option<usize>> = moving.into_iter().map(Some).chain([widths.first().copied()]).chain(reduced.map(Some)).collect();
+        let frame: Vec<Option<usize>> =
+            moving.into_iter().map(Some).chain([widths.first().copied()]).chain(reduced.map(Some)).collect();
         Some(Self::in_frame(sink, &body, &products, &frame, width))
     }
 
@@ -120,7 +124,12 @@ fn row_axes(product: &Read, axes: &[usize], terms: usize) -> Option<Vec<usize>> 
 }
 
 /// `body` with the code of each chosen map in place of its read, and so on in that code. `None` if that is too long.
-pub(super) fn expand(context: &Context<'_>, mut body: Body, facts: &Facts, is_chosen: &dyn Fn(&Read) -> bool) -> Option<Body> {
+pub(super) fn expand(
+    context: &Context<'_>,
+    mut body: Body,
+    facts: &Facts,
+    is_chosen: &dyn Fn(&Read) -> bool,
+) -> Option<Body> {
     let is_expanded = |read: &Read| {
         let stage = read.tensor.stage();
         matches!(stage.form, Form::Map(_)) && is_plain(stage) && is_chosen(read)

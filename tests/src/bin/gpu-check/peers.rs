@@ -13,7 +13,7 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr};
 use tenweft::prelude::*;
 use tenweft_abi::HostArray;
 
-use crate::Timer;
+use crate::timing::Timer;
 
 /// The stream that the peers run on.
 pub struct Peers {
@@ -47,8 +47,8 @@ impl Peers {
         Ok(self.timer(move || self.stream.memcpy_dtod(&source, &mut destination).map_err(failure)))
     }
 
-    /// Gives cuBLAS's `a @ b`, summed in `f32` and not in TF32, and a timer for that product.
-    pub fn product(&self, a: &NdArray, b: &NdArray) -> Result<(NdArray, Timer<'_>)> {
+    /// Gives cuBLAS's `a @ b`, summed in `f32`, and a timer for that product. It uses TF32 only under that precision.
+    pub fn product(&self, a: &NdArray, b: &NdArray, precision: Precision) -> Result<(NdArray, Timer<'_>)> {
         let blas = self.blas.as_ref().ok_or_else(|| Error::unavailable("libcublas.so was not found"))?;
         let mut result = HostArray::zeros(&[a.shape()[0], b.shape()[1]], a.dtype())?;
         let product = Product {
@@ -62,6 +62,10 @@ impl Peers {
                 DType::F16 => cudaDataType::CUDA_R_16F,
                 DType::BF16 => cudaDataType::CUDA_R_16BF,
                 _ => cudaDataType::CUDA_R_32F,
+            },
+            arithmetic: match precision {
+                Precision::Tf32 => cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
+                _ => cublasComputeType_t::CUBLAS_COMPUTE_32F,
             },
         };
         product.launch(blas, &self.stream)?;
@@ -99,6 +103,7 @@ struct Product {
     k: i32,
     n: i32,
     dtype: cudaDataType,
+    arithmetic: cublasComputeType_t,
 }
 
 impl Product {
@@ -127,7 +132,7 @@ impl Product {
                 address(&self.c),
                 self.dtype,
                 self.n,
-                cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                self.arithmetic,
                 cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             )
         };

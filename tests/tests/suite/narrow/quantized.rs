@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 use tenweft::prelude::*;
 use tenweft_abi::Scalar;
-use tenweft_tests::{Problem, assert_matches_evaluator, cpu, filled, floats, run_program};
+use tenweft_tests::{Problem, assert_matches_evaluator, cpu, filled, floats, gpus, run_program};
 
 use super::{checked_source, devices, with_extreme_integers};
 
@@ -72,6 +72,21 @@ fn every_weight_keeps_its_bits_with_few_rows_and_with_many() {
         assert!(checked_source(&picking_two, &cpu(), 0.0).contains("_levels"), "{format}");
         checked_source(&problem(format, 2, 256, whole_steps), &cpu(), 1e-3);
     });
+}
+
+#[test]
+fn a_gpu_reads_the_same_panels() {
+    let table =
+        "param q: u8[37, 128], t: f32[16]; w[N, K] = t[q[N, K // 2] >> cast(K % 2 * 4, u8) & 15] where K in 256";
+    for device in gpus("quantized weights", &["cuda"]).iter().filter(|device| device.target().has_matrix_instructions())
+    {
+        FORMATS[..7].par_iter().chain(&[table]).enumerate().for_each(|(number, format)| {
+            let problem = problem(format, [2, 2, 9][number % 3], 256, whole_steps);
+            let schedule = problem.auto(device);
+            assert!(schedule.trace().to_string().contains("pack_quantized_weights"), "{format}");
+            assert_eq!(problem.fault(&schedule, device, 1e-3), None, "{format}");
+        });
+    }
 }
 
 #[test]

@@ -21,7 +21,9 @@ pub(super) fn tensorize(instance: &mut Instance<'_>, threads: Threads, target: &
     let Some(matrix) = choose_instruction(instance, levels, target) else {
         let extents: Vec<&Index> = levels.iter().map(|level| &level.limit).collect();
         let error = Error::invalid(format!("{target} has no instruction for loops of {extents:?}"));
-        return Err(error.help("use [16, 16, 16], for bytes [16, 16, 32], or on sm_90 [64, N, 16] with N a multiple of 8 up to 256"));
+        return Err(error.help(
+            "use [16, 16, 16], for bytes [16, 16, 32], or on sm_90 [64, N, 16] with N a multiple of 8 up to 256",
+        ));
     };
 
     let team = matrix.instruction.team;

@@ -74,10 +74,12 @@ fn idle_conditions(scheduled: &Scheduled, threads: Threads) -> Vec<Index> {
 
 /// Whether the stage `id` gathers its results in an accumulator, and all that its `body` reads is in shared caches at its own loops.
 pub(in crate::lower::draft) fn computes_whole_tiles(schedule: &Schedule, id: StageId, body: &Body) -> bool {
-    !schedule[id].accumulators.is_empty() && schedule[id].stage().control.is_none() && body.reads().all(|read| {
-        let source = &schedule[schedule.id_of(&read.tensor)];
-        source.scope == Some(Scope::Shared) && matches!(source.placement, Placement::At(host, _) if host == id)
-    })
+    !schedule[id].accumulators.is_empty()
+        && schedule[id].stage().control.is_none()
+        && body.reads().all(|read| {
+            let source = &schedule[schedule.id_of(&read.tensor)];
+            source.scope == Some(Scope::Shared) && matches!(source.placement, Placement::At(host, _) if host == id)
+        })
 }
 
 /// The conditions that fail just where all factors of a plain product leave their tensors. The caches hold zeros there.

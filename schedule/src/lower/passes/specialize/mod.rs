@@ -24,8 +24,14 @@ use crate::lower::ir::{Access, Axis, Block, Buffer, For, If, Kernel, LoopKind, S
 const MAX_UNROLLED_SIZE: usize = 4096;
 
 pub(crate) fn run(kernel: &mut Kernel, target: &Target) -> Result<()> {
-    let context =
-        Context { buffers: &kernel.buffers, target, facts: kernel.facts(), unrolled: Vec::new(), is_unrolled: false, chosen: Vec::new() };
+    let context = Context {
+        buffers: &kernel.buffers,
+        target,
+        facts: kernel.facts(),
+        unrolled: Vec::new(),
+        is_unrolled: false,
+        chosen: Vec::new(),
+    };
     kernel.body = context.body(&kernel.body);
     Ok(())
 }

@@ -24,9 +24,9 @@ use tenweft_te::ir::Product;
 
 use super::policy::instance_count;
 use super::threads::{make_grid, spread};
-use crate::gpu_facts::{aligned_lanes};
 use super::{Cluster, Member};
 use crate::estimate::product_of;
+use crate::gpu_facts::aligned_lanes;
 use crate::rules::choices::Picker;
 use crate::rules::fusion::Fusion;
 use crate::rules::steps::reorder;
@@ -35,8 +35,8 @@ use crate::{Loop, Schedule};
 use geometry::BySide;
 pub(super) use geometry::Geometry;
 use tile::ProductTile;
-pub(super) use tiling::{PartTimes, TilingRankings};
 use tiling::{Demand, PlacedProduct, Tiling};
+pub(super) use tiling::{PartTimes, TilingRankings};
 
 /// A reduction that is tiled as a product.
 pub(super) struct TiledProduct {

@@ -10,8 +10,8 @@ use tenweft_te::ir::Index;
 use super::geometry::Operand;
 use super::tile::ProductTile;
 use crate::estimate::{is_contiguous, product_of, var};
-use crate::rules::gpu::threads::{spread};
 use crate::gpu_facts::{VECTOR_BYTES, aligned_lanes};
+use crate::rules::gpu::threads::spread;
 use crate::rules::steps::reorder;
 use crate::{Loop, Schedule, Scope};
 

@@ -31,7 +31,12 @@ impl fmt::Display for Offer {
 }
 
 /// Makes the kernel a pipeline if it is one product with its epilogue, and the tuner has picked one. Says whether it did.
-pub(super) fn apply_if_picked(schedule: &mut Schedule, cluster: &Cluster, picker: &Picker<'_>, target: &Target) -> Result<bool> {
+pub(super) fn apply_if_picked(
+    schedule: &mut Schedule,
+    cluster: &Cluster,
+    picker: &Picker<'_>,
+    target: &Target,
+) -> Result<bool> {
     let root = cluster.root();
     let product = match cluster.producers() {
         [] => root.id,
@@ -40,14 +45,17 @@ pub(super) fn apply_if_picked(schedule: &mut Schedule, cluster: &Cluster, picker
     };
     let fits = |tile: &PipelineTile| {
         Pipeline::new(schedule, product, *tile, target).is_ok()
-            && (product == root.id || epilogue_axes(schedule, product, schedule[root.id].stage(), &schedule.resolved(root.id)[0]).is_some())
+            && (product == root.id
+                || epilogue_axes(schedule, product, schedule[root.id].stage(), &schedule.resolved(root.id)[0])
+                    .is_some())
     };
     // The offers are lazy, so only the tuner pays for them.
     let mut offers = TILES.into_iter().filter(fits).map(|tile| Offer(Some(tile))).peekable();
     if !picker.is_tuning() || offers.peek().is_none() {
         return Ok(false);
     }
-    let Offer(Some(PipelineTile { teams, columns, slots })) = picker.pick(product, "pipeline", Offer(None), offers) else {
+    let Offer(Some(PipelineTile { teams, columns, slots })) = picker.pick(product, "pipeline", Offer(None), offers)
+    else {
         return Ok(false);
     };
     let tensor = schedule[product].tensor.clone();

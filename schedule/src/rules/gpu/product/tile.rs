@@ -56,7 +56,8 @@ impl<'a> ProductTile<'a> {
             sizes[axis] = estimate(&geometry.extents[axis]);
         }
         // The shape's depth counts the points of the window too.
-        let usual_depth = instruction.map_or(shape.depth, |instruction| shape.depth * 2 / instruction.left.dtype.bytes());
+        let usual_depth =
+            instruction.map_or(shape.depth, |instruction| shape.depth * 2 / instruction.left.dtype.bytes());
         let whole_depth = estimate(&geometry.extents[geometry.depth]).clamp(1, usual_depth);
         let least_depth = instruction.map_or(shape.depth_threads, |instruction| instruction.depth.step);
         sizes[geometry.depth] =

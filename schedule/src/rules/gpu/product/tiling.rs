@@ -167,11 +167,15 @@ impl<'a> PartTimes<'a> {
         let demand = Demand {
             extents: geometry.extents[..geometry.rank].to_vec(),
             sides: geometry.sides.clone(),
-            products: vec![PlacedProduct { geometry: geometry.clone(), root_axes: (0..geometry.rank).map(Some).collect() }],
+            products: vec![PlacedProduct {
+                geometry: geometry.clone(),
+                root_axes: (0..geometry.rank).map(Some).collect(),
+            }],
             result_tiles: 0,
         };
         let candidates = SHAPES.iter().filter_map(|&shape| demand.candidate(shape, target));
-        let tilings = candidates.filter(|candidate| !candidate.is_unportable).map(|candidate| candidate.tiling).collect();
+        let tilings =
+            candidates.filter(|candidate| !candidate.is_unportable).map(|candidate| candidate.tiling).collect();
         Self { target, demand, tilings }
     }
 

@@ -33,7 +33,10 @@ impl Epilogue {
             let mut builder = Builder::default();
             let mut values = Vec::new();
             for tensor in &results {
-                values.push(builder.push(tensor.dtype(), Kind::Read(Read { tensor: tensor.clone(), indices: axes.clone(), checks: Vec::new() })));
+                values.push(builder.push(
+                    tensor.dtype(),
+                    Kind::Read(Read { tensor: tensor.clone(), indices: axes.clone(), checks: Vec::new() }),
+                ));
             }
             return Ok(Self { root, results, outputs, code: builder.finish(values), axes });
         }
@@ -68,10 +71,14 @@ impl Epilogue {
             let mut builder = Builder::default();
             let values = builder.splice(&code, |builder, leaf| {
                 let result = |load: &Access| wholes.iter().position(|&whole| whole == load.buffer);
-                let from_registers = |load: &Access| result(load).map_or(load.clone(), |output| held(writer, element, output));
+                let from_registers =
+                    |load: &Access| result(load).map_or(load.clone(), |output| held(writer, element, output));
                 builder.push(leaf.dtype, leaf.kind.map_leaf(Index::clone, |load| Kind::Read(from_registers(load))))
             });
-            let outputs = self.outputs.iter().map(|tensor| Access::new(writer.draft.buffers.whole(schedule, tensor), axes.clone()));
+            let outputs = self
+                .outputs
+                .iter()
+                .map(|tensor| Access::new(writer.draft.buffers.whole(schedule, tensor), axes.clone()));
             Stmt::guarded(is_inside, vec![store(builder, outputs.zip(values).collect())])
         })
     }

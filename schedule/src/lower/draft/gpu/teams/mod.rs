@@ -14,14 +14,19 @@ mod writer;
 use tenweft_abi::{Result, bail, ensure};
 use tenweft_te::ir::Stream;
 
+use crate::Schedule;
 use crate::lower::draft::{Draft, DraftKernel};
 use crate::schedule::{Placement, StageId};
 use crate::teams::{Pipeline, PipelineTile, StreamLayout, StreamTile, TeamKernel};
-use crate::Schedule;
 use epilogue::Epilogue;
 
 /// The kernel of `root`, in which teams compute `reduction`.
-pub(in crate::lower::draft) fn build(draft: &mut Draft<'_>, root: StageId, reduction: StageId, kernel: TeamKernel) -> Result<DraftKernel> {
+pub(in crate::lower::draft) fn build(
+    draft: &mut Draft<'_>,
+    root: StageId,
+    reduction: StageId,
+    kernel: TeamKernel,
+) -> Result<DraftKernel> {
     let (primitive, built) = match kernel {
         TeamKernel::Stream(tile) => ("stream", build_stream(draft, root, reduction, tile)),
         TeamKernel::Pipeline(tile) => ("pipeline", build_pipeline(draft, root, reduction, tile)),
@@ -55,7 +60,11 @@ fn check_stages(schedule: &Schedule, root: StageId, reduction: StageId, products
     }
     for id in schedule.nested_in(root) {
         let stage = &schedule[id];
-        ensure!(id == root || id == reduction || products.contains(&id), "its kernel cannot compute `{}` too", stage.name);
+        ensure!(
+            id == root || id == reduction || products.contains(&id),
+            "its kernel cannot compute `{}` too",
+            stage.name
+        );
         let is_untouched = stage.nest.is_plain() && stage.accumulators.is_empty() && stage.alignment.is_none();
         ensure!(is_untouched, "the loops of `{}` must be left as they are", stage.name);
     }

@@ -17,10 +17,10 @@ use super::epilogue::Epilogue;
 use super::products::{self, Left, Product};
 use super::tiles::SharedTile;
 use super::writer::{Element, Registers, Writer, at};
+use crate::gpu_facts::WARP;
 use crate::lower::draft::{Draft, DraftKernel};
 use crate::lower::ir::{Access, BufferId, Call, For, LoopKind, Stmt, Sync};
 use crate::teams::{PANEL_WIDTH, Pipeline, PipelineOperand, PipelineTile};
-use crate::gpu_facts::{WARP};
 
 /// The room for an operand's *tensor map*, which describes it to the accelerator. A map has 128 bytes, and is aligned to as many.
 const MAP_ROOM_BYTES: usize = 256;
@@ -49,7 +49,12 @@ struct Step {
     round: Index,
 }
 
-pub(super) fn build(draft: &mut Draft<'_>, pipeline: &Pipeline, tile: PipelineTile, epilogue: &Epilogue) -> DraftKernel {
+pub(super) fn build(
+    draft: &mut Draft<'_>,
+    pipeline: &Pipeline,
+    tile: PipelineTile,
+    epilogue: &Epilogue,
+) -> DraftKernel {
     let most_blocks = draft.target.threads();
     let blocks = tile_counts(pipeline).into_iter().fold(Index::from(1), |all, count| all * count).lesser(most_blocks);
     let block = draft.vars.add("block", blocks.clone());
@@ -65,12 +70,16 @@ pub(super) fn build(draft: &mut Draft<'_>, pipeline: &Pipeline, tile: PipelineTi
 
     // The producer is the first thread of one more team.
     let mut writer = Writer::new(draft, tile.spread(), tile.teams + 1);
-    let operands = pipeline.operands.each_ref().map(|operand| SharedTile::new(&mut writer, operand.read.tensor.name(), operand.shape, tile.slots));
+    let operands = pipeline
+        .operands
+        .each_ref()
+        .map(|operand| SharedTile::new(&mut writer, operand.read.tensor.name(), operand.shape, tile.slots));
     let buffers = vec![operands[0].buffer, operands[1].buffer, full, empty, drafts];
     let is_producers_team = writer.team() - tile.teams;
     let is_first_warp = -writer.thread() + (WARP - 1);
     let is_first_thread = -writer.thread();
-    let mut kernel = Kernel { writer, pipeline, tile, block: block.into(), blocks: most_blocks.into(), operands, full, empty, maps };
+    let mut kernel =
+        Kernel { writer, pipeline, tile, block: block.into(), blocks: most_blocks.into(), operands, full, empty, maps };
 
     let mut body = Stmt::guarded([is_first_thread.clone(), is_producers_team.clone()], vec![kernel.start_barriers()]);
     body.push(Stmt::BARRIER);
@@ -100,7 +109,11 @@ impl Kernel<'_, '_, '_> {
         let warps = self.tile.teams * self.writer.spread.threads / WARP;
         let arrivals = [(self.full, 1), (self.empty, warps)];
         self.writer.each("slot", self.tile.slots, |_, slot| {
-            arrivals.map(|(barriers, count)| call("start_barrier", vec![at(barriers, &slot)], Vec::new(), vec![count.into()])).into()
+            arrivals
+                .map(|(barriers, count)| {
+                    call("start_barrier", vec![at(barriers, &slot)], Vec::new(), vec![count.into()])
+                })
+                .into()
         })
     }
 
@@ -115,15 +128,28 @@ impl Kernel<'_, '_, '_> {
         for (side, PipelineOperand { read, axis, shape }) in pipeline.operands.iter().enumerate() {
             let sizes = read.tensor.extents();
             let (leading, matrix) = sizes.split_at(sizes.len() - 2);
-            let [majors, minors] = shape.in_memory_order(&pipeline.extents[*axis], &pipeline.extents[pipeline.extents.len() - 1]);
+            let [majors, minors] =
+                shape.in_memory_order(&pipeline.extents[*axis], &pipeline.extents[pipeline.extents.len() - 1]);
             let [box_majors, _] = shape.in_memory_order(shape.lines, shape.features);
             let batch = leading.iter().fold(Index::from(1), |all, size| all * size);
             let row_bytes = &matrix[1] * shape.dtype.bytes();
-            let numbers = vec![minors.clone(), majors.clone(), batch, row_bytes.clone(), row_bytes * &matrix[0], box_majors.into()];
+            let numbers = vec![
+                minors.clone(),
+                majors.clone(),
+                batch,
+                row_bytes.clone(),
+                row_bytes * &matrix[0],
+                box_majors.into(),
+            ];
 
             let whole = self.writer.draft.buffers.whole(self.writer.draft.schedule, &read.tensor);
             let source = Access::new(whole, vec![Index::default(); sizes.len()]);
-            body.push(call("describe_tensor", vec![self.map(side), at(drafts, side * MAP_ROOM_BYTES)], vec![source], numbers));
+            body.push(call(
+                "describe_tensor",
+                vec![self.map(side), at(drafts, side * MAP_ROOM_BYTES)],
+                vec![source],
+                numbers,
+            ));
         }
         body
     }
@@ -198,7 +224,12 @@ impl Kernel<'_, '_, '_> {
         for panel_start in (0..minors).step_by(PANEL_WIDTH) {
             let [line, feature] = shape.in_memory_order(Index::default(), panel_start.into());
             let written = vec![self.operands[side].in_slot(slot.clone()).at(&line, &feature), at(self.full, slot)];
-            body.push(call("fetch_tile", written, vec![self.map(side)], vec![minor + panel_start, major.clone(), matrix.clone()]));
+            body.push(call(
+                "fetch_tile",
+                written,
+                vec![self.map(side)],
+                vec![minor + panel_start, major.clone(), matrix.clone()],
+            ));
         }
         body
     }
@@ -224,7 +255,10 @@ impl Kernel<'_, '_, '_> {
                 }
                 (axes, is_inside)
             };
-            body.push(epilogue.store(&mut kernel.writer, sums.columns, &place_of, &|writer, element, _| writer.at(sums, element)));
+            body.push(
+                epilogue
+                    .store(&mut kernel.writer, sums.columns, &place_of, &|writer, element, _| writer.at(sums, element)),
+            );
             vec![Stmt::allocate(vec![sums.buffer], body)]
         })
     }
@@ -252,6 +286,9 @@ impl Kernel<'_, '_, '_> {
     /// Tells the producer that this warp is done with the slot of `step`.
     fn release(&self, step: &Step) -> Vec<Stmt> {
         let is_first_of_warp = -self.writer.thread().floor_mod(WARP);
-        Stmt::guarded([is_first_of_warp], vec![call("arrive_at", vec![at(self.empty, &step.slot)], Vec::new(), Vec::new())])
+        Stmt::guarded(
+            [is_first_of_warp],
+            vec![call("arrive_at", vec![at(self.empty, &step.slot)], Vec::new(), Vec::new())],
+        )
     }
 }

@@ -77,11 +77,17 @@ fn by_instruction(builder: Builder<Access>, fragment: Access, value: Value, loop
 
 /// Sets all of `registers` to 0.
 pub(super) fn clear(writer: &mut Writer<'_, '_>, registers: Registers) -> Stmt {
-    writer.each_element(registers.columns, |writer, element| vec![writer.set(writer.at(registers, element), Scalar::Int(0))])
+    writer.each_element(registers.columns, |writer, element| {
+        vec![writer.set(writer.at(registers, element), Scalar::Int(0))]
+    })
 }
 
 /// Parts an asynchronous instruction's use of `registers` from the threads' own.
-pub(super) fn settle(writer: &mut Writer<'_, '_>, registers: Registers, instruction: &'static MatrixInstruction) -> Vec<Stmt> {
+pub(super) fn settle(
+    writer: &mut Writer<'_, '_>,
+    registers: Registers,
+    instruction: &'static MatrixInstruction,
+) -> Vec<Stmt> {
     let mut body = Vec::new();
     for fragment in Fragment::all(writer, registers, instruction) {
         let mut builder = Builder::default();
@@ -162,7 +168,13 @@ impl Product<'_> {
         if self.has_lines_along_depth { self.right.at(term, column) } else { self.right.at(column, term) }
     }
 
-    fn multiply_add(&self, writer: &Writer<'_, '_>, builder: &mut Builder<Access>, factors: [Access; 2], sum: Access) -> Value {
+    fn multiply_add(
+        &self,
+        writer: &Writer<'_, '_>,
+        builder: &mut Builder<Access>,
+        factors: [Access; 2],
+        sum: Access,
+    ) -> Value {
         let mut operands = Vec::new();
         for (factor, digits) in factors.into_iter().zip(self.digits) {
             let stored = writer.load(builder, factor);

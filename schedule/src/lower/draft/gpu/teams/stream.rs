@@ -19,13 +19,13 @@ use super::terms::{self, Terms, combine_across_row};
 use super::tiles::SharedTile;
 use super::writer::{Element, Registers, Writer, at};
 use crate::estimate::var;
+use crate::gpu_facts::aligned_lanes;
 use crate::lower::draft::attach::zero_unless;
 use crate::lower::draft::gpu::Prefetch;
 use crate::lower::draft::{Draft, DraftKernel};
 use crate::lower::ir::{BufferId, For, LoopKind, Stmt};
 use crate::schedule::StageId;
 use crate::teams::{STREAM_SLOTS, StreamLayout};
-use crate::gpu_facts::{aligned_lanes};
 
 /// A kernel's registers.
 pub(super) struct State {
@@ -43,7 +43,10 @@ pub(super) struct State {
 pub(super) enum Held {
     /// The combination of the thread's own terms, in each of its rows.
     Statistic(BufferId),
-    Product { sums: Registers, weights: Weights },
+    Product {
+        sums: Registers,
+        weights: Weights,
+    },
 }
 
 /// Where a tile of weights waits for its product.
@@ -117,7 +120,10 @@ impl State {
 
     /// The statistics, apart from an online stream's peak.
     fn statistics(&self) -> Vec<BufferId> {
-        let buffers = self.results.iter().filter_map(|held| if let Held::Statistic(buffer) = held { Some(*buffer) } else { None });
+        let buffers = self
+            .results
+            .iter()
+            .filter_map(|held| if let Held::Statistic(buffer) = held { Some(*buffer) } else { None });
         buffers.filter(|&buffer| Some(buffer) != self.peak).collect()
     }
 }
@@ -150,7 +156,8 @@ impl Kernel<'_, '_, '_> {
         grid.push(block);
 
         // Under a causal mask the last rows have the most terms. They start first, so that short blocks fill the gaps at the end.
-        let has_more_terms_later = |condition: &Index| condition.stride(var(self.rows)).is_some_and(|stride| stride.is(1));
+        let has_more_terms_later =
+            |condition: &Index| condition.stride(var(self.rows)).is_some_and(|stride| stride.is(1));
         let number = if self.relevant().iter().any(has_more_terms_later) { blocks - 1 - block } else { block.into() };
         first[self.rows] = number * block_rows;
         (grid, first)
@@ -215,7 +222,11 @@ impl Kernel<'_, '_, '_> {
         let stream = self.layout.stream;
         let terms = self.layout.tile.terms;
         let tensor = &self.writer.draft.schedule[self.id].tensor;
-        let inner = stream.inner_products.iter().map(|inner| self.writer.registers(inner.tensor.name(), DType::F32, terms)).collect();
+        let inner = stream
+            .inner_products
+            .iter()
+            .map(|inner| self.writer.registers(inner.tensor.name(), DType::F32, terms))
+            .collect();
 
         let mut results = Vec::new();
         for (result, tensor) in stream.results.iter().zip(tensor.siblings()) {
@@ -225,15 +236,22 @@ impl Kernel<'_, '_, '_> {
             };
             let weights = match self.layout.instruction([digits, right.digits]) {
                 Some(instruction) => Weights::Held(self.writer.registers("weights", instruction.left.dtype, terms)),
-                None => Weights::Shared(SharedTile::new(&mut self.writer, "weights", self.layout.weights_shape(DType::F32), 1)),
+                None => Weights::Shared(SharedTile::new(
+                    &mut self.writer,
+                    "weights",
+                    self.layout.weights_shape(DType::F32),
+                    1,
+                )),
             };
-            results.push(Held::Product { sums: self.writer.registers("sums", DType::F32, self.layout.width()), weights });
+            results
+                .push(Held::Product { sums: self.writer.registers("sums", DType::F32, self.layout.width()), weights });
         }
         let peak = match results[0] {
             Held::Statistic(buffer) if stream.exponential.is_some() => Some(buffer),
             _ => None,
         };
-        let has_shared_weights = results.iter().any(|held| matches!(held, Held::Product { weights: Weights::Shared(_), .. }));
+        let has_shared_weights =
+            results.iter().any(|held| matches!(held, Held::Product { weights: Weights::Shared(_), .. }));
         State { inner, results, peak, rounds_weights: stream.outer_product_count() > 0 && !has_shared_weights }
     }
 
@@ -263,7 +281,8 @@ impl Kernel<'_, '_, '_> {
 
         let mut limits = vec![self.is_inside(line_axis), -Index::axis(feature_axis) + (operand.features - 1)];
         let name = element.reads().next().map_or("operand", |read| read.tensor.name());
-        let mut tile = SharedTile::new(&mut self.writer, name, *shape, if operand.moves_with_terms { STREAM_SLOTS } else { 1 });
+        let mut tile =
+            SharedTile::new(&mut self.writer, name, *shape, if operand.moves_with_terms { STREAM_SLOTS } else { 1 });
         if operand.moves_with_terms {
             limits.extend_from_slice(&stream.guards);
             tile = tile.in_slot(Index::from(step.var).floor_mod(STREAM_SLOTS));
@@ -300,7 +319,9 @@ impl Kernel<'_, '_, '_> {
 
         let mut outer_products = Vec::new();
         for (result, held) in layout.stream.results.iter().zip(&state.results) {
-            let (&StreamResult::Product { digits, right, .. }, Held::Product { sums, weights }) = (result, held) else { continue };
+            let (&StreamResult::Product { digits, right, .. }, Held::Product { sums, weights }) = (result, held) else {
+                continue;
+            };
             let left = match weights {
                 Weights::Held(registers) => {
                     buffers.push(registers.buffer);

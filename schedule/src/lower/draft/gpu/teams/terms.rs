@@ -53,11 +53,15 @@ impl<'a> Terms<'a> {
         assumed: &[Index],
         axes: &'a dyn Fn(&Element) -> Vec<Index>,
     ) -> Self {
-        let tested = |conditions: &[Index]| -> Vec<Index> { conditions.iter().filter(|&condition| !assumed.contains(condition)).cloned().collect() };
+        let tested = |conditions: &[Index]| -> Vec<Index> {
+            conditions.iter().filter(|&condition| !assumed.contains(condition)).cloned().collect()
+        };
         let code = code.map(|leaf| match leaf {
             Kind::Holds(condition) if assumed.contains(condition) => Kind::Constant(true.into()),
             Kind::Holds(condition) if assumed.contains(&condition.complement()) => Kind::Constant(false.into()),
-            Kind::Read(read) => Kind::Read(Read { checks: tested(&[&read.checks[..], limits].concat()), ..read.clone() }),
+            Kind::Read(read) => {
+                Kind::Read(Read { checks: tested(&[&read.checks[..], limits].concat()), ..read.clone() })
+            }
             other => other.clone(),
         });
         // A row past the end is never stored, so its terms may be anything.
@@ -72,14 +76,18 @@ impl<'a> Terms<'a> {
         let new_peak = writer.row_registers("new_peak", DType::F32);
         let scale = writer.row_registers("scale", DType::F32);
 
-        let mut body = vec![writer.each_row(|writer, row| vec![copy(writer, at(peak, &row), at(new_peak, &row), Teamwork::None)])];
+        let mut body =
+            vec![writer.each_row(|writer, row| vec![copy(writer, at(peak, &row), at(new_peak, &row), Teamwork::None)])];
         body.push(writer.each_element(self.columns, |writer, element| {
             let mut builder = Builder::default();
             let exponent = self.values(writer, &mut builder, element, None)[0];
             let exponent = self.or_else(&mut builder, element, exponent, Scalar::Float(f64::NEG_INFINITY));
             let so_far = writer.load(&mut builder, at(new_peak, &element.own_row));
             let greater = builder.apply(Op::QuickMax, DType::F32, &[so_far, exponent]);
-            vec![store(builder, vec![(writer.at(exponents, element), exponent), (at(new_peak, &element.own_row), greater)])]
+            vec![store(
+                builder,
+                vec![(writer.at(exponents, element), exponent), (at(new_peak, &element.own_row), greater)],
+            )]
         }));
         body.push(combine_across_row(writer, &[new_peak], &maximum()));
         body.push(writer.each_row(|writer, row| {
@@ -90,7 +98,12 @@ impl<'a> Terms<'a> {
             vec![store(builder, vec![(at(scale, &row), factor), (at(peak, &row), new)])]
         }));
         body.extend(self.rescale(writer, scale));
-        body.push(self.add_terms(writer, Some(&|writer, element| [writer.at(exponents, element), at(peak, &element.own_row)])));
+        body.push(
+            self.add_terms(
+                writer,
+                Some(&|writer, element| [writer.at(exponents, element), at(peak, &element.own_row)]),
+            ),
+        );
         vec![Stmt::allocate(vec![exponents.buffer, new_peak, scale], body)]
     }
 
@@ -106,9 +119,9 @@ impl<'a> Terms<'a> {
         for held in &self.state.results[1..] {
             body.push(match held {
                 &Held::Statistic(buffer) => writer.each_row(|writer, row| scaled(writer, at(buffer, &row), &row)),
-                &Held::Product { sums, .. } => {
-                    writer.each_element(sums.columns, |writer, element| scaled(writer, writer.at(sums, element), &element.own_row))
-                }
+                &Held::Product { sums, .. } => writer.each_element(sums.columns, |writer, element| {
+                    scaled(writer, writer.at(sums, element), &element.own_row)
+                }),
             });
         }
         body
@@ -141,7 +154,8 @@ impl<'a> Terms<'a> {
                     }
                 }
             }
-            let mut arguments: Vec<Value> = statistics.iter().map(|statistic| writer.load(&mut builder, statistic.clone())).collect();
+            let mut arguments: Vec<Value> =
+                statistics.iter().map(|statistic| writer.load(&mut builder, statistic.clone())).collect();
             arguments.extend(terms);
             stores.extend(statistics.into_iter().zip(builder.call(&combiner.code, &arguments)));
             vec![store(builder, stores)]
@@ -149,7 +163,13 @@ impl<'a> Terms<'a> {
     }
 
     /// Adds each result's term or weight for `element`. `online` has the registers of its exponent and of its row's peak.
-    fn values(&self, writer: &mut Writer<'_, '_>, builder: &mut Builder<Access>, element: &Element, online: Option<[Access; 2]>) -> Vec<Value> {
+    fn values(
+        &self,
+        writer: &mut Writer<'_, '_>,
+        builder: &mut Builder<Access>,
+        element: &Element,
+        online: Option<[Access; 2]>,
+    ) -> Vec<Value> {
         let code = place(writer.draft, &self.code, &(self.axes)(element));
         let (inner, others) = code.results.split_at(self.state.inner.len());
         let (results, exponential) = others.split_at(self.stream.results.len());
@@ -214,7 +234,8 @@ pub(super) fn combine_across_row(writer: &mut Writer<'_, '_>, tuple: &[BufferId]
                 body.push(copy(writer, own.clone(), other.clone(), Teamwork::Shuffle(1 << power)));
             }
             let mut builder = Builder::default();
-            let arguments: Vec<Value> = own.iter().chain(&other).map(|access| writer.load(&mut builder, access.clone())).collect();
+            let arguments: Vec<Value> =
+                own.iter().chain(&other).map(|access| writer.load(&mut builder, access.clone())).collect();
             let combined = builder.call(combiner, &arguments);
             body.push(store(builder, own.iter().cloned().zip(combined).collect()));
         }

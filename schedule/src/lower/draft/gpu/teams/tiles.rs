@@ -34,7 +34,13 @@ impl SharedTile {
     /// Starts to fill the tile, in vectors of so many `lanes`. A plain copy has landed only after the next wait for copies.
     ///
     /// `axes` gives the axes of `element` for a line and a feature.
-    pub fn fill(&self, writer: &mut Writer<'_, '_>, element: &Body, lanes: usize, axes: &dyn Fn(&Index, &Index) -> Vec<Index>) -> Stmt {
+    pub fn fill(
+        &self,
+        writer: &mut Writer<'_, '_>,
+        element: &Body,
+        lanes: usize,
+        axes: &dyn Fn(&Index, &Index) -> Vec<Index>,
+    ) -> Stmt {
         writer.draft.buffers[self.buffer].prefetched = true;
         let [majors, minors] = self.shape.in_memory_order(self.shape.lines, self.shape.features);
         let row_vectors = minors / lanes;

@@ -82,7 +82,13 @@ impl<'w, 'a> Writer<'w, 'a> {
     }
 
     /// A loop of this `kind` over `0..end`, around what `body` makes for its variable.
-    pub fn repeat(&mut self, name: &str, end: Index, kind: LoopKind, body: impl FnOnce(&mut Self, Index) -> Vec<Stmt>) -> Stmt {
+    pub fn repeat(
+        &mut self,
+        name: &str,
+        end: Index,
+        kind: LoopKind,
+        body: impl FnOnce(&mut Self, Index) -> Vec<Stmt>,
+    ) -> Stmt {
         let var = self.draft.vars.add(name, end.clone());
         Stmt::For(For::new(var, end, kind, body(self, var.into())))
     }
@@ -102,7 +108,12 @@ impl<'w, 'a> Writer<'w, 'a> {
     }
 
     /// Like [`Self::each_element`], with a loop of this `kind` within each run.
-    pub fn each_run(&mut self, columns: usize, kind: LoopKind, body: impl FnOnce(&mut Self, &Element) -> Vec<Stmt>) -> Stmt {
+    pub fn each_run(
+        &mut self,
+        columns: usize,
+        kind: LoopKind,
+        body: impl FnOnce(&mut Self, &Element) -> Vec<Stmt>,
+    ) -> Stmt {
         let spread = self.spread;
         self.each("run", spread.own_runs(columns), |writer, own_run| {
             vec![writer.each_row(|writer, own_row| {
@@ -151,7 +162,9 @@ pub(super) fn add_code(
     let mut values = Vec::new();
     for (position, node) in code.nodes.iter().enumerate() {
         let value = given(builder, Value(position));
-        let value = value.unwrap_or_else(|| builder.copy(node, &values, |builder, leaf| builder.push(leaf.dtype, leaf.kind.clone())));
+        let value = value.unwrap_or_else(|| {
+            builder.copy(node, &values, |builder, leaf| builder.push(leaf.dtype, leaf.kind.clone()))
+        });
         values.push(value);
     }
     values

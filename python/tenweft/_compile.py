@@ -22,7 +22,7 @@ def compile(text: str | os.PathLike[str], *, sizes: Mapping[str, int] | None = N
     Kernels are built at the first call, and again for each new dtype. A size that changes becomes a run-time size. One build of
     a model serves all sizes that the model leaves open, and `sizes` fixes some of those by name.
 
-    The `precision` "bf16" or "int8" lets products of `f32` round their operands, where that is faster.
+    The `precision` "tf32", "bf16" or "int8" lets products of `f32` round their operands, where that is faster.
     """
     if isinstance(text, os.PathLike) or (text.lower().endswith(".onnx") and "\n" not in text and "#" not in text):
         return Model(text, sizes, precision)

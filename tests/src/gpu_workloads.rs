@@ -107,7 +107,7 @@ fn attention() -> Vec<Workload> {
     };
     let plain = "y = attention(q, k, v)";
     let causal = "y = attention(q, k, v, causal=true)";
-    let training = format!("{causal}; dq, dk, dv = grad(sum(sin(cast(y, f32))), [q, k, v]); output dq, dk, dv");
+    let training = format!("{causal}; dq, dk, dv = grad(sum(cast(y, f32) ** 2), [q, k, v]); output dq, dk, dv");
     let by_warpgroups = Some(("stream", "2x64x128"));
     let one_query =
         "input q: bf16[8, 4, 1, 128], k: bf16[8, 1, 32768, 128], v: bf16[8, 1, 32768, 128]; y = attention(q, k, v)";

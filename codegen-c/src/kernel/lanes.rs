@@ -8,7 +8,7 @@
 //!                                             *(f32x4 *)&y_[i_ * 4] = t2;
 //! ```
 
-use tenweft_schedule::ir::{Access, Axis, Block, Place, Teamwork};
+use tenweft_schedule::ir::{Access, Axis, Block, BufferId, Place, Teamwork};
 use tenweft_te::ir::{Index, Kind};
 
 use super::Printer;
@@ -209,9 +209,21 @@ impl<'a> AsynchronousCopy<'a> {
 
     /// The statement that copies one `ty` between two offsets. Where one of the `checks` fails, it stores zeros.
     fn call(&self, printer: &Printer<'_>, to: &Index, from: &Index, ty: Type, checks: &[Index]) -> String {
-        let to = printer.syntax.load(&printer.element(self.to.access.buffer, to, None));
-        let from = printer.syntax.load(&printer.element(self.from.access.buffer, from, None));
+        let to = address(printer, self.to.access.buffer, to);
+        let from = address(printer, self.from.access.buffer, from);
         let is_inside = if checks.is_empty() { "true".to_owned() } else { printer.indices.conditions(checks) };
-        format!("copy_ahead<{}>(&{to}, &{from}, {is_inside});", ty.bytes())
+        format!("copy_ahead<{}>({to}, {from}, {is_inside});", ty.bytes())
     }
+}
+
+/// The address of an element. What unrolled loops add comes last, so that all of their iterations share one register for the rest.
+fn address(printer: &Printer<'_>, buffer: BufferId, offset: &Index) -> String {
+    let mut steps = Index::default();
+    for &var in printer.unrolled.iter().filter(|_| !printer.kernel.buffer(buffer).swizzled) {
+        if let Some(stride) = offset.stride(var) {
+            steps = steps + stride * var;
+        }
+    }
+    let first = printer.syntax.load(&printer.element(buffer, &(offset - &steps), None));
+    if steps.is(0) { format!("&{first}") } else { format!("&{first} + ({})", printer.indices.print(&steps)) }
 }

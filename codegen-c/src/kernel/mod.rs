@@ -75,6 +75,8 @@ struct Printer<'a> {
     buffers: Vec<String>,
     /// Whether each buffer's latest declaration made it an array of vectors.
     in_registers: Vec<bool>,
+    /// The variables of the enclosing loops that the GPU's compiler writes out.
+    unrolled: Vec<Var>,
     indices: Indices,
     text: String,
     depth: usize,
@@ -99,6 +101,7 @@ impl<'a> Printer<'a> {
             syntax: support.dialect.syntax,
             buffers,
             in_registers: vec![false; kernel.buffers.len()],
+            unrolled: Vec::new(),
             indices: Indices::new(kernel, support.dialect, &mut names),
             text: String::new(),
             depth: 0,

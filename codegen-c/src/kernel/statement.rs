@@ -47,10 +47,13 @@ fn name_vectors(printer: &mut Printer<'_>, run: &[Stmt]) {
 fn print_stmt(printer: &mut Printer<'_>, stmt: &Stmt, is_alone: bool) {
     let is_gpu = printer.support.dialect.gpu.is_some();
     match stmt {
-        Stmt::For(For { var, start, end, kind, body, .. }) => {
-            if let LoopKind::Registers(_) = kind {
-                printer.line("#pragma unroll");
-            }
+        Stmt::For(For { var, start, end, kind: LoopKind::Registers(_), body, .. }) => {
+            printer.line("#pragma unroll");
+            printer.unrolled.push(*var);
+            printer.for_loop(*var, start, end, |printer| print_body(printer, body));
+            printer.unrolled.pop();
+        }
+        Stmt::For(For { var, start, end, body, .. }) => {
             printer.for_loop(*var, start, end, |printer| print_body(printer, body))
         }
         Stmt::If(If { condition, then, otherwise, .. }) => {

@@ -32,7 +32,7 @@ struct Options {
     /// The most tokens to write
     #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
     tokens: u32,
-    /// exact, bf16 or int8 [default: int8 for a quantized model, bf16 for one of bf16, and else exact]
+    /// exact, tf32, bf16 or int8 [default: int8 for a quantized model, bf16 for one of bf16, and else exact]
     #[arg(long)]
     precision: Option<Precision>,
     /// The device to run on

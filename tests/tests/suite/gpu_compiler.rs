@@ -118,7 +118,8 @@ fn no_benchmark_spills_on_any_architecture() {
             assemble(&schedule, graph.inputs(), &target).unwrap_or_else(|error| panic!("{}: {error}", workload.name));
         (!is_clean(&log)).then(|| format!("{} for {target}:\n{log}", workload.name))
     };
-    assert_eq!(cases.par_iter().filter_map(fault).collect::<Vec<_>>().join("\n"), "");
+    let faults: Vec<String> = cases.par_iter().filter_map(fault).collect();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
 #[test]

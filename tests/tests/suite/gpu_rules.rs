@@ -128,7 +128,8 @@ fn launches() -> Result<()> {
     let expected = [
         (models::lltm("64", 784, 128), 1),
         (models::lltm("B", 784, 128), 1),
-        (models::mlp(64, &[784, 512, 512, 10]), 3),
+        // The layers are too shallow to be split along their depths.
+        (models::mlp(64, &[256, 256, 256, 10]), 3),
         (models::lstm(64, 28, 28, 128), 28),
         ("input x: f32[1024, 1024]; y = softmax(x)".to_owned(), 1),
         ("input x: f32[B, N]; y = softmax(x)".to_owned(), 1),

@@ -7,7 +7,7 @@ use ndarray::array;
 use tenweft::prelude::*;
 use tenweft_abi::Plan;
 use tenweft_runtime::{Cuda, Gpu, Toolchain};
-use tenweft_tests::{Problem, cpu, difference, models, present, report};
+use tenweft_tests::{Problem, cpu, difference, in_own_process, models, present, report};
 
 fn simulator() -> Option<Device> {
     let device = present("the simulator's checks", &["cuda"]).pop()?;
@@ -109,19 +109,21 @@ pub fn calls_that_repeat_or_run_at_once_give_the_same_results() {
 #[test]
 fn a_repeated_call_is_one_graph_and_waits_for_nothing() -> Result<()> {
     let Some(gpu) = simulator() else { return Ok(()) };
-    let problem = Problem::new(&models::mlp(4, &[20, 30, 30, 10]), &[]);
-    let module = problem.module(&problem.auto(&gpu), &gpu);
-    let inputs = problem.inputs_on(&gpu);
-    let mut outputs = module.run(&inputs)?;
-    let counts = || {
-        [c"cuLaunchKernel", c"cuGraphCreate", c"cuGraphLaunch", c"cuStreamSynchronize", c"cuMemAllocAsync"].map(calls)
-    };
-    let before = counts();
-    for _ in 0..5 {
-        module.run_into(&inputs, &mut outputs)?;
-    }
-    assert_eq!(std::array::from_fn(|at| counts()[at] - before[at]), [0, 1, 5, 0, 0]);
-    Ok(())
+    // The calls of other tests would take turns with this one's temporary memory.
+    in_own_process("gpu_runtime::a_repeated_call_is_one_graph_and_waits_for_nothing", &[], || {
+        let problem = Problem::new(&models::mlp(4, &[20, 30, 30, 10]), &[]);
+        let module = problem.module(&problem.auto(&gpu), &gpu);
+        let inputs = problem.inputs_on(&gpu);
+        let mut outputs = module.run(&inputs)?;
+        let names = [c"cuLaunchKernel", c"cuGraphCreate", c"cuGraphLaunch", c"cuStreamSynchronize", c"cuMemAllocAsync"];
+        let before = names.map(calls);
+        for _ in 0..5 {
+            module.run_into(&inputs, &mut outputs)?;
+        }
+        let after = names.map(calls);
+        assert_eq!(std::array::from_fn(|at| after[at] - before[at]), [0, 1, 5, 0, 0]);
+        Ok(())
+    })
 }
 
 #[test]

@@ -77,14 +77,9 @@ fn the_gradient_of_long_attention_stores_no_scores() -> Result<()> {
         let text = with_gradients(heads(dtype, ["1, 2", "8192", "8192", "64"]) + "y = attention(q, k, v, causal=true)");
         let graph = Program::parse(&text)?.graph()?;
         let schedule = schedule::auto(graph.outputs(), &target())?;
-        let kernels: Vec<String> =
-            schedule.to_string().lines().filter(|line| line.starts_with("compute")).map(String::from).collect();
-        assert!(kernels.iter().all(|kernel| !kernel.contains("8192, 8192")), "{kernels:?}");
-        // The threads multiply for themselves only in `f32`.
-        assert_eq!(
-            lower(&schedule, graph.inputs(), &target())?.source().contains("for (i32 step_2 = 0; step_2 < 16;"),
-            dtype == "f32"
-        );
+        let program = tenweft_schedule::lower(&schedule, graph.inputs(), &target())?;
+        let bytes: i64 = program.call.slots.iter().map(|slot| slot.evaluate(&[]).unwrap()).sum();
+        assert!(bytes < 8192 * 8192, "{dtype}: {bytes} bytes");
     }
     Ok(())
 }

@@ -137,7 +137,7 @@ pub struct Job {
     /// cpu (or cpu:avx2 and the like), cuda or nvptx (or cuda:1, cuda:sm_80), opencl, metal, vulkan, rocm, or reference for the evaluator
     #[arg(long, default_value = "cpu", value_parser = known_target)]
     pub target: String,
-    /// exact; or let products of f32 round their operands: bf16, or int8 beside quantized weights
+    /// exact; or let products of f32 round their operands: tf32, bf16, or int8 beside quantized weights
     #[arg(long, default_value = "exact")]
     pub precision: Precision,
     /// Use this trace, as `show --emit schedule` prints it, in place of the default schedule

@@ -77,7 +77,7 @@ pub mod ir {
     pub use crate::recurrence::{Recurrence, RecurrenceId, Sequence, Stack, State, has_aligned_rows, row_bytes};
     pub use crate::rewrite::extremes::better_pair;
     pub use crate::stage::{Body, Combiner, Dependence, Description, Form, Piece, Read, Stage, factor_reduction};
-    pub use crate::stream::online::finite_or_zero;
+    pub use crate::stream::online::exponential_by;
     pub use crate::stream::{Digits, InnerProduct, Stream, StreamFactor, StreamOperand, StreamResult};
     pub use crate::substitute::substitute;
     pub use crate::tensor::owned;

@@ -95,6 +95,9 @@ constexpr std::pair<const char *, void (*)(const Call &)> INSTRUCTIONS[] = {
     {"tensormap.cp_fenceproxy.", publish_map},
     {"fence.proxy.tensormap::generic.acquire", acquire_map},
     {"cp.async.bulk.tensor.3d.", fetch_tile},
+    // No kernel has a bulk copy that belongs to a group.
+    {"cp.async.bulk.commit_group", [](const Call &) {}},
+    {"cp.async.bulk.wait_group.", [](const Call &) {}},
     {"fence.proxy.async", [](const Call &) {}},
     {"wgmma.fence", [](const Call &) { current_thread().is_fenced = true; }},
     {"wgmma.commit_group", [](const Call &) { current_thread().products.commit(); }},

@@ -42,8 +42,8 @@ INLINE u8 *tensor_map_in(const u8 *room) { return (u8 *)room + (-(u64)room & 127
                  : : "r"(map), "l"((u64)(value)) : "memory")
 
 //> describe_tensor
-#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 5
-#error "`pipeline` needs NVRTC 12.5 or later, before which a tensor map's strides had another unit"
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 8
+#error "`pipeline` needs NVRTC 12.8 or later, since some earlier versions give a tensor map's strides another unit"
 #endif
 // A whole warp describes a batch of matrices of 16 bits, whose tiles have `box_rows` swizzled rows of 64 elements.
 INLINE void describe_tensor(u8 *room, u8 *draft_room, const void *source, i64 columns, i64 rows, i64 matrices, i64 row_bytes,
@@ -75,6 +75,9 @@ INLINE void describe_tensor(u8 *room, u8 *draft_room, const void *source, i64 co
     asm volatile("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;"
                  : : "l"(map), "r"(draft) : "memory");
     asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" : : "l"(map) : "memory");
+    // Some versions of NVIDIA's assembler are reported to leave out a part of that fence, which these two supply.
+    asm volatile("cp.async.bulk.commit_group;" : : : "memory");
+    asm volatile("cp.async.bulk.wait_group.read 0;" : : : "memory");
 }
 
 //> fetch_tile

@@ -28,7 +28,7 @@ impl Schedule {
             let unit = tile.spread().column_unit();
             ensure!(
                 (1..=256).contains(&terms) && terms.is_multiple_of(unit),
-                "the terms for {rows} rows must be a multiple of {unit} up to 256, not {terms}"
+                "with these rows, the terms must be a multiple of {unit} up to 256, not {terms}"
             );
             schedule.edit(id).teams = Some(TeamKernel::Stream(tile));
             Ok(((), format!("{} {teams} {rows} {terms}", schedule[id].name)))

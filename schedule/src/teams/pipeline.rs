@@ -5,13 +5,12 @@ use std::fmt;
 use tenweft_abi::{DType, MatrixInstruction, Result, Target, bail, ensure};
 use tenweft_te::ir::{Factor, Index, Product, Read};
 
+use super::spread::WARPGROUP_ROWS;
 use super::{PANEL_WIDTH, Spread, TileShape};
 use crate::Schedule;
 use crate::estimate::var;
 use crate::schedule::StageId;
 
-/// The rows of each team.
-const TEAM_ROWS: usize = 64;
 /// The accelerator needs each row of an operand to start on a multiple of this many bytes.
 const ROW_ALIGNMENT_BYTES: usize = 16;
 /// This is room for the barriers, for a description of each operand, and for the gaps between buffers.
@@ -27,11 +26,11 @@ pub(crate) struct PipelineTile {
 
 impl PipelineTile {
     pub fn spread(self) -> Spread {
-        Spread::of_rows(TEAM_ROWS)
+        Spread::of_rows(WARPGROUP_ROWS)
     }
 
     pub fn block_rows(self) -> usize {
-        self.teams * TEAM_ROWS
+        self.teams * WARPGROUP_ROWS
     }
 }
 

@@ -17,7 +17,7 @@ use crate::gpu_facts::WARP;
 /// The rows that a warp has of one fragment.
 const FRAGMENT_ROWS: usize = 16;
 /// The rows of a warpgroup, which is four warps.
-const WARPGROUP_ROWS: usize = 64;
+pub(super) const WARPGROUP_ROWS: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Spread {

@@ -64,7 +64,7 @@ impl<'a> StreamLayout<'a> {
         let mut layout = Self { stream, tile, target, operands: Vec::new() };
         if spread.is_warpgroup() {
             let has_instructions =
-                stream.factor_digits().into_iter().all(|digits| layout.instruction(digits).is_some());
+                stream.digits_of_products().into_iter().all(|digits| layout.instruction(digits).is_some());
             ensure!(has_instructions, "teams of 64 rows need sm_90, and products of two `f16` or two `bf16`");
         }
 
@@ -110,9 +110,9 @@ impl<'a> StreamLayout<'a> {
     }
 
     /// The tile through which a block's weights reach the threads that need them, where no instruction takes them from registers.
-    pub fn weights_shape(&self, dtype: DType) -> TileShape {
+    pub fn weights_shape(&self) -> TileShape {
         TileShape {
-            dtype,
+            dtype: DType::F32,
             lines: self.tile.block_rows(),
             features: self.tile.terms,
             is_transposed: false,
@@ -129,7 +129,7 @@ impl<'a> StreamLayout<'a> {
             if let &StreamResult::Product { digits, right, .. } = result
                 && self.instruction([digits, right.digits]).is_none()
             {
-                bytes += self.weights_shape(DType::F32).bytes();
+                bytes += self.weights_shape().bytes();
             }
         }
         bytes

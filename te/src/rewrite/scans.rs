@@ -79,7 +79,7 @@ impl<'a> Scan<'a> {
     /// The scan of `source`, whose lines are expected to have this `length`.
     fn by_levels(&self, source: &Tensor, mut length: Int) -> Result<Tensor> {
         let mut levels = Vec::new();
-        // The update's private copy is changed in place no more, so it is an ordinary stage now.
+        // `source` was the scan's private copy. Nothing changes it in place any more, so any stage may read it.
         let mut top = source.clone();
         while length > MAX_SERIAL_LENGTH {
             let totals = self.totals(&top);

@@ -42,7 +42,7 @@ pub struct Stream<'a> {
     pub width: Option<usize>,
     /// The longest of the reduced axes.
     pub terms: usize,
-    /// Unless these conditions hold, a term is the combiner's identity.
+    /// Unless these conditions hold, a term is the combiner's identity. They are the same for all rows, and all along the width.
     pub guards: Vec<Index>,
     /// The distinct operands of all products.
     pub operands: Vec<StreamOperand>,
@@ -168,14 +168,9 @@ impl<'a> Stream<'a> {
         for read in inner_reads {
             stream.add_inner_product(read, rank)?;
         }
-        stream.add_results(combiner)?;
+        stream.add_results(combiner, rank)?;
 
-        let is_row_axis = |&axis: &usize| {
-            let mut shared = stream.operands.iter().filter(|operand| operand.moves_with_terms);
-            Some(axis) != stream.width
-                && !stream.extents[axis].is(1)
-                && shared.all(|operand| !operand.element.uses_axis(axis))
-        };
+        let is_row_axis = |&axis: &usize| Some(axis) != stream.width && stream.shares_terms_along(axis);
         stream.rows = longest((0..rank).filter(is_row_axis), &stream.extents);
         stream.fits().then_some(stream)
     }
@@ -191,7 +186,7 @@ impl<'a> Stream<'a> {
     }
 
     /// The digits of the two factors of each product, inner or outer.
-    pub fn factor_digits(&self) -> Vec<[Digits; 2]> {
+    pub fn digits_of_products(&self) -> Vec<[Digits; 2]> {
         let mut all: Vec<[Digits; 2]> =
             self.inner_products.iter().map(|inner| [inner.left.digits, inner.right.digits]).collect();
         for result in &self.results {
@@ -200,6 +195,12 @@ impl<'a> Stream<'a> {
             }
         }
         all
+    }
+
+    /// Whether the operands so far that move with the terms are the same all along an `axis` of the result, which has several iterations.
+    fn shares_terms_along(&self, axis: usize) -> bool {
+        let mut moving = self.operands.iter().filter(|operand| operand.moves_with_terms);
+        !self.extents[axis].is(1) && moving.all(|operand| !operand.element.uses_axis(axis))
     }
 
     fn add_inner_product(&mut self, read: &'a Read, rank: usize) -> Option<()> {
@@ -252,8 +253,8 @@ impl<'a> Stream<'a> {
         StreamFactor { operand: position, digits }
     }
 
-    fn add_results(&mut self, combiner: &Combiner) -> Option<()> {
-        let terms = self.strip_guards(combiner);
+    fn add_results(&mut self, combiner: &Combiner, rank: usize) -> Option<()> {
+        let terms = self.strip_guards(combiner, rank);
         let is_online = terms.len() > 1 && *combiner == online::combiner(terms.len() - 1);
         if is_online {
             self.exponential = Some(online::find_exponential(self.body, terms[0])?);
@@ -275,7 +276,9 @@ impl<'a> Stream<'a> {
     }
 
     /// Notes the conditions around all of the body's results, which `rfactor` puts there. Returns the values inside them.
-    fn strip_guards(&mut self, combiner: &Combiner) -> Vec<Value> {
+    ///
+    /// A kernel also applies those to the operands that its rows share, so a mask of the rows or the width stays in the terms.
+    fn strip_guards(&mut self, combiner: &Combiner, rank: usize) -> Vec<Value> {
         let nodes = &self.body.nodes;
         let mut terms = self.body.results.clone();
         loop {
@@ -286,7 +289,8 @@ impl<'a> Stream<'a> {
             });
             let Some(guarded) = guarded.collect::<Option<Vec<_>>>() else { return terms };
             let guard = guarded[0].0;
-            if guarded.iter().any(|(other, _)| *other != guard) {
+            let varies_in_block = (0..rank).any(|axis| guard.uses(Var(axis as u64)) && self.shares_terms_along(axis));
+            if varies_in_block || guarded.iter().any(|(other, _)| *other != guard) {
                 return terms;
             }
             self.guards.push(guard.clone());

@@ -14,7 +14,7 @@ use crate::op::Op;
 use crate::stage::{Body, Combiner, Read};
 
 /// Adds the `f32` that is `peak` if that is finite, and else 0.
-pub fn finite_or_zero<R: Clone + Eq + Hash>(builder: &mut Builder<R>, peak: Value) -> Value {
+fn finite_or_zero<R: Clone + Eq + Hash>(builder: &mut Builder<R>, peak: Value) -> Value {
     let magnitude = builder.apply(Op::Abs, DType::F32, &[peak]);
     let infinity = builder.push(DType::F32, Kind::Constant(Scalar::Float(f64::INFINITY)));
     let is_finite = builder.apply(Op::Lt, DType::Bool, &[magnitude, infinity]);
@@ -24,9 +24,14 @@ pub fn finite_or_zero<R: Clone + Eq + Hash>(builder: &mut Builder<R>, peak: Valu
 
 /// Adds `exp(exponent)`, relative to `peak`.
 pub(crate) fn exponential<R: Clone + Eq + Hash>(builder: &mut Builder<R>, exponent: Value, peak: Value) -> Value {
+    exponential_by(Op::Exp, builder, exponent, peak)
+}
+
+/// The same, with `op` for `exp`.
+pub fn exponential_by<R: Clone + Eq + Hash>(op: Op, builder: &mut Builder<R>, exponent: Value, peak: Value) -> Value {
     let shift = finite_or_zero(builder, peak);
     let difference = builder.apply(Op::Sub, DType::F32, &[exponent, shift]);
-    builder.apply(Op::Exp, DType::F32, &[difference])
+    builder.apply(op, DType::F32, &[difference])
 }
 
 /// The node of `body` that is the [`exponential`] of `exponent` relative to itself, if there is one.

@@ -142,14 +142,72 @@ fn other_reductions_of_large_products_are_streams_too() {
     let nearest = "input x: f32[L, 3], c: f32[S, 3]; y = argmax(matmul(x, c, transpose_b=true), 1)";
     let layers = "input x: bf16[L, 16], a: bf16[16, S], b: bf16[S, 16]; y = relu(x @ a) @ b";
     for text in [nearest, layers] {
-        // The program is scheduled for long axes, and runs on short ones.
-        let graph = Program::parse(text).unwrap().hint("L", 4096).hint("S", 4096).graph().unwrap();
-        let problem = Problem { graph, ..problem(text) };
-        assert_eq!(stream_count(&schedule::auto(problem.graph.outputs(), &target()).unwrap()), 1);
-        for device in streaming_gpus() {
-            assert_eq!(problem.fault(&problem.auto(&device), &device, tolerance(text)), None, "{text}");
-        }
+        assert_eq!(check_as_if_long(text), 1);
     }
+}
+
+/// Checks a program that is scheduled for long axes, and runs on short ones. Gives its number of streams.
+fn check_as_if_long(text: &str) -> usize {
+    let graph = Program::parse(text).unwrap().hint("L", 4096).hint("S", 4096).graph().unwrap();
+    let problem = Problem { graph, ..problem(text) };
+    for device in streaming_gpus() {
+        assert_eq!(problem.fault(&problem.auto(&device), &device, tolerance(text)), None, "{text}");
+    }
+    stream_count(&schedule::auto(problem.graph.outputs(), &target()).unwrap())
+}
+
+#[test]
+fn a_mask_may_use_any_axes_and_lie_anywhere() {
+    // Each mask is listed with whether it moves along the width.
+    let masks = [("J <= I", false), ("I < 20", false), ("J >= 40 * N", false), ("J <= 2 * E", true), ("E < 10", true)];
+    let streams: usize = (masks.par_iter())
+        .map(|&(mask, uses_width)| {
+            let start = heads("f32", ["2", "L", "S", "40"]) + "s = matmul(q, k, transpose_b=true)\n";
+            let mut terms = vec![
+                format!("y[N, I, E] += (sin(s[N, I, J]) * v[N, J, E]).when({mask}, 0.0)"),
+                format!("y[N, I, E] += sin(s[N, I, J]) * v[N, J, E].when({mask}, 0.0)"),
+            ];
+            if !uses_width {
+                terms.push(format!("y[N, I] += sin(s[N, I, J]).when({mask}, 0.0)"));
+            }
+            terms.iter().map(|term| check_as_if_long(&(start.clone() + term))).sum::<usize>()
+        })
+        .sum();
+    assert!(streams >= 9, "{streams}");
+}
+
+#[test]
+fn weights_in_f16_keep_their_range() {
+    let start = heads("f16", ["1", "L", "S", "16"]) + "s = matmul(q, k, transpose_b=true, out_dtype=f32) * 30\n";
+    let renormalized =
+        "p = softmax(s); e[N, I, J] = p[N, I, J].when(J <= I + 20, 0.0); y = cast(e / sum(e, -1, true), f16) @ v";
+    let scaled = "y = matmul(cast(softmax(s / 300) * 1e5, f16), v, out_dtype=f32)";
+    for ending in [renormalized, scaled] {
+        assert!(check_as_if_long(&(start.clone() + ending)) >= 2);
+    }
+}
+
+#[test]
+fn a_sum_over_the_rows_too_is_a_stream() {
+    let text = heads("f32", ["2", "L", "S", "8"])
+        + "input t: f32[2, 1, 1]; y = softmax(matmul(q, k, transpose_b=true) * t) @ v; dt = grad(sum(sin(y)), [t]); output y, dt";
+    assert!(check_as_if_long(&text) >= 2);
+}
+
+/// The rewrite has no target, and so only estimates whether a stream will fit. `sm_86` has the least shared memory.
+#[test]
+fn the_widest_streams_fit_every_architecture() -> Result<()> {
+    let target = "cuda:sm_86".parse()?;
+    let mut has_streams = Vec::new();
+    for (dtype, width) in [("bf16", "256"), ("f32", "136"), ("f32", "189"), ("f32", "190")] {
+        let text = with_gradients(heads(dtype, ["1", "4096", "4096", width]) + "y = attention(q, k, v)");
+        let graph = Program::parse(&text)?.graph()?;
+        let schedule = schedule::auto(graph.outputs(), &target)?;
+        lower(&schedule, graph.inputs(), &target)?;
+        has_streams.push(stream_count(&schedule) > 0);
+    }
+    assert_eq!(has_streams, [true, true, true, false]);
+    Ok(())
 }
 
 #[test]

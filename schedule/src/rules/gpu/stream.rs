@@ -134,7 +134,7 @@ pub(super) fn apply(schedule: &mut Schedule, picker: &Picker<'_>, target: &Targe
 fn suits(schedule: &Schedule, id: StageId, layout: &StreamLayout<'_>, target: &Target) -> bool {
     let StreamLayout { stream, tile, .. } = layout;
     let spread = tile.spread();
-    let uses_instructions = stream.factor_digits().into_iter().any(|digits| layout.instruction(digits).is_some());
+    let uses_instructions = stream.digits_of_products().into_iter().any(|digits| layout.instruction(digits).is_some());
     // An instruction costs the same for fewer rows.
     let rows = row_count(stream).next_power_of_two().max(if uses_instructions { SMALLEST_TILE.rows } else { 1 });
     let fills_gpu = tile.block_rows() <= BUSY_BLOCK_ROWS

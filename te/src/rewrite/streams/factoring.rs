@@ -58,6 +58,9 @@ struct Factorer<'a> {
     roles: Vec<Role>,
     copies: Vec<Value>,
     moves: Vec<bool>,
+    /// Whether a multiple of the exponential is rounded to `f16`, and whether one is masked or scaled before the term's last operation.
+    has_f16: bool,
+    has_early_factor: bool,
 }
 
 impl Factored {
@@ -66,8 +69,16 @@ impl Factored {
         let body = &term.body;
         let mut builder = Builder::default();
         let exponent = builder.splice_placed(exponent, &Index::clone, &[])[0];
-        let mut factorer =
-            Factorer { body, builder, exponent, roles: Vec::new(), copies: Vec::new(), moves: Vec::new() };
+        let mut factorer = Factorer {
+            body,
+            builder,
+            exponent,
+            roles: Vec::new(),
+            copies: Vec::new(),
+            moves: Vec::new(),
+            has_f16: false,
+            has_early_factor: false,
+        };
         let is_reduced = |var: Var| var.0 as usize > term.width;
         for (position, node) in body.nodes.iter().enumerate() {
             let moves = match &node.kind {
@@ -75,6 +86,11 @@ impl Factored {
                 _ => body.of_value(Value(position)).indices().flat_map(Index::vars).any(is_reduced),
             };
             factorer.add(node, moves, node.read().is_some_and(is_late))?;
+        }
+        // The greatest exponential is 1, which suits `f16`. With another factor the weights that matter might be far outside
+        // its range, and only the late values might bring them back.
+        if factorer.has_f16 && factorer.has_early_factor {
+            return None;
         }
         let result = body.results[0];
         let Role::Proportional(steps) = factorer.roles.swap_remove(result.0) else { return None };
@@ -195,6 +211,9 @@ impl Factorer<'_> {
 
     /// For an operation that stays in the sum.
     fn kept(&mut self, node: &Node<Read>, steps: &Steps) -> (Role, Value) {
+        let is_last = Value(self.roles.len()) == self.body.results[0];
+        self.has_f16 |= node.dtype == DType::F16;
+        self.has_early_factor |= node.operands().len() > 1 && !is_last;
         (Role::Proportional(steps.clone()), self.builder.copy_unchanged(node, &self.copies))
     }
 }

@@ -13,6 +13,7 @@
 //! [`Stream`](crate::ir::Stream) with a copy of the product. A sum that needs a maximum joins that maximum's group if its
 //! exponential can be [factored](factoring).
 
+mod by_rows;
 mod factoring;
 mod group;
 mod hidden;
@@ -45,7 +46,7 @@ struct Context<'a> {
     graph: &'a Dataflow,
     readers: Readers<'a>,
     masks: Bodies,
-    weights: FxHashSet<&'a Tensor>,
+    made_from_params: FxHashSet<&'a Tensor>,
     /// The sinks that have been replaced so far.
     replaced: FxHashSet<Tensor>,
 }
@@ -53,7 +54,9 @@ struct Context<'a> {
 impl Context<'_> {
     /// Whether a stream may compute the tensor by tiles. A product of params is better computed once.
     fn can_be_inner(&self, tensor: &Tensor) -> bool {
-        inner_factors(tensor.stage()).is_some() && !self.weights.contains(tensor) && !self.replaced.contains(tensor)
+        inner_factors(tensor.stage()).is_some()
+            && !self.made_from_params.contains(tensor)
+            && !self.replaced.contains(tensor)
     }
 }
 
@@ -69,7 +72,7 @@ pub(super) fn find_replacements(graph: &Dataflow) -> Result<Replacements> {
         graph,
         readers: Readers::of(graph),
         masks: bodies_with_plain_masks(graph),
-        weights: graph.weights(),
+        made_from_params: graph.weights(),
         replaced: FxHashSet::default(),
     };
     let mut rounder = Rounder::default();
@@ -94,10 +97,24 @@ fn replace_sinks(context: &Context<'_>, product: &Tensor, rounder: &mut Rounder)
     let is_large = volume(&product.extents()) >= MIN_ELEMENTS && shortest >= 2 * features as Int;
 
     let mut grouping = Grouping::new(context, &region, rounder);
-    for term in terms {
-        grouping.add(term)?;
+    let mut partials = Vec::new();
+    for (sink, term) in region.sinks.iter().zip(terms) {
+        if grouping.add(term).is_none() {
+            let partial = by_rows::partial(sink)?;
+            grouping.add(Term::of(context, &region, &partial)?)?;
+            partials.push((sink, partial));
+        }
     }
-    (is_large || grouping.has_online_product()).then(|| grouping.replacements())
+    if !is_large && !grouping.has_online_product() {
+        return None;
+    }
+    let mut replacements = grouping.replacements();
+    for (sink, partial) in partials {
+        let values: Vec<Tensor> =
+            partial.siblings().iter().map(|tensor| replacements.remove(tensor)).collect::<Option<_>>()?;
+        replacements.extend(sink.siblings().into_iter().zip(by_rows::total(sink, &values).siblings()));
+    }
+    Some(replacements)
 }
 
 fn expected(extent: &Index) -> Int {

@@ -82,7 +82,7 @@ pub(super) fn clear(writer: &mut Writer<'_, '_>, registers: Registers) -> Stmt {
     })
 }
 
-/// Parts an asynchronous instruction's use of `registers` from the threads' own.
+/// Keeps the compiler from moving the threads' own use of `registers` past an asynchronous instruction that uses them too.
 pub(super) fn settle(
     writer: &mut Writer<'_, '_>,
     registers: Registers,

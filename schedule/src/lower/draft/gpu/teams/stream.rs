@@ -129,9 +129,11 @@ impl State {
 }
 
 impl Kernel<'_, '_, '_> {
-    /// The conditions outside which a term changes nothing.
-    fn relevant(&self) -> &[Index] {
-        &self.writer.draft.schedule[self.id].stage().relevant
+    /// The conditions outside which a term changes nothing, anywhere along the width.
+    fn relevant(&self) -> Vec<Index> {
+        let mut conditions = self.writer.draft.schedule[self.id].stage().relevant.clone();
+        conditions.retain(|condition| self.layout.stream.width.is_none_or(|width| !condition.uses(var(width))));
+        conditions
     }
 
     /// The condition that keeps an axis within its extent.
@@ -171,7 +173,7 @@ impl Kernel<'_, '_, '_> {
 
         let mut start = Index::default();
         let mut end = self.extents[terms].clone();
-        for condition in self.relevant().to_vec() {
+        for condition in self.relevant() {
             let stride = condition.stride(var(terms)).and_then(|stride| stride.as_constant());
             if other_axes.iter().any(|&axis| condition.uses(var(axis))) {
                 continue;
@@ -236,12 +238,7 @@ impl Kernel<'_, '_, '_> {
             };
             let weights = match self.layout.instruction([digits, right.digits]) {
                 Some(instruction) => Weights::Held(self.writer.registers("weights", instruction.left.dtype, terms)),
-                None => Weights::Shared(SharedTile::new(
-                    &mut self.writer,
-                    "weights",
-                    self.layout.weights_shape(DType::F32),
-                    1,
-                )),
+                None => Weights::Shared(SharedTile::new(&mut self.writer, "weights", self.layout.weights_shape(), 1)),
             };
             results
                 .push(Held::Product { sums: self.writer.registers("sums", DType::F32, self.layout.width()), weights });
@@ -355,7 +352,7 @@ impl Kernel<'_, '_, '_> {
 
         let mut assumed = Vec::new();
         let mut is_plain = Index::default();
-        for condition in [&limits[..], self.relevant()].concat() {
+        for condition in [limits.clone(), self.relevant()].concat() {
             let (in_tile, facts) = self.over_tile(&condition, &step.first);
             if let Some(at_worst) = facts.lower_bound(&in_tile) {
                 is_plain = if assumed.is_empty() { at_worst } else { is_plain.lesser(at_worst) };

@@ -10,11 +10,10 @@
 //! ```
 
 use tenweft_abi::{DType, Scalar};
-use tenweft_te::ir::{Body, Builder, Code, Index, Kind, Op, Read, Stream, StreamResult, Value, finite_or_zero};
+use tenweft_te::ir::{Body, Builder, Code, Index, Kind, Op, Read, Stream, StreamResult, Value, exponential_by};
 
 use super::stream::{Held, State, Weights};
 use super::writer::{Element, Writer, add_code, at, block, store};
-use crate::estimate::var;
 use crate::lower::draft::instance::place;
 use crate::lower::ir::{Access, Block, BufferId, Stmt, Teamwork};
 
@@ -44,7 +43,7 @@ pub(super) fn code_of(stream: &Stream<'_>) -> Body {
 
 impl<'a> Terms<'a> {
     /// `code` is that of [`code_of`], resolved. Of the `limits` that keep it inside its tensors, and of its own conditions,
-    /// those among the `assumed` are not tested.
+    /// those among the `assumed` are not tested. The first limit is that of the rows.
     pub fn new(
         stream: &'a Stream<'a>,
         state: &'a State,
@@ -65,8 +64,7 @@ impl<'a> Terms<'a> {
             other => other.clone(),
         });
         // A row past the end is never stored, so its terms may be anything.
-        let mut guards = tested(limits);
-        guards.retain(|guard| guard.uses(var(stream.terms)));
+        let guards = tested(&limits[1..]);
         Self { stream, state, code, guards, axes, columns: state.inner[0].columns }
     }
 
@@ -186,9 +184,8 @@ impl<'a> Terms<'a> {
 
     /// Adds `exp(exponent)`, relative to `peak`.
     fn exponential(&self, builder: &mut Builder<Access>, exponent: Value, peak: Value) -> Value {
-        let shift = finite_or_zero(builder, peak);
-        let difference = builder.apply(Op::Sub, DType::F32, &[exponent, shift]);
-        builder.apply(if self.state.rounds_weights { Op::QuickExp } else { Op::Exp }, DType::F32, &[difference])
+        let op = if self.state.rounds_weights { Op::QuickExp } else { Op::Exp };
+        exponential_by(op, builder, exponent, peak)
     }
 
     /// `value`, or `identity` where the term of `element` is left out.

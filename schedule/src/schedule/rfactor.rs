@@ -21,6 +21,7 @@ impl Schedule {
     }
 
     /// [`Self::rfactor`], with the loop for `factored` as the new stage's first. Each part's results then lie side by side.
+    #[doc(hidden)]
     pub fn rfactor_first(&mut self, factored: Loop) -> Result<Tensor> {
         self.factor("rfactor_first", factored, true)
     }

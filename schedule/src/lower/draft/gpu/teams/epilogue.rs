@@ -24,6 +24,9 @@ pub(super) struct Epilogue {
     axes: Vec<Index>,
 }
 
+/// Gives the reduction's axes at an element, and the conditions under which the element is inside the tensor.
+type PlaceOf<'a> = dyn Fn(&Element) -> (Vec<Index>, Vec<Index>) + 'a;
+
 impl Epilogue {
     pub fn new(schedule: &Schedule, root: StageId, reduction: StageId) -> Result<Self> {
         let results = schedule[reduction].tensor.siblings();
@@ -50,13 +53,12 @@ impl Epilogue {
 
     /// The loops that store a team's part of the outputs, which has so many `columns`.
     ///
-    /// For an element, `place_of` gives the reduction's axes and the conditions under which the element is inside the
-    /// reduction. `held` gives the register of each of the reduction's results.
+    /// For an element, `held` gives the register of each of the reduction's results.
     pub fn store(
         &self,
         writer: &mut Writer<'_, '_>,
         columns: usize,
-        place_of: &dyn Fn(&Element) -> (Vec<Index>, Vec<Index>),
+        place_of: &PlaceOf<'_>,
         held: &dyn Fn(&Writer<'_, '_>, &Element, usize) -> Access,
     ) -> Stmt {
         let schedule = writer.draft.schedule;

@@ -146,10 +146,10 @@ impl Kernel<'_, '_, '_> {
         let stage = self.writer.draft.schedule[self.id].stage();
         let mut grid = Vec::new();
         let mut first = vec![Index::default(); self.extents.len()];
-        for axis in 0..stage.shape.len() {
+        for (axis, start) in first[..stage.shape.len()].iter_mut().enumerate() {
             if axis != self.rows && Some(axis) != self.layout.stream.width && !self.extents[axis].is(1) {
                 grid.push(self.writer.draft.vars.add(&stage.axis_name(axis), self.extents[axis].clone()));
-                first[axis] = grid[grid.len() - 1].into();
+                *start = grid[grid.len() - 1].into();
             }
         }
         let block_rows = self.layout.tile.block_rows();

@@ -115,9 +115,9 @@ impl<'a> Terms<'a> {
         };
         let mut body = Vec::new();
         for held in &self.state.results[1..] {
-            body.push(match held {
-                &Held::Statistic(buffer) => writer.each_row(|writer, row| scaled(writer, at(buffer, &row), &row)),
-                &Held::Product { sums, .. } => writer.each_element(sums.columns, |writer, element| {
+            body.push(match *held {
+                Held::Statistic(buffer) => writer.each_row(|writer, row| scaled(writer, at(buffer, &row), &row)),
+                Held::Product { sums, .. } => writer.each_element(sums.columns, |writer, element| {
                     scaled(writer, writer.at(sums, element), &element.own_row)
                 }),
             });
@@ -223,18 +223,18 @@ pub(super) fn combine_across_row(writer: &mut Writer<'_, '_>, tuple: &[BufferId]
         others.push(writer.draft.buffers.add("other", writer.draft.buffers[buffer].dtype, vec![1.into()]));
     }
     let rounds = writer.each_row(|writer, row| {
-        let own: Vec<Access> = tuple.iter().map(|&buffer| at(buffer, &row)).collect();
+        let held: Vec<Access> = tuple.iter().map(|&buffer| at(buffer, &row)).collect();
         let other: Vec<Access> = others.iter().map(|&buffer| at(buffer, 0)).collect();
         let mut body = Vec::new();
         for power in 0..writer.spread.row_threads.ilog2() {
-            for (own, other) in own.iter().zip(&other) {
-                body.push(copy(writer, own.clone(), other.clone(), Teamwork::Shuffle(1 << power)));
+            for (held, other) in held.iter().zip(&other) {
+                body.push(copy(writer, held.clone(), other.clone(), Teamwork::Shuffle(1 << power)));
             }
             let mut builder = Builder::default();
             let arguments: Vec<Value> =
-                own.iter().chain(&other).map(|access| writer.load(&mut builder, access.clone())).collect();
+                held.iter().chain(&other).map(|access| writer.load(&mut builder, access.clone())).collect();
             let combined = builder.call(combiner, &arguments);
-            body.push(store(builder, own.iter().cloned().zip(combined).collect()));
+            body.push(store(builder, held.iter().cloned().zip(combined).collect()));
         }
         body
     });

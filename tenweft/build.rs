@@ -32,6 +32,10 @@ fn main() -> io::Result<()> {
             hash_folder(&folder, &mut hasher)?;
         }
     }
+    // Windows would give the main thread 1 MiB, and the limits on nesting need 2.
+    if std::env::var("CARGO_CFG_TARGET_ENV").is_ok_and(|environment| environment == "msvc") {
+        println!("cargo::rustc-link-arg=/STACK:8388608");
+    }
     println!("cargo::rustc-env=TENWEFT_BUILD_ID={}-{:016x}", env!("CARGO_PKG_VERSION"), hasher.finish());
     Ok(())
 }

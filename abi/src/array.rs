@@ -37,14 +37,11 @@ fn allocate_zeroed(bytes: usize) -> Result<Vec<u8>> {
     memory.ok_or_else(|| Error::system(format!("there is not enough memory for {bytes} bytes")))
 }
 
-/// The bytes of memory and swap that Linux reports, or `None` on another system.
+/// The bytes of memory and swap, if the system tells them.
 fn installed_memory() -> Option<usize> {
-    let report = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = |key: &str| -> Option<usize> {
-        let value = report.lines().find_map(|line| line.strip_prefix(key))?;
-        value.split_whitespace().next()?.parse().ok()
-    };
-    (kibibytes("MemTotal:")? + kibibytes("SwapTotal:").unwrap_or(0)).checked_mul(1024)
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    usize::try_from(system.total_memory() + system.total_swap()).ok().filter(|&bytes| bytes > 0)
 }
 
 impl HostArray {

@@ -18,7 +18,7 @@ pub(crate) fn print(interface: &Interface<'_>, target: &Target, nvrtc: Option<Cu
         functions += &format!("\n/* {} */\n{};\n", function.comment, function.declaration());
     }
     format!(
-            "/* lib{name}.so, which tenweft exported for {target}. Any number of threads may call it at once.{needs}
+            "/* The library {name}, which tenweft exported for {target}. Any number of threads may call it at once.{needs}
  *
  * Tensors are contiguous and row-major, and on a GPU start on a multiple of {GPU_ARRAY_ALIGNMENT} bytes. The caller allocates the
  * outputs, which overlap no other argument unless their function says so. */

@@ -1,6 +1,6 @@
 //! Writes a plan as a C library and its header. Users call `Module::export` of the `tenweft` crate instead.
 //!
-//! The library needs nothing of tenweft when it runs. It is linked from these parts:
+//! The library needs nothing of tenweft when it runs. A shared and a static one are made from these parts:
 //!
 //! | part | made by | holds |
 //! |---|---|---|
@@ -8,7 +8,9 @@
 //! | the main unit | `main_unit.rs` | the package, the plan as C tables (`tables.rs`), and `support/*.h`, which follow those tables |
 //! | the interface | `interface.rs` | the functions that users call, which `header.rs` declares |
 //! | a CPU's kernels | the plan's units | the generated code |
+//! | the table of those | `units.rs` | what `tenweft-runtime` looks for in a shared library |
 
+mod archive;
 mod c_text;
 mod formulas;
 mod header;
@@ -17,53 +19,68 @@ mod main_unit;
 mod name;
 mod pack;
 mod tables;
+mod units;
 
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{fs, io};
 
 use interface::Interface;
 use main_unit::PACKAGE_SECTION;
-use tenweft_abi::plan::Unit;
 use tenweft_abi::{Backend, Error, Plan, Result, Target, bail, ensure};
 use tenweft_runtime::package::Package;
-use tenweft_runtime::{CCompiler, Module, compiler_of, files};
+use tenweft_runtime::{CCompiler, Linkage, Module, Platform, compiler_of, files};
 
 /// A larger package is linked by a script, which GNU ld and lld take, and some other linkers do not.
 const LARGE_PACKAGE_BYTES: usize = 1 << 30;
+/// A program, and a library for macOS or Windows, must stay somewhat under 2 GiB.
+const MAX_PACKAGE_BYTES_WITHOUT_SCRIPT: usize = 7 << 28;
 
-/// For the `path` `build/model`, writes `build/libmodel.so` and `build/model.h`, and gives the library's path.
+/// For the `path` `build/model`, writes a shared and a static library and `model.h` in `build`, and gives the first one's path.
 ///
-/// `module` is the module that runs `plan`, if there is one. If its params are bound, the library holds them.
+/// `module` is the module that runs `plan`, if there is one. If its params are bound, the libraries hold them.
 pub fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBuf> {
     let target: Target = plan.target.parse()?;
     check_plan(plan, &target)?;
     let name = name::of_path(path)?;
     let compiler = find_compiler(&target)?;
+    let platform = compiler.platform()?;
     let failed = |error: io::Error| Error::system(format!("cannot export to {}: {error}", path.display()));
     let workshop = tempfile::tempdir().map_err(failed)?;
 
-    let package_path = workshop.path().join("package");
+    // The file is named after its folder, since an assembler would prefer a file of the same name in the user's own.
+    let package_path = workshop.path().join(workshop.path().file_name().unwrap_or_default());
     let packed = pack::write(&package_path, plan, &target, module)?;
     let package = Package { manifest: packed.manifest, bytes: packed.file.bytes() };
+    check_size(&package, platform)?;
     let interface = Interface::new(&name, &package.manifest, &target);
     let header = header::print(&interface, &target, compiler_of(&package));
+    let embedding = main_unit::embed(&name, &package_path, platform);
+    let main = main_unit::print(&package, &embedding, &packed.values, &target, platform);
+    let units = units::all(&name, &package, &target, interface.source(&header), main);
 
-    // A GPU's kernels are in the package, as images.
-    let mut units = if target.is_gpu() { Vec::new() } else { plan.units.clone() };
-    units.push(support_unit(main_unit::print(&package, &package_path, &packed.values, &target)));
-    units.push(support_unit(interface.source(&header)));
-    let library_name = format!("lib{name}.so");
-    let large_section = if package.bytes.len() > LARGE_PACKAGE_BYTES { Some(PACKAGE_SECTION) } else { None };
-    let linked = compiler.link(&units, &library_name, &interface.version, large_section, workshop.path())?;
+    let objects = compiler.objects(&units, workshop.path())?;
+    let (public_objects, private_objects) = objects.split_at(units::PUBLIC_COUNT);
+    let large_section = (package.bytes.len() > LARGE_PACKAGE_BYTES).then_some(PACKAGE_SECTION);
+    let linkage =
+        Linkage { name: &name, public_objects, private_objects, version: Some(&interface.version), large_section };
+    compiler.link(&linkage, workshop.path())?;
 
     if let Some(folder) = path.parent() {
         fs::create_dir_all(folder).map_err(failed)?;
     }
-    let library_path = path.with_file_name(library_name);
-    install(&library_path, fs::File::open(linked).map_err(failed)?)?;
+    let shared_library = platform.shared_library(&name);
+    for file in [shared_library.clone()].into_iter().chain(platform.import_library(&name)) {
+        install(&path.with_file_name(&file), fs::File::open(workshop.path().join(&file)).map_err(failed)?)?;
+    }
+    let static_library = path.with_file_name(platform.static_library(&name));
+    if package.bytes.len() <= MAX_PACKAGE_BYTES_WITHOUT_SCRIPT {
+        archive::write(&static_library, &objects[units::SHARED_ONLY_COUNT..], platform)?;
+    } else if static_library.exists() {
+        // It would have the values of an earlier export.
+        fs::remove_file(static_library).map_err(failed)?;
+    }
     install(&path.with_file_name(format!("{name}.h")), header.as_bytes())?;
-    Ok(library_path)
+    Ok(path.with_file_name(shared_library))
 }
 
 fn check_plan(plan: &Plan, target: &Target) -> Result<()> {
@@ -78,23 +95,31 @@ fn check_plan(plan: &Plan, target: &Target) -> Result<()> {
     Ok(())
 }
 
-/// For another architecture than this machine's, the user must name a cross-compiler.
-fn find_compiler(target: &Target) -> Result<CCompiler> {
-    let architecture = target.instructions().architecture().unwrap_or(env::consts::ARCH);
-    if architecture != env::consts::ARCH && env::var_os("CC").is_none() {
-        let error = Error::unavailable(format!("{target} needs a C compiler for {architecture}"));
-        return Err(error.help(format!("set CC to one, such as {architecture}-linux-gnu-gcc")));
+fn check_size(package: &Package<'_>, platform: Platform) -> Result<()> {
+    if platform != Platform::Elf && package.bytes.len() > MAX_PACKAGE_BYTES_WITHOUT_SCRIPT {
+        let error = Error::invalid("a library for macOS or Windows can hold at most 1.75 GiB of values");
+        return Err(error.help("leave the params out of the library, and pass them to it"));
     }
-    CCompiler::find()
+    Ok(())
 }
 
-/// The support code is compiled without the target's instructions, so that it can refuse a CPU that lacks them.
-fn support_unit(source: String) -> Unit {
-    Unit { source, flags: ["-std=gnu11", "-O2", "-w"].map(String::from).into() }
+/// The compiler decides the system that the library is for, but the target decides its instructions.
+fn find_compiler(target: &Target) -> Result<CCompiler> {
+    let compiler = CCompiler::find_for_any_system()?;
+    if let (Some(needed), Some(made)) = (target.instructions().architecture(), compiler.architecture()?)
+        && needed != made
+    {
+        let program = compiler.program().display();
+        let error =
+            Error::unavailable(format!("{target} needs a C compiler for {needed}, and {program} is for {made}"));
+        return Err(error
+            .help(format!("set CC to one such as {needed}-linux-gnu-gcc, or choose other instructions with `--cpu`")));
+    }
+    Ok(compiler)
 }
 
 /// Replaces the file at `path`. A failure leaves an existing file as it was.
-fn install(path: &Path, mut contents: impl Read) -> Result<()> {
+fn install(path: &Path, mut contents: impl io::Read) -> Result<()> {
     files::replace(path, |file| {
         io::copy(&mut contents, file).map_err(|error| Error::system(error.to_string()))?;
         Ok(())

@@ -1,7 +1,6 @@
 //! The library's name, which is also the name of its main C function.
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{self, Path};
 
 use tenweft_abi::{Error, Result, bail};
 use tenweft_runtime::is_in_c_library;
@@ -20,7 +19,7 @@ const ENDINGS: &str = "_bind _bound _error _free _run _set_stream _set_threads _
 /// The last part of `path`, if that can be the name of a C function and its library.
 pub(crate) fn of_path(path: &Path) -> Result<String> {
     // `file_name` would take the name of a folder that is written with a final slash.
-    let is_folder = path.as_os_str().as_bytes().ends_with(b"/");
+    let is_folder = path.to_string_lossy().ends_with(path::is_separator);
     let name = match path.file_name() {
         Some(name) if !is_folder => name.to_string_lossy().into_owned(),
         _ => String::new(),

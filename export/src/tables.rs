@@ -144,17 +144,13 @@ impl Printer {
         self.table("Span images[][2]", &array(units));
     }
 
-    /// A CPU's kernels. Their table is exported too, for `tenweft-runtime`.
+    /// A CPU's kernels.
     fn add_functions(&mut self, package: &Package<'_>) {
         let symbols: Vec<&str> = package.manifest.plan.kernels.iter().map(|kernel| kernel.symbol.as_str()).collect();
         for symbol in &symbols {
             self.lines.push(format!("Function {symbol};"));
         }
         self.lines.push(format!("static Function *const functions[] = {};", array(&symbols)));
-        self.lines.push(format!(
-            "extern __typeof__(functions) {} __attribute__((alias(\"functions\"), visibility(\"default\")));",
-            package.table_symbol()
-        ));
     }
 }
 

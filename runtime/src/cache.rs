@@ -1,13 +1,12 @@
 //! The cache's folders and files. `compile.rs` stores binaries here, `link.rs` where each kernel is, and `plans.rs` whole
 //! plans. The tuner keeps its records here too.
 //!
-//! All but those records are disposable: whatever is wrong with an entry, it is made again. An entry is its
-//! bytes followed by a *seal*, which is a hash of its key and its bytes. A library's loader ignores the
-//! seal. Past a bound on their size, the entries that were used longest ago are removed.
+//! All but those records are disposable: whatever is wrong with an entry, it is made again. An entry's *seal* is a hash of
+//! its key and its bytes. The seal follows the bytes, except that a binary's is a file in the index, since macOS refuses
+//! a library with anything after its signature. Past a bound on their size, the entries that were used longest ago are removed.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,11 +14,11 @@ use std::time::{Duration, SystemTime};
 
 use tenweft_abi::Source;
 
-use crate::system::variable;
+use crate::os::{self, variable};
 
 /// The folder of compiled kernels.
 pub const KERNELS: &str = "kernels";
-/// The folder of plans, and of the entries that say which binary has a kernel.
+/// The folder of plans, of the binaries' seals, and of the entries that say which binary has a kernel.
 pub const INDEX: &str = "index";
 /// The folder of the tuner's records, which the bound leaves alone.
 pub const TUNING: &str = "tuning";
@@ -37,8 +36,6 @@ const DEFAULT_MEBIBYTES: u64 = 1024;
 const COUNTS_PER_BOUND: u64 = 16;
 /// An entry's time of modification says when the entry was last used, to within this.
 const AGE_STEP: Duration = Duration::from_secs(3600);
-/// The permission bits that let the group or others write.
-const WRITABLE_BY_OTHERS: u32 = 0o022;
 
 /// The place of one disposable file.
 pub(crate) struct Entry {
@@ -47,6 +44,7 @@ pub(crate) struct Entry {
     pub name: String,
     /// `None` if the cache cannot be used.
     pub path: Option<PathBuf>,
+    has_seal_apart: bool,
 }
 
 impl Entry {
@@ -59,31 +57,37 @@ impl Entry {
     pub fn by_hash(folder_name: &str, key: blake3::Hash, extension: &str) -> Self {
         let name = format!("{}.{extension}", &key.to_hex()[..NAME_DIGITS]);
         let path = folder(folder_name).map(|folder| folder.join(&name));
-        Self { key, name, path }
+        Self { key, name, path, has_seal_apart: folder_name == KERNELS }
     }
 
     /// The stored bytes, if they are there and intact.
     pub fn read(&self) -> Option<Vec<u8>> {
-        let mut file = File::open(self.path.as_ref()?).ok()?;
-        let mut sealed = Vec::new();
-        file.read_to_end(&mut sealed).ok()?;
-        note_use(&file);
-        let (bytes, seal) = sealed.split_last_chunk()?;
-        if self.seal(bytes).as_bytes() != seal {
-            return None;
-        }
-        Some(bytes.to_vec())
+        let mut bytes = read_and_note_use(self.path.as_ref()?)?;
+        let seal = if self.has_seal_apart {
+            read_and_note_use(&self.seal_path()?)?
+        } else {
+            bytes.split_off(bytes.len().checked_sub(blake3::OUT_LEN)?)
+        };
+        (self.seal(&bytes) == seal[..]).then_some(bytes)
     }
 
     /// Stores `bytes`, and says whether that worked.
     pub fn store(&self, bytes: &[u8]) -> bool {
         let Some(path) = &self.path else { return false };
-        let sealed = [bytes, self.seal(bytes).as_bytes()].concat();
-        if write(path, &sealed).is_err() {
-            return false;
+        let seal = self.seal(bytes);
+        let is_stored = if self.has_seal_apart {
+            write(path, bytes).is_ok() && self.seal_path().is_some_and(|path| write(&path, seal.as_bytes()).is_ok())
+        } else {
+            write(path, &[bytes, seal.as_bytes()].concat()).is_ok()
+        };
+        if is_stored {
+            keep_bound(path, (bytes.len() + blake3::OUT_LEN) as u64);
         }
-        keep_bound(path, sealed.len() as u64);
-        true
+        is_stored
+    }
+
+    fn seal_path(&self) -> Option<PathBuf> {
+        Some(folder(INDEX)?.join(&self.name).with_extension("seal"))
     }
 
     fn seal(&self, bytes: &[u8]) -> blake3::Hash {
@@ -91,11 +95,17 @@ impl Entry {
     }
 }
 
-fn note_use(file: &File) {
-    let Ok(last_use) = file.metadata().and_then(|status| status.modified()) else { return };
-    if last_use.elapsed().is_ok_and(|age| age > AGE_STEP) {
-        let _ = file.set_modified(SystemTime::now());
+fn read_and_note_use(path: &Path) -> Option<Vec<u8>> {
+    let mut file = File::open(path).ok()?;
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes).ok()?;
+    let age = file.metadata().and_then(|status| status.modified()).ok().and_then(|last_use| last_use.elapsed().ok());
+    if age.is_some_and(|age| age > AGE_STEP) {
+        // Windows sets a time only through a handle that may write.
+        let writable = File::options().append(true).open(path);
+        let _ = writable.and_then(|file| file.set_modified(SystemTime::now()));
     }
+    Some(bytes)
 }
 
 /// The most bytes of disposable entries: `TENWEFT_CACHE_MIB` mebibytes.
@@ -199,16 +209,13 @@ pub fn has_folder(name: &str) -> bool {
 /// Makes the cache's folder `name` if it is absent. `None` if another user could put code in the folder.
 pub fn folder(name: &str) -> Option<PathBuf> {
     let folder = place(name)?;
-    DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
-    let status = folder.metadata().ok()?;
-    let is_private = status.uid() == rustix::process::geteuid().as_raw() && status.mode() & WRITABLE_BY_OTHERS == 0;
-    if is_private { Some(folder) } else { None }
+    os::make_private_folder(&folder).ok()?.then_some(folder)
 }
 
 /// Waits for the lock on a folder, and holds the lock while the result lives.
 pub fn lock(folder: &Path) -> io::Result<File> {
-    let file = File::open(folder)?;
-    rustix::fs::flock(&file, rustix::fs::FlockOperation::LockExclusive)?;
+    let file = os::lock_file_of(folder)?;
+    file.lock()?;
     Ok(file)
 }
 

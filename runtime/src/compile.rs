@@ -12,8 +12,9 @@ use tenweft_abi::plan::Unit;
 use tenweft_abi::{Error, Result, parallel_map};
 
 use crate::cache::{Entry, KERNELS};
+use crate::os::on_all_cores;
 use crate::progress::{self, Progress};
-use crate::threads::{on_all_cores, thread_count};
+use crate::threads::thread_count;
 
 /// The most characters of a compiler's messages that an error repeats.
 const COMPLAINT_CHARS: usize = 2000;
@@ -82,7 +83,8 @@ pub(crate) fn compile_afresh(compiler: &dyn Compiler, units: &[Unit]) -> Result<
 }
 
 fn entry_of(identity: &str, extension: &str, unit: &Unit) -> Entry {
-    let key = format!("{} {identity} {:?}\n{}", env::consts::ARCH, unit.flags, unit.source);
+    // The first word keeps these entries apart from the first release's, which have their seals at their ends.
+    let key = format!("unsealed {} {identity} {:?}\n{}", env::consts::ARCH, unit.flags, unit.source);
     Entry::new(KERNELS, key.as_bytes(), extension)
 }
 

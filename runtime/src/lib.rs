@@ -20,7 +20,7 @@
 
 // The operating system: libraries, mapped files and threads.
 #[allow(unsafe_code)]
-mod system;
+mod os;
 #[allow(unsafe_code)]
 mod threads;
 
@@ -70,12 +70,13 @@ pub use tenweft_abi::{DType, Element, Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use {
     array::host_copy,
-    backends::cpu::{CCompiler, OpenMp, is_in_c_library},
+    backends::cpu::{CCompiler, Linkage, OpenMp, is_in_c_library},
     backends::cuda::{Cuda, CudaVersion, Image, Nvrtc, add_nvrtc_folders, compiler_of},
     backends::rocm::Hiprtc,
     compile::{Binary, Compiler, compile_all},
     device::{DlpackDevice, Gpu},
     module::with_references,
+    os::{Platform, processor_model},
     plans::CachedPlan,
     progress::{Progress, observe_compilers},
     threads::thread_count,

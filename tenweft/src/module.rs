@@ -41,8 +41,8 @@ impl Module {
         Ok(Self(Engine::Compiled(tenweft_runtime::Module::load(path, device)?)))
     }
 
-    /// Given `DIR/NAME`, writes the C library `DIR/libNAME.so` and its header `DIR/NAME.h`, and gives the library's
-    /// path.
+    /// Given `DIR/NAME`, writes a shared and a static C library in `DIR`, with the header `NAME.h`. Gives the shared library's
+    /// path, which is `DIR/libNAME.so` on Linux. If `CC` is a cross-compiler, the libraries are for its system.
     ///
     /// If the module's params are bound, their values go into the library.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<PathBuf> {

@@ -10,6 +10,7 @@ mod dot;
 mod gpu;
 mod matrix;
 mod precision;
+mod processors;
 
 use std::fmt;
 use std::str::FromStr;
@@ -20,6 +21,7 @@ pub use dot::{Dot, DotInstruction};
 pub use gpu::Limits;
 pub use matrix::{MatrixExtents, MatrixInstruction, MatrixTemplate, MatrixTile, TileLayout};
 pub use precision::Precision;
+use processors::PROCESSORS;
 
 use crate::{DType, Error, list};
 
@@ -45,6 +47,7 @@ pub enum Backend {
 /// A backend and the facts about its hardware that schedules depend on.
 ///
 /// Parses from `cpu` (or `llvm`) and `reference`. `cpu:avx2`, `cpu:x86-64-v3` and the like choose the instruction set.
+/// `cpu:apple` and `cpu:graviton2` to `cpu:graviton4` also choose the size of the cache.
 /// `cuda:sm_90` and the like choose a GPU's architecture; `cuda` alone is `sm_80`, and `rocm` alone `rocm:gfx90a`.
 /// `opencl`, `metal` and `vulkan` have limits that most such devices meet. A device's own target describes it better.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -219,27 +222,15 @@ impl Target {
     }
 }
 
-/// The size of L2 if the system does not tell it.
-const DEFAULT_L2_KIBIBYTES: usize = 512;
-/// A smaller L2 counts as this large.
-const MIN_L2_KIBIBYTES: usize = 256;
-/// A larger L2 is shared between cores.
-const MAX_L2_KIBIBYTES: usize = 2048;
-
 /// This machine's CPU. Every CPU target starts from it, and may name another instruction set.
 static HOST: LazyLock<Target> = LazyLock::new(|| Target {
     backend: Backend::Cpu,
     instructions: InstructionSet::native(),
     threads: std::thread::available_parallelism().map_or(1, usize::from),
-    l2_bytes: host_l2_kibibytes().unwrap_or(DEFAULT_L2_KIBIBYTES).clamp(MIN_L2_KIBIBYTES, MAX_L2_KIBIBYTES) * 1024,
+    l2_bytes: processors::host_l2_bytes(),
     limits: Limits::default(),
     precision: Precision::Exact,
 });
-
-fn host_l2_kibibytes() -> Option<usize> {
-    let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok()?;
-    text.trim().strip_suffix('K')?.parse().ok()
-}
 
 /// The instruction set that `detail` asks for, in the target `name:detail`. That is a set's name, or the number of a device.
 fn named_instructions(name: &str, detail: &str) -> Result<InstructionSet, Error> {
@@ -248,8 +239,9 @@ fn named_instructions(name: &str, detail: &str) -> Result<InstructionSet, Error>
         Ok(number) => Err(Error::unavailable(format!("there is no {name} device {number}, only 0"))),
         Err(_) => InstructionSet::named(detail).ok_or_else(|| {
             let names = list(InstructionSet::names());
+            let processors = list(PROCESSORS.iter().map(|processor| processor.name));
             Error::invalid(format!("`{detail}` is not an instruction set"))
-                .help(format!("use {names}, or a level such as x86-64-v3"))
+                .help(format!("use {names}, a level such as x86-64-v3, or a processor: {processors}"))
         }),
     }
 }
@@ -269,7 +261,9 @@ impl FromStr for Target {
                 return Err(error.suggest(name, names));
             }
         };
-        Ok(Self { backend, instructions: named_instructions(name, detail)?, ..HOST.clone() })
+        let processor = PROCESSORS.iter().find(|processor| processor.name == detail);
+        let (set, l2_bytes) = processor.map_or((detail, HOST.l2_bytes), |known| (known.instructions, known.l2_bytes));
+        Ok(Self { backend, instructions: named_instructions(name, set)?, l2_bytes, ..HOST.clone() })
     }
 }
 

@@ -1,5 +1,13 @@
 // The cores that the library's threads may use, and how many of them it has the time of.
 
+#ifndef __linux__
+// How many threads can run at once: at least 1, and at most `most`.
+static int usable_cores(int most) { return online_cores() < 1 ? 1 : least(online_cores(), most); }
+
+// Only on Linux do new threads inherit the cores that OpenMP has bound their starter to.
+static void give_all_cores(const Thread *threads, int count) {}
+#else
+
 // OpenMP binds no thread unless one of these is set. Without them OpenMP is not asked, since asking may start it.
 static bool may_openmp_bind(void) {
     return getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY") || getenv("KMP_AFFINITY");
@@ -25,7 +33,7 @@ static void add_places(void *openmp, const cpu_set_t *bound, cpu_set_t *cores) {
     }
 }
 
-// The calling thread's cores, as if OpenMP had not bound it. `runtime/src/threads/cores.rs` says why, and does the same.
+// The calling thread's cores, as if OpenMP had not bound it. `runtime/src/os/linux/cores.rs` says why, and does the same.
 static bool find_cores(cpu_set_t *cores) {
     if (sched_getaffinity(0, sizeof *cores, cores) != 0) return false;
     FILE *mappings = may_openmp_bind() ? fopen("/proc/self/maps", "re") : NULL;
@@ -45,6 +53,12 @@ static bool find_cores(cpu_set_t *cores) {
     free(line);
     fclose(mappings);
     return true;
+}
+
+static void give_all_cores(const Thread *threads, int count) {
+    cpu_set_t cores;
+    if (!find_cores(&cores)) return;
+    for (int n = 0; n < count; n++) pthread_setaffinity_np(threads[n], sizeof cores, &cores);
 }
 
 // A container or a service of systemd may see every core, and have the time of a few. Its cgroup says how many.
@@ -142,10 +156,10 @@ static int64_t quota_of_process(void) {
     return quota;
 }
 
-// How many threads can run at once: at least 1, and at most `most`.
 static int usable_cores(int most) {
     cpu_set_t cores;
     int64_t count = find_cores(&cores) ? least(CPU_COUNT(&cores), most) : most;
     count = least(count, quota_of_process());
     return count < 1 ? 1 : count;
 }
+#endif

@@ -4,7 +4,7 @@
 // Tensors may also be in DLPack's `kDLCUDAHost`, which is the host's pinned memory.
 #define OTHER_DEVICE_TYPE 3
 #define DEVICES 1
-#define CAN_UNLOAD 1
+#define CAN_UNLOAD CAN_JOIN_WHILE_UNLOADING
 #define CAN_REPEAT_TASKS 1
 // How often the host asks whether a loop has stopped.
 #define STEPS_BETWEEN_LOOKS 1
@@ -16,8 +16,6 @@
 #error "CC must be a cross-compiler for the target's architecture"
 #elif NEEDS_AVX2
 #include <cpuid.h>
-#elif NEEDS_NEON_DOT
-#include <sys/auxv.h>
 #endif
 
 // What a device keeps from `enter` to `leave`.
@@ -39,7 +37,7 @@ static bool has_instructions(void) {
     __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
     return (eax & saved) == saved;
 #elif NEEDS_NEON_DOT
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    return has_neon_dot();
 #else
     return true;
 #endif
@@ -53,16 +51,17 @@ typedef struct Block {
 
 // The blocks of finished calls are kept, since fresh pages cost more than most kernels. The team's lock guards the list.
 static Block *spare_blocks;
-static bool can_run;
-// Calls hold this for reading, so that the library is not unloaded under them.
-static pthread_rwlock_t in_use = PTHREAD_RWLOCK_INITIALIZER;
 
-static void lock(void) { pthread_mutex_lock(&team.lock); }
-static void unlock(void) { pthread_mutex_unlock(&team.lock); }
+static void lock(void) { lock_mutex(&team.lock); }
+static void unlock(void) { unlock_mutex(&team.lock); }
 
-__attribute__((constructor)) static void on_load(void) {
-    can_run = has_instructions();
-    pthread_atfork(lock, unlock, forget_workers);
+__attribute__((constructor)) static void on_load(void) { around_fork(lock, unlock, forget_workers); }
+
+// This does not rely on a constructor, since a program that is linked statically may call the library from an earlier one.
+static bool can_run(void) {
+    static atomic_bool is_known_to_run;
+    if (!is_known_to_run && has_instructions()) is_known_to_run = true;
+    return is_known_to_run;
 }
 
 static void release_all(void) {
@@ -70,21 +69,21 @@ static void release_all(void) {
     while (spare_blocks) {
         Block *block = spare_blocks;
         spare_blocks = block->next;
-        free(block);
+        free_aligned(block);
     }
 }
 
 // Comes before any other use of the device. If it succeeds, `leave` must follow.
 static int enter(Call *call) {
     count_threads_once();
-    if (!can_run) {
+    if (!can_run()) {
         return fail(UNAVAILABLE, "this CPU cannot run " TARGET "; export the library again with a lower `--cpu`");
     }
-    pthread_rwlock_rdlock(&in_use);
+    begin_use();
     return OK;
 }
 
-static void leave(Call *call) { pthread_rwlock_unlock(&in_use); }
+static void leave(Call *call) { end_use(); }
 
 static Block *take_spare_block(void) {
     lock();
@@ -98,10 +97,9 @@ static Block *take_spare_block(void) {
 static int allocate(Call *call, size_t bytes, bool is_reused, char **memory) {
     Block *block = is_reused ? take_spare_block() : NULL;
     if (!block || block->bytes < bytes) {
-        free(block);
-        if (posix_memalign((void **)&block, SLOT_ALIGNMENT, sizeof(Block) + bytes) != 0) {
-            return fail(SYSTEM, "there is not enough memory for %zu bytes of temporary arrays", bytes);
-        }
+        free_aligned(block);
+        block = allocate_aligned(SLOT_ALIGNMENT, sizeof(Block) + bytes);
+        if (!block) return fail(SYSTEM, "there is not enough memory for %zu bytes of temporary arrays", bytes);
         block->bytes = bytes;
     }
     *memory = (char *)(block + 1);
@@ -111,7 +109,7 @@ static int allocate(Call *call, size_t bytes, bool is_reused, char **memory) {
 static void release(Call *call, char *memory, bool is_reused) {
     Block *block = (Block *)memory - 1;
     if (!is_reused) {
-        free(block);
+        free_aligned(block);
         return;
     }
     lock();

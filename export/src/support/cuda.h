@@ -66,7 +66,7 @@ typedef struct {
 } Call;
 
 static Gpu gpus[DEVICES];
-static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
+static Mutex opening = UNLOCKED_MUTEX;
 static _Thread_local void *stream;
 
 void tenweft_set_stream(void *new_stream) { stream = new_stream; }
@@ -80,10 +80,10 @@ static int check_result(int status, const char *action, int result) {
 }
 
 static int load_driver(void) {
-    void *library = dlopen("libcuda.so.1", RTLD_NOW);
-    if (!library) return fail(UNAVAILABLE, "no CUDA driver: libcuda.so.1 was not found; install %s", needed_driver);
+    void *library = open_library(CUDA_DRIVER);
+    if (!library) return fail(UNAVAILABLE, "no CUDA driver: " CUDA_DRIVER " was not found; install %s", needed_driver);
 #define LOAD(name, ...) \
-    driver.name = dlsym(library, #name); \
+    driver.name = find_function(library, #name); \
     if (!driver.name) return fail(UNAVAILABLE, "the CUDA driver lacks " #name "; install %s", needed_driver);
     DRIVER_FUNCTIONS(LOAD)
     return OK;
@@ -164,9 +164,9 @@ static int enter_locked(Call *call, Gpu *gpu) {
 }
 
 static int enter(Call *call) {
-    pthread_mutex_lock(&opening);
+    lock_mutex(&opening);
     const int status = enter_locked(call, &gpus[call->device]);
-    pthread_mutex_unlock(&opening);
+    unlock_mutex(&opening);
     return status;
 }
 

@@ -20,20 +20,20 @@ static void forget_sizes(int64_t *sizes) {
 
 // The address on the device of the values in the package: constants, and what was bound before the export.
 static int find_values(Call *call, char **values) {
-    static pthread_mutex_t placing = PTHREAD_MUTEX_INITIALIZER;
+    static Mutex placing = UNLOCKED_MUTEX;
     static char *_Atomic placed[DEVICES];
     *values = placed[call->device];
     if (*values || value_span.start == value_span.end) return OK;
 
     int status = OK;
-    pthread_mutex_lock(&placing);
+    lock_mutex(&placing);
     // Another thread may have placed the values in the meantime.
     *values = placed[call->device];
     if (!*values) {
         status = place_values(call, values);
         if (status == OK) placed[call->device] = *values;
     }
-    pthread_mutex_unlock(&placing);
+    unlock_mutex(&placing);
     return status;
 }
 
@@ -107,27 +107,27 @@ static Bound exported[DEVICES];
 static atomic_bool is_exported_ready[DEVICES];
 
 static int ready_exported(Call *call) {
-    static pthread_mutex_t binding = PTHREAD_MUTEX_INITIALIZER;
+    static Mutex binding = UNLOCKED_MUTEX;
     if (is_exported_ready[call->device]) return OK;
     int status = OK;
-    pthread_mutex_lock(&binding);
+    lock_mutex(&binding);
     // Another thread may have bound the module in the meantime.
     if (!is_exported_ready[call->device]) {
         status = bind_as_exported(call, &exported[call->device]);
         is_exported_ready[call->device] = status == OK;
     }
-    pthread_mutex_unlock(&binding);
+    unlock_mutex(&binding);
     return status;
 }
 
 #if CAN_UNLOAD
 __attribute__((destructor)) static void on_unload(void) {
     // The process may be ending while another thread is in a call.
-    if (pthread_rwlock_trywrlock(&in_use) != 0) return;
+    if (!try_use_alone()) return;
     is_exported_ready[0] = false;
     unbind(NULL, &exported[0]);
     release_all();
-    pthread_rwlock_unlock(&in_use);
+    end_use();
 }
 #endif
 

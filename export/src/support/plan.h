@@ -157,8 +157,6 @@ typedef struct {
     LIST(Segment) segments;
 } Phase;
 
-__attribute__((visibility("hidden"))) extern const char package[] __asm__("tenweft_package");
-
 // Bytes of the package.
 typedef struct { size_t start, end; } Span;
 

@@ -81,12 +81,12 @@ static struct {
     // The number of workers that wait for `alarm`.
     atomic_int sleepers;
     APART atomic_bool is_ending;
-    pthread_mutex_t lock;
-    pthread_cond_t alarm;
+    Mutex lock;
+    Condition alarm;
     // Counts the alarms, so that a sleeper can tell one from a spurious wakeup.
     unsigned alarms;
     // The first `started` of these are running, in the seats from 1 on.
-    pthread_t workers[MAX_THREADS];
+    Thread workers[MAX_THREADS];
     int started;
     // The most threads that run a launch. It is 0 until the first call.
     _Atomic int count;
@@ -95,7 +95,7 @@ static struct {
     // The user's callback, which takes the workers' place if it is set, and its first argument.
     Parallel *parallel;
     void *context;
-} team = {.lock = PTHREAD_MUTEX_INITIALIZER, .alarm = PTHREAD_COND_INITIALIZER};
+} team = {.lock = UNLOCKED_MUTEX, .alarm = NEW_CONDITION};
 
 static void pause_briefly(void) {
 #if defined(__x86_64__)
@@ -103,12 +103,6 @@ static void pause_briefly(void) {
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
-}
-
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
 static int default_thread_count(void) {
@@ -187,48 +181,42 @@ static void spin(int seat) {
 }
 
 static void sleep_until_needed(int seat) {
-    pthread_mutex_lock(&team.lock);
+    lock_mutex(&team.lock);
     team.sleepers++;
     const unsigned alarms_before = team.alarms;
     while (team.alarms == alarms_before && !team.is_ending && !has_share(seat)) {
-        pthread_cond_wait(&team.alarm, &team.lock);
+        await_condition(&team.alarm, &team.lock);
     }
     team.sleepers--;
-    pthread_mutex_unlock(&team.lock);
+    unlock_mutex(&team.lock);
 }
 
 // The life of a worker. Its argument is the number of its seat.
-static void *serve(void *opaque) {
+static ThreadResult serve(void *opaque) {
     const int seat = (intptr_t)opaque;
     while (!team.is_ending) {
         spin(seat);
         sleep_until_needed(seat);
     }
-    return NULL;
+    return 0;
 }
 
 static void wake_workers(void) {
-    pthread_mutex_lock(&team.lock);
+    lock_mutex(&team.lock);
     team.alarms++;
-    pthread_cond_broadcast(&team.alarm);
-    pthread_mutex_unlock(&team.lock);
+    wake_all(&team.alarm);
+    unlock_mutex(&team.lock);
 }
 
-// If the system refuses a thread, launches go on with the others. Signals are left to the program's own threads.
+// If the system refuses a thread, launches go on with the others.
 static void start_workers(int count) {
-    cpu_set_t cores;
-    const bool knows_cores = find_cores(&cores);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const int first = team.started;
     while (team.started < count) {
-        pthread_t *worker = &team.workers[team.started];
-        team.was_refused = pthread_create(worker, NULL, serve, (void *)(intptr_t)(team.started + 1)) != 0;
+        team.was_refused = !start_thread(&team.workers[team.started], serve, (void *)(intptr_t)(team.started + 1));
         if (team.was_refused) break;
-        if (knows_cores) pthread_setaffinity_np(*worker, sizeof cores, &cores);
         team.started++;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    give_all_cores(team.workers + first, team.started - first);
 }
 
 static void end_workers(void) {
@@ -236,7 +224,7 @@ static void end_workers(void) {
     wake_workers();
     while (team.started > 0) {
         team.started--;
-        pthread_join(team.workers[team.started], NULL);
+        join_thread(team.workers[team.started]);
     }
     team.is_ending = false;
     team.was_refused = false;
@@ -249,8 +237,8 @@ static void forget_workers(void) {
     team.sleepers = 0;
     team.is_taken = false;
     team.was_refused = false;
-    team.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    team.alarm = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    team.lock = (Mutex)UNLOCKED_MUTEX;
+    team.alarm = (Condition)NEW_CONDITION;
 }
 
 void tenweft_set_threads(int count, Parallel *parallel, void *context) {
@@ -295,7 +283,7 @@ static void wait_for_units(int64_t units) {
     for (unsigned look = 1; team.job.finished != units; look++) {
         if (look % LOOKS_PER_YIELD == 0) {
             // The thread that we wait for may need this core.
-            sched_yield();
+            yield_core();
         } else {
             pause_briefly();
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tenweft_abi::{DType, HostArray, Result};
 
-use crate::system::mapping::Mapping;
+use crate::os::mapping::Mapping;
 
 /// Linux maps at least this much around each page that is touched.
 const SMALL_BYTES: usize = 64 << 10;

@@ -20,7 +20,7 @@ use tenweft_abi::plan::{Port, Shaped};
 use tenweft_abi::{DType, Element, Error, HostArray, Result, ensure};
 
 use crate::device::Location;
-use crate::system::mapping::Mapping;
+use crate::os::mapping::Mapping;
 
 /// A row-major array on one device. `Device::upload`, `zeros` and `load` make one.
 pub struct NdArray(Elements);

@@ -7,9 +7,9 @@ use tenweft_abi::plan::Members;
 use tenweft_abi::{Error, Result, Target, bail, count};
 
 use super::launch::{Kernels, Loader};
+use crate::os::lock;
 use crate::package::Package;
 use crate::ranks::Transfer;
-use crate::system::lock;
 
 /// The advice for a GPU that is out of memory.
 pub(crate) const LESS_MEMORY: &str = "use smaller batches, or drop arrays and modules that are no longer needed";

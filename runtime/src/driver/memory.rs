@@ -7,7 +7,7 @@ use tenweft_abi::{Error, Result};
 
 use super::interface::{BUFFER_GRANULE, Command, Driver};
 use crate::device::{LESS_MEMORY, Memory};
-use crate::system::lock;
+use crate::os::lock;
 
 /// Drivers are slow to allocate, and HIP waits for the GPU to free. So the latest buffers are kept for the next call's
 /// outputs, up to this number and this many bytes in all.

@@ -1,6 +1,6 @@
 //! A large file whose arrays are used where they are.
 //!
-//! A loaded array keeps its values whatever happens to its file. So a mapped file is [leased](crate::system::lease), and
+//! A loaded array keeps its values whatever happens to its file. So a mapped file is [leased](crate::os::lease), and
 //! moves into memory before anything can write to it. The arrays of a file that cannot be leased are copied.
 
 use std::fs::File;
@@ -12,8 +12,8 @@ use std::time::Duration;
 use tenweft_abi::{DType, Result, ensure};
 
 use crate::array::NdArray;
-use crate::system::lease;
-use crate::system::mapping::Mapping;
+use crate::os::lease;
+use crate::os::mapping::Mapping;
 
 /// A file of this size is mapped. A smaller file is read, which costs less than keeping it open and watching it.
 const MAPPED_BYTES: u64 = 16 << 20;
@@ -59,8 +59,7 @@ impl ArrayFile {
 /// Runs until the mapping is dropped, or until a writer has come and has been let through.
 fn watch(mapping: &Weak<Mapping>) {
     while let Some(mapping) = mapping.upgrade() {
-        let file = mapping.file();
-        if lease::has_waiting_writer(file) && mapping.detach().is_ok() && lease::end(file).is_ok() {
+        if lease::yield_to_writer(&mapping) {
             return;
         }
         drop(mapping);

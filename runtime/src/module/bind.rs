@@ -14,7 +14,7 @@ use super::sharing::{Kept, Made};
 use crate::array::NdArray;
 use crate::collective::Agenda;
 use crate::device::{Kernels, Location};
-use crate::system;
+use crate::os;
 use crate::walker::{Buffers, Route, Walker};
 
 /// Packing this much takes far longer than giving back the memory that compiling has freed, which would add to the peak.
@@ -57,7 +57,7 @@ pub(super) fn bind(plan: &Plan, kernels: &Arc<dyn Kernels>, location: Location, 
     let mut parts = Part::all(plan, &read_by_calls);
     parts.sort_by_cached_key(|part| Reverse(part.source_bytes(&given)));
     if parts.iter().map(|part| part.source_bytes(&given)).sum::<usize>() >= LARGE_MODEL_BYTES {
-        system::release_freed_memory();
+        os::release_freed_memory();
     }
     let mut binder = Binder { plan, kernels, location, given: &given, bound };
     for part in &parts {

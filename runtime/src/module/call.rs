@@ -14,7 +14,7 @@ use super::scratch::{Claim, Scratch};
 use crate::array::NdArray;
 use crate::collective::Agenda;
 use crate::device::{Kernels, Location};
-use crate::system::lock;
+use crate::os::lock;
 use crate::walker::{Buffers, Route, Timing, Walker};
 
 /// A call with up to this many inputs lists them without allocating.

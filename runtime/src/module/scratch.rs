@@ -10,13 +10,13 @@ use tenweft_abi::{DType, Result};
 
 use crate::array::NdArray;
 use crate::device::Location;
-use crate::system;
+use crate::os;
 
 /// The scratch that no call is using. The most recently used comes last, since it is the likeliest to be in a cache.
 static IDLE: Mutex<Vec<Scratch>> = Mutex::new(Vec::new());
 
 fn idle() -> MutexGuard<'static, Vec<Scratch>> {
-    system::lock(&IDLE)
+    os::lock(&IDLE)
 }
 
 /// Makes `fork` hold the lock, so that a child never inherits it from a thread that the child does not have.
@@ -31,7 +31,7 @@ fn lock_across_forks() {
     static REGISTERED: Once = Once::new();
     REGISTERED.call_once(|| {
         // SAFETY: the handlers are plain functions, and touch only this lock.
-        unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+        unsafe { os::around_fork(Some(lock), Some(unlock), Some(unlock)) };
     });
 }
 

@@ -7,7 +7,7 @@ use tenweft_abi::Result;
 
 use crate::array::{Identity, NdArray};
 use crate::device::Location;
-use crate::system::lock;
+use crate::os::lock;
 
 /// The registry holds nothing alive: what was made goes with the last module that uses it.
 static REGISTRY: Mutex<BTreeMap<Key, Weak<Made>>> = Mutex::new(BTreeMap::new());

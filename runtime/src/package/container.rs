@@ -14,12 +14,13 @@ use std::io::{self, Seek, Write};
 use std::ops::Range;
 use std::path::Path;
 
+use object::{FileKind, Object, ObjectSegment};
 use tenweft_abi::{Error, HostArray, Result, ensure};
 
 use super::format::VERSION;
 use super::manifest::{Manifest, Span, StoredArray};
 use super::{decode, encode};
-use crate::system::mapping::Mapping;
+use crate::os::mapping::Mapping;
 
 const MAGIC: &[u8; 16] = b"\x89tenweft module\n";
 const VERSION_FIELD: Range<usize> = 16..24;
@@ -112,10 +113,9 @@ pub struct Package<'a> {
 impl<'a> Package<'a> {
     /// Finds the package in a library's file.
     pub fn find(library: &'a [u8]) -> Result<Self> {
+        ensure!(!library.starts_with(b"!<arch>\n"), "it is a library for a linker; load the shared one beside it");
         // The system's loader crashes on a library that is cut short.
-        if library.starts_with(b"\x7fELF") {
-            ensure!(elf_length(library).is_some_and(|length| length <= library.len()), "the file is cut short");
-        }
+        ensure!(!is_cut_short(library), "the file is cut short");
         let start = (0..library.len()).step_by(ALIGNMENT).find(|&start| library[start..].starts_with(MAGIC));
         let start = start.ok_or_else(|| Error::invalid("it is not a library that tenweft exported"))?;
         Self::read(&library[start..])
@@ -174,10 +174,10 @@ fn number_at(bytes: &[u8], field: Range<usize>) -> Option<usize> {
     digits.iter().rev().try_fold(0_usize, |value, &byte| value.checked_mul(256)?.checked_add(byte.into()))
 }
 
-/// The length that a 64-bit ELF file's header implies. The section headers come last.
-fn elf_length(library: &[u8]) -> Option<usize> {
-    let section_headers_start = number_at(library, 40..48)?;
-    let section_header_bytes = number_at(library, 58..60)?;
-    let sections = number_at(library, 60..62)?;
-    section_headers_start.checked_add(section_header_bytes * sections)
+/// Whether the bytes start as a library of some system does, and lack a part that its header lists.
+fn is_cut_short(library: &[u8]) -> bool {
+    match object::File::parse(library) {
+        Ok(file) => file.segments().any(|segment| segment.data().is_err()),
+        Err(_) => matches!(FileKind::parse(library), Ok(FileKind::Elf64 | FileKind::MachO64 | FileKind::Pe64)),
+    }
 }

@@ -13,4 +13,4 @@ mod manifest;
 pub use container::{ALIGNMENT, Package, Writer};
 pub use manifest::{BoundParams, Manifest, Span, StoredArray};
 
-pub use crate::system::mapping::Mapping;
+pub use crate::os::mapping::Mapping;

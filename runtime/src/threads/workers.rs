@@ -9,8 +9,8 @@ use std::{env, process, thread};
 
 use rayon::ThreadPool;
 
-use super::cores::on_all_cores;
 use super::recruits::Recruits;
+use crate::os::on_all_cores;
 
 /// The most threads that the CPU's team can count, in the 16 bits that it has for them.
 pub(crate) const MAX_THREADS: usize = u16::MAX as usize;

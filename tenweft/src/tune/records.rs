@@ -12,8 +12,8 @@
 use std::path::PathBuf;
 
 use tenweft_abi::plan::identifier;
-use tenweft_abi::{Error, Result, Source, fingerprint, list};
-use tenweft_runtime::{Location, cache};
+use tenweft_abi::{Error, Result, Source, fingerprint};
+use tenweft_runtime::{Location, cache, processor_model};
 use tenweft_schedule::{Choices, Decisions, Parameter};
 
 use crate::Device;
@@ -106,22 +106,4 @@ impl Records {
         }
         cache::write(&self.path, text.as_bytes()).map_err(cannot_write)
     }
-}
-
-/// The processor's name and model numbers. The numbers are needed because a virtual machine's processor name omits
-/// them.
-fn processor_model() -> String {
-    let report = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let mut details = Vec::new();
-    // The first paragraph describes the first core.
-    for line in report.lines().take_while(|line| !line.is_empty()) {
-        let Some((key, value)) = line.split_once(':') else { continue };
-        let key = key.trim();
-        match key {
-            "model name" => details.push(value.trim().to_owned()),
-            "cpu family" | "model" | "CPU part" => details.push(format!("{key} {}", value.trim())),
-            _ => {}
-        }
-    }
-    list(details)
 }

@@ -1,14 +1,14 @@
 //! Tests `tenweft export`.
 
-use std::fs;
-
+#[cfg(target_os = "linux")]
 use assert_cmd::Command;
 use ndarray::array;
 use tenweft::prelude::*;
 
-use crate::sandbox::{Sandbox, assert_fails, can_run, cpu, printed};
+use crate::sandbox::{Sandbox, assert_fails, can_run, cpu, library, printed};
 
 #[test]
+#[cfg(target_os = "linux")]
 fn a_c_program_needs_only_the_libraries_and_a_cpu_that_has_their_instructions() {
     let sandbox = Sandbox::new("");
     let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/deploy/build"));
@@ -30,23 +30,29 @@ fn a_c_program_needs_only_the_libraries_and_a_cpu_that_has_their_instructions() 
 #[test]
 fn params_go_into_the_library_only_if_asked() -> Result<()> {
     let sandbox = Sandbox::new("param x; input v: f32[N, 2]; y = v @ x");
-    assert_eq!(printed(&mut sandbox.command("export p.te -i x.npy -o new/bare")), "new/libbare.so\n");
+    let bare = format!("new/{}", library("bare"));
+    assert_eq!(
+        printed(&mut sandbox.command("export p.te -i x.npy -o new/bare")).replace('\\', "/"),
+        format!("{bare}\n")
+    );
     printed(&mut sandbox.command("export p.te -i x.npy -o whole --with-params"));
-    let run = |file| Module::load(sandbox.path(file), &cpu())?.run([cpu().upload(&array![[2.0_f32, 1.0]])?]);
-    assert!(run("new/libbare.so").unwrap_err().to_string().contains("call `bind` first"));
-    assert_eq!(run("libwhole.so")?[0].to_ndarray::<f32>()?, array![[7.0, -3.5, 66.5]].into_dyn());
+    let run = |file: &str| Module::load(sandbox.path(file), &cpu())?.run([cpu().upload(&array![[2.0_f32, 1.0]])?]);
+    assert!(run(&bare).unwrap_err().to_string().contains("call `bind` first"));
+    assert_eq!(run(&library("whole"))?[0].to_ndarray::<f32>()?, array![[7.0, -3.5, 66.5]].into_dyn());
     Ok(())
 }
 
 #[test]
+#[cfg(target_os = "linux")]
 fn a_program_does_not_start_with_a_library_that_takes_other_arguments() {
     let sandbox = Sandbox::new("");
     let export = |text: &str| {
-        fs::write(sandbox.path("p.te"), text).unwrap();
+        std::fs::write(sandbox.path("p.te"), text).unwrap();
         printed(&mut sandbox.command("export p.te -o minus"));
     };
     export("input a: f32[N], b: f32[N]; y = a - b");
-    fs::write(sandbox.path("a.c"), "#include \"minus.h\"\nint main(void) { return minus(0, 0, 0) != 1; }").unwrap();
+    std::fs::write(sandbox.path("a.c"), "#include \"minus.h\"\nint main(void) { return minus(0, 0, 0) != 1; }")
+        .unwrap();
     Command::new("cc")
         .current_dir(sandbox.path(""))
         .args(["a.c", "-L.", "-lminus", "-Wl,-rpath,$ORIGIN"])
@@ -66,7 +72,7 @@ fn clang_builds_a_library_too() -> Result<()> {
     let sandbox = Sandbox::new("input v: f32[N, 2]; y = v @ x + 1");
     printed(sandbox.command("export p.te -i x.npy -o product").env("CC", "clang"));
     let inputs = [cpu().upload(&array![[2.0_f32, 1.0]])?, cpu().load(sandbox.path("x.npy"))?.remove(0).1];
-    let results = Module::load(sandbox.path("libproduct.so"), &cpu())?.run(inputs)?;
+    let results = Module::load(sandbox.path(&library("product")), &cpu())?.run(inputs)?;
     assert_eq!(results[0].to_ndarray::<f32>()?, array![[8.0, -2.5, 67.5]].into_dyn());
     Ok(())
 }

@@ -5,8 +5,11 @@ use std::process::Command;
 
 use crate::sandbox::{Sandbox, assert_fails, printed};
 
-/// Makes a command that runs with 2 GiB of memory and a stack of 2 MiB.
+/// Makes a command that runs with 2 GiB of memory and a stack of 2 MiB, if the system has such limits.
 fn capped(sandbox: &Sandbox) -> assert_cmd::Command {
+    if !cfg!(target_os = "linux") {
+        return sandbox.command("run p.te -i x.npy");
+    }
     let mut command = Command::new("sh");
     command.args([
         "-c",
@@ -23,6 +26,7 @@ fn past_each_limit_is_a_refusal_that_names_it() {
         (format!("y = {}x{}", "(".repeat(100_000), ")".repeat(100_000)), "200"),
         (format!("y = x\n#{}", "a".repeat(17 << 20)), "16 MiB"),
         (format!("y = reshape(x, [6{}])", ", 1".repeat(16)), "limit is 16"),
+        #[cfg(target_os = "linux")]
         ("y = broadcast_to(x, [1000000000, 2, 3])".to_owned(), "memory"),
     ] {
         assert_fails(&mut capped(&Sandbox::new(&program)), 1, &[words]);

@@ -1,21 +1,29 @@
 //! Tests the `tenweft` command as a user runs it.
 
+// The tests that are left out on some systems need a shell's scripts, or what only Linux has.
+#[cfg(unix)]
 mod cache;
+#[cfg(unix)]
 mod compilers;
 mod export;
+#[cfg(target_os = "linux")]
 mod gpu_libraries;
+#[cfg(target_os = "linux")]
 mod hosts;
 mod limits;
 mod models;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod other_systems;
+#[cfg(target_os = "linux")]
 mod outputs;
 mod sandbox;
+#[cfg(unix)]
 mod tune;
 mod walkthrough;
 mod warnings;
 
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use sandbox::{Sandbox, assert_fails, cpu, printed};
@@ -59,7 +67,10 @@ fn faults_name_their_cause_and_leave_the_output_file() {
 }
 
 #[test]
+#[cfg(unix)]
 fn a_file_is_written_only_where_and_as_it_should_be() {
+    use std::os::unix::fs::PermissionsExt;
+
     let sandbox = Sandbox::new("y = x");
     assert_fails(&mut sandbox.command("run p.te -i x.npy -o no/y.npy"), 1, &["no/y.npy", "folder does not exist"]);
     fs::set_permissions(sandbox.path("x.npy"), fs::Permissions::from_mode(0o666)).unwrap();
@@ -78,12 +89,14 @@ fn an_array_is_found_by_any_stored_name_and_an_unused_one_is_ignored() {
 }
 
 #[test]
+#[cfg(unix)]
 fn fast_math_in_cc_changes_nothing() {
     let sandbox = Sandbox::new("y = sum(isnan(x / 0 * 0))");
     assert_eq!(printed(sandbox.command("run p.te -i x.npy").env("CC", "cc -ffast-math")), "y: i64[]\n6\n");
 }
 
 #[test]
+#[cfg(unix)]
 fn the_status_says_what_is_missing() {
     let sandbox = Sandbox::new("y = x");
     assert_fails(sandbox.command("run p.te -i x.npy").env("CC", "no-such-cc"), 3, &["no C compiler", "no-such-cc"]);

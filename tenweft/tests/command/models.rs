@@ -5,9 +5,9 @@ use std::fs;
 use ndarray::array;
 use tenweft::prelude::*;
 
-use crate::sandbox::{Sandbox, assert_fails, cpu, printed};
+use crate::sandbox::{Sandbox, assert_fails, cpu, library, printed};
 
-fn with_model() -> Result<Sandbox> {
+pub fn with_model() -> Result<Sandbox> {
     let sandbox = Sandbox::new("");
     fs::write(sandbox.path("m.onnx"), include_bytes!("../../../python/tests/sums.onnx")).unwrap();
     let inputs = [("x_1", cpu().upload(&array![[1.0_f32, 2.0], [0.0, 0.0]])?), ("axes", cpu().upload(&array![1_i64])?)];
@@ -36,7 +36,7 @@ fn show_tells_what_a_model_takes_and_an_export_has_its_weights() -> Result<()> {
     assert!(screen.starts_with("// input  x.1: f32[N, 2]\n// input  axes: i64[1]\n// output y: f32[N]\n"), "{screen}");
     printed(&mut sandbox.command("export m.onnx -i in.npz -o sums"));
     let inputs = [cpu().upload(&array![[1.0_f32, 1.0]])?, cpu().upload(&array![1_i64])?];
-    let results = Module::load(sandbox.path("libsums.so"), &cpu())?.run(inputs)?;
+    let results = Module::load(sandbox.path(&library("sums")), &cpu())?.run(inputs)?;
     assert_eq!(results[0].to_ndarray::<f32>()?, array![11.0].into_dyn());
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! Gives each test a folder to run the command in.
 
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::{env, fs};
 
@@ -32,11 +31,19 @@ impl Sandbox {
         command
     }
 
+    #[cfg(unix)]
     pub fn script(&self, name: &str, body: &str) -> PathBuf {
+        use std::os::unix::fs::PermissionsExt;
+
         fs::write(self.path(name), format!("#!/bin/sh\n{body}\n")).unwrap();
         fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755)).unwrap();
         self.path(name)
     }
+}
+
+/// The file that `export` makes for this system.
+pub fn library(name: &str) -> String {
+    format!("{}{name}{}", env::consts::DLL_PREFIX, env::consts::DLL_SUFFIX)
 }
 
 pub fn cpu() -> Device {

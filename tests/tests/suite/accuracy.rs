@@ -22,6 +22,7 @@ fn every_magnitude() -> Array1<f32> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn vector_functions_are_within_4_ulp() {
     let functions = [
         ("exp", f64::exp as fn(f64) -> f64),
@@ -78,6 +79,7 @@ fn vector_functions_are_within_4_ulp() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn functions_of_f64_are_within_4_ulp() {
     let functions = [
         ("exp", f64::exp as fn(f64) -> f64),

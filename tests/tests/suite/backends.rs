@@ -31,6 +31,7 @@ fn verify_split() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn verify_matmul() -> Result<()> {
     for device in present("verify_matmul", &BACKENDS) {
         for (m, k, n) in [(1, 1, 1), (3, 7, 35), (67, 130, 81)] {

@@ -21,6 +21,7 @@ fn assert_right_by_blocks(inputs: &[Tensor], outputs: &[Tensor], arrays: &[Vec<N
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn the_gradient_of_attention() -> Result<()> {
     let heads = te::var_with_hint("heads", 16);
     let q = te::placeholder("q", (&heads, te::var_with_hint("queries", 4096), 4), DType::F32)?;

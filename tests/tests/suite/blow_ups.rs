@@ -79,6 +79,7 @@ fn a_chain_of_slices_grows_with_its_length() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn a_chain_of_slices_is_right_at_every_length() -> Result<()> {
     for slicing in SLICINGS {
         let text = format!("{}\ng = grad(p6 * p6, [p0]); output p6, g", chain(slicing, 6));
@@ -121,6 +122,7 @@ fn on_cpus_and_gpus_derived_sizes_are_computed_by_each_call_and_export() -> Resu
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn a_blocks_buffer_is_no_longer_than_a_run_time_axis() -> Result<()> {
     let operand_bytes = 4 << 24;
     for text in [
@@ -156,6 +158,7 @@ fn pairs(shape: &str, result: &str) -> String {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn on_cpus_and_gpus_the_pairs_of_many_points_are_never_stored() -> Result<()> {
     for device in &usual_devices("pairs")[2..] {
         let mut programs: Vec<String> = OF_PAIRS.map(|result| pairs("20000, 3", result)).into();

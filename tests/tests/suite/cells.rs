@@ -15,6 +15,7 @@ fn module(text: &str, device: &Device) -> Result<Module> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn lltm() -> Result<()> {
     let features = 50;
     let state = 70;
@@ -40,6 +41,7 @@ fn lltm() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn unrolled_lstm() -> Result<()> {
     let batch = 21;
     let steps = 6;

@@ -39,6 +39,7 @@ fn on_the_cpu() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn awkward_values_at_narrower_vector_widths() {
     for device in ["cpu:avx2", "cpu:portable"] {
         check(device, |name| name.starts_with("values/") || name.starts_with("elementwise/cast"));

@@ -103,6 +103,11 @@ pub fn assert_c_can_call(device: &Device) -> Result<()> {
     let flags = ["-std=gnu11", "-I.", "-L.", "-lmodel", "-lfixed", "-ldl", "-pthread", "-Wl,-rpath,$ORIGIN", &on_gpu];
     succeeds(Command::new("cc").current_dir(&folder).arg(fixture("export/calls.c")).args(flags));
     succeeds(Command::new(folder.join("a.out")).env("PATH", ""));
+
+    // The two static libraries have kernels and support code of the same names.
+    let flags = ["-std=gnu11", "-I.", "libmodel.a", "libfixed.a", "-lm", "-ldl", "-pthread", &on_gpu];
+    succeeds(Command::new("cc").current_dir(&folder).arg(fixture("export/calls.c")).args(flags));
+    succeeds(Command::new(folder.join("a.out")).env("PATH", ""));
     Ok(())
 }
 
@@ -120,8 +125,10 @@ fn c_calls_a_library_on_a_gpu() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn c_follows_derived_sizes_and_offsets() -> Result<()> {
-    let module = sized_model(&cpu())?;
+    // The kernels take a minute to optimize, and are not what is tested here.
+    let module = sized_model(&Device::open("cpu:portable-plain")?)?;
     let folder = tempfile::tempdir().unwrap();
     let plan = module.runtime().unwrap().plan();
     assert!(!plan.signature.derived.is_empty());
@@ -301,7 +308,7 @@ fn names_stay_text() -> Result<()> {
     for name in ["", "a-b", "lib.so", "2x", "int", "exp", "malloc", "tenweft_call", "model_run", "size_t", "dir/"] {
         assert!(module.export(folder.path().join(name)).is_err(), "{name}");
     }
-    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 3);
     Ok(())
 }
 

@@ -23,6 +23,7 @@ fn simulated(name: &str, settings: &[(&str, &str)], body: impl FnOnce() -> Resul
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn default_kernels_fit_every_gpu_that_runs_their_instructions() -> Result<()> {
     let mut programs = vec![models::attention(16, 2048, 128), models::lltm("4096", 2048, 2048)];
     for dtype in ["f32", "f64", "f16", "bf16", "i8"] {

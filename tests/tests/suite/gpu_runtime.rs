@@ -77,7 +77,7 @@ fn a_kernel_may_have_more_parameters_than_the_driver_passes() {
 }
 
 #[test]
-pub fn calls_that_repeat_or_run_at_once_give_the_same_results() {
+fn calls_that_repeat_or_run_at_once_give_the_same_results() {
     for gpu in present("repeated calls", &["cuda", "nvptx"]) {
         let problems = [1, 40, 7].map(|batch| {
             Problem::new(&(models::mlp(0, &[20, 30, 10]).replace("[0,", "[B,") + "y = softmax(x2)"), &[("B", batch)])

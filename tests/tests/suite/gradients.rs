@@ -160,6 +160,7 @@ impl RandomReduction {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn random_index_expressions() {
     let cases = setting("GRAPHS", 80);
     let rng_seed = RngSeed::Fixed(setting("SEED", 1));

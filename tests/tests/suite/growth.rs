@@ -28,6 +28,7 @@ fn assert_keeps_its_size(rounds: usize, mut round: impl FnMut(usize) -> Result<(
 
 /// Each module is loaded and dropped. With `DISTINCT=10000`, each module is compiled too.
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn ten_thousand_builds() -> Result<()> {
     in_own_process("growth::ten_thousand_builds", &[], || {
         let distinct = setting("DISTINCT", 5);
@@ -46,6 +47,7 @@ fn ten_thousand_builds() -> Result<()> {
 
 /// The calls have sizes that change, temporary arrays, and tasks for several threads. Some of the calls fail.
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn a_million_calls() -> Result<()> {
     in_own_process("growth::a_million_calls", &[], || {
         let text = "input x: f32[N, 8], picks: i32[1]; y = sum(take(cumsum(x, 1), picks, 0)) + sum(exp(x))";

@@ -62,6 +62,7 @@ fn damaged_slices_functions_and_loops_are_compiled_or_refused() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn damaged_traces_are_compiled_or_refused() {
     assert_survives_damage(&fuzz::traces().unwrap(), fuzz::trace);
 }

@@ -96,6 +96,7 @@ fn on_cpus_and_gpus_padding_takes_no_share_of_a_tie() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn a_pools_gradient_is_right_in_every_phase() -> Result<()> {
     let x = [("x", random_array(&[2, 3, 11, 37], DType::F32, 0))];
     for pool in ["max_pool2d(x, 3, 2, 1)", "max_pool2d(x, 4, 3, ceil_mode=true)", "avg_pool2d(x, 3, 2)"] {

@@ -112,6 +112,7 @@ fn shards_load_through_their_index() -> Result<()> {
 
 /// The table's zeros take no memory until they are read, but the library and its object file are written whole.
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn a_library_may_hold_more_than_2_gib() -> Result<()> {
     const ROWS: usize = (1 << 19) + 1000;
     let table = te::constant(&cpu().zeros((ROWS, 1024), DType::F32)?)?;

@@ -27,6 +27,7 @@ fn skipping_products(problem: &Problem) -> usize {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn masked_attention_equals_the_evaluator() {
     for (formula, skipping) in ATTENTIONS {
         let text = format!("{INPUTS}\ny = {formula}\noutput y");
@@ -38,6 +39,7 @@ fn masked_attention_equals_the_evaluator() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn a_window_over_as_many_keys_as_queries_is_skipped_on_both_sides() {
     let text = format!("{INPUTS}\ny = softmax(where((j <= i) & (j > i - 20), scores, -inf)) @ v").replace('S', "L");
     assert_eq!(skipping_products(&Problem::new(&text, &[("L", 1)])), 2);
@@ -53,6 +55,7 @@ fn scores_that_another_stage_reads_are_computed_whole() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn hidden_infinities_and_nans_reach_the_results_as_they_do_in_the_evaluator() {
     let window = "softmax(where((j <= i) & (j > i - 20), scores, -inf)) @ v";
     for formula in [ATTENTIONS[0].0, ATTENTIONS[3].0, window] {

@@ -100,6 +100,7 @@ fn a_bad_index_fails_the_call_exactly_where_it_is_read() -> Result<()> {
 
 /// With a loop up to the limit for each row, this would be 10^11 iterations.
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn sparse_rows_stop_at_their_own_length() {
     for width in [1, 5] {
         let text = "input v: f32[300000], x: f32[7, W]; y = sparse_matmul(v, arange(300000) % 7, arange(300001), x)";
@@ -108,6 +109,7 @@ fn sparse_rows_stop_at_their_own_length() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn run_time_sizes_work_in_every_kind_of_operator() {
     let text = "input x: f32[B, C, H, W], w: f32[F, C, 3, 3], g: f32[W]
         a = avg_pool2d(conv2d(x, w, stride=2, padding='same', dilation=[1, 2]), 3, 2, 1, true, false)

@@ -17,7 +17,7 @@ fn cases() -> Vec<(String, tenweft::Graph)> {
     graphs
 }
 
-fn lowered(graph: &tenweft::Graph, target: &Target) -> Result<tenweft::Lowered> {
+pub fn lowered(graph: &tenweft::Graph, target: &Target) -> Result<tenweft::Lowered> {
     lower(&schedule::auto(graph.outputs(), target)?, graph.inputs(), target)
 }
 

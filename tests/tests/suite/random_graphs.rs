@@ -185,6 +185,7 @@ fn seeded_runner(cases: u32) -> TestRunner {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn auto_matches_the_evaluator_on_the_cpu() {
     check_auto(80, present("vector widths", &BACKENDS[..3]));
 }

@@ -241,6 +241,7 @@ pub fn check_random_schedules(
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn on_the_cpu() {
     let targets: Vec<Target> =
         present("vector widths", &BACKENDS[..3]).iter().map(|device| device.target().clone()).collect();

@@ -63,6 +63,7 @@ fn a_chain_of_diamonds_does_not_blow_up() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn products_match_the_evaluator() {
     for statement in [
         "y = relu(a @ b + 1)",
@@ -85,6 +86,7 @@ fn products_match_the_evaluator() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn reductions_and_layouts_match_the_evaluator() {
     let statements = "a = softmax(x, 0); b = log_softmax(x); c = argmax(x, 1); d = mean(x, [0, 2]); e = max(x)
         f = reshape(transpose(x, [1, 0, 2]), [-1, 3]); g = concatenate([x, x * 2], 2) + 1; output a, b, c, d, e, f, g";
@@ -93,6 +95,7 @@ fn reductions_and_layouts_match_the_evaluator() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn a_padded_convolution_matches_the_evaluator() {
     let text = "input x: f32[3, H, W], w: f32[7, 3, 3, 3]
         y[F, I, J] += x[C, I + P - 1, J + Q - 1].when([I + P >= 1, I + P <= H, J + Q >= 1, J + Q <= W], 0) * w[F, C, P, Q]
@@ -102,6 +105,7 @@ fn a_padded_convolution_matches_the_evaluator() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn large_products_of_transposed_and_joined_operands_match_the_evaluator() {
     assert_matches_evaluator("input a: f32[140, 256], b: f32[140, 260]; y = matmul(a, b, transpose_a=true)", &[]);
     for seam in [28, 30, 31] {
@@ -111,6 +115,7 @@ fn large_products_of_transposed_and_joined_operands_match_the_evaluator() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn convolutions_match_the_evaluator() {
     for (image, filters, options) in [
         ("1, 40, 14, 14", "72, 40, 3, 3", "padding=1"),
@@ -157,6 +162,7 @@ fn lesser_rules(outputs: &[Tensor], target: &Target) -> [Result<Schedule>; 3] {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn every_rule_accepts_every_graph() {
     let graphs = conformance::graphs(&Path::new(env!("CARGO_MANIFEST_DIR")).join("checks/conformance/cases")).unwrap();
     assert!(graphs.len() > 300);
@@ -171,6 +177,7 @@ fn every_rule_accepts_every_graph() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn every_rule_is_right() {
     let programs = [
         &models::attention(2, 33, 17),

@@ -73,6 +73,7 @@ fn a_chain_of_outputs() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn five_thousand_inputs() -> Result<()> {
     let names: Vec<String> = (0..5000).map(|number| format!("x{number}")).collect();
     let inputs: String = names.iter().map(|name| format!("input {name}: f32[3]\n")).collect();
@@ -81,6 +82,7 @@ fn five_thousand_inputs() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn more_than_two_to_the_31_elements() -> Result<()> {
     const ROWS: usize = (1 << 15) + 3;
     const COLUMNS: usize = (1 << 16) + 5;

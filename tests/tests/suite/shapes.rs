@@ -12,6 +12,7 @@ fn puts_channels_last(problem: &Problem) -> bool {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn on_cpus_and_gpus_images_keep_their_channels_last_between_convolutions() {
     let statements = "
         first = max_pool2d(relu(conv2d(x, a, padding=1)), 2)
@@ -99,6 +100,7 @@ fn a_check_of_many_indices_finds_the_bad_one() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn a_large_product_of_a_tensor_with_itself_packs_it() {
     for statement in ["y[I, J] += a[K, I] * a[K, J]", "y = transpose(a) @ a", "y = a @ transpose(a)"] {
         let problem = Problem::new(&format!("input a: f32[330, 200]; {statement}"), &[]);

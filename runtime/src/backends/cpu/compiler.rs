@@ -3,18 +3,28 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
+use std::sync::OnceLock;
 use std::{env, fs, io};
 
 use tempfile::TempDir;
 use tenweft_abi::plan::Unit;
 use tenweft_abi::{Error, Result};
 
+use super::compiler_facts::CompilerFacts;
+use super::linker::Linkage;
 use super::programs::{behind_launcher, locate};
 use crate::cache;
 use crate::compile::{Compiler, complaint, side_by_side, stamp};
+use crate::os::{self, Platform};
 
 /// With these flags gcc mixes independent chains of arithmetic, as clang does unasked. clang refuses the flags.
 const GCC_FLAGS: [&str; 2] = ["-fschedule-insns", "-fsched-pressure"];
+
+/// On Windows, gcc aligns its stack to only 16 bytes, but saves wider vectors there by instructions that need more.
+const MINGW_GCC_FLAG: &str = "-Wa,-muse-unaligned-vector-move";
+
+/// The programs that take Microsoft's flags. Microsoft's own has no vector extensions either.
+const MICROSOFTS_DRIVERS: [&str; 2] = ["cl", "clang-cl"];
 
 /// The first gcc with `__builtin_convertvector`.
 const OLDEST_GCC: u32 = 9;
@@ -25,44 +35,65 @@ pub struct CCompiler {
     program: PathBuf,
     /// The words after the first in `$CC`, as in `ccache gcc`.
     arguments: Vec<OsString>,
+    /// Set if the compiler need not be asked, which would take as long as compiling a small kernel does.
+    assumed_platform: Option<Platform>,
+    facts: OnceLock<CompilerFacts>,
 }
 
 impl Compiler for CCompiler {
     fn identity(&self) -> String {
         let stamps: Vec<String> = self.programs().iter().map(|program| stamp(program)).collect();
-        format!("{stamps:?} {:?} {GCC_FLAGS:?}", self.arguments)
+        format!("{stamps:?} {:?} {GCC_FLAGS:?} {MINGW_GCC_FLAG}", self.arguments)
     }
 
     fn extension(&self) -> &'static str {
-        "so"
+        env::consts::DLL_EXTENSION
     }
 
     /// Gives a shared library.
     fn translate(&self, unit: &Unit) -> Result<Vec<u8>> {
         let workshop = workshop()?;
-        let library = workshop.path().join("kernels.so");
-        self.compile_to(&library, unit, &["-shared", "-lm"])?;
+        let folder = workshop.path();
+        let platform = self.platform()?;
+        let library = folder.join(platform.shared_library("kernels"));
+        if platform.is_windows() {
+            // The linker's list of exports is read from the object.
+            let objects = [folder.join("kernels.o")];
+            self.compile_to(&objects[0], unit, &["-c"])?;
+            let linkage = Linkage {
+                name: "kernels",
+                public_objects: &objects,
+                private_objects: &[],
+                version: None,
+                large_section: None,
+            };
+            self.link(&linkage, folder)?;
+        } else {
+            self.compile_to(&library, unit, platform.linker_flags())?;
+        }
         fs::read(&library).map_err(|error| cannot_use(&library, &error))
     }
 }
 
 impl CCompiler {
-    /// Finds the compiler without starting it.
+    /// Finds the compiler without starting it. It is taken to compile for this machine.
     pub fn find() -> Result<Self> {
-        let Some(chosen) = env::var_os("CC").filter(|chosen| !chosen.to_string_lossy().trim().is_empty()) else {
-            let program = ["cc", "gcc", "clang"].iter().find_map(|name| locate(Path::new(name)));
-            let program = program.ok_or_else(|| no_compiler("`cc` is not on the PATH"))?;
-            return Ok(Self { program, arguments: Vec::new() });
+        let (program, arguments) = match env::var_os("CC").filter(|chosen| !chosen.to_string_lossy().trim().is_empty())
+        {
+            Some(chosen) => chosen_command(&chosen)?,
+            None => (usual_program()?, Vec::new()),
         };
-        // A path may have spaces in it.
-        if let Some(program) = locate(Path::new(&chosen)) {
-            return Ok(Self { program, arguments: Vec::new() });
+        if MICROSOFTS_DRIVERS.iter().any(|name| program.file_stem().is_some_and(|stem| stem.eq_ignore_ascii_case(name)))
+        {
+            let error = Error::unavailable(format!("CC is {}, which cannot build kernels", program.display()));
+            return Err(error.help("set CC to clang (`winget install LLVM.LLVM`), or to MinGW's gcc"));
         }
-        let chosen = chosen.to_string_lossy();
-        let mut words = chosen.split_whitespace();
-        let program = words.next().and_then(|first| locate(Path::new(first)));
-        let program = program.ok_or_else(|| no_compiler(&format!("CC is `{chosen}`, which was not found")))?;
-        Ok(Self { program, arguments: words.map(OsString::from).collect() })
+        Ok(Self { program, arguments, assumed_platform: os::PLATFORM, facts: OnceLock::new() })
+    }
+
+    /// Finds the compiler, which may compile for any system.
+    pub fn find_for_any_system() -> Result<Self> {
+        Ok(Self { assumed_platform: None, ..Self::find()? })
     }
 
     /// The compiler's path.
@@ -70,51 +101,49 @@ impl CCompiler {
         &self.program
     }
 
-    /// Compiles the units in `folder`, and gives the path of one shared library called `name`. The library exports only
-    /// the symbols that ask to be exported, with this `version`.
-    ///
-    /// Code reaches only 2 GiB to its data, so a `large_section` is placed after everything else.
-    pub fn link(
-        &self,
-        units: &[Unit],
-        name: &str,
-        version: &str,
-        large_section: Option<&str>,
-        folder: &Path,
-    ) -> Result<PathBuf> {
-        let objects = side_by_side(units.len(), &|number| {
+    /// The kind of libraries that the compiler makes.
+    pub fn platform(&self) -> Result<Platform> {
+        self.assumed_platform.map_or_else(|| Ok(self.facts()?.platform), Ok)
+    }
+
+    /// What the compiler compiles for, as `std::env::consts::ARCH` names it, if kernels have instructions for that.
+    pub fn architecture(&self) -> Result<Option<&'static str>> {
+        Ok(self.facts()?.architecture)
+    }
+
+    /// Compiles each unit to an object in `folder`. Only the symbols that ask for it are visible outside a shared library.
+    pub fn objects(&self, units: &[Unit], folder: &Path) -> Result<Vec<PathBuf>> {
+        side_by_side(units.len(), &|number| {
             let object = folder.join(format!("{number}.o"));
             self.compile_to(&object, &units[number], &["-c", "-fvisibility=hidden"])?;
             Ok(object)
-        })?;
+        })
+    }
+
+    /// Makes a shared library in `folder`, and its import library if the platform has those.
+    pub fn link(&self, linkage: &Linkage<'_>, folder: &Path) -> Result<()> {
+        let platform = self.platform()?;
         let mut command = self.command();
-        command.args(objects).args(["-shared", "-pthread", "-lm", "-ldl", &format!("-Wl,-soname,{name}")]);
-        add_script(
-            &mut command,
-            "--version-script",
-            &folder.join("versions"),
-            &format!("{version} {{ global: *; }};"),
-        )?;
-        if let Some(section) = large_section {
-            let output = format!("{section} ALIGN(CONSTANT(MAXPAGESIZE)) + CONSTANT(MAXPAGESIZE) : {{ *({section}) }}");
-            let script = format!("SECTIONS {{ {output} }} INSERT AFTER .bss;");
-            add_script(&mut command, "--script", &folder.join("sections"), &script)?;
-        }
-        let library = folder.join(name);
-        self.run(command, &library)?;
-        Ok(library)
+        command.args(linkage.arguments(platform, folder)?);
+        self.run(command, &folder.join(platform.shared_library(linkage.name)))
     }
 
     /// Writes the unit's source beside `output`, and compiles it.
     fn compile_to(&self, output: &Path, unit: &Unit, flags: &[&str]) -> Result<()> {
         let source = output.with_extension("c");
         fs::write(&source, &unit.source).map_err(|error| cannot_use(&source, &error))?;
+        let platform = self.platform()?;
         let mut command = self.command();
         command.args(&unit.flags);
         if self.is_gcc() {
             command.args(GCC_FLAGS);
+            command.args((platform == Platform::MinGw).then_some(MINGW_GCC_FLAG));
         }
-        command.args(["-pipe", "-fPIC"]).arg(source).args(flags);
+        if let Some(folder) = output.parent().filter(|_| platform.is_windows()) {
+            // Source may have the assembler embed a file of that folder.
+            command.arg("-I").arg(folder);
+        }
+        command.arg("-pipe").args(platform.compiler_flags()).arg(source).args(flags);
         self.run(command, output)
     }
 
@@ -142,13 +171,14 @@ impl CCompiler {
 
     fn failure(&self, outcome: &Output) -> Error {
         let name = self.program.display();
-        if let Some(version) = self.gcc_version()
+        if let Some(version) = self.facts().ok().and_then(|facts| facts.gcc_version)
             && version < OLDEST_GCC
         {
             let message = format!("the C compiler {name} is gcc {version}, which is too old");
             return Error::unavailable(message).help(format!("set CC to gcc {OLDEST_GCC} or later, or to clang"));
         }
-        let complaint = complaint(&String::from_utf8_lossy(&outcome.stderr));
+        // Microsoft's linker prints its errors to the standard output.
+        let complaint = complaint(&String::from_utf8_lossy(&[&outcome.stdout[..], &outcome.stderr].concat()));
         let message = format!("the C compiler {name} made no library ({})\n{complaint}", outcome.status);
         Error::system(message.trim_end()).help("CC must be gcc or clang; `tenweft show` prints the source")
     }
@@ -164,22 +194,41 @@ impl CCompiler {
         programs.iter().filter_map(|program| program.canonicalize().ok()).collect()
     }
 
-    /// Goes by the file's name, since asking the compiler would take as long as compiling a small kernel does.
+    /// Goes by the file's name, unless the compiler has to be asked anyway.
     fn is_gcc(&self) -> bool {
+        if self.assumed_platform.is_none() {
+            return self.facts().is_ok_and(|facts| facts.gcc_version.is_some());
+        }
         let path = self.programs().pop().unwrap_or_default();
         path.file_name().is_some_and(|name| name.to_string_lossy().split('-').any(|part| part == "gcc"))
     }
 
-    /// The major version, if the compiler says that it is gcc. This starts the compiler, so it is asked only after a failure.
-    fn gcc_version(&self) -> Option<u32> {
-        let output = self.command().args(["-dM", "-E", "-x", "c", "/dev/null"]).output().ok()?;
-        let macros = String::from_utf8_lossy(&output.stdout);
-        // clang claims to be gcc 4.
-        if macros.contains("#define __clang__ ") {
-            return None;
+    /// Starts the compiler, the first time. One that fails here is left to fail again when it compiles, which tells more.
+    fn facts(&self) -> Result<&CompilerFacts> {
+        if let Some(facts) = self.facts.get() {
+            return Ok(facts);
         }
-        macros.lines().find_map(|line| line.strip_prefix("#define __GNUC__ "))?.trim().parse().ok()
+        let outcome = self.command().args(CompilerFacts::FLAGS).output().map_err(|error| self.cannot_start(&error))?;
+        Ok(self.facts.get_or_init(|| CompilerFacts::from_macros(&String::from_utf8_lossy(&outcome.stdout))))
     }
+}
+
+/// The program of `$CC`, and its arguments.
+fn chosen_command(chosen: &OsString) -> Result<(PathBuf, Vec<OsString>)> {
+    // A path may have spaces in it.
+    if let Some(program) = locate(Path::new(chosen)) {
+        return Ok((program, Vec::new()));
+    }
+    let chosen = chosen.to_string_lossy();
+    let mut words = chosen.split_whitespace();
+    let program = words.next().and_then(|first| locate(Path::new(first)));
+    let program = program.ok_or_else(|| no_compiler(&format!("CC is `{chosen}`, which was not found")))?;
+    Ok((program, words.map(OsString::from).collect()))
+}
+
+fn usual_program() -> Result<PathBuf> {
+    let mut names = ["cc", "gcc", "clang"].map(PathBuf::from).into_iter().chain(os::unlisted_compiler());
+    names.find_map(|name| locate(&name)).ok_or_else(|| no_compiler("none of `cc`, `gcc` and `clang` is on the PATH"))
 }
 
 /// A new folder to work in: in the system's temporary folder, or failing that in the kernel cache.
@@ -192,15 +241,8 @@ pub(super) fn workshop() -> Result<TempDir> {
     in_cache.ok_or_else(|| Error::system(format!("cannot make a folder to compile in: {error}")))
 }
 
-/// Writes a script for the linker to `path`, and passes that with `flag`.
-fn add_script(command: &mut Command, flag: &str, path: &Path, script: &str) -> Result<()> {
-    fs::write(path, script).map_err(|error| cannot_use(path, &error))?;
-    command.args(["-Xlinker", flag, "-Xlinker"]).arg(path);
-    Ok(())
-}
-
 fn no_compiler(cause: &str) -> Error {
-    Error::unavailable(format!("no C compiler: {cause}")).help("install gcc or clang, or set CC to a C compiler")
+    Error::unavailable(format!("no C compiler: {cause}")).help(os::COMPILER_ADVICE)
 }
 
 fn cannot_use(file: &Path, error: &io::Error) -> Error {

@@ -1,20 +1,26 @@
 //! Loads shared libraries of kernels. The system's loader takes only files, and knows a library by its path.
 
-use std::fs;
 use std::path::Path;
 use std::sync::Once;
+use std::{env, fs};
 
+use object::BinaryFormat;
+use tempfile::TempDir;
 use tenweft_abi::{Error, Result};
 
 use super::compiler::workshop;
 use crate::compile::Binary;
-use crate::system::dynamic;
+use crate::os::{self, dynamic, is_noexec};
 
 /// See [`tenweft_abi::plan::Kernel`].
 pub(super) type Function =
     unsafe extern "C" fn(buffers: *const *mut u8, sizes: *const i64, task: i64, scratch: *mut u8);
 
-pub(super) struct Library(libloading::Library);
+pub(super) struct Library {
+    loaded: libloading::Library,
+    /// The folder of a copy that cannot be removed until the library has been unloaded, and so is the last field.
+    _folder: Option<TempDir>,
+}
 
 impl Library {
     /// Loads a binary: from its file in the cache if that works, and else from a copy.
@@ -34,7 +40,7 @@ impl Library {
         let copy = workshop.path().join(&binary.name);
         fs::write(&copy, &binary.bytes)
             .map_err(|error| Error::system(format!("cannot write {}: {error}", copy.display())))?;
-        Self::open(&copy)
+        Ok(Self::open(&copy)?.copied_to(workshop))
     }
 
     /// Loads the exported library at `path`, which holds `bytes`.
@@ -43,22 +49,27 @@ impl Library {
     /// original may then be replaced, and loaded again.
     pub fn of_export(path: &Path, bytes: &[u8]) -> Result<Self> {
         if let Ok(folder) = tempfile::tempdir() {
-            let copy = folder.path().join("module.so");
+            let copy = folder.path().join("module").with_extension(env::consts::DLL_EXTENSION);
             if fs::write(&copy, bytes).is_ok()
                 && let Ok(library) = Self::open(&copy)
             {
-                return Ok(library);
+                return Ok(library.copied_to(folder));
             }
         }
         // A bare name would be searched for.
         Self::open(&Path::new(".").join(path))
     }
 
+    /// Removes the `folder` that the library was loaded from, as soon as the system allows.
+    fn copied_to(self, folder: TempDir) -> Self {
+        Self { _folder: (!os::CAN_REMOVE_LOADED_FILE).then_some(folder), ..self }
+    }
+
     /// `path` must hold a library that was compiled from a plan's source.
     fn open(path: &Path) -> Result<Self> {
         // SAFETY: generated source initializes only itself, and the cache and a package check what they hand over.
         let library = unsafe { libloading::Library::new(path.as_os_str()) };
-        library.map(Self).map_err(|error| {
+        library.map(|loaded| Self { loaded, _folder: None }).map_err(|error| {
             // The loader says only that it "failed to map segment from shared object".
             if is_noexec(path) {
                 let message = format!("cannot load {}: its file system is mounted noexec", path.display());
@@ -71,7 +82,7 @@ impl Library {
     /// The function is valid while the library lives.
     pub fn function(&self, symbol: &str) -> Result<Function> {
         // SAFETY: every kernel has this signature.
-        let function = unsafe { self.0.get::<Function>(symbol) };
+        let function = unsafe { self.loaded.get::<Function>(symbol) };
         function.map(|function| *function).map_err(|error| load_error(symbol, &error))
     }
 
@@ -79,18 +90,25 @@ impl Library {
     pub fn functions(&self, table: &str, count: usize) -> Result<Vec<Function>> {
         // SAFETY: the table is named after the hash of the plan that has so many kernels.
         unsafe {
-            let start = self.0.get::<*const Function>(table).map_err(|error| load_error("its kernels", &error))?;
+            let start = self.loaded.get::<*const Function>(table).map_err(|error| load_error("its kernels", &error))?;
             Ok(std::slice::from_raw_parts(*start, count).to_vec())
         }
     }
 }
 
-/// Whether the file system of `path` forbids running code from its files.
-fn is_noexec(path: &Path) -> bool {
-    #[cfg(target_os = "linux")]
-    return rustix::fs::statvfs(path).is_ok_and(|status| status.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC));
-    #[cfg(not(target_os = "linux"))]
-    return false;
+/// Refuses a `library` for another system, of which the loader would say only that it is invalid.
+pub(super) fn check_system(library: &[u8]) -> Result<()> {
+    let system_of = |format| match format {
+        BinaryFormat::MachO => "macOS",
+        BinaryFormat::Pe | BinaryFormat::Coff => "Windows",
+        _ => "Linux",
+    };
+    match object::File::parse(library).map(|file| system_of(file.format())) {
+        Ok(system) if system != system_of(BinaryFormat::native_object()) => {
+            Err(Error::unavailable(format!("it is a library for {system}")).help("export it again for this system"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Kernels in such a `cache` are loaded from copies in the `workshop`. It is an error if they cannot be run there either.
@@ -109,7 +127,7 @@ fn report_noexec_cache(cache: &Path, workshop: &Path) -> Result<()> {
 
 /// Whether the C library or its math library defines `name`, so that an exported function would take its place.
 pub fn is_in_c_library(name: &str) -> bool {
-    ["libc.so.6", "libm.so.6"].into_iter().any(|file| {
+    os::C_LIBRARIES.iter().any(|&file| {
         // SAFETY: these libraries are the system's, and the symbol is not used.
         unsafe { libloading::Library::new(file).is_ok_and(|library| library.get::<*const ()>(name).is_ok()) }
     })

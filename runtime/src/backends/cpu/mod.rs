@@ -1,9 +1,11 @@
 //! Runs plans on the CPU: C through the system's compiler, on a team of threads.
 
 mod compiler;
+mod compiler_facts;
 mod float_mode;
 mod launcher;
 mod library;
+mod linker;
 mod openmp;
 mod programs;
 mod share;
@@ -18,6 +20,7 @@ pub use float_mode::set_flush_subnormals;
 use launcher::CpuKernels;
 use library::Library;
 pub use library::is_in_c_library;
+pub use linker::Linkage;
 pub use openmp::OpenMp;
 use tenweft_abi::plan::Kernel;
 use tenweft_abi::{Error, Result, Target, count};
@@ -64,6 +67,7 @@ pub(crate) fn load_exported(
     package: &Package<'_>,
     target: &Target,
 ) -> Result<Arc<dyn Kernels>> {
+    library::check_system(bytes)?;
     if !target.instructions().is_present() {
         let error = Error::unavailable(format!("this CPU cannot run {target}"));
         return Err(error.help("export the library again with a lower `--cpu`"));

@@ -42,7 +42,7 @@ impl OpenMp {
         }
         if SHARED.set(self).is_ok() {
             // SAFETY: the handler only stores to an atomic, which is allowed in the child of any process.
-            unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
+            unsafe { crate::os::around_fork(None, None, Some(note_fork)) };
         }
     }
 }

@@ -2,21 +2,20 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::system::variable;
+use crate::os::variable;
 
 /// Programs that run a compiler: the one that follows them in a command, or the one whose name a link to them has.
 const LAUNCHERS: [&str; 5] = ["ccache", "sccache", "distcc", "icecc", "buildcache"];
 
 /// The program that a shell would run for `name`.
 pub(super) fn locate(name: &Path) -> Option<PathBuf> {
-    candidates(name, env::var_os("PATH")).into_iter().next()
+    candidates(name, env::var_os("PATH")).next()
 }
 
 fn has_launchers_name(file: &Path) -> bool {
-    file.file_name().is_some_and(|name| LAUNCHERS.iter().any(|launcher| name == *launcher))
+    file.file_stem().is_some_and(|name| LAUNCHERS.iter().any(|launcher| name == *launcher))
 }
 
 /// Whether `word` runs a launcher, through a link or not.
@@ -40,21 +39,10 @@ pub(super) fn behind_launcher(words: &[&Path]) -> Option<PathBuf> {
         name = Path::new(name.file_name()?);
     }
     let folders = variable("CCACHE_PATH").or_else(|| variable("PATH"));
-    candidates(name, folders).into_iter().find(|program| !is_launcher(program))
+    candidates(name, folders).find(|program| !is_launcher(program))
 }
 
 /// The programs called `name` in a list of `folders`. A name with a slash is a path, and is not searched for.
-fn candidates(name: &Path, folders: Option<OsString>) -> Vec<PathBuf> {
-    let mut files = Vec::new();
-    if name.components().count() > 1 {
-        files.push(name.to_owned());
-    } else if let Some(folders) = folders {
-        files.extend(env::split_paths(&folders).map(|folder| folder.join(name)));
-    }
-    files.retain(|file| is_executable(file));
-    files
-}
-
-fn is_executable(file: &Path) -> bool {
-    file.metadata().is_ok_and(|status| status.is_file() && status.permissions().mode() & 0o111 != 0)
+fn candidates(name: &Path, folders: Option<OsString>) -> impl Iterator<Item = PathBuf> {
+    which::which_in_all(name, folders, env::current_dir().unwrap_or_default()).into_iter().flatten()
 }

@@ -130,7 +130,7 @@ impl Team {
         }
         if TEAM.load(Relaxed).is_null() {
             // SAFETY: the handler only stores to an atomic, which is allowed in the child of any process.
-            unsafe { libc::pthread_atfork(None, None, Some(forget_team)) };
+            unsafe { crate::os::around_fork(None, None, Some(forget_team)) };
             let new = Box::into_raw(Box::new(Self::new(thread_count())));
             if TEAM.compare_exchange(ptr::null_mut(), new, AcqRel, Relaxed).is_err() {
                 // SAFETY: another thread was first, so nothing else knows of this team.
@@ -237,7 +237,6 @@ impl Team {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
     use std::sync::Mutex;
 
     use super::*;
@@ -294,7 +293,10 @@ mod tests {
     }
 
     #[test]
+    #[cfg(unix)]
     fn a_forked_child_has_workers() {
+        use std::io::Write;
+
         if thread_count() == 1 {
             return std::io::stderr().write_all(b"a forked child's workers: skipped, with one thread\n").unwrap();
         }

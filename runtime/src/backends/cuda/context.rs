@@ -153,7 +153,7 @@ fn start_driver() -> Result<CudaVersion> {
     let advice = format!("install {}, or use the `cpu` target", CudaVersion::OLDEST.driver());
     // SAFETY: this only tries to load NVIDIA's library. `cudarc` would panic at any other call without it.
     if !unsafe { sys::is_culib_present() } {
-        return Err(Error::unavailable("no CUDA driver: libcuda.so.1 was not found").help(advice));
+        return Err(Error::unavailable("no CUDA driver was found").help(advice));
     }
     let mut number = 0;
     // SAFETY: the function writes one `int`, and needs no context.

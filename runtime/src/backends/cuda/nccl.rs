@@ -14,9 +14,9 @@ use tenweft_abi::{DType, Error, Result, bail};
 
 use super::context::{Context, failure};
 use crate::device::Interconnect;
+use crate::os::dynamic::{self, functions};
+use crate::os::lock;
 use crate::ranks::{self, Transfer, agree};
-use crate::system::dynamic::{self, functions};
-use crate::system::lock;
 
 /// A pointer into the GPU's memory, or to a communicator or a stream.
 type Handle = usize;

@@ -13,7 +13,8 @@ use tenweft_abi::{Backend, Error, Result, Target};
 use super::nvrtc_files;
 use super::version::{CudaVersion, Image};
 use crate::compile::{Compiler, c_source, complaint, stamp};
-use crate::system::dynamic::{self, functions};
+use crate::os::dynamic::{self, functions};
+use crate::os::file_of;
 
 type Handle = *mut c_void;
 type Texts = *const *const c_char;
@@ -88,7 +89,7 @@ impl Nvrtc {
     /// Sets up the copy in `library`, or says why it cannot do what is needed.
     fn accept(library: &'static Library, file: &Path, needs: Needs<'_>) -> Result<Self> {
         let get_version = VersionApi::find(library, file)?.nvrtcVersion;
-        let file = dynamic::file_of(get_version as *const c_void).unwrap_or_else(|| file.to_owned());
+        let file = file_of(get_version as *const c_void).unwrap_or_else(|| file.to_owned());
         let mut version = CudaVersion { major: 0, minor: 0 };
         // SAFETY: the function writes one `int` to each.
         unsafe { get_version(&raw mut version.major, &raw mut version.minor) };
@@ -128,7 +129,7 @@ impl Nvrtc {
 
     /// NVRTC asks the loader for its builtins by their bare name, which finds the file beside it only if that is loaded already.
     fn load_builtins(&self) -> Result<()> {
-        let name = format!("libnvrtc-builtins.so.{}", self.version);
+        let name = nvrtc_files::builtins_name(self.version.major, self.version.minor);
         if dynamic::load(&self.file.with_file_name(&name)).is_ok() {
             return Ok(());
         }

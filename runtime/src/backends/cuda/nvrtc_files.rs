@@ -7,12 +7,20 @@ use std::{env, fs};
 
 use tenweft_abi::Error;
 
-use crate::system::{lock, variable};
+use crate::os::{LIBRARY_PATH, lock, variable};
 
 /// Names the one NVRTC to use: its file, or its folder.
 const OVERRIDE: &str = "TENWEFT_NVRTC";
 /// The names to ask the loader for. The last is that of every version from 11.2 to 11.8, which an error can then name.
-const LOADERS_NAMES: [&str; 4] = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", "libnvrtc.so.11.2"];
+const LOADERS_NAMES: &[&str] = if cfg!(windows) {
+    &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll", "nvrtc64_112_0.dll"]
+} else {
+    &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", "libnvrtc.so.11.2"]
+};
+/// What the name of every version starts with.
+const NAME: &str = if cfg!(windows) { "nvrtc64_" } else { "libnvrtc.so" };
+/// The folders of a toolkit that hold its libraries.
+const TOOLKIT_FOLDERS: &[&str] = if cfg!(windows) { &["bin/x64", "bin"] } else { &["lib64"] };
 
 static ADDED_FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
@@ -27,35 +35,44 @@ pub(super) fn candidates() -> (Vec<PathBuf>, Error) {
         return chosen_candidates(Path::new(&chosen));
     }
     let advice = format!(
-        "install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc` and set {OVERRIDE} to the folder of libnvrtc"
+        "install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc` and set {OVERRIDE} to the folder of its library"
     );
-    (usual_files(), Error::unavailable("no CUDA compiler: libnvrtc.so was not found").help(advice))
+    (usual_files(), Error::unavailable(format!("no CUDA compiler: {NAME}* was not found")).help(advice))
+}
+
+/// The name of the library that a version of NVRTC needs beside it.
+pub(super) fn builtins_name(major: i32, minor: i32) -> String {
+    if cfg!(windows) {
+        format!("nvrtc-builtins64_{major}{minor}.dll")
+    } else {
+        format!("libnvrtc-builtins.so.{major}.{minor}")
+    }
 }
 
 fn chosen_candidates(chosen: &Path) -> (Vec<PathBuf>, Error) {
     let message = format!("no CUDA compiler: {OVERRIDE} is {}, where there is no NVRTC", chosen.display());
-    let absent = Error::unavailable(message).help("set it to the file libnvrtc.so or to its folder, or unset it");
+    let absent = Error::unavailable(message).help("set it to NVRTC's library or to its folder, or unset it");
     let chosen = path::absolute(chosen).unwrap_or_else(|_| chosen.to_owned());
     let files = if chosen.is_dir() { files_in(&chosen) } else { vec![chosen] };
     (files, absent)
 }
 
-/// The files on `LD_LIBRARY_PATH` and in the added folders, then whatever the loader finds, and last the toolkits' files.
+/// The files on the loader's path and in the added folders, then whatever the loader finds, and last the toolkits' files.
 fn usual_files() -> Vec<PathBuf> {
     // The folders are searched here, since the loader would give only the first of several files with one name.
     let mut folders = Vec::new();
-    if let Some(list) = variable("LD_LIBRARY_PATH") {
+    if let Some(list) = variable(LIBRARY_PATH) {
         folders.extend(env::split_paths(&list));
     }
     folders.extend_from_slice(&lock(&ADDED_FOLDERS));
     let mut files: Vec<PathBuf> = folders.iter().flat_map(|folder| files_in(folder)).collect();
-    files.extend(LOADERS_NAMES.map(PathBuf::from));
+    files.extend(LOADERS_NAMES.iter().map(PathBuf::from));
 
     let mut toolkits: Vec<PathBuf> =
         ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable).map(PathBuf::from).collect();
     toolkits.extend(entries(Path::new("/usr/local"), |name| name.starts_with("cuda")));
     for toolkit in toolkits {
-        files.extend(files_in(&toolkit.join("lib64")));
+        files.extend(TOOLKIT_FOLDERS.iter().flat_map(|folder| files_in(&toolkit.join(folder))));
     }
     files
 }
@@ -63,7 +80,7 @@ fn usual_files() -> Vec<PathBuf> {
 /// The copies of NVRTC in a folder. A wheel may have added a hash to the name, as in `libnvrtc-672ee683.so.12`.
 fn files_in(folder: &Path) -> Vec<PathBuf> {
     let has_hash = |name: &str| name.starts_with("libnvrtc-") && name.contains(".so") && !name.contains("builtins");
-    entries(folder, |name| name.starts_with("libnvrtc.so") || has_hash(name))
+    entries(folder, |name| name.starts_with(NAME) || has_hash(name))
 }
 
 /// The entries of a folder whose name `is_wanted`, as absolute paths. Later versions come first.

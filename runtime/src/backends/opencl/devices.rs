@@ -21,7 +21,7 @@ const PARAMETER_BYTES: usize = 8;
 pub(super) fn find(number: usize) -> Result<Device> {
     let platforms = match get_platforms() {
         Err(ClError(DLOPEN_RUNTIME_LOAD_FAILED)) => {
-            return Err(Error::unavailable("no OpenCL: libOpenCL.so.1 was not found").help(ADVICE));
+            return Err(Error::unavailable("no OpenCL: its library was not found").help(ADVICE));
         }
         // The loader calls it an error if there are no platforms.
         found => found.unwrap_or_default(),

@@ -19,7 +19,7 @@ use tenweft_abi::{Error, Result, plan};
 use crate::compile::refused;
 use crate::device::Code;
 use crate::driver::{Command, Dispatch, Driver};
-use crate::system::lock;
+use crate::os::lock;
 
 /// The empty list of events that a call is to wait for.
 const NO_EVENTS: *const cl_event = ptr::null();

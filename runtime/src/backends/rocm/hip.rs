@@ -8,7 +8,7 @@ use tenweft_abi::{Backend, Error, Limits, Result, Target};
 
 use super::libraries;
 use crate::device::no_such_device;
-use crate::system::dynamic::functions;
+use crate::os::dynamic::functions;
 
 /// `hipSuccess`.
 const SUCCESS: c_int = 0;

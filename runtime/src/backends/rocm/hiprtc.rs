@@ -10,7 +10,8 @@ use tenweft_abi::{Backend, Error, Result, Target, bail};
 
 use super::libraries;
 use crate::compile::{c_source, refused};
-use crate::system::dynamic::{self, functions};
+use crate::os::dynamic::functions;
+use crate::os::file_of;
 
 type Program = *mut c_void;
 type Texts = *const *const c_char;
@@ -56,7 +57,7 @@ impl Hiprtc {
         let mut minor = 0;
         // SAFETY: the function writes one `int` to each.
         unsafe { (api.hiprtcVersion)(&raw mut major, &raw mut minor) };
-        let file = dynamic::file_of(api.hiprtcVersion as *const c_void).unwrap_or_default();
+        let file = file_of(api.hiprtcVersion as *const c_void).unwrap_or_default();
         Ok(Self { api, file, major, minor, architecture: format!("--offload-arch=gfx{digits:x}") })
     }
 

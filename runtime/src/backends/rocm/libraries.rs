@@ -6,7 +6,7 @@ use std::path::{self, Path, PathBuf};
 use libloading::Library;
 use tenweft_abi::{Error, Result};
 
-use crate::system::dynamic;
+use crate::os::dynamic;
 
 /// The functions that `find` finds in the first library called `name` that has them all.
 ///

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use tenweft_abi::{Error, Result};
 
 use super::connection::Connection;
-use crate::system::lock;
+use crate::os::lock;
 
 /// The word while no loop has been cut.
 const QUIET: [u8; 4] = [0; 4];

@@ -15,7 +15,7 @@ use tenweft_abi::{Result, ensure};
 
 use super::ballot::Ballot;
 use super::thread_level;
-use crate::system::lock;
+use crate::os::lock;
 
 /// How long a rank that is leaving sleeps between two looks at its groups.
 const LEAVING_POLL_INTERVAL: Duration = Duration::from_micros(200);

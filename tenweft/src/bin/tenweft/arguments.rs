@@ -98,10 +98,10 @@ pub enum Command {
     Export {
         #[command(flatten)]
         job: Job,
-        /// Write DIR/libNAME.so and DIR/NAME.h
+        /// Write DIR/NAME.h, and beside it a shared and a static library
         #[arg(short, long, value_name = "DIR/NAME")]
         output: PathBuf,
-        /// The instruction set: x86-64-v2, x86-64-v3, x86-64-v4, or a name that follows `cpu:` [default: this machine's]
+        /// The instruction set: x86-64-v2, x86-64-v3, x86-64-v4, apple, graviton3, or another name that follows `cpu:` [default: this machine's]
         #[arg(long, value_name = "LEVEL", value_parser = known_level)]
         cpu: Option<String>,
         /// Put the params' values into the library, as is always done for an ONNX model

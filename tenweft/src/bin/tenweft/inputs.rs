@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use clap_lex::OsStrExt;
 use tenweft::Supplied;
 use tenweft::ndarray::arr0;
 use tenweft::prelude::*;
@@ -130,14 +130,13 @@ fn add_offer(offers: &mut BTreeMap<String, Offer>, name: String, mut offer: Offe
 
 /// Splits `NAME=path` into the name and the path, unless the whole argument is the path of a file.
 fn split_name(argument: &OsStr) -> (Option<&str>, &Path) {
-    let bytes = argument.as_bytes();
     let whole = Path::new(argument);
-    if let Some(equals_sign) = bytes.iter().position(|&byte| byte == b'=')
+    if let Some((name, path)) = argument.split_once("=")
         && !whole.exists()
-        && let Ok(name) = str::from_utf8(&bytes[..equals_sign])
-        && !name.contains('/')
+        && let Some(name) = name.to_str()
+        && !name.contains(std::path::is_separator)
     {
-        return (Some(name), Path::new(OsStr::from_bytes(&bytes[equals_sign + 1..])));
+        return (Some(name), Path::new(path));
     }
     (None, whole)
 }

@@ -69,6 +69,7 @@ fn assert_matches_pytorch(name: &str, lengths: &[usize], device: &Device) -> Res
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn one_build_matches_pytorch_at_any_length_on_cpus_and_gpus() -> Result<()> {
     for device in present("recurrent networks", &[&["reference", "cpu"], &BACKENDS[4..]].concat()) {
         for name in ["lstm", "gru", "lltm"] {

@@ -18,6 +18,7 @@ fn assert_exact_with_dots(programs: &[String], sets: &[&str], sizes: &[(&str, us
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn bytes_of_either_sign_are_multiplied_with_tails_on_all_axes() {
     let mut programs = Vec::new();
     for (role, a, b) in [("param", "u8", "i8"), ("param", "i8", "i8"), ("input", "i8", "u8"), ("input", "u8", "u8")] {
@@ -37,6 +38,7 @@ fn zero_points_leave_the_sum() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn weights_of_few_bits_do_not_saturate() {
     let levels = ["b & 1", "(b & 3) - 1", "b >> 4", "b >> 3", "(b & 63) - 32", "b & 127", "clip(b, -64, 64)"];
     let program =

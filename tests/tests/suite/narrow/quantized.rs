@@ -55,6 +55,7 @@ fn whole_steps(row: usize, k: usize) -> f64 {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn every_weight_keeps_its_bits_with_few_rows_and_with_many() {
     let others = [
         "param q: u8[37, 128], s: f32[37, 4], t: f32[16]; w[N, K] = t[q[N, K // 2] >> cast(K % 2 * 4, u8) & 15] * s[N, K // 64] where K in 256",
@@ -90,6 +91,7 @@ fn a_gpu_reads_the_same_panels() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn eight_bits_lose_nothing_of_inputs_that_fit_them() {
     let devices = devices(&["avx2", "avx512-vnni", "neon-dot"]);
     FORMATS.par_iter().enumerate().for_each(|(number, format)| {

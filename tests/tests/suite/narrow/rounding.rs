@@ -10,6 +10,7 @@ use super::{checked_source, devices};
 const ONE_STEP: f64 = 1.0 / 128.0;
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn products_convolutions_and_attention_use_dots() {
     let programs = [
         "input x: bf16[37, 135]; param w: bf16[83, 135]; y = dense(x, w, out_dtype=f32)",

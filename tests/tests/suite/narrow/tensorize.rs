@@ -35,6 +35,7 @@ fn tensorized(problem: &Problem, [rows, columns, depth]: [usize; 3], parts: usiz
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn every_pair_of_dtypes_runs_on_every_cpu() {
     let mut devices = devices(&super::SETS);
     devices.push(Device::open("cpu:portable").unwrap());
@@ -64,7 +65,7 @@ fn what_does_not_lie_in_words_is_refused() -> Result<()> {
     };
     assert!(refusal(&product("u8", "i8", 148), [16, 16, 64], 2).contains("do not suit a CPU's instructions"));
     assert!(refusal(&product("u8", "i8", 150), [16, 16, 64], 4).contains("do not suit a CPU's instructions"));
-    assert!(refusal(&product("u8", "u8", 148), [16, 16, 64], 4).contains("is not a sum of products"));
+    assert!(refusal(&product("u8", "u8", 148), [16, 16, 64], 4).contains("do not suit a CPU's instructions"));
     assert!(refusal(&product("u8", "i8", 8192), [16, 16, 8192], 4).contains("more than 4096 iterations"));
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! Files that are damaged, that use too much, or that have data beside them.
 
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use tenweft::ndarray::array;
@@ -77,13 +76,15 @@ fn external_data_comes_only_from_the_folder_of_the_model() -> Result<()> {
     fs::write(&outside, &data).unwrap();
     fs::write(folder.join("whole"), &data).unwrap();
     fs::write(folder.join("short"), &data[..4000]).unwrap();
-    symlink(&outside, folder.join("link")).unwrap();
+    #[cfg(unix)]
+    std::os::unix::fs::symlink(&outside, folder.join("link")).unwrap();
 
     let module = with_external_data(&folder, "whole")?.graph()?.compile(&cpu())?;
     assert_holds(&module.run([cpu().upload(&array![1.0_f32, 2.0])?])?[0], &array![1000.0, 2000.0]);
     assert_refused(with_external_data(&folder, "short"), &["`short` is truncated"]);
     assert_refused(with_external_data(&folder, "absent"), &["`absent` cannot be opened"]);
-    for location in ["../outside", outside.to_str().unwrap(), "link"] {
+    // Windows lets few users make a link.
+    for location in ["../outside", outside.to_str().unwrap()].into_iter().chain(cfg!(unix).then_some("link")) {
         assert_refused(with_external_data(&folder, location), &["outside the model's folder"]);
     }
     Ok(())
@@ -95,8 +96,8 @@ fn names_stay_text() -> Result<()> {
     let graph = Graph::default().input(name, FLOAT, &format!("{}N", name.replace('\n', "")));
     let graph = graph.node(&format!("{name}y = Neg {name}")).outputs(&format!("{name}y"));
     let folder = tempfile::tempdir().unwrap();
-    graph.model()?.graph()?.compile(&cpu())?.export(folder.path().join("odd"))?;
-    let module = Module::load(folder.path().join("libodd.so"), &cpu())?;
+    let library = graph.model()?.graph()?.compile(&cpu())?.export(folder.path().join("odd"))?;
+    let module = Module::load(library, &cpu())?;
     assert_holds(&module.run([cpu().upload(&array![1.0_f32, -2.0])?])?[0], &array![-1.0, 2.0]);
     Ok(())
 }

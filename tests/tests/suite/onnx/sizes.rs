@@ -1,8 +1,11 @@
 //! Sizes that a model leaves open, that an input decides, or that come from data.
 
+use std::process::Command;
+
 use tenweft::ndarray::{Array2, arr0, array};
 use tenweft::onnx::Options;
 use tenweft::prelude::*;
+use tenweft_runtime::CCompiler;
 use tenweft_tests::cpu;
 
 use super::writing::{FLOAT, Graph, INT64};
@@ -73,8 +76,8 @@ fn sizes_come_from_data_on_cpus_and_gpus() -> Result<()> {
 #[test]
 fn an_exported_library_measures_sizes_too() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
-    weighted_nonzeros().model()?.graph()?.compile(&cpu())?.export(folder.path().join("weigh"))?;
-    assert_weighs_nonzeros(&Module::load(folder.path().join("libweigh.so"), &cpu())?, &cpu())?;
+    let library = weighted_nonzeros().model()?.graph()?.compile(&cpu())?.export(folder.path().join("weigh"))?;
+    assert_weighs_nonzeros(&Module::load(library, &cpu())?, &cpu())?;
 
     let program = r#"
         #include "weigh.h"
@@ -88,8 +91,12 @@ fn an_exported_library_measures_sizes_too() -> Result<()> {
             return weigh(&x, &y) != TENWEFT_INVALID;
         }"#;
     std::fs::write(folder.path().join("main.c"), program).unwrap();
-    let script = "cc main.c -L. -lweigh -Wl,-rpath,. && ./a.out";
-    assert!(std::process::Command::new("sh").args(["-c", script]).current_dir(&folder).status().unwrap().success());
+    let compiler = CCompiler::find()?;
+    let mut link = Command::new(compiler.program());
+    link.args(["main.c", &compiler.platform()?.static_library("weigh"), "-o", "main.exe"]);
+    link.args(cfg!(target_os = "linux").then_some(["-lm", "-ldl", "-pthread"]).into_iter().flatten());
+    assert!(link.current_dir(&folder).status().unwrap().success());
+    assert!(Command::new(folder.path().join("main.exe")).status().unwrap().success());
     Ok(())
 }
 

@@ -89,6 +89,7 @@ fn check_layers(group: &Group, device: &Device) -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn values_and_gradients() {
     on_ranks("collectives::values_and_gradients", |world| {
         check_layers(world, &cpu())?;

@@ -34,6 +34,7 @@ fn check(problem: &Problem, splits: &[(&str, usize)], world: &Group, device: &De
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn each_adds_only_the_collectives_that_it_needs() {
     let attention = "input x: f32[6, 16]; param q: f32[16, 16], v: f32[16, 16], o: f32[16, 16]
         a = transpose(reshape(x @ q, [6, 4, 4]), [1, 0, 2]); b = transpose(reshape(x @ v, [6, 4, 4]), [1, 0, 2])
@@ -59,6 +60,7 @@ fn each_adds_only_the_collectives_that_it_needs() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn any_axes_of_any_graph() {
     let statements = [
         "y = a @ b + a",

@@ -20,11 +20,15 @@ fn values(params: &Params, names: &[&str]) -> Vec<NdArray> {
 
 /// A path that all ranks of this job, and no others, have. `mpiexec` starts them from one process.
 fn shared_path(name: &str) -> PathBuf {
-    let job = if cfg!(feature = "mpi") { std::os::unix::process::parent_id() } else { std::process::id() };
+    #[cfg(feature = "mpi")]
+    let job = std::os::unix::process::parent_id();
+    #[cfg(not(feature = "mpi"))]
+    let job = std::process::id();
     Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{job}-{name}.safetensors"))
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn mnist_matches_one_process_with_the_whole_batch() {
     on_ranks("training::mnist_matches_one_process_with_the_whole_batch", |world| {
         let digits = cpu().load(Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/mnist/mnist_5k.npz"))?;
@@ -167,6 +171,7 @@ impl Network {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn a_sharded_step_matches_one_process() {
     on_ranks("training::a_sharded_step_matches_one_process", |world| {
         let path = shared_path("sharded");

@@ -1,12 +1,5 @@
 // Prints the quota that an exported library would find if the working folder were the root of the file system.
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <sched.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "unix.h"
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 #define fopen(path, mode) fopen(&(path)[1], mode)

@@ -1,17 +1,5 @@
 // Checks an exported library's team by itself, with kernels that report what they meet.
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <time.h>
-#include <unistd.h>
+#include "unix.h"
 
 typedef void Function(void *const *buffers, const int64_t *sizes, int64_t task, char *scratch);
 typedef void Parallel(void *context, int count, void (*work)(void *job, int index), void *job);

@@ -157,6 +157,7 @@ pub fn assert_fails<T>(result: Result<T>, cause: &str) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn dense_layers_train_as_in_pytorch() -> Result<()> {
     for name in OPTIMIZERS {
         Run::new("dense", name, &cpu())?.finish()?;
@@ -173,6 +174,7 @@ fn convolution_batch_norm_and_prelu_train_as_in_pytorch() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn cells_train_as_in_pytorch() -> Result<()> {
     Run::new("recurrent", "momentum", &cpu())?.finish()
 }

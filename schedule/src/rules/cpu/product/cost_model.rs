@@ -6,6 +6,8 @@
 //!
 //! Only the order of the predictions matters. A changed weight can change which tile is chosen, and so the last bits of a sum.
 
+use tenweft_abi::{CpuFeature, Target};
+
 use super::demand::{Demand, LINE, Operand, PAGE, Tile};
 
 /// A tile whose vectors lie across the result's rows is stored through transposes, if it has this many elements along a row.
@@ -81,7 +83,7 @@ impl CostModel {
     /// A core with two multiply-add units and two load units.
     ///
     /// The small weights break ties in the way that timings of the benchmarks' products on AVX2 and AVX-512 did.
-    pub const TWO_WIDE_CORE: Self = Self {
+    const TWO_WIDE_CORE: Self = Self {
         arithmetic_units: 2.0,
         load_units: 2.0,
         latency: 4.0,
@@ -112,6 +114,26 @@ impl CostModel {
         uneven_step_penalty: 1.2,
         crowded_set_penalty: 1.5,
     };
+
+    /// A core with four multiply-add units and three load units for vectors of 16 bytes, as Apple's are, and Graviton's from 3 on.
+    ///
+    /// It needs 16 accumulators to be busy, which does a narrower core no harm. These weights have not been timed.
+    const FOUR_WIDE_CORE: Self = Self {
+        arithmetic_units: 4.0,
+        load_units: 3.0,
+        streamed_vector_cycles: 0.5,
+        issue_cycles: 0.1,
+        ..Self::TWO_WIDE_CORE
+    };
+
+    /// The kinds of cores that may have the target's instructions, the likeliest first.
+    pub fn of(target: &Target) -> &'static [Self] {
+        if target.instructions().has(CpuFeature::Neon) {
+            &[Self::FOUR_WIDE_CORE, Self::TWO_WIDE_CORE]
+        } else {
+            &[Self::TWO_WIDE_CORE]
+        }
+    }
 
     /// The cycles of the whole product.
     pub fn cycles(&self, demand: &Demand, tile: &Tile) -> f64 {

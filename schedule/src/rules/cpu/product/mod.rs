@@ -87,7 +87,7 @@ impl TiledProduct {
         let tiles = match (matrix_tile, product.operands().iter().find_map(|read| panels::column_axis(read))) {
             (Some(tile), _) => [tile].into(),
             (None, Some(column)) => panels::tiles(&demand, column, stage.dtypes[0].is_float()).into(),
-            (None, None) => context.rankings.best_tiles(&demand),
+            (None, None) => context.rankings.best_tiles(&demand, context.target),
         };
         let (best, others) = tiles.split_first()?;
         // Rows that are summed against one vector are fused with their neighbours as any other rows are.

@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
+use tenweft_abi::Target;
 use tenweft_te::ir::Reuse;
 
 use super::cost_model::CostModel;
@@ -33,18 +34,19 @@ pub(in crate::rules::cpu) struct TileRankings {
 
 impl TileRankings {
     /// The best few tiles, best first. There are none if no axis can be vectorized.
-    pub(super) fn best_tiles(&self, demand: &Demand) -> Rc<[Tile]> {
+    pub(super) fn best_tiles(&self, demand: &Demand, target: &Target) -> Rc<[Tile]> {
         let mut by_demand = self.by_demand.borrow_mut();
         if let Some(tiles) = by_demand.get(demand) {
             return Rc::clone(tiles);
         }
-        let tiles = rank(demand, &CostModel::TWO_WIDE_CORE);
+        // The tuner is offered the best tiles for each kind of core, and its records may name any of them.
+        let tiles: Rc<[Tile]> = CostModel::of(target).iter().flat_map(|model| rank(demand, model)).collect();
         by_demand.insert(demand.clone(), Rc::clone(&tiles));
         tiles
     }
 }
 
-fn rank(demand: &Demand, model: &CostModel) -> Rc<[Tile]> {
+fn rank(demand: &Demand, model: &CostModel) -> Vec<Tile> {
     // Among tiles that are predicted to be equally fast, those along inner axes come first.
     let inner_first: Vec<usize> = demand.spatial.iter().rev().take(SEARCHED_AXES).copied().collect();
     let reuses_an_operand =

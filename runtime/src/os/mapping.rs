@@ -1,13 +1,13 @@
 //! A file whose bytes the system reads as they are touched.
 
 use std::fs::File;
-use std::io::{self, Write};
 use std::ops::Range;
+use std::path::Path;
 
-use memmap2::{Mmap, UncheckedAdvice};
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap};
+use memmap2::Mmap;
 use tenweft_abi::{DType, Error, HostArray, Result};
+
+use super::family::release_pages;
 
 /// A copy gives the file's pages back after each part of this size, so that the array takes memory only once.
 const COPIED_BYTES: usize = 2 << 20;
@@ -17,7 +17,9 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// A whole file, mapped for reading.
 pub struct Mapping {
-    file: File,
+    /// A lease lasts only while its file is open.
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    pub(super) file: File,
     memory: Mmap,
 }
 
@@ -29,13 +31,14 @@ impl Mapping {
         Ok(Self { file, memory })
     }
 
+    /// Maps a file that only this process knows of.
+    pub fn of_temporary_file(path: &Path) -> Result<Self> {
+        Self::new(File::open(path).map_err(|error| Error::system(format!("cannot read {}: {error}", path.display())))?)
+    }
+
     /// The file's contents.
     pub fn bytes(&self) -> &[u8] {
         &self.memory
-    }
-
-    pub(crate) fn file(&self) -> &File {
-        &self.file
     }
 
     /// A copy of the row-major array at `place`.
@@ -53,17 +56,6 @@ impl Mapping {
     pub(crate) fn release(&self, bytes: Range<usize>) {
         let bytes = bytes.start / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
             ..bytes.end.next_multiple_of(HUGE_PAGE_BYTES).min(self.memory.len());
-        // SAFETY: the mapping is shared and never written, so dropping its pages changes no byte.
-        let _ = unsafe { self.memory.unchecked_advise_range(UncheckedAdvice::DontNeed, bytes.start, bytes.len()) };
-    }
-
-    /// Puts a copy of the file in the file's place, at the same address. Later writes to the file change nothing here.
-    pub(crate) fn detach(&self) -> io::Result<()> {
-        let mut copy = File::from(memfd_create("tenweft-arrays", MemfdFlags::CLOEXEC)?);
-        copy.write_all(&self.memory)?;
-        let address = self.memory.as_ptr().cast_mut().cast();
-        // SAFETY: the range belongs to this mapping, and it holds the same bytes afterwards.
-        unsafe { mmap(address, self.memory.len(), ProtFlags::READ, MapFlags::SHARED | MapFlags::FIXED, &copy, 0)? };
-        Ok(())
+        release_pages(&self.memory, bytes);
     }
 }

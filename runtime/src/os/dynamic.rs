@@ -3,8 +3,6 @@
 //! A machine may have several copies of a library, of which the first is too old. So each copy is tried until one suits.
 
 use std::collections::HashSet;
-use std::ffi::{CStr, OsStr, c_void};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
@@ -52,19 +50,6 @@ pub(crate) fn load(file: &Path) -> Result<&'static Library> {
 /// The loader's message, which `libloading` wraps in a vaguer message.
 pub(crate) fn cause(error: &libloading::Error) -> String {
     std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
-}
-
-/// The file that holds a loaded `function`, with links followed.
-pub(crate) fn file_of(function: *const c_void) -> Option<PathBuf> {
-    // SAFETY: `Dl_info` is all pointers. `dladdr` takes any address, and gives a name that lasts while the library is loaded.
-    let name = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr(function, &raw mut info) == 0 || info.dli_fname.is_null() {
-            return None;
-        }
-        CStr::from_ptr(info.dli_fname)
-    };
-    Path::new(OsStr::from_bytes(name.to_bytes())).canonicalize().ok()
 }
 
 /// Declares a struct of a library's functions. Its `find` gives them, or names the first that the library lacks.

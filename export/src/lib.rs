@@ -41,9 +41,9 @@ const MAX_PACKAGE_BYTES_WITHOUT_SCRIPT: usize = 7 << 28;
 pub fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBuf> {
     let target: Target = plan.target.parse()?;
     check_plan(plan, &target)?;
-    let name = name::of_path(path)?;
     let compiler = find_compiler(&target)?;
     let platform = compiler.platform()?;
+    let name = name::of_path(path, platform)?;
     let failed = |error: io::Error| Error::system(format!("cannot export to {}: {error}", path.display()));
     let workshop = tempfile::tempdir().map_err(failed)?;
 
@@ -111,9 +111,11 @@ fn find_compiler(target: &Target) -> Result<CCompiler> {
     {
         let program = compiler.program().display();
         let error =
-            Error::unavailable(format!("{target} needs a C compiler for {needed}, and {program} is for {made}"));
-        return Err(error
-            .help(format!("set CC to one such as {needed}-linux-gnu-gcc, or choose other instructions with `--cpu`")));
+            Error::unavailable(format!("the instructions need a C compiler for {needed}, and {program} is for {made}"));
+        let suitable = if made == "aarch64" { "neon" } else { "x86-64-v3" };
+        return Err(
+            error.help(format!("choose others, such as `--cpu {suitable}`, or set CC to a compiler for {needed}"))
+        );
     }
     Ok(compiler)
 }

@@ -7,7 +7,10 @@ use std::path::Path;
 use memmap2::Mmap;
 use tenweft_abi::{DType, Error, HostArray, Result};
 
-use super::family::release_pages;
+#[cfg(unix)]
+use super::unix::release_pages;
+#[cfg(windows)]
+use super::windows::release_pages;
 
 /// A copy gives the file's pages back after each part of this size, so that the array takes memory only once.
 const COPIED_BYTES: usize = 2 << 20;

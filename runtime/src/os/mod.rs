@@ -9,21 +9,29 @@
 //! | `dynamic.rs`, `mapping.rs` | vendors' libraries and mapped files, on any system |
 
 pub(crate) mod dynamic;
-#[cfg_attr(unix, path = "unix.rs")]
-#[cfg_attr(windows, path = "windows.rs")]
-mod family;
-#[cfg_attr(not(target_os = "linux"), path = "not_linux.rs")]
+#[cfg(target_os = "linux")]
 mod linux;
 pub(crate) mod mapping;
+#[cfg(not(target_os = "linux"))]
+mod not_linux;
 mod platform;
+#[cfg(unix)]
+mod unix;
+#[cfg(windows)]
+mod windows;
 
 use std::ffi::OsString;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(crate) use family::*;
-pub use linux::processor_model;
-pub(crate) use linux::{is_noexec, lease, on_all_cores, release_freed_memory};
+#[cfg(target_os = "linux")]
+pub use linux::*;
+#[cfg(not(target_os = "linux"))]
+pub use not_linux::*;
 pub use platform::Platform;
+#[cfg(unix)]
+pub(crate) use unix::*;
+#[cfg(windows)]
+pub(crate) use windows::*;
 
 /// Locks a mutex even if a thread has panicked while holding it, so that one panic does not fail every later call.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -42,6 +42,11 @@ impl Platform {
         matches!(self, Self::MinGw | Self::Msvc)
     }
 
+    /// Source that goes before every unit's.
+    pub(crate) fn prelude(self) -> &'static str {
+        if self == Self::MinGw { include_str!("mingw_math.h") } else { "" }
+    }
+
     /// The flags for code that goes into a shared library.
     pub(crate) fn compiler_flags(self) -> &'static [&'static str] {
         if self.is_windows() { &[] } else { &["-fPIC"] }

@@ -131,8 +131,8 @@ impl CCompiler {
     /// Writes the unit's source beside `output`, and compiles it.
     fn compile_to(&self, output: &Path, unit: &Unit, flags: &[&str]) -> Result<()> {
         let source = output.with_extension("c");
-        fs::write(&source, &unit.source).map_err(|error| cannot_use(&source, &error))?;
         let platform = self.platform()?;
+        fs::write(&source, [platform.prelude(), &unit.source].concat()).map_err(|error| cannot_use(&source, &error))?;
         let mut command = self.command();
         command.args(&unit.flags);
         if self.is_gcc() {

@@ -40,7 +40,11 @@ impl Library {
         let copy = workshop.path().join(&binary.name);
         fs::write(&copy, &binary.bytes)
             .map_err(|error| Error::system(format!("cannot write {}: {error}", copy.display())))?;
-        Ok(Self::open(&copy)?.copied_to(workshop))
+        match Self::open(&copy) {
+            Ok(library) => Ok(library.copied_to(workshop)),
+            Err(error) if is_noexec(&copy) => Err(error),
+            Err(error) => Err(error.help("to run a program, CC must compile for this machine and its C library")),
+        }
     }
 
     /// Loads the exported library at `path`, which holds `bytes`.

@@ -62,6 +62,28 @@ fn windows_runs_the_digits_on_several_threads() -> Result<()> {
 }
 
 #[test]
+fn windows_has_the_right_sines_of_large_angles() {
+    if !can_run(MINGW, &["--version"]) || !can_run("wine", &["--version"]) {
+        return;
+    }
+    let sandbox = Sandbox::new("input x: f64[1]; y = concatenate([sin(x), cos(x), tan(x)], 0)");
+    assert_fails(sandbox.command("export p.te -o Kernel32").env("CC", MINGW), 1, &["already has a meaning"]);
+    printed(sandbox.command("export p.te -o waves").env("CC", MINGW));
+    fs::write(sandbox.path("waves.c"), include_str!("waves.c")).unwrap();
+    run(&sandbox, &format!("{MINGW} waves.c libwaves.a -o waves.exe"));
+
+    let angles = "0.5 -3.141592653589793 1e9 -1e20 1e30 1.7e308";
+    let expected =
+        angles.split(' ').map(|angle| angle.parse::<f64>().unwrap()).flat_map(|x| [x.sin(), x.cos(), x.tan()]);
+    let printed = run(&sandbox, &format!("wine waves.exe {angles}"));
+    let results: Vec<u64> = printed.split_whitespace().map(|bits| bits.parse().unwrap()).collect();
+    assert_eq!(results.len(), 18);
+    for (bits, want) in results.into_iter().zip(expected) {
+        assert!(bits.abs_diff(want.to_bits()) <= 4, "{} is not {want}", f64::from_bits(bits));
+    }
+}
+
+#[test]
 fn a_program_for_macos_links_with_either_library() -> Result<()> {
     if !can_run("zig", &["version"]) {
         return Ok(());
@@ -80,7 +102,7 @@ fn a_program_for_macos_links_with_either_library() -> Result<()> {
     }
     let mut for_this_cpu = sandbox.command("export p.te -o other --cpu avx2");
     fs::write(sandbox.path("p.te"), "input x: f32[N]; y = -x").unwrap();
-    assert_fails(for_this_cpu.env("CC", FOR_MACOS), 3, &["needs a C compiler for x86_64", "is for aarch64"]);
+    assert_fails(for_this_cpu.env("CC", FOR_MACOS), 3, &["need a C compiler for x86_64", "is for aarch64"]);
     Ok(())
 }
 

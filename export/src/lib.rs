@@ -12,6 +12,7 @@
 
 mod archive;
 mod c_text;
+mod destination;
 mod formulas;
 mod header;
 mod interface;
@@ -22,13 +23,14 @@ mod tables;
 mod units;
 
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
+use destination::{Destination, cannot_export};
 use interface::Interface;
 use main_unit::PACKAGE_SECTION;
 use tenweft_abi::{Backend, Error, Plan, Result, Target, bail, ensure};
 use tenweft_runtime::package::Package;
-use tenweft_runtime::{CCompiler, Linkage, Module, Platform, compiler_of, files};
+use tenweft_runtime::{CCompiler, Linkage, Module, Platform, compiler_of};
+use units::Units;
 
 /// A larger package is linked by a script, which GNU ld and lld take, and some other linkers do not.
 const LARGE_PACKAGE_BYTES: usize = 1 << 30;
@@ -44,8 +46,7 @@ pub fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBu
     let compiler = find_compiler(&target)?;
     let platform = compiler.platform()?;
     let name = name::of_path(path, platform)?;
-    let failed = |error: io::Error| Error::system(format!("cannot export to {}: {error}", path.display()));
-    let workshop = tempfile::tempdir().map_err(failed)?;
+    let workshop = tempfile::tempdir().map_err(|error| cannot_export(path, &error))?;
 
     // The file is named after its folder, since an assembler would prefer a file of the same name in the user's own.
     let package_path = workshop.path().join(workshop.path().file_name().unwrap_or_default());
@@ -56,31 +57,28 @@ pub fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBu
     let header = header::print(&interface, &target, compiler_of(&package));
     let embedding = main_unit::embed(&name, &package_path, platform);
     let main = main_unit::print(&package, &embedding, &packed.values, &target, platform);
-    let units = units::all(&name, &package, &target, interface.source(&header), main);
+    let units = Units::new(&name, &package, &target, interface.source(&header), main);
 
-    let objects = compiler.objects(&units, workshop.path())?;
-    let (public_objects, private_objects) = objects.split_at(units::PUBLIC_COUNT);
-    let large_section = (package.bytes.len() > LARGE_PACKAGE_BYTES).then_some(PACKAGE_SECTION);
-    let linkage =
-        Linkage { name: &name, public_objects, private_objects, version: Some(&interface.version), large_section };
+    let objects = units.compile(&compiler, workshop.path())?;
+    let linkage = Linkage {
+        name: &name,
+        public_objects: &objects.public(),
+        private_objects: &objects.private,
+        version: Some(&interface.version),
+        large_section: (package.bytes.len() > LARGE_PACKAGE_BYTES).then_some(PACKAGE_SECTION),
+    };
     compiler.link(&linkage, workshop.path())?;
 
-    if let Some(folder) = path.parent() {
-        fs::create_dir_all(folder).map_err(failed)?;
-    }
-    let shared_library = platform.shared_library(&name);
-    for file in [shared_library.clone()].into_iter().chain(platform.import_library(&name)) {
-        install(&path.with_file_name(&file), fs::File::open(workshop.path().join(&file)).map_err(failed)?)?;
-    }
-    let static_library = path.with_file_name(platform.static_library(&name));
+    let destination = Destination::create(path, &name, platform)?;
+    let shared_library = destination.copy_shared_library(workshop.path())?;
     if package.bytes.len() <= MAX_PACKAGE_BYTES_WITHOUT_SCRIPT {
-        archive::write(&static_library, &objects[units::SHARED_ONLY_COUNT..], platform)?;
-    } else if static_library.exists() {
+        destination.write_static_library(&objects.for_static_library())?;
+    } else {
         // It would have the values of an earlier export.
-        fs::remove_file(static_library).map_err(failed)?;
+        destination.remove_static_library()?;
     }
-    install(&path.with_file_name(format!("{name}.h")), header.as_bytes())?;
-    Ok(path.with_file_name(shared_library))
+    destination.write_header(&header)?;
+    Ok(shared_library)
 }
 
 fn check_plan(plan: &Plan, target: &Target) -> Result<()> {
@@ -118,12 +116,4 @@ fn find_compiler(target: &Target) -> Result<CCompiler> {
         );
     }
     Ok(compiler)
-}
-
-/// Replaces the file at `path`. A failure leaves an existing file as it was.
-fn install(path: &Path, mut contents: impl io::Read) -> Result<()> {
-    files::replace(path, |file| {
-        io::copy(&mut contents, file).map_err(|error| Error::system(error.to_string()))?;
-        Ok(())
-    })
 }

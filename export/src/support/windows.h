@@ -44,6 +44,7 @@ static void begin_use(void) {
 }
 
 static void end_use(void) {}
+static bool try_use_alone(void) { return false; }
 
 typedef HANDLE Thread;
 typedef DWORD ThreadResult;

@@ -40,16 +40,13 @@ impl Linkage<'_> {
 
     fn arguments_for_linker(&self, platform: Platform, folder: &Path) -> Result<Vec<OsString>> {
         let file = platform.shared_library(self.name);
-        let Some(import_library) = platform.import_library(self.name).map(|name| folder.join(name)) else {
-            return match platform {
-                Platform::Apple => Ok(vec!["-install_name".into(), format!("@rpath/{file}").into()]),
-                _ => self.elf_arguments(&file, folder),
-            };
-        };
-        let exports = write_script(&folder.join("exports.def"), &self.list_of_exports()?)?;
+        let import_library = || folder.join(platform.import_library(self.name).unwrap_or_default()).into_os_string();
+        let exports = || write_script(&folder.join("exports.def"), &self.list_of_exports()?);
         Ok(match platform {
-            Platform::Msvc => vec![joined("/def:", &exports), joined("/implib:", import_library.as_os_str())],
-            _ => vec![exports, "--out-implib".into(), import_library.into()],
+            Platform::Elf => self.elf_arguments(&file, folder)?,
+            Platform::Apple => vec!["-install_name".into(), format!("@rpath/{file}").into()],
+            Platform::MinGw => vec![exports()?, "--out-implib".into(), import_library()],
+            Platform::Msvc => vec![joined("/def:", &exports()?), joined("/implib:", &import_library())],
         })
     }
 

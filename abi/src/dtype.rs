@@ -54,7 +54,7 @@ impl DType {
     /// Every dtype.
     pub const ALL: &[DType] = &[Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64];
 
-    fn row(self) -> Row {
+    const fn row(self) -> Row {
         match self {
             Bool => Row { name: "bool", long_name: "bool", bytes: 1 },
             U8 => Row { name: "u8", long_name: "uint8", bytes: 1 },
@@ -78,7 +78,7 @@ impl DType {
     }
 
     /// The size of one element, in bytes.
-    pub fn bytes(self) -> usize {
+    pub const fn bytes(self) -> usize {
         self.row().bytes
     }
 

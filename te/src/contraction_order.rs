@@ -62,6 +62,11 @@ pub(crate) fn volume<'a>(extents: impl IntoIterator<Item = &'a Index>, assumed_s
     extents.into_iter().map(|extent| extent.with_sizes(|_| assumed_size).constant().max(1) as f64).product()
 }
 
+/// The product of `extents`, with a hint or a guess for each run-time size.
+pub(crate) fn expected_volume(extents: &[Index]) -> f64 {
+    extents.iter().map(|extent| extent.expected(ASSUMED_SIZE).max(0) as f64).product()
+}
+
 impl Network {
     /// The steps of a cheap order. The last step gives the whole product.
     pub fn order(&self) -> Vec<Step> {

@@ -76,7 +76,9 @@ pub mod ir {
     pub use crate::product::{Factor, Product, ProductAxes, Reuse};
     pub use crate::recurrence::{Recurrence, RecurrenceId, Sequence, Stack, State, has_aligned_rows, row_bytes};
     pub use crate::rewrite::extremes::better_pair;
-    pub use crate::stage::{Body, Combiner, Dependence, Description, Form, Piece, Read, Stage, factor_reduction};
+    pub use crate::stage::{
+        Body, Combiner, Dependence, Description, FACTORED_RANK_LIMIT, Form, Piece, Read, Stage, factor_reduction,
+    };
     pub use crate::stream::online::exponential_by;
     pub use crate::stream::{Digits, InnerProduct, Stream, StreamFactor, StreamOperand, StreamResult};
     pub use crate::substitute::substitute;

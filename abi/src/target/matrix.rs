@@ -135,11 +135,7 @@ const LDMATRIX_LINE_BYTES: usize = 16;
 
 /// A warp's product, from `sm_80` on. It is two of PTX's `mma.sync` side by side, or four for TF32.
 const fn mma(name: &'static str, [left, right]: [DType; 2], types: &'static str) -> MatrixInstruction {
-    let element_bytes = match left {
-        DType::I8 | DType::U8 => 1,
-        DType::F16 | DType::BF16 => 2,
-        _ => 4,
-    };
+    let element_bytes = left.bytes();
     let is_of_bytes = element_bytes == 1;
     let layout = TileLayout::Strided {
         alignment: LDMATRIX_LINE_BYTES / element_bytes,

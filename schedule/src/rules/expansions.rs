@@ -10,7 +10,7 @@
 use rustc_hash::FxHashSet;
 use tenweft_abi::Result;
 use tenweft_te::Tensor;
-use tenweft_te::ir::Form;
+use tenweft_te::ir::{FACTORED_RANK_LIMIT, Form};
 
 use super::cluster::points_behind;
 use crate::Schedule;
@@ -25,8 +25,6 @@ const HUGE_BYTES: usize = 64 << 20;
 const COSTLY_OUTPUT_RATIO: usize = 4;
 /// The terms of one result whose operands a kernel can hold in a cache.
 const MAX_ROW_TERMS: usize = 1 << 18;
-/// The rules factor only reductions of a lower rank, since `rfactor` adds an axis and a tensor has at most 16.
-pub(super) const FACTORED_RANK_LIMIT: usize = 15;
 
 /// Gives each row its own partial result, where a reduction over several axes reads the results of another large reduction.
 ///

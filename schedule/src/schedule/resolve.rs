@@ -54,7 +54,7 @@ impl Schedule {
             for member in self.members(id) {
                 let body = if member == id { Cow::Borrowed(leader_body) } else { as_map(self[member].stage()) };
                 let tensor = self[member].tensor.clone();
-                let element = Read { tensor, indices: Index::axes(extents.len()), checks: Vec::new() };
+                let element = Read::unchecked(tensor, Index::axes(extents.len()));
                 results.extend(expansion.expand(body, element));
             }
             resolved.push(expansion.builder.finish(results));
@@ -67,8 +67,7 @@ impl Schedule {
         let extents = self[id].stage().extents();
         let facts = Facts::of_axes(&extents);
         let mut expansion = Expansion::new(self, id, &facts);
-        let element =
-            Read { tensor: self[id].tensor.clone(), indices: Index::axes(extents.len() + 1), checks: Vec::new() };
+        let element = Read::unchecked(self[id].tensor.clone(), Index::axes(extents.len() + 1));
         let results = expansion.expand(Cow::Borrowed(code), element);
         expansion.builder.finish(results)
     }

@@ -56,37 +56,37 @@ impl Spread {
     }
 
     /// The rows that each thread has a part of.
-    pub fn own_rows(self) -> usize {
+    pub fn rows_per_thread(self) -> usize {
         self.rows * self.row_threads / self.threads
     }
 
     /// The runs that a thread has in each of its rows, in a matrix of so many `columns`.
-    pub fn own_runs(self, columns: usize) -> usize {
+    pub fn runs_per_thread(self, columns: usize) -> usize {
         columns.div_ceil(self.row_threads * self.run)
     }
 
     /// The elements that a thread has of a matrix of so many `columns`.
-    pub fn own_elements(self, columns: usize) -> usize {
-        self.own_rows() * self.own_runs(columns) * self.run
+    pub fn elements_per_thread(self, columns: usize) -> usize {
+        self.rows_per_thread() * self.runs_per_thread(columns) * self.run
     }
 
-    /// The team's row that is the `own_row` of its `thread`.
-    pub fn row(self, thread: &Index, own_row: &Index) -> Index {
+    /// The team's row that a `thread` holds at the position `row_in_thread` among its rows.
+    pub fn row(self, thread: &Index, row_in_thread: &Index) -> Index {
         let warp_rows = self.rows * WARP / self.threads;
         thread.floor_div(WARP) * warp_rows
-            + own_row * (WARP / self.row_threads)
+            + row_in_thread * (WARP / self.row_threads)
             + thread.floor_mod(WARP).floor_div(self.row_threads)
     }
 
     /// The column at which a run of the `thread` starts.
-    pub fn column(self, thread: &Index, own_run: &Index) -> Index {
-        (own_run * self.row_threads + thread.floor_mod(self.row_threads)) * self.run
+    pub fn column(self, thread: &Index, run_in_thread: &Index) -> Index {
+        (run_in_thread * self.row_threads + thread.floor_mod(self.row_threads)) * self.run
     }
 
     /// Where a run starts among a thread's elements of a matrix of so many `columns`. A fragment's elements lie side by side.
-    pub fn position(self, columns: usize, own_row: &Index, own_run: &Index) -> Index {
+    pub fn position(self, columns: usize, row_in_thread: &Index, run_in_thread: &Index) -> Index {
         let fragment_rows = if self.has_fragments() { 2 } else { 1 };
-        let run_in_fragments = own_row.floor_div(fragment_rows) * self.own_runs(columns) + own_run;
-        (run_in_fragments * fragment_rows + own_row.floor_mod(fragment_rows)) * self.run
+        let run_in_fragments = row_in_thread.floor_div(fragment_rows) * self.runs_per_thread(columns) + run_in_thread;
+        (run_in_fragments * fragment_rows + row_in_thread.floor_mod(fragment_rows)) * self.run
     }
 }

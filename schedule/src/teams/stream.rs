@@ -138,7 +138,7 @@ impl<'a> StreamLayout<'a> {
     /// The registers that a thread needs for its elements of the products.
     pub fn product_registers(&self) -> usize {
         let spread = self.tile.spread();
-        self.stream.inner_products.len() * spread.own_elements(self.tile.terms)
-            + self.stream.outer_product_count() * spread.own_elements(self.width())
+        self.stream.inner_products.len() * spread.elements_per_thread(self.tile.terms)
+            + self.stream.outer_product_count() * spread.elements_per_thread(self.width())
     }
 }

@@ -26,7 +26,7 @@ const RUN_TIME_DEPTH: u32 = 32;
 
 /// Tensors that equal those of the reduction `tensor`, wherever it has any terms. The other arguments are its form's.
 pub(super) fn as_tree(tensor: &Tensor, extents: &[Index], body: &Body, combiner: &Combiner) -> Result<Vec<Tensor>> {
-    let term_count = extents.iter().fold(Index::from(1), |count, extent| count * extent);
+    let term_count: Index = extents.iter().product();
     let depth = match term_count.as_constant() {
         Some(count) => (count.max(1) as u64).next_power_of_two().ilog2(),
         None => RUN_TIME_DEPTH,

@@ -109,3 +109,9 @@ macro_rules! arithmetic {
 }
 
 arithmetic!(Index, &Index);
+
+impl<T: Into<Index>> std::iter::Product<T> for Index {
+    fn product<I: Iterator<Item = T>>(factors: I) -> Self {
+        factors.fold(Self::from(1), |product, factor| product * factor)
+    }
+}

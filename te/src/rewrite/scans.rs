@@ -13,7 +13,7 @@ use tenweft_abi::{DType, Result};
 use super::code::code;
 use super::{Dataflow, Replacements};
 use crate::code::{Builder, Kind, Value};
-use crate::contraction_order::ASSUMED_SIZE;
+use crate::contraction_order::expected_volume;
 use crate::index::{Index, Int};
 use crate::op::Op;
 use crate::stage::{Dependence, Form, Read, Stage};
@@ -24,7 +24,7 @@ const RUN: Int = 16;
 /// One thread scans this many elements in about the time of the two launches that a further level takes.
 const MAX_SERIAL_LENGTH: Int = 128;
 /// This many lines have enough threads for a GPU as they are.
-const BUSY_LINES: Int = 1 << 15;
+const BUSY_LINES: f64 = (1 << 15) as f64;
 /// What a run-time length without a hint is prepared for, since too few levels cost far more than too many.
 const UNKNOWN_LENGTH: Int = 1 << 18;
 
@@ -41,8 +41,7 @@ pub(super) fn find_replacements(graph: &Dataflow) -> Result<Replacements> {
         let Some((scan, source)) = Scan::of(tensor.stage()) else { continue };
         let mut extents = tensor.extents();
         let length = extents.remove(scan.axis).expected(UNKNOWN_LENGTH);
-        let lines = extents.iter().map(|extent| extent.expected(ASSUMED_SIZE)).fold(1, Int::saturating_mul);
-        if lines < BUSY_LINES && length > MAX_SERIAL_LENGTH {
+        if expected_volume(&extents) < BUSY_LINES && length > MAX_SERIAL_LENGTH {
             replacements.insert(tensor.clone(), scan.by_levels(source, length)?);
         }
     }
@@ -55,18 +54,22 @@ impl<'a> Scan<'a> {
         let Form::Update { base, dependences, target, body, .. } = &stage.form else { return None };
         let axis = dependences.iter().position(|&dependence| dependence == Dependence::Carried)?;
         let Kind::Apply(Op::Select, sides) = &body.nodes[body.results[0].0].kind else { return None };
-        let Kind::Apply(op, operands) = &body.nodes[sides[1].0].kind else { return None };
+        let [has_previous, combined, current] = sides[..] else { return None };
+        let Kind::Apply(op, operands) = &body.nodes[combined.0].kind else { return None };
 
         let element = Index::axes(stage.shape.len());
         let mut previous = element.clone();
         previous[axis] = &previous[axis] - 1;
-        let reads_base_at = |value: Value, indices: &[Index]| matches!(&body.nodes[value.0].kind, Kind::Read(read) if read.tensor == *base && read.indices == indices);
+        let reads_base_at = |value: Value, indices: &[Index]| match &body.nodes[value.0].kind {
+            Kind::Read(read) => read.tensor == *base && read.indices == indices,
+            _ => false,
+        };
         let is_scan = *target == element
             && stage.extents() == base.extents()
             && stage.control.is_none()
-            && body.nodes[sides[0].0].kind == Kind::Holds(previous[axis].clone())
-            && reads_base_at(sides[2], &element)
-            && operands.contains(&sides[2])
+            && body.nodes[has_previous.0].kind == Kind::Holds(previous[axis].clone())
+            && reads_base_at(current, &element)
+            && operands.contains(&current)
             && operands.iter().any(|&operand| reads_base_at(operand, &previous));
         // Another order of a product of floats could overflow.
         let is_associative = match op {

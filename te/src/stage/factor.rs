@@ -13,10 +13,13 @@ use tenweft_abi::{DType, Result, bail};
 
 use super::{Body, Combiner, Form, Read, Stage};
 use crate::code::{Builder, Kind};
-use crate::compute::valid_shape;
+use crate::compute::{MAX_RANK, valid_shape};
 use crate::index::Index;
 use crate::op::Op;
 use crate::{Size, Tensor};
+
+/// Rules and rewrites factor only reductions of a lower rank, which leaves room for the axis that factoring adds.
+pub const FACTORED_RANK_LIMIT: usize = MAX_RANK - 1;
 
 /// Gives a stage of partial results called `name`, and a stage that combines them into what `stage` computes.
 ///

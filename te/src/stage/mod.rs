@@ -27,7 +27,7 @@ use tenweft_abi::plan::Failures;
 use tenweft_abi::{DType, HostArray};
 
 pub use description::Description;
-pub use factor::factor_reduction;
+pub use factor::{FACTORED_RANK_LIMIT, factor_reduction};
 pub(crate) use form::copying;
 pub use form::{Combiner, Dependence, Form, Piece};
 pub use read::{Body, Read};

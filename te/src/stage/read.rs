@@ -37,7 +37,7 @@ impl Hash for Read {
 
 impl Read {
     /// A read that is always in bounds.
-    pub(crate) fn unchecked(tensor: Tensor, indices: Vec<Index>) -> Self {
+    pub fn unchecked(tensor: Tensor, indices: Vec<Index>) -> Self {
         Self { tensor, indices, checks: Vec::new() }
     }
 
@@ -94,7 +94,7 @@ impl Body {
 
 impl Builder<Read> {
     /// Adds a read, in the dtype of its tensor.
-    pub(crate) fn push_read(&mut self, read: Read) -> Value {
+    pub fn push_read(&mut self, read: Read) -> Value {
         self.push(read.tensor.dtype(), Kind::Read(read))
     }
 

@@ -133,7 +133,7 @@ fn vars_of(region: &[Span]) -> Vec<Var> {
 fn pad_row(dimensions: &mut Vec<Index>, alignment: &Alignment) -> Vec<Index> {
     let outside = stored_loops(&alignment.nest).take_while(|&id| id != alignment.padded).count();
     let row = dimensions.split_off(outside + 1);
-    let size = row.iter().fold(Index::from(1), |size, extent| size * extent);
+    let size: Index = row.iter().product();
     let padding = (Index::from(alignment.offset) - &size).floor_mod(alignment.factor);
     dimensions.push(padding + size);
     row

@@ -37,7 +37,7 @@ pub struct MatrixStep {
 pub enum Operation {
     /// Sets the fragment to 0.
     Clear,
-    /// Changes nothing. It parts an asynchronous product from the threads' own use of the fragment.
+    /// Changes no value, but keeps the GPU's compiler from moving a use of the fragment past an asynchronous product.
     Settle,
     /// Adds a product to the fragment.
     Multiply {

@@ -8,14 +8,13 @@
 //! The parts depend on the extents alone, so that the bits of the result do not depend on the thread count.
 
 use tenweft_abi::Result;
-use tenweft_te::ir::{Index, Product, Reuse, Stage};
+use tenweft_te::ir::{FACTORED_RANK_LIMIT, Index, Product, Reuse, Stage};
 
 use super::reduction::rows_merged_with;
 use crate::rules::steps::fuse;
 
 use crate::Schedule;
 use crate::estimate::{elements, estimate, is_contiguous, is_run_time, points, product_of};
-use crate::rules::expansions::FACTORED_RANK_LIMIT;
 use crate::schedule::StageId;
 
 /// The tasks that the largest machines can use.
@@ -75,7 +74,7 @@ pub(in crate::rules) fn split_long_reductions(schedule: &mut Schedule) -> Result
 fn short_row_length(stage: &Stage, axis: usize) -> Option<usize> {
     let extents = stage.extents();
     let last = extents.len() - 1;
-    let length = extents[axis + 1..].iter().fold(Index::from(1), |length, extent| length * extent).as_constant()?;
+    let length = extents[axis + 1..].iter().product::<Index>().as_constant()?;
     let is_one_row = rows_merged_with(stage, stage.form.bodies()[0], last) >= last - axis;
     usize::try_from(length).ok().filter(|length| is_one_row && (2..UNEVEN_PART_GRAIN).contains(length))
 }

@@ -78,7 +78,7 @@ pub(super) fn rows_merged_with(stage: &Stage, body: &Body, axis: usize) -> usize
         return 0;
     }
     let goes_on = |&outer: &usize| {
-        let inside = extents[outer + 1..=axis].iter().fold(Index::from(1), |length, extent| length * extent);
+        let inside: Index = extents[outer + 1..=axis].iter().product();
         extents[outer].is(1) || is_one_walk(body, outer, axis, &inside)
     };
     (stage.shape.len()..axis).rev().take_while(goes_on).count()

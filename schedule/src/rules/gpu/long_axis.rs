@@ -7,7 +7,7 @@
 
 use tenweft_abi::{Result, Target};
 use tenweft_te::Tensor;
-use tenweft_te::ir::{Form, Index, Stream};
+use tenweft_te::ir::{FACTORED_RANK_LIMIT, Form, Index, Stream};
 
 use super::product::{Geometry, PartTimes, TiledProduct};
 use super::rows::MemoryWalk;
@@ -16,7 +16,6 @@ use crate::Schedule;
 use crate::estimate::{elements, estimate, is_run_time, product_of};
 use crate::gpu_facts::WARP;
 use crate::rules::Level;
-use crate::rules::expansions::FACTORED_RANK_LIMIT;
 use crate::rules::steps::fuse;
 use crate::schedule::StageId;
 

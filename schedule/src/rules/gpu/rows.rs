@@ -276,7 +276,7 @@ impl RowLoops {
         if can_share_row && let Some(mut rounds) = fuse(schedule, &handles(&along))? {
             vector = split_off(schedule, &mut rounds, arrangement.along.lanes)?;
             inner.extend(bind_off(schedule, &mut rounds, arrangement.along.threads, arrangement.along.binding)?);
-            let length = along.iter().fold(Index::from(1), |length, sized| length * &sized.extent);
+            let length: Index = along.iter().map(|sized| &sized.extent).product();
             along = vec![SizedLoop { handle: rounds, extent: length.ceil_div(arrangement.along.width()) }];
         }
         inner.extend(vector);

@@ -143,7 +143,7 @@ fn suits(schedule: &Schedule, id: StageId, layout: &StreamLayout<'_>, target: &T
     !spread.is_warpgroup()
         && layout.shared_bytes() <= target.portable_shared_bytes()
         && layout.product_registers() <= MAX_PRODUCT_REGISTERS
-        && spread.own_elements(tile.terms) * stream.body.cost() <= MAX_STEP_COST
+        && spread.elements_per_thread(tile.terms) * stream.body.cost() <= MAX_STEP_COST
         && tile.block_rows() <= rows
         && tile.terms <= estimate(&stream.extents[stream.terms]).next_power_of_two()
         && fills_gpu

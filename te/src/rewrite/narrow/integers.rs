@@ -218,7 +218,7 @@ fn with_offsets(stages: &mut Stages, pair: &Pair<'_>, product: &Tensor, [first, 
         if let Some(offset) = first.add_offset(builder) {
             let mut sum = second.add_sum(builder, stages, pair);
             if let Some(second_offset) = second_offset {
-                let terms = pair.reduced_extents().iter().fold(Index::from(1), |terms, extent| terms * extent);
+                let terms: Index = pair.reduced_extents().iter().product();
                 let terms = builder.push(DType::I32, Kind::Index(terms));
                 let all_offsets = builder.binary(Op::Mul, terms, second_offset);
                 sum = builder.binary(Op::Sub, sum, all_offsets);

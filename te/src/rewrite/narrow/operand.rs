@@ -10,7 +10,7 @@ use tenweft_abi::DType;
 
 use crate::Tensor;
 use crate::code::{Builder, Kind, Value};
-use crate::contraction_order::ASSUMED_SIZE;
+use crate::contraction_order::{ASSUMED_SIZE, expected_volume};
 use crate::index::{Index, Var};
 use crate::op::Op;
 use crate::product::Product;
@@ -43,11 +43,6 @@ pub(super) struct Operand {
     pub depth: usize,
     /// Whether the value is made from params and constants alone.
     pub is_weight: bool,
-}
-
-/// The product of `extents`, with a hint or a guess for each run-time size.
-pub(super) fn expected_volume(extents: &[Index]) -> f64 {
-    extents.iter().map(|extent| extent.expected(ASSUMED_SIZE).max(0) as f64).product()
 }
 
 /// `items`, with `item` at `position`.

@@ -9,10 +9,11 @@
 
 use tenweft_abi::DType;
 
-use super::operand::{Operand, Pair, expected_volume, replaced};
+use super::operand::{Operand, Pair, replaced};
 use super::stages::Stages;
 use crate::Tensor;
 use crate::code::{Builder, Kind, Value};
+use crate::contraction_order::expected_volume;
 use crate::graph::Graph;
 use crate::index::{Index, Int};
 use crate::op::Op;

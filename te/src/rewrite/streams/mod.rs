@@ -20,8 +20,6 @@ mod hidden;
 mod region;
 mod term;
 
-use std::cmp::Reverse;
-
 use rustc_hash::FxHashSet;
 use tenweft_abi::Result;
 
@@ -29,7 +27,7 @@ use super::masks::conditions::{Bodies, bodies_with_plain_masks};
 use super::rounding::Rounder;
 use super::{Dataflow, Readers, Replacements};
 use crate::Tensor;
-use crate::contraction_order::ASSUMED_SIZE;
+use crate::contraction_order::{ASSUMED_SIZE, expected_volume};
 use crate::index::{Index, Int};
 use crate::stream::inner_factors;
 use group::Grouping;
@@ -39,7 +37,7 @@ use term::Term;
 /// With fewer terms, most of a tile would be padding.
 const MIN_TERMS: Int = 32;
 /// A smaller product stays in a GPU's L2 cache. Only saving several launches then pays for a stream.
-const MIN_ELEMENTS: Int = 1 << 22;
+const MIN_ELEMENTS: f64 = (1 << 22) as f64;
 
 /// What the pass knows of the graph.
 struct Context<'a> {
@@ -67,7 +65,7 @@ pub(super) fn find_replacements(graph: &Dataflow) -> Result<Replacements> {
     if products.is_empty() {
         return Ok(replacements);
     }
-    products.sort_by_key(|product| Reverse(volume(&product.extents())));
+    products.sort_by(|a, b| expected_volume(&b.extents()).total_cmp(&expected_volume(&a.extents())));
     let mut context = Context {
         graph,
         readers: Readers::of(graph),
@@ -94,7 +92,7 @@ fn replace_sinks(context: &Context<'_>, product: &Tensor, rounder: &mut Rounder)
         return None;
     }
     let (features, _) = inner_factors(product.stage())?;
-    let is_large = volume(&product.extents()) >= MIN_ELEMENTS && shortest >= 2 * features as Int;
+    let is_large = expected_volume(&product.extents()) >= MIN_ELEMENTS && shortest >= 2 * features as Int;
 
     let mut grouping = Grouping::new(context, &region, rounder);
     let mut partials = Vec::new();
@@ -119,8 +117,4 @@ fn replace_sinks(context: &Context<'_>, product: &Tensor, rounder: &mut Rounder)
 
 fn expected(extent: &Index) -> Int {
     extent.expected(ASSUMED_SIZE).max(0)
-}
-
-fn volume(extents: &[Index]) -> Int {
-    extents.iter().map(expected).fold(1, Int::saturating_mul)
 }

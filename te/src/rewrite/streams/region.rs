@@ -2,8 +2,9 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Context, volume};
+use super::Context;
 use crate::Tensor;
+use crate::contraction_order::expected_volume;
 use crate::stage::{Form, Stage};
 
 /// Each sink may compute the product again. Attention and its gradients have seven.
@@ -51,7 +52,7 @@ impl Region {
                 }
                 match stage.form {
                     Form::Reduce { .. } => region.sinks.push(reader.clone()),
-                    Form::Map(_) if volume(&reader.extents()) == volume(&product.extents()) => {
+                    Form::Map(_) if expected_volume(&reader.extents()) == expected_volume(&product.extents()) => {
                         if region.maps.insert(reader.clone()) {
                             pending.push(reader);
                         }

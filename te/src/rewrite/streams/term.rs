@@ -8,13 +8,11 @@ use super::{Context, expected};
 use crate::Tensor;
 use crate::code::{Builder, Kind};
 use crate::index::{Facts, Index, Int, Var};
-use crate::stage::{Body, Form, Read};
+use crate::stage::{Body, FACTORED_RANK_LIMIT, Form, Read};
 use crate::stream::{inner_factors, longest};
 
 /// The most nodes of a term. Each element of a tile gets a copy of them.
 const MAX_NODES: usize = 320;
-/// `rfactor` adds an axis to a frame, and a tensor has at most 16.
-const MAX_FRAME_RANK: usize = 15;
 
 #[derive(Clone)]
 pub(super) struct Term {
@@ -49,7 +47,7 @@ impl Term {
         let terms = longest(sink.rank()..extents.len(), &extents)?;
         let (mut moving, widths): (Vec<usize>, Vec<usize>) =
             (0..sink.rank()).filter(|&axis| !extents[axis].is(1)).partition(|&axis| product.moves_with(axis));
-        if !product.moves_with(terms) || widths.len() > 1 || moving.len() >= MAX_FRAME_RANK {
+        if !product.moves_with(terms) || widths.len() > 1 || moving.len() >= FACTORED_RANK_LIMIT {
             return None;
         }
         let rows = row_axes(&product, &moving, terms)?;

@@ -36,10 +36,7 @@ impl Epilogue {
             let mut builder = Builder::default();
             let mut values = Vec::new();
             for tensor in &results {
-                values.push(builder.push(
-                    tensor.dtype(),
-                    Kind::Read(Read { tensor: tensor.clone(), indices: axes.clone(), checks: Vec::new() }),
-                ));
+                values.push(builder.push_read(Read::unchecked(tensor.clone(), axes.clone())));
             }
             return Ok(Self { root, results, outputs, code: builder.finish(values), axes });
         }

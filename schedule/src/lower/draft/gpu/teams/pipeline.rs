@@ -56,7 +56,7 @@ pub(super) fn build(
     epilogue: &Epilogue,
 ) -> DraftKernel {
     let most_blocks = draft.target.threads();
-    let blocks = tile_counts(pipeline).into_iter().fold(Index::from(1), |all, count| all * count).lesser(most_blocks);
+    let blocks = tile_counts(pipeline).into_iter().product::<Index>().lesser(most_blocks);
     let block = draft.vars.add("block", blocks.clone());
     let maps = draft.buffers.add("tensor_maps", DType::U8, vec![(most_blocks * 2 * MAP_ROOM_BYTES).into()]);
     let mut shared = |name: &str, dtype: DType, length: usize| {
@@ -131,7 +131,7 @@ impl Kernel<'_, '_, '_> {
             let [majors, minors] =
                 shape.in_memory_order(&pipeline.extents[*axis], &pipeline.extents[pipeline.extents.len() - 1]);
             let [box_majors, _] = shape.in_memory_order(shape.lines, shape.features);
-            let batch = leading.iter().fold(Index::from(1), |all, size| all * size);
+            let batch: Index = leading.iter().product();
             let row_bytes = &matrix[1] * shape.dtype.bytes();
             let numbers = vec![
                 minors.clone(),
@@ -157,7 +157,7 @@ impl Kernel<'_, '_, '_> {
     /// The loop over the block's tiles. `body` is given the tile's number within the block, and the product's axes at its start.
     fn each_tile(&mut self, body: impl FnOnce(&mut Self, &Index, &[Index]) -> Vec<Stmt>) -> Stmt {
         let mut counts = tile_counts(self.pipeline);
-        let tiles = counts.iter().fold(Index::from(1), |all, count| all * count);
+        let tiles: Index = counts.iter().product();
         let var = self.writer.draft.vars.add("tile", tiles.ceil_div(&self.blocks));
         let mut rest = Index::from(var) * &self.blocks + &self.block;
 

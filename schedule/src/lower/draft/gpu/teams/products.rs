@@ -61,8 +61,8 @@ impl Fragment {
     /// The matrix of `registers` that has this fragment's rows, and starts at `column`. It runs `across`.
     fn in_registers(&self, writer: &Writer<'_, '_>, registers: Registers, column: usize, across: Axis) -> Access {
         let spread = writer.spread;
-        let own_row = self.row * spread.row_threads / spread.threads;
-        let start = spread.position(registers.columns, &own_row.into(), &spread.own_runs(column).into());
+        let row_in_thread = self.row * spread.row_threads / spread.threads;
+        let start = spread.position(registers.columns, &row_in_thread.into(), &spread.runs_per_thread(column).into());
         at(registers.buffer, start * spread.threads + Index::from(self.loops.rows.var) * across.count + across.var)
     }
 

@@ -387,7 +387,7 @@ impl Kernel<'_, '_, '_> {
             (axes, is_inside)
         };
         let held = |writer: &Writer<'_, '_>, element: &Element, output: usize| match &state.results[output] {
-            Held::Statistic(buffer) => at(*buffer, &element.own_row),
+            Held::Statistic(buffer) => at(*buffer, &element.row_in_thread),
             Held::Product { sums, .. } => writer.at(*sums, element),
         };
         body.push(epilogue.store(&mut self.writer, self.layout.width(), &place_of, &held));

@@ -80,11 +80,11 @@ impl<'a> Terms<'a> {
             let mut builder = Builder::default();
             let exponent = self.values(writer, &mut builder, element, None)[0];
             let exponent = self.or_else(&mut builder, element, exponent, Scalar::Float(f64::NEG_INFINITY));
-            let so_far = writer.load(&mut builder, at(new_peak, &element.own_row));
+            let so_far = writer.load(&mut builder, at(new_peak, &element.row_in_thread));
             let greater = builder.apply(Op::QuickMax, DType::F32, &[so_far, exponent]);
             vec![store(
                 builder,
-                vec![(writer.at(exponents, element), exponent), (at(new_peak, &element.own_row), greater)],
+                vec![(writer.at(exponents, element), exponent), (at(new_peak, &element.row_in_thread), greater)],
             )]
         }));
         body.push(combine_across_row(writer, &[new_peak], &maximum()));
@@ -96,12 +96,10 @@ impl<'a> Terms<'a> {
             vec![store(builder, vec![(at(scale, &row), factor), (at(peak, &row), new)])]
         }));
         body.extend(self.rescale(writer, scale));
-        body.push(
-            self.add_terms(
-                writer,
-                Some(&|writer, element| [writer.at(exponents, element), at(peak, &element.own_row)]),
-            ),
-        );
+        body.push(self.add_terms(
+            writer,
+            Some(&|writer, element| [writer.at(exponents, element), at(peak, &element.row_in_thread)]),
+        ));
         vec![Stmt::allocate(vec![exponents.buffer, new_peak, scale], body)]
     }
 
@@ -118,7 +116,7 @@ impl<'a> Terms<'a> {
             body.push(match *held {
                 Held::Statistic(buffer) => writer.each_row(|writer, row| scaled(writer, at(buffer, &row), &row)),
                 Held::Product { sums, .. } => writer.each_element(sums.columns, |writer, element| {
-                    scaled(writer, writer.at(sums, element), &element.own_row)
+                    scaled(writer, writer.at(sums, element), &element.row_in_thread)
                 }),
             });
         }
@@ -138,7 +136,7 @@ impl<'a> Terms<'a> {
             for (held, value) in self.state.results.iter().zip(values).skip(usize::from(self.state.peak.is_some())) {
                 match held {
                     &Held::Statistic(buffer) => {
-                        statistics.push(at(buffer, &element.own_row));
+                        statistics.push(at(buffer, &element.row_in_thread));
                         terms.push(self.or_else(&mut builder, element, value, combiner.identity[terms.len()]));
                     }
                     Held::Product { weights, .. } => {

@@ -25,8 +25,8 @@ pub(super) struct Registers {
 
 /// One of a thread's elements of a matrix.
 pub(super) struct Element {
-    pub own_row: Index,
-    own_run: Index,
+    pub row_in_thread: Index,
+    run_in_thread: Index,
     /// The position within the run.
     lane: Index,
     /// The row within the block.
@@ -65,7 +65,7 @@ impl<'w, 'a> Writer<'w, 'a> {
     }
 
     pub fn registers(&mut self, name: &str, dtype: DType, columns: usize) -> Registers {
-        let elements = self.spread.own_elements(columns) * self.spread.threads;
+        let elements = self.spread.elements_per_thread(columns) * self.spread.threads;
         let buffer = self.draft.buffers.add(name, dtype, vec![elements.into()]);
         self.draft.buffers[buffer].holders = self.spread.threads;
         Registers { buffer, columns }
@@ -73,11 +73,12 @@ impl<'w, 'a> Writer<'w, 'a> {
 
     /// A register for each of a thread's rows.
     pub fn row_registers(&mut self, name: &str, dtype: DType) -> BufferId {
-        self.draft.buffers.add(name, dtype, vec![self.spread.own_rows().into()])
+        self.draft.buffers.add(name, dtype, vec![self.spread.rows_per_thread().into()])
     }
 
     pub fn at(&self, registers: Registers, element: &Element) -> Access {
-        let position = self.spread.position(registers.columns, &element.own_row, &element.own_run) + &element.lane;
+        let position =
+            self.spread.position(registers.columns, &element.row_in_thread, &element.run_in_thread) + &element.lane;
         at(registers.buffer, position)
     }
 
@@ -99,7 +100,7 @@ impl<'w, 'a> Writer<'w, 'a> {
     }
 
     pub fn each_row(&mut self, body: impl FnOnce(&mut Self, Index) -> Vec<Stmt>) -> Stmt {
-        self.each("row", self.spread.own_rows(), body)
+        self.each("row", self.spread.rows_per_thread(), body)
     }
 
     /// The loops over a thread's elements of a matrix with so many `columns`.
@@ -115,12 +116,12 @@ impl<'w, 'a> Writer<'w, 'a> {
         body: impl FnOnce(&mut Self, &Element) -> Vec<Stmt>,
     ) -> Stmt {
         let spread = self.spread;
-        self.each("run", spread.own_runs(columns), |writer, own_run| {
-            vec![writer.each_row(|writer, own_row| {
+        self.each("run", spread.runs_per_thread(columns), |writer, run_in_thread| {
+            vec![writer.each_row(|writer, row_in_thread| {
                 vec![writer.repeat("lane", spread.run.into(), kind, |writer, lane| {
-                    let row = writer.first_row() + spread.row(&writer.thread(), &own_row);
-                    let column = spread.column(&writer.thread(), &own_run) + &lane;
-                    body(writer, &Element { own_row, own_run, lane, row, column })
+                    let row = writer.first_row() + spread.row(&writer.thread(), &row_in_thread);
+                    let column = spread.column(&writer.thread(), &run_in_thread) + &lane;
+                    body(writer, &Element { row_in_thread, run_in_thread, lane, row, column })
                 })]
             })]
         })

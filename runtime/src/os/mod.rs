@@ -6,6 +6,7 @@
 //! | `unix.rs`, `windows.rs` | the same functions, for each family of systems |
 //! | `linux/`, `not_linux.rs` | what only Linux offers, and how the others do without it |
 //! | `platform.rs` | how each system names and links libraries, which matters to a cross-compiler too |
+//! | `windows_math.h` | the routines that kernels for Windows have in place of its C libraries' |
 //! | `dynamic.rs`, `mapping.rs` | vendors' libraries and mapped files, on any system |
 
 pub(crate) mod dynamic;
@@ -28,6 +29,7 @@ pub use linux::*;
 #[cfg(not(target_os = "linux"))]
 pub use not_linux::*;
 pub use platform::Platform;
+pub(crate) use platform::WINDOWS_PRELUDE;
 #[cfg(unix)]
 pub(crate) use unix::*;
 #[cfg(windows)]

@@ -1,5 +1,7 @@
 //! How each system names its libraries, and what its C compilers must be told. A cross-compiler has another than this machine's.
 
+pub(crate) const WINDOWS_PRELUDE: &str = include_str!("windows_math.h");
+
 /// A format of libraries, with the conventions of the compilers that make it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Platform {
@@ -44,7 +46,7 @@ impl Platform {
 
     /// Source that goes before every unit's.
     pub(crate) fn prelude(self) -> &'static str {
-        if self == Self::MinGw { include_str!("mingw_math.h") } else { "" }
+        if self.is_windows() { WINDOWS_PRELUDE } else { "" }
     }
 
     /// The flags for code that goes into a shared library.

@@ -1,5 +1,6 @@
 //! Exports libraries for Windows, macOS and musl with cross-compilers, and links C programs with them.
 
+use std::f64::consts::PI;
 use std::fs;
 use std::path::Path;
 
@@ -61,25 +62,75 @@ fn windows_runs_the_digits_on_several_threads() -> Result<()> {
     Ok(())
 }
 
+/// What a program from `x: f64[N]` to three times as many doubles gives under Wine, when it is exported for these `instructions`.
+fn on_windows(program: &str, instructions: &str, x: &[f64]) -> Vec<f64> {
+    let sandbox = Sandbox::new(program);
+    printed(sandbox.command(&format!("export p.te -o numbers --cpu {instructions}")).env("CC", MINGW));
+    fs::write(sandbox.path("numbers.c"), include_str!("numbers.c")).unwrap();
+    fs::write(sandbox.path("x"), x.iter().flat_map(|number| number.to_le_bytes()).collect::<Vec<u8>>()).unwrap();
+    run(&sandbox, &format!("{MINGW} numbers.c libnumbers.a -o numbers.exe"));
+    let printed = run(&sandbox, &format!("wine numbers.exe {}", x.len()));
+    let results: Vec<f64> = printed.split_whitespace().map(|bits| f64::from_bits(bits.parse().unwrap())).collect();
+    assert_eq!(results.len(), 3 * x.len());
+    results
+}
+
 #[test]
 fn windows_has_the_right_sines_of_large_angles() {
     if !can_run(MINGW, &["--version"]) || !can_run("wine", &["--version"]) {
         return;
     }
-    let sandbox = Sandbox::new("input x: f64[1]; y = concatenate([sin(x), cos(x), tan(x)], 0)");
-    assert_fails(sandbox.command("export p.te -o Kernel32").env("CC", MINGW), 1, &["already has a meaning"]);
-    printed(sandbox.command("export p.te -o waves").env("CC", MINGW));
-    fs::write(sandbox.path("waves.c"), include_str!("waves.c")).unwrap();
-    run(&sandbox, &format!("{MINGW} waves.c libwaves.a -o waves.exe"));
+    let angles = [0.5, -PI, 1e9, -1e20, 1e30, 1.7e308];
+    let expected = [f64::sin, f64::cos, f64::tan].into_iter().flat_map(|function| angles.map(function));
+    let program = "input x: f64[N]; y = concatenate([sin(x), cos(x), tan(x)], 0)";
+    for (got, want) in on_windows(program, "native", &angles).into_iter().zip(expected) {
+        assert!(got.to_bits().abs_diff(want.to_bits()) <= 4, "{got} is not {want}");
+    }
+    // No double is nearer to a multiple of pi / 2. The cosine is from mpmath, since glibc's is 8 ulp off.
+    let hardest = 6381956970095103.0 * 2.0_f64.powi(797);
+    assert_eq!(on_windows(program, "native", &[hardest])[1], -4.687165924254628e-19);
+}
 
-    let angles = "0.5 -3.141592653589793 1e9 -1e20 1e30 1.7e308";
-    let expected =
-        angles.split(' ').map(|angle| angle.parse::<f64>().unwrap()).flat_map(|x| [x.sin(), x.cos(), x.tan()]);
-    let printed = run(&sandbox, &format!("wine waves.exe {angles}"));
-    let results: Vec<u64> = printed.split_whitespace().map(|bits| bits.parse().unwrap()).collect();
-    assert_eq!(results.len(), 18);
-    for (bits, want) in results.into_iter().zip(expected) {
-        assert!(bits.abs_diff(want.to_bits()) <= 4, "{} is not {want}", f64::from_bits(bits));
+#[test]
+fn windows_rounds_a_multiply_add_once_without_the_instruction() {
+    if !can_run(MINGW, &["--version"]) || !can_run("wine", &["--version"]) {
+        return;
+    }
+    let cases = [
+        [0.1, 10.0, -1.0],
+        [1.0000000000000004, 1.0000000000000004, -1.0000000000000009],
+        [1.6341681540852291e308, -2.0, f64::MAX],
+        [1e300, 1e300, f64::NEG_INFINITY],
+        [3e-162, -7e-163, 5e-324],
+        [1.0 + f64::EPSILON, 1.5, -1e-300],
+        // In `f32` these are just past a tie, which a sum in `f64` would round to.
+        [1.000244140625, 1.000244140625, 1e-30],
+        [1.9369631, 2.1513551, -1.7354427e-24],
+    ];
+    let x = cases.as_flattened();
+    let program = "
+        input x: f64[N]
+        h = cast(x, f32)
+        wide[I] = x[I] * x[(I + 1) % N] + x[(I + 2) % N] where I in N
+        narrow[I] = h[I] * h[(I + 1) % N] + h[(I + 2) % N] where I in N
+        y = concatenate([wide, cast(narrow, f64), x], 0)";
+    let results = on_windows(program, "portable", x);
+    for (number, [a, b, c]) in cases.into_iter().enumerate() {
+        let narrow = f64::from((a as f32).mul_add(b as f32, c as f32));
+        for (got, want) in [(results[3 * number], a.mul_add(b, c)), (results[x.len() + 3 * number], narrow)] {
+            assert!(
+                got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(),
+                "{a} * {b} + {c}: {got}, not {want}"
+            );
+        }
+    }
+}
+
+#[test]
+fn the_names_of_windowss_libraries_are_refused() {
+    if can_run(MINGW, &["--version"]) {
+        let sandbox = Sandbox::new("input x: f64[1]; y = -x");
+        assert_fails(sandbox.command("export p.te -o Kernel32").env("CC", MINGW), 1, &["already has a meaning"]);
     }
 }
 

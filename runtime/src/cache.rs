@@ -135,14 +135,12 @@ fn keep_bound(new: &Path, new_bytes: u64) {
     let mut files = [files(KERNELS), files(INDEX)].concat();
     files.sort_unstable_by_key(|file| file.last_use);
     let mut total: u64 = files.iter().map(|file| file.bytes).sum();
-    for CachedFile { path, bytes, .. } in files {
+    for file in files {
         if total <= bound - bound / COUNTS_PER_BOUND {
             break;
         }
-        if path != new {
-            // Another process may have got there first. A process that has the file loaded keeps its mapping.
-            let _ = fs::remove_file(path);
-            total -= bytes;
+        if file.path != new && file.remove().is_ok() {
+            total -= file.bytes;
         }
     }
 }
@@ -155,6 +153,17 @@ pub struct CachedFile {
     /// The file's size.
     pub bytes: u64,
     last_use: SystemTime,
+}
+
+impl CachedFile {
+    /// A process that has the file loaded keeps its mapping, except on Windows, where this fails.
+    pub fn remove(&self) -> io::Result<()> {
+        match fs::remove_file(&self.path) {
+            // Another process has got there first.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
+    }
 }
 
 /// Each of tenweft's files in the cache's folder `name`.

@@ -83,8 +83,8 @@ pub(crate) fn compile_afresh(compiler: &dyn Compiler, units: &[Unit]) -> Result<
 }
 
 fn entry_of(identity: &str, extension: &str, unit: &Unit) -> Entry {
-    // The first word keeps these entries apart from the first release's, which have their seals at their ends.
-    let key = format!("unsealed {} {identity} {:?}\n{}", env::consts::ARCH, unit.flags, unit.source);
+    let version = env!("CARGO_PKG_VERSION");
+    let key = format!("{version} {} {identity} {:?}\n{}", env::consts::ARCH, unit.flags, unit.source);
     Entry::new(KERNELS, key.as_bytes(), extension)
 }
 
@@ -92,12 +92,12 @@ fn compile_into(entry: Entry, compiler: &dyn Compiler, unit: &Unit) -> Result<Bi
     let start = Instant::now();
     let bytes = compiler.translate(unit)?;
     tracing::info!(name = entry.name, seconds = start.elapsed().as_secs_f32(), "compiled");
-    let path = if entry.store(&bytes) {
-        entry.path
-    } else {
+    let is_stored = entry.store(&bytes);
+    // Windows cannot replace a library that another process has just stored and loaded, which is no fault of the cache.
+    if !is_stored && entry.read().is_none() {
         tracing::warn!("the kernel cache cannot be used: its folder must have room, and be writable by you alone");
-        None
-    };
+    }
+    let path = entry.path.filter(|_| is_stored);
     Ok(Binary { bytes, key: entry.key.to_string(), name: entry.name, path, was_cached: false })
 }
 

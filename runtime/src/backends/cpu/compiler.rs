@@ -35,15 +35,16 @@ pub struct CCompiler {
     program: PathBuf,
     /// The words after the first in `$CC`, as in `ccache gcc`.
     arguments: Vec<OsString>,
-    /// Set if the compiler need not be asked, which would take as long as compiling a small kernel does.
-    assumed_platform: Option<Platform>,
+    /// Whether its libraries are to be loaded here.
+    is_for_host: bool,
     facts: OnceLock<CompilerFacts>,
 }
 
 impl Compiler for CCompiler {
     fn identity(&self) -> String {
         let stamps: Vec<String> = self.programs().iter().map(|program| stamp(program)).collect();
-        format!("{stamps:?} {:?} {GCC_FLAGS:?} {MINGW_GCC_FLAG}", self.arguments)
+        let prelude = blake3::hash(os::WINDOWS_PRELUDE.as_bytes());
+        format!("{stamps:?} {:?} {GCC_FLAGS:?} {MINGW_GCC_FLAG} {prelude}", self.arguments)
     }
 
     fn extension(&self) -> &'static str {
@@ -88,12 +89,12 @@ impl CCompiler {
             let error = Error::unavailable(format!("CC is {}, which cannot build kernels", program.display()));
             return Err(error.help("set CC to clang (`winget install LLVM.LLVM`), or to MinGW's gcc"));
         }
-        Ok(Self { program, arguments, assumed_platform: os::PLATFORM, facts: OnceLock::new() })
+        Ok(Self { program, arguments, is_for_host: true, facts: OnceLock::new() })
     }
 
     /// Finds the compiler, which may compile for any system.
     pub fn find_for_any_system() -> Result<Self> {
-        Ok(Self { assumed_platform: None, ..Self::find()? })
+        Ok(Self { is_for_host: false, ..Self::find()? })
     }
 
     /// The compiler's path.
@@ -103,7 +104,19 @@ impl CCompiler {
 
     /// The kind of libraries that the compiler makes.
     pub fn platform(&self) -> Result<Platform> {
-        self.assumed_platform.map_or_else(|| Ok(self.facts()?.platform), Ok)
+        if let Some(platform) = self.assumed_platform() {
+            return Ok(platform);
+        }
+        let facts = self.facts()?;
+        if self.is_for_host && !facts.suits(env::consts::OS, env::consts::ARCH) {
+            return Err(no_compiler(&format!("{} does not compile for this system", self.program.display())));
+        }
+        Ok(facts.platform)
+    }
+
+    /// Set if the compiler need not be asked, which would take as long as compiling a small kernel does.
+    fn assumed_platform(&self) -> Option<Platform> {
+        os::PLATFORM.filter(|_| self.is_for_host)
     }
 
     /// What the compiler compiles for, as `std::env::consts::ARCH` names it, if kernels have instructions for that.
@@ -196,7 +209,7 @@ impl CCompiler {
 
     /// Goes by the file's name, unless the compiler has to be asked anyway.
     fn is_gcc(&self) -> bool {
-        if self.assumed_platform.is_none() {
+        if self.assumed_platform().is_none() {
             return self.facts().is_ok_and(|facts| facts.gcc_version.is_some());
         }
         let path = self.programs().pop().unwrap_or_default();

@@ -43,4 +43,37 @@ impl CompilerFacts {
             gcc_version: gcc_version.and_then(|version| version.trim().parse().ok()),
         }
     }
+
+    /// Whether a process can load the compiler's libraries, if `std::env::consts` has these names there.
+    pub fn suits(&self, system: &str, architecture: &str) -> bool {
+        let is_for_system = match system {
+            "windows" => self.platform.is_windows(),
+            "macos" => self.platform == Platform::Apple,
+            _ => self.platform == Platform::Elf,
+        };
+        is_for_system && self.architecture == Some(architecture)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::CompilerFacts;
+
+    fn with_macros(names: &[&str]) -> CompilerFacts {
+        CompilerFacts::from_macros(&names.iter().map(|name| format!("#define {name} 1\n")).collect::<String>())
+    }
+
+    #[test]
+    fn windows_refuses_cygwins_gcc_and_one_for_32_bits() {
+        assert!(with_macros(&["__MINGW32__", "_WIN32", "__x86_64__"]).suits("windows", "x86_64"));
+        assert!(with_macros(&["_WIN32", "__x86_64__"]).suits("windows", "x86_64"));
+        assert!(!with_macros(&["__CYGWIN__", "__x86_64__"]).suits("windows", "x86_64"));
+        assert!(!with_macros(&["__MINGW32__", "_WIN32", "__i386__"]).suits("windows", "x86_64"));
+    }
+
+    #[test]
+    fn a_mac_refuses_the_stub_that_stands_for_absent_tools() {
+        assert!(with_macros(&["__APPLE__", "__aarch64__"]).suits("macos", "aarch64"));
+        assert!(!with_macros(&[]).suits("macos", "aarch64"));
+    }
 }

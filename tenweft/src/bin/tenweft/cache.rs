@@ -1,7 +1,5 @@
 //! `tenweft cache`, which shows or clears what the cache holds.
 
-use std::{fs, io};
-
 use tenweft::{Error, Result};
 use tenweft_abi::count;
 use tenweft_runtime::cache::{self, INDEX, KERNELS, TUNING};
@@ -29,16 +27,15 @@ pub fn run(clears_kernels: bool, clears_tuning: bool) -> Result<String> {
     Ok(lines.concat())
 }
 
+/// A file that cannot be removed is an error, but the others are still removed.
 fn clear(folder: &str) -> Result<()> {
+    let mut outcome = Ok(());
     for file in cache::files(folder) {
-        // Another process may have removed the file first.
-        if let Err(error) = fs::remove_file(&file.path)
-            && error.kind() != io::ErrorKind::NotFound
-        {
-            return Err(Error::system(format!("cannot remove {}: {error}", file.path.display())));
+        if let Err(error) = file.remove() {
+            outcome = Err(Error::system(format!("cannot remove {}: {error}", file.path.display())));
         }
     }
-    Ok(())
+    outcome
 }
 
 fn summary(folder: &str) -> String {

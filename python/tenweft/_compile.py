@@ -25,7 +25,7 @@ def compile(text: str | os.PathLike[str], *, sizes: Mapping[str, int] | None = N
     The `precision` "tf32", "bf16" or "int8" lets products of `f32` round their operands, where that is faster.
     """
     if isinstance(text, os.PathLike) or (text.lower().endswith(".onnx") and "\n" not in text and "#" not in text):
-        return Model(text, sizes, precision)
+        return Model(text, sizes=sizes, precision=precision)
     if sizes is not None:
         raise TypeError("`sizes` is for ONNX models; a program declares its own sizes")
-    return Function(text, precision)
+    return Function(text, precision=precision)

@@ -35,7 +35,7 @@ class Function:
     It gives an array, or a tuple of them if it has several outputs. Any number of threads may call it at once.
     """
 
-    def __init__(self, text: str, precision: str = "exact") -> None:
+    def __init__(self, text: str, *, precision: str = "exact") -> None:
         self._prepare(text, {}, precision)
 
     def _prepare(self, text: str, values: dict[str, _native.Param], precision: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +20,7 @@ class Model:
     It gives an array, or a tuple of them if it has several outputs. Any number of threads may call it at once.
     """
 
-    def __init__(self, path: str | os.PathLike[str], sizes: Mapping[str, int] | None = None, precision: str = "exact") -> None:
+    def __init__(self, path: str | os.PathLike[str], *, sizes: Mapping[str, int] | None = None, precision: str = "exact") -> None:
         self._precision = precision
         self._path = os.path.abspath(path)
         self._sizes = dict(sizes or {})
@@ -52,8 +53,8 @@ class Model:
             value = np.asarray(value, declared if is_exact else None)
         return prepared(name, value)
 
-    def __reduce__(self) -> tuple[type[Model], tuple[str, dict[str, int], str]]:
-        return Model, (self._path, self._sizes, self._precision)
+    def __reduce__(self) -> tuple[functools.partial[Model], tuple[str]]:
+        return functools.partial(Model, sizes=self._sizes, precision=self._precision), (self._path,)
 
     def __repr__(self) -> str:
         return f"<tenweft.Model({', '.join(self.inputs)})>"

@@ -38,7 +38,7 @@ mod reduction;
 mod resize;
 mod running;
 mod scattering;
-mod shapes;
+pub mod shapes;
 mod slicing;
 mod sorting;
 mod statistics;

@@ -3,7 +3,8 @@
 use tenweft_abi::{Result, ensure};
 use tenweft_te::{Expr, IndexVar, Size, Tensor, compute_dyn, same_size};
 
-pub(crate) fn element_count(shape: &[Size]) -> Size {
+/// The product of the sizes of `shape`.
+pub fn element_count(shape: &[Size]) -> Size {
     shape.iter().fold(1.into(), |count, size| count * size)
 }
 
@@ -13,7 +14,7 @@ pub(crate) fn is_one(size: &Size) -> bool {
 }
 
 /// The variables of an index as expressions, so that some of them can be replaced.
-pub(crate) fn as_exprs(index: &[IndexVar]) -> Vec<Expr> {
+pub fn as_exprs(index: &[IndexVar]) -> Vec<Expr> {
     index.iter().map(Expr::from).collect()
 }
 

@@ -170,7 +170,7 @@ fn mask_as_bias(node: &Node<'_>, attention: &Attention, mask: &Tensor) -> Result
     let is_repeated = length.index().is(1) && !node.is_at_least(24);
     let shape: Vec<Size> = with_element(mask.shape(), last, key_count);
     compute_dyn("mask", shape, |index| {
-        let element = mask.at(if is_repeated { broadcast_index(mask.shape(), index) } else { exprs(index) });
+        let element = mask.at(if is_repeated { broadcast_index(mask.shape(), index) } else { as_exprs(index) });
         let bias = if mask.dtype() == DType::Bool {
             attention.zero_if(element)
         } else {

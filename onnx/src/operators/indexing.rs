@@ -45,7 +45,7 @@ pub(super) fn tuple_length(indices: &Tensor, most: usize) -> Result<usize> {
 
 /// The tuple of `indices` at `place`.
 pub(super) fn tuple_at(indices: &Tensor, place: &[IndexVar], length: usize) -> Vec<Expr> {
-    (0..length).map(|n| indices.at([exprs(place), vec![n.into()]].concat())).collect()
+    (0..length).map(|n| indices.at([as_exprs(place), vec![n.into()]].concat())).collect()
 }
 
 fn gather_tuples(node: &Node<'_>) -> Result<Tensor> {
@@ -58,7 +58,7 @@ fn gather_tuples(node: &Node<'_>) -> Result<Tensor> {
     let places = &indices.shape()[..indices.rank() - 1];
     compute_dyn("gather", [places, &x.shape()[batch_rank + length..]].concat(), |index| {
         let (place, within_slice) = index.split_at(places.len());
-        x.at([exprs(&place[..batch_rank]), tuple_at(&indices, place, length), exprs(within_slice)].concat())
+        x.at([as_exprs(&place[..batch_rank]), tuple_at(&indices, place, length), as_exprs(within_slice)].concat())
     })
 }
 

@@ -27,7 +27,7 @@ fn negative_log_likelihood(node: &Node<'_>, log_probabilities: &Tensor) -> Resul
         })
     };
     let losses = for_each_sample(&|index, class| {
-        -log_probabilities.at([vec![index[0].into(), class.clone()], exprs(&index[1..])].concat())
+        -log_probabilities.at([vec![index[0].into(), class.clone()], as_exprs(&index[1..])].concat())
     })?;
     let reductions =
         [("mean", topi::LossReduction::Mean), ("sum", topi::LossReduction::Sum), ("none", topi::LossReduction::None)];

@@ -46,6 +46,7 @@ mod prelude {
     pub(super) use super::steps::*;
     pub(super) use super::{Operator, many, one, values};
     pub(super) use crate::import::{Node, Value};
+    pub(super) use tenweft_topi::shapes::{as_exprs, element_count};
 }
 
 const TABLES: &[&[Operator]] = &[

@@ -76,7 +76,7 @@ fn scatter_tuples(node: &Node<'_>) -> Result<Tensor> {
     let updates = with_shape(&node.input(2)?, &[places, &base.shape()[length..]].concat())?;
     scatter_as_told(node, &base, &updates, &|index| {
         let (place, within_slice) = index.split_at(places.len());
-        [tuple_at(&indices, place, length), exprs(within_slice)].concat()
+        [tuple_at(&indices, place, length), as_exprs(within_slice)].concat()
     })
 }
 

@@ -1,8 +1,9 @@
 //! Small steps that operators of several kinds share.
 
 use tenweft_abi::{DType, Result, ensure};
-use tenweft_te::{Expr, IndexVar, Operand, Reducer, Size, Tensor, compute_dyn, elementwise};
+use tenweft_te::{Expr, Operand, Reducer, Size, Tensor, compute_dyn, elementwise};
 use tenweft_topi::operators as topi;
+use tenweft_topi::shapes::element_count;
 
 /// The tensor whose elements are `formula` of the elements of `x`.
 pub(super) fn map(x: &Tensor, formula: impl FnOnce(&Expr) -> Expr) -> Result<Tensor> {
@@ -19,19 +20,11 @@ pub(super) fn widened(x: &Tensor) -> Result<Tensor> {
     x.cast(x.dtype().arithmetic())
 }
 
-pub(super) fn exprs(index: &[IndexVar]) -> Vec<Expr> {
-    index.iter().map(Expr::from).collect()
-}
-
 /// `list` with another element at `position`.
 pub(super) fn with_element<T: Clone, U: Clone + Into<T>>(list: &[U], position: usize, element: impl Into<T>) -> Vec<T> {
     let mut changed: Vec<T> = list.iter().cloned().map(U::into).collect();
     changed[position] = element.into();
     changed
-}
-
-pub(super) fn element_count(shape: &[Size]) -> Size {
-    shape.iter().fold(1.into(), |count, size| count * size)
 }
 
 pub(super) fn flattened(x: &Tensor) -> Result<Tensor> {

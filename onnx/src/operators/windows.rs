@@ -298,7 +298,7 @@ fn columns_to_image(node: &Node<'_>) -> Result<Tensor> {
     let target = |index: &[IndexVar]| {
         let place =
             |axis: usize| index[2 + axis] * window.dilations[axis] + index[2 + rank + axis] * window.strides[axis];
-        [exprs(&index[..2]), (0..rank).map(place).collect()].concat()
+        [as_exprs(&index[..2]), (0..rank).map(place).collect()].concat()
     };
     let zeros = topi::full([outer, padded].concat(), 0, columns.dtype())?;
     let mut sums = scatter(&zeros, &updates, &target, Some(Reducer::Sum))?;

@@ -198,7 +198,7 @@ impl Inliner<'_> {
     /// That is so where a norm sums over the pixels of an image to which a bias was added by channel.
     fn would_divide_by_sizes(&self, schedule: &Schedule, id: StageId) -> bool {
         let tensor = &schedule[id].tensor;
-        let reads: Vec<&Read> = tensor.stage().form.bodies().into_iter().flat_map(Body::reads).collect();
+        let reads: Vec<&Read> = tensor.stage().form.reads().collect();
         for place in self.fusion.uses(id) {
             for axis in innermost_axes(schedule[place.host].stage()) {
                 if !place.indices.iter().any(|index| index.divides_by_size(var(axis))) {
@@ -292,6 +292,6 @@ fn is_elementwise(stage: &Stage) -> bool {
 
 /// Whether some read is in bounds only under a condition.
 fn has_guards(stage: &Stage) -> bool {
-    let mut reads = stage.form.bodies().into_iter().flat_map(|body| body.reads());
+    let mut reads = stage.form.reads();
     matches!(stage.form, Form::Pieces { .. }) || reads.any(|read| !read.checks.is_empty())
 }

@@ -96,14 +96,10 @@ fn movable(graph: &Dataflow, filters: &Channels) -> Channels {
     movable
 }
 
-fn reads(stage: &Stage) -> impl Iterator<Item = &Read> {
-    stage.form.bodies().into_iter().flat_map(Body::reads)
-}
-
 /// The axis of the tensor that walks the channels of a `moved` tensor of the same rank.
 fn inherited_axis(tensor: &Tensor, moved: &Channels) -> Option<usize> {
     let stage = tensor.stage();
-    reads(stage).filter(|read| read.tensor.rank() == tensor.rank()).find_map(|read| {
+    stage.form.reads().filter(|read| read.tensor.rank() == tensor.rank()).find_map(|read| {
         let axis = *moved.get(&read.tensor)?;
         (axes_of(&read.indices[axis], stage, 0..tensor.rank()) == [axis]).then_some(axis)
     })
@@ -134,13 +130,13 @@ fn worth_moving(graph: &Dataflow, filters: &Channels, mut movable: Channels) -> 
 fn keeps_channels(stage: &Stage, moved: &Channels) -> bool {
     let walks_channels =
         |read: &Read, axis: usize| !axes_of(&read.indices[axis], stage, 0..stage.shape.len()).is_empty();
-    reads(stage).any(|read| moved.get(&read.tensor).is_some_and(|&axis| walks_channels(read, axis)))
+    stage.form.reads().any(|read| moved.get(&read.tensor).is_some_and(|&axis| walks_channels(read, axis)))
 }
 
 /// The reduced axis that walks the channels of a `moved` tensor. It should be the innermost, since it follows memory.
 fn reduced_channels(stage: &Stage, moved: &Channels) -> Option<usize> {
     let reduced = stage.shape.len()..stage.extents().len();
-    reads(stage).find_map(|read| axes_of(&read.indices[*moved.get(&read.tensor)?], stage, reduced.clone()).pop())
+    stage.form.reads().find_map(|read| axes_of(&read.indices[*moved.get(&read.tensor)?], stage, reduced.clone()).pop())
 }
 
 fn with_last(axes: impl Iterator<Item = usize>, last: Option<usize>) -> Vec<usize> {

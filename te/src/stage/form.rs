@@ -85,6 +85,11 @@ impl Form {
         }
     }
 
+    /// The reads of all of the form's [bodies](Self::bodies).
+    pub fn reads(&self) -> impl Iterator<Item = &Read> {
+        self.bodies().into_iter().flat_map(Body::reads)
+    }
+
     /// How a scatter combines each value with its element. It is `None` for a scatter that overwrites.
     pub fn scatter_reducer(&self) -> Option<Reducer> {
         let Self::Update { base, body, .. } = self else { return None };

@@ -127,7 +127,7 @@ impl Stage {
         };
         let control = control.map(|control| control.without_slopes());
         let stored_inputs = stored_inputs(&form, control.as_ref(), assertion);
-        let read_tensors = form.bodies().into_iter().flat_map(Body::reads).map(|read| &read.tensor);
+        let read_tensors = form.reads().map(|read| &read.tensor);
         let inputs: IndexSet<Tensor, FxBuildHasher> = read_tensors.chain(&stored_inputs).cloned().collect();
 
         let is_computed = !matches!(form, Form::Input | Form::Param(_));

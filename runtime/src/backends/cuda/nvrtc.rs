@@ -12,7 +12,7 @@ use tenweft_abi::{Backend, Error, Result, Target};
 
 use super::nvrtc_files;
 use super::version::{CudaVersion, Image};
-use crate::compile::{Compiler, c_source, complaint, stamp};
+use crate::compile::{Compiler, c_source, refused, stamp};
 use crate::os::dynamic::{self, functions};
 use crate::os::file_of;
 
@@ -147,9 +147,7 @@ impl Nvrtc {
         let log = program.fetch(self.api.nvrtcGetProgramLogSize, self.api.nvrtcGetProgramLog)?;
         let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
         if program.status != 0 {
-            let complaint = complaint(&log);
-            let error = Error::system(format!("{self} made no kernels (status {})\n{complaint}", program.status));
-            return Err(error.help("`tenweft show` prints the source"));
+            return Err(refused(&format!("{self} (status {})", program.status), &log));
         }
         let image = match self.image {
             Image::Cubin => program.fetch(self.api.nvrtcGetCUBINSize, self.api.nvrtcGetCUBIN)?,

@@ -10,8 +10,8 @@
 //!
 //! A global cache is filled by a kernel of its own instead, and a cache with several slots by its loop's [`Prefetch`].
 
-use tenweft_abi::{DType, Result, Scalar};
-use tenweft_te::ir::{Body, Builder, Facts, Index, Kind, Op, Read, Var};
+use tenweft_abi::Result;
+use tenweft_te::ir::{Body, Builder, Facts, Index, Kind, Read, Var};
 
 use super::gpu::{Prefetch, barriers};
 use super::layout::Layout;
@@ -222,17 +222,9 @@ pub(super) fn zero_unless(body: &Body, conditions: &[Index]) -> Body {
     let mut builder = Builder::default();
     let results =
         builder.splice(body, |builder, leaf| builder.push(leaf.dtype, leaf.kind.map_leaf(Index::clone, checked)));
-    let mut value = results[0];
+    let checked_body = builder.finish(vec![results[0]]);
 
     // A read that fails its checks is 0 already.
     let is_plain_copy = body.nodes.len() == 1 && body.reads().next().is_some();
-    if !is_plain_copy {
-        let dtype = builder.node(value).dtype;
-        for condition in conditions {
-            let holds = builder.push(DType::Bool, Kind::Holds(condition.clone()));
-            let zero = builder.push(dtype, Kind::Constant(Scalar::Int(0)));
-            value = builder.apply(Op::Select, dtype, &[holds, value, zero]);
-        }
-    }
-    builder.finish(vec![value])
+    if is_plain_copy { checked_body } else { checked_body.guarded(conditions) }
 }

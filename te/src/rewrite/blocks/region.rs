@@ -47,10 +47,6 @@ fn is_product(stage: &Stage) -> bool {
     Product::of(stage).is_some_and(|product| product.best_reuse() == Reuse::WholeAxis && product.combiner().is_sum())
 }
 
-fn reads(stage: &Stage) -> impl Iterator<Item = &Read> {
-    stage.form.bodies().into_iter().flat_map(|body| body.reads())
-}
-
 /// The dimension of the tensor whose index is the reader's `axis`, if nothing else in the read uses that axis.
 pub(super) fn row_dimension(read: &Read, axis: usize) -> Option<usize> {
     let var = Var(axis as u64);
@@ -117,8 +113,8 @@ impl Region {
                 None => {}
             }
             self.shares_work |=
-                is_product(stage) && (axis >= tensor.rank() || reads(stage).any(|read| !read.moves_with(axis)));
-            for read in reads(stage).filter(|read| read.moves_with(axis) && self.is_huge(&read.tensor)) {
+                is_product(stage) && (axis >= tensor.rank() || stage.form.reads().any(|read| !read.moves_with(axis)));
+            for read in stage.form.reads().filter(|read| read.moves_with(axis) && self.is_huge(&read.tensor)) {
                 pending.push((read.tensor.clone(), row_dimension(read, axis)?));
             }
             // A sum over the rows may be as large as the weight whose gradient it is.
@@ -137,7 +133,8 @@ impl Region {
 
     /// The axis of `reader` that goes along the `axis` of `tensor` in all of its reads of that.
     fn axis_of_reader(reader: &Stage, tensor: &Tensor, axis: usize) -> Option<usize> {
-        let mut indices = reads(reader).filter(|read| read.tensor == *tensor).map(|read| read.indices[axis].as_var());
+        let mut indices =
+            reader.form.reads().filter(|read| read.tensor == *tensor).map(|read| read.indices[axis].as_var());
         let var = indices.next()??;
         indices.all(|other| other == Some(var)).then_some(var.0 as usize)
     }
@@ -154,7 +151,7 @@ impl Region {
             None => !read.indices.iter().chain(&read.checks).any(|index| index.uses(var)),
         };
         let mut index_values = stage.form.bodies().into_iter().flat_map(|body| body.index_values());
-        reads(stage).all(reads_rows) && index_values.all(|index| index.has_constant_stride(var))
+        stage.form.reads().all(reads_rows) && index_values.all(|index| index.has_constant_stride(var))
     }
 
     /// Adds the maps of the rows' statistics, and finds the phase of each result.
@@ -193,7 +190,7 @@ impl Region {
     /// Whether a block's rows of `input`, which is in the region, go straight to `reader`.
     fn passes_rows(&self, input: &Tensor, reader: &Stage) -> bool {
         let Some(&axis) = self.axes.get(&reader.id) else { return false };
-        let mut of_input = reads(reader).filter(|read| read.tensor == *input);
+        let mut of_input = reader.form.reads().filter(|read| read.tensor == *input);
         self.is_computed_for_readers(input) && of_input.all(|read| self.has_rows_of(read, axis))
     }
 

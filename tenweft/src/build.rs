@@ -39,6 +39,16 @@ impl Lowered {
         tenweft_export::write(path.as_ref(), &self.plan(), None)
     }
 
+    /// Exports with these `names` for the outputs, in place of their tensors' names.
+    #[doc(hidden)]
+    pub fn export_with_output_names(&self, path: &Path, names: &[String]) -> Result<PathBuf> {
+        let mut plan = self.plan();
+        for (output, name) in plan.signature.outputs.iter_mut().zip(names) {
+            output.name.clone_from(name);
+        }
+        tenweft_export::write(path, &plan, None)
+    }
+
     /// All kernels as one run of the compiler.
     #[doc(hidden)]
     pub fn unit(&self) -> Unit {

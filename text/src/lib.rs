@@ -58,6 +58,7 @@ pub struct Graph {
     params: Vec<Tensor>,
     outputs: Vec<Tensor>,
     output_names: Vec<String>,
+    exported_names: Vec<String>,
 }
 
 impl Program {
@@ -132,8 +133,8 @@ impl Graph {
     /// The graph of another front end, whose outputs have their own names.
     #[doc(hidden)]
     pub fn of_tensors(inputs: Vec<Tensor>, params: Vec<Tensor>, outputs: Vec<Tensor>) -> Self {
-        let output_names = outputs.iter().map(|output| output.name().to_owned()).collect();
-        Self { inputs, params, outputs, output_names }
+        let output_names: Vec<String> = outputs.iter().map(|output| output.name().to_owned()).collect();
+        Self { inputs, params, outputs, exported_names: output_names.clone(), output_names }
     }
 
     /// The tensors that each call is given, in the order of their first mention.
@@ -154,5 +155,11 @@ impl Graph {
     /// The name of each result.
     pub fn output_names(&self) -> &[String] {
         &self.output_names
+    }
+
+    /// What an exported library calls each result.
+    #[doc(hidden)]
+    pub fn exported_names(&self) -> &[String] {
+        &self.exported_names
     }
 }

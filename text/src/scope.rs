@@ -62,6 +62,11 @@ impl<'a> Scope<'a> {
         self.calls.last().and_then(|call| call.names.get(name)).or_else(|| self.top_level.names.get(name))
     }
 
+    /// Whether the program knows `tensor` by the name of its stage, which may be one that an operator chose.
+    pub fn is_known_by_its_name(&self, tensor: &Tensor) -> bool {
+        matches!(self.lookup(tensor.name()), Some(Meaning::Value(Value::Tensor(known))) if known == tensor)
+    }
+
     /// The number or the size that `name` stands for, if any.
     pub fn scalar(&self, name: &str) -> Option<Expr> {
         match self.lookup(name) {

@@ -129,17 +129,23 @@ impl<'a> Scope<'a> {
         }
         let mut seen = FxHashSet::default();
         let mut outputs = Vec::new();
+        let mut exported_names = Vec::new();
         for name in &output_names {
             if !seen.insert(&name.text) {
                 return Err(name.fault("is listed as an output twice"));
             }
-            outputs.push(self.tensor(name)?.named(&name.text));
+            let tensor = self.tensor(name)?.named(&name.text);
+            // After `b = a`, libraries have always called the output `a`, and programs that link them depend on that.
+            let exported_name = if self.is_known_by_its_name(&tensor) { tensor.name() } else { &name.text };
+            exported_names.push(exported_name.to_owned());
+            outputs.push(tensor);
         }
         Ok(Graph {
             inputs: std::mem::take(&mut self.inputs.inputs),
             params: std::mem::take(&mut self.inputs.params),
             outputs,
             output_names: output_names.iter().map(|name| name.text.clone()).collect(),
+            exported_names,
         })
     }
 }

@@ -28,6 +28,18 @@ fn a_c_program_needs_only_the_libraries_and_a_cpu_that_has_their_instructions() 
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn the_manuals_c_program_prints_what_the_manual_says() {
+    let page = include_str!("../../../docs/deploy.md");
+    let between = |start: &str, end: &str| page.split_once(start).unwrap().1.split_once(end).unwrap().0;
+    let sandbox = Sandbox::new(between("With\n`", "`"));
+    printed(&mut sandbox.command("export p.te -o build/model"));
+    std::fs::write(sandbox.path("main.c"), between("```c\n", "```")).unwrap();
+    let line = format!("cc {}", between("```sh\ncc ", "\n"));
+    assert_eq!(printed(Command::new("sh").args(["-c", &line]).current_dir(sandbox.path(""))), "7\n");
+}
+
+#[test]
 fn params_go_into_the_library_only_if_asked() -> Result<()> {
     let sandbox = Sandbox::new("param x; input v: f32[N, 2]; y = v @ x");
     let bare = format!("new/{}", library("bare"));
@@ -62,6 +74,25 @@ fn a_program_does_not_start_with_a_library_that_takes_other_arguments() {
     Command::new(sandbox.path("a.out")).assert().success();
     export("input b: f32[N], a: f32[N]; y = a - b");
     assert_fails(&mut Command::new(sandbox.path("a.out")), 1, &["ARGUMENTS_", "not found"]);
+}
+
+#[test]
+fn outputs_have_the_programs_names_and_not_those_of_operators_stages() -> Result<()> {
+    let sandbox = Sandbox::new(
+        "input v: f32[8]
+         high, top = topk(v, 2)
+         low, bottom = topk(v, 2, largest=false)
+         peaks, places = cummax(v, 0)
+         same = v
+         output top, bottom, peaks, places, same",
+    );
+    printed(&mut sandbox.command("export p.te -o ranks"));
+    let module = Module::load(sandbox.path(&library("ranks")), &cpu())?;
+    let names: Vec<String> = module.outputs().iter().map(|port| port.name().to_owned()).collect();
+    assert_eq!(names, ["top", "bottom", "peaks", "places", "v"]);
+    let header = std::fs::read_to_string(sandbox.path("ranks.h")).unwrap();
+    assert!(header.contains("DLTensor *out_top, DLTensor *out_bottom"), "{header}");
+    Ok(())
 }
 
 #[test]

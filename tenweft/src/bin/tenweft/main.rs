@@ -102,7 +102,8 @@ fn export(job: &Job, output_path: &Path, with_params: bool) -> Result<String> {
     let has_weights = with_params || source::is_model(&job.program);
     let (graph, _) = job.read_with(if has_weights { Weights::Constants } else { Weights::Params })?;
     let library = progress::while_compiling(|| {
-        lower(&job.schedule(&graph)?, graph.inputs(), &job.target()?)?.export(output_path)
+        let lowered = lower(&job.schedule(&graph)?, graph.inputs(), &job.target()?)?;
+        lowered.export_with_output_names(output_path, graph.exported_names())
     })?;
     Ok(format!("{}\n", library.display()))
 }

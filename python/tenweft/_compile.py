@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import overload
 
+from tenweft._errors import InvalidError
 from tenweft._function import Function
 from tenweft._onnx import Model
 
@@ -24,8 +25,17 @@ def compile(text: str | os.PathLike[str], *, sizes: Mapping[str, int] | None = N
 
     The `precision` "tf32", "bf16" or "int8" lets products of `f32` round their operands, where that is faster.
     """
-    if isinstance(text, os.PathLike) or (text.lower().endswith(".onnx") and "\n" not in text and "#" not in text):
+    if _is_path_of(text, ".te"):
+        raise InvalidError(f"`compile` takes a program's text, and not its path; pass `open({os.fspath(text)!r}).read()`")
+    if isinstance(text, os.PathLike) or _is_path_of(text, ".onnx"):
         return Model(text, sizes=sizes, precision=precision)
     if sizes is not None:
         raise TypeError("`sizes` is for ONNX models; a program declares its own sizes")
     return Function(text, precision=precision)
+
+
+def _is_path_of(text: str | os.PathLike[str], extension: str) -> bool:
+    """A program may end in such letters too: in a comment, or with a param of a group, as `y = h.te` does."""
+    spelling = os.fspath(text)
+    is_program = "\n" in spelling or "#" in spelling or (extension == ".te" and "=" in spelling)
+    return spelling.lower().endswith(extension) and not is_program

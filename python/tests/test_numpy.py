@@ -115,6 +115,12 @@ def test_faults_are_exceptions(text, arrays, words):
         tenweft.compile(text)(*arrays)
 
 
+@pytest.mark.parametrize("path", ["models/my gpt2.te", Path("gpt2.te")])
+def test_the_path_of_a_program_is_not_taken_for_its_text(path):
+    with pytest.raises(tenweft.InvalidError, match="not its path"):
+        tenweft.compile(path)
+
+
 def test_threads_call_at_once():
     square, xs = tenweft.compile("y = x @ x"), [floats(100, 100) for _ in range(32)]
     with ThreadPoolExecutor(4) as pool:

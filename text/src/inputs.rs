@@ -178,7 +178,7 @@ impl<'a> Scope<'a> {
     /// Defines an input or a param.
     pub fn add_input(&mut self, name: &'a Name, is_param: bool, stated: Option<Type>) -> Result<Tensor> {
         if stated.is_none() && !self.inputs.knows(&name.text) {
-            return Err(self.missing_input(name));
+            return Err(self.missing_input(name, is_param));
         }
         let tensor =
             self.inputs.tensor(&name.text, is_param, stated).map_err(|error| error.with_span(name.span.clone()))?;
@@ -214,9 +214,11 @@ impl<'a> Scope<'a> {
         error.help("supply the array, or state the member's type with `param`").suggest(name, self.inputs.known_names())
     }
 
-    fn missing_input(&self, name: &Name) -> Error {
+    fn missing_input(&self, name: &Name, is_param: bool) -> Error {
+        let role = if is_param { "param" } else { "input" };
         let supplied = &self.inputs.supplied;
-        let mut advice = format!("supply an array called `{}`, or define it", name.text);
+        let mut advice =
+            format!("supply an array called `{0}`, or state its type, as in `{role} {0}: f32[8, 8]`", name.text);
         if (1..=MAX_LISTED_NAMES).contains(&supplied.len()) {
             advice += &format!("; supplied: {}", list(BTreeSet::from_iter(supplied.keys())));
         }

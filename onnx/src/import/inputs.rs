@@ -46,6 +46,7 @@ pub(super) fn declare(model: &Model, options: &Options) -> Result<Given> {
     }
     if let Some(name) = options.sizes.keys().chain(options.hints.keys()).find(|name| !dimensions.used.contains(*name)) {
         let error = Error::invalid(format!("no input of the model has a dimension `{name}`"));
+        let error = error.help("`tenweft show MODEL` lists the inputs with their dimensions");
         return Err(error.suggest(name, dimensions.used.iter().map(String::as_str)));
     }
     given.shapes.add_sizes(dimensions.used, dimensions.examples);

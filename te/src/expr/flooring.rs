@@ -89,8 +89,8 @@ impl Expr {
     pub(crate) fn warn_of_flooring(&self, name: &str) {
         if self.0.flooring == Flooring::Converted {
             warn(&format!(
-                "`{name}` goes on as a float with the result of `/` on integers, which floors, or of `**` on integers, \
-                 which has no fraction and wraps. For the exact value, make one side a float. \
+                "`/` on integers floors, and `**` on integers has no fraction and wraps, but the stage `{name}` uses such \
+                 a result as a float. For the exact value, make one side a float, as in `10.0 ** -3`. \
                  To floor a quotient without this warning, write `//`, or `floor_div` in Rust"
             ));
         }

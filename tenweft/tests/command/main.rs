@@ -205,3 +205,8 @@ fn runs_an_edited_schedule() {
     fs::write(sandbox.path("bad.trace"), "\nparallel total.k\n").unwrap();
     assert_fails(&mut sandbox.command("bench p.te -i x.npy --schedule bad.trace"), 1, &["bad.trace:2:1", "rfactor"]);
 }
+
+#[test]
+fn a_fraction_in_place_of_a_file_is_named() {
+    assert_fails(&mut Sandbox::new("y = x * s").command("run p.te -i x.npy s=1.5"), 1, &["a file or an i64", "1.5"]);
+}

@@ -24,10 +24,7 @@ fn a_floored_quotient_that_becomes_a_float_is_pointed_out() {
         "q[T] = T / 4 where T in 8; y = q * 0.5",
     ] {
         let printed = warnings_of(program);
-        assert!(
-            printed.contains("`/` on integers, which floors") && printed.lines().count() == 1,
-            "{program}: {printed}"
-        );
+        assert!(printed.contains("`/` on integers floors") && printed.lines().count() == 1, "{program}: {printed}");
     }
     for program in [
         "y[T] = 10000.0 ** (-2 * (T // 2) / 8.0) where T in 8",

@@ -34,10 +34,7 @@ impl Inputs {
         let mut offers = BTreeMap::new();
         for argument in arguments {
             let (given_name, path) = split_name(argument);
-            let number = path
-                .to_str()
-                .and_then(|text| text.parse::<i64>().ok())
-                .filter(|_| given_name.is_some() && !path.exists());
+            let number = if given_name.is_some() { number_in_place_of(path)? } else { None };
             let file_arrays = match number {
                 Some(number) => vec![(number.to_string(), Ok(Stored::of_array(NdArray::from_ndarray(&arr0(number))?)))],
                 None => files::open(path)?,
@@ -109,7 +106,7 @@ impl Inputs {
         let error = Error::invalid(format!("no array was supplied for the input `{name}`"));
         let spelling = identifier(name);
         error
-            .help(format!("add `-i {spelling}=FILE.npy`, or for a size `-i {spelling}=7`"))
+            .help(format!("add `-i {spelling}=FILE.npy`, or if it is a size `-i {spelling}=7`"))
             .suggest(name, self.0.keys().map(String::as_str))
     }
 }
@@ -126,6 +123,16 @@ fn add_offer(offers: &mut BTreeMap<String, Offer>, name: String, mut offer: Offe
         }
     }
     offers.insert(name, offer);
+}
+
+/// The number that was given in place of a file, if any.
+fn number_in_place_of(path: &Path) -> Result<Option<i64>> {
+    let text = path.to_string_lossy();
+    if path.exists() || text.parse::<f64>().is_err() {
+        return Ok(None);
+    }
+    let error = || Error::invalid(format!("`-i` takes a file or an i64, and {text} is neither"));
+    text.parse().map(Some).map_err(|_| error().help("save the number as a .npy file, or write it in the program"))
 }
 
 /// Splits `NAME=path` into the name and the path, unless the whole argument is the path of a file.

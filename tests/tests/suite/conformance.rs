@@ -48,6 +48,7 @@ fn awkward_values_at_narrower_vector_widths() {
 
 /// `CC=clang cargo test` runs every test with clang.
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn with_clang() -> tenweft::Result<()> {
     if std::process::Command::new("clang").arg("--version").output().is_err() {
         assert!(!is_required("clang"), "clang is required, and absent");
@@ -69,6 +70,7 @@ fn on_a_gpu() {
 
 /// PoCL takes a second or two for a kernel. `GPUS=opencl` makes `on_a_gpu` run all cases.
 #[test]
+#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn the_core_on_opencl() {
     check("opencl", |name| name.starts_with("core/"));
 }

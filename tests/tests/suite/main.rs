@@ -41,6 +41,8 @@ mod lowering;
 mod masks;
 #[cfg(target_os = "linux")]
 mod memory;
+#[cfg(feature = "wgpu")]
+mod metal_source;
 mod modules;
 mod narrow;
 mod onnx;

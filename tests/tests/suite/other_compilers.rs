@@ -1,16 +1,14 @@
-//! Tests what naga, hiprtc and Oclgrind make of generated source. None of these tools needs a GPU.
+//! Tests what hiprtc and Oclgrind make of generated source. Neither needs a GPU.
 
 use std::process::Command;
 
-use naga::back::msl;
-use naga::valid::{Capabilities, ValidationFlags, Validator};
 use rayon::prelude::*;
 use tenweft::prelude::*;
 use tenweft_runtime::Hiprtc;
 use tenweft_tests::{Problem, conformance, is_required, present, report};
 
 /// Gives the conformance cases of `core/`, or all cases if the environment has `ALL_TARGETS`.
-fn cases() -> Vec<(String, tenweft::Graph)> {
+pub fn cases() -> Vec<(String, tenweft::Graph)> {
     let mut graphs = conformance::graphs(&crate::conformance::folder()).unwrap();
     graphs.retain(|(name, _)| name.starts_with("core/") || std::env::var_os("ALL_TARGETS").is_some());
     assert!(graphs.len() >= 30);
@@ -34,37 +32,10 @@ pub fn every_operation(dtype: DType) -> String {
     )
 }
 
-fn with_every_operation(mut graphs: Vec<(String, tenweft::Graph)>) -> Vec<(String, tenweft::Graph)> {
+pub fn with_every_operation(mut graphs: Vec<(String, tenweft::Graph)>) -> Vec<(String, tenweft::Graph)> {
     let graph = |dtype: &DType| (dtype.to_string(), Program::parse(&every_operation(*dtype)).unwrap().graph().unwrap());
     graphs.extend(DType::ALL.iter().filter(|&&dtype| dtype != DType::Bool).map(graph));
     graphs
-}
-
-#[test]
-fn naga_translates_to_metal_all_that_has_no_f64() {
-    let metal = "metal".parse().unwrap();
-    let mut kernels = 0;
-    for (name, graph) in with_every_operation(cases()) {
-        let has_f64 = graph.inputs().iter().chain(graph.outputs()).any(|tensor| tensor.dtype() == DType::F64);
-        let lowered = match lowered(&graph, &metal) {
-            Err(error) if has_f64 && error.is_unavailable() && error.to_string().contains("lacks f64") => continue,
-            other => other.unwrap(),
-        };
-        let source = lowered.source();
-        let module = naga::front::wgsl::parse_str(&source)
-            .unwrap_or_else(|error| panic!("{name}: {}", error.emit_to_string(&source)));
-        let validated = Validator::new(ValidationFlags::all(), Capabilities::SHADER_INT64).validate(&module);
-        let info = validated.unwrap_or_else(|error| panic!("{name}: {}", error.emit_to_string(&source)));
-        let options = msl::Options { lang_version: (2, 4), ..Default::default() };
-        let (text, translated) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
-        assert!(
-            translated.entry_point_names.iter().all(|name| name.as_ref().is_ok_and(|name| text.contains(name))),
-            "{name}"
-        );
-        assert_eq!(translated.entry_point_names.len(), lowered.kernel_count());
-        kernels += lowered.kernel_count();
-    }
-    report(&format!("naga translated {kernels} kernels to Metal"));
 }
 
 #[test]

@@ -14,11 +14,12 @@
 use std::cell::OnceCell;
 
 use rustc_hash::FxHashMap;
-use tenweft_te::ir::{Body, Form, Index, Int};
+use tenweft_te::ir::{Body, Form, Index, Int, Stage};
 
 use super::Level;
 use super::choices::Picker;
 use super::fusion::{Fusion, MAX_BODY_COST};
+use super::inline::MAX_PIECES;
 use crate::Schedule;
 use crate::estimate::{bytes, elements, estimate, is_run_time, only_dimension, parallel_axes, points, var};
 use crate::schedule::{Placement, StageId};
@@ -218,6 +219,7 @@ impl<P> Cluster<P> {
             !matches!(root.form, Form::Pieces { .. } | Form::Update { .. }) && root.control.is_none();
         let has_room = self.members.len() < MAX_MEMBERS && self.cost + fusion.cost(id) <= MAX_BODY_COST;
         is_movable
+            && !has_many_run_time_pieces(scheduled.stage())
             && root_takes_members
             && has_room
             && fusion.run_at_same_time(schedule, id, self.root().id)
@@ -268,6 +270,12 @@ impl<P> Cluster<P> {
         }
         Some(shifts)
     }
+}
+
+/// Inside a block, each such piece would have loops whose bounds compare its ends with the block's, which are slow to compile.
+fn has_many_run_time_pieces(stage: &Stage) -> bool {
+    let Form::Pieces { pieces, .. } = &stage.form else { return false };
+    pieces.iter().filter(|piece| is_run_time(&piece.end)).count() > MAX_PIECES
 }
 
 /// How a stage that is read at `shifts` follows an axis of the root, which has `extent` iterations.

@@ -28,7 +28,7 @@ const GPU_STORE_COST: usize = 64;
 /// Every use is carried back through each inlined stage, so this bounds the time for a long chain of views.
 const MAX_USES: usize = 1024;
 /// Inlined pieces are told apart by cutting loops, which copies the loop's body for each piece.
-const MAX_PIECES: usize = 4;
+pub(super) const MAX_PIECES: usize = 4;
 /// A read under one guard is not shared with the same read under another, so nested guards multiply the code.
 const MAX_GUARD_DEPTH: usize = 3;
 /// A stage that is too large to store is computed up to this many times by each reader.

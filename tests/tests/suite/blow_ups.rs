@@ -46,6 +46,16 @@ fn the_steps_of_a_recurrence_share_kernels_at_any_batch_size() {
 }
 
 #[test]
+fn a_reduction_of_many_parts_of_run_time_sizes_has_little_source() {
+    let parts: Vec<String> = (2..22).map(|divisor| format!("x[:N // {divisor}]")).collect();
+    for reduction in ["sum", "max", "softmax"] {
+        let text = format!("input x: f32[N]; y = {reduction}(concatenate([{}], 0))", parts.join(", "));
+        let bytes = source_bytes(&text);
+        assert!(bytes < 60_000, "{reduction}: {bytes}");
+    }
+}
+
+#[test]
 fn on_cpus_and_gpus_offsets_follow_the_batch_size() {
     for device in &usual_devices("offsets")[1..] {
         for batch in [0, 3] {

@@ -125,10 +125,8 @@ fn c_calls_a_library_on_a_gpu() -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "long"), ignore = "needs the feature `long`")]
 fn c_follows_derived_sizes_and_offsets() -> Result<()> {
-    // The kernels take a minute to optimize, and are not what is tested here.
-    let module = sized_model(&Device::open("cpu:portable-plain")?)?;
+    let module = sized_model(&Device::open("cpu")?)?;
     let folder = tempfile::tempdir().unwrap();
     let plan = module.runtime().unwrap().plan();
     assert!(!plan.signature.derived.is_empty());

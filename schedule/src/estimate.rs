@@ -28,15 +28,6 @@ pub(crate) fn product_of(sizes: impl IntoIterator<Item = usize>) -> usize {
     sizes.into_iter().fold(1, usize::saturating_mul)
 }
 
-/// The least common multiple of two positive numbers.
-pub(crate) fn lcm(a: usize, b: usize) -> usize {
-    let mut multiple = a;
-    while !multiple.is_multiple_of(b) {
-        multiple += a;
-    }
-    multiple
-}
-
 pub(crate) fn elements(tensor: &Tensor) -> usize {
     product_of(tensor.shape().iter().map(|size| estimate(size.index())))
 }

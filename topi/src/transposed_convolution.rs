@@ -96,7 +96,7 @@ impl Spread {
         let output_size = size * stride + overhang - &before - after;
         let output_size =
             output_size.requiring(&output_size, || format!("{operator}: the padding is too large for {x}"))?;
-        let spacing = greatest_common_divisor(stride, dilation);
+        let spacing = num_integer::gcd(stride, dilation);
         Ok(Self { window, size: size.clone(), before, output_size, spacing, period: stride / spacing })
     }
 
@@ -154,10 +154,6 @@ impl Spread {
         let is_reached = if self.spacing == 1 { true.into() } else { (&uncropped % self.spacing).less(1) };
         (uncropped.floor_div(self.spacing) * inverse % self.period, is_reached)
     }
-}
-
-fn greatest_common_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }
 
 /// The operands of a transposed convolution, and their checked sizes.

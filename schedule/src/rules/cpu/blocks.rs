@@ -3,6 +3,7 @@
 //! A block is filled from the innermost shared axis out, until it holds a task's work or its members fill the L1 cache. Along each
 //! axis it is a multiple of a *grain*, which keeps the members' vectors and tiles whole.
 
+use num_integer::lcm;
 use tenweft_abi::DType;
 use tenweft_te::ir::{Form, Index};
 
@@ -10,7 +11,7 @@ use super::elementwise::{self, ShortRows, TRANSPOSED_GRAIN};
 use super::kernel::MemberLoops;
 use super::{Cluster, Context, Member, reduction};
 use crate::Schedule;
-use crate::estimate::{estimate, is_run_time, lcm, product_of};
+use crate::estimate::{estimate, is_run_time, product_of};
 
 /// Scalar instructions in a task: about two microseconds, against tens of nanoseconds to claim it.
 pub(super) const TASK_WORK: usize = 1 << 16;

@@ -10,12 +10,13 @@
 
 use std::ops::Range;
 
+use num_integer::lcm;
 use tenweft_abi::Result;
 use tenweft_te::ir::{Atom, Body, Dependence, Form, Index, Int, Read};
 
 use super::kernel::MemberLoops;
 use super::{Context, Member, SERIAL_WORK};
-use crate::estimate::{elements, estimate, is_contiguous, lcm, parallel_axes, stride, var};
+use crate::estimate::{elements, estimate, is_contiguous, parallel_axes, stride, var};
 use crate::lower::lane_count;
 use crate::rules::steps::reorder;
 use crate::{Loop, Schedule};

@@ -8,12 +8,13 @@
 //! and columns are cut first, since tasks along those share no panel. Rows are cut too if that gives too few tasks, or if the
 //! left operand does not stay in L2.
 
+use num_integer::lcm;
 use tenweft_te::ir::Index;
 
 use super::blocks::{Cut, TASK_WORK};
 use super::product::{MAX_EXTENT, PACKING_ROWS, Side, TiledProduct};
 use super::{Cluster, Context, Member};
-use crate::estimate::{estimate, lcm, product_of};
+use crate::estimate::{estimate, product_of};
 
 /// The rows over which packing a panel costs 3%.
 const REPACKED_ROWS: usize = 32 * PACKING_ROWS;

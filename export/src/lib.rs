@@ -74,7 +74,7 @@ pub fn write(path: &Path, plan: &Plan, module: Option<&Module>) -> Result<PathBu
     if package.bytes.len() <= MAX_PACKAGE_BYTES_WITHOUT_SCRIPT {
         destination.write_static_library(&objects.for_static_library())?;
     } else {
-        // It would have the values of an earlier export.
+        // A static library that was left here would have the values of an earlier export.
         destination.remove_static_library()?;
     }
     destination.write_header(&header)?;

@@ -156,7 +156,7 @@ pub struct CachedFile {
 }
 
 impl CachedFile {
-    /// A process that has the file loaded keeps its mapping, except on Windows, where this fails.
+    /// Removes the file. A process that has the file loaded keeps its mapping, except on Windows, where removing it fails.
     pub fn remove(&self) -> io::Result<()> {
         match fs::remove_file(&self.path) {
             // Another process has got there first.

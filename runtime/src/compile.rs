@@ -83,6 +83,7 @@ pub(crate) fn compile_afresh(compiler: &dyn Compiler, units: &[Unit]) -> Result<
 }
 
 fn entry_of(identity: &str, extension: &str, unit: &Unit) -> Entry {
+    // The first release's keys have no version. That keeps its entries, which end in their seals, apart from these.
     let version = env!("CARGO_PKG_VERSION");
     let key = format!("{version} {} {identity} {:?}\n{}", env::consts::ARCH, unit.flags, unit.source);
     Entry::new(KERNELS, key.as_bytes(), extension)

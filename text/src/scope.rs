@@ -62,7 +62,7 @@ impl<'a> Scope<'a> {
         self.calls.last().and_then(|call| call.names.get(name)).or_else(|| self.top_level.names.get(name))
     }
 
-    /// Whether the program knows `tensor` by the name of its stage, which may be one that an operator chose.
+    /// Whether the name of the tensor's stage means that tensor in the program. A name that an operator chose does not.
     pub fn is_known_by_its_name(&self, tensor: &Tensor) -> bool {
         matches!(self.lookup(tensor.name()), Some(Meaning::Value(Value::Tensor(known))) if known == tensor)
     }

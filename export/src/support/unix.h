@@ -22,7 +22,7 @@
 #define CUDA_DRIVER "libcuda.so.1"
 // Whether a library's destructor may wait for its threads.
 #define CAN_JOIN_WHILE_UNLOADING 1
-// This is what kernels get on Rust's threads. musl and macOS would give a thread far less.
+// A worker gets as much stack as Rust's threads have. musl and macOS would give a thread far less.
 #define WORKER_STACK_BYTES (2 << 20)
 
 typedef pthread_mutex_t Mutex;

@@ -1,5 +1,6 @@
 //! How each system names its libraries, and what its C compilers must be told. A cross-compiler has another than this machine's.
 
+/// The source that goes before every unit's on Windows.
 pub(crate) const WINDOWS_PRELUDE: &str = include_str!("windows_math.h");
 
 /// A format of libraries, with the conventions of the compilers that make it.

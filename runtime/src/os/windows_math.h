@@ -8,7 +8,7 @@ static inline Word tenweft_bits(double x) { return (union { double number; Word 
 static inline double tenweft_from_bits(Word bits) { return (union { double number; Word bits; }){.bits = bits}.number; }
 static inline int tenweft_is_finite(double x) { return __builtin_fabs(x) < __builtin_inf(); }
 
-// `number` is not 0.
+// Counts the zero bits before the first set bit of `number`, which is not 0.
 static inline int tenweft_leading_zeros(Pair number) {
     return number >> 64 ? __builtin_clzll(number >> 64) : 64 + __builtin_clzll(number);
 }
@@ -37,9 +37,11 @@ static inline Pair tenweft_shift_to_odd(Pair number, int shift) {
 
 // The double that is nearest to `size` times 2^exponent. `size` is not 0.
 static inline double tenweft_round(Pair size, int exponent) {
+    // A double has 53 bits, and the last of them is worth from 2^-1074 to 2^971.
     int last_place = exponent + 128 - tenweft_leading_zeros(size) - 53;
     if (last_place < -1074) last_place = -1074;
     if (last_place > 971) return __builtin_inf();
+    // Two more bits decide the rounding, and a tie goes to the even neighbour.
     const int shift = last_place - 2 - exponent;
     const Word quarters = shift < 0 ? size << -shift : tenweft_shift_to_odd(size, shift);
     const Word significand = (quarters + 1 + (quarters >> 2 & 1)) >> 2;
@@ -111,6 +113,7 @@ static inline double tenweft_reduce_angle(double x, int *quarter_turns) {
     *quarter_turns = (angle + ((Pair)1 << 125)) >> 126;
     angle -= (Pair)*quarter_turns << 126;
 
+    // The first 64 bits of the angle are multiplied by pi / 2 as integers, so that the result is rounded only once.
     const int is_negative = angle >> 127;
     if (is_negative) angle = -angle;
     const int shift = tenweft_leading_zeros(angle);

@@ -272,7 +272,8 @@ impl<P> Cluster<P> {
     }
 }
 
-/// Inside a block, each such piece would have loops whose bounds compare its ends with the block's, which are slow to compile.
+/// Whether the stage joins many pieces that end at run-time positions. Inside another stage's block, each piece would have
+/// loops whose bounds compare the piece's ends with the block's, and those are slow to compile.
 fn has_many_run_time_pieces(stage: &Stage) -> bool {
     let Form::Pieces { pieces, .. } = &stage.form else { return false };
     pieces.iter().filter(|piece| is_run_time(&piece.end)).count() > MAX_PIECES

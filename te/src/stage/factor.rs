@@ -18,7 +18,7 @@ use crate::index::Index;
 use crate::op::Op;
 use crate::{Size, Tensor};
 
-/// Rules and rewrites factor only reductions of a lower rank, which leaves room for the axis that factoring adds.
+/// Rules and rewrites factor a reduction only if its rank is below this, which leaves room for the axis that factoring adds.
 pub const FACTORED_RANK_LIMIT: usize = MAX_RANK - 1;
 
 /// Gives a stage of partial results called `name`, and a stage that combines them into what `stage` computes.

@@ -35,7 +35,7 @@ pub struct CCompiler {
     program: PathBuf,
     /// The words after the first in `$CC`, as in `ccache gcc`.
     arguments: Vec<OsString>,
-    /// Whether its libraries are to be loaded here.
+    /// Whether this process is to load the compiler's libraries. An export may be for any system.
     is_for_host: bool,
     facts: OnceLock<CompilerFacts>,
 }
@@ -114,7 +114,7 @@ impl CCompiler {
         Ok(facts.platform)
     }
 
-    /// Set if the compiler need not be asked, which would take as long as compiling a small kernel does.
+    /// The platform, if it is known without asking the compiler. Asking takes as long as compiling a small kernel does.
     fn assumed_platform(&self) -> Option<Platform> {
         os::PLATFORM.filter(|_| self.is_for_host)
     }

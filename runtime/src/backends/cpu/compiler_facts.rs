@@ -44,7 +44,7 @@ impl CompilerFacts {
         }
     }
 
-    /// Whether a process can load the compiler's libraries, if `std::env::consts` has these names there.
+    /// Whether the compiler's libraries load on this `system` and `architecture`, named as in `std::env::consts`.
     pub fn suits(&self, system: &str, architecture: &str) -> bool {
         let is_for_system = match system {
             "windows" => self.platform.is_windows(),
